@@ -1,0 +1,195 @@
+"""Classes: targets of classification, regression and tagging."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.wording import BAD_INDEX, ENOUGH_ROWS, listed, of_all
+from trainguard.facts.base import IGNORE_INDEX, Scope, Task
+from trainguard.facts.batches import TargetFacts
+from trainguard.facts.rows import RowFacts
+from trainguard.findings import Severity
+
+_CLASSES = [Task.CLASSES]
+# A shuffled sample of this size with one class leaves under 1% for the others, with 92% confidence.
+_CERTAIN_SAMPLE = 256
+
+
+def _problem_type(targets: TargetFacts) -> str:
+    """As transformers decides it on the first batch."""
+    if targets.model.problem_type:
+        return targets.model.problem_type
+    if targets.model.num_labels == 1:
+        return "regression"
+    return "single_label_classification" if targets.kind == "int" else "multi_label_classification"
+
+
+def _outputs(targets: TargetFacts) -> int:
+    if targets.kind == "text":
+        raise NotApplicable
+    if targets.model.num_labels is None:
+        raise Skip("the model's num_labels was not found")
+    return targets.model.num_labels
+
+
+@check("class-out-of-range", Severity.ERROR, explains=["single-class"], tasks=_CLASSES, batches=True, eval_sets=True, crashes=BAD_INDEX)
+def class_out_of_range(targets: TargetFacts) -> Problem | None:
+    """A class number is negative, or not below `num_labels`.
+
+    Under a custom loss this is info unless the loss crashes.
+    """
+    size, values = _outputs(targets), targets.values.ravel()
+    if targets.kind != "int" or len(values) != len(targets.values) or not _problem_type(targets).startswith("single"):
+        return None
+    found = np.flatnonzero(((values < 0) & (values != IGNORE_INDEX)) | (values >= size))
+    if not len(found):
+        return None
+    classes = np.unique(values[values != IGNORE_INDEX])
+    low, high = int(classes[0]), int(classes[-1])
+    if low and high - low < size:
+        fix = f"{'add' if low < 0 else 'subtract'} {abs(low)}, so that the classes count from 0"
+    elif low < 0:
+        fix = "filter out the rows with a negative label, or give them -100" + f"; set num_labels={high + 1}" * (high >= size)
+    else:
+        fix = f"load the model with num_labels={high + 1}"
+    return Problem(
+        f"labels run from {low} to {high}, and the model has classes 0 to {size - 1}",
+        f"the model was built with num_labels={size}; a label outside it is an IndexError, or a device-side assert",
+        fix,
+        evidence=f"out of range in {of_all(len(found), len(values))}",
+        rows=targets.numbers[found],
+        severity=Severity.INFO if targets.model.custom_loss else None,
+    )
+
+
+@check("label-type-mismatch", Severity.ERROR, explains=["single-class", "class-out-of-range"], tasks=_CLASSES, batches=True, crashes=r"size|dtype|type|1D target|not implemented for")
+def label_type_mismatch(targets: TargetFacts) -> Problem | None:
+    """The labels' dtype or shape does not suit the problem type.
+
+    With no `problem_type`, transformers takes integers for one class a row, floats for multi-label, and `num_labels=1`
+    for regression. Under a custom loss this is not judged.
+    """
+    size, kind, wanted = _outputs(targets), targets.kind, _problem_type(targets)
+    if targets.model.custom_loss:
+        raise Skip(targets.model.custom_loss)
+    width = int(np.prod(targets.values.shape[1:]))
+    whole = kind != "float" or bool(np.all(np.nan_to_num(targets.values) % 1 == 0))
+    how = f'problem_type is "{wanted}"' if targets.model.problem_type else f"from that the model assumes {wanted}"
+    if wanted.startswith("single"):
+        if (kind == "int" and width == 1) or (kind == "float" and width == size):
+            return None
+        multi = 'cast them to float, and set problem_type="multi_label_classification"'
+        fix = multi if width > 1 else "cast the labels to integers"
+    elif width != size:
+        regression = "cast the labels to integers" if whole else "load the model with num_labels=1 for regression"
+        fix = regression if width == 1 else f"load the model with num_labels={width}"
+    elif kind == "float":
+        return None
+    else:
+        classes = int(targets.values.max(initial=1)) + 1
+        fix = "cast the labels to float" + f", or set num_labels={classes} if they are classes" * (width == 1)
+    shape = f"one {kind}" if width == 1 else f"{width} {kind} values"
+    return Problem(
+        "the labels do not suit the model's loss",
+        f"each label is {shape} and num_labels={size}; {how}",
+        fix,
+    )
+
+
+@check("labels-are-strings", Severity.ERROR, explains=["labels-not-padded"], tasks=[Task.CLASSES, Task.TAGS], eval_sets=True, crashes=r"str|Unable to create tensor")
+def labels_are_strings(targets: TargetFacts) -> Problem | None:
+    """The labels are strings, and nothing turns them into numbers. `label2id` only names the model's outputs."""
+    if targets.kind != "text":
+        return None
+    convert = "map them through model.config.label2id" if targets.model.has_label_names else "number them"
+    return Problem(
+        "the labels are strings, and the loss needs integers",
+        "neither Trainer nor the model converts them",
+        f'{convert}, for example with dataset.class_encode_column("{targets.column}")',
+        excerpts=[text_excerpt("values", listed(map(repr, np.unique(targets.values[:1000]).tolist()), 6))],
+    )
+
+
+@check("targets-not-finite", Severity.ERROR, explains=["label-type-mismatch", "single-class", "non-finite-loss"], tasks=_CLASSES, batches=True, crashes=r"NoneType|Unable to create tensor")
+def targets_not_finite(targets: TargetFacts) -> Problem | None:
+    """A target is NaN, infinite or None. One is enough to turn every weight into NaN.
+
+    A custom loss may mask such targets, so there it is info, and the live check of the loss stands guard.
+    """
+    bad = targets.missing
+    if targets.kind == "float":
+        bad = bad | ~np.isfinite(targets.values).reshape(len(bad), -1).all(axis=1)
+    if not len(found := np.flatnonzero(bad)):
+        return None
+    return Problem(
+        f"the target is NaN, infinite or None in {of_all(len(found), len(bad))}",
+        "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
+        f"filter out these rows, or fill in their {targets.column}",
+        rows=targets.numbers[found],
+        severity=Severity.INFO if targets.model.custom_loss else None,
+    )
+
+
+@check("single-class", Severity.ERROR, tasks=_CLASSES)
+def single_class(targets: TargetFacts) -> Problem | None:
+    """Every row has the same target, so there is nothing to tell apart.
+
+    An error for a whole dataset of 8 rows or more. A sample gives a warning, and only from 256 rows, since a rare class
+    can be missing from a short stretch.
+    """
+    _outputs(targets)
+    values, is_sample = targets.values, targets.origin.scope is Scope.SAMPLE
+    values = values[values != IGNORE_INDEX] if values.ndim == 1 else values
+    if len(values) < (_CERTAIN_SAMPLE if is_sample else ENOUGH_ROWS) or (values != values[0]).any():
+        return None
+    return Problem(
+        f"the data has a single class: all {len(values):,} labels are {values[0].tolist()}",
+        "a slice was taken from a file that is sorted by class, or the label mapping gives one value",
+        "shuffle before taking a subset, and count the labels after mapping them",
+        severity=Severity.WARNING if is_sample else None,
+    )
+
+
+@check("tags-not-aligned", Severity.WARNING, explains=["single-tag"], tasks=[Task.TAGS], crashes="size|shape")
+def tags_not_aligned(rows: RowFacts) -> Problem | None:
+    """There is one tag for each word, where the model needs one for each token.
+
+    The collator pads over the difference, and every tag after the first split word lands on the wrong token. A warning
+    when, in half the rows, the tags start on the opening special token and stop short of the text's end.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    counts, detail = rows.counts, rows.detail
+    one_run = (detail.first_trained == 0) & (counts.supervised == detail.last_trained + 1)
+    found = np.flatnonzero((counts.label_length != counts.length) | (one_run & (detail.masked_tail > 0)))
+    if not len(found) or 2 * len(found) < len(rows):
+        return None
+    first = found[0]
+    return Problem(
+        f"the tags are not aligned to the tokens in {of_all(len(found), len(rows))}",
+        "there is one tag per word, but words split into subwords and special tokens are added",
+        "spread the tags with encoding.word_ids(), with -100 on special tokens and later subwords",
+        evidence=f"the first has {counts.length[first]} tokens and {counts.supervised[first]} tags",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, first)],
+    )
+
+
+@check("single-tag", Severity.ERROR, tasks=[Task.TAGS])
+def single_tag(rows: RowFacts) -> Problem | None:
+    """Every token has the same tag. The thresholds are those of `single-class`."""
+    if not rows.has_labels:
+        raise NotApplicable
+    tagged, is_sample = rows.counts.supervised > 0, rows.origin.scope is Scope.SAMPLE
+    if tagged.sum() < (_CERTAIN_SAMPLE if is_sample else ENOUGH_ROWS):
+        return None
+    if (tag := int(rows.counts.label_min[tagged].min())) != rows.counts.label_max[tagged].max():
+        return None
+    return Problem(
+        f"the data has a single class: every tag is {tag}",
+        "the tag mapping sends every tag to one value",
+        "check the names in the mapping against the tags in the data",
+        severity=Severity.WARNING if is_sample else None,
+    )

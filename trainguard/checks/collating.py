@@ -1,0 +1,100 @@
+"""Collating: columns and collators that lose or spoil the labels."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt
+from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.wording import listed, of_all
+from trainguard.facts.base import Task
+from trainguard.facts.batches import BatchFacts, CollatorCrashFacts, ColumnFacts
+from trainguard.facts.rows import RowFacts
+from trainguard.findings import Severity
+
+_SUPERVISED = [task for task in Task if task.is_supervised]
+_LABEL_LIKE = re.compile(r"label|class|target|tag|categor|sentiment|score|rating|^y$", re.IGNORECASE)
+
+
+@check("no-model-inputs", Severity.ERROR, explains=["labels-missing"], crashes=r"No columns in the dataset match|out of bounds for size 0|Invalid key|that includes input_ids")
+def no_model_inputs(facts: ColumnFacts) -> Problem | None:
+    """`remove_unused_columns` leaves the model no input.
+
+    Trainer keeps only the columns that the model's `forward` names, so raw text is gone before the collator sees it.
+    """
+    if not facts.columns or set(facts.kept) - {"label", "labels", "label_ids"}:
+        return None
+    return Problem(
+        "no column is an input of the model",
+        "the rows are not tokenised, and Trainer removes each column that the model's forward() does not name",
+        "tokenise the dataset first; if the collator does that, set remove_unused_columns=False",
+        evidence=f"the columns are {listed(facts.columns, 12)}",
+    )
+
+
+@check("labels-missing", Severity.ERROR, tasks=_SUPERVISED, batches=True, crashes=r"did not return a loss|decoder_input_ids")
+def labels_missing(batch: BatchFacts) -> Problem | None:
+    """Batches have no labels, so the model returns no loss.
+
+    Usually the label column has another name, and Trainer removed it as unused.
+    """
+    if {"labels", "shift_labels"} & set(batch.keys):
+        return None
+    if batch.model.custom_loss:
+        raise Skip(batch.model.custom_loss)
+    evidence = f"a batch holds {listed(batch.keys, 8)}"
+    likely = [name for name in batch.removed_columns if _LABEL_LIKE.search(name)]
+    if batch.task in (Task.CLASSES, Task.TAGS) and not likely:
+        likely = list(batch.removed_columns[-1:])
+    if likely:
+        cause = f"remove_unused_columns removed {listed(batch.removed_columns, 8)}, which forward() does not name"
+        return Problem("batches have no labels", cause, f'dataset.rename_column("{likely[0]}", "labels")', evidence)
+    fix = {
+        Task.CAUSAL: "add a labels column, or use DataCollatorForLanguageModeling(tokenizer, mlm=False)",
+        Task.MASKED: "use DataCollatorForLanguageModeling(tokenizer)",
+        Task.SEQ2SEQ: "tokenise with tokenizer(source, text_target=target)",
+    }.get(batch.task, "add a labels column")
+    cause = f"neither the dataset nor the collator {batch.collator} gives labels"
+    return Problem("batches have no labels", cause, fix, evidence)
+
+
+@check("labels-not-padded", Severity.ERROR, crashes=r"ValueError|RuntimeError")
+def labels_not_padded(crash: CollatorCrashFacts) -> Problem | None:
+    """Rows carry labels of different lengths, and the collator does not pad labels."""
+    ragged = r"Unable to create tensor|expected sequence of length|equal size|inhomogeneous"
+    if len(set(crash.label_lengths)) < 2 or not re.search(ragged, crash.error):
+        return None
+    right = "DataCollatorForTokenClassification" if crash.task is Task.TAGS else "DataCollatorForSeq2Seq"
+    return Problem(
+        "the collator cannot make a batch: the labels are not padded",
+        f"{crash.collator} does not pad labels",
+        f"set data_collator={right}(tokenizer), which pads them with -100",
+        evidence=f"one batch has labels of length {min(crash.label_lengths)} to {max(crash.label_lengths)}",
+    )
+
+
+@check("collator-overwrites-mask", Severity.WARNING, tasks=[Task.CAUSAL])
+def collator_overwrites_mask(rows: RowFacts) -> Problem | None:
+    """The dataset masks its prompts, and the collator rebuilds the labels from `input_ids`.
+
+    A warning when half the rows gain more than two targets, which is more than a special token or two explains.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    stored = rows.stored if rows.collator.rebuilds_labels else None
+    if stored is None or not stored.has_labels or len(stored) != len(rows):
+        return None
+    gained = rows.counts.supervised - stored.counts.supervised
+    changed = np.flatnonzero(gained > 2)
+    if 2 * len(changed) < len(rows):
+        return None
+    return Problem(
+        f"the collator overwrites the prompt mask in {of_all(len(changed), len(rows))}",
+        f"{rows.collator.name} discards the dataset's labels and copies input_ids",
+        "set data_collator=DataCollatorForSeq2Seq(tokenizer), which keeps them",
+        evidence=f"{int(gained[changed].sum()):,} masked tokens become targets",
+        rows=rows.numbers[changed],
+        excerpts=[row_excerpt(rows, changed[0])],
+    )

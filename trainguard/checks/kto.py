@@ -1,0 +1,151 @@
+"""KTO: the votes, and the weights that balance them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.registry import NotApplicable, Problem, check
+from trainguard.checks.wording import listed, of_all, severity_by_share
+from trainguard.facts.base import Scope, Task
+from trainguard.facts.batches import TargetFacts
+from trainguard.facts.preference import KTO_RATIO, VoteFacts
+from trainguard.findings import Severity
+
+_CLASS_CHECKS = ["kto-one-class", "kto-imbalance", "kto-contradictory-labels"]
+_CERTAIN_SAMPLE = 256
+_ENOUGH_AT_THE_END = 16
+_TOLERANCE = 1.5
+
+
+def _too_few(votes: VoteFacts) -> bool:
+    seen = votes.desirable + votes.undesirable
+    return votes.origin.scope is Scope.SAMPLE and seen < (_ENOUGH_AT_THE_END if votes.is_final else _CERTAIN_SAMPLE)
+
+
+@check("kto-labels-not-boolean", Severity.ERROR, explains=[*_CLASS_CHECKS, "null-cells"], tasks=[Task.KTO], batches=True, eval_sets=True, crashes=r"str|NoneType")
+def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
+    """A KTO label is not a boolean, 0 or 1.
+
+    TRL casts labels to bool, so -1 and 0.1 are trained as desirable. Strings and None crash it.
+    """
+    values = targets.values
+    if targets.kind == "text":
+        bad, what = np.ones(len(values), bool), "a string"
+        fix = 'convert them to bool, as in dataset.map(lambda row: {"label": row["label"].lower() == "true"})'
+    else:
+        bad = targets.missing | ((values != 0) & (values != 1))
+        if not bad.any():
+            return None
+        odd = np.unique(values[bad & ~targets.missing])
+        what = f"{odd[0]:g}" if len(odd) == 1 else "a score" if len(odd) else "None"
+        threshold = 0 if values.min() < 0 else round(float(values.min() + values.max()) / 2, 3)
+        fix = f'convert them to bool, as in dataset.map(lambda row: {{"vote": row["label"] > {threshold}}}), and rename'
+        fix = fix if len(odd) else "filter out the rows with no label"
+    found = np.flatnonzero(bad)
+    shown = [text_excerpt("values", listed(map(repr, np.unique(values[found[:1000]]).tolist()), 6))]
+    return Problem(
+        f"the label is {what} in {of_all(len(found), len(values))}",
+        "KTO needs True or False; TRL trains every number but 0 as desirable, and crashes on text and None",
+        fix,
+        rows=targets.numbers[found],
+        excerpts=shown if what in ("a string", "a score") else (),
+    )
+
+
+@check("kto-one-class", Severity.ERROR, explains=["kto-imbalance", "kto-zero-weight"], crashes="ZeroDivisionError")
+def kto_one_class(votes: VoteFacts) -> Problem | None:
+    """Every KTO row has the same label.
+
+    Old TRL divides by zero; new TRL trains, with nothing to compare. One class can be trained on purpose: ignore this
+    code to allow it. A stream gives a warning after 256 rows, or at the end of a run that saw at least 16.
+    """
+    total = votes.desirable + votes.undesirable
+    if (votes.desirable and votes.undesirable) or _too_few(votes):
+        return None
+    present, absent = ("desirable", "undesirable") if votes.desirable else ("undesirable", "desirable")
+    value = not votes.desirable
+    cause = f"the code that writes the labels never gives {value}"
+    fix = f"add rows with label={value}, and count both labels before training"
+    if votes.given and min(votes.given):
+        cause = f"the data had {votes.given[not value]:,}, and max_length={votes.max_length} dropped them all"
+        fix = "raise max_length above the length of their prompts"
+    elif votes.given is None and votes.max_length and votes.origin.scope is Scope.WHOLE:
+        cause += f", or max_length={votes.max_length} dropped the rows that have it"
+    return Problem(
+        f"KTO has no {absent} rows",
+        cause,
+        fix,
+        evidence=f"all {total:,} rows are {present} (label={not value})",
+        severity=Severity.WARNING if votes.origin.scope is Scope.SAMPLE else None,
+    )
+
+
+@check("kto-zero-weight", Severity.WARNING, explains=["kto-imbalance"], crashes="ZeroDivisionError")
+def kto_zero_weight(votes: VoteFacts) -> Problem | None:
+    """A KTO weight is 0 or negative, which takes its class out of the loss or reverses it. Both is an error."""
+    classes = {
+        "desirable_weight": (votes.desirable_weight, votes.desirable, votes.undesirable * votes.undesirable_weight),
+        "undesirable_weight": (votes.undesirable_weight, votes.undesirable, votes.desirable * votes.desirable_weight),
+    }
+    off = [name for name, (weight, _, _) in classes.items() if weight <= 0]
+    if not off:
+        return None
+    _, count, other = classes[off[0]]
+    return Problem(
+        " and ".join(f"{name}={classes[name][0]:g}" for name in off) + " leaves rows out of the loss",
+        "each row's loss is multiplied by its class's weight",
+        f"set {off[0]}={other / count if count and other > 0 else 1:.3g}" + f" and {off[-1]}=1" * (len(off) > 1),
+        severity=Severity.ERROR if len(off) > 1 else None,
+    )
+
+
+@check("kto-imbalance", Severity.WARNING)
+def kto_imbalance(votes: VoteFacts) -> Problem | None:
+    """The KTO weights do not balance the classes.
+
+    The KTO paper recommends 1 <= (desirable_weight x desirable rows) / (undesirable_weight x undesirable rows) <= 4/3.
+    A later version allows 3/2, so it is a warning only a factor of 1.5 outside that range, and info nearer to it.
+    """
+    weighted = (votes.desirable * votes.desirable_weight, votes.undesirable * votes.undesirable_weight)
+    is_short = votes.origin.scope is Scope.SAMPLE and votes.desirable + votes.undesirable < _CERTAIN_SAMPLE
+    if min(weighted) <= 0 or is_short or votes.bounds.balanced:
+        return None
+    name, value = votes.remedy
+    low, high = votes.bounds.desirable if name == "desirable_weight" else votes.bounds.undesirable
+    far = not KTO_RATIO[0] / _TOLERANCE <= votes.ratio <= KTO_RATIO[1] * _TOLERANCE
+    return Problem(
+        f"the classes are imbalanced: their weighted ratio is {votes.ratio:.2f}, where KTO wants 1 to 1.33",
+        "the heavier class dominates the loss",
+        f"set {name}={value:g} (from {low:.3g} to {high:.3g} will do), or GuardedKTOTrainer(balance_weights=True)",
+        evidence=f"{votes.desirable:,} desirable rows at weight {votes.desirable_weight:g}, "
+        f"{votes.undesirable:,} undesirable at {votes.undesirable_weight:g}",
+        severity=None if far else Severity.INFO,
+    )
+
+
+@check("kto-contradictory-labels", Severity.WARNING)
+def kto_contradictory_labels(votes: VoteFacts) -> Problem | None:
+    """The same prompt and completion appear under both labels, and their gradients cancel.
+
+    A warning from 25% of the rows and at least 4; info below that, since raters disagree.
+    """
+    rows = votes.rows
+    if rows is None or votes.votes is None or rows.model.is_multimodal:
+        raise NotApplicable
+    hashes = rows.detail.row_hash
+    found = np.flatnonzero(np.isin(hashes, np.intersect1d(hashes[votes.votes], hashes[~votes.votes])))
+    if not len(found):
+        return None
+    cause, fix = "the same answer was used for the True and the False row", "take the False row from the rejected answer"
+    if rows.counts.length[found].min() == rows.truncation.max_length:
+        cause = f"truncation at max_length={rows.truncation.max_length} cuts them off before they differ"
+        fix = f"set max_length={full.longest}" if (full := rows.read_full_lengths(found)) else "raise max_length"
+    return Problem(
+        f"{of_all(len(found), len(rows))} have the same completion under both labels",
+        cause,
+        fix,
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=Severity.INFO if severity_by_share(len(found), len(rows), 0.25) is Severity.INFO else None,
+    )

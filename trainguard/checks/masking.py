@@ -1,0 +1,317 @@
+"""Masking: rows that give the loss nothing, or the wrong part, to learn from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt, row_text
+from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.wording import (
+    ENOUGH_ROWS,
+    NEARLY_ALL,
+    NEXT_TOKEN,
+    of_all,
+    quoted,
+    raise_the_limit,
+    severity_by_share,
+)
+from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
+from trainguard.facts.rows import DroppedFacts, RowFacts
+from trainguard.findings import Severity
+
+_LABELLED = (*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
+_SYMPTOMS = ["no-supervised-tokens", "no-learning-signal", "no-steps", "zero-loss-denominator", "pairs-identical"]
+_EMPTY_LOSS = r"ZeroDivisionError|division by zero|numel\(\) == 0|tensor of 0 elements|does not require grad|non-empty"
+_PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
+# So many masked rows in a row are no accident, even at the start of a stream.
+_CERTAIN_SAMPLE = 4
+
+
+def _masked(rows: RowFacts) -> Array | None:
+    """Positions of the rows with no target, where there is something to say about them."""
+    if not rows.has_labels:
+        raise NotApplicable
+    supervised = rows.counts.supervised
+    # One masked row in a batch does no harm, and random masking leaves some short rows empty.
+    only_all = rows.origin.scope.is_batch or rows.task is Task.MASKED
+    return None if supervised.all() or (only_all and supervised.any()) else np.flatnonzero(supervised == 0)
+
+
+def _severity(rows: RowFacts, masked: int) -> Severity:
+    scope = rows.origin.scope
+    if scope is Scope.SCANNED_BATCH or (rows.task is Task.MASKED and (scope.is_batch or masked < 4 * ENOUGH_ROWS)):
+        return Severity.INFO
+    if scope is Scope.UNSCANNED_BATCH:
+        return Severity.WARNING if masked > 1 and not rows.origin.is_eval else Severity.INFO
+    if scope is Scope.SAMPLE and masked < _CERTAIN_SAMPLE:
+        return Severity.INFO
+    severity = severity_by_share(masked, len(rows))
+    return Severity.WARNING if rows.origin.is_eval and severity is Severity.ERROR else severity
+
+
+def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str = "") -> Problem:
+    if len(masked) < len(rows):
+        message = f"no token to learn from in {of_all(len(masked), len(rows))}"
+    elif rows.origin.scope.is_batch:
+        message = "a batch has no token to learn from"
+    else:
+        message = "no row has a token to " + ("score, so eval_loss is NaN" if rows.origin.is_eval else "learn from")
+    labels = "every answer token is gone" if rows.task in (Task.KTO, Task.PAIRS) else "every label is masked (-100)"
+    return Problem(
+        message,
+        cause,
+        fix,
+        evidence=evidence or f"{labels} in {of_all(len(masked), len(rows))}",
+        rows=rows.numbers[masked] if len(masked) < len(rows) or rows.origin.scope.is_batch else rows.numbers[:0],
+        excerpts=[row_excerpt(rows, masked[0])],
+        severity=_severity(rows, len(masked)),
+    )
+
+
+@check("no-supervised-tokens", Severity.ERROR, explains=_SYMPTOMS[1:], tasks=_LABELLED, batches=True, eval_sets=True, crashes=_EMPTY_LOSS)
+def no_supervised_tokens(rows: RowFacts) -> Problem | None:
+    """Rows have no label that reaches the loss.
+
+    Labels are counted after the collator and the causal shift, which drops position 0. With none, Trainer logs a loss
+    of 0 and a fused loss divides by zero.
+
+    An error for every row. A warning from 10% of the rows and at least 4, since real data has a few empty rows and
+    they do no harm; info below that. An eval set gives at most a warning. One empty batch is info, or a warning if its
+    rows could not be scanned before; it becomes the error if the loss then crashes. Masked LM, which picks its targets
+    at random, is judged only when 32 rows or more have none at all.
+    """
+    if (masked := _masked(rows)) is None:
+        return None
+    labels = rows.fetch(int(masked[0])).labels
+    if labels is not None and len(labels.values) and labels.values[0] != IGNORE_INDEX:
+        cause = "the only label is at position 0, which the causal shift drops: nothing comes before it to predict it"
+        return _problem(rows, masked, cause, "give these rows a label after position 0, or filter them out")
+    if not rows.counts.length[masked].any():
+        return _problem(rows, masked, "these rows have no tokens at all", "filter out empty texts before tokenising")
+    fix = "keep each answer's token ids in labels, and put -100 only on the prompt and the padding"
+    if chat := rows.tokenizer and rows.task is Task.CAUSAL and rows.tokenizer.chat:
+        fix += f"; this chat template starts an answer with {quoted(chat.response_marker)}"
+    return _problem(rows, masked, "the code that builds the labels left no target in these rows", fix)
+
+
+@check("response-marker-not-found", Severity.ERROR, explains=_SYMPTOMS, tasks=[Task.CAUSAL], batches=True, eval_sets=True, crashes=_EMPTY_LOSS)
+def response_marker_not_found(rows: RowFacts) -> Problem | None:
+    """Rows hold an answer, yet all of it is masked: the masking step did not find its marker.
+
+    Response-only masking looks for a marker and masks the whole row when it finds none. The marker may come from
+    another model's template, or merge with its neighbour into other tokens than it has alone. Severity is as for
+    `no-supervised-tokens`.
+    """
+    if (masked := _masked(rows)) is None or rows.tokenizer is None:
+        return None
+    tokenizer, given, first = rows.tokenizer, rows.collator.response_marker, int(masked[0])
+    text, row = row_text(rows, first), rows.fetch(first)
+    if row.labels is not None and (row.labels.values != IGNORE_INDEX).any():
+        return None
+    if tokenizer.chat and rows.detail.answers[first]:
+        marker, source = tokenizer.chat.response_marker, "this chat template starts an answer with"
+    elif found := _PLAIN_MARKER.findall(text):
+        marker, source = found[-1], "the text starts an answer with"
+    elif given:
+        cause = f"{rows.collator.name} looks for {quoted(given)}, which it does not find in these rows"
+        return _problem(rows, masked, cause, "set response_template to the text that stands before each answer")
+    else:
+        return None
+    sought = given if given and given in text else marker
+    if not _contains(row.ids.values, tokenizer.encode(sought)):
+        cause = f"the marker {quoted(sought)} has other tokens in context than alone, so a search for its ids misses it"
+    elif given:
+        cause = f"{rows.collator.name} looks for the marker {quoted(given)}, but {source} {quoted(marker)}"
+    else:
+        cause = f"the answers are there, so the masking step probably looked for another marker: {source} {quoted(marker)}"
+        if rows.detail.answers[first] and tokenizer.chat and not tokenizer.chat.has_generation_tags:
+            cause += ". An assistant mask is empty too, as the template has no {% generation %} tags"
+    fix = f"mask with trainguard.mask_responses(dataset, tokenizer, response_marker={quoted(marker)}), which matches text"
+    return _problem(rows, masked, cause, fix)
+
+
+def _contains(ids: Array, run: list[int]) -> bool:
+    return 0 < len(run) <= len(ids) and bool((np.lib.stride_tricks.sliding_window_view(ids, len(run)) == run).all(1).any())
+
+
+@check("answers-truncated-away", Severity.ERROR, explains=[*_SYMPTOMS, "response-marker-not-found", "assistant-mask-empty", "collator-masks-everything"], tasks=NEXT_TOKEN, batches=True, eval_sets=True, crashes=_EMPTY_LOSS)
+def answers_truncated_away(rows: RowFacts) -> Problem | None:
+    """Truncation removed every token that the loss would learn from.
+
+    Prompts are masked and answers come last, so a short limit keeps only masked tokens. It is the cause when 90% of the
+    masked rows end at the limit, whoever applied it. Severity is as for `no-supervised-tokens`.
+    """
+    if (masked := _masked(rows)) is None:
+        return None
+    lengths, first = rows.counts.length[masked], int(masked[0])
+    limit = rows.truncation.max_length
+    is_set = limit is not None and (lengths >= limit).mean() >= NEARLY_ALL
+    if not is_set:
+        limit = int(rows.counts.length.max())
+        if not limit or (lengths == limit).mean() < NEARLY_ALL or (len(masked) < 2 and len(rows) < ENOUGH_ROWS):
+            return None
+        ending = rows.fetch(first).without_padding(True).ids.values[-2:].tolist()
+        if len(masked) == len(rows) and rows.stop_ids.intersection(ending) and rows.detail.answers[first]:
+            return None
+        if len(masked) == len(rows) and ending[-1] in rows.stop_ids and not rows.detail.questions[first]:
+            return None
+    answer_shows = (rows.detail.answers > 0) & (rows.detail.answer_end > rows.detail.answer_start)
+    if answer_shows[masked].mean() >= NEARLY_ALL and "prompt" not in rows.read_cells(first) and not rows.counts.supervised.any():
+        return None
+    full = rows.read_full_lengths(masked)
+    cause = "the answers start past the limit"
+    if full and full.answers_start:
+        low, high = full.answers_start
+        cause = f"the answers start at token {low:,}{f' to {high:,}' if high > low else ''}, past the limit"
+    at = f"{rows.truncation.setting}={limit}" if is_set else f"token {limit:,}, where they were truncated"
+    evidence = f"{of_all(len(masked), len(rows))} end at {at}, inside the masked prompt"
+    fix = raise_the_limit(rows.truncation, rows.read_full_lengths(np.arange(len(rows))), limit, "every answer whole")
+    return _problem(rows, masked, cause, fix, evidence)
+
+
+@check("assistant-mask-empty", Severity.ERROR, explains=[*_SYMPTOMS, "response-marker-not-found", "collator-masks-everything"], tasks=[Task.CAUSAL], eval_sets=True)
+def assistant_mask_empty(rows: RowFacts) -> Problem | None:
+    """The labels come from an assistant mask that marks no token.
+
+    `return_assistant_tokens_mask=True` gives all zeros when the chat template has no `{% generation %}` tags.
+    Severity is as for `no-supervised-tokens`.
+    """
+    if (masked := _masked(rows)) is None:
+        return None
+    cells = rows.read_cells(int(masked[0]))
+    column = next((name for name in ("assistant_masks", "assistant_mask") if name in cells), None)
+    if column is None or np.any(cells[column]):
+        return None
+    chat = rows.tokenizer and rows.tokenizer.chat
+    if chat and (chat.has_generation_tags or not rows.detail.answers[masked[0]]):
+        return _problem(rows, masked, f"{column} is all zeros: these chats have no assistant turn", "filter them out")
+    return _problem(
+        rows,
+        masked,
+        f"{column} is all zeros, because the chat template has no {{% generation %}} tags",
+        "use a template with generation tags, or trainguard.mask_responses(dataset, tokenizer), which needs none",
+    )
+
+
+@check("collator-masks-everything", Severity.ERROR, explains=[*_SYMPTOMS, "response-marker-not-found"], tasks=_LABELLED, eval_sets=True)
+def collator_masks_everything(rows: RowFacts) -> Problem | None:
+    """The dataset has labels, and the collator masks them all.
+
+    Severity is as for `no-supervised-tokens`.
+    """
+    if (masked := _masked(rows)) is None or rows.collator.response_marker:
+        return None
+    stored = rows.stored
+    if stored is None or not stored.has_labels or len(stored) != len(rows):
+        return None
+    before = stored.counts.supervised[masked]
+    if (before > 0).mean() < NEARLY_ALL or (stored.counts.supervised >= stored.counts.length - 1).all():
+        return None
+    return _problem(
+        rows,
+        masked,
+        f"these rows have {int(before.sum()):,} labels in the dataset, and the collator {rows.collator.name} masks them",
+        "use a collator that keeps the dataset's labels, such as DataCollatorForSeq2Seq(tokenizer)",
+    )
+
+
+@check("rows-dropped", Severity.ERROR, explains=["no-steps", "dataset-empty", "too-few-prompts"], eval_sets=True)
+def rows_dropped(facts: DroppedFacts) -> Problem | None:
+    """The trainer's own preparation removed rows, and did not say how many.
+
+    TRL drops the rows that `max_length` leaves with no answer, and RewardTrainer drops every pair that is longer.
+    An error for every row; a warning from 10% and at least 4; info below that.
+    """
+    if not facts.dropped:
+        return None
+    limit = facts.truncation.max_length
+    problem = Problem(
+        f"the trainer dropped {of_all(facts.dropped, facts.given)}",
+        "these rows have no label to learn from, although they fit the length limit",
+        "give them labels, for example with trainguard.mask_responses(dataset, tokenizer)",
+        evidence=f"{facts.given - facts.dropped:,} are left",
+        rows=facts.numbers if facts.dropped < facts.given else (),
+        severity=severity_by_share(facts.dropped, facts.given),
+    )
+    if facts.origin.is_eval and problem.severity is Severity.ERROR:
+        problem = replace(problem, severity=Severity.WARNING)
+    if not facts.too_long:
+        return problem
+    rule = "they are longer than" if facts.task is Task.REWARD else "truncation leaves them no answer at"
+    fix = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "every row whole")
+    return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix)
+
+
+@check("mask-inverted", Severity.WARNING, explains=["stop-token-masked", "no-stop-token", "user-turns-trained", "answers-identical", "stop-token-truncated"], tasks=[Task.CAUSAL])
+def mask_inverted(rows: RowFacts) -> Problem | None:
+    """The loss covers the prompt and skips the answer.
+
+    A warning when 90% of the rows with targets train from their first token and mask the assistant's turns, or, with
+    no chat template, mask at least two ordinary tokens at the end. Training a user simulator looks the same.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    detail, learns = rows.detail, rows.counts.supervised > 0
+    by_turns = (detail.answers_trained == 0) & (detail.questions_trained > 0)
+    by_position = (detail.first_trained <= 1) & (detail.masked_tail >= 2)
+    inverted = np.flatnonzero(learns & np.where(detail.answers > 0, by_turns, by_position))
+    if len(inverted) < max(2, NEARLY_ALL * learns.sum()):
+        return None
+    return Problem(
+        f"the prompt is trained and the answer is masked in {of_all(len(inverted), len(rows))}",
+        "the mask is inverted: -100 marks what the loss ignores, and here it stands on the answer",
+        "put -100 on the prompt and keep the answer's ids, or use trainguard.mask_responses(dataset, tokenizer)",
+        rows=rows.numbers[inverted],
+        excerpts=[row_excerpt(rows, inverted[0])],
+    )
+
+
+@check("user-turns-trained", Severity.WARNING, tasks=[Task.CAUSAL])
+def user_turns_trained(rows: RowFacts) -> Problem | None:
+    """The first user turn is masked, but later ones are trained.
+
+    That is what a wrong instruction marker does. A warning when it holds for half the chats with several user turns.
+    Training on every turn is a choice, and gives no finding.
+    """
+    if not (rows.has_labels and rows.tokenizer and rows.tokenizer.chat):
+        raise NotApplicable
+    detail = rows.detail
+    leaking = np.flatnonzero((detail.first_question_trained == 0) & (detail.questions_trained > 0))
+    if not len(leaking):
+        return None
+    marker = quoted(rows.tokenizer.chat.instruction_marker)
+    return Problem(
+        f"later user turns are trained in {of_all(len(leaking), len(rows))}",
+        f"masking does not resume after the first answer; this template's instruction marker is {marker}",
+        f"set the instruction marker to {marker}, or use trainguard.mask_responses(dataset, tokenizer)",
+        rows=rows.numbers[leaking],
+        excerpts=[row_excerpt(rows, leaking[0])],
+        severity=Severity.WARNING if 2 * len(leaking) >= (detail.questions > 1).sum() else Severity.INFO,
+    )
+
+
+@check("ignore-value-wrong", Severity.ERROR, explains=["label-out-of-range", "labels-unrelated", "answer-not-attended", "padding-trained", "tags-not-aligned"], tasks=_LABELLED, batches=True, eval_sets=True, crashes=r"IndexError|device-side assert|out of bounds")
+def ignore_value_wrong(rows: RowFacts) -> Problem | None:
+    """Labels are masked with a negative value other than -100.
+
+    The loss ignores only -100, and reads any other value as a class index. Under a custom loss, which may have its own
+    ignore value, this is info unless the loss crashes.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    if rows.counts.label_min.min(initial=0) >= 0:
+        return None
+    wrong = np.flatnonzero(rows.counts.label_min < 0)
+    value = int(rows.counts.label_min[wrong[0]])
+    if rows.model.is_multimodal and rows.counts.id_min[wrong[0]] == value:
+        raise Skip("negative labels here are a multimodal model's placeholders")
+    return Problem(
+        f"labels hold the negative value {value} in {of_all(len(wrong), len(rows))}",
+        f"the loss ignores only -100, and takes {value} for a class index: an IndexError, or a device-side assert",
+        f"mask with -100 in place of {value}",
+        rows=rows.numbers[wrong],
+        severity=Severity.INFO if rows.model.custom_loss else None,
+    )

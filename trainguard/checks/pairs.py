@@ -1,0 +1,144 @@
+"""Pairs: DPO, reward models, ORPO, CPO and SimPO."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt
+from trainguard.checks.registry import NotApplicable, Problem, check
+from trainguard.checks.text import answer_words, rows_answering
+from trainguard.checks.wording import counted, listed, of_all, raise_the_limit, severity_by_share
+from trainguard.facts.base import Array, Scope, Task
+from trainguard.facts.preference import ObjectiveFacts, PairFacts
+from trainguard.findings import Severity
+
+_FLAT = ["no-learning-signal", "stop-token-truncated", "no-stop-token"]
+
+
+def _identical(pairs: PairFacts) -> Array:
+    return np.flatnonzero(pairs.chosen.detail.row_hash == pairs.rejected.detail.row_hash)
+
+
+def _severity(pairs: PairFacts, found: Array) -> Severity:
+    if pairs.origin.scope is Scope.SAMPLE and len(found) < 4:
+        return Severity.INFO
+    return severity_by_share(len(found), len(pairs.chosen))
+
+
+@check("pairs-identical", Severity.ERROR, explains=["no-learning-signal", "pair-side-empty"])
+def pairs_identical(pairs: PairFacts) -> Problem | None:
+    """Chosen equals rejected, so there is no preference to learn. DPO's loss then stays at 0.693.
+
+    An error for every pair; a warning from 10% and at least 4; info below that, since public sets have a few.
+    """
+    if not len(found := _identical(pairs)):
+        return None
+    return Problem(
+        f"chosen and rejected are identical in {of_all(len(found), len(pairs.chosen), 'pair')}",
+        "both sides were read from the same field, or the same answer was sampled twice",
+        "check the mapping to chosen and rejected, and filter out the pairs whose sides are equal",
+        rows=pairs.chosen.numbers[found],
+        excerpts=[row_excerpt(pairs.chosen, found[0])],
+        severity=_severity(pairs, found),
+    )
+
+
+@check("pairs-identical-after-truncation", Severity.ERROR, explains=["pairs-identical", *_FLAT])
+def pairs_identical_after_truncation(pairs: PairFacts) -> Problem | None:
+    """Truncation cuts both sides of a pair off before they differ.
+
+    Where the full text is gone, equal sides that end at the longest length with no stop token count as cut. Severity
+    is as for `pairs-identical`.
+    """
+    chosen, same = pairs.chosen, _identical(pairs)
+    if not len(same):
+        return None
+    limit = int(chosen.counts.length[same].max())
+    differs = pairs.read_differs_in_full(same)
+    if differs is None:
+        longest = max(chosen.counts.length.max(), pairs.rejected.counts.length.max())
+        ends = chosen.fetch(int(same[0])).without_padding(True).ids.values[-2:].tolist()
+        differs = (chosen.counts.length[same] == longest) & (not chosen.stop_ids.intersection(ends))
+    if not len(found := same[differs]) or 2 * len(found) < len(same):
+        return None
+    return Problem(
+        f"truncation makes chosen and rejected identical in {of_all(len(found), len(chosen), 'pair')}",
+        f"the sides share their first {limit:,} tokens, and {chosen.truncation.setting} cuts them off there",
+        raise_the_limit(chosen.truncation, chosen.read_full_lengths(found), limit, "both sides whole"),
+        rows=chosen.numbers[found],
+        excerpts=[row_excerpt(chosen, found[0])],
+        severity=_severity(pairs, same),
+    )
+
+
+@check("pair-side-empty", Severity.WARNING, explains=["no-stop-token"])
+def pair_side_empty(pairs: PairFacts) -> Problem | None:
+    """One side of the pairs is empty, so the model learns to prefer, or avoid, saying nothing.
+
+    A warning from 10% of the pairs and at least 4; info below that.
+    """
+    if pairs.chosen.tokenizer is None:
+        raise NotApplicable
+    for name, side, other in (("chosen", pairs.chosen, pairs.rejected), ("rejected", pairs.rejected, pairs.chosen)):
+        if side.has_labels:
+            found = rows_answering(side, ("",))
+        else:
+            # A reward model's rows have no mask. An empty side is a prompt, which the other side starts with too.
+            detail = side.detail
+            found = np.flatnonzero((detail.answers > 0) & (detail.answer_end <= detail.answer_start + 1))
+            found = found if len(found) and not answer_words(side, found[0]) else np.zeros(0, int)
+            if not len(found) and side.read_cells(0).get(name) is not None:
+                shorter = np.flatnonzero(side.counts.length < other.counts.length)[:256]
+                found = np.array([i for i in shorter if _is_blank(side.read_cells(int(i))[name], pairs)], int)
+        if len(found):
+            return Problem(
+                f"the {name} answer is empty in {of_all(len(found), len(side), 'pair')}",
+                f"the step that extracts {name} gave no text",
+                f"check how {name} is read, and filter out the pairs where it is blank",
+                rows=side.numbers[found],
+                excerpts=[row_excerpt(side, found[0])],
+                severity=Severity.INFO if _severity(pairs, found) is Severity.INFO and len(found) < 256 else None,
+            )
+    return None
+
+
+def _is_blank(cell: object, pairs: PairFacts) -> bool:
+    tokenizer = pairs.chosen.tokenizer
+    eos = tokenizer.decode([tokenizer.eos_id]) if tokenizer and tokenizer.eos_id is not None else ""
+    return isinstance(cell, str) and not cell.removesuffix(eos).strip()
+
+
+@check("reference-shares-weights", Severity.ERROR, explains=["no-learning-signal"])
+def reference_shares_weights(facts: ObjectiveFacts) -> Problem | None:
+    """The reference model holds the very tensors that are trained, so it moves with the policy.
+
+    Sharing frozen weights is fine.
+    """
+    if not (shared := facts.shared_with_reference):
+        return None
+    cause, fix = "ref_model was built on the policy's own tensors", "load ref_model separately, or pass ref_model=None"
+    if facts.has_adapter:
+        cause = "get_peft_model put the adapter inside the same object that is given as ref_model"
+        fix = "pass ref_model=None: the trainer then turns the adapter off for the reference"
+    return Problem(
+        "the reference model shares the policy's trainable weights, so the two never differ",
+        cause,
+        fix,
+        evidence=f"{counted(len(shared), 'tensor')}: {listed(shared)}",
+    )
+
+
+@check("beta-zero", Severity.ERROR, explains=["no-learning-signal", "non-finite-loss"], tasks=[Task.PAIRS, Task.KTO], crashes="ZeroDivisionError")
+def beta_zero(facts: ObjectiveFacts) -> Problem | None:
+    """`beta` is 0 or negative in a preference loss, which multiplies or divides the margin by it.
+
+    In GRPO and RLOO, beta=0 only turns the KL term off, and is fine. Where a supervised term still trains, as in ORPO
+    and CPO, the preference is lost all the same.
+    """
+    if facts.beta is None or facts.beta > 0 or facts.loss_types == ("sft",):
+        return None
+    return Problem(
+        f"beta={facts.beta:g} {'removes' if facts.beta == 0 else 'reverses'} the preference in the loss",
+        f"{facts.trainer} scales the whole margin by beta; it is not a KL weight that 0 turns off",
+        f"set beta={2.0 if 'simpo' in facts.loss_types else 0.1}",
+    )

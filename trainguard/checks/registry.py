@@ -1,0 +1,138 @@
+"""The `check` decorator, and the table of checks that it fills."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from trainguard.facts.base import Array, Facts, Origin, Task
+from trainguard.findings import Excerpt, Severity
+
+_Function = TypeVar("_Function", bound=Callable[[Any], "Problem | None"])
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """What a check returns. The user's data goes in `excerpts` alone. `severity` replaces the check's own."""
+
+    message: str
+    cause: str = ""
+    fix: str = ""
+    evidence: str = ""
+    rows: Sequence[int] | Array = ()
+    excerpts: Sequence[Excerpt] = ()
+    severity: Severity | None = None
+
+
+class Skip(Exception):
+    """Raised by a check that applies but cannot judge. Its text is the reason."""
+
+
+class NotApplicable(Exception):
+    """Raised by a check that has nothing to say about such a run. It is neither passed nor skipped."""
+
+
+@dataclass(frozen=True)
+class Check:
+    code: str
+    severity: Severity
+    function: Callable[[Any], Problem | None]
+    reads: type[Facts]
+    explains: frozenset[str]
+    tasks: frozenset[Task] | None
+    batches: bool
+    eval_sets: bool
+    crashes: re.Pattern[str] | None
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.function) or self.code
+
+    @property
+    def topic(self) -> str:
+        module = inspect.getmodule(self.function)
+        built_in = self.function.__module__.startswith("trainguard.")
+        return (inspect.getdoc(module) or "").partition(":")[0] if built_in else "Your own checks"
+
+    def applies(self, task: Task, origin: Origin) -> bool:
+        return (
+            (self.tasks is None or task in self.tasks)
+            and (self.batches or not origin.scope.is_batch)
+            and (self.eval_sets or not origin.is_eval)
+        )
+
+
+CHECKS: dict[str, Check] = {}
+
+
+def check(
+    code: str,
+    severity: Severity | str = Severity.WARNING,
+    *,
+    explains: Iterable[str] = (),
+    tasks: Collection[Task] | None = None,
+    batches: bool = False,
+    eval_sets: bool = False,
+    crashes: str | None = None,
+) -> Callable[[_Function], _Function]:
+    """Register a function from facts to a `Problem` or None. Its argument's annotation says which facts it reads.
+
+    Args:
+        code: A kebab-case name.
+        severity: The severity of its findings, unless a `Problem` gives another.
+        explains: Codes of symptoms that this finding replaces.
+        tasks: The objectives that it applies to; all by default.
+        batches: Whether it also runs on every micro-batch.
+        eval_sets: Whether it also runs on eval sets.
+        crashes: A regular expression for "ExceptionType: text" of the crashes that its finding explains.
+    """
+    if not isinstance(code, str) or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", code):
+        raise ValueError(f"a check code is a kebab-case name such as 'rows-too-short', not {code!r}")
+
+    def register(function: _Function) -> _Function:
+        earlier = CHECKS.get(code)
+        # A notebook cell that runs again defines the same function anew.
+        if earlier and _name_of(earlier.function) != _name_of(function):
+            raise ValueError(f"the check code {code!r} is taken by {_name_of(earlier.function)}")
+        CHECKS[code] = Check(
+            code=code,
+            severity=Severity(severity),
+            function=function,
+            reads=_facts_read_by(function),
+            explains=frozenset(explains),
+            tasks=None if tasks is None else frozenset(tasks),
+            batches=batches,
+            eval_sets=eval_sets,
+            crashes=None if crashes is None else re.compile(crashes, re.IGNORECASE | re.DOTALL),
+        )
+        return function
+
+    return register
+
+
+def known_codes(codes: str | Iterable[str]) -> frozenset[str]:
+    """The codes as a set. An unknown one is refused, with the nearest suggested."""
+    wanted = [codes] if isinstance(codes, str) else list(codes)
+    for code in wanted:
+        if code not in CHECKS:
+            (nearest,) = difflib.get_close_matches(str(code).lower(), CHECKS, n=1, cutoff=0)
+            raise ValueError(f"unknown check code {code!r}; did you mean {nearest!r}? `trainguard explain` lists them")
+    return frozenset(wanted)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__qualname__}"
+
+
+def _facts_read_by(function: Callable[..., Any]) -> type[Facts]:
+    parameters = list(inspect.signature(function).parameters.values())
+    kind = parameters[0].annotation if len(parameters) == 1 else None
+    if isinstance(kind, str):
+        kind = next((known for known in Facts.__subclasses__() if known.__name__ == kind.split(".")[-1]), None)
+    if not (isinstance(kind, type) and issubclass(kind, Facts)):
+        raise TypeError(f"{function.__name__} must take one argument annotated with its facts, as `rows: RowFacts`")
+    return kind

@@ -1,0 +1,162 @@
+"""Online RL: GRPO and RLOO, which learn only from differences inside a group of completions."""
+
+from __future__ import annotations
+
+import difflib
+
+from trainguard.checks.excerpts import text_excerpt
+from trainguard.checks.registry import Problem, Skip, check
+from trainguard.checks.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.facts.preference import RolloutFacts, SamplingFacts
+from trainguard.findings import Excerpt, Severity
+
+_ROUNDS, _GROUPS, _GROUPS_AT_THE_END = 8, 32, 4
+_PROMPTS_TO_MEET_EVERY_TASK = 256
+
+
+def _settled(rollouts: RolloutFacts, groups: int, rounds: int) -> bool:
+    """Whether so many groups in a row rule out chance, or are all that a finished run had."""
+    whole_run = rollouts.is_last and groups == rollouts.groups >= _GROUPS_AT_THE_END
+    return whole_run or (groups >= _GROUPS and rounds >= _ROUNDS)
+
+
+def _example(rollouts: RolloutFacts) -> list[Excerpt]:
+    return [text_excerpt("completion", rollouts.example)]
+
+
+@check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"])
+def greedy_sampling(facts: SamplingFacts) -> Problem | None:
+    """Sampling is greedy, so a group is one completion several times and every advantage is 0."""
+    if not facts.greedy_setting:
+        return None
+    name = facts.greedy_setting.partition("=")[0]
+    value = {"top_k": "0", "do_sample": "True", "min_p": "None"}.get(name, "1.0")
+    return Problem(
+        "sampling is greedy, so all completions of a prompt are identical",
+        f"{facts.greedy_setting} leaves one choice for each token",
+        f"set {name}={value}",
+    )
+
+
+@check("reward-argument-unmatched", Severity.ERROR, crashes="required (positional|keyword-only) argument")
+def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
+    """A reward function requires an argument that is neither a dataset column nor given by the trainer."""
+    if facts.unmatched is None:
+        raise Skip("the columns of the train set are not known")
+    if not facts.unmatched:
+        return None
+    function, (argument, *_) = next(iter(facts.unmatched.items()))
+    cause = "the trainer passes prompts, completions and each dataset column by its name"
+    if argument in facts.removed_columns:
+        cause, fix = "remove_unused_columns=True removes that column", "set remove_unused_columns=False"
+    elif near := difflib.get_close_matches(argument, [*set(facts.columns) - {"prompt"}, "prompts", "completions"], n=1):
+        fix = f"rename the argument to {near[0]}"
+    else:
+        fix = f"add a column named {argument} to the dataset"
+    return Problem(
+        f"the reward function {function} asks for {argument}, which matches no column",
+        cause,
+        fix,
+        evidence=f"the dataset's columns are {listed(facts.columns, 12)}",
+    )
+
+
+@check("too-few-prompts", Severity.ERROR, explains=["no-steps", "stream-exhausted"], crashes="max_steps must be set")
+def too_few_prompts(facts: SamplingFacts) -> Problem | None:
+    """The data has fewer prompts than one generation batch, and the sampler drops an incomplete batch."""
+    if facts.prompts is None:
+        raise Skip("a stream has no length")
+    if not 0 < facts.prompts < facts.prompts_per_batch:
+        return None
+    return Problem(
+        "no training step will run: the data is smaller than one generation batch",
+        "the sampler drops an incomplete generation batch",
+        f"add prompts, or lower batch size x accumulation x processes to {facts.prompts * facts.generations} or less",
+        evidence=f"{counted(facts.prompts, 'prompt')}, where one generation batch needs {facts.prompts_per_batch} "
+        f"at num_generations={facts.generations}",
+    )
+
+
+@check("reward-always-none", Severity.ERROR, explains=["rewards-flat"])
+def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
+    """A reward function has returned only None or NaN.
+
+    An error when all of them have, for 32 groups and 8 rounds. One among several may abstain by task, so it is a
+    warning only after a whole epoch or 256 prompts, or at the end of a run of 32 groups.
+    """
+    silent = [reward.name for reward in rollouts.rewards if not reward.scored]
+    everything = len(silent) == len(rollouts.rewards)
+    if everything:
+        due = _settled(rollouts, rollouts.groups, rollouts.rounds)
+    else:
+        epoch = min(rollouts.prompts or _PROMPTS_TO_MEET_EVERY_TASK, _PROMPTS_TO_MEET_EVERY_TASK)
+        due = rollouts.groups >= (min(epoch, _GROUPS) if rollouts.is_last else epoch)
+    if not silent or not due:
+        return None
+    return Problem(
+        f"the reward function {listed(silent)} has returned only None or NaN",
+        "TRL takes that for 'does not apply', so " + ("nothing is rewarded" if everything else "it has no effect"),
+        "call it on this completion, and check the condition or the except clause that gives None",
+        evidence=f"{counted(rollouts.completions, 'completion')} so far",
+        excerpts=_example(rollouts),
+        severity=None if everything else Severity.WARNING,
+    )
+
+
+@check("completions-cut-off", Severity.ERROR, explains=["rewards-flat"])
+def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
+    """Completions reach `max_completion_length` before they end.
+
+    Judged after 32 groups and 8 rounds. An error when all do and `mask_truncated_completions` masks them. A warning
+    from 90%, if they are masked or the rewards are flat. Otherwise the run still learns, and from half it is info.
+    """
+    share = rollouts.cut_off / max(rollouts.completions, 1)
+    if share < 0.5 or not _settled(rollouts, rollouts.groups, rollouts.rounds):
+        return None
+    limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
+    severity = Severity.WARNING if share >= NEARLY_ALL and (flat or rollouts.masks_truncated) else Severity.INFO
+    cause = "they are scored with no ending" + (", and every reward in a group is the same" if flat else "")
+    if rollouts.masks_truncated:
+        cause = "mask_truncated_completions=True takes each of them out of the loss"
+    return Problem(
+        f"{of_all(rollouts.cut_off, rollouts.completions, 'completion')} were truncated at max_completion_length={limit}",
+        cause,
+        f"raise max_completion_length, to {4 * (limit or 256)} for a start, and check that the model emits its EOS token",
+        excerpts=_example(rollouts),
+        severity=Severity.ERROR if share == 1 and rollouts.masks_truncated else severity,
+    )
+
+
+@check("completions-identical", Severity.WARNING, explains=["rewards-flat"])
+def completions_identical(rollouts: RolloutFacts) -> Problem | None:
+    """The completions in each group are the same text, for 32 groups and 8 rounds in a row."""
+    if not _settled(rollouts, rollouts.clone_streak, rollouts.flat_rounds):
+        return None
+    return Problem(
+        f"the completions were identical within each of the last {counted(rollouts.clone_streak, 'group')}",
+        "sampling is nearly greedy, or the policy has collapsed, so no completion can be preferred",
+        "raise temperature, top_p or top_k",
+        excerpts=_example(rollouts),
+    )
+
+
+@check("rewards-flat", Severity.WARNING)
+def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
+    """The reward does not vary inside any group, step after step, so every advantage is 0.
+
+    Some flat groups are normal with a pass-or-fail reward. A warning after 32 groups and 8 rounds in a row, or at the
+    end of a run of 4 groups or more that had no other kind.
+    """
+    scoring = [reward for reward in rollouts.rewards if reward.scored]
+    if not scoring or not _settled(rollouts, rollouts.flat_streak, rollouts.flat_rounds):
+        return None
+    fix = "call it on this completion; if it is right, the task is too hard or too easy, and needs partial credit"
+    if rollouts.chat_completions:
+        fix += '. Here a completion is a list of messages: its text is completion[0]["content"]'
+    values = (f"{one.name} {'has weight 0' if not one.weight else f'gave {one.last_value:g}'}" for one in scoring)
+    return Problem(
+        f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}",
+        f"with no variance inside a group the advantages are 0: {listed(values, 6)}",
+        fix,
+        excerpts=_example(rollouts),
+    )

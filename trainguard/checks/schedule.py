@@ -1,0 +1,115 @@
+"""Schedule: runs that take no step, or steps that are too small to matter."""
+
+from __future__ import annotations
+
+from trainguard.checks.registry import Problem, Skip, check
+from trainguard.checks.wording import counted
+from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
+from trainguard.findings import Severity
+
+_NO_DATA = r"num_samples|max_steps must be set|StopIteration|ZeroDivisionError|out of bounds for size 0|No columns in"
+
+
+@check("no-steps", Severity.ERROR, explains=["stream-exhausted", "warmup-covers-run", "no-model-inputs"], crashes=_NO_DATA)
+def no_steps(plan: ScheduleFacts) -> Problem | None:
+    """No optimizer step will run: the data is empty, `drop_last` drops its only batch, or there are zero epochs.
+
+    Trainer may then return normally, with a loss of 0.
+    """
+    message = "no training step will run"
+    if plan.rows == 0:
+        return Problem(message, "the train set is empty", "check the filter, split or path that made it")
+    needed = plan.batch_size * plan.world_size
+    if plan.rows is not None and plan.batches == 0:
+        fits = plan.rows // plan.world_size
+        return Problem(
+            message,
+            "the data is smaller than one batch, and drop_last drops an incomplete batch",
+            "set dataloader_drop_last=False" + (f", or a batch size of at most {fits} a device" if fits else ""),
+            evidence=f"{counted(plan.rows, 'row')}, where one batch needs {needed:,}",
+        )
+    if plan.max_steps <= 0 and plan.epochs <= 0:
+        return Problem(message, f"num_train_epochs={plan.epochs:g}, and max_steps is not set", "set num_train_epochs=1")
+    if plan.max_steps == 0:
+        fix = "set max_steps=-1 to train by epochs"
+        return Problem("the run ends after one step at most", "max_steps=0", fix, severity=Severity.WARNING)
+    return None
+
+
+@check("learning-rate-zero", Severity.ERROR, explains=["warmup-covers-run", "no-learning-signal"])
+def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
+    """The peak learning rate is 0 in every parameter group. A warm-up that starts from 0 is fine."""
+    if plan.learning_rate is None:
+        raise Skip("the optimizer sets its own learning rate")
+    if plan.learning_rate > 0:
+        return None
+    return Problem(
+        f"the learning rate is {plan.learning_rate:g}, so no weight will change",
+        "a small rate was rounded or read as an integer on its way to the optimizer",
+        "set learning_rate, for example 2e-5 for a full fine-tune or 2e-4 for LoRA",
+    )
+
+
+@check("warmup-covers-run", Severity.WARNING)
+def warmup_covers_run(plan: ScheduleFacts) -> Problem | None:
+    """The warm-up is at least as long as the run, so the learning rate never reaches its peak."""
+    if plan.total_steps is None:
+        raise Skip("the number of steps is not known")
+    if plan.warmup_steps < max(plan.total_steps, 2):
+        return None
+    return Problem(
+        f"the warm-up lasts {plan.warmup_steps:,} steps, and the run {plan.total_steps:,}",
+        f"the learning rate reaches only {max(plan.total_steps - 1, 0) / plan.warmup_steps:.0%} of its value",
+        f"set warmup_steps={plan.total_steps // 10}, a tenth of the run",
+    )
+
+
+@check("loss-ignores-accumulation", Severity.WARNING)
+def loss_ignores_accumulation(plan: ScheduleFacts) -> Problem | None:
+    """A custom loss does not use `num_items_in_batch`, and Trainer assumes that it does.
+
+    Trainer then skips its own division by the accumulation steps. Judged from the function's bytecode: it neither reads
+    the argument, nor passes it on, nor refers to the accumulation steps.
+    """
+    if plan.accumulation < 2 or not plan.unscaled_loss:
+        return None
+    fix = "divide the summed loss by num_items_in_batch"
+    if plan.has_scaling_switch:
+        fix += ", or set loss_is_scaled_for_ga = False on the trainer"
+    elif plan.unscaled_loss != "compute_loss_func":
+        fix += ", or set trainer.model_accepts_loss_kwargs = False"
+    return Problem(
+        f"the loss and its gradients are {plan.accumulation} times too large",
+        f"{plan.unscaled_loss} ignores num_items_in_batch, so {plan.accumulation} accumulated means are added up",
+        fix,
+    )
+
+
+@check("stream-exhausted", Severity.ERROR, crashes=r"Batch does not contain any data|StopIteration")
+def stream_exhausted(stream: StreamFacts) -> Problem | None:
+    """The data loader gave no batch in a whole epoch.
+
+    A generator can be read only once. An error if no step was taken; a warning if the run ends short of `max_steps`.
+    """
+    if stream.steps_done >= stream.steps_planned:
+        return None
+    fix = "give the dataset a function that makes a new generator, as in IterableDataset.from_generator(function)"
+    if not stream.batches_seen:
+        cause = "it is empty, smaller than a batch under drop_last, or a generator that was consumed before training"
+        return Problem("the train set yields no batch", cause, fix)
+    return Problem(
+        f"the stream ran out after {stream.steps_done:,} of {counted(stream.steps_planned, 'step')}",
+        "it is a generator that can be read only once, so the second epoch is empty",
+        f"set max_steps={stream.steps_done}, or {fix}",
+        severity=Severity.WARNING,
+    )
+
+
+@check("rank-crashed", Severity.ERROR)
+def rank_crashed(crash: RankCrashFacts) -> Problem | None:
+    """One rank's dataset or collator raised an exception. All ranks stop, where the others would wait for it."""
+    return Problem(
+        f"loading a batch raised {crash.error_type}",
+        crash.error,
+        "see that rank's traceback, which this error is chained from",
+    )

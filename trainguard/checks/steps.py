@@ -1,0 +1,144 @@
+"""Steps: the true loss and gradient norm, before the optimizer uses them."""
+
+from __future__ import annotations
+
+import math
+
+from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.wording import counted, listed
+from trainguard.facts.base import Task
+from trainguard.facts.training import LossFacts, StepFacts
+from trainguard.findings import Severity
+
+_SCALED_BAD_LOSSES = 3
+_OVERFLOWS = 20
+_FLAT_STEPS = 8
+
+
+def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
+    found = step.find_non_finite()
+    if names := found.get("inputs"):
+        return f"the batch holds NaN or inf in {listed(names)}", "filter out or repair those rows"
+    if names := found.get("weights"):
+        return f"weights were NaN or inf before this step: {listed(names)}", "start from a checkpoint with finite weights"
+    return otherwise, "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
+
+
+@check("non-finite-loss", Severity.ERROR, explains=["non-finite-gradients", "loss-scaler-stuck"])
+def non_finite_loss(step: StepFacts) -> Problem | None:
+    """The loss is NaN or infinite. Trainer's log hides that as 0, or as the mean of earlier steps.
+
+    A batch with no target has a NaN loss and harmless gradients, and is exempt. A loss scaler skips such a step, so
+    under one it is an error only from 3 steps in a row.
+    """
+    if not step.bad_loss_streak or (step.loss_scale is not None and step.bad_loss_streak < _SCALED_BAD_LOSSES):
+        return None
+    bad = next(loss for loss in step.losses if not math.isfinite(loss))
+    harmless = step.grad_norm is not None and step.grad_norm == 0 and not any(step.had_targets)
+    before = "" if step.last_good_loss is None else f"; the step before had {step.last_good_loss:.4g}"
+    return Problem(
+        f"the loss is {bad}, which is not finite",
+        *_source(step, "the inputs and weights are finite, so the forward pass or the loss overflowed or divided by 0"),
+        evidence=f"micro-batch losses: {listed((f'{loss:.4g}' for loss in step.losses), 8)}{before}",
+        severity=Severity.INFO if harmless else None,
+    )
+
+
+@check("non-finite-gradients", Severity.ERROR)
+def non_finite_gradients(step: StepFacts) -> Problem | None:
+    """The gradient norm is NaN or infinite, and the optimizer step would spread that to the weights.
+
+    Under a loss scaler an overflow is normal: the step is skipped.
+    """
+    if step.grad_norm is None:
+        raise Skip("the gradient norm cannot be read before the optimizer step")
+    if math.isfinite(step.grad_norm) or step.loss_scale is not None:
+        return None
+    cause = "the backward pass overflowed, or took the derivative of a sqrt, log or norm at 0"
+    if False in step.had_targets:
+        cause = "a batch had no target, and the loss divided by their count"
+    return Problem(f"the gradient norm is {step.grad_norm}, which is not finite", *_source(step, cause))
+
+
+@check("loss-scaler-stuck", Severity.ERROR)
+def loss_scaler_stuck(step: StepFacts) -> Problem | None:
+    """The fp16 loss scaler skips step after step, while the step count advances.
+
+    Halving from 65,536 reaches 1 after 16 skips, so 20 in a row cannot be the search for a scale. A shorter run in
+    which all of 4 steps or more were skipped gives a warning at its end.
+    """
+    if step.loss_scale is None:
+        raise NotApplicable
+    never_stepped = step.is_last and step.overflow_streak == step.steps_seen >= 4
+    if step.overflow_streak < _OVERFLOWS and not never_stepped:
+        return None
+    return Problem(
+        f"the loss scaler skipped {step.overflow_streak} steps in a row",
+        "the gradients overflow in float16 at every scale tried, so no weight is updated",
+        "set bf16=True in place of fp16=True, or train in float32",
+        evidence=f"the scale is down to {step.loss_scale:g}",
+        severity=None if step.overflow_streak >= _OVERFLOWS else Severity.WARNING,
+    )
+
+
+@check("no-learning-signal", Severity.ERROR)
+def no_learning_signal(step: StepFacts) -> Problem | None:
+    """The gradients, or the loss, stay exactly 0.
+
+    An error when the gradients are 0 for the first 8 steps, or for all of a shorter run of 3 or more. Later it is a
+    warning, since a margin loss can be met in full. A loss of 0 with live gradients is a warning. Online RL has flat
+    steps by nature, and has its own checks.
+    """
+    if step.task is Task.ONLINE:
+        raise NotApplicable
+    streak = max(step.zero_gradient_streak, step.zero_loss_streak)
+    from_start = streak == step.steps_seen
+    if streak < _FLAT_STEPS and not (step.is_last and from_start and streak >= 3):
+        return None
+    no_gradient = step.zero_gradient_streak == streak
+    cause = "the loss is multiplied by 0, saturated, or does not depend on the trainable weights"
+    if not any(had is not False for had in step.had_targets):
+        cause = "the batches have no target: every label is masked (-100)"
+    return Problem(
+        f"the {'gradient norm' if no_gradient else 'loss'} was exactly 0 for {counted(streak, 'step')} in a row",
+        cause,
+        "check the labels, masks and weights that go into the loss on one batch",
+        severity=None if no_gradient and from_start else Severity.WARNING,
+    )
+
+
+@check("zero-loss-denominator", Severity.ERROR)
+def zero_loss_denominator(loss: LossFacts) -> Problem | None:
+    """A mean is about to be taken over no tokens. The guarded trainers and `masked_mean` check this."""
+    if loss.denominator is None:
+        raise NotApplicable
+    if loss.denominator > 0:
+        return None
+    return Problem(
+        "the loss would divide by zero",
+        f"{loss.denominator_name} is {loss.denominator:g}: every token is masked",
+        "filter out the rows that have no target, or correct the mask",
+    )
+
+
+@check("loss-not-scalar", Severity.ERROR, crashes="scalar|has no attribute")
+def loss_not_scalar(loss: LossFacts) -> Problem | None:
+    """`compute_loss` returned something other than a tensor with one value."""
+    if loss.shape is not None and math.prod(loss.shape) in (1, loss.replicas):
+        return None
+    if loss.shape is None:
+        return Problem(f"the loss is a {loss.type_name}", "backward() needs a tensor", "return the tensor, with no .item()")
+    fix = "reduce it, for example with trainguard.masked_mean(losses, mask)"
+    return Problem(f"the loss has shape {list(loss.shape)}", "backward() needs a single value", fix)
+
+
+@check("loss-detached", Severity.ERROR, crashes="does not require grad")
+def loss_detached(loss: LossFacts) -> Problem | None:
+    """The loss is not attached to the graph, so no gradient can reach the weights."""
+    if not loss.detached:
+        return None
+    return Problem(
+        "the loss does not depend on any trainable weight",
+        "it went through detach(), item(), argmax or no_grad, or reentrant checkpointing cut off a frozen input",
+        'keep it a differentiable function of the outputs; set gradient_checkpointing_kwargs={"use_reentrant": False}',
+    )

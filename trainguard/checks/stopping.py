@@ -1,0 +1,171 @@
+"""Stopping: data that never teaches the model to end, or that starts twice."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt, token_name
+from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all, raise_the_limit
+from trainguard.facts.base import Array, Scope, Task
+from trainguard.facts.rows import RowFacts
+from trainguard.findings import Severity
+
+_GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
+
+
+def _endless(rows: RowFacts) -> tuple[Array, int]:
+    """Which rows have targets but no stop token among them, and how many rows have targets."""
+    if not rows.has_labels:
+        raise NotApplicable
+    if not rows.stop_ids:
+        raise Skip("neither the model nor the tokenizer names an EOS token")
+    learns = rows.counts.supervised > 0
+    too_few = rows.origin.scope is Scope.SAMPLE and learns.sum() < ENOUGH_ROWS
+    return learns & (rows.detail.stops_trained == 0) & (not too_few), max(int(learns.sum()), 1)
+
+
+def _end_ids(rows: RowFacts) -> list[int]:
+    end_of_turn = rows.tokenizer.chat.end_of_turn_id if rows.tokenizer and rows.tokenizer.chat else None
+    return [*rows.stop_ids, *([] if end_of_turn is None else [end_of_turn])]
+
+
+def _is_plain_text(rows: RowFacts) -> bool:
+    """Documents that are trained whole, where running past a block's end is normal."""
+    whole = rows.counts.supervised >= rows.counts.length - 1
+    return rows.task is Task.CAUSAL and bool(whole.mean() >= NEARLY_ALL) and not rows.detail.questions.any()
+
+
+def _problem(rows: RowFacts, found: Array, what: str, cause: str, fix: str, severity: Severity | None = None) -> Problem:
+    return Problem(
+        f"the model will not learn to stop: {what} in {of_all(len(found), len(rows))}"
+        if severity is not Severity.INFO
+        else f"{what} in {of_all(len(found), len(rows))}",
+        cause,
+        fix,
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=severity,
+    )
+
+
+@check("stop-token-masked", Severity.WARNING, explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"], tasks=_GENERATIVE)
+def stop_token_masked(rows: RowFacts) -> Problem | None:
+    """The token that ends each answer is there, but masked.
+
+    Either it is also the pad token and the collator masks every pad id, or the answer mask ends one token early.
+    pad == eos is no fault while the EOS is trained. A warning from half the rows, since masking is done by code and so
+    is never rare.
+    """
+    endless, total = _endless(rows)
+    found = np.flatnonzero(endless & np.isin(rows.detail.masked_closing_id, _end_ids(rows)))
+    if 2 * len(found) < total:
+        return None
+    token = int(rows.detail.masked_closing_id[found[0]])
+    name = token_name(rows.tokenizer, token)
+    by_position = "mask padding by position, as DataCollatorForSeq2Seq does with labels=input_ids"
+    pad_fix = f"give the tokenizer a pad token of its own, or {by_position}"
+    if rows.collator.masks_pad_id:
+        cause, fix = f"the pad token is the EOS token, and {rows.collator.name} masks every pad id", pad_fix
+    elif rows.tokenizer and token == rows.tokenizer.pad_id:
+        cause = "the pad token is the EOS token, so masking pad ids masks it too; or the answer mask ends just before it"
+        fix = f"keep {name} in the labels after each answer: {pad_fix}"
+    else:
+        cause, fix = "the answer mask ends just before the end-of-turn token", f"keep {name} in the labels of each answer"
+    return _problem(rows, found, f"the stop token {name} is masked", cause, fix)
+
+
+@check("stop-token-truncated", Severity.WARNING, explains=["no-stop-token"], tasks=_GENERATIVE)
+def stop_token_truncated(rows: RowFacts) -> Problem | None:
+    """Truncation cuts answers off before their stop token.
+
+    A warning from half the rows; info below that, since a few long rows are normal. Long documents are cut as a matter
+    of course, so plain text is judged from 90%, and packed or fixed-size blocks are not judged.
+    """
+    endless, total = _endless(rows)
+    lengths = rows.counts.label_length if rows.task is Task.SEQ2SEQ else rows.counts.length
+    longest = int(lengths.max(initial=0))
+    is_set = longest == rows.truncation.max_length
+    found = np.flatnonzero(endless & (lengths == longest) & ~np.isin(rows.detail.closing_id, _end_ids(rows)))
+    if rows.truncation.packing or not len(found):
+        return None
+    full = rows.read_full_lengths(found)
+    # With no limit on record, rows of one length may just be that long. A chat never ends in mid-turn.
+    others_stop = len(found) > 1 and (rows.detail.stops_trained[lengths < longest] > 0).any()
+    if not (is_set or others_stop or (full and full.longest > longest + 1) or rows.detail.answers[found].all()):
+        return None
+    if not is_set and len(found) < total and (endless & (lengths < longest)).sum() > len(found) / 10:
+        return None
+    plain = _is_plain_text(rows)
+    limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
+    loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total
+    fix = raise_the_limit(rows.truncation, full, longest, "every row whole") + ("; or pack the rows" if plain else "")
+    cause = f"truncation at {limit} ends them before the EOS token"
+    return _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
+
+
+@check("end-of-turn-not-a-stop", Severity.WARNING, explains=["no-stop-token", "stop-token-truncated"], tasks=_GENERATIVE)
+def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
+    """Answers end with a special token that generation does not stop on.
+
+    Typical of a base model that is given a chat template. A warning when half the rows end with the same such token and
+    train no stop token.
+    """
+    endless, total = _endless(rows)
+    closing = rows.detail.closing_id[endless]
+    tokens, counts = np.unique(closing[closing >= 0], return_counts=True)
+    if not len(tokens) or 2 * counts.max() < total:
+        return None
+    token = int(tokens[counts.argmax()])
+    name, stops = token_name(rows.tokenizer, token), sorted(rows.stop_ids)
+    return _problem(
+        rows,
+        np.flatnonzero(endless & (rows.detail.closing_id == token)),
+        f"answers end with {name}, which is not a stop token,",
+        f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in stops)}",
+        f"set model.generation_config.eos_token_id={[*stops, token]}, or make it the tokenizer's eos_token",
+    )
+
+
+@check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE)
+def no_stop_token(rows: RowFacts) -> Problem | None:
+    """No EOS token follows the answers.
+
+    Most tokenizers do not add one. A warning from 90% of the rows. It is info for pretraining blocks of one length and
+    for one-token answers, where the model is not meant to stop by itself.
+    """
+    endless, total = _endless(rows)
+    found = np.flatnonzero(endless)
+    if len(found) < NEARLY_ALL * total or not len(found):
+        return None
+    lengths = rows.counts.length
+    blocks = _is_plain_text(rows) and (lengths == lengths.max()).mean() >= NEARLY_ALL and lengths.max() % 8 == 0
+    intended = blocks or rows.truncation.packing or rows.counts.supervised.max() == 1
+    tokenizer = rows.tokenizer
+    eos = tokenizer.eos_id if tokenizer and tokenizer.eos_id is not None else min(rows.stop_ids)
+    cause = f"the labels do not end with the EOS token {token_name(tokenizer, eos)}"
+    if tokenizer and tokenizer.pad_id == eos:
+        cause += "; it is also the pad token, so one that is masked as padding does not count"
+    fix = "append tokenizer.eos_token to each answer before tokenising, and keep it in the labels"
+    return _problem(rows, found, "no EOS token is trained", cause, fix, Severity.INFO if intended else None)
+
+
+@check("double-bos", Severity.WARNING, tasks=[*NEXT_TOKEN, Task.REWARD])
+def double_bos(rows: RowFacts) -> Problem | None:
+    """Rows start with two BOS tokens, which the model never sees at inference.
+
+    The chat template writes one, and tokenising the rendered text adds another. A warning from half the rows.
+    """
+    if rows.tokenizer is None or rows.tokenizer.bos_id is None:
+        raise NotApplicable
+    found = np.flatnonzero(rows.detail.double_bos)
+    if not len(found):
+        return None
+    return Problem(
+        f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} is doubled in {of_all(len(found), len(rows))}",
+        "the text already starts with BOS, and the tokenizer added another",
+        "tokenise the rendered text with add_special_tokens=False, or remove the BOS from the text",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=None if 2 * len(found) >= len(rows) else Severity.INFO,
+    )

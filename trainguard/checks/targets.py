@@ -1,0 +1,267 @@
+"""Targets: labels that ask the model to predict the wrong thing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt, token_name
+from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.wording import NEARLY_ALL, counted, of_all
+from trainguard.facts.base import Scope, Task
+from trainguard.facts.batches import BatchFacts
+from trainguard.facts.rows import RowFacts
+from trainguard.findings import Severity
+
+_STOPPING = ["no-stop-token", "stop-token-masked", "stop-token-truncated", "end-of-turn-not-a-stop", "mask-inverted"]
+_SHAPES = r"size|shape"
+# Fewer targets than this can agree with a pattern by chance.
+_ENOUGH_TARGETS = 8
+
+
+def _targets(rows: RowFacts) -> int:
+    """The number of targets, for a check that holds only under the model's own loss."""
+    if not rows.has_labels:
+        raise NotApplicable
+    if rows.model.custom_loss:
+        raise Skip(rows.model.custom_loss)
+    return int(rows.counts.supervised.sum())
+
+
+def _is_judged_elsewhere(rows: RowFacts) -> bool:
+    """A share of one live batch is too noisy to judge: the scan or the sample of the same rows does that."""
+    return rows.origin.scope in (Scope.SCANNED_BATCH, Scope.UNSCANNED_BATCH)
+
+
+@check("labels-shifted-twice", Severity.ERROR, explains=["labels-unrelated", "answer-not-attended", *_STOPPING], tasks=[Task.CAUSAL], batches=True)
+def labels_shifted_twice(rows: RowFacts) -> Problem | None:
+    """The labels are shifted by hand, and the model shifts them again.
+
+    The model then learns to predict the token after next. An error when 90% of the targets equal the next input
+    token and half differ from their own.
+    """
+    targets = _targets(rows)
+    if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * rows.counts.mismatched.sum() < targets:
+        return None
+    # The last target of a row has no next token to compare with.
+    comparable = targets - int((rows.detail.last_trained == rows.counts.length - 1).sum())
+    if (shifted := int(rows.detail.shifted.sum())) < max(NEARLY_ALL * comparable, _ENOUGH_TARGETS / 2):
+        return None
+    return Problem(
+        "the labels are shifted twice",
+        f"{rows.model.name} shifts the labels itself, so it would learn to predict two tokens ahead",
+        "do not shift: labels[i] should be input_ids[i], or -100",
+        evidence=f"labels[i] equals input_ids[i + 1] for {of_all(shifted, targets, 'target')}",
+        rows=rows.numbers[rows.detail.shifted > 0],
+    )
+
+
+@check("labels-never-shifted", Severity.ERROR, tasks=[Task.CAUSAL])
+def labels_never_shifted(rows: RowFacts) -> Problem | None:
+    """Nothing shifts the labels, so the model learns to copy its input.
+
+    Trainer's label smoothing shifts only for the model classes that it knows by name, and a few decoder classes expect
+    labels that are shifted already. An error when 90% of the targets equal their own input token.
+    """
+    if not rows.model.unshifted_loss.startswith("label_smoothing"):
+        _targets(rows)
+    targets = int(rows.counts.supervised.sum())
+    if not rows.model.unshifted_loss or not targets or rows.counts.mismatched.sum() > (1 - NEARLY_ALL) * targets:
+        return None
+    smoothing = rows.model.unshifted_loss.startswith("label_smoothing")
+    return Problem(
+        "the labels are never shifted, so each position is trained to repeat its own token",
+        rows.model.unshifted_loss,
+        "set label_smoothing_factor=0, or keep the stock class name" if smoothing else "set labels[i] = input_ids[i + 1]",
+    )
+
+
+@check("labels-unrelated", Severity.ERROR, explains=["padding-trained", "answer-not-attended", "no-supervised-tokens", "response-marker-not-found", "answers-truncated-away", *_STOPPING], tasks=[Task.CAUSAL], batches=True, crashes=_SHAPES)
+def labels_unrelated(rows: RowFacts) -> Problem | None:
+    """A causal model's labels do not line up with its inputs.
+
+    A decoder-only model needs prompt and answer in one sequence, with one label for each token. An error when the
+    lengths differ, or when half the targets differ from the token at their position. A masked-LM collator does that.
+    """
+    targets, counts = _targets(rows), rows.counts
+    if rows.model.is_multimodal and rows.counts.id_min.min(initial=0) < 0:
+        raise Skip("this multimodal model lines up its labels itself")
+    fix = "concatenate prompt and answer in input_ids, and copy them to labels with -100 on the prompt"
+    uneven = np.flatnonzero(counts.label_length != counts.length)
+    if len(uneven):
+        first = uneven[0]
+        return Problem(
+            f"labels and input_ids differ in length in {of_all(len(uneven), len(rows))}",
+            "a causal model predicts its own input, so it needs one label for each token",
+            fix,
+            evidence=f"the first has {counts.length[first]} tokens and {counts.label_length[first]} labels",
+            rows=rows.numbers[uneven],
+        )
+    different = int(counts.mismatched.sum())
+    if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * different < targets or _is_judged_elsewhere(rows):
+        return None
+    if 2 * rows.detail.pad_targets.sum() > different:
+        return None
+    if "ForLanguageModeling" in rows.collator.name:
+        fix = f"set mlm=False on {rows.collator.name}"
+    return Problem(
+        "the labels do not line up with input_ids",
+        "a causal model predicts its own input, and these labels are another text or sit at other positions",
+        fix,
+        evidence=f"{of_all(different, targets, 'target')} differ from the input token at their position",
+        rows=rows.numbers[counts.mismatched > 0],
+    )
+
+
+@check("padding-trained", Severity.WARNING, explains=["answer-not-attended", "answers-identical", "answers-empty"], tasks=[Task.CAUSAL, Task.SEQ2SEQ], batches=True)
+def padding_trained(rows: RowFacts) -> Problem | None:
+    """The loss covers padding, which is easy to predict and makes the loss look good.
+
+    A warning from 5% of the targets; info below that. Where the pad token is also the EOS, only the third in a row
+    counts, so that real endings do not. SFTTrainer discards the attention mask of rows that were padded beforehand.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    if _is_judged_elsewhere(rows) or not (padding := int(rows.detail.pad_targets.sum())):
+        return None
+    if rows.model.custom_loss:
+        raise Skip(rows.model.custom_loss)
+    targets, found = int(rows.counts.supervised.sum()), np.flatnonzero(rows.detail.pad_targets)
+    return Problem(
+        f"{padding / targets:.0%} of the loss is on padding",
+        "the labels keep the pad token where they should hold -100",
+        "tokenise without padding and let the collator pad, or set the labels of padding to -100",
+        evidence=f"{counted(padding, 'pad target')} in {of_all(len(found), len(rows))}",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=None if padding >= 0.05 * targets else Severity.INFO,
+    )
+
+
+@check("answer-not-attended", Severity.WARNING, tasks=[Task.CAUSAL], batches=True)
+def answer_not_attended(rows: RowFacts) -> Problem | None:
+    """The attention mask hides tokens that are trained.
+
+    The model must then predict each answer token without seeing the ones before it. A warning from 10% of the targets.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    if _is_judged_elsewhere(rows) or not rows.counts.unattended.any():
+        return None
+    hidden, targets = int(rows.detail.hidden_targets.sum()), int(rows.counts.supervised.sum())
+    if hidden < 0.1 * targets:
+        return None
+    found = np.flatnonzero(rows.detail.hidden_targets)
+    return Problem(
+        f"attention_mask hides the answer in {of_all(len(found), len(rows))}",
+        "attention_mask is 0 on tokens that are trained; it marks padding, and is not the loss mask",
+        "set attention_mask to 1 on every real token, prompt and answer alike",
+        evidence=f"{of_all(hidden, targets, 'target')} are hidden",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+    )
+
+
+@check("model-sees-ahead", Severity.ERROR, explains=_STOPPING, tasks=[Task.CAUSAL, Task.MASKED])
+def model_sees_ahead(rows: RowFacts) -> Problem | None:
+    """The model can read the token that it is asked to predict.
+
+    An encoder with a next-token head attends both ways unless `is_decoder=True`. A masked LM sees its targets when the
+    collator masks nothing: an error when 99% of them are in plain view, where the usual share is 10%.
+    """
+    targets = _targets(rows)
+    if rows.task is Task.CAUSAL:
+        if not rows.model.sees_ahead:
+            return None
+        cause = f"{rows.model.name} attends to later tokens, as its config has {rows.model.sees_ahead}"
+        setting, _, value = rows.model.sees_ahead.partition("=")
+        fix = f"load the model with {setting}={value == 'False'}"
+    elif targets >= 4 * _ENOUGH_TARGETS and rows.counts.mismatched.sum() <= 0.01 * targets:
+        cause = "no input token is replaced by the mask token, so a bidirectional model reads each target in place"
+        fix = "use DataCollatorForLanguageModeling(tokenizer, mlm=True)"
+    else:
+        return None
+    return Problem("the model can see the tokens that it must predict, so the loss falls and it learns nothing", cause, fix)
+
+
+@check("attention-mask-not-causal", Severity.ERROR, tasks=[Task.CAUSAL], batches=True)
+def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
+    """A 4D attention mask shows the model the tokens that it must predict.
+
+    A 4D mask replaces the causal one. A prefix that attends both ways is fine while it is not trained.
+    """
+    if not batch.visible_targets or batch.model.custom_loss:
+        return None
+    return Problem(
+        "the attention mask lets the model see future tokens",
+        "a 4D attention_mask is used as it is, in place of the causal mask",
+        "combine it with a lower triangle (torch.tril), with 0 for open and the dtype's minimum for closed if it is float",
+        evidence=f"{counted(batch.visible_targets, 'target')} of one batch can be read from the position before",
+    )
+
+
+@check("decoder-inputs-equal-labels", Severity.ERROR, tasks=[Task.SEQ2SEQ], batches=True)
+def decoder_inputs_equal_labels(batch: BatchFacts) -> Problem | None:
+    """`decoder_input_ids` are the labels, not shifted right, so the decoder learns to copy.
+
+    An error when 90% of a batch's targets equal the decoder's input at the same position.
+    """
+    if batch.decoder_targets < _ENOUGH_TARGETS / 2 or batch.decoder_copy_share < NEARLY_ALL:
+        return None
+    if batch.model.custom_loss:
+        raise Skip(batch.model.custom_loss)
+    return Problem(
+        "the decoder is given the very tokens that it must predict",
+        "decoder_input_ids equal the labels, where they should be the labels shifted right by one",
+        "remove decoder_input_ids: the model builds them from the labels",
+        evidence=f"{batch.decoder_copy_share:.0%} of a batch's targets equal decoder_input_ids",
+    )
+
+
+@check("packed-examples-attend", Severity.WARNING, tasks=[Task.CAUSAL], batches=True)
+def packed_examples_attend(batch: BatchFacts) -> Problem | None:
+    """Examples that share a row attend to each other.
+
+    Outside flash attention, transformers separates them only when `position_ids` restart, there is no 2D attention
+    mask, and no cache is in use. Documents that are simply joined by EOS, as in pretraining, give no finding.
+    """
+    if batch.examples_per_row < 2 or batch.has_custom_mask:
+        return None
+    model = batch.model
+    if not batch.marks_boundaries:
+        cause = f"{batch.collator} joins the examples and gives no position_ids to mark their boundaries"
+        fix = "set return_position_ids=True on the collator"
+    elif model.uses_flash_attention:
+        return None
+    elif batch.has_padding_mask:
+        cause, fix = "with a 2D attention_mask, restarts in position_ids are ignored", "drop attention_mask from the batch"
+    elif model.ignores_packing == "use_cache":
+        cause, fix = "with use_cache=True the model builds no mask between examples", "set use_cache=False"
+    elif model.ignores_packing:
+        cause, fix = model.ignores_packing, 'load the model with attn_implementation="flash_attention_2", or do not pack'
+    else:
+        return None
+    evidence = f"a row holds {batch.examples_per_row} examples"
+    return Problem("packed examples attend to the earlier examples in their row", cause, fix, evidence)
+
+
+@check("unknown-tokens-trained", Severity.WARNING, explains=["answers-identical", "rows-identical", "answers-empty"], tasks=[Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS])
+def unknown_tokens_trained(rows: RowFacts) -> Problem | None:
+    """Targets became the unknown token, because the tokenizer cannot spell them.
+
+    A warning from 5% of the targets; info from 0.1%. A rare symbol now and then is normal.
+    """
+    if not rows.has_labels or rows.tokenizer is None or rows.tokenizer.unk_id is None:
+        raise NotApplicable
+    unknown, targets = int(rows.detail.unknown_targets.sum()), int(rows.counts.supervised.sum())
+    if not unknown or unknown < 0.001 * targets:
+        return None
+    found = np.flatnonzero(rows.detail.unknown_targets)
+    return Problem(
+        f"{unknown / targets:.1%} of the targets are the unknown token {token_name(rows.tokenizer, rows.tokenizer.unk_id)}",
+        "the tokenizer has no tokens for these characters, so the model is taught to write unk_token",
+        "use a model whose tokenizer covers the text, or add tokens and call resize_token_embeddings",
+        evidence=f"{counted(unknown, 'target')} in {of_all(len(found), len(rows))}",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=None if unknown >= 0.05 * targets else Severity.INFO,
+    )

@@ -1,0 +1,222 @@
+"""Text: rows whose content is not what their author meant."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from trainguard.checks.excerpts import row_excerpt, row_text, text_excerpt
+from trainguard.checks.registry import NotApplicable, Problem, check
+from trainguard.checks.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all
+from trainguard.facts.base import Array, Scope, Task
+from trainguard.facts.rows import OverlapFacts, RoleFacts, RowFacts
+from trainguard.findings import Severity
+
+_ANSWERING = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO)
+_TEXTUAL = (*_ANSWERING, Task.MASKED, Task.CLASSES, Task.TAGS)
+_DECODED_ROWS = 16
+_DECODED_TOKENS = 2048
+_PLACEHOLDER = re.compile(r"""(?<![\w\\$])\{\{? ?(?:\w+(?:\[['"](\w+)['"]\]|\.(\w+))|([A-Za-z_]\w*)) ?\}\}?""")
+_INPUT_NAMES = {"instruction", "input", "context", "question", "prompt", "text", "query", "document", "problem"}
+_NULL_WORDS = ("None", "nan", "NaN", "null", "<NA>")
+
+
+def _spread(rows: RowFacts) -> Array:
+    return np.unique(np.linspace(0, len(rows) - 1, min(len(rows), _DECODED_ROWS)).astype(int))
+
+
+def _largest_groups(hashes: Array, most: int = 1) -> list[Array]:
+    values, counts = np.unique(hashes, return_counts=True)
+    return [np.flatnonzero(hashes == value) for value in values[np.argsort(-counts, kind="stable")[:most]]]
+
+
+def _words(rows: RowFacts, text: str) -> str:
+    """The text without the tokens that only end it."""
+    assert rows.tokenizer is not None
+    chat = rows.tokenizer.chat
+    ends = {*rows.stop_ids, rows.tokenizer.bos_id, rows.tokenizer.pad_id, chat.end_of_turn_id if chat else None}
+    for token in ends:
+        text = text if token is None else text.replace(rows.tokenizer.decode([token]), "")
+    return re.sub(r"(<think>)?\s*</think>", "", text).strip()
+
+
+def answer_words(rows: RowFacts, index: int) -> str:
+    start, end = int(rows.detail.answer_start[index]), int(rows.detail.answer_end[index])
+    return _words(rows, row_text(rows, index, start, min(end, start + _DECODED_TOKENS)))
+
+
+def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
+    """Positions of the rows whose answer is one of these words. Only the commonest answers are decoded."""
+    learns = rows.counts.supervised > 0
+    groups = [group[learns[group]] for group in _largest_groups(rows.detail.answer_hash, most=4)]
+    found = [group for group in groups if len(group) and answer_words(rows, group[0]) in words]
+    return np.sort(np.concatenate(found)) if found else np.zeros(0, int)
+
+
+@check("rows-identical", Severity.WARNING, explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels"], tasks=_TEXTUAL)
+def rows_identical(rows: RowFacts) -> Problem | None:
+    """Nearly every row is the same text.
+
+    A warning when one text makes up 90% of 8 rows or more. Repeats are common in real data, and are not reported.
+    """
+    if len(rows) < ENOUGH_ROWS or rows.model.is_multimodal:
+        return None
+    (same,) = _largest_groups(rows.detail.row_hash)
+    if len(same) < NEARLY_ALL * len(rows):
+        return None
+    cause, fix = "the code that formats a row does not use the row", "make the text from each row's own fields"
+    length = int(rows.counts.length[same[0]])
+    if (full := rows.read_full_lengths(same)) and full.longest > length + 1:
+        cause = f"truncation at {length:,} tokens keeps only the opening that they share"
+        fix = f"set {rows.truncation.setting}={full.longest}"
+    message = f"{of_all(len(same), len(rows))} are identical"
+    return Problem(message, cause, fix, excerpts=[row_excerpt(rows, same[0])])
+
+
+@check("unfilled-placeholder", Severity.WARNING, explains=["rows-identical", "answers-identical", "eval-rows-in-train"], tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD])
+def unfilled_placeholder(rows: RowFacts) -> Problem | None:
+    """The text holds a `{placeholder}` where a field should be.
+
+    Judged on 16 rows spread over the data. A warning when all of them hold the same placeholder, and it indexes a row,
+    names a column whose value is missing from the text, or stands alone in a field that never varies. A format
+    instruction such as "reply as {answer}" gives no finding.
+    """
+    if rows.tokenizer is None:
+        raise NotApplicable
+    sample = _spread(rows)
+    texts: list[str] = []
+    shared: dict[str, re.Match[str]] = {}
+    for index in sample:
+        texts.append(row_text(rows, index, 0, _DECODED_TOKENS))
+        found = {match.group(): match for match in _PLACEHOLDER.finditer(texts[-1])}
+        shared = found if len(texts) == 1 else {text: match for text, match in shared.items() if text in found}
+        if not shared:
+            return None
+    unfilled = [text for text, match in shared.items() if _is_unfilled(rows, sample, texts, match)]
+    if len(sample) < 2 or not unfilled:
+        return None
+    return Problem(
+        "the text holds a placeholder that was never filled in",
+        "the format string lacks its f prefix or its .format() call",
+        "fill in each row's fields, and decode a row to confirm",
+        evidence=f"it is in all {len(sample)} rows sampled",
+        excerpts=[text_excerpt("found", ", ".join(unfilled)), row_excerpt(rows, sample[0])],
+    )
+
+
+def _is_unfilled(rows: RowFacts, sample: Array, texts: list[str], match: re.Match[str]) -> bool:
+    name = match.group(1) or match.group(2) or match.group(3)
+    if match.group(1) or len(set(texts)) == 1:
+        return True
+    values = [rows.read_cells(int(index)).get(name) for index in sample]
+    if all(isinstance(value, str) for value in values):
+        return not any(str(value).strip()[:40] in text for value, text in zip(values, texts, strict=True) if value)
+    before, after = match.string[: match.start()], _words(rows, match.string[match.end() :].partition("\n")[0])
+    if after or not re.search(r"(^|[\n>]|: ?)$", before):
+        return False
+    is_last = not _words(rows, match.string[match.end() :])
+    return is_last or name in _INPUT_NAMES or len(set(rows.detail.prompt_hash[sample].tolist())) == 1 < rows.detail.answer_start[sample[0]]
+
+
+@check("answers-empty", Severity.WARNING, explains=["answers-identical", "rows-identical"], tasks=_ANSWERING)
+def answers_empty(rows: RowFacts) -> Problem | None:
+    """Answers are empty, or are the word "None" or "nan".
+
+    A missing field turns into that text inside an f-string. A warning from 25% of the rows for empty answers, and from
+    half for the words, since "None" can be a real answer. Fewer are info.
+    """
+    if not rows.has_labels or rows.tokenizer is None:
+        raise NotApplicable
+    for words, share in ((("",), 0.25), (_NULL_WORDS, 0.5)):
+        found = rows_answering(rows, words)
+        # In plain text, a blank line is an empty document and no answer.
+        if len(found := found[rows.detail.answer_start[found] > 1] if rows.task is Task.CAUSAL else found):
+            what = "empty" if words == ("",) else f'the word "{answer_words(rows, found[0])}"'
+            loud = len(found) >= max(min(4, len(rows)), share * len(rows))
+            if loud or words == ("",):
+                return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud)
+    sample = _spread(rows)
+    ends = [row_text(rows, index, max(0, int(rows.counts.length[index]) - 12)) for index in sample]
+    endings = Counter(found.group(1) for end in ends if (found := re.search(r"[:\n] ?(None|nan)$", _words(rows, end))))
+    if len(sample) >= ENOUGH_ROWS and sum(endings.values()) >= NEARLY_ALL * len(sample):
+        what = f'the word "{endings.most_common(1)[0][0]}" in {sum(endings.values())} of {len(sample)} rows sampled'
+        return _no_answer(rows, sample, what, loud=True)
+    return None
+
+
+def _no_answer(rows: RowFacts, found: Array, what: str, loud: bool) -> Problem:
+    return Problem(
+        f"the answer is {what}",
+        "the answer was read from a field that is missing or blank, and the model will learn to say just that",
+        "check the name of the answer field, and filter out the rows that have none",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=None if loud else Severity.INFO,
+    )
+
+
+@check("answers-identical", Severity.WARNING, tasks=[Task.CAUSAL, Task.SEQ2SEQ])
+def answers_identical(rows: RowFacts) -> Problem | None:
+    """Every row has the same answer, so the model learns to ignore the prompt.
+
+    A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task.
+    """
+    if not rows.has_labels:
+        raise NotApplicable
+    learns = np.flatnonzero(rows.counts.supervised > 0)
+    if len(learns) < 2 * ENOUGH_ROWS or rows.origin.scope is Scope.SAMPLE:
+        return None
+    if (rows.detail.answer_hash[learns] != rows.detail.answer_hash[learns[0]]).any():
+        return None
+    return Problem(
+        f"{of_all(len(learns), len(rows))} have the same answer",
+        "the answer does not come from the row, or the data was filtered down to one answer",
+        "take each row's answer from its own field",
+        excerpts=[row_excerpt(rows, learns[0])],
+    )
+
+
+@check("turns-skipped", Severity.WARNING, explains=["rows-identical", "answers-identical", "answers-empty", "eval-rows-in-train", "no-stop-token", "no-supervised-tokens", "assistant-mask-empty"])
+def turns_skipped(facts: RoleFacts) -> Problem | None:
+    """The chat template silently leaves out turns whose role it does not know.
+
+    A warning from 10% of the rows and at least 4, or all; info below that.
+    """
+    if not facts.skipped_roles:
+        return None
+    found = np.unique(np.concatenate(list(facts.skipped_roles.values())))
+    return Problem(
+        f"the chat template leaves out turns in {of_all(len(found), facts.total)}",
+        f"it renders nothing for the role {listed(map(repr, facts.skipped_roles))}",
+        'rename the roles to those that the template knows, usually "system", "user" and "assistant"',
+        rows=found,
+        severity=None if len(found) >= min(max(4, 0.1 * facts.total), facts.total) else Severity.INFO,
+    )
+
+
+@check("eval-rows-in-train", Severity.WARNING, eval_sets=True)
+def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
+    """Eval rows are also in the train set, so the eval loss flatters the model.
+
+    Rows are compared by a 64-bit hash of their tokens. A warning from 10% of the eval rows and at least 4, or all; info
+    below that, since real data repeats a few short rows. Rows of under 3 tokens are left out.
+    """
+    held_out = facts.held_out
+    if held_out.model.is_multimodal:
+        raise NotApplicable
+    shared = np.isin(held_out.detail.row_hash, facts.train.detail.row_hash) & (held_out.counts.length > 2)
+    if held_out.task in (Task.PAIRS, Task.REWARD):
+        shared = shared.reshape(2, -1).all(axis=0)
+    found, total = np.flatnonzero(shared), len(shared)
+    if not len(found):
+        return None
+    return Problem(
+        f"{of_all(len(found), total, 'eval row')} are also in the train set",
+        "the eval set was taken from the train set and not removed from it, or the data repeats rows",
+        "remove duplicates, then split once with dataset.train_test_split()",
+        rows=held_out.numbers[found],
+        excerpts=[row_excerpt(held_out, found[0])],
+        severity=None if len(found) >= min(max(4, 0.1 * total), total) else Severity.INFO,
+    )

@@ -1,0 +1,53 @@
+"""Phrases and thresholds that several topics share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+from trainguard.facts.base import Task
+from trainguard.facts.rows import FullLengths, Truncation
+from trainguard.findings import Severity
+
+# A share says nothing about fewer rows than this.
+ENOUGH_ROWS = 8
+NEARLY_ALL = 0.9
+NEXT_TOKEN = (Task.CAUSAL, Task.KTO, Task.PAIRS)
+BAD_INDEX = r"IndexError|device-side assert|out of (range|bounds)"
+
+
+def severity_by_share(affected: int, total: int, share: float = 0.1) -> Severity:
+    """All rows: error. At least `share` of them, and at least 4: warning. Fewer are normal in real data."""
+    if affected >= total:
+        return Severity.ERROR
+    return Severity.WARNING if affected >= max(4, share * total) else Severity.INFO
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def of_all(count: int, total: int, noun: str = "row") -> str:
+    if count == total:
+        return f"all {counted(total, noun)}" if total > 1 else f"the only {noun}"
+    return f"{count:,} of {counted(total, noun)}" + (f" ({count / total:.0%})" if count * 100 >= total else "")
+
+
+def quoted(text: str) -> str:
+    """As a Python string literal, ready to paste."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def listed(names: Iterable[object], most: int = 3) -> str:
+    items = [str(name) for name in names]
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def raise_the_limit(truncation: Truncation, full: FullLengths | None, limit: int | None, keeps: str) -> str:
+    """The fix for a length limit that is too short."""
+    if full is None or (limit is not None and full.longest <= limit):
+        above = f" above {limit:,}" if limit else ""
+        return f"raise {truncation.setting}{above} wherever the rows are truncated; their full length is not on record"
+    sampled = f" in the {full.sampled:,} rows measured" if full.sampled else ""
+    return f"set {truncation.setting}={full.longest}, which keeps {keeps}{sampled}"

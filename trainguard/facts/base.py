@@ -1,0 +1,81 @@
+"""What every kind of facts carries: its task, and where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+IGNORE_INDEX = -100
+
+
+class Task(Enum):
+    CAUSAL = "causal language modelling"
+    MASKED = "masked language modelling"
+    SEQ2SEQ = "sequence to sequence"
+    CLASSES = "classification or regression"
+    TAGS = "token classification"
+    KTO = "KTO"
+    PAIRS = "preference pairs"
+    REWARD = "reward modelling"
+    ONLINE = "online RL"
+    OTHER = "unknown objective"
+
+    @property
+    def predicts_next_token(self) -> bool:
+        return self in (Task.CAUSAL, Task.KTO, Task.PAIRS)
+
+    @property
+    def is_supervised(self) -> bool:
+        return self in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.CLASSES, Task.TAGS)
+
+
+class Scope(Enum):
+    WHOLE = "every row"
+    SAMPLE = "some rows"
+    SCANNED_BATCH = "a batch of rows that were judged before"
+    UNSCANNED_BATCH = "a batch of rows that were not seen before"
+    LONE_BATCH = "a batch that is all there is to judge"
+
+    @property
+    def is_batch(self) -> bool:
+        return self not in (Scope.WHOLE, Scope.SAMPLE)
+
+
+def _row_name(number: int) -> str:
+    return f"row {number}"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where facts were read. `split` is empty for facts about the run as a whole."""
+
+    split: str = ""
+    detail: str = ""
+    scope: Scope = Scope.WHOLE
+    is_eval: bool = False
+    # False for an eval set that this run never reads, where nothing can be certainly broken.
+    is_used: bool = True
+    name_row: Callable[[int], str] = _row_name
+
+    def __str__(self) -> str:
+        return ", ".join(part for part in (self.split, self.detail) if part)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Facts:
+    task: Task = Task.OTHER
+    origin: Origin = Origin()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Unavailable(Facts):
+    """Facts that could not be read, so that their checks are listed as skipped."""
+
+    kinds: tuple[type[Facts], ...]
+    reason: str
+    crashed: bool = False

@@ -1,0 +1,60 @@
+"""What is known of how rows become batches, and of class targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainguard.facts.base import Array, Facts
+from trainguard.facts.model import ModelFacts
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ColumnFacts(Facts):
+    """The dataset's columns, and those that survive `remove_unused_columns`."""
+
+    columns: tuple[str, ...]
+    kept: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BatchFacts(Facts):
+    """The make-up of a collated batch."""
+
+    model: ModelFacts
+    keys: tuple[str, ...]
+    collator: str = ""
+    removed_columns: tuple[str, ...] = ()
+    # The most examples that share one row, and whether position_ids say where each starts.
+    examples_per_row: int = 1
+    marks_boundaries: bool = False
+    has_padding_mask: bool = False
+    has_custom_mask: bool = False
+    # Targets whose own token the mask shows to the position that must predict it.
+    visible_targets: int = 0
+    # Of the targets, the share that the decoder is given at the same position.
+    decoder_copy_share: float = 0.0
+    decoder_targets: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CollatorCrashFacts(Facts):
+    """The collator raised on rows with these label lengths."""
+
+    collator: str
+    error: str
+    label_lengths: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TargetFacts(Facts):
+    """One target for each row: a class, a score, a KTO vote, or a vector of them.
+
+    `kind` is "int", "float", "bool" or "text". `values` holds 0 where `missing` is set.
+    """
+
+    model: ModelFacts
+    column: str
+    kind: str
+    values: Array
+    missing: Array
+    numbers: Array

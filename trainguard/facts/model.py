@@ -1,0 +1,72 @@
+"""What is known of the model and its tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trainguard.facts.base import Task
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """The text that a chat template writes around turns."""
+
+    response_marker: str
+    instruction_marker: str
+    # What may stand before an answer, and what may end it, longest first.
+    openers: tuple[str, ...] = ()
+    closers: tuple[str, ...] = ()
+    # The headers of every turn that is not the assistant's.
+    other_headers: tuple[str, ...] = ()
+    has_generation_tags: bool = False
+    response_ids: tuple[int, ...] = ()
+    instruction_ids: tuple[int, ...] = ()
+    end_of_turn_id: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class TokenizerFacts:
+    name: str
+    size: int
+    # The size without added tokens.
+    base_size: int
+    decode: Callable[[Sequence[int]], str]
+    encode: Callable[[str], list[int]]
+    pad_id: int | None = None
+    bos_id: int | None = None
+    eos_id: int | None = None
+    unk_id: int | None = None
+    special_ids: frozenset[int] = frozenset()
+    # Added since the tokenizer was loaded.
+    new_ids: frozenset[int] = frozenset()
+    chat: ChatFormat | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFacts:
+    """A size or limit is None where the model has none, or where it could not be read."""
+
+    name: str = "the model"
+    task: Task = Task.OTHER
+    input_size: int | None = None
+    output_size: int | None = None
+    position_limit: int | None = None
+    decoder_position_limit: int | None = None
+    positions_skip_padding: bool = False
+    num_labels: int | None = None
+    problem_type: str | None = None
+    has_label_names: bool = False
+    stop_ids: frozenset[int] = frozenset()
+    # Ids that a multimodal model swaps for image or audio features before any lookup.
+    placeholder_ids: frozenset[int] = frozenset()
+    is_multimodal: bool = False
+    # Added tokens with a frozen embedding that was never trained, and how that is known.
+    cold_ids: Mapping[int, str] = field(default_factory=dict)
+    embedding_name: str = "embed_tokens"
+    # Each of these holds a reason, and is empty where the statement is false.
+    custom_loss: str = ""
+    unshifted_loss: str = ""
+    sees_ahead: str = ""
+    ignores_packing: str = ""
+    uses_flash_attention: bool = False

@@ -1,0 +1,124 @@
+"""What is known of preference and reinforcement-learning runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from trainguard.facts.base import Array, Facts
+from trainguard.facts.rows import RowFacts
+
+# From the KTO paper (arXiv 2402.01306): 1 <= (w_D n_D) / (w_U n_U) <= 4/3.
+KTO_RATIO = (1.0, 4 / 3)
+
+
+@dataclass(frozen=True)
+class WeightBounds:
+    """The (low, high) range for each KTO weight, with the other weight left as it is."""
+
+    desirable: tuple[float, float]
+    undesirable: tuple[float, float]
+    balanced: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class VoteFacts(Facts):
+    """KTO's class counts and weights. `given` is the pair of counts before preparation dropped rows."""
+
+    desirable: int
+    undesirable: int
+    desirable_weight: float = 1.0
+    undesirable_weight: float = 1.0
+    given: tuple[int, int] | None = None
+    max_length: int | None = None
+    is_final: bool = False
+    rows: RowFacts | None = None
+    votes: Array | None = None
+
+    @property
+    def ratio(self) -> float:
+        return (self.desirable_weight * self.desirable) / (self.undesirable_weight * self.undesirable)
+
+    @property
+    def bounds(self) -> WeightBounds:
+        low, high = KTO_RATIO
+        even_desirable = self.undesirable_weight * self.undesirable / self.desirable
+        even_undesirable = self.desirable_weight * self.desirable / self.undesirable
+        return WeightBounds(
+            desirable=(even_desirable * low, even_desirable * high),
+            undesirable=(even_undesirable / high, even_undesirable / low),
+            balanced=low * (1 - 1e-9) <= self.ratio <= high * (1 + 1e-9),
+        )
+
+    @property
+    def remedy(self) -> tuple[str, float]:
+        """The lighter class's weight, raised to the middle of its range."""
+        if self.ratio < KTO_RATIO[0]:
+            return "desirable_weight", float(f"{sum(self.bounds.desirable) / 2:.3g}")
+        return "undesirable_weight", float(f"{sum(self.bounds.undesirable) / 2:.3g}")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PairFacts(Facts):
+    """Both sides of each pair, prompt included, after truncation."""
+
+    chosen: RowFacts
+    rejected: RowFacts
+    # Of the pairs at these positions, which differ before truncation. None where that cannot be known.
+    read_differs_in_full: Callable[[Array], Array | None] = lambda _: None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ObjectiveFacts(Facts):
+    """The settings of a preference loss."""
+
+    trainer: str
+    beta: float | None = None
+    loss_types: tuple[str, ...] = ()
+    # Trainable tensors that the reference model holds too.
+    shared_with_reference: tuple[str, ...] = ()
+    has_adapter: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SamplingFacts(Facts):
+    """The settings of an online trainer. `unmatched` maps a reward function to arguments that nothing supplies."""
+
+    prompts: int | None
+    prompts_per_batch: int
+    generations: int
+    greedy_setting: str = ""
+    columns: tuple[str, ...] = ()
+    removed_columns: tuple[str, ...] = ()
+    unmatched: Mapping[str, tuple[str, ...]] | None = None
+
+
+@dataclass(frozen=True)
+class RewardHistory:
+    """What one reward function has returned so far."""
+
+    name: str
+    weight: float = 1.0
+    scored: int = 0
+    varied_groups: int = 0
+    last_value: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RolloutFacts(Facts):
+    """All rounds of generation so far. A streak counts the groups in the latest unbroken run of such rounds."""
+
+    rewards: tuple[RewardHistory, ...]
+    rounds: int = 0
+    groups: int = 0
+    prompts: int | None = None
+    flat_streak: int = 0
+    flat_rounds: int = 0
+    clone_streak: int = 0
+    completions: int = 0
+    cut_off: int = 0
+    max_completion_length: int | None = None
+    masks_truncated: bool = False
+    chat_completions: bool = False
+    example: str = ""
+    is_last: bool = False

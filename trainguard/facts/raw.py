@@ -1,0 +1,56 @@
+"""What is known of a dataset before any trainer tokenises it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from trainguard.facts.base import Array, Facts
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """`kind` is "text", "messages", "number", "bool", "empty" (all None) or the type's own name."""
+
+    kind: str
+    null_rows: Array
+    message_keys: tuple[str, ...] = ()
+    # Rows with a message that has no role, or neither content nor a tool call.
+    null_message_rows: Array | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RawFacts(Facts):
+    """`layouts` are the sets of columns that the trainer accepts. `used` describes those of the set it will read."""
+
+    rows: int | None
+    columns: Mapping[str, str]
+    layouts: tuple[tuple[str, ...], ...]
+    used: Mapping[str, Column] = field(default_factory=dict)
+    is_tokenised: bool = False
+    # What formatting_func gave back in place of text, and for which row.
+    bad_formatting: tuple[str, int] | None = None
+    has_formatting_func: bool = False
+    has_chat_template: bool = True
+    read_cell: Callable[[int, str], str] = lambda row, column: ""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MarkerFacts(Facts):
+    """How often each marker was found while masking responses."""
+
+    rows: int
+    response_marker: str | None
+    instruction_marker: str | None = None
+    rows_with_response: int = 0
+    rows_with_instruction: int = 0
+    suggested_response: str | None = None
+    suggested_instruction: str | None = None
+    example: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FileFacts(Facts):
+    """Ways in which a data file had to be read with more care than `datasets` takes, each with its remedy."""
+
+    quirks: tuple[tuple[str, str], ...]

@@ -1,0 +1,110 @@
+"""What is known of the schedule, the parameters and each optimizer step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from trainguard.facts.base import Array, Facts
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScheduleFacts(Facts):
+    """`rows` is None for a stream. `total_steps` is None where it cannot be known."""
+
+    rows: int | None
+    batch_size: int
+    world_size: int = 1
+    drop_last: bool = False
+    batches: int | None = None
+    accumulation: int = 1
+    epochs: float = 1.0
+    max_steps: int = -1
+    total_steps: int | None = None
+    warmup_steps: int = 0
+    learning_rate: float | None = None
+    # The loss function that returns a mean where the trainer expects a share of the accumulated batch.
+    unscaled_loss: str = ""
+    has_scaling_switch: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ParameterFacts(Facts):
+    """Counts and names of tensors. `outside_optimizer` is None where the optimizer cannot be read."""
+
+    total: int
+    trainable: tuple[str, ...]
+    has_adapter: bool = False
+    adapter_in_inference_mode: bool = False
+    outside_optimizer: tuple[str, ...] | None = None
+    frozen_new_head: tuple[str, ...] = ()
+    on_meta: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    data_parallel_ranks: int = 1
+    # Trainable tensors that the optimizer updates in half precision, with no float32 copy.
+    float16: tuple[str, ...] = ()
+    bfloat16: tuple[str, ...] = ()
+    bfloat16_sample: Array | None = None
+    learning_rate: float | None = None
+    adam_epsilon: float | None = None
+    adam_is_fused: bool = False
+    has_loss_scaler: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GradientFacts(Facts):
+    """Trainable tensors that the first backward passes did not reach."""
+
+    trainable: tuple[str, ...]
+    without_gradient: tuple[str, ...]
+    reentrant_checkpointing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LossFacts(Facts):
+    """What `compute_loss` was given or gave back. `shape` is None for anything but a tensor."""
+
+    type_name: str = "Tensor"
+    shape: tuple[int, ...] | None = ()
+    replicas: int = 1
+    detached: bool = False
+    denominator: float | None = None
+    denominator_name: str = "the number of supervised tokens"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StepFacts(Facts):
+    """One optimizer step before it is taken. A streak counts steps in a row, this one included."""
+
+    # The true loss of each micro-batch, and whether that batch had any target (None: unknown).
+    losses: tuple[float, ...]
+    had_targets: tuple[bool | None, ...]
+    grad_norm: float | None = None
+    loss_scale: float | None = None
+    steps_seen: int = 1
+    is_last: bool = False
+    overflow_streak: int = 0
+    bad_loss_streak: int = 0
+    zero_gradient_streak: int = 0
+    zero_loss_streak: int = 0
+    learning_rate: float | None = None
+    last_good_loss: float | None = None
+    # Names of what is not finite, by kind ("weights", "inputs"). It sweeps the model, so it is read only on a fault.
+    find_non_finite: Callable[[], Mapping[str, tuple[str, ...]]] = field(default=dict)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StreamFacts(Facts):
+    """How the data loader ended an epoch."""
+
+    batches_seen: int
+    steps_done: int
+    steps_planned: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RankCrashFacts(Facts):
+    """One rank's data loader raised, and the others would wait for it."""
+
+    error_type: str
+    error: str

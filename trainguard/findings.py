@@ -1,0 +1,191 @@
+"""What was found: findings, the report that holds them, and the error that carries it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+
+class Severity(str, Enum):
+    """Error: certainly broken or useless. Warning: very probably unintended. Info: normal in real data."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def weight(self) -> int:
+        return ("info", "warning", "error").index(self.value)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of text with one role: "trained", "masked", "padded", "truncated" or "plain"."""
+
+    text: str
+    role: str = "plain"
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A piece of the user's data. Data appears nowhere else in a report, so that it can be left out."""
+
+    label: str
+    spans: tuple[Span, ...]
+    note: str = ""
+
+    def __str__(self) -> str:
+        from trainguard.render.text import excerpt_text
+
+        return f"{self.label}  {excerpt_text(self, keep_lines=True)}"
+
+    def _repr_html_(self) -> str:
+        from trainguard.render.html import excerpt_html
+
+        return excerpt_html(self)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One root cause, with its evidence and the way out."""
+
+    code: str
+    severity: Severity
+    message: str
+    evidence: str = ""
+    cause: str = ""
+    fix: str = ""
+    rows: tuple[int, ...] = ()
+    where: str = ""
+    places: tuple[str, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
+
+    def __str__(self) -> str:
+        from trainguard.render.text import finding_lines, plain
+
+        return plain(finding_lines(self))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A check that could not run, could not see everything, or crashed."""
+
+    code: str
+    reason: str
+    crashed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Figures to draw as "bars" or a "line". `mark` is an x value to point out, such as a limit or a stop."""
+
+    title: str
+    kind: str
+    x: tuple[float, ...]
+    y: tuple[float, ...]
+    x_names: tuple[str, ...] = ()
+    mark: float | None = None
+    mark_name: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Everything that was checked, most severe finding first."""
+
+    findings: tuple[Finding, ...] = ()
+    passed: tuple[str, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    summary: tuple[str, ...] = ()
+    figures: Mapping[str, float] = field(default_factory=dict)
+    charts: tuple[Chart, ...] = ()
+    preview: tuple[Excerpt, ...] = ()
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity is Severity.ERROR)
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity is Severity.WARNING)
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def raise_for_errors(self) -> None:
+        if self.errors:
+            raise TrainGuardError(self.errors, self)
+
+    def without_excerpts(self) -> Report:
+        """The same report with none of the user's data in it."""
+        return replace(self, findings=tuple(replace(finding, excerpts=()) for finding in self.findings), preview=())
+
+    def to_dict(self) -> dict[str, Any]:
+        from trainguard.render.json import report_to_dict
+
+        return report_to_dict(self)
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from trainguard.render.html import report_html
+
+        return report_html(self, whole_page=True)
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> Report:
+        from trainguard.render.json import report_from_dict
+
+        return report_from_dict(saved)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Report:
+        """Open a report that `--json` or a stop saved."""
+        return Report.from_dict(json.loads(Path(path).read_bytes()))
+
+    def __str__(self) -> str:
+        from trainguard.render.text import plain, report_lines
+
+        return plain(report_lines(self))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from trainguard.render.html import report_html
+
+        return report_html(self, whole_page=False)
+
+
+class TrainGuardError(Exception):
+    """The run cannot go on. `findings` stopped it; `report` holds all else that was checked.
+
+    It is not a RuntimeError or a ValueError, which retry loops such as `auto_find_batch_size` catch.
+    """
+
+    def __init__(
+        self,
+        findings: Iterable[Finding],
+        report: Report | None = None,
+        checkpoint: str | None = None,
+        notes: Iterable[str] = (),
+    ) -> None:
+        self.findings = tuple(findings)
+        self.report = Report(self.findings) if report is None else report
+        self.checkpoint = checkpoint
+        self.notes = tuple(notes)
+        super().__init__(self.findings, self.report, checkpoint, self.notes)
+
+    def __str__(self) -> str:
+        from trainguard.render.text import error_lines, plain
+
+        return plain(error_lines(self))

@@ -1,0 +1,36 @@
+"""Print lines: in colour on a terminal, and as they are in a log file or a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TextIO
+
+from trainguard.render.text import Line, plain
+
+_STYLES = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "info": "bold blue",
+    "ok": "green",
+    "headline": "bold",
+    "label": "cyan",
+    "note": "dim",
+    "trained": "bold green",
+    "masked": "dim",
+    "padded": "dim blue",
+    "truncated": "red",
+}
+
+
+def write(lines: Sequence[Line], stream: TextIO, colour: bool | None = None) -> None:
+    if not (stream.isatty() if colour is None else colour):
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        print(plain(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=stream, force_terminal=True, force_jupyter=False, soft_wrap=True)
+    for line in lines:
+        # Text objects are never parsed as markup.
+        console.print(Text.assemble(*((text, _STYLES.get(style, "")) for text, style in line)))

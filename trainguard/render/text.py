@@ -1,0 +1,111 @@
+"""Reports as lines of styled text, which `plain` flattens and the terminal colours."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from trainguard.findings import Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+
+Piece = tuple[str, str]  # (text, style)
+Line = list[Piece]
+
+# Control codes move the cursor, and the direction overrides reorder the text around them.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BRACKETS = {"trained": ("⟦", "⟧"), "padded": ("⟨padding: ", "⟩"), "truncated": ("⟨cut off: ", "⟩")}
+_PLACES_SHOWN = 8
+LEGEND = "⟦trained⟧  masked  ⟨padding: …⟩  ⟨cut off: …⟩"
+
+
+def printable(text: str, keep_lines: bool = False) -> str:
+    def escape(match: re.Match[str]) -> str:
+        shown = match.group().encode("unicode_escape").decode()
+        return shown + "\n" if keep_lines and match.group() == "\n" else shown
+
+    return _UNSAFE.sub(escape, text)
+
+
+def plain(lines: Iterable[Line]) -> str:
+    return "\n".join("".join(text for text, _ in line) for line in lines)
+
+
+def excerpt_line(excerpt: Excerpt, keep_lines: bool = False) -> Line:
+    line: Line = []
+    for span in excerpt.spans:
+        before, after = _BRACKETS.get(span.role, ("", ""))
+        line.append((before + printable(span.text, keep_lines) + after, span.role))
+    return [*line, (f"  ({printable(excerpt.note)})", "note")] if excerpt.note else line
+
+
+def excerpt_text(excerpt: Excerpt, keep_lines: bool = False) -> str:
+    return plain([excerpt_line(excerpt, keep_lines)])
+
+
+def places_text(finding: Finding) -> str:
+    more = ", …" if len(finding.places) > _PLACES_SHOWN else ""
+    return ", ".join(finding.places[:_PLACES_SHOWN]) + more
+
+
+def finding_lines(finding: Finding, opt_out: str = 'TrainGuard(ignore=["{}"])') -> list[Line]:
+    def field(name: str, value: str) -> list[Line]:
+        return [[(f"  {name:<9} ", "label"), (printable(value), "plain")]] if value else []
+
+    severity = str(finding.severity)
+    lines = [[(f"{severity}[{finding.code}]", severity), (f": {printable(finding.message)}", "headline")]]
+    lines += field("where", finding.where) + field("evidence", finding.evidence) + field("at", places_text(finding))
+    lines += [[(f"  {printable(shown.label):<9} ", "label"), *excerpt_line(shown)] for shown in finding.excerpts]
+    lines += field("cause", finding.cause) + field("fix", finding.fix)
+    if opt_out and finding.severity is not Severity.INFO:
+        lines += field("intended?", opt_out.format(finding.code))
+    return lines
+
+
+def verdict(report: Report) -> str:
+    counts = [(len(report.errors), "error"), (len(report.warnings), "warning")]
+    found = " and ".join(f"{count} {name}{'s' if count > 1 else ''}" for count, name in counts if count)
+    skipped = len({entry.code for entry in report.skipped})
+    return f"{found or 'no problem'} found; {len(report.passed)} checks passed, {skipped} skipped"
+
+
+def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for entry in skipped:
+        grouped.setdefault(entry.reason, []).append(entry.code)
+    return grouped
+
+
+def summary_lines(report: Report) -> list[Line]:
+    style = "error" if report.errors else "warning" if report.warnings else "ok"
+    return [
+        [("trainguard: ", "headline"), (verdict(report), style)],
+        *([(f"  {printable(line)}", "plain")] for line in report.summary),
+    ]
+
+
+def brief_lines(report: Report) -> list[Line]:
+    """The summary, with a line for each note and each reason to skip."""
+    notes = [f"info[{found.code}]: {found.message}" for found in report.findings if found.severity is Severity.INFO]
+    notes += [f"{len(codes)} skipped: {reason}" for reason, codes in skipped_by_reason(report.skipped).items()]
+    return summary_lines(report) + [[(f"  {printable(note)}", "note")] for note in notes]
+
+
+def report_lines(report: Report, opt_out: str = 'TrainGuard(ignore=["{}"])') -> list[Line]:
+    lines = summary_lines(report)
+    for finding in report.findings:
+        lines += [[], *finding_lines(finding, opt_out)]
+    if report.skipped:
+        lines += [[], [("skipped", "headline")]]
+    for reason, codes in skipped_by_reason(report.skipped).items():
+        lines.append([(f"  {printable(reason)}: ", "plain"), (", ".join(codes), "note")])
+    return lines
+
+
+def error_lines(error: TrainGuardError) -> list[Line]:
+    others = [found for found in error.report.findings if found.severity.weight and found not in error.findings]
+    count = len(error.findings)
+    lines: list[Line] = [[(f"{count} problem{'s' if count != 1 else ''} found", "headline")]]
+    for finding in (*error.findings, *others):
+        lines += [[], *finding_lines(finding)]
+    if error.notes:
+        lines += [[], *([(printable(note), "plain")] for note in error.notes)]
+    return lines
