@@ -1,0 +1,107 @@
+"""Stops a broken fine-tuning run early, and names the cause and the value to set.
+
+Names load on first use, so importing the package loads neither torch nor trl.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trainguard.findings import Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+
+if TYPE_CHECKING:
+    from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+    from trainguard.facts.base import Task
+    from trainguard.facts.batches import TargetFacts
+    from trainguard.facts.preference import WeightBounds
+    from trainguard.facts.rows import RowFacts
+    from trainguard.facts.training import ScheduleFacts, StepFacts
+    from trainguard.invariants.arithmetic import kto_weight_bounds, masked_mean, steps_per_epoch
+    from trainguard.invariants.masking import mask_responses
+    from trainguard.runtime.audit import audit, audit_batch, show
+    from trainguard.runtime.audit_data import audit_data
+    from trainguard.runtime.audit_tokens import audit_tokens
+    from trainguard.runtime.callback import TrainGuard
+    from trainguard.runtime.generation import guard_generation
+    from trainguard.trainers import (
+        GuardedDPOTrainer,
+        GuardedGRPOTrainer,
+        GuardedKTOTrainer,
+        GuardedRewardTrainer,
+        GuardedSFTTrainer,
+        GuardedTrainer,
+    )
+    from trainguard.trainers.kto import KTOGuardMixin
+    from trainguard.trainers.mixin import GuardMixin
+    from trainguard.trainers.sft import SFTGuardMixin
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "checks.registry": "NotApplicable Problem Skip check",
+    "facts.base": "Task",
+    "facts.batches": "TargetFacts",
+    "facts.preference": "WeightBounds",
+    "facts.rows": "RowFacts",
+    "facts.training": "ScheduleFacts StepFacts",
+    "invariants.arithmetic": "kto_weight_bounds masked_mean steps_per_epoch",
+    "invariants.masking": "mask_responses",
+    "runtime.audit": "audit audit_batch show",
+    "runtime.audit_data": "audit_data",
+    "runtime.audit_tokens": "audit_tokens",
+    "runtime.callback": "TrainGuard",
+    "runtime.generation": "guard_generation",
+    "trainers": "GuardMixin KTOGuardMixin SFTGuardMixin GuardedTrainer GuardedSFTTrainer GuardedKTOTrainer "
+    "GuardedDPOTrainer GuardedRewardTrainer GuardedGRPOTrainer",
+}
+
+__all__ = [
+    "Excerpt",
+    "Finding",
+    "GuardMixin",
+    "GuardedDPOTrainer",
+    "GuardedGRPOTrainer",
+    "GuardedKTOTrainer",
+    "GuardedRewardTrainer",
+    "GuardedSFTTrainer",
+    "GuardedTrainer",
+    "KTOGuardMixin",
+    "NotApplicable",
+    "Problem",
+    "Report",
+    "RowFacts",
+    "SFTGuardMixin",
+    "ScheduleFacts",
+    "Severity",
+    "Skip",
+    "Skipped",
+    "StepFacts",
+    "TargetFacts",
+    "Task",
+    "TrainGuard",
+    "TrainGuardError",
+    "WeightBounds",
+    "audit",
+    "audit_batch",
+    "audit_data",
+    "audit_tokens",
+    "check",
+    "guard_generation",
+    "kto_weight_bounds",
+    "mask_responses",
+    "masked_mean",
+    "show",
+    "steps_per_epoch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

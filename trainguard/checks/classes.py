@@ -34,7 +34,15 @@ def _outputs(targets: TargetFacts) -> int:
     return targets.model.num_labels
 
 
-@check("class-out-of-range", Severity.ERROR, explains=["single-class"], tasks=_CLASSES, batches=True, eval_sets=True, crashes=BAD_INDEX)
+@check(
+    "class-out-of-range",
+    Severity.ERROR,
+    explains=["single-class"],
+    tasks=_CLASSES,
+    batches=True,
+    eval_sets=True,
+    crashes=BAD_INDEX,
+)
 def class_out_of_range(targets: TargetFacts) -> Problem | None:
     """A class number is negative, or not below `num_labels`.
 
@@ -51,7 +59,9 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     if low and high - low < size:
         fix = f"{'add' if low < 0 else 'subtract'} {abs(low)}, so that the classes count from 0"
     elif low < 0:
-        fix = "filter out the rows with a negative label, or give them -100" + f"; set num_labels={high + 1}" * (high >= size)
+        fix = "filter out the rows with a negative label, or give them -100" + f"; set num_labels={high + 1}" * (
+            high >= size
+        )
     else:
         fix = f"load the model with num_labels={high + 1}"
     return Problem(
@@ -64,7 +74,14 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     )
 
 
-@check("label-type-mismatch", Severity.ERROR, explains=["single-class", "class-out-of-range"], tasks=_CLASSES, batches=True, crashes=r"size|dtype|type|1D target|not implemented for")
+@check(
+    "label-type-mismatch",
+    Severity.ERROR,
+    explains=["single-class", "class-out-of-range"],
+    tasks=_CLASSES,
+    batches=True,
+    crashes=r"size|dtype|type|1D target|not implemented for",
+)
 def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     """The labels' dtype or shape does not suit the problem type.
 
@@ -98,7 +115,14 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     )
 
 
-@check("labels-are-strings", Severity.ERROR, explains=["labels-not-padded"], tasks=[Task.CLASSES, Task.TAGS], eval_sets=True, crashes=r"str|Unable to create tensor")
+@check(
+    "labels-are-strings",
+    Severity.ERROR,
+    explains=["labels-not-padded"],
+    tasks=[Task.CLASSES, Task.TAGS],
+    eval_sets=True,
+    crashes=r"str|Unable to create tensor",
+)
 def labels_are_strings(targets: TargetFacts) -> Problem | None:
     """The labels are strings, and nothing turns them into numbers. `label2id` only names the model's outputs."""
     if targets.kind != "text":
@@ -112,7 +136,14 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
     )
 
 
-@check("targets-not-finite", Severity.ERROR, explains=["label-type-mismatch", "single-class", "non-finite-loss"], tasks=_CLASSES, batches=True, crashes=r"NoneType|Unable to create tensor")
+@check(
+    "targets-not-finite",
+    Severity.ERROR,
+    explains=["label-type-mismatch", "single-class", "non-finite-loss"],
+    tasks=_CLASSES,
+    batches=True,
+    crashes=r"NoneType|Unable to create tensor",
+)
 def targets_not_finite(targets: TargetFacts) -> Problem | None:
     """A target is NaN, infinite or None. One is enough to turn every weight into NaN.
 

@@ -18,7 +18,12 @@ _SUPERVISED = [task for task in Task if task.is_supervised]
 _LABEL_LIKE = re.compile(r"label|class|target|tag|categor|sentiment|score|rating|^y$", re.IGNORECASE)
 
 
-@check("no-model-inputs", Severity.ERROR, explains=["labels-missing"], crashes=r"No columns in the dataset match|out of bounds for size 0|Invalid key|that includes input_ids")
+@check(
+    "no-model-inputs",
+    Severity.ERROR,
+    explains=["labels-missing"],
+    crashes=r"No columns in the dataset match|out of bounds for size 0|Invalid key|that includes input_ids",
+)
 def no_model_inputs(facts: ColumnFacts) -> Problem | None:
     """`remove_unused_columns` leaves the model no input.
 
@@ -34,7 +39,13 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
     )
 
 
-@check("labels-missing", Severity.ERROR, tasks=_SUPERVISED, batches=True, crashes=r"did not return a loss|decoder_input_ids")
+@check(
+    "labels-missing",
+    Severity.ERROR,
+    tasks=_SUPERVISED,
+    batches=True,
+    crashes=r"did not return a loss|decoder_input_ids",
+)
 def labels_missing(batch: BatchFacts) -> Problem | None:
     """Batches have no labels, so the model returns no loss.
 

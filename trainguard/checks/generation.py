@@ -67,7 +67,9 @@ def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
     if not too_high and (low >= 0 or model.is_multimodal):
         return None
     token = high if too_high else low
-    return Problem(f"token id {token} is outside the embedding table of {size:,} rows", *past_the_table(token, size, None))
+    return Problem(
+        f"token id {token} is outside the embedding table of {size:,} rows", *past_the_table(token, size, None)
+    )
 
 
 @check("generation-too-long", Severity.ERROR)
@@ -92,7 +94,9 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
         f"a prompt of {prompt.prompt_positions:,} tokens plus max_new_tokens={prompt.max_new_tokens} "
         f"does not fit the model's {limit:,} positions",
         f"{model.name} looks positions up in a learned table, and generation would index past its end",
-        f"set max_new_tokens={room}, or shorten the prompt" if room > 0 else f"shorten the prompt to under {limit} tokens",
+        f"set max_new_tokens={room}, or shorten the prompt"
+        if room > 0
+        else f"shorten the prompt to under {limit} tokens",
         severity=Severity.INFO if prompt.in_training and room > 0 else None,
     )
 

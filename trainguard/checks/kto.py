@@ -23,7 +23,15 @@ def _too_few(votes: VoteFacts) -> bool:
     return votes.origin.scope is Scope.SAMPLE and seen < (_ENOUGH_AT_THE_END if votes.is_final else _CERTAIN_SAMPLE)
 
 
-@check("kto-labels-not-boolean", Severity.ERROR, explains=[*_CLASS_CHECKS, "null-cells"], tasks=[Task.KTO], batches=True, eval_sets=True, crashes=r"str|NoneType")
+@check(
+    "kto-labels-not-boolean",
+    Severity.ERROR,
+    explains=[*_CLASS_CHECKS, "null-cells"],
+    tasks=[Task.KTO],
+    batches=True,
+    eval_sets=True,
+    crashes=r"str|NoneType",
+)
 def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     """A KTO label is not a boolean, 0 or 1.
 
@@ -137,7 +145,10 @@ def kto_contradictory_labels(votes: VoteFacts) -> Problem | None:
     found = np.flatnonzero(np.isin(hashes, np.intersect1d(hashes[votes.votes], hashes[~votes.votes])))
     if not len(found):
         return None
-    cause, fix = "the same answer was used for the True and the False row", "take the False row from the rejected answer"
+    cause, fix = (
+        "the same answer was used for the True and the False row",
+        "take the False row from the rejected answer",
+    )
     if rows.counts.length[found].min() == rows.truncation.max_length:
         cause = f"truncation at max_length={rows.truncation.max_length} cuts them off before they differ"
         fix = f"set max_length={full.longest}" if (full := rows.read_full_lengths(found)) else "raise max_length"

@@ -57,33 +57,34 @@ class Ledger:
                     hits.append(hit)
         return hits
 
+    def hits(self) -> list[Hit]:
+        return list(self._hits)
+
     def is_new(self, hit: Hit) -> bool:
         return not any(known.covers(hit) for known in self._hits)
 
     def record(self, hits: Iterable[Hit]) -> list[Finding]:
         added = []
         for hit in hits:
-            self._failed.add(hit.finding.code)
+            self._failed.add(hit.finding.code)  # another rank may have found it
             if self.is_new(hit):
                 self._hits = [known for known in self._hits if not hit.covers(known)]
                 self._hits.append(hit)
                 added.append(hit)
         return [hit.finding for hit in self._reported() if any(hit is new for new in added)]
 
-    def explain(self, error: BaseException, hits: Sequence[Hit]) -> list[Finding]:
-        """Those hits that account for a crash, recorded as errors."""
+    def culprits(self, error: BaseException, hits: Sequence[Hit]) -> list[Hit]:
+        """Those hits that account for a crash, as errors."""
         text = f"{type(error).__name__}: {error}"
-        matching = {
-            hit.finding.code
-            for hit in hits
-            if (pattern := CHECKS[hit.finding.code].crashes) and pattern.search(text) and not hit.is_eval
-        }
-        culprits = [
+        return [
             replace(hit, finding=replace(hit.finding, severity=Severity.ERROR))
             for hit in hits
-            if hit.finding.code in matching and not hit.is_eval
+            if (pattern := CHECKS[hit.finding.code].crashes) and pattern.search(text) and not hit.is_eval
         ]
-        self.record(culprits)
+
+    def explain(self, error: BaseException, hits: Sequence[Hit]) -> list[Finding]:
+        """Record what accounts for a crash, and return it or its root cause."""
+        self.record(culprits := self.culprits(error, hits))
         return [hit.finding for hit in self._reported() if any(hit.covers(culprit) for culprit in culprits)]
 
     def report(self) -> Report:
@@ -110,6 +111,9 @@ class Ledger:
     def _skip_all(self, missing: Unavailable) -> None:
         for kind in missing.kinds:
             for check in self._plan(kind, missing.task, missing.origin):
+                is_generic = missing.except_for is not None and check.applies(missing.except_for, missing.origin)
+                if is_generic or (check.batches and missing.batches_are_checked):
+                    continue
                 self._skipped[check.code, missing.origin.split] = Skipped(check.code, missing.reason, missing.crashed)
 
     def _run_one(self, check: Check, facts: Facts) -> Hit | None:
@@ -123,14 +127,8 @@ class Ledger:
             reason = _crash_text(error) if crashed else str(error)
             self._skipped[check.code, facts.origin.split] = Skipped(check.code, reason, crashed)
             return None
-        self._ran.add(check.code)
+        (self._ran if hit is None else self._failed).add(check.code)
         return hit
-
-    def forget_skips(self, split: str, reason: str) -> None:
-        """Withdraw the skips given for this reason, now that the facts can be read."""
-        self._skipped = {
-            key: entry for key, entry in self._skipped.items() if (key[1], entry.reason) != (split, reason)
-        }
 
 
 def report_on(facts: Iterable[Facts], ignore: Iterable[str] = ()) -> Report:

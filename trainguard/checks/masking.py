@@ -71,7 +71,15 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
     )
 
 
-@check("no-supervised-tokens", Severity.ERROR, explains=_SYMPTOMS[1:], tasks=_LABELLED, batches=True, eval_sets=True, crashes=_EMPTY_LOSS)
+@check(
+    "no-supervised-tokens",
+    Severity.ERROR,
+    explains=_SYMPTOMS[1:],
+    tasks=_LABELLED,
+    batches=True,
+    eval_sets=True,
+    crashes=_EMPTY_LOSS,
+)
 def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     """Rows have no label that reaches the loss.
 
@@ -97,7 +105,15 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     return _problem(rows, masked, "the code that builds the labels left no target in these rows", fix)
 
 
-@check("response-marker-not-found", Severity.ERROR, explains=_SYMPTOMS, tasks=[Task.CAUSAL], batches=True, eval_sets=True, crashes=_EMPTY_LOSS)
+@check(
+    "response-marker-not-found",
+    Severity.ERROR,
+    explains=_SYMPTOMS,
+    tasks=[Task.CAUSAL],
+    batches=True,
+    eval_sets=True,
+    crashes=_EMPTY_LOSS,
+)
 def response_marker_not_found(rows: RowFacts) -> Problem | None:
     """Rows hold an answer, yet all of it is masked: the masking step did not find its marker.
 
@@ -126,18 +142,32 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     elif given:
         cause = f"{rows.collator.name} looks for the marker {quoted(given)}, but {source} {quoted(marker)}"
     else:
-        cause = f"the answers are there, so the masking step probably looked for another marker: {source} {quoted(marker)}"
+        cause = (
+            f"the answers are there, so the masking step probably looked for another marker: {source} {quoted(marker)}"
+        )
         if rows.detail.answers[first] and tokenizer.chat and not tokenizer.chat.has_generation_tags:
             cause += ". An assistant mask is empty too, as the template has no {% generation %} tags"
-    fix = f"mask with trainguard.mask_responses(dataset, tokenizer, response_marker={quoted(marker)}), which matches text"
+    fix = (
+        f"mask with trainguard.mask_responses(dataset, tokenizer, response_marker={quoted(marker)}), which matches text"
+    )
     return _problem(rows, masked, cause, fix)
 
 
 def _contains(ids: Array, run: list[int]) -> bool:
-    return 0 < len(run) <= len(ids) and bool((np.lib.stride_tricks.sliding_window_view(ids, len(run)) == run).all(1).any())
+    return 0 < len(run) <= len(ids) and bool(
+        (np.lib.stride_tricks.sliding_window_view(ids, len(run)) == run).all(1).any()
+    )
 
 
-@check("answers-truncated-away", Severity.ERROR, explains=[*_SYMPTOMS, "response-marker-not-found", "assistant-mask-empty", "collator-masks-everything"], tasks=NEXT_TOKEN, batches=True, eval_sets=True, crashes=_EMPTY_LOSS)
+@check(
+    "answers-truncated-away",
+    Severity.ERROR,
+    explains=[*_SYMPTOMS, "response-marker-not-found", "assistant-mask-empty", "collator-masks-everything"],
+    tasks=NEXT_TOKEN,
+    batches=True,
+    eval_sets=True,
+    crashes=_EMPTY_LOSS,
+)
 def answers_truncated_away(rows: RowFacts) -> Problem | None:
     """Truncation removed every token that the loss would learn from.
 
@@ -158,8 +188,12 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
             return None
         if len(masked) == len(rows) and ending[-1] in rows.stop_ids and not rows.detail.questions[first]:
             return None
-    answer_shows = (rows.detail.answers > 0) & (rows.detail.answer_end > rows.detail.answer_start)
-    if answer_shows[masked].mean() >= NEARLY_ALL and "prompt" not in rows.read_cells(first) and not rows.counts.supervised.any():
+    answer_shows = (rows.detail.answers > 0) & (rows.detail.answer_end > rows.detail.answer_start + 1)
+    if (
+        answer_shows[masked].mean() >= NEARLY_ALL
+        and "prompt" not in rows.read_cells(first)
+        and not rows.counts.supervised.any()
+    ):
         return None
     full = rows.read_full_lengths(masked)
     cause = "the answers start past the limit"
@@ -172,7 +206,13 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     return _problem(rows, masked, cause, fix, evidence)
 
 
-@check("assistant-mask-empty", Severity.ERROR, explains=[*_SYMPTOMS, "response-marker-not-found", "collator-masks-everything"], tasks=[Task.CAUSAL], eval_sets=True)
+@check(
+    "assistant-mask-empty",
+    Severity.ERROR,
+    explains=[*_SYMPTOMS, "response-marker-not-found", "collator-masks-everything"],
+    tasks=[Task.CAUSAL],
+    eval_sets=True,
+)
 def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     """The labels come from an assistant mask that marks no token.
 
@@ -196,7 +236,13 @@ def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("collator-masks-everything", Severity.ERROR, explains=[*_SYMPTOMS, "response-marker-not-found"], tasks=_LABELLED, eval_sets=True)
+@check(
+    "collator-masks-everything",
+    Severity.ERROR,
+    explains=[*_SYMPTOMS, "response-marker-not-found"],
+    tasks=_LABELLED,
+    eval_sets=True,
+)
 def collator_masks_everything(rows: RowFacts) -> Problem | None:
     """The dataset has labels, and the collator masks them all.
 
@@ -245,7 +291,12 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix)
 
 
-@check("mask-inverted", Severity.WARNING, explains=["stop-token-masked", "no-stop-token", "user-turns-trained", "answers-identical", "stop-token-truncated"], tasks=[Task.CAUSAL])
+@check(
+    "mask-inverted",
+    Severity.WARNING,
+    explains=["stop-token-masked", "no-stop-token", "user-turns-trained", "answers-identical", "stop-token-truncated"],
+    tasks=[Task.CAUSAL],
+)
 def mask_inverted(rows: RowFacts) -> Problem | None:
     """The loss covers the prompt and skips the answer.
 
@@ -293,7 +344,15 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("ignore-value-wrong", Severity.ERROR, explains=["label-out-of-range", "labels-unrelated", "answer-not-attended", "padding-trained", "tags-not-aligned"], tasks=_LABELLED, batches=True, eval_sets=True, crashes=r"IndexError|device-side assert|out of bounds")
+@check(
+    "ignore-value-wrong",
+    Severity.ERROR,
+    explains=["label-out-of-range", "labels-unrelated", "answer-not-attended", "padding-trained", "tags-not-aligned"],
+    tasks=_LABELLED,
+    batches=True,
+    eval_sets=True,
+    crashes=r"IndexError|device-side assert|out of bounds",
+)
 def ignore_value_wrong(rows: RowFacts) -> Problem | None:
     """Labels are masked with a negative value other than -100.
 

@@ -107,7 +107,9 @@ class Overview:
             f"{counted(plan.instances, 'instance')} of {plan.sequence_length:,} tokens; {lost:,} lost to remainders"
         )
         self.lines["batches"] = f"{counted(plan.batches, 'batch')} of {plan.global_batch_size:,} an epoch"
-        self.figures.update(tokens=plan.tokens, instances=plan.instances, tokens_lost=lost, steps_per_epoch=plan.batches)
+        self.figures.update(
+            tokens=plan.tokens, instances=plan.instances, tokens_lost=lost, steps_per_epoch=plan.batches
+        )
         if plan.epochs is not None:
             self.lines["batches"] += f"; a budget of {plan.token_budget:,} tokens is {plan.epochs:,.2f} epochs"
             self.figures["epochs"] = plan.epochs
@@ -121,4 +123,6 @@ def _histogram(title: str, values: Array, limit: int | None = None, setting: str
     width = top // _BARS + 1
     counts = np.bincount(values // width)
     starts = tuple(range(0, len(counts) * width, width))
-    return Chart(title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=f"{setting}={limit}" * bool(limit))
+    return Chart(
+        title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=f"{setting}={limit}" * bool(limit)
+    )

@@ -128,7 +128,13 @@ def reference_shares_weights(facts: ObjectiveFacts) -> Problem | None:
     )
 
 
-@check("beta-zero", Severity.ERROR, explains=["no-learning-signal", "non-finite-loss"], tasks=[Task.PAIRS, Task.KTO], crashes="ZeroDivisionError")
+@check(
+    "beta-zero",
+    Severity.ERROR,
+    explains=["no-learning-signal", "non-finite-loss"],
+    tasks=[Task.PAIRS, Task.KTO],
+    crashes="ZeroDivisionError",
+)
 def beta_zero(facts: ObjectiveFacts) -> Problem | None:
     """`beta` is 0 or negative in a preference loss, which multiplies or divides the margin by it.
 

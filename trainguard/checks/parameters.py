@@ -14,18 +14,27 @@ _BFLOAT16_BITS = 8
 _SMALLEST_FLOAT16 = 6e-8
 
 
-@check("nothing-trainable", Severity.ERROR, explains=["head-frozen", "untrained-tokens-frozen", "optimizer-misses-weights", *_NO_PROGRESS], crashes=r"requires? (a )?grad|empty parameter list")
+@check(
+    "nothing-trainable",
+    Severity.ERROR,
+    explains=["head-frozen", "untrained-tokens-frozen", "optimizer-misses-weights", *_NO_PROGRESS],
+    crashes=r"requires? (a )?grad|empty parameter list",
+)
 def nothing_trainable(facts: ParameterFacts) -> Problem | None:
     """No parameter requires a gradient. SFTTrainer and GRPOTrainer run on regardless, with a normal-looking loss."""
     if facts.trainable:
         return None
     if facts.has_adapter:
-        cause = "the adapter is frozen" + (": it was loaded in inference mode" if facts.adapter_in_inference_mode else "")
+        cause = "the adapter is frozen" + (
+            ": it was loaded in inference mode" if facts.adapter_in_inference_mode else ""
+        )
         fix = "load it with PeftModel.from_pretrained(model, path, is_trainable=True)"
     else:
         cause = "every weight is frozen, as it is after merge_and_unload() or requires_grad_(False)"
         fix = "call requires_grad_(True) on the part to train, or add an adapter"
-    return Problem("nothing is trainable", cause, fix, f"requires_grad is False on all {counted(facts.total, 'tensor')}")
+    return Problem(
+        "nothing is trainable", cause, fix, f"requires_grad is False on all {counted(facts.total, 'tensor')}"
+    )
 
 
 @check("optimizer-misses-weights", Severity.ERROR, explains=_NO_PROGRESS)

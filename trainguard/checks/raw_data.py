@@ -26,7 +26,11 @@ _KEY_SYNONYMS = {"role": ("from", "speaker", "author"), "content": ("value", "te
 def _stand_in(wanted: str, spare: list[str], synonyms: dict[str, tuple[str, ...]]) -> str | None:
     by_spelling = {name.strip().lower(): name for name in spare}
     known = [name for name in (wanted, *synonyms.get(wanted, ())) if name in by_spelling]
-    near = known or [name for name in by_spelling if wanted in name] or difflib.get_close_matches(wanted, by_spelling, 1, 0.75)
+    near = (
+        known
+        or [name for name in by_spelling if wanted in name]
+        or difflib.get_close_matches(wanted, by_spelling, 1, 0.75)
+    )
     return by_spelling[near[0]] if near else None
 
 
@@ -171,8 +175,20 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
         cause = "the tokenizer has no chat template that marks the assistant's turns"
         return Problem("the response marker cannot be derived", cause, fix, excerpts=excerpts)
     for name, marker, found, right, harm in (
-        ("response", facts.response_marker, facts.rows_with_response, facts.suggested_response, "every label would be masked"),
-        ("instruction", facts.instruction_marker, facts.rows_with_instruction, facts.suggested_instruction, "user turns would be trained"),
+        (
+            "response",
+            facts.response_marker,
+            facts.rows_with_response,
+            facts.suggested_response,
+            "every label would be masked",
+        ),
+        (
+            "instruction",
+            facts.instruction_marker,
+            facts.rows_with_instruction,
+            facts.suggested_instruction,
+            "user turns would be trained",
+        ),
     ):
         if marker is None or found or not facts.rows:
             continue

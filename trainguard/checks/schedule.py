@@ -10,7 +10,9 @@ from trainguard.findings import Severity
 _NO_DATA = r"num_samples|max_steps must be set|StopIteration|ZeroDivisionError|out of bounds for size 0|No columns in"
 
 
-@check("no-steps", Severity.ERROR, explains=["stream-exhausted", "warmup-covers-run", "no-model-inputs"], crashes=_NO_DATA)
+@check(
+    "no-steps", Severity.ERROR, explains=["stream-exhausted", "warmup-covers-run", "no-model-inputs"], crashes=_NO_DATA
+)
 def no_steps(plan: ScheduleFacts) -> Problem | None:
     """No optimizer step will run: the data is empty, `drop_last` drops its only batch, or there are zero epochs.
 
@@ -19,6 +21,8 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
     message = "no training step will run"
     if plan.rows == 0:
         return Problem(message, "the train set is empty", "check the filter, split or path that made it")
+    if plan.batch_size < 1:
+        return Problem(message, f"the batch size is {plan.batch_size}", "set a batch size of 1 or more")
     needed = plan.batch_size * plan.world_size
     if plan.rows is not None and plan.batches == 0:
         fits = plan.rows // plan.world_size

@@ -20,7 +20,10 @@ def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
     if names := found.get("inputs"):
         return f"the batch holds NaN or inf in {listed(names)}", "filter out or repair those rows"
     if names := found.get("weights"):
-        return f"weights were NaN or inf before this step: {listed(names)}", "start from a checkpoint with finite weights"
+        return (
+            f"weights were NaN or inf before this step: {listed(names)}",
+            "start from a checkpoint with finite weights",
+        )
     return otherwise, "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
 
 
@@ -127,7 +130,9 @@ def loss_not_scalar(loss: LossFacts) -> Problem | None:
     if loss.shape is not None and math.prod(loss.shape) in (1, loss.replicas):
         return None
     if loss.shape is None:
-        return Problem(f"the loss is a {loss.type_name}", "backward() needs a tensor", "return the tensor, with no .item()")
+        return Problem(
+            f"the loss is a {loss.type_name}", "backward() needs a tensor", "return the tensor, with no .item()"
+        )
     fix = "reduce it, for example with trainguard.masked_mean(losses, mask)"
     return Problem(f"the loss has shape {list(loss.shape)}", "backward() needs a single value", fix)
 

@@ -36,7 +36,9 @@ def _is_plain_text(rows: RowFacts) -> bool:
     return rows.task is Task.CAUSAL and bool(whole.mean() >= NEARLY_ALL) and not rows.detail.questions.any()
 
 
-def _problem(rows: RowFacts, found: Array, what: str, cause: str, fix: str, severity: Severity | None = None) -> Problem:
+def _problem(
+    rows: RowFacts, found: Array, what: str, cause: str, fix: str, severity: Severity | None = None
+) -> Problem:
     return Problem(
         f"the model will not learn to stop: {what} in {of_all(len(found), len(rows))}"
         if severity is not Severity.INFO
@@ -49,7 +51,12 @@ def _problem(rows: RowFacts, found: Array, what: str, cause: str, fix: str, seve
     )
 
 
-@check("stop-token-masked", Severity.WARNING, explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"], tasks=_GENERATIVE)
+@check(
+    "stop-token-masked",
+    Severity.WARNING,
+    explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"],
+    tasks=_GENERATIVE,
+)
 def stop_token_masked(rows: RowFacts) -> Problem | None:
     """The token that ends each answer is there, but masked.
 
@@ -68,10 +75,15 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
     if rows.collator.masks_pad_id:
         cause, fix = f"the pad token is the EOS token, and {rows.collator.name} masks every pad id", pad_fix
     elif rows.tokenizer and token == rows.tokenizer.pad_id:
-        cause = "the pad token is the EOS token, so masking pad ids masks it too; or the answer mask ends just before it"
+        cause = (
+            "the pad token is the EOS token, so masking pad ids masks it too; or the answer mask ends just before it"
+        )
         fix = f"keep {name} in the labels after each answer: {pad_fix}"
     else:
-        cause, fix = "the answer mask ends just before the end-of-turn token", f"keep {name} in the labels of each answer"
+        cause, fix = (
+            "the answer mask ends just before the end-of-turn token",
+            f"keep {name} in the labels of each answer",
+        )
     return _problem(rows, found, f"the stop token {name} is masked", cause, fix)
 
 
@@ -104,7 +116,9 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     return _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
 
 
-@check("end-of-turn-not-a-stop", Severity.WARNING, explains=["no-stop-token", "stop-token-truncated"], tasks=_GENERATIVE)
+@check(
+    "end-of-turn-not-a-stop", Severity.WARNING, explains=["no-stop-token", "stop-token-truncated"], tasks=_GENERATIVE
+)
 def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     """Answers end with a special token that generation does not stop on.
 

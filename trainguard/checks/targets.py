@@ -32,7 +32,13 @@ def _is_judged_elsewhere(rows: RowFacts) -> bool:
     return rows.origin.scope in (Scope.SCANNED_BATCH, Scope.UNSCANNED_BATCH)
 
 
-@check("labels-shifted-twice", Severity.ERROR, explains=["labels-unrelated", "answer-not-attended", *_STOPPING], tasks=[Task.CAUSAL], batches=True)
+@check(
+    "labels-shifted-twice",
+    Severity.ERROR,
+    explains=["labels-unrelated", "answer-not-attended", *_STOPPING],
+    tasks=[Task.CAUSAL],
+    batches=True,
+)
 def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     """The labels are shifted by hand, and the model shifts them again.
 
@@ -71,11 +77,27 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     return Problem(
         "the labels are never shifted, so each position is trained to repeat its own token",
         rows.model.unshifted_loss,
-        "set label_smoothing_factor=0, or keep the stock class name" if smoothing else "set labels[i] = input_ids[i + 1]",
+        "set label_smoothing_factor=0, or keep the stock class name"
+        if smoothing
+        else "set labels[i] = input_ids[i + 1]",
     )
 
 
-@check("labels-unrelated", Severity.ERROR, explains=["padding-trained", "answer-not-attended", "no-supervised-tokens", "response-marker-not-found", "answers-truncated-away", *_STOPPING], tasks=[Task.CAUSAL], batches=True, crashes=_SHAPES)
+@check(
+    "labels-unrelated",
+    Severity.ERROR,
+    explains=[
+        "padding-trained",
+        "answer-not-attended",
+        "no-supervised-tokens",
+        "response-marker-not-found",
+        "answers-truncated-away",
+        *_STOPPING,
+    ],
+    tasks=[Task.CAUSAL],
+    batches=True,
+    crashes=_SHAPES,
+)
 def labels_unrelated(rows: RowFacts) -> Problem | None:
     """A causal model's labels do not line up with its inputs.
 
@@ -112,7 +134,13 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("padding-trained", Severity.WARNING, explains=["answer-not-attended", "answers-identical", "answers-empty"], tasks=[Task.CAUSAL, Task.SEQ2SEQ], batches=True)
+@check(
+    "padding-trained",
+    Severity.WARNING,
+    explains=["answer-not-attended", "answers-identical", "answers-empty"],
+    tasks=[Task.CAUSAL, Task.SEQ2SEQ],
+    batches=True,
+)
 def padding_trained(rows: RowFacts) -> Problem | None:
     """The loss covers padding, which is easy to predict and makes the loss look good.
 
@@ -180,7 +208,9 @@ def model_sees_ahead(rows: RowFacts) -> Problem | None:
         fix = "use DataCollatorForLanguageModeling(tokenizer, mlm=True)"
     else:
         return None
-    return Problem("the model can see the tokens that it must predict, so the loss falls and it learns nothing", cause, fix)
+    return Problem(
+        "the model can see the tokens that it must predict, so the loss falls and it learns nothing", cause, fix
+    )
 
 
 @check("attention-mask-not-causal", Severity.ERROR, tasks=[Task.CAUSAL], batches=True)
@@ -233,18 +263,29 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     elif model.uses_flash_attention:
         return None
     elif batch.has_padding_mask:
-        cause, fix = "with a 2D attention_mask, restarts in position_ids are ignored", "drop attention_mask from the batch"
+        cause, fix = (
+            "with a 2D attention_mask, restarts in position_ids are ignored",
+            "drop attention_mask from the batch",
+        )
     elif model.ignores_packing == "use_cache":
         cause, fix = "with use_cache=True the model builds no mask between examples", "set use_cache=False"
     elif model.ignores_packing:
-        cause, fix = model.ignores_packing, 'load the model with attn_implementation="flash_attention_2", or do not pack'
+        cause, fix = (
+            model.ignores_packing,
+            'load the model with attn_implementation="flash_attention_2", or do not pack',
+        )
     else:
         return None
     evidence = f"a row holds {batch.examples_per_row} examples"
     return Problem("packed examples attend to the earlier examples in their row", cause, fix, evidence)
 
 
-@check("unknown-tokens-trained", Severity.WARNING, explains=["answers-identical", "rows-identical", "answers-empty"], tasks=[Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS])
+@check(
+    "unknown-tokens-trained",
+    Severity.WARNING,
+    explains=["answers-identical", "rows-identical", "answers-empty"],
+    tasks=[Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS],
+)
 def unknown_tokens_trained(rows: RowFacts) -> Problem | None:
     """Targets became the unknown token, because the tokenizer cannot spell them.
 

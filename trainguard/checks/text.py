@@ -55,7 +55,12 @@ def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
     return np.sort(np.concatenate(found)) if found else np.zeros(0, int)
 
 
-@check("rows-identical", Severity.WARNING, explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels"], tasks=_TEXTUAL)
+@check(
+    "rows-identical",
+    Severity.WARNING,
+    explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels"],
+    tasks=_TEXTUAL,
+)
 def rows_identical(rows: RowFacts) -> Problem | None:
     """Nearly every row is the same text.
 
@@ -75,7 +80,12 @@ def rows_identical(rows: RowFacts) -> Problem | None:
     return Problem(message, cause, fix, excerpts=[row_excerpt(rows, same[0])])
 
 
-@check("unfilled-placeholder", Severity.WARNING, explains=["rows-identical", "answers-identical", "eval-rows-in-train"], tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD])
+@check(
+    "unfilled-placeholder",
+    Severity.WARNING,
+    explains=["rows-identical", "answers-identical", "eval-rows-in-train"],
+    tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD],
+)
 def unfilled_placeholder(rows: RowFacts) -> Problem | None:
     """The text holds a `{placeholder}` where a field should be.
 
@@ -117,7 +127,11 @@ def _is_unfilled(rows: RowFacts, sample: Array, texts: list[str], match: re.Matc
     if after or not re.search(r"(^|[\n>]|: ?)$", before):
         return False
     is_last = not _words(rows, match.string[match.end() :])
-    return is_last or name in _INPUT_NAMES or len(set(rows.detail.prompt_hash[sample].tolist())) == 1 < rows.detail.answer_start[sample[0]]
+    return (
+        is_last
+        or name in _INPUT_NAMES
+        or len(set(rows.detail.prompt_hash[sample].tolist())) == 1 < rows.detail.answer_start[sample[0]]
+    )
 
 
 @check("answers-empty", Severity.WARNING, explains=["answers-identical", "rows-identical"], tasks=_ANSWERING)
@@ -178,7 +192,19 @@ def answers_identical(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("turns-skipped", Severity.WARNING, explains=["rows-identical", "answers-identical", "answers-empty", "eval-rows-in-train", "no-stop-token", "no-supervised-tokens", "assistant-mask-empty"])
+@check(
+    "turns-skipped",
+    Severity.WARNING,
+    explains=[
+        "rows-identical",
+        "answers-identical",
+        "answers-empty",
+        "eval-rows-in-train",
+        "no-stop-token",
+        "no-supervised-tokens",
+        "assistant-mask-empty",
+    ],
+)
 def turns_skipped(facts: RoleFacts) -> Problem | None:
     """The chat template silently leaves out turns whose role it does not know.
 

@@ -109,7 +109,8 @@ def token_file_id_out_of_range(plan: TokenFileFacts) -> Problem | None:
     return Problem(
         f"token id {token} is outside the vocabulary" + (f" of {plan.vocab_size:,}" if plan.vocab_size else ""),
         "the files come from another tokenizer, or are damaged",
-        "tokenise again with the model's tokenizer" + (f", or set the vocabulary size to {highest + 1}" if token > 0 else ""),
+        "tokenise again with the model's tokenizer"
+        + (f", or set the vocabulary size to {highest + 1}" if token > 0 else ""),
         evidence=f"first in {file.path} at token offset {offset:,}; "
         f"{counted(sum(file.bad_ids for file, _ in bad), 'such id')} in {counted(len(bad), 'file')}",
     )
@@ -142,7 +143,8 @@ def token_file_zeros(plan: TokenFileFacts) -> Problem | None:
     return Problem(
         f"{file.path} ends in {file.zero_tail:,} zeros" if real else f"{file.path} is all zeros",
         "it was preallocated, and the writer did not fill and close it",
-        "tokenise it again" + (f", or cut it after token {real:,}" if real else ", and check that the job finds its input"),
+        "tokenise it again"
+        + (f", or cut it after token {real:,}" if real else ", and check that the job finds its input"),
         evidence=f"{counted(len(found), 'such file')}: {_names(found)}",
     )
 
@@ -170,7 +172,8 @@ def token_index_disagrees(plan: TokenFileFacts) -> Problem | None:
         f"the {file.promised_by} disagrees with {_names(found)}",
         "the two come from different runs, or one of them is incomplete",
         "write both again in one run",
-        evidence=file.index_fault or f"the file holds {file.tokens:,} tokens, and its {file.promised_by} says {file.promised_tokens:,}",
+        evidence=file.index_fault
+        or f"the file holds {file.tokens:,} tokens, and its {file.promised_by} says {file.promised_tokens:,}",
     )
 
 
@@ -185,8 +188,10 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
         raise Skip("no EOS id was given")
     found = _files(
         plan,
-        lambda file: file.document_end_id not in (None, plan.eos_id)
-        or (file.separators == 0 and file.tokens >= _TOKENS_WITHOUT_SEPARATOR),
+        lambda file: (
+            file.document_end_id not in (None, plan.eos_id)
+            or (file.separators == 0 and file.tokens >= _TOKENS_WITHOUT_SEPARATOR)
+        ),
     )
     if not found:
         return None
@@ -195,7 +200,8 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
         f"documents are not separated by the EOS id {plan.eos_id} in {_names(found)}",
         "the files come from another tokenizer, or no EOS was appended",
         "tokenise again with the model's tokenizer and its EOS id",
-        evidence=f"the highest id is {found[0].id_max}" + (f"; documents end with id {other}" if other is not None else ""),
+        evidence=f"the highest id is {found[0].id_max}"
+        + (f"; documents end with id {other}" if other is not None else ""),
     )
 
 

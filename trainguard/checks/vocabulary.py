@@ -47,7 +47,20 @@ def size_of_input_table(model: ModelFacts) -> int:
     return model.input_size
 
 
-@check("token-id-out-of-range", Severity.ERROR, explains=["label-out-of-range", "tokenizer-mismatch", "ignore-value-wrong", "prompt-id-out-of-range", "end-of-turn-not-a-stop"], batches=True, eval_sets=True, crashes=BAD_INDEX)
+@check(
+    "token-id-out-of-range",
+    Severity.ERROR,
+    explains=[
+        "label-out-of-range",
+        "tokenizer-mismatch",
+        "ignore-value-wrong",
+        "prompt-id-out-of-range",
+        "end-of-turn-not-a-stop",
+    ],
+    batches=True,
+    eval_sets=True,
+    crashes=BAD_INDEX,
+)
 def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     """A token id has no row in the embedding table.
 
@@ -70,7 +83,15 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("label-out-of-range", Severity.ERROR, explains=["labels-unrelated"], tasks=[*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS], batches=True, eval_sets=True, crashes=BAD_INDEX)
+@check(
+    "label-out-of-range",
+    Severity.ERROR,
+    explains=["labels-unrelated"],
+    tasks=[*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS],
+    batches=True,
+    eval_sets=True,
+    crashes=BAD_INDEX,
+)
 def label_out_of_range(rows: RowFacts) -> Problem | None:
     """A label has no output in the model's head: a token past its vocabulary, or a tag past `num_labels`."""
     if not rows.has_labels:

@@ -79,3 +79,7 @@ class Unavailable(Facts):
     kinds: tuple[type[Facts], ...]
     reason: str
     crashed: bool = False
+    # Whether the checks that run on every micro-batch will see these rows all the same.
+    batches_are_checked: bool = False
+    # The checks of this task did run.
+    except_for: Task | None = None

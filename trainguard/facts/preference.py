@@ -100,7 +100,6 @@ class RewardHistory:
     name: str
     weight: float = 1.0
     scored: int = 0
-    varied_groups: int = 0
     last_value: float = 0.0
 
 

@@ -87,7 +87,6 @@ class StepFacts(Facts):
     bad_loss_streak: int = 0
     zero_gradient_streak: int = 0
     zero_loss_streak: int = 0
-    learning_rate: float | None = None
     last_good_loss: float | None = None
     # Names of what is not finite, by kind ("weights", "inputs"). It sweeps the model, so it is read only on a fault.
     find_non_finite: Callable[[], Mapping[str, tuple[str, ...]]] = field(default=dict)

@@ -1,0 +1,1 @@
+"""The callback: attaching to a trainer, agreement between ranks, and clean stops."""

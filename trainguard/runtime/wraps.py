@@ -1,0 +1,76 @@
+"""Wrap a method on one object, and take the wrap off again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT: Any = object()
+
+
+class Wrap:
+    """Stands in an object's `__dict__`, and calls `around(original, *args, **kwargs)`.
+
+    The original is looked up at each call, so a class that is patched or swapped later still takes effect. A copy or a
+    pickle of the object gets the plain method, and so never drives the original's guard.
+    """
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = owner, name, around
+        self._earlier = vars(owner).get(name, _ABSENT)
+        self._is_on = True
+        vars(owner)[name] = self
+
+    @property
+    def __wrapped__(self) -> Any:
+        if self._earlier is not _ABSENT:
+            return self._earlier
+        return getattr(type(self._owner), self._name).__get__(self._owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_on:
+            return self.__wrapped__(*args, **kwargs)
+        return self._around(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_owner", "_earlier", "__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (getattr, (self._owner, self._name)) if self._earlier is _ABSENT else (_itself, (self._earlier,))
+
+    def remove(self) -> None:
+        """If something else has wrapped this wrap since, it stays in that chain and passes calls through."""
+        self._is_on = False
+        if vars(self._owner).get(self._name) is not self:
+            return
+        earlier = self._earlier
+        while isinstance(earlier, Wrap) and not earlier._is_on:
+            earlier = earlier._earlier
+        if earlier is _ABSENT:
+            del vars(self._owner)[self._name]
+        else:
+            vars(self._owner)[self._name] = earlier
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+class Wraps:
+    """Wraps that come off together."""
+
+    def __init__(self) -> None:
+        self._wraps: list[Wrap] = []
+
+    def add(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
+        """False if the object has no such method."""
+        exists = hasattr(owner, "__dict__") and (name in vars(owner) or callable(getattr(type(owner), name, None)))
+        if exists:
+            self._wraps.append(Wrap(owner, name, around))
+        return exists
+
+    def remove(self) -> None:
+        while self._wraps:
+            self._wraps.pop().remove()

@@ -1,0 +1,102 @@
+"""The mixin for KTOTrainer, which checks the classes before TRL tokenises, and can balance their weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, cast
+
+from trainguard.adapters.raw import is_arrow_dataset
+from trainguard.adapters.reading import Reading
+from trainguard.adapters.sources import ArrowSource
+from trainguard.adapters.trainer import TRAIN
+from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.model import ModelFacts
+from trainguard.facts.preference import VoteFacts
+from trainguard.runtime.judge import Judge
+from trainguard.trainers.mixin import Arguments, GuardMixin
+
+
+class KTOGuardMixin(GuardMixin):
+    """`GuardMixin` for a KTOTrainer, with one more keyword argument.
+
+    Args:
+        balance_weights: Raise the lighter class's weight into the range of `kto_weight_bounds`, and say so. The
+            trainer gets a copy of the config, and the one that was passed in is left as it is.
+    """
+
+    def __init__(self, *args: Any, balance_weights: bool = False, **kwargs: Any) -> None:
+        self._balances_weights = balance_weights
+        self._given_votes: VoteFacts | None = None
+        super().__init__(*args, **kwargs)
+
+    def _before_preparation(self, given: Arguments, judge: Judge) -> None:
+        self._construction_judge = judge
+        if self._balances_weights and not is_arrow_dataset(given.get("train_dataset")):
+            raise ValueError("balance_weights needs to count the labels, and a stream cannot be counted")
+        if self._balances_weights and given.get("args") is not None:
+            given.set("args", copy.copy(given.get("args")))
+        super()._before_preparation(given, judge)
+
+    def _read_raw(self, given: Arguments) -> Iterable[Facts]:
+        yield from super()._read_raw(given)
+        for origin, dataset in given.datasets():
+            for facts in _read_votes(dataset, origin, given.get("args")):
+                if isinstance(facts, VoteFacts) and not origin.is_eval:
+                    # With no config yet, the weights can be set only after preparation.
+                    facts = self._given_votes = self._balanced(facts, given.get("args"))
+                yield facts
+
+    def _construct(self, given: Arguments) -> None:
+        votes = self._given_votes
+        namespace = _dividing_namespace(type(self)) if votes and not (votes.desirable and votes.undesirable) else {}
+        # One class was allowed. TRL 0.8 would still divide by the other's size, in its advice on the weights, so it
+        # gets the clamp that later versions have, for the length of this call.
+        namespace["len"] = lambda sized: max(len(sized), is_arrow_dataset(sized))
+        try:
+            super()._construct(given)
+        finally:
+            del namespace["len"]
+
+    def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
+        yield from super()._read_prepared(raw)
+        given = self._given_votes
+        if not is_arrow_dataset(self.train_dataset):
+            return
+        for facts in _read_votes(self.train_dataset, Origin(TRAIN, "after preparation"), self):
+            if isinstance(facts, VoteFacts):
+                before = given and (given.desirable, given.undesirable)
+                yield self._balanced(replace(facts, given=before, max_length=self.args.max_length), self, self.args)
+
+    def _balanced(self, votes: VoteFacts, *holders: Any) -> VoteFacts:
+        weighted = (votes.desirable * votes.desirable_weight, votes.undesirable * votes.undesirable_weight)
+        if not self._balances_weights or min(weighted) <= 0 or votes.bounds.balanced:
+            return votes
+        name, value = votes.remedy
+        for holder in filter(None, holders):
+            setattr(holder, name, value)
+        if holders[0] is not None:
+            counts = f"{votes.desirable:,} desirable and {votes.undesirable:,} undesirable rows"
+            self._construction_judge.say(
+                [[("trainguard: ", "headline"), (f"balance_weights set {name}={value:g}, for {counts}", "plain")]]
+            )
+        return replace(votes, **{name: value})  # type: ignore[arg-type]
+
+
+def _dividing_namespace(cls: type) -> dict[str, Any]:
+    """The globals of a parent constructor that divides by unclamped class sizes, or a dict that nothing reads."""
+    for parent in cls.__mro__:
+        constructor: Any = vars(parent).get("__init__")
+        names = getattr(getattr(constructor, "__code__", None), "co_varnames", ())
+        if "des_weight_lower_bound" in names and "num_desirable" not in names:
+            return cast(dict[str, Any], constructor.__globals__)
+    return {}
+
+
+def _read_votes(dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
+    source = ArrowSource(dataset)
+    if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
+        return []
+    weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
+    return Reading(Task.KTO, ModelFacts(), kto_weights=weights).of_targets(origin, targets, source.numbers)

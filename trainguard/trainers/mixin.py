@@ -1,0 +1,193 @@
+"""The mixin that all guarded trainers share."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from trainguard.adapters import trainer as trainers
+from trainguard.adapters.loss import read_loss
+from trainguard.adapters.raw import is_arrow_dataset, read_raw
+from trainguard.adapters.sources import ArrowSource
+from trainguard.adapters.steps import find_non_finite, to_floats
+from trainguard.adapters.tables import text_lengths
+from trainguard.adapters.tokenizer import text_tokenizer
+from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.rows import DroppedFacts
+from trainguard.facts.training import LossFacts, StepFacts
+from trainguard.findings import TrainGuardError
+from trainguard.runtime.audit import audit_batch
+from trainguard.runtime.callback import TrainGuard
+from trainguard.runtime.judge import Judge
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Parent
+else:
+    _Parent = object
+
+_RAW_TASKS = {
+    "SFT": Task.CAUSAL,
+    "KTO": Task.KTO,
+    "DPO": Task.PAIRS,
+    "ORPO": Task.PAIRS,
+    "CPO": Task.PAIRS,
+    "Reward": Task.REWARD,
+    "GRPO": Task.ONLINE,
+    "RLOO": Task.ONLINE,
+}
+
+
+class Arguments:
+    """A constructor call's arguments by name, whichever way they were passed."""
+
+    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        parents = cls.__mro__[cls.__mro__.index(GuardMixin) + 1 :]
+        signatures = (
+            inspect.signature(vars(parent)["__init__"]).parameters for parent in parents if "__init__" in vars(parent)
+        )
+        # A parent that only passes its arguments on does not name them.
+        named = next((one for one in signatures if "train_dataset" in one), {})
+        self._names = [name for name, one in named.items() if one.kind is one.POSITIONAL_OR_KEYWORD][1 : len(args) + 1]
+
+    def get(self, name: str) -> Any:
+        return self.args[self._names.index(name)] if name in self._names else self.kwargs.get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        if name in self._names:
+            self.args[self._names.index(name)] = value
+        else:
+            self.kwargs[name] = value
+
+    def datasets(self) -> list[tuple[Origin, Any]]:
+        evals = trainers.named_eval_sets(self.get("eval_dataset"))
+        named = {trainers.TRAIN: self.get("train_dataset"), **evals}
+        return [
+            (Origin(name, "before preparation", is_eval=name in evals), data)
+            for name, data in named.items()
+            if is_arrow_dataset(data)
+        ]
+
+
+class GuardMixin(_Parent):  # type: ignore[misc]
+    """Put it before any Trainer class: `class Mine(GuardMixin, SomeTrainer)`. It takes the parent's arguments.
+
+    It checks the raw data before the parent prepares it, and checks the denominator and the result of `compute_loss`.
+    `guard` is the `TrainGuard` in `callbacks`, or else one that it adds.
+    """
+
+    guard: TrainGuard
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = Arguments(type(self), args, kwargs)
+        callbacks = [
+            one() if isinstance(one, type) and issubclass(one, TrainGuard) else one
+            for one in given.get("callbacks") or ()
+        ]
+        if not any(isinstance(callback, TrainGuard) for callback in callbacks):
+            callbacks.append(TrainGuard())
+        self.guard = next(callback for callback in callbacks if isinstance(callback, TrainGuard))
+        given.set("callbacks", callbacks)
+
+        judge = self.guard.new_judge(given.get("args"))
+        self._before_preparation(given, judge)
+        raw = given.datasets()
+        self._construct(given)
+        hits = judge.look("counting-dropped-rows", lambda: self._read_prepared(raw))
+        judge.decide(hits)
+        self._trainguard_construction = (self.train_dataset, judge.ledger.hits())
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self.guard.run_of(self)
+        judge = run.judge if run else Judge(self.guard.options)
+        is_training = bool(model.training) and torch.is_grad_enabled()
+        origin = Origin(detail=f"compute_loss at step {self.state.global_step + 1:,}" if run else "compute_loss")
+        if is_training and run is None:
+            report = audit_batch(inputs, model, trainers.tokenizer_of(self), ignore=self.guard.options.ignore)
+            if empty := [
+                found
+                for found in report.errors
+                if "no token to learn from" in found.message and self.guard.options.stops_at(found)
+            ]:
+                raise TrainGuardError(empty, report)
+        elif is_training and run and run.current and run.current.has_targets is False and run.task is not Task.MASKED:
+            # The count over all accumulated batches is read only when this one adds nothing to it.
+            total = kwargs.get("num_items_in_batch", args[1] if len(args) > 1 else None)
+            facts = LossFacts(origin=origin, denominator=to_floats([total])[0] or 0.0)
+            hits = judge.look("reading-the-loss", lambda: [facts])
+            judge.decide_alone(hits and [*hits, *run.current_causes()], can_wait=True)
+
+        result = super().compute_loss(model, inputs, *args, **kwargs)
+        if is_training:
+            loss = result[0] if isinstance(result, tuple) else result
+            hits = judge.look("reading-the-loss", lambda: self._read_result(loss, model, inputs, origin, run is None))
+            judge.decide_alone(hits, can_wait=False)
+        return result
+
+    def _read_result(self, loss: Any, model: Any, inputs: Any, origin: Origin, reads_value: bool) -> Iterable[Facts]:
+        yield read_loss(loss, self, origin, needs_graph=True)
+        # In a run the callback reads the value, together with the gradient norm and in the same transfer.
+        if reads_value and isinstance(loss, torch.Tensor) and not loss.isfinite().all():
+            value = float(loss.detach().mean())
+            yield StepFacts(
+                origin=origin,
+                losses=(value,),
+                had_targets=(True,),
+                bad_loss_streak=1,
+                find_non_finite=lambda: find_non_finite(model, [inputs]),
+            )
+
+    def _construct(self, given: Arguments) -> None:
+        super().__init__(*given.args, **given.kwargs)
+
+    def _before_preparation(self, given: Arguments, judge: Judge) -> None:
+        judge.decide(judge.look("reading-the-raw-data", lambda: self._read_raw(given)))
+
+    def _read_raw(self, given: Arguments) -> Iterable[Facts]:
+        task, args = _RAW_TASKS.get(trainers.trl_kind(type(self)) or ""), given.get("args")
+        options = getattr(args, "dataset_kwargs", None) or given.get("dataset_kwargs") or {}
+        prepare = getattr(type(self), "_prepare_dataset", None)
+        # A subclass that prepares the data itself may read other columns.
+        prepares_itself = prepare is not None and not prepare.__module__.lower().startswith(
+            ("trl.", "trainguard.", "unsloth")
+        )
+        if task is None or options.get("skip_prepare_dataset") or prepares_itself:
+            return
+        has_config = hasattr(args, "dataset_text_field") or task is not Task.CAUSAL or args is None
+        tokenizer = given.get("processing_class") or given.get("tokenizer")
+        is_plain_tokenizer = text_tokenizer(tokenizer) is tokenizer and not getattr(args, "chat_template_path", None)
+        for origin, dataset in given.datasets():
+            if {"image", "images"} & set(dataset.column_names):
+                continue
+            formatter = given.get("formatting_func")
+            # TRL 0.8 has no SFTConfig, and calls formatting_func on whole batches.
+            if formatter is None or has_config:
+                text_field = given.get("dataset_text_field") or getattr(args, "dataset_text_field", None) or "text"
+                yield read_raw(dataset, task, origin, tokenizer if is_plain_tokenizer else None, text_field, formatter)
+
+    def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
+        """How many rows the parent dropped, which only a comparison with the raw data shows exactly."""
+        if trainers.trl_kind(type(self)) is None or not raw:
+            return
+        reading = trainers.read_trainer(self)
+        prepared = {trainers.TRAIN: self.train_dataset, **trainers.named_eval_sets(self.eval_dataset)}
+        for origin, dataset in raw:
+            after = prepared.get(origin.split)
+            # Where the table still holds the dropped rows, the scan before step 1 can name them too.
+            if reading.truncation.packing or not is_arrow_dataset(after) or len(after) < len(after.data):
+                continue
+            rows = len(dataset) * (2 if reading.task is Task.KTO and "label" not in dataset.column_names else 1)
+            yield DroppedFacts(
+                task=reading.task,
+                origin=Origin(origin.split, "after preparation", is_eval=origin.is_eval),
+                given=rows,
+                dropped=max(rows - len(after), 0),
+                truncation=reading.truncation,
+                read_full_lengths=lambda data=dataset: text_lengths(
+                    reading, ArrowSource(data).cells, np.arange(len(data))
+                ),  # type: ignore[misc]
+            )

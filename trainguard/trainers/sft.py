@@ -1,0 +1,80 @@
+"""The mixin for SFTTrainer, which can train on the responses alone."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any
+
+from transformers import DataCollatorForSeq2Seq
+
+from trainguard.facts.base import IGNORE_INDEX
+from trainguard.invariants.masking import mask_responses
+from trainguard.runtime.judge import Judge
+from trainguard.trainers.mixin import Arguments, GuardMixin
+
+
+class SFTGuardMixin(GuardMixin):
+    """`GuardMixin` for an SFTTrainer, with three more keyword arguments.
+
+    Args:
+        responses_only: Train on the assistant's turns alone, as `mask_responses` finds them, before any truncation or
+            packing.
+        response_marker: The text before each answer, if not the chat template's. It implies `responses_only`.
+        instruction_marker: The text before each user turn. It implies `responses_only`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        responses_only: bool = False,
+        response_marker: str | None = None,
+        instruction_marker: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._markers = {"response_marker": response_marker, "instruction_marker": instruction_marker}
+        self._masks_responses = responses_only or any(marker is not None for marker in self._markers.values())
+        self._needs_label_collator = False
+        super().__init__(*args, **kwargs)
+        if self._needs_label_collator:
+            self.data_collator = DataCollatorForSeq2Seq(self.tokenizer)
+
+    def _before_preparation(self, given: Arguments, judge: Judge) -> None:
+        super()._before_preparation(given, judge)
+        if not self._masks_responses:
+            return
+        args = given.get("args")
+        columns = getattr(given.get("train_dataset"), "column_names", None) or ()
+        if (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset") or {"image", "images"} & set(
+            columns
+        ):
+            raise ValueError(
+                "responses_only needs SFTTrainer to prepare the dataset; call mask_responses on it yourself"
+            )
+        # TRL 0.8 takes its settings as arguments, and its own collator rebuilds the labels.
+        if "args" not in inspect.signature(super()._prepare_dataset).parameters:
+            if given.get("packing"):
+                raise ValueError("responses_only with packing needs a newer TRL than 0.8")
+            self._needs_label_collator = given.get("data_collator") is None
+
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        prepare = super()._prepare_dataset
+        if not self._masks_responses:
+            return prepare(*args, **kwargs)
+        call = inspect.signature(prepare).bind(*args, **kwargs).arguments
+        if "args" not in call:
+            return mask_responses(prepare(**call), call["tokenizer"], **self._markers)
+
+        # The parent runs twice: to tokenise whole rows, and then to truncate or pack the masked ones.
+        whole = copy.copy(call["args"])
+        whole.max_length, whole.shuffle_dataset = None, False
+        tokenised = prepare(**{**call, "args": whole, "packing": False})
+        tokenizer = call["processing_class"]
+        masked = mask_responses(tokenised, tokenizer, **self._markers)
+        if not hasattr(self, "_reject_skip_prepare_without_labels"):
+            # Before TRL built labels itself, packing kept only the mask columns.
+            masked = masked.map(
+                lambda row: {"assistant_masks": [int(label != IGNORE_INDEX) for label in row["labels"]]},
+                remove_columns=["labels"],
+            )
+        return prepare(**{**call, "dataset": masked, "formatting_func": None})
