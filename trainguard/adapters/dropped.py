@@ -36,7 +36,7 @@ def read_dropped(reading: Reading, split: Split) -> DroppedFacts | None:
         rejected = np.flatnonzero(is_rejected)
 
     def read_full_lengths() -> FullLengths | None:
-        if reading.task is Task.CAUSAL:
+        if reading.task is Task.CAUSAL or "chosen_labels" in source.columns:
             return text_lengths(reading, source.cells, rejected)
         return FullLengths(int(lengths.max()))
 
@@ -58,12 +58,10 @@ def _rejected(get: Getter, rows: int, task: Task, limit: int) -> tuple[Array, Ar
     def length(*names: str) -> Array:
         return next((column.lengths for name in names if (column := get(name)) is not None), np.zeros(rows, int))
 
-    if task is Task.CAUSAL:
-        labels = get("labels")
-        masked = (
-            np.zeros(rows, bool) if labels is None else count_spans(labels.values != IGNORE_INDEX, labels.offsets) == 0
-        )
-        return masked, length("input_ids")
+    labels = [column for name in ("labels", "chosen_labels", "rejected_labels") if (column := get(name)) is not None]
+    if task is Task.CAUSAL or (labels and task is Task.PAIRS):
+        masked = [count_spans(side.values != IGNORE_INDEX, side.offsets) == 0 for side in labels]
+        return np.any([np.zeros(rows, bool), *masked], axis=0), length("input_ids", "chosen_input_ids")
     prompt = length("prompt_ids")
     longer = prompt + np.maximum(length("chosen_ids", "chosen_input_ids"), length("rejected_ids", "rejected_input_ids"))
     return (longer > limit if task is Task.REWARD else prompt >= limit), longer

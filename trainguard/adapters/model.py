@@ -200,7 +200,9 @@ def _ignores_packing(model: Any, config: Any) -> str:
     ):
         return f"in this transformers version, {owner.__name__} separates packed examples only with flash attention"
     # Gradient checkpointing turns the cache off.
-    has_cache = getattr(config, "use_cache", False) and not getattr(model, "is_gradient_checkpointing", False)
+    flags = ("gradient_checkpointing", "activation_checkpointing")
+    is_checkpointed = any(vars(module).get(flag) is True for module in model.modules() for flag in flags)
+    has_cache = getattr(config, "use_cache", False) and not is_checkpointed
     return "use_cache" if has_cache else ""
 
 

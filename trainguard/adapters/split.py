@@ -12,10 +12,11 @@ import numpy as np
 from trainguard.adapters.collator import Rule, collator_name, describe, stored_rule
 from trainguard.adapters.layout import target_name
 from trainguard.adapters.probe import CollatorCrashed, Probe, Split, collate, crash_facts, fitting_rule
+from trainguard.adapters.progress import progress
 from trainguard.adapters.reading import Reading, Sample, ScannedSide
 from trainguard.adapters.sandbox import Unsafe
 from trainguard.adapters.sources import Source, spread
-from trainguard.adapters.tables import Chunks, Tables, progress
+from trainguard.adapters.tables import Chunks, Tables
 from trainguard.facts.base import Array, Facts, Origin, Scope, Task
 from trainguard.facts.batches import ColumnFacts
 from trainguard.facts.rows import RowFacts

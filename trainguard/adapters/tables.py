@@ -8,9 +8,9 @@ from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from trainguard.adapters.collator import Rule
+from trainguard.adapters.progress import progress
 from trainguard.adapters.reading import Reading, ScannedSide
 from trainguard.adapters.sources import Source, spread
 from trainguard.adapters.texts import full_lengths
@@ -21,19 +21,6 @@ from trainguard.facts.rows import FullLengths, RowCounts, RowDetail, RowFacts
 Chunks = list[list[tuple[RowCounts, RowDetail]]]
 
 _ROWS_READ_AGAIN = 2000
-
-
-def progress(total: int | None, name: str, show: bool, unit: str = " rows") -> Any:
-    """A bar that appears only if the work takes a while."""
-    return tqdm(
-        total=total,
-        desc=f"trainguard: scanning {name}",
-        unit=unit,
-        unit_scale=True,
-        delay=2,
-        leave=False,
-        disable=not show,
-    )
 
 
 @dataclass(frozen=True, eq=False)

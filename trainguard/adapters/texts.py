@@ -39,6 +39,9 @@ def render_row(tokenizer: Any, row: Mapping[str, Any], text_field: str = "text")
         return [Text(chat((prompt or []) + answer), start, is_chat=True) for answer in answers]
     if answers:
         return [Text(ended((prompt or "") + answer), prompt) for answer in answers]
+    if prompt is not None and "messages" not in row and text_field not in row:
+        is_chat = isinstance(prompt, list)
+        return [Text(chat(prompt, add_generation_prompt=True) if is_chat else prompt, is_chat=is_chat)]
     if isinstance(row.get("messages"), list):
         return [Text(chat(row["messages"]), is_chat=True)]
     return [Text(ended(row[text_field]))] if isinstance(row.get(text_field), str) else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
@@ -41,6 +41,19 @@ def encode(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool = Fals
             list(texts), add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
         )
     return list(encoded["input_ids"])
+
+
+@contextmanager
+def bulk_encoder(tokenizer: Any) -> Iterator[Callable[[list[str], bool], list[list[int]]]]:
+    """A function that tokenises many texts on all cores, with no offsets, and that another thread may call."""
+    if not hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast"):
+        yield lambda texts, add_special_tokens: encode(tokenizer, texts, add_special_tokens)
+        return
+    backend = tokenizer.backend_tokenizer
+    with settings_kept(tokenizer):
+        backend.no_truncation()
+        backend.no_padding()
+        yield lambda texts, special: [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=special)]
 
 
 def read_tokenizer(tokenizer: Any) -> TokenizerFacts:

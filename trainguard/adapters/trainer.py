@@ -134,7 +134,8 @@ def named_eval_sets(given: Any) -> dict[str, Any]:
 def _split(trainer: Any, origin: Origin, dataset: Any, batch_size: int) -> Split:
     truncation = truncation_of(trainer)
     # Their last map() leaves the rows in the user's order, and only filter() and shuffle() follow it.
-    is_indexed = trl_kind(type(trainer)) in ("SFT", "DPO", "Reward") and hasattr(trainer, "_prepare_dataset")
+    kind = trl_kind(type(trainer))
+    is_indexed = kind in ("ORPO", "CPO") or (kind in ("SFT", "DPO", "Reward") and hasattr(trainer, "_prepare_dataset"))
     is_indexed = is_indexed and truncation.max_length is not None and not truncation.packing
     is_indexed = is_indexed and not (getattr(trainer.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
     return Split(origin, dataset, trainer.data_collator, kept_columns(trainer), batch_size, is_indexed)

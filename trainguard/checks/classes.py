@@ -127,11 +127,13 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
     """The labels are strings, and nothing turns them into numbers. `label2id` only names the model's outputs."""
     if targets.kind != "text":
         return None
-    convert = "map them through model.config.label2id" if targets.model.has_label_names else "number them"
+    fix = f'number them with dataset.class_encode_column("{targets.column}")'
+    if targets.model.has_label_names:
+        fix = "map each one through model.config.label2id"
     return Problem(
         "the labels are strings, and the loss needs integers",
         "neither Trainer nor the model converts them",
-        f'{convert}, for example with dataset.class_encode_column("{targets.column}")',
+        fix,
         excerpts=[text_excerpt("values", listed(map(repr, np.unique(targets.values[:1000]).tolist()), 6))],
     )
 

@@ -48,7 +48,7 @@ def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
         odd = np.unique(values[bad & ~targets.missing])
         what = f"{odd[0]:g}" if len(odd) == 1 else "a score" if len(odd) else "None"
         threshold = 0 if values.min() < 0 else round(float(values.min() + values.max()) / 2, 3)
-        fix = f'convert them to bool, as in dataset.map(lambda row: {{"vote": row["label"] > {threshold}}}), and rename'
+        fix = f'convert them to bool, as in dataset.map(lambda row: {{"label": row["label"] > {threshold}}})'
         fix = fix if len(odd) else "filter out the rows with no label"
     found = np.flatnonzero(bad)
     shown = [text_excerpt("values", listed(map(repr, np.unique(values[found[:1000]]).tolist()), 6))]

@@ -142,11 +142,9 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     elif given:
         cause = f"{rows.collator.name} looks for the marker {quoted(given)}, but {source} {quoted(marker)}"
     else:
-        cause = (
-            f"the answers are there, so the masking step probably looked for another marker: {source} {quoted(marker)}"
-        )
+        cause = f"the answers are there, so the masking step probably sought another marker; {source} {quoted(marker)}"
         if rows.detail.answers[first] and tokenizer.chat and not tokenizer.chat.has_generation_tags:
-            cause += ". An assistant mask is empty too, as the template has no {% generation %} tags"
+            cause += ". Or it used an assistant mask, which is empty because the template has no {% generation %} tags"
     fix = (
         f"mask with trainguard.mask_responses(dataset, tokenizer, response_marker={quoted(marker)}), which matches text"
     )
@@ -176,24 +174,11 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     """
     if (masked := _masked(rows)) is None:
         return None
-    lengths, first = rows.counts.length[masked], int(masked[0])
     limit = rows.truncation.max_length
-    is_set = limit is not None and (lengths >= limit).mean() >= NEARLY_ALL
-    if not is_set:
-        limit = int(rows.counts.length.max())
-        if not limit or (lengths == limit).mean() < NEARLY_ALL or (len(masked) < 2 and len(rows) < ENOUGH_ROWS):
-            return None
-        ending = rows.fetch(first).without_padding(True).ids.values[-2:].tolist()
-        if len(masked) == len(rows) and rows.stop_ids.intersection(ending) and rows.detail.answers[first]:
-            return None
-        if len(masked) == len(rows) and ending[-1] in rows.stop_ids and not rows.detail.questions[first]:
-            return None
-    answer_shows = (rows.detail.answers > 0) & (rows.detail.answer_end > rows.detail.answer_start + 1)
-    if (
-        answer_shows[masked].mean() >= NEARLY_ALL
-        and "prompt" not in rows.read_cells(first)
-        and not rows.counts.supervised.any()
-    ):
+    is_set = limit is not None and (rows.counts.length[masked] >= limit).mean() >= NEARLY_ALL
+    if not is_set and (limit := _unrecorded_limit(rows, masked)) is None:
+        return None
+    if _answers_are_there(rows, masked):
         return None
     full = rows.read_full_lengths(masked)
     cause = "the answers start past the limit"
@@ -204,6 +189,31 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     evidence = f"{of_all(len(masked), len(rows))} end at {at}, inside the masked prompt"
     fix = raise_the_limit(rows.truncation, rows.read_full_lengths(np.arange(len(rows))), limit, "every answer whole")
     return _problem(rows, masked, cause, fix, evidence)
+
+
+def _unrecorded_limit(rows: RowFacts, masked: Array) -> int | None:
+    """The length at which the user's own code cut these rows, if it did."""
+    limit, first = int(rows.counts.length.max()), int(masked[0])
+    if not limit or (rows.counts.length[masked] == limit).mean() < NEARLY_ALL:
+        return None
+    if len(masked) < 2 and len(rows) < ENOUGH_ROWS:
+        return None
+    ending = rows.fetch(first).without_padding(True).ids.values[-2:].tolist()
+    ends_in_prompt = rows.detail.questions[first] > rows.detail.answers[first]
+    # Some tokenizers add EOS after they truncate, so a round length counts as a cut even then.
+    is_whole = rows.stop_ids.intersection(ending) and not ends_in_prompt and limit % 32
+    return None if is_whole else limit
+
+
+def _answers_are_there(rows: RowFacts, masked: Array) -> bool:
+    """Whether the masked rows show the start of their answer, so that the limit is not what masked them."""
+    detail, first = rows.detail, int(masked[0])
+    if rows.task is not Task.CAUSAL or "prompt" in rows.read_cells(first):
+        return False
+    if detail.questions[first] or detail.answers[first]:
+        shows = (detail.answers > 0) & (detail.answer_end > detail.answer_start + 1)
+        return bool(shows[masked].mean() >= NEARLY_ALL and not rows.counts.supervised.any())
+    return len(parts := _PLAIN_MARKER.split(row_text(rows, first))) == 2 and len(parts[1]) > 8
 
 
 @check(

@@ -34,6 +34,8 @@ class Overview:
 
     def read(self, all_facts: Iterable[Facts]) -> None:
         for facts in all_facts:
+            if facts.origin.scope.is_batch:
+                continue
             if isinstance(facts, RowFacts) and len(facts):
                 self._read_rows(facts)
             elif isinstance(facts, TokenFileFacts):
@@ -77,8 +79,9 @@ class Overview:
             line += f" in, {trained:,} trained"
         elif rows.has_labels and tokens:
             line += f", {trained / tokens:.0%} trained"
-        self.lines[split] = f"{line}, longest {int(counts.length.max()):,}"
-        if rows.origin.is_eval:
+        self.lines[split + sampled] = f"{line}, longest {int(counts.length.max()):,}"
+        # A sample does not replace the figures of all rows.
+        if rows.origin.is_eval or (sampled and split in self.lines):
             return
         self.figures.update(rows=size, tokens=tokens, trained_tokens=trained)
         limit = rows.truncation.max_length

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import shlex
 
 from trainguard.checks.excerpts import text_excerpt
-from trainguard.checks.registry import Problem, check
+from trainguard.checks.registry import NotApplicable, Problem, check
 from trainguard.checks.wording import listed, of_all, quoted
 from trainguard.facts.base import Task
 from trainguard.facts.raw import FileFacts, MarkerFacts, RawFacts
@@ -52,9 +53,10 @@ def columns_missing(raw: RawFacts) -> Problem | None:
         spare = [name for name in raw.columns if name not in layout]
         renames = {_stand_in(name, spare, _SYNONYMS): name for name in layout if name not in raw.columns}
         if None not in renames and len(renames) == len(set(layout) - set(raw.columns)):
-            fix = f"dataset.rename_columns({renames})"
+            flags = " ".join(f"--column {shlex.quote(f'{new}={old}')}" for old, new in renames.items())
+            fix = f"dataset.rename_columns({renames})" + f" (on the command line: {flags})" * raw.is_file
             break
-    if raw.task is Task.CAUSAL:
+    if raw.task is Task.CAUSAL and not raw.is_file:
         fix += ", or set dataset_text_field, or pass a formatting_func"
     return Problem(
         "the dataset lacks the columns that the trainer reads",
@@ -70,7 +72,7 @@ def null_cells(raw: RawFacts) -> Problem | None:
     for name, column in raw.used.items():
         in_message = not len(column.null_rows) and column.null_message_rows is not None
         found = column.null_message_rows if in_message else column.null_rows
-        if found is not None and len(found) and name != "label":
+        if found is not None and len(found) and (name != "label" or raw.is_file):
             what = f"a message in {name} has None for its role or content" if in_message else f"{name} is None"
             return Problem(
                 f"{what} in {of_all(len(found), raw.rows or len(found))}",
@@ -93,7 +95,7 @@ def message_keys_wrong(raw: RawFacts) -> Problem | None:
             continue
         renames = (f"{quoted(_stand_in(key, keys, _KEY_SYNONYMS) or '…')} to {quoted(key)}" for key in missing)
         return Problem(
-            f"the messages in {name} have no {' or '.join(map(quoted, missing))} key",
+            f"the items of {name} have no {' or '.join(map(quoted, missing))} key",
             'the chat template reads "role" and "content"',
             f"rename {' and '.join(renames)} in each message",
             evidence=f"their keys are {listed(keys, 8)}",
@@ -104,6 +106,8 @@ def message_keys_wrong(raw: RawFacts) -> Problem | None:
 @check("formats-mixed", Severity.ERROR, eval_sets=True)
 def formats_mixed(raw: RawFacts) -> Problem | None:
     """Some columns are plain text and others are lists of messages, and the trainer cannot join them."""
+    if raw.is_file:
+        raise NotApplicable
     plain = [name for name, column in raw.used.items() if column.kind == "text" and name != "label"]
     chats = [name for name, column in raw.used.items() if column.kind == "messages"]
     if not plain or not chats:
@@ -119,6 +123,8 @@ def formats_mixed(raw: RawFacts) -> Problem | None:
 @check("cells-not-text", Severity.ERROR, explains=["formats-mixed"], eval_sets=True)
 def cells_not_text(raw: RawFacts) -> Problem | None:
     """A column holds numbers or other values where text or messages belong."""
+    if raw.is_file:  # a file's cells are judged one by one, as they are read
+        raise NotApplicable
     for name, column in raw.used.items():
         wanted = ("messages",) if name in ("messages", "conversations") else ("text", "messages")
         wanted = ("text",) if len(raw.used) == 1 and name not in ("messages", "conversations", "prompt") else wanted
@@ -151,6 +157,21 @@ def formatting_func_wrong_type(raw: RawFacts) -> Problem | None:
         "this version of TRL calls it on one row at a time, and tokenises what it returns",
         "return one string for the row that it is given",
         rows=[row],
+    )
+
+
+@check("rows-rejected", Severity.ERROR, eval_sets=True)
+def rows_rejected(raw: RawFacts) -> Problem | None:
+    """Rows cannot be turned into text: the chat template raises on them, or their shape differs from the first row's."""
+    if not raw.is_file:
+        raise NotApplicable
+    if not raw.rejected_rows:
+        return None
+    return Problem(
+        f"{of_all(len(raw.rejected_rows), raw.rows or 0)} cannot be turned into text",
+        raw.rejection,
+        "correct or remove these rows; the trainer would crash on the first",
+        rows=raw.rejected_rows,
     )
 
 

@@ -135,7 +135,7 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     return _problem(
         rows,
         np.flatnonzero(endless & (rows.detail.closing_id == token)),
-        f"answers end with {name}, which is not a stop token,",
+        f"{name} is not a stop token, yet ends the answer",
         f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in stops)}",
         f"set model.generation_config.eos_token_id={[*stops, token]}, or make it the tokenizer's eos_token",
     )
@@ -161,7 +161,7 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     if tokenizer and tokenizer.pad_id == eos:
         cause += "; it is also the pad token, so one that is masked as padding does not count"
     fix = "append tokenizer.eos_token to each answer before tokenising, and keep it in the labels"
-    return _problem(rows, found, "no EOS token is trained", cause, fix, Severity.INFO if intended else None)
+    return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)
 
 
 @check("double-bos", Severity.WARNING, tasks=[*NEXT_TOKEN, Task.REWARD])

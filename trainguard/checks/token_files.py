@@ -14,7 +14,7 @@ from trainguard.findings import Severity
 _CONTENT = ["token-file-id-out-of-range", "no-document-separator"]
 _ABSURD_EPOCHS = 40
 _ZERO_TAIL = 1024
-_TOKENS_WITHOUT_SEPARATOR = 100_000
+_TOKENS_WITHOUT_SEPARATOR = 1024
 
 
 def _files(plan: TokenFileFacts, test: Callable[[TokenFile], object]) -> list[TokenFile]:
@@ -181,8 +181,8 @@ def token_index_disagrees(plan: TokenFileFacts) -> Problem | None:
 def no_document_separator(plan: TokenFileFacts) -> Problem | None:
     """A file never holds the EOS id, which suggests another tokenizer.
 
-    One long document has none either, so a file is judged only from 100,000 tokens, or when its index or sidecar shows
-    that documents end with another id.
+    Writers put one after each document. A file is judged from 1,024 tokens, or when its index or sidecar shows that
+    documents end with another id.
     """
     if plan.eos_id is None:
         raise Skip("no EOS id was given")
@@ -190,7 +190,7 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
         plan,
         lambda file: (
             file.document_end_id not in (None, plan.eos_id)
-            or (file.separators == 0 and file.tokens >= _TOKENS_WITHOUT_SEPARATOR)
+            or (not file.has_separator and file.tokens >= _TOKENS_WITHOUT_SEPARATOR)
         ),
     )
     if not found:

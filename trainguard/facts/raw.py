@@ -32,6 +32,10 @@ class RawFacts(Facts):
     bad_formatting: tuple[str, int] | None = None
     has_formatting_func: bool = False
     has_chat_template: bool = True
+    # Rows that could not be rendered, and the first one's reason.
+    rejected_rows: tuple[int, ...] = ()
+    rejection: str = ""
+    is_file: bool = False
     read_cell: Callable[[int, str], str] = lambda row, column: ""
 
 

@@ -14,7 +14,7 @@ class TokenFile:
     path: str
     format: str
     dtype: str
-    # How the dtype is known: "header", "index", "sidecar", "content", or "settings" where nothing else tells.
+    # How the dtype is known: "header", "index", "sidecar", "content", or else "settings" or "default".
     dtype_source: str
     tokens: int
     stated_dtype: str | None = None
@@ -23,12 +23,11 @@ class TokenFile:
     promised_tokens: int | None = None
     promised_by: str = ""
     index_fault: str = ""
-    id_min: int = 0
     id_max: int = 0
     bad_ids: int = 0
     first_bad: tuple[int, int] | None = None
     zero_tail: int = 0
-    separators: int | None = None
+    has_separator: bool = False
     # The id that ends most documents, where an index or sidecar says where they end.
     document_end_id: int | None = None
     sample: tuple[int, ...] = ()

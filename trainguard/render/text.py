@@ -14,6 +14,7 @@ Line = list[Piece]
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRACKETS = {"trained": ("⟦", "⟧"), "padded": ("⟨padding: ", "⟩"), "truncated": ("⟨cut off: ", "⟩")}
 _PLACES_SHOWN = 8
+_OPT_OUT = 'TrainGuard(ignore=["{}"])'
 LEGEND = "⟦trained⟧  masked  ⟨padding: …⟩  ⟨cut off: …⟩"
 
 
@@ -46,7 +47,7 @@ def places_text(finding: Finding) -> str:
     return ", ".join(finding.places[:_PLACES_SHOWN]) + more
 
 
-def finding_lines(finding: Finding, opt_out: str = 'TrainGuard(ignore=["{}"])') -> list[Line]:
+def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
     def field(name: str, value: str) -> list[Line]:
         return [[(f"  {name:<9} ", "label"), (printable(value), "plain")]] if value else []
 
@@ -89,7 +90,7 @@ def brief_lines(report: Report) -> list[Line]:
     return summary_lines(report) + [[(f"  {printable(note)}", "note")] for note in notes]
 
 
-def report_lines(report: Report, opt_out: str = 'TrainGuard(ignore=["{}"])') -> list[Line]:
+def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:
     lines = summary_lines(report)
     for finding in report.findings:
         lines += [[], *finding_lines(finding, opt_out)]
@@ -100,12 +101,12 @@ def report_lines(report: Report, opt_out: str = 'TrainGuard(ignore=["{}"])') -> 
     return lines
 
 
-def error_lines(error: TrainGuardError) -> list[Line]:
+def error_lines(error: TrainGuardError, opt_out: str = _OPT_OUT) -> list[Line]:
     others = [found for found in error.report.findings if found.severity.weight and found not in error.findings]
     count = len(error.findings)
     lines: list[Line] = [[(f"{count} problem{'s' if count != 1 else ''} found", "headline")]]
     for finding in (*error.findings, *others):
-        lines += [[], *finding_lines(finding)]
+        lines += [[], *finding_lines(finding, opt_out)]
     if error.notes:
         lines += [[], *([(printable(note), "plain")] for note in error.notes)]
     return lines

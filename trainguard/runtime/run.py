@@ -22,7 +22,7 @@ from trainguard.facts.training import GradientFacts, RankCrashFacts, StepFacts, 
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.batches import Batches, has_targets
 from trainguard.runtime.generation import watch_generation
-from trainguard.runtime.judge import Judge, is_out_of_memory
+from trainguard.runtime.judge import is_out_of_memory
 from trainguard.runtime.preflight import Preflight
 from trainguard.runtime.stop import StopRecord
 from trainguard.runtime.wraps import Wraps

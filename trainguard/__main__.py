@@ -1,0 +1,5 @@
+"""`python -m trainguard`, for launchers that take a module."""
+
+from trainguard.cli import main
+
+main()

@@ -1,0 +1,111 @@
+"""`trainguard check` and `trainguard show`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trainguard.cli import output
+from trainguard.render import terminal, text
+
+Data = Annotated[
+    list[str], typer.Argument(help="Files, folders, globs, a saved dataset or a hub name.", metavar="DATA...")
+]
+Model = Annotated[str, typer.Option(help="The model's name or folder. No weights are loaded.", metavar="NAME")]
+TaskName = Annotated[
+    str | None, typer.Option(help="sft, kto, dpo, reward or grpo. By default from the columns.", metavar="NAME")
+]
+MaxLength = Annotated[
+    int | None, typer.Option(help="The trainer's length limit. By default there is none.", metavar="N")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", help="Map a column, as in prompt=question. Can be repeated.", metavar="NAME=YOURS"),
+]
+Marker = Annotated[
+    str | None, typer.Option(help="The text before each such turn; \\n is a line break.", metavar="TEXT")
+]
+Template = Annotated[
+    Path | None, typer.Option(help="A Jinja file to use in place of the model's template.", metavar="FILE")
+]
+SplitName = Annotated[str | None, typer.Option(help="The split of a saved or hub dataset.", metavar="NAME")]
+
+
+def check(
+    data: Data,
+    model: Model,
+    task: TaskName = None,
+    max_length: MaxLength = None,
+    eval_data: Annotated[
+        list[str] | None, typer.Option("--eval", help="An eval file. Can be repeated.", metavar="DATA")
+    ] = None,
+    column: Columns = None,
+    response_marker: Marker = None,
+    instruction_marker: Marker = None,
+    chat_template: Template = None,
+    split: SplitName = None,
+    ignore: output.Ignore = None,
+    as_json: output.Json = False,
+    html: output.Html = None,
+    no_excerpts: output.NoExcerpts = False,
+    trust_remote_code: output.Trust = False,
+) -> None:
+    """Check raw data files with only a model's tokenizer and config."""
+    output.require_page_path(html)
+    with output.judging():
+        settings = _settings(column, response_marker, instruction_marker, chat_template)
+        from trainguard.runtime.audit_data import audit_data
+
+        report = audit_data(
+            data,
+            model,
+            task=task,
+            max_length=max_length,
+            eval_data=eval_data or None,
+            split=split,
+            ignore=ignore or (),
+            trust_remote_code=trust_remote_code,
+            **settings,
+        )
+    output.finish(report, as_json, html, no_excerpts)
+
+
+def show(
+    data: Data,
+    model: Model,
+    row: Annotated[int, typer.Option(help="The row to show, counted from 0.", min=0, metavar="N")] = 0,
+    task: TaskName = None,
+    max_length: MaxLength = None,
+    column: Columns = None,
+    response_marker: Marker = None,
+    instruction_marker: Marker = None,
+    chat_template: Template = None,
+    split: SplitName = None,
+    colour: Annotated[bool | None, typer.Option("--color/--no-color", help="By default, colour on a terminal.")] = None,
+    trust_remote_code: output.Trust = False,
+) -> None:
+    """Show a row as the loss sees it: trained, masked, padded and truncated text."""
+    with output.judging():
+        settings = _settings(column, response_marker, instruction_marker, chat_template)
+        from trainguard.runtime.audit_data import DataSettings, show_data
+
+        reading = DataSettings(model, task, max_length, split=split, trust_remote_code=trust_remote_code, **settings)
+        excerpts = show_data(data, reading, row)
+    lines: list[text.Line] = [[(text.LEGEND, "note")]]
+    for excerpt in excerpts:
+        lines += [[], [(text.printable(excerpt.label), "label")], text.excerpt_line(excerpt, keep_lines=True)]
+    terminal.write(lines, sys.stdout, colour)
+
+
+def _settings(
+    columns: list[str] | None, response: str | None, instruction: str | None, template: Path | None
+) -> dict[str, Any]:
+    if malformed := [pair for pair in columns or () if "=" not in pair]:
+        raise ValueError(f"--column takes NAME=YOURS, as in prompt=question, not {malformed[0]!r}")
+    return {
+        "columns": dict(pair.split("=", 1) for pair in columns or ()),
+        "response_marker": response and response.replace("\\n", "\n"),
+        "instruction_marker": instruction and instruction.replace("\\n", "\n"),
+        "chat_template": template and template.read_text(encoding="utf-8-sig"),
+    }

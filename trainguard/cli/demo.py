@@ -1,0 +1,13 @@
+"""`trainguard demo`."""
+
+import os
+
+
+def demo() -> None:
+    """Show two failures without and with the guard, on a tiny model. Needs no network and no file."""
+    os.environ.update(
+        HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", TQDM_DISABLE="1"
+    )
+    from trainguard.cli.demo_runs import play
+
+    play()

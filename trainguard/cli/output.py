@@ -1,0 +1,69 @@
+"""What the commands share: their output options, their exit status, and their way of refusing input."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from trainguard.findings import Report
+from trainguard.render import terminal, text
+
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
+Html = Annotated[Path | None, typer.Option(help="Also write the report as one self-contained page.", metavar="FILE")]
+Ignore = Annotated[list[str] | None, typer.Option(help="Leave out a check. Can be repeated.", metavar="CODE")]
+NoExcerpts = Annotated[bool, typer.Option("--no-excerpts", help="Quote none of the data, for private data.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow a repository's own Python code to run.")]
+
+ERRORS_FOUND, COULD_NOT_JUDGE = 1, 2
+
+
+def refuse(reason: object) -> NoReturn:
+    terminal.write([[("trainguard: ", "error"), (text.printable(str(reason)), "plain")]], sys.stderr)
+    raise typer.Exit(COULD_NOT_JUDGE)
+
+
+@contextmanager
+def judging() -> Iterator[None]:
+    """Nothing that a library prints reaches standard output, and no failure ends in a traceback."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (ValueError, OSError) as error:
+        refuse(error)
+    except typer.Exit:
+        raise
+    except Exception as error:
+        refuse(f"could not judge this input: {type(error).__name__}: {error}")
+
+
+def write_page(report: Report, html: Path | None) -> None:
+    if html is not None:
+        with judging():
+            html.write_text(report.to_html(), encoding="utf-8")
+
+
+def require_page_path(html: Path | None) -> None:
+    """Before the work starts. A slip such as `--html train.jsonl` must not overwrite the data."""
+    if html is not None and html.is_file() and html.stat().st_size and html.suffix.lower() not in (".html", ".htm"):
+        refuse(f"{html} exists and is not an .html file, so it is not overwritten")
+    if html is not None and not html.parent.is_dir():
+        refuse(f"{html.parent}: no such folder")
+
+
+def finish(
+    report: Report, as_json: bool, html: Path | None, no_excerpts: bool, shows_preview: bool = False
+) -> NoReturn:
+    report = report.without_excerpts() if no_excerpts else report
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        lines = text.report_lines(report, opt_out="--ignore {}")
+        for excerpt in report.preview if shows_preview else ():
+            lines += [[], [(f"{text.printable(excerpt.label)} starts: ", "label"), *text.excerpt_line(excerpt)]]
+        terminal.write(lines, sys.stdout)
+    write_page(report, html)
+    raise typer.Exit(0 if report.ok else ERRORS_FOUND)

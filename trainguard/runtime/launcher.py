@@ -1,0 +1,76 @@
+"""Run an unedited script with the guard on every Trainer that it builds."""
+
+from __future__ import annotations
+
+import functools
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from trainguard.findings import TrainGuardError
+from trainguard.runtime.callback import TrainGuard
+from trainguard.runtime.wraps import Wrap
+
+
+class DryRunOver(BaseException):
+    """Not an Exception, so that the script's own handlers let it pass."""
+
+
+class Launch:
+    def __init__(self, dry_run: bool, **options: Any) -> None:
+        TrainGuard(**options)  # refuses bad options before the script starts
+        self._dry_run, self._options = dry_run, options
+        self.guards: list[TrainGuard] = []
+        # Kept because a script may catch the error, and a stop must still give exit status 1.
+        self.stop: TrainGuardError | None = None
+        self.has_trained = False
+
+    def run(self, target: str, arguments: Sequence[str], is_module: bool) -> None:
+        """As `python target arguments` would, or `python -m target arguments`."""
+        constructor = Trainer.__init__
+
+        @functools.wraps(constructor)
+        def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            constructor(trainer, *args, **kwargs)
+            self._attach(trainer)
+
+        before = (sys.argv, sys.path[:])
+        Trainer.__init__, sys.argv = construct, [target, *arguments]
+        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(target)))
+        try:
+            if is_module:
+                runpy.run_module(target, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(target, run_name="__main__")
+        except DryRunOver:
+            pass
+        finally:
+            Trainer.__init__, (sys.argv, sys.path[:]) = constructor, before
+
+    def _attach(self, trainer: Any) -> None:
+        def train(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self.has_trained = True
+            try:
+                return original(*args, **kwargs)
+            except TrainGuardError as error:
+                self.stop = error
+                raise
+
+        guard = next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
+        if guard is None:
+            guard = TrainGuard(**self._options)
+            trainer.add_callback(guard)
+            guard.wrap_train(trainer)
+        if self._dry_run:
+            trainer.add_callback(_EndBeforeStepOne())
+        self.guards.append(guard)
+        Wrap(trainer, "train", train)
+
+
+class _EndBeforeStepOne(TrainerCallback):  # type: ignore[misc]
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        raise DryRunOver
