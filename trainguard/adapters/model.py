@@ -97,11 +97,15 @@ def _call(model: Any, getter: str) -> Any:
 
 
 def _token_table(model: Any) -> Any:
-    """The model's own, or that of the one pretrained model inside a plain module."""
-    inner = [child for child in model.children() if hasattr(child, "get_input_embeddings")]
-    return _call(
-        model if hasattr(model, "get_input_embeddings") or len(inner) != 1 else inner[0], "get_input_embeddings"
-    )
+    """The model's own; or in a plain module, that of its one pretrained model, or its only embedding."""
+    if hasattr(model, "get_input_embeddings"):
+        return _call(model, "get_input_embeddings")
+    pretrained = [child for child in model.children() if hasattr(child, "get_input_embeddings")]
+    if len(pretrained) == 1:
+        return _token_table(pretrained[0])
+    tables = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
+    named = [module for name, module in tables.items() if name.rpartition(".")[2] in _TOKEN_TABLES]
+    return next(iter(named or tables.values())) if len(named or tables) == 1 else None
 
 
 def _is_stock(cls: type) -> bool:
@@ -200,8 +204,7 @@ def _ignores_packing(model: Any, config: Any) -> str:
     ):
         return f"in this transformers version, {owner.__name__} separates packed examples only with flash attention"
     # Gradient checkpointing turns the cache off.
-    flags = ("gradient_checkpointing", "activation_checkpointing")
-    is_checkpointed = any(vars(module).get(flag) is True for module in model.modules() for flag in flags)
+    is_checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     has_cache = getattr(config, "use_cache", False) and not is_checkpointed
     return "use_cache" if has_cache else ""
 

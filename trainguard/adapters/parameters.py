@@ -14,7 +14,9 @@ from trainguard.facts.base import Array, Origin, Task
 from trainguard.facts.training import GradientFacts, ParameterFacts
 
 _HEADS = ("classifier", "score", "pre_classifier", "classification_head", "qa_outputs")
-_OFTEN_UNUSED = re.compile(r"expert|pooler|vision|visual|audio|image|multi_?modal|mask_token|masked_spec")
+_OFTEN_UNUSED = re.compile(
+    r"expert|pooler|encoder_attn|crossattention|vision|visual|audio|image|multi_?modal|mask_token|masked_spec"
+)
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 256
 
 
@@ -53,6 +55,14 @@ def read_parameters(trainer: Any, task: Task, is_prepared: bool) -> ParameterFac
         adam_is_fused=fused,
         has_loss_scaler=loss_scaler(trainer) is not None,
     )
+
+
+def read_meta_weights(model: Any) -> list[ParameterFacts]:
+    """For a model that no trainer holds yet, because moving it to the device failed."""
+    named = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
+    on_meta = tuple(name for name, parameter in named.items() if parameter.is_meta)
+    facts = ParameterFacts(origin=Origin(detail="the model"), total=len(named), trainable=tuple(named), on_meta=on_meta)
+    return [facts] if on_meta else []
 
 
 def read_gradients(trainer: Any, task: Task, origin: Origin) -> GradientFacts | None:

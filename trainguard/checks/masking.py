@@ -160,7 +160,14 @@ def _contains(ids: Array, run: list[int]) -> bool:
 @check(
     "answers-truncated-away",
     Severity.ERROR,
-    explains=[*_SYMPTOMS, "response-marker-not-found", "assistant-mask-empty", "collator-masks-everything"],
+    explains=[
+        *_SYMPTOMS,
+        "response-marker-not-found",
+        "assistant-mask-empty",
+        "collator-masks-everything",
+        "rows-identical",
+        "eval-rows-in-train",
+    ],
     tasks=NEXT_TOKEN,
     batches=True,
     eval_sets=True,

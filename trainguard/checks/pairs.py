@@ -6,12 +6,14 @@ import numpy as np
 
 from trainguard.checks.excerpts import row_excerpt
 from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.text import answer_words, rows_answering
+from trainguard.checks.text import rows_answering
 from trainguard.checks.wording import counted, listed, of_all, raise_the_limit, severity_by_share
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.preference import ObjectiveFacts, PairFacts
+from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
+_CELLS_READ = 64
 _FLAT = ["no-learning-signal", "stop-token-truncated", "no-stop-token"]
 
 
@@ -79,33 +81,33 @@ def pair_side_empty(pairs: PairFacts) -> Problem | None:
     """
     if pairs.chosen.tokenizer is None:
         raise NotApplicable
-    for name, side, other in (("chosen", pairs.chosen, pairs.rejected), ("rejected", pairs.rejected, pairs.chosen)):
-        if side.has_labels:
+    for name, side in (("chosen", pairs.chosen), ("rejected", pairs.rejected)):
+        judged = np.arange(len(side))
+        if side.has_labels or side.detail.answers.any():
             found = rows_answering(side, ("",))
         else:
-            # A reward model's rows have no mask. An empty side is a prompt, which the other side starts with too.
-            detail = side.detail
-            found = np.flatnonzero((detail.answers > 0) & (detail.answer_end <= detail.answer_start + 1))
-            found = found if len(found) and not answer_words(side, found[0]) else np.zeros(0, int)
-            if not len(found) and side.read_cells(0).get(name) is not None:
-                shorter = np.flatnonzero(side.counts.length < other.counts.length)[:256]
-                found = np.array([i for i in shorter if _is_blank(side.read_cells(int(i))[name], pairs)], int)
+            # A reward model's plain text does not show where the answer starts, so some raw cells are read.
+            judged = judged[:: -(-len(side) // _CELLS_READ)]
+            found = np.array([index for index in judged if _is_blank(side, int(index), name)], int)
         if len(found):
+            sampled = " sampled" * (len(judged) < len(side))
+            is_loud = len(found) >= min(max(4, 0.1 * len(judged)), len(judged)) and _severity(pairs, judged).weight
             return Problem(
-                f"the {name} answer is empty in {of_all(len(found), len(side), 'pair')}",
+                f"the {name} answer is empty in {of_all(len(found), len(judged), 'pair')}{sampled}",
                 f"the step that extracts {name} gave no text",
                 f"check how {name} is read, and filter out the pairs where it is blank",
                 rows=side.numbers[found],
                 excerpts=[row_excerpt(side, found[0])],
-                severity=Severity.INFO if _severity(pairs, found) is Severity.INFO and len(found) < 256 else None,
+                severity=None if is_loud else Severity.INFO,
             )
     return None
 
 
-def _is_blank(cell: object, pairs: PairFacts) -> bool:
-    tokenizer = pairs.chosen.tokenizer
+def _is_blank(side: RowFacts, index: int, column: str) -> bool:
+    cells, tokenizer = side.read_cells(index), side.tokenizer
     eos = tokenizer.decode([tokenizer.eos_id]) if tokenizer and tokenizer.eos_id is not None else ""
-    return isinstance(cell, str) and not cell.removesuffix(eos).strip()
+    text, prompt = cells.get(column), cells.get("prompt")
+    return isinstance(text, str) and not text.removesuffix(eos).removeprefix(str(prompt or "")).strip()
 
 
 @check("reference-shares-weights", Severity.ERROR, explains=["no-learning-signal"])

@@ -79,7 +79,7 @@ def weights_get_no_gradient(facts: GradientFacts) -> Problem | None:
     """Trainable weights get no gradient at all on the first step.
 
     A warning from a third of the trainable tensors; info below that, since many models carry a part that a task does
-    not use. Experts, poolers and the encoders of other modalities are left out. A gradient of zero, as LoRA's A has at
+    not use. Experts, poolers, cross-attention and the encoders of other modalities are left out. A gradient of zero, as LoRA's A has at
     first, is a gradient.
     """
     if not (missing := facts.without_gradient):

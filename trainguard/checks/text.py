@@ -42,16 +42,16 @@ def _words(rows: RowFacts, text: str) -> str:
     return re.sub(r"(<think>)?\s*</think>", "", text).strip()
 
 
-def answer_words(rows: RowFacts, index: int) -> str:
+def _answer_words(rows: RowFacts, index: int) -> str:
     start, end = int(rows.detail.answer_start[index]), int(rows.detail.answer_end[index])
     return _words(rows, row_text(rows, index, start, min(end, start + _DECODED_TOKENS)))
 
 
 def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
     """Positions of the rows whose answer is one of these words. Only the commonest answers are decoded."""
-    learns = rows.counts.supervised > 0
-    groups = [group[learns[group]] for group in _largest_groups(rows.detail.answer_hash, most=4)]
-    found = [group for group in groups if len(group) and answer_words(rows, group[0]) in words]
+    answers = rows.counts.supervised > 0 if rows.has_labels else rows.detail.answers > 0
+    groups = [group[answers[group]] for group in _largest_groups(rows.detail.answer_hash, most=4)]
+    found = [group for group in groups if len(group) and _answer_words(rows, group[0]) in words]
     return np.sort(np.concatenate(found)) if found else np.zeros(0, int)
 
 
@@ -147,7 +147,7 @@ def answers_empty(rows: RowFacts) -> Problem | None:
         found = rows_answering(rows, words)
         # In plain text, a blank line is an empty document and no answer.
         if len(found := found[rows.detail.answer_start[found] > 1] if rows.task is Task.CAUSAL else found):
-            what = "empty" if words == ("",) else f'the word "{answer_words(rows, found[0])}"'
+            what = "empty" if words == ("",) else f'the word "{_answer_words(rows, found[0])}"'
             loud = len(found) >= max(min(4, len(rows)), share * len(rows))
             if loud or words == ("",):
                 return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud)

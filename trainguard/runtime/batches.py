@@ -32,10 +32,11 @@ class Batches:
         self._known = {"collator": collator_name(collator), "removed_columns": preflight.removed_columns}
         self._sample = Sample() if preflight.blocked else None
         self._next_judgement = 1
-        self.seen = 0
+        self.seen = self._step = 0
 
     def read(self, batch: Any, step: int, is_eval: bool = False) -> tuple[Collated, list[Facts]]:
         """The facts of this batch alone."""
+        self._step = step
         origin = Origin(
             "eval_dataset" if is_eval else TRAIN,
             f"a batch {'after' if is_eval else 'of'} step {step:,}",
@@ -67,7 +68,9 @@ class Batches:
             return []
         if is_final:
             self._sample = None
-        origin = Origin(TRAIN, f"a sample: the first {sample.rows:,} rows that were loaded", Scope.SAMPLE)
+        origin = Origin(
+            TRAIN, f"a sample: the first {sample.rows:,} rows loaded, up to step {self._step:,}", Scope.SAMPLE
+        )
         facts = reading.of_batch(sample.joined(), origin, collator=self._collator)
         reason = f"{self._preflight.blocked}; the first {sample.rows:,} rows loaded were checked"
         return [

@@ -11,6 +11,7 @@ import torch
 
 from trainguard.adapters import trainer as trainers
 from trainguard.adapters.loss import read_loss
+from trainguard.adapters.parameters import read_meta_weights
 from trainguard.adapters.raw import is_arrow_dataset, read_raw
 from trainguard.adapters.sources import ArrowSource
 from trainguard.adapters.steps import find_non_finite, to_floats
@@ -96,7 +97,11 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         judge = self.guard.new_judge(given.get("args"))
         self._before_preparation(given, judge)
         raw = given.datasets()
-        self._construct(given)
+        try:
+            self._construct(given)
+        except (NotImplementedError, RuntimeError) as error:
+            judge.explain(error, judge.look("reading-the-model", lambda: read_meta_weights(given.get("model"))))
+            raise
         hits = judge.look("counting-dropped-rows", lambda: self._read_prepared(raw))
         judge.decide(hits)
         self._trainguard_construction = (self.train_dataset, judge.ledger.hits())

@@ -1,0 +1,71 @@
+"""Faulty and healthy runs on real trainers. The suite runs them all, and the benchmark makes a table of them."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainguard import Report, TrainGuard, TrainGuardError
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`run(guard)` returns a trainer to train, a report, or None. `stack` is the oldest that can build it."""
+
+    run: Callable
+    codes: tuple[str, ...]
+    severity: str | None
+    says: tuple[str, ...]
+    stack: str
+
+    @property
+    def name(self):
+        return self.run.__name__
+
+    @property
+    def topic(self):
+        return self.run.__module__.rpartition(".")[2]
+
+    def play(self):
+        """The report, and whether the run was stopped."""
+        guard = TrainGuard()
+        try:
+            result = self.run(guard)
+            if hasattr(result, "train"):
+                result.train()
+        except TrainGuardError as error:
+            return error.report, True
+        return (result, not result.ok) if isinstance(result, Report) else (guard.report, False)
+
+
+SCENARIOS = []
+
+
+def _register(codes, severity, says, stack):
+    def add(run):
+        SCENARIOS.append(Scenario(run, codes, severity, says, stack))
+        return run
+
+    return add
+
+
+def error(code, *says, stack="old"):
+    """The run stops with this finding alone, and its text holds each of `says`."""
+    return _register((code,), "error", says, stack)
+
+
+def warning(code, *says, stack="old"):
+    return _register((code,), "warning", says, stack)
+
+
+def info(code, *says, stack="old"):
+    return _register((code,), "info", says, stack)
+
+
+def healthy(*near_misses, stack="old"):
+    """The run gives no error and no warning, although it comes close to these checks."""
+    return _register(near_misses, None, (), stack)
+
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

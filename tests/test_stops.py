@@ -1,0 +1,139 @@
+"""A stop loses nothing."""
+
+import errno
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from tests import kit
+from trainguard import Report, TrainGuard, TrainGuardError
+
+TOK = kit.tokenizer()
+SAVING = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_steps": 8}
+
+
+def build(guard, **settings):
+    return kit.trainer(guard, kit.chat_rows(TOK, 12), model=kit.gpt2(TOK), **{**SAVING, **settings})
+
+
+def stopped(trainer):
+    with pytest.raises(TrainGuardError) as caught:
+        trainer.train()
+    return caught.value
+
+
+def checkpoints(folder="out"):
+    return sorted(path.name for path in Path(folder).glob("checkpoint-*"))
+
+
+def test_weights_and_optimizer_state_are_those_of_the_last_good_step():
+    class Halt(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = state.global_step == 3
+
+    good, bad = build(Halt(), output_dir="good"), build(TrainGuard(), cls=kit.nan_at(4))
+    good.train()
+    stopped(bad)
+    assert kit.same_weights(kit.weights(good.model), kit.weights(bad.model))
+    for ours, theirs in zip(bad.optimizer.state.values(), good.optimizer.state.values(), strict=True):
+        assert kit.same_weights(ours, theirs)
+    assert all(parameter.grad is None for parameter in bad.model.parameters())
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(("bad_step", "accumulation"), [(4, 1), (3, 1), (7, 1), (4, 2), (6, 2)])
+def test_resuming_from_the_stop_equals_an_uninterrupted_run(bad_step, accumulation):
+    settings = {"gradient_accumulation_steps": accumulation, "save_steps": 2 if bad_step == 3 else 50}
+    whole = build(None, output_dir="whole", **settings)
+    whole.train()
+    error = stopped(build(TrainGuard(), cls=kit.nan_at(bad_step), **settings))
+    assert error.checkpoint == f"out/checkpoint-{bad_step - 1}" and error.checkpoint in str(error)
+    resumed = build(TrainGuard(), **settings)
+    resumed.train(resume_from_checkpoint=error.checkpoint)
+    assert kit.same_weights(kit.weights(whole.model), kit.weights(resumed.model))
+
+
+def test_no_older_checkpoint_is_rotated_away():
+    stopped(build(TrainGuard(), cls=kit.nan_at(4)))
+    assert checkpoints() == ["checkpoint-2", "checkpoint-3"]
+
+
+def test_a_checkpoint_and_a_record_of_an_earlier_run_are_not_replaced():
+    first = stopped(build(TrainGuard(), cls=kit.nan_at(2)))
+    before = Path(first.checkpoint, "model.safetensors").read_bytes()
+    second = stopped(build(TrainGuard(), cls=kit.nan_at(2), learning_rate=0.5))
+    assert second.checkpoint == "out/trainguard-stop-1.2/checkpoint-1"
+    assert Path(first.checkpoint, "model.safetensors").read_bytes() == before
+
+
+def test_ruined_weights_are_not_saved():
+    class Vandal(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 3:
+                model.lm_head.weight.data.fill_(torch.nan)
+
+    trainer = build(TrainGuard())
+    trainer.add_callback(Vandal())
+    error = stopped(trainer)
+    assert error.checkpoint is None and checkpoints() == ["checkpoint-2"]
+    assert "No checkpoint was written" in str(error)
+
+
+def test_the_saved_batch_replays_the_step():
+    class Fragile(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            is_cursed = (inputs["input_ids"] == 4).any()
+            return super().compute_loss(model, inputs, *args, **kwargs) * (torch.nan if is_cursed else 1)
+
+    rows = kit.chat_rows(TOK, 12)
+    rows[4]["input_ids"][1] = 4
+    trainer = kit.trainer(
+        TrainGuard(), kit.stream(rows), cls=Fragile, gradient_accumulation_steps=2, label_smoothing_factor=0.1
+    )
+    error = stopped(trainer)
+    assert trainer.compute_loss(trainer.model, load_file("out/trainguard-stop-1/batch.safetensors")).isnan()
+    assert {"0/labels", "1/labels"} <= set(load_file("out/trainguard-stop-1/step.safetensors"))
+    assert Report.load("out/trainguard-stop-1/report.json") == error.report
+    assert error.checkpoint is None and checkpoints() == []
+    assert [chart.mark for chart in error.report.charts if chart.kind == "line"] == [2]
+
+
+def test_batch_norm_statistics_are_put_back():
+    model = hf.ResNetForImageClassification(
+        hf.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    )
+    rows = [
+        {"pixel_values": torch.randn(3, 16, 16) * (torch.nan if index == 3 else 1), "labels": index % 2}
+        for index in range(8)
+    ]
+    error = stopped(hf.Trainer(model, kit.arguments(), train_dataset=kit.OneShot(rows), callbacks=[TrainGuard()]))
+    assert "pixel_values" in error.findings[0].cause
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_a_full_disk_does_not_hide_the_finding(monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    trainer = build(TrainGuard(), cls=kit.nan_at(2))
+    monkeypatch.setattr(torch, "save", full)
+    monkeypatch.setattr(Path, "write_text", full)
+    error = stopped(trainer)
+    assert kit.codes(error.findings) == ["non-finite-loss"] and str(error).count("No space left") == 2
+    assert not list(Path("out").rglob("checkpoint-*"))
+
+
+def test_a_stop_before_step_one_and_save_on_stop_off_write_nothing():
+    stopped(build(TrainGuard(), learning_rate=0.0))
+    stopped(build(TrainGuard(save_on_stop=False), cls=kit.nan_at(2)))
+    assert not list(Path("out").iterdir())
+
+
+def test_private_data_is_neither_quoted_nor_saved():
+    error = stopped(kit.trainer(TrainGuard(excerpts=False), kit.stream(kit.masked(kit.chat_rows(TOK))), max_steps=4))
+    (saved,) = Path("out").glob("trainguard-stop-*/*")
+    assert "ship" not in str(error) + json.dumps(json.loads(saved.read_text())) + error.report.to_html()

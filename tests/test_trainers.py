@@ -1,0 +1,147 @@
+"""The mixins and the guarded trainers."""
+
+import inspect
+
+import pytest
+import torch
+import transformers as hf
+import trl
+
+from tests import kit
+from trainguard import GuardedKTOTrainer, GuardedSFTTrainer, GuardedTrainer, GuardMixin, TrainGuard, TrainGuardError
+
+TOK = kit.tokenizer()
+PAD = hf.DataCollatorForSeq2Seq(TOK)
+
+
+def two_turns():
+    return [
+        {"messages": [kit.user(q), kit.assistant(a), kit.user("Sure?"), kit.assistant(b)]} for q, a, b in kit.facts()
+    ]
+
+
+def trained_text(trainer):
+    return "".join(
+        TOK.decode(labels[labels != -100]) for batch in trainer.get_train_dataloader() for labels in batch["labels"]
+    )
+
+
+def test_the_given_guard_is_used_and_the_given_list_is_not_changed():
+    guard, callbacks = TrainGuard(), []
+    assert kit.trainer(guard, cls=GuardedTrainer).guard is guard
+    added = GuardedTrainer(kit.llama(TOK), kit.arguments(), callbacks=callbacks)
+    assert callbacks == [] and sum(isinstance(one, TrainGuard) for one in added.callback_handler.callbacks) == 1
+
+
+def test_positional_arguments_and_a_subclass_of_another_parent():
+    class Mine(GuardMixin, hf.Seq2SeqTrainer):
+        pass
+
+    guard, names = TrainGuard(), list(inspect.signature(hf.Seq2SeqTrainer).parameters)
+    given = {
+        "model": kit.llama(TOK),
+        "args": kit.arguments(hf.Seq2SeqTrainingArguments),
+        "data_collator": PAD,
+        "train_dataset": kit.chat_rows(TOK),
+        "callbacks": [guard],
+    }
+    trainer = Mine(*map(given.get, names[: names.index("callbacks") + 1]))
+    assert trainer.train().global_step == 2 and trainer.guard is guard
+
+
+def test_compute_loss_outside_a_run():
+    trainer, batch = kit.trainer(None, cls=GuardedTrainer), PAD(kit.chat_rows(TOK, 2))
+    assert torch.equal(trainer.compute_loss(trainer.model, dict(batch)), trainer.model(**batch).loss)
+    with pytest.raises(TrainGuardError, match="no token to learn from"):
+        trainer.compute_loss(trainer.model, PAD(kit.masked(kit.chat_rows(TOK, 2))))
+    trainer.model.lm_head.weight.data[0] = torch.nan
+    with pytest.raises(TrainGuardError, match="non-finite-loss"):
+        trainer.compute_loss(trainer.model, dict(batch))
+    trainer.model.requires_grad_(False).lm_head.weight.data[0] = 0
+    with pytest.raises(TrainGuardError, match="loss-detached"):
+        trainer.compute_loss(trainer.model, dict(batch))
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"packing": True, "max_length": 128},
+        {"packing": True, "packing_strategy": "wrapped", "max_length": 4096},
+        {"padding_free": True, "max_length": None},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("option", [{"responses_only": True}, {"response_marker": kit.MARKER}], ids=str)
+def test_responses_only_trains_each_answer_and_nothing_else(settings, option):
+    trainer = kit.sft(None, two_turns(), cls=GuardedSFTTrainer, extra=option, **settings)
+    answers = [answer for _, *both in kit.facts() for answer in both]
+    assert sorted(trained_text(trainer).split("<|im_end|>\n")) == sorted(["", *answers])
+    trainer.train()
+    assert not kit.codes(trainer.guard.report.findings)
+
+
+@kit.needs("mid")
+def test_responses_only_on_a_stream_an_eval_set_and_formatted_text():
+    streamed = kit.sft(
+        None,
+        kit.stream(kit.chats(2)),
+        cls=GuardedSFTTrainer,
+        held_out=kit.chats(2, seed=1),
+        extra={"responses_only": True},
+    )
+    assert trained_text(streamed) == "".join(a + "<|im_end|>\n" for _, a, _ in kit.facts(2))
+    assert (next(iter(streamed.get_eval_dataloader()))["labels"][:, :8] == -100).all()
+    extra = {"response_marker": "A:", "formatting_func": lambda one: f"Q: {one['q']} A: {one['a']}"}
+    assert (
+        trained_text(kit.sft(None, [{"q": "Why?", "a": "So."}], cls=GuardedSFTTrainer, extra=extra)) == " So.<|im_end|>"
+    )
+
+
+@kit.needs("mid")
+def test_responses_only_masks_before_truncation_and_names_the_limit():
+    with pytest.raises(TrainGuardError, match=r"answers-truncated-away(.|\n)*set max_length=\d+"):
+        kit.sft(None, cls=GuardedSFTTrainer, extra={"responses_only": True}, max_length=8).train()
+
+
+@pytest.mark.skipif(kit.STACK != "old", reason="TRL 0.8 takes its settings as arguments")
+def test_responses_only_on_old_trl():
+    data = kit.table([{"text": kit.render(TOK, one["messages"])} for one in kit.chats(1)])
+    settings = {"train_dataset": data, "tokenizer": TOK, "dataset_text_field": "text", "max_seq_length": 64}
+    trainer = GuardedSFTTrainer(kit.llama(TOK), kit.arguments(), responses_only=True, **settings)
+    assert trained_text(trainer) == kit.facts(1)[0][1] + "<|im_end|>\n" and trainer.train().global_step == 2
+
+
+def test_kto_labels_are_judged_before_any_row_is_tokenised(monkeypatch):
+    monkeypatch.setattr(
+        trl.KTOTrainer, "__init__", lambda self, model, ref_model, args, train_dataset, **_: pytest.fail("TRL ran")
+    )
+    with pytest.raises(TrainGuardError, match="kto-one-class"):
+        kit.kto(None, kit.votes(lambda index: True), GuardedKTOTrainer)
+
+
+@pytest.mark.parametrize("label", [True, False])
+def test_ignore_allows_one_kto_class(label):
+    trainer = kit.kto(TrainGuard(ignore=["kto-one-class"]), kit.votes(lambda index: label), GuardedKTOTrainer)
+    assert trainer.train().global_step == 2 and trainer.guard.report.ok
+    assert "len" not in trl.KTOTrainer.__init__.__globals__
+
+
+@kit.needs("new")
+def test_kto_classes_are_counted_again_after_rows_are_dropped():
+    rows = [{**one, "prompt": kit.FILLER * one["label"] + one["prompt"]} for one in kit.votes()]
+    with pytest.raises(TrainGuardError, match="the data had 12, and max_length=48 dropped them all"):
+        kit.kto(None, rows, GuardedKTOTrainer, max_length=48)
+
+
+def test_balance_weights_sets_the_weight_on_a_copy_and_says_so(capsys):
+    args = kit.arguments(trl.KTOConfig, max_length=64, remove_unused_columns=False)
+    data = kit.table(kit.votes(lambda index: index % 6 == 0))
+    trainer = GuardedKTOTrainer(
+        kit.llama(TOK), kit.llama(TOK), args=args, train_dataset=data, balance_weights=True, **{kit.TOKENIZER: TOK}
+    )
+    assert (trainer.desirable_weight, trainer.args.desirable_weight, args.desirable_weight) == (5.83, 5.83, 1.0)
+    assert capsys.readouterr().err.count("set desirable_weight=5.83") == 1
+    trainer.train()
+    assert not trainer.guard.report.findings

@@ -1,0 +1,126 @@
+"""guard_generation and audit_batch."""
+
+import pytest
+import torch
+import transformers as hf
+from peft import PromptTuningConfig, get_peft_model
+
+from tests import kit
+from trainguard import TrainGuard, TrainGuardError, audit_batch, guard_generation
+
+TOK = kit.tokenizer()
+PAD = hf.DataCollatorForSeq2Seq(TOK)
+PROMPT = {
+    "input_ids": torch.tensor([[0, 0, 9, 8], [7, 6, 5, 9]]),
+    "attention_mask": torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]),
+}
+MODELS = {
+    "llama": lambda: kit.llama(TOK),
+    "gpt2": lambda: kit.gpt2(TOK),
+    "t5": lambda: kit.t5(TOK),
+    "lora": lambda: get_peft_model(kit.llama(TOK), kit.lora()),
+    "prompt tuning": lambda: get_peft_model(
+        kit.llama(TOK), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ),
+}
+
+
+def leftovers(model):
+    return [
+        one
+        for module in model.modules()
+        for one in (*module._forward_hooks, *module._forward_pre_hooks, *{"generate"} & set(vars(module)))
+    ]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}], ids=str)
+def test_generation_is_unchanged_and_no_hook_is_left(name, options):
+    model = MODELS[name]().eval()
+
+    def generate():
+        torch.manual_seed(0)
+        return model.generate(**PROMPT, max_new_tokens=5, **options)
+
+    with guard_generation(model):
+        guarded = generate()
+    assert torch.equal(guarded, generate()) and not leftovers(model)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda model: torch.nn.ModuleDict({"llm": model}), lambda model: get_peft_model(model, kit.lora())]
+)
+def test_a_model_inside_another_is_guarded_and_cleaned_after_an_error(wrap):
+    inner = kit.llama(TOK)
+    outer = wrap(inner)
+    with pytest.raises(TrainGuardError, match="prompt-id-out-of-range"), guard_generation(outer):
+        getattr(outer, "llm", outer).generate(input_ids=torch.tensor([[9999]]))
+    assert not leftovers(outer)
+
+
+def test_a_model_that_cannot_generate_is_refused():
+    with pytest.raises(ValueError, match="has no generate"), guard_generation(torch.nn.Linear(1, 1)):
+        pass
+
+
+def test_the_callback_guards_generation_in_evaluation():
+    model, rows = (
+        kit.t5(TOK),
+        [{"input_ids": kit.ids(TOK, q), "labels": kit.ids(TOK, a + "<|im_end|>")} for q, a, _ in kit.facts()],
+    )
+
+    class Overflow(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            model.lm_head.register_forward_hook(lambda *given: given[2] * torch.inf)
+
+    settings = {
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "predict_with_generate": True,
+        "extra": {"compute_metrics": lambda _: {}},
+    }
+    trainer = kit.trainer(TrainGuard(), rows[4:], model=model, cls=hf.Seq2SeqTrainer, held_out=rows[:4], **settings)
+    trainer.add_callback(Overflow())
+    with pytest.raises(TrainGuardError, match="non-finite-logits"):
+        trainer.train()
+
+
+def changed(**changes):
+    batch = PAD(kit.chat_rows(TOK, 4))
+    return {**batch, **{name: change(batch) for name, change in changes.items()}}
+
+
+@pytest.mark.parametrize(
+    ("batch", "codes"),
+    [
+        (changed(), []),
+        ({"input_ids": PROMPT["input_ids"]}, []),
+        ({name: values.tolist() for name, values in changed().items()}, []),
+        (changed(labels=lambda batch: torch.full_like(batch["labels"], -100)), ["response-marker-not-found"]),
+        (
+            changed(input_ids=lambda batch: batch["input_ids"].where(batch["input_ids"] != 1, 9999)),
+            ["token-id-out-of-range"],
+        ),
+        (changed(labels=lambda batch: batch["labels"].roll(-1, 1)), ["labels-shifted-twice"]),
+        (changed(labels=lambda batch: batch["input_ids"]), ["padding-trained"]),
+        ({"input_ids": torch.full((1, 300), 9)}, ["position-overflow"]),
+    ],
+)
+def test_audit_batch(batch, codes):
+    report = audit_batch(batch, kit.gpt2(TOK), TOK)
+    assert kit.codes(report.findings) == codes and not any(entry.crashed for entry in report.skipped)
+    assert "token-id-out-of-range" in (*report.passed, *codes)
+
+
+def test_audit_batch_needs_no_tokenizer_and_sees_a_resize():
+    model, batch = kit.llama(TOK), {"input_ids": torch.tensor([[5, len(TOK)]])}
+    assert not audit_batch(batch, model).ok
+    model.resize_token_embeddings(len(TOK) + 1)
+    assert audit_batch(batch, model).ok
+
+
+def test_audit_batch_on_a_plain_module_with_one_table():
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 10))
+    assert kit.codes(audit_batch({"input_ids": torch.tensor([[1, 10]])}, model).findings) == ["token-id-out-of-range"]
+    with pytest.raises(TypeError, match="mapping"):
+        audit_batch(torch.ones(2), model)
