@@ -51,7 +51,7 @@ def test_each_division_by_zero_is_a_finding(call, code):
     ],
 )
 def test_nonsense_is_refused(call):
-    with pytest.raises(ValueError, match="shape|negative"):
+    with pytest.raises(ValueError, match=r"shape|negative"):
         call()
 
 

@@ -76,7 +76,7 @@ def test_each_eval_set_is_scanned():
 def test_a_slow_dataset_is_sampled_and_says_so():
     trainer = kit.trainer(TrainGuard(scan_seconds=0.01), Indexed(kit.chat_rows(TOK, 300), pause=0.001))
     report = audit(trainer)
-    assert "a sample of 256 rows" in report.summary[0] and "256 of 300" in report.skipped[0].reason
+    assert "a sample of 256 rows" in report.summary[0] and "256 of 300" in report.skipped[-1].reason
 
 
 def test_a_collator_that_repairs_unusual_rows_is_believed():
@@ -222,7 +222,10 @@ def test_show_tells_trained_masked_padded_and_truncated_text_apart():
 
 
 def test_importing_the_package_and_asking_for_help_load_neither_torch_nor_trl():
-    code = "import sys, trainguard, trainguard.cli\ntry: trainguard.cli.main()\nexcept SystemExit: print({'torch', 'trl'} & set(sys.modules))"
+    code = (
+        "import sys, trainguard, trainguard.cli\ntry: trainguard.cli.main()\nexcept SystemExit: "
+        "print({'torch', 'trl'} & set(sys.modules))"
+    )
     output = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True).stdout
     assert "explain" in output and output.endswith("set()\n")
 

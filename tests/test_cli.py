@@ -153,7 +153,10 @@ def test_run_on_trls_own_scripts(script, rows, code):
     kit.llama(kit.tokenizer()).save_pretrained("model")
     Path("data").mkdir()
     saved("data/train.jsonl", as_lines(rows))
-    settings = "--model_name_or_path model --dataset_name data --output_dir out --max_steps 2 --use_cpu --bf16 false --report_to none"
+    settings = (
+        "--model_name_or_path model --dataset_name data --output_dir out --max_steps "
+        "2 --use_cpu --bf16 false --report_to none"
+    )
     result = call("run", "-m", f"trl.scripts.{script}", *settings.split())
     assert result.exit_code == bool(code) and (code or "after step 2: no problem found") in result.output
 

@@ -224,7 +224,7 @@ def test_column_mapping_markers_eval_data_and_the_models_config():
     assert "--column prompt=Question --column completion=answer" in audit_data(rows, TOK).errors[0].fix
     assert audit_data(rows, TOK, columns={"prompt": "Question", "completion": "answer"}).ok
     assert kit.codes(audit_data(kit.chats(), TOK, response_marker="[/INST]").findings) == ["marker-never-matches"]
-    assert kit.codes(audit_data(kit.chats(), TOK, eval_data=kit.chats(6)).findings) == ["eval-rows-in-train"]
+    assert kit.codes(audit_data(kit.chats(), TOK, eval_data=kit.chats()[:6]).findings) == ["eval-rows-in-train"]
     assert kit.codes(audit_data(kit.chats(), TOK, model=kit.gpt2(TOK, n_positions=24).config).findings) == [
         "position-overflow"
     ]
@@ -248,7 +248,8 @@ def collated(trainer):
 def test_tokens_and_masks_equal_what_trl_prepares(name, limit):
     tagged = kit.CHATML.replace(
         "{{ m['content'] }}<|im_end|>\n",
-        "{% if m['role'] == 'assistant' %}{% generation %}{{ m['content'] }}<|im_end|>\n{% endgeneration %}{% else %}{{ m['content'] }}<|im_end|>\n{% endif %}",
+        "{% if m['role'] == 'assistant' %}{% generation %}{{ m['content'] }}<|im_end|>\n{% endgeneration "
+        "%}{% else %}{{ m['content'] }}<|im_end|>\n{% endif %}",
     )
     build, rows, settings = {
         "text": (kit.sft, in_layout("text"), {}),

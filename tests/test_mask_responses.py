@@ -121,7 +121,10 @@ def sentencepiece_like():
     backend.add_special_tokens(
         [tokenizers.AddedToken(tag, rstrip=True) for tag in ("<|user|>", "<|assistant|>", "<|end|>")]
     )
-    template = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}{% "
+        "if add_generation_prompt %}<|assistant|>\n{% endif %}"
+    )
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template)
 
 

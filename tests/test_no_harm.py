@@ -6,6 +6,7 @@ import pickle
 import random
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -95,9 +96,9 @@ SETUPS = {
         "collator": noisy(lambda: (random.random() + np.random.rand() + torch.rand(()).item()) / 3)
     },
     "generator in a closure": lambda: {"collator": noisy(random.Random(1).random)},
-    "torch generator in a closure": lambda: {
-        "collator": noisy(lambda generator=torch.Generator().manual_seed(1): torch.rand((), generator=generator))
-    },  # noqa: B008
+    "torch generator in a partial": lambda: {
+        "collator": noisy(partial(torch.rand, (), generator=torch.Generator().manual_seed(1)))
+    },
     "iterator in a closure": lambda: {"collator": from_iterator()},
     "counting collator": lambda: {"collator": Counting()},
     "collator that edits rows": lambda: {"collator": editing, "as_table": False, "remove_unused_columns": False},
@@ -247,7 +248,7 @@ def test_a_crash_in_an_adapter_is_recorded_and_training_goes_on(target, monkeypa
 
 
 def wraps_on(trainer):
-    owners = (trainer, trainer.accelerator, trainer.optimizer or trainer, *trainer.model.modules())
+    owners = (trainer, trainer.accelerator, trainer.optimizer or trainer.args, *trainer.model.modules())
     hooks = [
         hook for module in trainer.model.modules() for hook in (*module._forward_hooks, *module._forward_pre_hooks)
     ]

@@ -75,14 +75,14 @@ def test_a_version_1_report_opens_whole():
 
 @pytest.mark.parametrize("saved", [{"schema_version": 99}, {"schema_version": 1}, []])
 def test_another_version_or_a_broken_report_is_refused(saved):
-    with pytest.raises(ValueError, match="schema_version|whole"):
+    with pytest.raises(ValueError, match=r"schema_version|whole"):
         Report.from_dict(saved)
 
 
 def test_the_verdict_comes_first_then_findings_by_severity_then_what_was_skipped():
     rows = kit.chats()
     rows[3]["messages"][1]["content"] = None
-    report = audit_data(rows, kit.tokenizer(), eval_data=kit.chats(8))
+    report = audit_data(rows, kit.tokenizer(), eval_data=kit.chats()[-8:])
     for shown in (str(report), report.to_html().rpartition("</style>")[2]):
         places = [
             shown.lower().index(part)

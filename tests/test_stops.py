@@ -35,8 +35,9 @@ def test_weights_and_optimizer_state_are_those_of_the_last_good_step():
         def on_step_end(self, args, state, control, **kwargs):
             control.should_training_stop = state.global_step == 3
 
-    good, bad = build(Halt(), output_dir="good"), build(TrainGuard(), cls=kit.nan_at(4))
+    good = build(Halt(), output_dir="good")
     good.train()
+    bad = build(TrainGuard(), cls=kit.nan_at(4))
     stopped(bad)
     assert kit.same_weights(kit.weights(good.model), kit.weights(bad.model))
     for ours, theirs in zip(bad.optimizer.state.values(), good.optimizer.state.values(), strict=True):

@@ -9,7 +9,7 @@ from tests import kit
 from trainguard import TrainGuard, TrainGuardError, audit_batch, guard_generation
 
 TOK = kit.tokenizer()
-PAD = hf.DataCollatorForSeq2Seq(TOK)
+PAD = hf.DataCollatorForSeq2Seq(TOK, pad_to_multiple_of=20)
 PROMPT = {
     "input_ids": torch.tensor([[0, 0, 9, 8], [7, 6, 5, 9]]),
     "attention_mask": torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]),

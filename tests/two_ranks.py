@@ -70,6 +70,7 @@ RUNS = {
     "fsdp-healthy": lambda: {"model": sharded()},
     "fsdp-nan-loss": lambda: {
         "model": sharded(),
+        "save_only_model": True,
         "cls": NAN_ON_SECOND_RANK,
         "save_strategy": "steps",
         "save_steps": 50,

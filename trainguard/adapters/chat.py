@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from trainguard.facts.model import ChatFormat
@@ -71,7 +71,11 @@ def chat_format(tokenizer: Any, tagged_twin: str | None = None) -> tuple[ChatFor
     header = re.split(r"</?think>", _common(*leads))[0] or _common(*leads)
     if header.startswith(prompt) and prompt.strip() and (prompt != user_close or header.rstrip(" ") == prompt):
         header = prompt
-    shared_end = _common(gap, tail) if _common(gap, tail).strip() else _first_tag(gap)
+    if tail == prompt == user_close and tail != _first_tag(tail):  # a generation prompt follows every chat
+        tail = _first_tag(tail)
+    shared_end = _common(gap, tail)
+    if not shared_end.strip() or _first_tag(gap).startswith(shared_end):
+        shared_end = _first_tag(gap)
     skipped = next(
         (len(end) for end in (user_close, shared_end) if header.startswith(end) and header[len(end) :].strip()), 0
     )
@@ -84,7 +88,7 @@ def chat_format(tokenizer: Any, tagged_twin: str | None = None) -> tuple[ChatFor
 
     openers = [opener(prompt)]
     openers += [opener(prompt + "\n") for lead in leads if prompt.endswith("\n") and lead.startswith(prompt + "\n")]
-    closers = [shared_end, tail.removesuffix(marker) if tail.removesuffix(marker).strip() else ""]
+    closers = [shared_end, tail]
     tagged = template if has_generation_tags(template) else tagged_twin
     if tagged and (exact := _tagged_edges(_renderer(tokenizer, tagged, show_tags=True))):
         openers, closers = [opener(lead) for lead in exact[0]], closers + exact[1]
@@ -155,7 +159,8 @@ def _between(text: str, first: str, second: str) -> str:
 
 def _common(*texts: str) -> str:
     """The common prefix in whole tags and words, so that <think> and </think> share nothing."""
-    return "".join(os.path.commonprefix([_UNIT.findall(text) for text in texts]))
+    columns = zip(*map(_UNIT.findall, texts), strict=False)
+    return "".join(units[0] for units in takewhile(lambda units: len(set(units)) == 1, columns))
 
 
 def _first_tag(gap: str) -> str:

@@ -33,9 +33,7 @@ class _Code:
     @staticmethod
     def of(function: Any) -> _Code:
         function = inspect.unwrap(getattr(function, "func", function))
-        code = getattr(function, "__code__", None) or getattr(
-            getattr(type(function), "__call__", None), "__code__", None
-        )  # noqa: B004
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         steps = [step for one in _nested(code) for step in dis.get_instructions(one)] if code else []
         loads = (step.argval for step in steps if re.search("LOAD_(FAST|DEREF|CLOSURE)", step.opname))
         variables = frozenset(name for load in loads for name in (load if isinstance(load, tuple) else [load]))
@@ -106,7 +104,10 @@ def _smoothing_fault(trainer: Any) -> str:
     name = type(base_model(trainer.model)).__name__
     if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         return ""
-    return f"label_smoothing_factor makes Trainer compute the loss, and it shifts only for class names that it knows, not {name}"
+    return (
+        "label_smoothing_factor makes Trainer compute the loss, "
+        f"and it shifts only for class names that it knows, not {name}"
+    )
 
 
 def unscaled_loss(trainer: Any, task: Task) -> str:

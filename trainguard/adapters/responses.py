@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ class ResponseFinder:
         text, starts = self._spelling.spell(ids.values)
         edges = starts[ids.offsets].tolist()
         spans: list[int] = []
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             found = len(spans)
             self._find_answers(text, start, end, spans)
             self._with_response += len(spans) > found

@@ -139,8 +139,9 @@ class Pass:
         prompt_hash, answer_hash, row_hash = _hashes(text, answer_start, answer_end)
         if text is not self._rows.ids:
             ids = self._rows.ids
-            prompt_hash = _hashes(ids, ids.offsets[1:], ids.offsets[1:])[0]
-            row_hash = prompt_hash if self._aligned else prompt_hash * _HASH_BASE + answer_hash
+            row_hash = _hashes(ids, ids.offsets[1:], ids.offsets[1:])[0]
+            if not self._aligned:
+                prompt_hash, row_hash = row_hash, row_hash * _HASH_BASE + answer_hash
         narrow = {
             "first_trained": first - starts,
             "last_trained": last - starts,
@@ -184,7 +185,7 @@ class Pass:
         ids, labels = self._rows.ids, self._rows.labels
         if labels is None or self._mismatch is None:
             return np.zeros(len(ids), np.int32)
-        is_next = np.append(labels.values[:-1] == ids.values[1:], False) & self._trained
+        is_next = np.append(labels.values[:-1] == ids.values[1:], False) & self._mismatch
         is_next[ids.offsets[1:][ids.lengths > 0] - 1] = False
         return count_spans(is_next, ids.offsets)
 

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import datasets
@@ -162,7 +163,7 @@ class ArrowSource(Source):
                 else np.arange(len(batch) + 1) * 512
             )
             cuts = np.unique([*ends.searchsorted(np.arange(ends[0], ends[-1], CHUNK_TOKENS)), 0, len(batch)])
-            for left, right in zip(cuts[:-1], cuts[1:], strict=True):
+            for left, right in pairwise(cuts):
                 pending.append(batch.slice(left, right - left))
                 tokens += int(ends[right] - ends[left])
                 # Only small pieces are joined, since joining copies.

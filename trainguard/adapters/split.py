@@ -159,7 +159,7 @@ class SplitReader:
         if not self.tables.stored_sides:
             return True
         lengths = self.tables.stored_sides[0].counts.length
-        (probe,) = collate(self.reading, self.split, self.source, [lengths.argmax(keepdims=True)])
+        (probe,) = collate(self.reading, self.split, self.source, [np.array([lengths.argmax()])])
         return not probe.batch.sides or bool(probe.batch.sides[0].ids.lengths.max(initial=0) < lengths.max())
 
     def _ids_alone(self, may_be_truncated: bool) -> list[Facts]:

@@ -72,11 +72,11 @@ class Tables:
                 return np.asarray(chosen != rejected)
             if not {"chosen", "rejected"} <= set(source.columns):
                 return None
-            cells = map(source.cells, at[rows[:_ROWS_READ_AGAIN]])
+            cells = map(source.cells, at[rows[:_ROWS_READ_AGAIN]].tolist())
             return np.resize([row["chosen"] != row["rejected"] for row in cells], len(rows))
 
         return {
-            "read_cells": cache(lambda row: source.cells(at[row])),
+            "read_cells": cache(lambda row: source.cells(int(at[row]))),
             "read_stored": read_stored,
             "read_full_lengths": read_full_lengths,
             "read_differs_in_full": read_differs_in_full,

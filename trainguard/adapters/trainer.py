@@ -44,10 +44,8 @@ def read_trainer(trainer: Any) -> Reading:
     tokenizer = None if live is None else read_tokenizer(live)
     model, args = read_model(trainer.model, tokenizer), trainer.args
     task = _task(trainer, model.task)
-    if task.is_supervised:
-        model = under_trainer(model, trainer)
-    else:
-        model = replace(model, custom_loss="", unshifted_loss="")
+    # A preference trainer computes its own loss, which shifts, whatever the model's would do.
+    model = under_trainer(model, trainer) if task.is_supervised else replace(model, custom_loss="", unshifted_loss="")
     return Reading(
         task=task,
         model=model,

@@ -10,7 +10,8 @@ from trainguard.findings import Severity
 
 _CACHE_FIX = (
     "in prepare_inputs_for_generation, pass inputs_embeds when the cache is None or empty "
-    "(get_seq_length() == 0) and input_ids after that; or use the transformers version that the model code was written for"
+    "(get_seq_length() == 0) and input_ids after that; "
+    "or use the transformers version that the model code was written for"
 )
 
 
@@ -126,7 +127,10 @@ def generation_input_empty(step: DecodingFacts) -> Problem | None:
     if (step.ids_length if step.embeds_length is None else step.embeds_length) != 0:
         return None
     cause = "prepare_inputs_for_generation sliced off every token, taking the cache for as long as the input"
-    fix = "in prepare_inputs_for_generation keep at least the last token; a cache that is passed in must be shorter than the prompt"
+    fix = (
+        "in prepare_inputs_for_generation keep at least the last token; "
+        "a cache that is passed in must be shorter than the prompt"
+    )
     if step.prompt_embeds_length and step.step == 0:
         cause = (
             f"prepare_inputs_for_generation dropped the {step.prompt_embeds_length:,} prompt embeddings and sent the "
@@ -155,7 +159,8 @@ def prompt_embeddings_repeated(step: DecodingFacts) -> Problem | None:
     if not step.step or step.embeds_length != step.prompt_embeds_length or step.embeds_length == 1:
         return None
     return Problem(
-        f"step {step.step + 1} of generation got the {step.embeds_length:,} prompt embeddings again, and not the new token",
+        f"step {step.step + 1} of generation got the {step.embeds_length:,} prompt embeddings again, "
+        "and not the new token",
         "prepare_inputs_for_generation takes every step for the first: it tests a cache argument that this "
         "transformers version passes under another name, or not at all",
         _CACHE_FIX,
@@ -164,7 +169,7 @@ def prompt_embeddings_repeated(step: DecodingFacts) -> Problem | None:
 
 @check("non-finite-logits", Severity.ERROR)
 def non_finite_logits(logits: LogitFacts) -> Problem | None:
-    """The next token's scores hold NaN or +inf, or are all -inf. On CUDA the sampler then fails a device-side assert."""
+    """The next token's scores hold NaN or +inf, or are all -inf. On CUDA the sampler then hits a device-side assert."""
     if not logits.bad_rows:
         return None
     half = logits.dtype == "float16"

@@ -166,6 +166,7 @@ def _contains(ids: Array, run: list[int]) -> bool:
         "assistant-mask-empty",
         "collator-masks-everything",
         "rows-identical",
+        "pairs-identical-after-truncation",
         "eval-rows-in-train",
     ],
     tasks=NEXT_TOKEN,
@@ -276,7 +277,8 @@ def collator_masks_everything(rows: RowFacts) -> Problem | None:
     return _problem(
         rows,
         masked,
-        f"these rows have {int(before.sum()):,} labels in the dataset, and the collator {rows.collator.name} masks them",
+        f"these rows have {int(before.sum()):,} labels in the dataset, "
+        f"and the collator {rows.collator.name} masks them",
         "use a collator that keeps the dataset's labels, such as DataCollatorForSeq2Seq(tokenizer)",
     )
 

@@ -79,8 +79,8 @@ def weights_get_no_gradient(facts: GradientFacts) -> Problem | None:
     """Trainable weights get no gradient at all on the first step.
 
     A warning from a third of the trainable tensors; info below that, since many models carry a part that a task does
-    not use. Experts, poolers, cross-attention and the encoders of other modalities are left out. A gradient of zero, as LoRA's A has at
-    first, is a gradient.
+    not use. Experts, poolers, cross-attention and the encoders of other modalities are left out. A gradient of zero,
+    as LoRA's A has at first, is a gradient.
     """
     if not (missing := facts.without_gradient):
         return None
@@ -120,7 +120,8 @@ def model_split_under_ddp(facts: ParameterFacts) -> Problem | None:
         return None
     return Problem(
         "the model is split over devices in a distributed run",
-        f"device_map put it on {listed(facts.devices, 8)}, and each of {facts.data_parallel_ranks} processes needs its own copy",
+        f"device_map put it on {listed(facts.devices, 8)}, "
+        f"and each of {facts.data_parallel_ranks} processes needs its own copy",
         'set device_map={"": accelerate.PartialState().local_process_index}, or launch a single process',
     )
 
@@ -142,7 +143,9 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
         f"about {stuck:.0%} of the bfloat16 weights cannot change at a learning rate of {rate:g}",
         "each update is smaller than bfloat16's spacing, and is rounded away",
         "load the model with dtype=torch.float32 and set bf16=True, or train a float32 adapter",
-        evidence=f"sampled from {counted(len(facts.bfloat16), 'tensor')}; the median weight needs {np.median(half_gap):.1e}",
+        evidence=(
+            f"sampled from {counted(len(facts.bfloat16), 'tensor')}; the median weight needs {np.median(half_gap):.1e}"
+        ),
         severity=None if stuck >= NEARLY_ALL else Severity.INFO,
     )
 

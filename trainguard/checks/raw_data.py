@@ -21,7 +21,10 @@ _SYNONYMS = {
     "messages": ("conversation", "conversations", "chat", "dialogue", "dialog"),
     "text": ("content", "document", "body", "sentence"),
 }
-_KEY_SYNONYMS = {"role": ("from", "speaker", "author"), "content": ("value", "text", "message")}
+_KEY_SYNONYMS: dict[str, tuple[str, ...]] = {
+    "role": ("from", "speaker", "author"),
+    "content": ("value", "text", "message"),
+}
 
 
 def _stand_in(wanted: str, spare: list[str], synonyms: dict[str, tuple[str, ...]]) -> str | None:
@@ -162,7 +165,7 @@ def formatting_func_wrong_type(raw: RawFacts) -> Problem | None:
 
 @check("rows-rejected", Severity.ERROR, eval_sets=True)
 def rows_rejected(raw: RawFacts) -> Problem | None:
-    """Rows cannot be turned into text: the chat template raises on them, or their shape differs from the first row's."""
+    """Rows cannot be turned into text: the chat template raises on them, or a cell has the wrong shape."""
     if not raw.is_file:
         raise NotApplicable
     if not raw.rejected_rows:

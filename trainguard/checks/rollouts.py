@@ -107,8 +107,8 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
 def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     """Completions reach `max_completion_length` before they end.
 
-    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them. A warning
-    from 90%, if they are masked or the rewards are flat. Otherwise the run still learns, and from half it is info.
+    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them. A
+    warning from 90%, if they are masked or the rewards are flat. Otherwise the run still learns: from half it is info.
     """
     share = rollouts.cut_off / max(rollouts.completions, 1)
     if share < 0.5 or not _settled(rollouts, rollouts.groups, rollouts.rounds):
@@ -119,9 +119,11 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     if rollouts.masks_truncated:
         cause = "mask_truncated_completions=True takes each of them out of the loss"
     return Problem(
-        f"{of_all(rollouts.cut_off, rollouts.completions, 'completion')} were truncated at max_completion_length={limit}",
+        f"{of_all(rollouts.cut_off, rollouts.completions, 'completion')} were "
+        f"truncated at max_completion_length={limit}",
         cause,
-        f"raise max_completion_length, to {max(4 * (limit or 0), 256)} for a start, and check that the model emits its EOS token",
+        f"raise max_completion_length, to {max(4 * (limit or 0), 256)} for a start, "
+        "and check that the model emits its EOS token",
         excerpts=_example(rollouts),
         severity=Severity.ERROR if share >= 0.95 and rollouts.masks_truncated else severity,
     )

@@ -176,7 +176,8 @@ def double_bos(rows: RowFacts) -> Problem | None:
     if not len(found):
         return None
     return Problem(
-        f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} is doubled in {of_all(len(found), len(rows))}",
+        f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} "
+        f"is doubled in {of_all(len(found), len(rows))}",
         "the text already starts with BOS, and the tokenizer added another",
         "tokenise the rendered text with add_special_tokens=False, or remove the BOS from the text",
         rows=rows.numbers[found],

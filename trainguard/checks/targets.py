@@ -42,14 +42,14 @@ def _is_judged_elsewhere(rows: RowFacts) -> bool:
 def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     """The labels are shifted by hand, and the model shifts them again.
 
-    The model then learns to predict the token after next. An error when 90% of the targets equal the next input
-    token and half differ from their own.
+    The model then learns to predict the token after next. An error when half the targets differ from their own input
+    token, and 90% of those equal the next one.
     """
     targets = _targets(rows)
     if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * rows.counts.mismatched.sum() < targets:
         return None
     # The last target of a row has no next token to compare with.
-    comparable = targets - int((rows.detail.last_trained == rows.counts.length - 1).sum())
+    comparable = int(rows.counts.mismatched.sum()) - int((rows.detail.last_trained == rows.counts.length - 1).sum())
     if (shifted := int(rows.detail.shifted.sum())) < max(NEARLY_ALL * comparable, _ENOUGH_TARGETS / 2):
         return None
     return Problem(
@@ -224,7 +224,8 @@ def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
     return Problem(
         "the attention mask lets the model see future tokens",
         "a 4D attention_mask is used as it is, in place of the causal mask",
-        "combine it with a lower triangle (torch.tril), with 0 for open and the dtype's minimum for closed if it is float",
+        "combine it with a lower triangle (torch.tril), "
+        "with 0 for open and the dtype's minimum for closed if it is float",
         evidence=f"{counted(batch.visible_targets, 'target')} of one batch can be read from the position before",
     )
 
@@ -298,7 +299,8 @@ def unknown_tokens_trained(rows: RowFacts) -> Problem | None:
         return None
     found = np.flatnonzero(rows.detail.unknown_targets)
     return Problem(
-        f"{unknown / targets:.1%} of the targets are the unknown token {token_name(rows.tokenizer, rows.tokenizer.unk_id)}",
+        f"{unknown / targets:.1%} of the targets are the unknown token "
+        f"{token_name(rows.tokenizer, rows.tokenizer.unk_id)}",
         "the tokenizer has no tokens for these characters, so the model is taught to write unk_token",
         "use a model whose tokenizer covers the text, or add tokens and call resize_token_embeddings",
         evidence=f"{counted(unknown, 'target')} in {of_all(len(found), len(rows))}",

@@ -153,7 +153,7 @@ def answers_empty(rows: RowFacts) -> Problem | None:
                 return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud)
     sample = _spread(rows)
     ends = [row_text(rows, index, max(0, int(rows.counts.length[index]) - 12)) for index in sample]
-    endings = Counter(found.group(1) for end in ends if (found := re.search(r"[:\n] ?(None|nan)$", _words(rows, end))))
+    endings = Counter(word.group(1) for end in ends if (word := re.search(r"[:\n] ?(None|nan)$", _words(rows, end))))
     if len(sample) >= ENOUGH_ROWS and sum(endings.values()) >= NEARLY_ALL * len(sample):
         what = f'the word "{endings.most_common(1)[0][0]}" in {sum(endings.values())} of {len(sample)} rows sampled'
         return _no_answer(rows, sample, what, loud=True)
@@ -234,7 +234,7 @@ def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
         raise NotApplicable
     shared = np.isin(held_out.detail.row_hash, facts.train.detail.row_hash) & (held_out.counts.length > 2)
     if held_out.task in (Task.PAIRS, Task.REWARD):
-        shared = shared.reshape(2, -1).all(axis=0)
+        shared = np.logical_and(*shared.reshape(2, -1))
     found, total = np.flatnonzero(shared), len(shared)
     if not len(found):
         return None

@@ -31,7 +31,8 @@ def past_the_table(token: int, size: int, tokenizer: TokenizerFacts | None) -> t
         )
     if tokenizer.base_size > size:
         return (
-            f"the tokenizer is another model's: its vocabulary has {tokenizer.base_size:,} tokens, and the model's {size:,}",
+            f"the tokenizer is another model's: its vocabulary has {tokenizer.base_size:,} tokens, "
+            f"and the model's {size:,}",
             "load the tokenizer from the same checkpoint as the model",
         )
     role = "the pad token " if token == tokenizer.pad_id else ""

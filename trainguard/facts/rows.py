@@ -54,7 +54,7 @@ class RowDetail(Table):
 
     first_trained: Array
     last_trained: Array
-    # Targets that equal the next input token.
+    # Mismatched targets that equal the next input token.
     shifted: Array
     pad_targets: Array
     unknown_targets: Array

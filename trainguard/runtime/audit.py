@@ -42,7 +42,7 @@ def audit(trainer: Any, *, ignore: Iterable[str] = ()) -> Report:
 
 
 def show(trainer: Any, row: int = 0) -> Excerpt:
-    """A row of `trainer.train_dataset` as the loss sees it, after the collator. Print it, or leave it last in a cell."""
+    """A row of `trainer.train_dataset` as the loss sees it, after the collator. Print it, or show it in a cell."""
     from trainguard.adapters.row_view import view_of_trainer
 
     _require_trainer(trainer, "show")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -32,7 +31,6 @@ class Judge:
     def __init__(self, options: Options, ranks: Ranks | None = None, prints: bool = True) -> None:
         self.options, self.ranks, self.prints = options, ranks or Ranks(), prints
         self.ledger = Ledger(options.ignore)
-        self.seconds = 0.0
         # Replaced by a run in progress, to save its state before the error is raised.
         self.before_stop: Callable[[TrainGuardError, bool], TrainGuardError] = lambda error, agreed: error
         # Hits from places where the ranks cannot vote, which wait for the next vote.
@@ -46,21 +44,17 @@ class Judge:
     @contextmanager
     def safely(self, part: str) -> Iterator[None]:
         """A crash in the guard's own work is recorded, and training goes on."""
-        started = time.perf_counter()
         try:
             yield
         except TrainGuardError:
             raise
         except Exception as error:
             self.ledger.note_crash(part, error)
-        finally:
-            self.seconds += time.perf_counter() - started
 
     def look(self, part: str, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
-        hits: list[Hit] = []
         with self.safely(part):
-            hits = self.ledger.run(read())
-        return hits
+            return self.ledger.run(read())
+        return []
 
     def decide(self, hits: Sequence[Hit], cause: BaseException | None = None) -> None:
         """Vote, then warn or raise. Every rank must call this at the same point."""

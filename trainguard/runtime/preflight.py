@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from trainguard.adapters import trainer as trainers
@@ -68,14 +69,12 @@ class Preflight:
 
     def _read(
         self, kinds: Iterable[type[Facts]], read: Callable[[], Iterable[Facts | None]], origin: Origin | None = None
-    ) -> bool:
+    ) -> None:
         try:
             self._facts += [facts for facts in read() if facts is not None]
         except Exception as error:
             reason = f"trainguard crashed here ({type(error).__name__}: {error})"
             self._unavailable(origin or Origin(), reason, kinds, crashed=True)
-            return False
-        return True
 
     def _unavailable(self, origin: Origin, reason: str, kinds: Iterable[type[Facts]], crashed: bool = False) -> None:
         if origin.split == trainers.TRAIN:
@@ -92,7 +91,10 @@ class Preflight:
         )
 
     def _note_unknown_objective(self) -> None:
-        reason = f"the objective of {type(self.trainer).__name__} on {self.reading.model.name} is unknown, so only the generic checks ran"
+        reason = (
+            f"the objective of {type(self.trainer).__name__} on {self.reading.model.name} is unknown, "
+            "so only the generic checks ran"
+        )
         self._facts.append(
             Unavailable(task=Task.CAUSAL, kinds=(RowFacts, BatchFacts), reason=reason, except_for=Task.OTHER)
         )
@@ -105,14 +107,10 @@ class Preflight:
             splits = [] if self.reading.task is Task.ONLINE else [self.train, *trainers.eval_splits(self.trainer)]
         readers: dict[str, SplitReader] = {}
         for split in splits:
-            self._read(self.reading.data_kinds, lambda split=split: self._open(split, readers), split.origin)  # type: ignore[misc]
+            self._read(self.reading.data_kinds, partial(self._open, split, readers), split.origin)
         scans = self._scan_together(readers)
         for name, reader in readers.items():
-            self._read(
-                self.reading.data_kinds,
-                lambda reader=reader, name=name: self._finish(reader, scans.get(name)),
-                reader.split.origin,
-            )  # type: ignore[misc]
+            self._read(self.reading.data_kinds, partial(self._finish, reader, scans.get(name)), reader.split.origin)
 
     def _open(self, split: Split, readers: dict[str, SplitReader]) -> list[Facts | None]:
         reading, options, origin = self.reading, self.judge.options, split.origin

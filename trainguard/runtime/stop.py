@@ -33,18 +33,14 @@ class StopRecord:
 
     def write(self, error: TrainGuardError, batches: Sequence[Any], offender: int, saved_step: int) -> TrainGuardError:
         """`saved_step` is the latest step that is on disk already, or that the run began with."""
-        notes = []
         failure = self._attempt(lambda: self._write_evidence(error, batches, offender))
-        notes.append(
-            f"The report could not be saved: {failure}"
-            if failure
-            else f"The report{' and the batch are' if batches else ' is'} in {self.folder}"
-        )
+        saved = "report and the batch are" if any(self._ranks.gather(bool(batches))) else "report is"
+        notes = [f"The report could not be saved: {failure}" if failure else f"The {saved} in {self.folder}"]
         checkpoint = None
         if saves_checkpoints(self._trainer):
             checkpoint, note = self._checkpoint(saved_step)
             notes += [note] * bool(note)
-        return TrainGuardError(error.findings, error.report, checkpoint and str(checkpoint), notes)
+        return TrainGuardError(error.findings, error.report, str(checkpoint) if checkpoint else None, notes)
 
     def _attempt(self, write: Any) -> str:
         """The first failure on any rank, or ""."""

@@ -66,7 +66,7 @@ class KTOGuardMixin(GuardMixin):
             return
         for facts in _read_votes(self.train_dataset, Origin(TRAIN, "after preparation"), self):
             if isinstance(facts, VoteFacts):
-                before = given and (given.desirable, given.undesirable)
+                before = (given.desirable, given.undesirable) if given else None
                 yield self._balanced(replace(facts, given=before, max_length=self.args.max_length), self, self.args)
 
     def _balanced(self, votes: VoteFacts, *holders: Any) -> VoteFacts:

@@ -52,7 +52,7 @@ class Arguments:
             inspect.signature(vars(parent)["__init__"]).parameters for parent in parents if "__init__" in vars(parent)
         )
         # A parent that only passes its arguments on does not name them.
-        named = next((one for one in signatures if "train_dataset" in one), {})
+        named: Any = next((one for one in signatures if "train_dataset" in one), {})
         self._names = [name for name, one in named.items() if one.kind is one.POSITIONAL_OR_KEYWORD][1 : len(args) + 1]
 
     def get(self, name: str) -> Any:
@@ -181,7 +181,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         reading = trainers.read_trainer(self)
         prepared = {trainers.TRAIN: self.train_dataset, **trainers.named_eval_sets(self.eval_dataset)}
         for origin, dataset in raw:
-            after = prepared.get(origin.split)
+            after: Any = prepared.get(origin.split)
             # Where the table still holds the dropped rows, the scan before step 1 can name them too.
             if reading.truncation.packing or not is_arrow_dataset(after) or len(after) < len(after.data):
                 continue

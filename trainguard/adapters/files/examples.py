@@ -101,7 +101,7 @@ class Examples:
             return [
                 {name: self._token_ids(cells[name], name) for name in _TOKEN_COLUMNS if cells.get(name) is not None}
             ]
-        row = {
+        row: dict[str, Any] = {
             name: self._text(cells[name], name) if name == "text" else self._turns_or_text(cells[name], name)
             for name in used
             if name not in ("label", "instruction")

@@ -47,7 +47,8 @@ class _Cursor:
                     line = self.line + self._buffer.count("\n", self._at, error.pos)
                     later = f" on line {line}" if line > self.line else ""
                     raise self.error(
-                        f"the row is not valid JSON: {error.msg.removesuffix(' at').removesuffix(' starting').lower()}{later}"
+                        "the row is not valid JSON: "
+                        f"{error.msg.removesuffix(' at').removesuffix(' starting').lower()}{later}"
                     ) from None
             except RecursionError:
                 raise self.error(f"the row is nested more than {MAX_NESTING} deep") from None

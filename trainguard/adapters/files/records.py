@@ -106,7 +106,7 @@ class Records:
             yield from self._objects(f"{path} row ", saved)
             return
         with path.open("rb") as file:
-            raw: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             start = raw.peek(4096)[:4096]
             if start[:4] in _NOT_READ:
                 raise UnreadableInput(

@@ -108,7 +108,7 @@ def _raw_layout(path: Path, stated: np.dtype[Any] | None) -> Layout:
     halves = _sample(path, size)
     width, source = _width_of(halves), "content"
     by_sidecar = size // promised if promised and not fault and size % promised == 0 else None
-    if by_sidecar in (1, 2, 4, 8) and (width in (None, by_sidecar) or by_sidecar == 1 and stated == np.uint8):
+    if by_sidecar in (1, 2, 4, 8) and (width in (None, by_sidecar) or (by_sidecar == 1 and stated == np.uint8)):
         width, source = by_sidecar, "sidecar"
     # Bytes can look like 16-bit ids, so content alone cannot overrule them.
     if width is None or (width == 2 and source == "content" and stated is not None and stated.itemsize == 1):
@@ -134,7 +134,7 @@ def _sample(path: Path, size: int) -> Array:
 def _width_of(halves: Array) -> int | None:
     """Bytes for each token, or None where the content does not tell."""
     pairs = halves.reshape(-1, 2)
-    is_used = pairs.any(axis=1)
+    is_used = (pairs[:, 0] | pairs[:, 1]) != 0
     low, high = pairs[is_used].T
     if len(low) and (high >= _UPPER_HALF_LIMIT).mean() >= 0.05:
         return 2

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import chain
-from os.path import commonprefix
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -181,9 +180,9 @@ class Tokeniser:
 
 
 def _shared_length(prompt: list[int], wholes: list[list[int]]) -> int:
-    return (
-        len(prompt) if all(whole[: len(prompt)] == prompt for whole in wholes) else len(commonprefix([prompt, *wholes]))
-    )
+    if all(whole[: len(prompt)] == prompt for whole in wholes):
+        return len(prompt)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(prompt, *wholes, strict=False)))
 
 
 def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
