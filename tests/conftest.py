@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(
@@ -16,3 +17,8 @@ settings.load_profile("suite")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_collection_finish():
+    # Trainer collects garbage at each train(), and need not walk every imported module each time.
+    gc.freeze()

@@ -194,7 +194,7 @@ def in_layout(name):
     return [LAYOUTS[name](*one, index % 2 == 0) for index, one in enumerate(facts())]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if kit.has_stack("mid") or "no prompt column" not in name])
 def test_each_layout_is_detected_and_quiet(name):
     report = audit_data(in_layout(name), TOK, max_length=256)
     assert report.summary[0].startswith(f"read as {name}, for") and report.figures["rows"] == 24

@@ -154,7 +154,7 @@ def test_masked_lm_collator_with_its_own_seed():
     ("name", "make"),
     [
         ("KTO", kit.kto),
-        ("DPO", kit.dpo),
+        pytest.param("DPO", kit.dpo, marks=kit.needs("mid")),
         pytest.param("SFT", kit.sft, marks=kit.needs("mid")),
         pytest.param("GRPO", online, marks=kit.needs("mid")),
     ],

@@ -145,3 +145,10 @@ def test_balance_weights_sets_the_weight_on_a_copy_and_says_so(capsys):
     assert capsys.readouterr().err.count("set desirable_weight=5.83") == 1
     trainer.train()
     assert not trainer.guard.report.findings
+
+
+@pytest.mark.skipif(kit.STACK == "new", reason="the newest TRL casts labels to bool")
+@pytest.mark.parametrize("cls", [trl.KTOTrainer, GuardedKTOTrainer])
+def test_integer_votes_are_an_error_where_trl_skips_them(cls):
+    with pytest.raises(TrainGuardError, match="needs booleans"):
+        kit.kto(TrainGuard(), kit.votes(lambda index: index % 2), cls).train()

@@ -51,7 +51,14 @@ def one_class_in_a_stream(guard):
     return kto(guard, kit.stream(votes(lambda index: True)), max_steps=10)
 
 
-@healthy("kto-one-class", "kto-labels-not-boolean", "kto-imbalance", "kto-contradictory-labels", "kto-zero-weight")
+@healthy(
+    "kto-one-class",
+    "kto-labels-not-boolean",
+    "kto-imbalance",
+    "kto-contradictory-labels",
+    "kto-zero-weight",
+    stack="new",
+)
 def each_prompt_under_both_integer_labels(guard):
     return kto(
         guard,

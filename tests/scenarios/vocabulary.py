@@ -120,7 +120,7 @@ def prompt_tuning(guard):
     )
 
 
-@warning("untrained-tokens-frozen", "<eta>", f"trainable_token_indices=[{SIZE}]")
+@warning("untrained-tokens-frozen", "<eta>", f"trainable_token_indices=[{SIZE}]", stack="mid")
 def new_token_under_lora(guard):
     return with_new_token(guard, kit.lora())
 

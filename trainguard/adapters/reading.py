@@ -45,6 +45,7 @@ class Reading:
     truncation: Truncation = field(default_factory=Truncation)
     text_field: str = "text"
     kto_weights: tuple[float, float] = (1.0, 1.0)
+    kto_needs_bool: bool = False
 
     @cached_property
     def scanner(self) -> Scanner:
@@ -122,6 +123,7 @@ class Reading:
                 values=targets.values,
                 missing=targets.missing,
                 numbers=numbers,
+                needs_bool=self.kto_needs_bool,
             )
         ]
         if self.task is Task.KTO and targets.kind != "text" and not origin.scope.is_batch:

@@ -54,7 +54,12 @@ def read_trainer(trainer: Any) -> Reading:
         truncation=truncation_of(trainer),
         text_field=getattr(args, "dataset_text_field", None) or "text",
         kto_weights=(getattr(trainer, "desirable_weight", 1.0), getattr(trainer, "undesirable_weight", 1.0)),
+        kto_needs_bool=kto_needs_bool(trainer),
     )
+
+
+def kto_needs_bool(trainer: Any) -> bool:
+    return trl_kind(type(trainer)) == "KTO" and hasattr(trainer, "get_batch_loss_metrics")
 
 
 def truncation_of(trainer: Any) -> Truncation:

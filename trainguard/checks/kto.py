@@ -35,7 +35,8 @@ def _too_few(votes: VoteFacts) -> bool:
 def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     """A KTO label is not a boolean, 0 or 1.
 
-    TRL casts labels to bool, so -1 and 0.1 are trained as desirable. Strings and None crash it.
+    TRL casts labels to bool, so -1 and 0.1 are trained as desirable. Strings and None crash it. TRL 0.8 and 0.24
+    skip every label that is not a real boolean, so there 0 and 1 are an error too.
     """
     values = targets.values
     if targets.kind == "text":
@@ -44,7 +45,7 @@ def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     else:
         bad = targets.missing | ((values != 0) & (values != 1))
         if not bad.any():
-            return None
+            return _numbers_for_booleans(targets) if targets.needs_bool and targets.kind != "bool" else None
         odd = np.unique(values[bad & ~targets.missing])
         what = f"{odd[0]:g}" if len(odd) == 1 else "a score" if len(odd) else "None"
         threshold = 0 if values.min() < 0 else round(float(values.min() + values.max()) / 2, 3)
@@ -58,6 +59,14 @@ def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
         fix,
         rows=targets.numbers[found],
         excerpts=shown if what in ("a string", "a score") else (),
+    )
+
+
+def _numbers_for_booleans(targets: TargetFacts) -> Problem:
+    return Problem(
+        "the labels are 0 and 1, and this version of TRL needs booleans",
+        "its KTOTrainer tests `label is True` and `label is False`, so no row reaches the loss",
+        'convert them with dataset.cast_column("label", datasets.Value("bool"))',
     )
 
 

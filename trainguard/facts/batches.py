@@ -58,3 +58,5 @@ class TargetFacts(Facts):
     values: Array
     missing: Array
     numbers: Array
+    # KTOTrainer up to TRL 0.24 tests `label is True`, which 1 is not.
+    needs_bool: bool = False

@@ -56,7 +56,7 @@ class Run:
     def attach(self) -> None:
         trainer, add = self.trainer, self._wraps.add
         self.judge.before_stop = self._before_stop
-        self._last_good.mark()
+        self._mark()
         add(trainer, "get_batch_samples", self._get_batch_samples)
         add(trainer, "training_step", self._training_step)
         add(trainer, "prediction_step", self._prediction_step)
@@ -97,6 +97,10 @@ class Run:
     def end_step(self) -> None:
         self._micro_batches, self._norm, self._last_loss, self._is_judged = [], None, None, False
         if not hasattr(self.trainer, "get_batch_samples"):
+            self._mark()
+
+    def _mark(self) -> None:
+        with self.judge.safely("marking-the-step"):
             self._last_good.mark()
 
     def note_save(self) -> None:
@@ -118,8 +122,7 @@ class Run:
     def _get_batch_samples(
         self, original: Callable[..., Any], iterator: Iterator[Any], *args: Any, **kwargs: Any
     ) -> Any:
-        with self.judge.safely("marking-the-step"):
-            self._last_good.mark()
+        self._mark()
         with self.closing_on_crash():
             return original(self._checked(iterator), *args, **kwargs)
 

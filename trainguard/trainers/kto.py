@@ -10,7 +10,7 @@ from typing import Any, cast
 from trainguard.adapters.raw import is_arrow_dataset
 from trainguard.adapters.reading import Reading
 from trainguard.adapters.sources import ArrowSource
-from trainguard.adapters.trainer import TRAIN
+from trainguard.adapters.trainer import TRAIN, kto_needs_bool
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.preference import VoteFacts
@@ -42,7 +42,7 @@ class KTOGuardMixin(GuardMixin):
     def _read_raw(self, given: Arguments) -> Iterable[Facts]:
         yield from super()._read_raw(given)
         for origin, dataset in given.datasets():
-            for facts in _read_votes(dataset, origin, given.get("args")):
+            for facts in _read_votes(self, dataset, origin, given.get("args")):
                 if isinstance(facts, VoteFacts) and not origin.is_eval:
                     # With no config yet, the weights can be set only after preparation.
                     facts = self._given_votes = self._balanced(facts, given.get("args"))
@@ -64,7 +64,7 @@ class KTOGuardMixin(GuardMixin):
         given = self._given_votes
         if not is_arrow_dataset(self.train_dataset):
             return
-        for facts in _read_votes(self.train_dataset, Origin(TRAIN, "after preparation"), self):
+        for facts in _read_votes(self, self.train_dataset, Origin(TRAIN, "after preparation"), self):
             if isinstance(facts, VoteFacts):
                 before = (given.desirable, given.undesirable) if given else None
                 yield self._balanced(replace(facts, given=before, max_length=self.args.max_length), self, self.args)
@@ -94,9 +94,10 @@ def _dividing_namespace(cls: type) -> dict[str, Any]:
     return {}
 
 
-def _read_votes(dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
+def _read_votes(trainer: Any, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
     source = ArrowSource(dataset)
     if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
         return []
     weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
-    return Reading(Task.KTO, ModelFacts(), kto_weights=weights).of_targets(origin, targets, source.numbers)
+    reading = Reading(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=kto_needs_bool(trainer))
+    return reading.of_targets(origin, targets, source.numbers)

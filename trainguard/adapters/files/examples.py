@@ -120,9 +120,7 @@ class Examples:
         if len({type(value) for value in row.values()}) > 1:
             raise BadRow("plain text is mixed with lists of messages; a prompt and its answers must be of one kind")
         if "prompt" not in row and "chosen" in row and self.task != "reward":
-            from trl.data_utils import extract_prompt
-
-            row = extract_prompt(row) if row["chosen"] != row["rejected"] else {**row, "prompt": row["chosen"][:0]}
+            row = _with_prompt(row)
         extras = {
             name: self._parsed(cells[name], name) for name in ("tools", "chat_template_kwargs") if cells.get(name)
         }
@@ -247,6 +245,15 @@ class Examples:
             return _VOTES[word] if word in _VOTES else float(word)
         except ValueError:
             raise BadRow("label is neither true, false nor a number") from None
+
+
+def _with_prompt(pair: dict[str, Any]) -> dict[str, Any]:
+    """Split off the opening that both sides share, as TRL does."""
+    try:
+        from trl.data_utils import extract_prompt
+    except ImportError:
+        raise UnreadableInput("this version of TRL needs a prompt column beside chosen and rejected") from None
+    return dict(extract_prompt(pair)) if pair["chosen"] != pair["rejected"] else {**pair, "prompt": pair["chosen"][:0]}
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:

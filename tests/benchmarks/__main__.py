@@ -1,0 +1,19 @@
+"""python -m tests.benchmarks [speed | scale | scenarios]: print the tables of docs/performance.md."""
+
+import os
+import sys
+
+# Before NumPy, torch and the tokenizers start their thread pools.
+os.environ.update(
+    OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DATASETS_DISABLE_PROGRESS_BARS="1"
+)
+
+from tests.benchmarks import scenarios, speed
+
+PARTS = {"speed": speed.ratios, "scale": speed.scaling, "scenarios": scenarios.table}
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"unknown part {min(unknown)!r}; the parts are {', '.join(PARTS)}")
+for name in sys.argv[1:] or PARTS:
+    PARTS[name]()
+    print()
