@@ -202,8 +202,9 @@ def arguments(cls=hf.TrainingArguments, **overrides):
         "bf16": False,
         "disable_tqdm": True,
         "seed": 0,
-        "gradient_checkpointing": False,
     }
+    if cls.__module__.startswith("trl"):
+        settings["gradient_checkpointing"] = False
     return cls(**{**settings, **overrides})
 
 

@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import os
 import pickle
 import random
 import tracemalloc
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -191,6 +193,7 @@ def test_the_tokenizer_keeps_its_saved_settings():
 
 
 @kit.needs("mid")
+@mock.patch.dict(os.environ)  # TrainingArguments passes the backend on through the environment
 def test_compile_gains_no_graph_or_break():
     def run(guard, **settings):
         torch._dynamo.reset()

@@ -19,6 +19,7 @@ def reward(guard, rows=None, **settings):
 
 def no_reference(name, guard, rows=None, **settings):
     module = importlib.import_module(f"trl.experimental.{name.lower()}") if kit.STACK == "new" else trl
+    settings.update({} if kit.STACK == "new" else {"max_prompt_length": 128})
     cls, config = getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
     return kit.with_reference(cls, config, guard, rows or pairs(), models=lambda tok: [llama(tok)], **settings)
 
@@ -142,7 +143,7 @@ def one_equal_pair_and_one_empty_side(guard):
 
 @error("pairs-identical-after-truncation", "set max_length=", stack="mid")
 def dpo_cut_before_the_sides_differ(guard):
-    return dpo(guard, same_opening(), max_length=48)
+    return dpo(guard, same_opening(), max_length=48, truncation_mode="keep_start")
 
 
 @error("pairs-identical-after-truncation", "set max_length=", stack="new")

@@ -129,12 +129,12 @@ def unscaled_loss(trainer: Any, task: Task) -> str:
     return "" if any("accum" in word.lower() for word in code.names | code.variables_read) else name
 
 
-def read_loss(loss: Any, trainer: Any, origin: Origin, needs_graph: bool) -> LossFacts:
+def read_loss(loss: Any, replicas: int, origin: Origin) -> LossFacts:
     shape = getattr(loss, "shape", None) if hasattr(loss, "requires_grad") else None
     return LossFacts(
         origin=origin,
         type_name=type(loss).__name__,
         shape=None if shape is None else tuple(shape),
-        replicas=trainer.args.n_gpu,
-        detached=needs_graph and shape is not None and not loss.requires_grad,
+        replicas=replicas,
+        detached=shape is not None and not loss.requires_grad,
     )

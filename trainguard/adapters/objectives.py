@@ -12,6 +12,7 @@ import torch
 
 from trainguard.adapters.model import peft_configs
 from trainguard.adapters.reading import Reading
+from trainguard.adapters.sandbox import has_lazy_transform
 from trainguard.adapters.trainer import column_names, kept_columns, length_of
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.preference import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
@@ -50,7 +51,7 @@ def read_sampling(trainer: Any) -> SamplingFacts:
     functions = zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)
     unmatched = {name: missing for name, function in functions if (missing := _unmatched(function, passed | _SUPPLIED))}
     # A lazy transform may give other columns than the table's.
-    is_known = columns is not None and getattr(trainer.train_dataset, "format", {}).get("type") != "custom"
+    is_known = columns is not None and not has_lazy_transform(trainer.train_dataset)
     return SamplingFacts(
         task=Task.ONLINE,
         origin=_SETTINGS,

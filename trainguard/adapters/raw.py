@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from trainguard.adapters.chat import renders_role, template_of
 from trainguard.adapters.layout import preference_layout
-from trainguard.adapters.sandbox import sandbox
+from trainguard.adapters.sandbox import has_lazy_transform, sandbox
 from trainguard.adapters.sources import ArrowSource, spread
 from trainguard.facts.base import Array, Origin, Task
 from trainguard.facts.raw import Column, RawFacts
@@ -88,7 +88,7 @@ def read_roles(source: ArrowSource, tokenizer: Any, task: Task, origin: Origin) 
 
 
 def is_arrow_dataset(dataset: Any) -> bool:
-    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+    return isinstance(dataset, datasets.Dataset) and not has_lazy_transform(dataset)
 
 
 def _is_list(kind: Any) -> bool:

@@ -95,6 +95,16 @@ def copy_row(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
+def has_lazy_transform(dataset: Any) -> bool:
+    """TRL 0.24 sets one that only drops None from dicts, and leaves token columns as the table holds them."""
+    shown = getattr(dataset, "format", None)
+    if not isinstance(shown, Mapping) or shown["type"] != "custom":
+        return False
+    transform = shown["format_kwargs"].get("transform")
+    name = f"{getattr(transform, '__module__', '')}.{getattr(transform, '__name__', '')}"
+    return name != "trl.trainer.utils.remove_none_values"
+
+
 def is_library(thing: Any) -> bool:
     name = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", None) or "builtins"
     package = name.partition(".")[0]
@@ -213,7 +223,7 @@ class Snapshot:
         if isinstance(thing, np.ndarray | torch.Tensor):
             self._keep_small_array(thing)
         elif package == "datasets" and hasattr(thing, "format"):
-            if thing.format["type"] == "custom":
+            if has_lazy_transform(thing):
                 raise Unsafe("it reads a dataset with a lazy transform")
         elif package in ("pandas", "pyarrow", "tokenizers", "PIL", "typing") or _READ_ONLY & {
             one.__name__ for one in cls.__mro__

@@ -15,7 +15,7 @@ import pyarrow as pa
 import torch
 
 from trainguard.adapters.layout import Getter
-from trainguard.adapters.sandbox import Unsafe, copy_row, sandbox
+from trainguard.adapters.sandbox import Unsafe, copy_row, has_lazy_transform, sandbox
 from trainguard.adapters.targets import Targets
 from trainguard.facts.base import Array
 from trainguard.facts.ragged import Ragged
@@ -63,7 +63,7 @@ class Source(ABC):
 def open_source(dataset: Any, seconds: float) -> Source:
     """Raises Unsafe for data that reading would use up or change."""
     if isinstance(dataset, datasets.Dataset):
-        if dataset.format["type"] == "custom":
+        if has_lazy_transform(dataset):
             raise Unsafe("has a lazy transform, which is never run early")
         return ArrowSource(dataset)
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)

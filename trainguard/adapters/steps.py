@@ -85,7 +85,10 @@ def find_non_finite(model: Any, batches: Sequence[Any]) -> dict[str, tuple[str, 
 def to_floats(values: Sequence[Any]) -> list[float | None]:
     """Numbers and one-value tensors as floats, in one transfer."""
     tensors = [one.to_local() if hasattr(one, "to_local") else one for one in values if isinstance(one, torch.Tensor)]
-    read = iter(
-        torch.stack([one.detach().float().mean().to(tensors[0].device) for one in tensors]).tolist() if tensors else ()
-    )
+    scalars = [one.detach().float().mean() if one.numel() != 1 else one for one in tensors]
+    if all(one.is_cpu for one in scalars):
+        read = (one.item() for one in scalars)
+    else:
+        joined = torch.stack([one.detach().reshape(()).float().to(scalars[0].device) for one in scalars])
+        read = (value for value in joined.tolist())
     return [next(read) if isinstance(one, torch.Tensor) else None if one is None else float(one) for one in values]

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainguard.adapters.responses import ResponseFinder
+from trainguard.adapters.sandbox import has_lazy_transform
 from trainguard.adapters.sources import ArrowSource, arrow_column, python_getter
 from trainguard.adapters.tokenizer import text_tokenizer
 from trainguard.facts.base import Origin
@@ -75,7 +76,7 @@ def _mask_rows(finder: ResponseFinder, rows: Sequence[Mapping[str, Any]]) -> lis
 
 
 def _mask_table(finder: ResponseFinder, dataset: Any) -> Any:
-    if dataset.format["type"] == "custom":
+    if has_lazy_transform(dataset):
         raise ValueError("mask_responses cannot read through with_transform(); tokenise with map() first")
     if not len(dataset):
         return dataset

@@ -18,7 +18,7 @@ from trainguard.checks.ledger import Hit
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.preference import RolloutFacts
-from trainguard.facts.training import GradientFacts, RankCrashFacts, StepFacts, StreamFacts
+from trainguard.facts.training import GradientFacts, LossFacts, RankCrashFacts, StepFacts, StreamFacts
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.batches import Batches, has_targets
 from trainguard.runtime.generation import watch_generation
@@ -50,7 +50,8 @@ class Run:
         self._micro_batches: list[MicroBatch] = []
         self.current: MicroBatch | None = None
         self._norm: Any = None
-        self._last_loss: Any = None
+        self._last_loss: LossFacts | None = None
+        self._replicas = self.trainer.args.n_gpu
         self._is_judged = False
 
     def attach(self) -> None:
@@ -169,7 +170,8 @@ class Run:
         return batch.loss
 
     def _backward(self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
-        self._last_loss = loss
+        # Its description and not the tensor, which would keep the graph alive.
+        self._last_loss = read_loss(loss, self._replicas, self._origin())
         detached = loss.detach() if hasattr(loss, "detach") else loss
         if self.current is None:  # a loop that does not use training_step
             self._micro_batches.append(MicroBatch(None, [], loss=detached))
@@ -238,7 +240,7 @@ class Run:
         ]
 
     def _read_last_loss(self) -> Iterable[Facts]:
-        return [] if self._last_loss is None else [read_loss(self._last_loss, self.trainer, self._origin(), True)]
+        return [] if self._last_loss is None else [self._last_loss]
 
     def _read_stream(self) -> Iterable[Facts]:
         state = self.trainer.state

@@ -134,7 +134,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         return result
 
     def _read_result(self, loss: Any, model: Any, inputs: Any, origin: Origin, reads_value: bool) -> Iterable[Facts]:
-        yield read_loss(loss, self, origin, needs_graph=True)
+        yield read_loss(loss, self.args.n_gpu, origin)
         # In a run the callback reads the value, together with the gradient norm and in the same transfer.
         if reads_value and isinstance(loss, torch.Tensor) and not loss.isfinite().all():
             value = float(loss.detach().mean())
