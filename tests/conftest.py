@@ -8,6 +8,8 @@ os.environ.update(
 import pytest
 from hypothesis import HealthCheck, settings
 
+from trainguard.checks.registry import CHECKS
+
 settings.register_profile(
     "suite", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -22,3 +24,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def pytest_collection_finish():
     # Trainer collects garbage at each train(), and need not walk every imported module each time.
     gc.freeze()
+
+
+@pytest.fixture
+def own_checks():
+    """Checks that a test registers are gone after it."""
+    before = dict(CHECKS)
+    yield
+    CHECKS.clear()
+    CHECKS.update(before)

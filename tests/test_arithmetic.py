@@ -40,6 +40,7 @@ def test_each_division_by_zero_is_a_finding(call, code):
     with pytest.raises(TrainGuardError) as caught:
         call()
     assert [finding.code for finding in caught.value.findings] == [code]
+    assert "ignore=" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

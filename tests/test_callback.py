@@ -13,7 +13,6 @@ import transformers as hf
 import trainguard
 from tests import kit
 from trainguard import Problem, RowFacts, TrainGuard, TrainGuardError, audit, check, show
-from trainguard.checks.registry import CHECKS
 
 TOK = kit.tokenizer()
 
@@ -177,14 +176,6 @@ def test_a_crash_before_the_first_event_is_explained_and_chained():
 def test_a_crash_that_the_findings_do_not_explain_passes():
     with pytest.raises(ValueError, match="checkpoint"):
         kit.trainer(TrainGuard(), rows_with_bad_id()).train(resume_from_checkpoint=True)
-
-
-@pytest.fixture
-def own_checks():
-    before = dict(CHECKS)
-    yield
-    CHECKS.clear()
-    CHECKS.update(before)
 
 
 def test_a_users_check_runs_like_any_other(own_checks):

@@ -219,6 +219,12 @@ def test_findings_point_to_file_and_line():
     assert (finding.code, finding.rows, finding.places) == ("null-cells", (20,), ("b.jsonl:11",))
 
 
+def test_a_key_that_the_first_row_lacks_does_not_change_the_layout():
+    first = {name: value for name, value in VOTES[0].items() if name != "label"}
+    (finding,) = audit_data([first, *VOTES[1:]], TOK).errors
+    assert (finding.message, finding.rows) == ("label is None in 1 of 24 rows (4%)", (0,))
+
+
 def test_column_mapping_markers_eval_data_and_the_models_config():
     rows = [{"Question": q, "answer": " " + a} for q, a, _ in facts()]
     assert "--column prompt=Question --column completion=answer" in audit_data(rows, TOK).errors[0].fix

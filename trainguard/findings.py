@@ -67,6 +67,8 @@ class Finding:
     where: str = ""
     places: tuple[str, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
+    # False for a checked computation, which has no result to give however the finding is meant.
+    can_be_ignored: bool = True
 
     def __str__(self) -> str:
         from trainguard.render.text import finding_lines, plain

@@ -22,8 +22,10 @@ def text_excerpt(label: str, text: str, most: int = 200) -> Excerpt:
     return Excerpt(label, (Span(text if len(text) <= most else text[:most] + "…"),))
 
 
-def row_excerpt(rows: RowFacts, index: int, run_tokens: int | None = 32, cut_off: Sequence[int] = ()) -> Excerpt:
-    """The row at this position. Each run is shortened to `run_tokens` tokens, unless that is None."""
+def row_excerpt(
+    rows: RowFacts, index: int, run_tokens: int | None = 32, cut_off: Sequence[int] = (), start: int = 0
+) -> Excerpt:
+    """The row at this position, from token `start`. Each run is shortened to `run_tokens`, unless that is None."""
     ids, roles = _tokens_and_roles(rows, rows.fetch(int(index)))
     ids = np.concatenate([ids, np.asarray(cut_off, ids.dtype)])
     roles = np.concatenate([roles, np.full(len(cut_off), _ROLES.index("truncated"))])
@@ -31,7 +33,7 @@ def row_excerpt(rows: RowFacts, index: int, run_tokens: int | None = 32, cut_off
     names = ("masked", "trained", "padding", "input", "cut off")
     always = ("masked", "trained") if not counts[_ROLES.index("plain")] else ()
     note = ", ".join(f"{count:,} {name}" for count, name in zip(counts, names, strict=True) if count or name in always)
-    spans = _spans(rows.tokenizer, ids, roles, run_tokens)
+    spans = (Span("… "),) * (start > 0) + _spans(rows.tokenizer, ids[start:], roles[start:], run_tokens)
     return Excerpt(rows.origin.name_row(int(rows.numbers[index])), spans, note)
 
 

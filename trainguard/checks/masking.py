@@ -28,6 +28,7 @@ _EMPTY_LOSS = r"ZeroDivisionError|division by zero|numel\(\) == 0|tensor of 0 el
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
 # So many masked rows in a row are no accident, even at the start of a stream.
 _CERTAIN_SAMPLE = 4
+_TOKENS_BEFORE_ANSWER = 10
 
 
 def _masked(rows: RowFacts) -> Array | None:
@@ -59,6 +60,8 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
         message = "a batch has no token to learn from"
     else:
         message = "no row has a token to " + ("score, so eval_loss is NaN" if rows.origin.is_eval else "learn from")
+    is_long = rows.counts.length[masked[0]] > 4 * _TOKENS_BEFORE_ANSWER
+    answer_start = int(rows.detail.answer_start[masked[0]]) if is_long else 0
     labels = "every answer token is gone" if rows.task in (Task.KTO, Task.PAIRS) else "every label is masked (-100)"
     return Problem(
         message,
@@ -66,7 +69,7 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
         fix,
         evidence=evidence or f"{labels} in {of_all(len(masked), len(rows))}",
         rows=rows.numbers[masked] if len(masked) < len(rows) or rows.origin.scope.is_batch else rows.numbers[:0],
-        excerpts=[row_excerpt(rows, masked[0])],
+        excerpts=[row_excerpt(rows, masked[0], start=max(0, answer_start - _TOKENS_BEFORE_ANSWER))],
         severity=_severity(rows, len(masked)),
     )
 
@@ -166,6 +169,7 @@ def _contains(ids: Array, run: list[int]) -> bool:
         "assistant-mask-empty",
         "collator-masks-everything",
         "rows-identical",
+        "stop-token-truncated",
         "pairs-identical-after-truncation",
         "eval-rows-in-train",
     ],
@@ -306,7 +310,7 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     if not facts.too_long:
         return problem
     rule = "they are longer than" if facts.task is Task.REWARD else "truncation leaves them no answer at"
-    fix = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "every row whole")
+    fix = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "them all")
     return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix)
 
 

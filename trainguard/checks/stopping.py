@@ -111,7 +111,7 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     plain = _is_plain_text(rows)
     limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
     loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total
-    fix = raise_the_limit(rows.truncation, full, longest, "every row whole") + ("; or pack the rows" if plain else "")
+    fix = raise_the_limit(rows.truncation, full, longest, "these rows whole") + ("; or pack the rows" if plain else "")
     cause = f"truncation at {limit} ends them before the EOS token"
     return _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
 

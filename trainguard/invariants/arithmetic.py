@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from dataclasses import replace
 from typing import Any
 
 from trainguard.checks.ledger import Ledger
@@ -18,7 +19,7 @@ def require(facts: Facts, *codes: str) -> None:
     ledger = Ledger()
     found = [finding for finding in ledger.examine([facts]) if finding.severity == "error" or finding.code in codes]
     if found:
-        raise TrainGuardError(found)
+        raise TrainGuardError(replace(finding, can_be_ignored=False) for finding in found)
 
 
 def masked_mean(values: Any, mask: Any) -> Any:

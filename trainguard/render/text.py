@@ -56,7 +56,7 @@ def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
     lines += field("where", finding.where) + field("evidence", finding.evidence) + field("at", places_text(finding))
     lines += [[(f"  {printable(shown.label):<9} ", "label"), *excerpt_line(shown)] for shown in finding.excerpts]
     lines += field("cause", finding.cause) + field("fix", finding.fix)
-    if opt_out and finding.severity is not Severity.INFO:
+    if finding.can_be_ignored and finding.severity is not Severity.INFO:
         lines += field("intended?", opt_out.format(finding.code))
     return lines
 

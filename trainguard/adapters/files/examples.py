@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainguard.adapters.files import UnreadableInput
@@ -72,7 +72,9 @@ class Examples:
     columns: tuple[str, ...] = ()
     _names: dict[str, str] = field(default_factory=dict)
 
-    def detect(self, record: Record) -> None:
+    def detect(self, first: Sequence[Record]) -> None:
+        """From the keys of several rows, since any one of them may lack a key."""
+        record = replace(first[0], cells={name: None for one in first for name in one.cells})
         self.columns = tuple(map(str, record.cells))
         for wanted, given in self.mapping.items():
             if plain_name(given) not in map(plain_name, self.columns):

@@ -129,7 +129,7 @@ class Records:
             encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
         if encoding:
             self.quirks[f"{path.name} is {encoding.upper()}"] = "save it as UTF-8"
-        elif b"\0" in start:
+        elif start.count(0) > 2 + len(start) // 500:
             raise UnreadableInput(f"{path}: this is a binary file; give JSON Lines, JSON, CSV, TSV or Parquet")
         return encoding or "utf-8-sig"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from trainguard.facts.ragged import Ragged, offsets_of
 Encoder = Callable[[list[str], bool], list[list[int]]]
 
 _CHUNK_CHARACTERS = 1 << 20
+_ROWS_FOR_LAYOUT = 64
 
 
 @dataclass(eq=False)
@@ -86,12 +87,13 @@ class Tokeniser:
     def _chunks(self, records: Iterable[Record]) -> Iterator[list[Item]]:
         intake, chunk, characters = self.intake, list[Item](), 0
         is_rendered, first_shape = cache(partial(renders_role, self.tokenizer)), None
-        for number, record in enumerate(records):
+        rest = iter(records)
+        if first := list(islice(rest, _ROWS_FOR_LAYOUT)):
+            self.examples.detect(first)
+        for number, record in enumerate(chain(first, rest)):
             if not intake.places or intake.places[-1][1] != record.place:
                 intake.places.append((number, record.place))
             intake.lines.append(record.number)
-            if not number:
-                self.examples.detect(record)
             if self.examples.layout is None:
                 return
             try:
