@@ -131,3 +131,24 @@ def images_with_no_tokenizer(guard):
     )
     rows = [{"pixel_values": torch.full((3, 8, 8), index / 8), "labels": index % 2} for index in range(12)]
     return hf.Trainer(hf.ViTForImageClassification(config), kit.arguments(), train_dataset=rows, callbacks=[guard])
+
+
+def choose(guard, label):
+    def collate(rows):
+        ids = torch.tensor([one["input_ids"] for one in rows])
+        return {"input_ids": ids, "labels": torch.tensor([one["label"] for one in rows])}
+
+    rows = [
+        {"input_ids": [[9, 10 + index, choice] for choice in (7, 8, 9)], "label": label(index)} for index in range(12)
+    ]
+    return trainer(guard, rows, model=kit.bert(TOK, hf.BertForMultipleChoice), collator=collate)
+
+
+@error("class-out-of-range", "subtract 1", "before step 1")
+def choices_counted_from_one(guard):
+    return choose(guard, lambda index: 1 + index % 3)
+
+
+@healthy("class-out-of-range", "label-type-mismatch")
+def three_choices(guard):
+    return choose(guard, lambda index: index % 3)

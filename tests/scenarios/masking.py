@@ -267,3 +267,10 @@ def one_empty_row(guard):
     rows = plain_rows()
     rows[5] = masked(rows)[5]
     return trainer(guard, rows)
+
+
+@healthy("no-supervised-tokens")
+def plain_text_with_many_blank_lines(guard):
+    lines = [f"{q} {a}<|im_end|>" * (index % 3 > 0) for index, (q, a, _) in enumerate(facts())]
+    collator = hf.DataCollatorForLanguageModeling(TOK, mlm=False)
+    return trainer(guard, [TOK(line) for line in lines], collator=collator, per_device_train_batch_size=12)

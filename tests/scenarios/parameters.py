@@ -125,3 +125,17 @@ def float16_under_adam(guard):
 @healthy("fp16-weights")
 def float16_under_sgd(guard):
     return trainer(guard, model=llama(TOK).half(), optim="sgd")
+
+
+@healthy("weights-get-no-gradient")
+def layers_dropped_at_random(guard):
+    sizes = {
+        "hidden_size": 16,
+        "ffn_dim": 16,
+        "word_embed_proj_dim": 16,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+    }
+    return trainer(
+        guard, model=hf.OPTForCausalLM(hf.OPTConfig(vocab_size=len(TOK), pad_token_id=0, layerdrop=0.8, **sizes))
+    )

@@ -105,3 +105,8 @@ def bos_twice(guard):
 @healthy("double-bos")
 def bos_once(guard):
     return trainer(guard, documents(TOK, "<|bos|>"), collator=hf.DataCollatorForLanguageModeling(TOK, mlm=False))
+
+
+@healthy("stop-token-truncated", stack="mid")
+def long_documents_cut_for_pretraining(guard):
+    return sft(guard, [{"text": q + FILLER * 8} for q, _, _ in facts(8)], max_length=512)

@@ -52,8 +52,8 @@ def half_the_answers_are_empty(guard):
 
 
 @healthy("answers-empty")
-def none_is_one_answer_among_others(guard):
-    return trainer(guard, answering(lambda index, answer: answer if index % 3 else "None"))
+def none_is_the_usual_answer(guard):
+    return trainer(guard, answering(lambda index, answer: "None" if index % 3 else answer))
 
 
 @warning("answers-identical")

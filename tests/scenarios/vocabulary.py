@@ -1,3 +1,4 @@
+import torch
 import transformers as hf
 from peft import PromptTuningConfig, get_peft_model
 
@@ -94,7 +95,7 @@ def roberta_reserves_two_positions(guard):
     return trainer(guard, one_long_row(65), model=hf.RobertaForCausalLM(config))
 
 
-@error("position-overflow", "max_length=60")
+@error("position-overflow", "max_length=60", "4 virtual tokens")
 def virtual_tokens_take_positions(guard):
     model = get_peft_model(
         kit.gpt2(TOK, n_positions=64), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
@@ -140,3 +141,40 @@ def new_token_with_the_table_trained(guard):
 @healthy("untrained-tokens-frozen", stack="mid")
 def new_token_trained_by_index(guard):
     return with_new_token(guard, kit.lora(trainable_token_indices=[SIZE]))
+
+
+def speech(guard, longest):
+    sizes = {
+        f"{stack}_{name}": size
+        for stack in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    ids = {"pad_token_id": 0, "eos_token_id": 2, "bos_token_id": 3, "decoder_start_token_id": 3}
+    config = hf.WhisperConfig(
+        vocab_size=SIZE, d_model=16, num_mel_bins=4, max_source_positions=4, max_target_positions=16, **sizes, **ids
+    )
+
+    def collate(rows):
+        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(one["labels"]) for one in rows], True, -100)
+        return {"input_features": torch.tensor([one["input_features"] for one in rows]), "labels": labels}
+
+    rows = [
+        {
+            "input_features": [[index / 9] * 8] * 4,
+            "labels": [*range(20, 19 + (longest if index == 9 else 3 + index % 2)), 2],
+        }
+        for index in range(12)
+    ]
+    return trainer(
+        guard, rows, model=hf.WhisperForConditionalGeneration(config), collator=collate, cls=hf.Seq2SeqTrainer
+    )
+
+
+@error("position-overflow", "17 labels", "row 9")
+def transcript_past_the_decoders_positions(guard):
+    return speech(guard, 17)
+
+
+@healthy("position-overflow", "rows-identical", "eval-rows-in-train")
+def transcripts_that_fit(guard):
+    return speech(guard, 16)

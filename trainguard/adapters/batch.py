@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,9 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
 
     collated = Collated(tuple(map(str, batch)))
     if target in arrays and arrays[target].ndim:
-        collated.targets = Targets.of_array(target, arrays[target])
+        ids = arrays.get("input_ids")
+        choices = ids.shape[1] if ids is not None and ids.ndim == 3 else None
+        collated.targets = replace(Targets.of_array(target, arrays[target]), choices=choices)
     elif target and isinstance(batch[target], list):
         collated.targets = Targets.of_values(target, batch[target])
     matrices = {name: array for name, array in arrays.items() if array.ndim == 2}
@@ -69,6 +71,9 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
         rows = _sequences(matrices, task, collated.make_up)
         halves = task in (Task.PAIRS, Task.REWARD) and len(rows) % 2 == 0
         collated.sides = [rows.take(half) for half in np.arange(len(rows)).reshape(2, -1)] if halves else [rows]
+    elif task is Task.SEQ2SEQ and "labels" in matrices and matrices["labels"].dtype.kind in "iu":
+        # A speech or image model has tokens only in its labels.
+        collated.sides = [Sequences(Ragged.of([()] * len(matrices["labels"])), Ragged.of_matrix(matrices["labels"]))]
     return collated
 
 

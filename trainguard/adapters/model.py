@@ -18,7 +18,7 @@ _TASK_BY_NAME = (
     (r"^(XLNet|XLMWith|Flaubert|TransfoXL)", Task.OTHER),
     (r"ForCausalLM$|LMHeadModel$", Task.CAUSAL),
     (r"ForMaskedLM$", Task.MASKED),
-    (r"For(Sequence|Image|Audio|Video)Classification$", Task.CLASSES),
+    (r"For(Sequence|Image|Audio|Video)Classification$|ForMultipleChoice$", Task.CLASSES),
     (r"ForTokenClassification$", Task.TAGS),
     (r"ForConditionalGeneration$|MTModel$|EncoderDecoderModel$", Task.SEQ2SEQ),
 )
@@ -57,6 +57,7 @@ def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFact
     config = getattr(base, "config", None)
     text_config = getattr(config, "text_config", None) or config
     task, embedding = _task(base), _token_table(base)
+    has_choices = any(cls.__name__.endswith("ForMultipleChoice") for cls in type(base).__mro__)
     two_stacks = bool(getattr(config, "is_encoder_decoder", False))
     virtual = max((getattr(one, "num_virtual_tokens", 0) or 0 for one in peft_configs(model)), default=0)
     limit = _position_limit(_call(base, "get_encoder") if two_stacks else base, config)
@@ -68,10 +69,11 @@ def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFact
         input_size=input_size and max(input_size, sharded_size or 0),
         output_size=sharded_size or _rows_of(_call(base, "get_output_embeddings"), "out_features"),
         position_limit=limit and limit - virtual,
+        virtual_tokens=virtual,
         decoder_position_limit=_position_limit(_call(base, "get_decoder"), config) if two_stacks else None,
         positions_skip_padding=bool(re.match("opt$|biogpt", getattr(config, "model_type", None) or "")),
-        num_labels=getattr(base, "num_labels", None) or getattr(config, "num_labels", None),
-        problem_type=getattr(config, "problem_type", None),
+        num_labels=None if has_choices else getattr(base, "num_labels", None) or getattr(config, "num_labels", None),
+        problem_type="single_label_classification" if has_choices else getattr(config, "problem_type", None),
         has_label_names="LABEL_0" not in (getattr(config, "label2id", None) or ["LABEL_0"]),
         stop_ids=_stop_ids(base, text_config),
         placeholder_ids=frozenset(
@@ -79,7 +81,8 @@ def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFact
             for name, value in (vars(config) if hasattr(config, "__dict__") else {}).items()
             if re.fullmatch(r"(image|video|audio|boi|eoi|boa|eoa)_token_(id|index)", name) and isinstance(value, int)
         ),
-        is_multimodal=any(getattr(config, name, None) for name in _OTHER_MODALITIES),
+        is_multimodal=any(getattr(config, name, None) for name in _OTHER_MODALITIES)
+        or getattr(base, "main_input_name", "input_ids") != "input_ids",
         cold_ids=_cold_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
         embedding_name=next((name.rpartition(".")[2] for name, part in base.named_modules() if part is embedding), ""),
         custom_loss="" if _is_stock(_forward_owner(base)) else f"{type(base).__name__} computes its own loss",

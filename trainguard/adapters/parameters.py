@@ -71,6 +71,10 @@ def read_gradients(trainer: Any, task: Task, origin: Origin) -> GradientFacts | 
     trainable = {name: one for name, one in named if one.requires_grad and not _OFTEN_UNUSED.search(name)}
     if getattr(trainer, "is_fsdp_enabled", False) or all(one.grad is None for one in trainer.model.parameters()):
         return None
+    config = getattr(base_model(trainer.model), "config", None)
+    # LayerDrop skips layers at random, so one step says nothing.
+    if any(getattr(config, f"{stack}layerdrop", 0) for stack in ("", "encoder_", "decoder_")):
+        return None
     checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in trainer.model.modules())
     return GradientFacts(
         task=task,

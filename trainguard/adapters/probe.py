@@ -120,5 +120,7 @@ def _same_targets(probe: Probe) -> bool:
     stored, real = probe.stored_targets, probe.batch.targets
     if stored is None or real is None:
         return stored is real
+    if real.choices:
+        return False
     same_form = stored.kind == real.kind != "text" and stored.values.shape == real.values.shape
     return same_form and bool(np.allclose(stored.values, real.values, equal_nan=True))

@@ -117,7 +117,7 @@ class Reading:
             TargetFacts(
                 task=self.task,
                 origin=origin,
-                model=self.model,
+                model=replace(self.model, num_labels=self.model.num_labels or targets.choices),
                 column=targets.column,
                 kind=targets.kind,
                 values=targets.values,

@@ -20,6 +20,8 @@ class Targets:
     column: str
     values: Array
     missing: Array
+    # In multiple choice the batch, and not the model, says how many classes there are.
+    choices: int | None = None
 
     @property
     def kind(self) -> str:
@@ -58,7 +60,4 @@ class Targets:
         if len({part.values.shape[1:] for part in parts}) != 1:
             return None
         values, missing = np.concatenate([one.values for one in parts]), np.concatenate([one.missing for one in parts])
-        return Targets(parts[0].column, values, missing)
-
-    def take(self, rows: Array) -> Targets:
-        return Targets(self.column, self.values[rows], self.missing[rows])
+        return Targets(parts[0].column, values, missing, max(part.choices or 0 for part in parts) or None)

@@ -58,6 +58,8 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     low, high = int(classes[0]), int(classes[-1])
     if low and high - low < size:
         fix = f"{'add' if low < 0 else 'subtract'} {abs(low)}, so that the classes count from 0"
+    elif low < 0 and high < 0:
+        fix = "use a split that has labels; a negative label usually marks a test set"
     elif low < 0:
         fix = "filter out the rows with a negative label, or give them -100" + f"; set num_labels={high + 1}" * (
             high >= size

@@ -45,11 +45,15 @@ def _severity(rows: RowFacts, masked: int) -> Severity:
     scope = rows.origin.scope
     if scope is Scope.SCANNED_BATCH or (rows.task is Task.MASKED and (scope.is_batch or masked < 4 * ENOUGH_ROWS)):
         return Severity.INFO
+    is_blank = bool(rows.counts.length.max() <= 1)
     if scope is Scope.UNSCANNED_BATCH:
-        return Severity.WARNING if masked > 1 and not rows.origin.is_eval else Severity.INFO
-    if scope is Scope.SAMPLE and masked < _CERTAIN_SAMPLE:
+        return Severity.WARNING if masked > 1 and not (rows.origin.is_eval or is_blank) else Severity.INFO
+    if scope is Scope.SAMPLE and masked < _CERTAIN_SAMPLE * (8 if is_blank else 1):
         return Severity.INFO
     severity = severity_by_share(masked, len(rows))
+    # Blank lines are usual in plain text that is split by line.
+    if severity is Severity.WARNING and (rows.counts.length[rows.counts.supervised == 0] <= 1).all():
+        return Severity.INFO
     return Severity.WARNING if rows.origin.is_eval and severity is Severity.ERROR else severity
 
 
@@ -89,10 +93,10 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     Labels are counted after the collator and the causal shift, which drops position 0. With none, Trainer logs a loss
     of 0 and a fused loss divides by zero.
 
-    An error for every row. A warning from 10% of the rows and at least 4, since real data has a few empty rows and
-    they do no harm; info below that. An eval set gives at most a warning. One empty batch is info, or a warning if its
-    rows could not be scanned before; it becomes the error if the loss then crashes. Masked LM, which picks its targets
-    at random, is judged only when 32 rows or more have none at all.
+    An error for every row. A warning from 10% of the rows and at least 4, since real data has a few empty rows and they
+    do no harm; info below that, and for blank lines. An eval set gives at most a warning. One empty batch is info, or a
+    warning if its rows could not be scanned before; it becomes the error if the loss then crashes. Masked LM, which
+    picks its targets at random, is judged only when 32 rows or more have none at all.
     """
     if (masked := _masked(rows)) is None:
         return None

@@ -85,7 +85,9 @@ class Overview:
             return
         self.figures.update(rows=size, tokens=tokens, trained_tokens=trained)
         limit = rows.truncation.max_length
-        self.charts["lengths"] = _histogram("Rows by length in tokens", counts.length, limit, rows.truncation.setting)
+        uncut = rows.stored if counts.length.max() == limit else None
+        lengths = counts.length if uncut is None else uncut.counts.length
+        self.charts["lengths"] = _histogram("Rows by length in tokens", lengths, limit, rows.truncation.setting)
         if rows.has_labels:
             self.charts["trained"] = _histogram("Rows by trained tokens", counts.supervised)
         if rows.tokenizer:

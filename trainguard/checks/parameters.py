@@ -52,7 +52,7 @@ def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
         "the optimizer holds none of the trainable weights"
         if everything
         else f"the optimizer lacks {of_all(len(missing), len(facts.trainable), 'trainable tensor')}",
-        "it was created before they were added or replaced, as by get_peft_model or resize_token_embeddings",
+        "it was given other parameters, or made before get_peft_model or resize_token_embeddings added these",
         "create the optimizer last, or let Trainer do it; freeze any weight that is left out on purpose",
         evidence=f"missing: {listed(missing)}",
         severity=None if everything else Severity.WARNING,

@@ -24,6 +24,11 @@ def _example(rollouts: RolloutFacts) -> list[Excerpt]:
     return [text_excerpt("completion", rollouts.example)]
 
 
+def _values(rollouts: RolloutFacts) -> str:
+    scoring = (reward for reward in rollouts.rewards if reward.scored)
+    return listed((f"{one.name} {f'gave {one.last_value:g}' if one.weight else 'has weight 0'}" for one in scoring), 6)
+
+
 @check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"])
 def greedy_sampling(facts: SamplingFacts) -> Problem | None:
     """Sampling is greedy, so a group is one completion several times and every advantage is 0."""
@@ -82,7 +87,7 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
     """A reward function has returned only None or NaN.
 
     An error when all of them have, for 32 groups and 8 rounds. One among several may abstain by task, so it is a
-    warning only after a whole epoch or 256 prompts, or at the end of a run of 32 groups.
+    warning only after a whole epoch or 256 prompts, or at the end of a run of 32 groups. A shorter run ends with info.
     """
     silent = [reward.name for reward in rollouts.rewards if not reward.scored]
     everything = len(silent) == len(rollouts.rewards)
@@ -91,7 +96,7 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
     else:
         epoch = min(rollouts.prompts or _PROMPTS_TO_MEET_EVERY_TASK, _PROMPTS_TO_MEET_EVERY_TASK)
         due = rollouts.groups >= (min(epoch, _GROUPS) if rollouts.is_last else epoch)
-    if not silent or not due:
+    if not silent or not (due or rollouts.is_last):
         return None
     return Problem(
         f"the reward function {listed(silent)} has returned only None or NaN",
@@ -99,7 +104,7 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
         "call it on this completion, and check the condition or the except clause that gives None",
         evidence=f"{counted(rollouts.completions, 'completion')} so far",
         excerpts=_example(rollouts),
-        severity=None if everything else Severity.WARNING,
+        severity=Severity.INFO if not due else None if everything else Severity.WARNING,
     )
 
 
@@ -115,7 +120,11 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
         return None
     limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
     severity = Severity.WARNING if share >= NEARLY_ALL and (flat or rollouts.masks_truncated) else Severity.INFO
-    cause = "they are scored with no ending" + (", and every reward in a group is the same" if flat else "")
+    cause = "they are scored with no ending"
+    if flat:
+        cause += (
+            f", and no reward varies inside a group ({_values(rollouts)}); if that stays so, the fault is the reward's"
+        )
     if rollouts.masks_truncated:
         cause = "mask_truncated_completions=True takes each of them out of the loss"
     return Problem(
@@ -149,16 +158,16 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
     Some flat groups are normal with a pass-or-fail reward. A warning after 32 groups and 8 rounds in a row, or at the
     end of a run of 4 groups or more that had no other kind.
     """
-    scoring = [reward for reward in rollouts.rewards if reward.scored]
-    if not scoring or not _settled(rollouts, rollouts.flat_streak, rollouts.flat_rounds):
+    if not any(reward.scored for reward in rollouts.rewards) or not _settled(
+        rollouts, rollouts.flat_streak, rollouts.flat_rounds
+    ):
         return None
     fix = "call it on this completion; if it is right, the task is too hard or too easy, and needs partial credit"
     if rollouts.chat_completions:
         fix += '. Here a completion is a list of messages: its text is completion[0]["content"]'
-    values = (f"{one.name} {'has weight 0' if not one.weight else f'gave {one.last_value:g}'}" for one in scoring)
     return Problem(
         f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}",
-        f"with no variance inside a group the advantages are 0: {listed(values, 6)}",
+        f"with no variance inside a group the advantages are 0: {_values(rollouts)}",
         fix,
         excerpts=_example(rollouts),
     )

@@ -11,6 +11,7 @@ from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
+_DOCUMENT_TOKENS = 512
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
 
 
@@ -92,7 +93,8 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     """Truncation cuts answers off before their stop token.
 
     A warning from half the rows; info below that, since a few long rows are normal. Long documents are cut as a matter
-    of course, so plain text is judged from 90%, and packed or fixed-size blocks are not judged.
+    of course, so plain text is judged from 90%, and is info at a limit of 512 tokens or more. Packed or
+    fixed-size blocks are not judged.
     """
     endless, total = _endless(rows)
     lengths = rows.counts.label_length if rows.task is Task.SEQ2SEQ else rows.counts.length
@@ -110,9 +112,11 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
         return None
     plain = _is_plain_text(rows)
     limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
-    loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total
+    are_documents = plain and longest >= _DOCUMENT_TOKENS
+    loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total and not are_documents
     fix = raise_the_limit(rows.truncation, full, longest, "these rows whole") + ("; or pack the rows" if plain else "")
-    cause = f"truncation at {limit} ends them before the EOS token"
+    has_no_answer = rows.detail.questions[found].all() and not rows.detail.answers[found].any()
+    cause = f"truncation at {limit} ends them before the {'answer even begins' if has_no_answer else 'EOS token'}"
     return _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
 
 
@@ -145,8 +149,8 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
 def no_stop_token(rows: RowFacts) -> Problem | None:
     """No EOS token follows the answers.
 
-    Most tokenizers do not add one. A warning from 90% of the rows. It is info for pretraining blocks of one length and
-    for one-token answers, where the model is not meant to stop by itself.
+    Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info for pretraining blocks of
+    one length and for one-token answers, where the model is not meant to stop by itself.
     """
     endless, total = _endless(rows)
     found = np.flatnonzero(endless)
@@ -160,7 +164,9 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     cause = f"the labels do not end with the EOS token {token_name(tokenizer, eos)}"
     if tokenizer and tokenizer.pad_id == eos:
         cause += "; it is also the pad token, so one that is masked as padding does not count"
-    fix = "append tokenizer.eos_token to each answer before tokenising, and keep it in the labels"
+    fix = "append tokenizer.eos_token to each row's text before tokenising, and keep it in the labels"
+    if rows.detail.answers[found].all():
+        fix += "; if the chat template does not end the last answer, add the token there"
     return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)
 
 

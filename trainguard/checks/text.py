@@ -139,17 +139,18 @@ def answers_empty(rows: RowFacts) -> Problem | None:
     """Answers are empty, or are the word "None" or "nan".
 
     A missing field turns into that text inside an f-string. A warning from 25% of the rows for empty answers, and from
-    half for the words, since "None" can be a real answer. Fewer are info.
+    75% for the words, since "None" can be the usual answer of an extraction task. Fewer are info, from half for the
+    words.
     """
     if not rows.has_labels or rows.tokenizer is None:
         raise NotApplicable
-    for words, share in ((("",), 0.25), (_NULL_WORDS, 0.5)):
+    for words, share in ((("",), 0.25), (_NULL_WORDS, 0.75)):
         found = rows_answering(rows, words)
         # In plain text, a blank line is an empty document and no answer.
         if len(found := found[rows.detail.answer_start[found] > 1] if rows.task is Task.CAUSAL else found):
             what = "empty" if words == ("",) else f'the word "{_answer_words(rows, found[0])}"'
             loud = len(found) >= max(min(4, len(rows)), share * len(rows))
-            if loud or words == ("",):
+            if loud or words == ("",) or 2 * len(found) >= len(rows):
                 return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud)
     sample = _spread(rows)
     ends = [row_text(rows, index, max(0, int(rows.counts.length[index]) - 12)) for index in sample]
@@ -163,7 +164,7 @@ def answers_empty(rows: RowFacts) -> Problem | None:
 def _no_answer(rows: RowFacts, found: Array, what: str, loud: bool) -> Problem:
     return Problem(
         f"the answer is {what}",
-        "the answer was read from a field that is missing or blank, and the model will learn to say just that",
+        "the answer was probably read from a field that is missing or blank, and the model will learn to say just that",
         "check the name of the answer field, and filter out the rows that have none",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],

@@ -154,7 +154,8 @@ def position_overflow(rows: RowFacts) -> Problem | None:
         if limit is not None and (longest := int(lengths.max(initial=0))) > limit:
             found = np.flatnonzero(lengths > limit)
             return Problem(
-                f"a row has {longest:,} {what}, and the model has only {limit:,} positions",
+                f"a row has {longest:,} {what}, and the model has only {limit:,} positions"
+                + f" left after {model.virtual_tokens} virtual tokens" * bool(model.virtual_tokens),
                 f"{model.name} looks positions up in a learned table, and a longer row indexes past its end",
                 f"truncate with {rows.truncation.setting}={limit}, or filter out these rows",
                 evidence=f"too long: {of_all(len(found), len(rows))}",

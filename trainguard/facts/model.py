@@ -52,6 +52,8 @@ class ModelFacts:
     input_size: int | None = None
     output_size: int | None = None
     position_limit: int | None = None
+    # Positions that prompt tuning takes, which position_limit already leaves out.
+    virtual_tokens: int = 0
     decoder_position_limit: int | None = None
     positions_skip_padding: bool = False
     num_labels: int | None = None

@@ -25,8 +25,10 @@ class Ranks:
 
     @staticmethod
     def join(args: Any) -> Ranks:
-        # A script may use torch.distributed for something else and train in one process.
-        if not (dist.is_available() and dist.is_initialized()) or args.world_size < 2:
+        # A script may use torch.distributed for something else and train in one process. DeepSpeed may start the
+        # group after Accelerate has counted the processes.
+        is_shared = args.world_size > 1 or getattr(args, "deepspeed_plugin", None) is not None
+        if not (is_shared and dist.is_available() and dist.is_initialized()) or dist.get_world_size() < 2:
             return Ranks()
         if not _groups or _groups[0][0] is not dist.group.WORLD:
             timeout = timedelta(seconds=args.ddp_timeout)

@@ -233,7 +233,7 @@ class Run:
             self.judge.ledger.overview.add_loss(self._step, sum(step.losses))
         if step.steps_seen > 1:
             return [step]
-        reason = "the gradients are not kept on the parameters"
+        reason = "the gradients are not kept on the parameters, or LayerDrop skips layers at random"
         return [
             step,
             read_gradients(self.trainer, self.task, origin) or Unavailable(kinds=(GradientFacts,), reason=reason),
