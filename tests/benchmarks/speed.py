@@ -202,7 +202,7 @@ def with_peak_memory(work):
 
     watcher = threading.Thread(target=watch)
     watcher.start()
-    seconds = cpu_seconds(work, repeats=1)
+    seconds = cpu_seconds(work, repeats=2)
     is_done.set()
     watcher.join()
     return seconds, (max(peaks) - peaks[0]) / 1e6
@@ -215,5 +215,5 @@ def scaling():
         with tempfile.TemporaryDirectory() as folder:
             large, megabytes = with_peak_memory(prepare(tokenizer, Path(folder), 10)[0])
         with tempfile.TemporaryDirectory() as folder:
-            small = cpu_seconds(prepare(tokenizer, Path(folder), 1)[0])
+            small = cpu_seconds(prepare(tokenizer, Path(folder), 1)[0], repeats=2)
         print(f"| {name} | {large:.1f} s | {large / small:.1f} times | {megabytes:.0f} MB |", flush=True)

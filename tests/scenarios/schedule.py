@@ -190,3 +190,23 @@ def loss_not_reduced(guard):
 @error("loss-detached")
 def loss_detached(guard):
     return trainer(guard, cls=loss_changed(lambda loss, step: loss.detach()))
+
+
+@healthy("learning-rate-zero")
+def cyclic_schedule_that_starts_from_zero(guard):
+    model = kit.llama(TOK)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    cyclic = torch.optim.lr_scheduler.CyclicLR(optimizer, base_lr=0.0, max_lr=0.1, step_size_up=2)
+    return trainer(guard, model=model, extra={"optimizers": (optimizer, cyclic)})
+
+
+@healthy("labels-missing")
+def distillation_with_no_labels(guard):
+    class Distiller(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            loss = model(**inputs).logits.square().mean()
+            self.log({"loss": loss.item()})
+            return loss
+
+    rows = [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)]
+    return trainer(guard, rows, cls=Distiller, collator=hf.DataCollatorWithPadding(TOK))

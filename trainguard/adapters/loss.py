@@ -30,6 +30,12 @@ class _Code:
     stores_items: bool
     passes_on: bool
 
+    @property
+    def leaves_the_loss_to_the_model(self) -> bool:
+        """It takes the parent's loss or the model's, and computes none from the logits."""
+        words = self.names | self.strings
+        return "logits" not in words and ("loss" in words or any("compute_loss" in name for name in self.names))
+
     @staticmethod
     def of(function: Any) -> _Code:
         function = inspect.unwrap(getattr(function, "func", function))
@@ -78,9 +84,7 @@ def under_trainer(model: ModelFacts, trainer: Any) -> ModelFacts:
     everything = [*losses, *_overrides(trainer, "training_step"), *_overrides(trainer, "_prepare_inputs")]
     if any("input_ids" in code.strings and code.stores_items for code in everything):
         model = replace(model, input_size=None, position_limit=None)
-    uses_model_loss = all(
-        any("compute_loss" in name for name in code.names) or "loss" in code.names | code.strings for code in losses
-    )
+    uses_model_loss = all(code.leaves_the_loss_to_the_model for code in losses)
     if getattr(trainer, "compute_loss_func", None) is not None:
         return replace(model, custom_loss="the loss is a custom compute_loss_func")
     if not uses_model_loss or any({"labels", "label"} & (code.strings | code.names) for code in everything):

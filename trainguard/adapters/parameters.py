@@ -104,7 +104,10 @@ def peak_learning_rate(trainer: Any) -> float | None:
     # Adafactor with relative steps has no rate of its own.
     if any(group.get("relative_step") or group.get("lr") is None for group in groups):
         return None
-    return max(float(group.get(key) or 0) for group in groups for key in ("lr", "initial_lr", "max_lr"))
+    peak = max(float(group.get(key) or 0) for group in groups for key in ("lr", "initial_lr", "max_lr"))
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    # A scheduler that does not multiply the rate may raise it from 0.
+    return peak if peak or scheduler is None or hasattr(scheduler, "lr_lambdas") else None
 
 
 def non_finite_names(tensors: Iterable[tuple[str, Any]]) -> tuple[str, ...]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
+from trainguard.adapters.hashes import HASH_BASE, row_hashes
+from trainguard.adapters.marks import COLD, END_OF_TURN, HEADER, PAD, SPECIAL, STOP, UNKNOWN, Marks, Turns
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.ragged import Ragged, Sequences, count_spans, reduce_spans
 from trainguard.facts.rows import RowCounts, RowDetail, stop_ids_of
-
-_SPECIAL, _STOP, _END_OF_TURN, _PAD, _UNKNOWN, _COLD, _HEADER = (1 << bit for bit in range(7))
-_HASH_BASE = 0x5851F42D4C957F2D
 
 
 class Scanner:
@@ -30,15 +29,15 @@ class Scanner:
     def kinds(self) -> Array:
         """Bit flags by token id. The last entry is 0, and stands for every higher id."""
         flagged: list[tuple[int, list[int | None]]] = [
-            (_STOP | _SPECIAL, list(stop_ids_of(self.model, self.tokenizer))),
-            (_COLD, list(self.model.cold_ids)),
+            (STOP | SPECIAL, list(stop_ids_of(self.model, self.tokenizer))),
+            (COLD, list(self.model.cold_ids)),
         ]
         if tokenizer := self.tokenizer:
-            flagged += [(_SPECIAL, list(tokenizer.special_ids)), (_PAD | _SPECIAL, [tokenizer.pad_id])]
-            flagged.append((_UNKNOWN, [tokenizer.unk_id]))
+            flagged += [(SPECIAL, list(tokenizer.special_ids)), (PAD | SPECIAL, [tokenizer.pad_id])]
+            flagged.append((UNKNOWN, [tokenizer.unk_id]))
         if chat := self.chat:
-            flagged.append((_END_OF_TURN, [chat.end_of_turn_id]))
-            flagged.append((_HEADER, [*chat.response_ids[:1], *chat.instruction_ids[:1]]))
+            flagged.append((END_OF_TURN, [chat.end_of_turn_id]))
+            flagged.append((HEADER, [*chat.response_ids[:1], *chat.instruction_ids[:1]]))
         known = [(flag, [token for token in ids if token is not None and token >= 0]) for flag, ids in flagged]
         kinds = np.zeros(max((max(ids, default=0) for _, ids in known), default=0) + 2, np.uint8)
         for flag, ids in known:
@@ -120,15 +119,15 @@ class Pass:
         first, last = starts - 1, starts - 1
         first[learns], last[learns] = targets[cuts[:-1][learns]], targets[cuts[1:][learns] - 1]
 
-        marks = _Marks(self._scanner.kinds, text, self._trained)
-        turns = _Turns(self._scanner, text, marks, self._trained)
+        marks = Marks(self._scanner.kinds, text, self._trained)
+        turns = Turns(self._scanner.chat, text, marks, self._trained)
         answer_start = np.where(turns.answers > 0, turns.last_start, np.where(learns, first, starts))
         answer_end = np.where(turns.answers > 0, turns.last_end, np.where(learns, last + 1, starts))
         # A stop token inside the prompt teaches nothing about ending an answer.
         counted_from = np.where(turns.answers > 0, turns.first_start, np.where(turns.questions > 0, last - 1, starts))
         in_answer = marks.at >= counted_from[marks.row]
         after_trained = (marks.at > starts[marks.row]) & self._trained[marks.at - 1]
-        special = marks.has(_SPECIAL) & ~marks.has(_UNKNOWN)
+        special = marks.has(SPECIAL) & ~marks.has(UNKNOWN)
 
         tail = np.where(learns, ends - 1 - last - marks.count(special & (marks.at > last[marks.row])), 0)
         long_tail = np.flatnonzero(tail > 1)
@@ -136,26 +135,26 @@ class Pass:
         tail[long_tail[text.values[ends[long_tail] - 1] == text.values[ends[long_tail] - 2]]] = 0
 
         pad_targets, hidden_targets = self._padding(text, marks)
-        prompt_hash, answer_hash, row_hash = _hashes(text, answer_start, answer_end)
+        prompt_hash, answer_hash, row_hash = row_hashes(text, answer_start, answer_end)
         if text is not self._rows.ids:
             ids = self._rows.ids
-            row_hash = _hashes(ids, ids.offsets[1:], ids.offsets[1:])[0]
+            row_hash = row_hashes(ids, ids.offsets[1:], ids.offsets[1:])[0]
             if not self._aligned:
-                prompt_hash, row_hash = row_hash, row_hash * _HASH_BASE + answer_hash
+                prompt_hash, row_hash = row_hash, row_hash * HASH_BASE + answer_hash
         narrow = {
             "first_trained": first - starts,
             "last_trained": last - starts,
             "shifted": self._shifted(),
             "pad_targets": pad_targets,
-            "unknown_targets": marks.count(marks.has(_UNKNOWN) & marks.trained),
+            "unknown_targets": marks.count(marks.has(UNKNOWN) & marks.trained),
             "hidden_targets": hidden_targets,
             "masked_tail": tail,
-            "stops_trained": marks.count(marks.has(_STOP) & marks.trained & in_answer),
+            "stops_trained": marks.count(marks.has(STOP) & marks.trained & in_answer),
             "closing_id": marks.last_id(special & marks.trained & (marks.at >= last[marks.row] - 1)),
             "masked_closing_id": marks.last_id(
-                marks.has(_STOP | _END_OF_TURN) & ~marks.trained & in_answer & after_trained
+                marks.has(STOP | END_OF_TURN) & ~marks.trained & in_answer & after_trained
             ),
-            "cold_id": marks.last_id(marks.has(_COLD)),
+            "cold_id": marks.last_id(marks.has(COLD)),
             "answers": turns.answers,
             "answers_trained": turns.answers_trained,
             "questions": turns.questions,
@@ -189,20 +188,20 @@ class Pass:
         is_next[ids.offsets[1:][ids.lengths > 0] - 1] = False
         return count_spans(is_next, ids.offsets)
 
-    def _padding(self, text: Ragged, marks: _Marks) -> tuple[Array, Array]:
+    def _padding(self, text: Ragged, marks: Marks) -> tuple[Array, Array]:
         """Per row: the targets that are padding, and the ordinary targets that the attention mask hides."""
         values, depth = text.values, marks.at - text.offsets[marks.row]
         second = (depth > 0) & (values[marks.at - 1] == marks.id)
         third = second & (depth > 1) & (values[np.maximum(marks.at - 2, 0)] == marks.id)
-        ends_text = marks.has(_STOP | _END_OF_TURN)
-        padding = marks.trained & np.where(ends_text, third, marks.has(_PAD) & second)
+        ends_text = marks.has(STOP | END_OF_TURN)
+        padding = marks.trained & np.where(ends_text, third, marks.has(PAD) & second)
         if self._rows.attended is None:
             return marks.count(padding), np.zeros(len(text), np.int32)
         unattended = self._trained & ~self._rows.attended.values
         is_pad = unattended & np.append(False, values[1:] == values[:-1])
         is_pad[marks.at[padding]] = True
         hidden = unattended & ~is_pad & ~np.append(is_pad[1:], False)
-        hidden[marks.at[marks.has(_SPECIAL)]] = False
+        hidden[marks.at[marks.has(SPECIAL)]] = False
         return count_spans(is_pad, text.offsets), count_spans(hidden, text.offsets)
 
     def _double_bos(self) -> Array:
@@ -214,101 +213,3 @@ class Pass:
             # Where BOS also pads, a leading run is left padding.
             doubled[long_enough] = is_bos[:, 0] & is_bos[:, 1] & ~is_bos[:, 2]
         return doubled
-
-
-class _Marks:
-    """The few positions that hold a token of interest."""
-
-    def __init__(self, kinds: Array, text: Ragged, trained: Array) -> None:
-        at = np.flatnonzero(kinds.take(text.values, mode="clip") != 0)
-        self.at = at[text.values[at] >= 0]
-        self.id = text.values[self.at]
-        self.row = text.offsets.searchsorted(self.at, "right") - 1
-        self.trained = trained[self.at]
-        self._kind = kinds[self.id]
-        self._rows = len(text)
-
-    def has(self, flags: int) -> Array:
-        found: Array = (self._kind & flags) != 0
-        return found
-
-    def count(self, chosen: Array) -> Array:
-        return np.bincount(self.row[chosen], minlength=self._rows)
-
-    def last_id(self, chosen: Array) -> Array:
-        return _last_by_row(self.row[chosen], self.id[chosen], self._rows)
-
-
-class _Turns:
-    """The bodies of chat turns: from a header to the end-of-turn token, the next header or the row's end."""
-
-    def __init__(self, scanner: Scanner, text: Ragged, marks: _Marks, trained: Array) -> None:
-        rows, chat = len(text), scanner.chat
-        answer_ids, question_ids = (chat.response_ids, chat.instruction_ids) if chat else ((), ())
-        answer_at, answer_row = _find(text, marks, answer_ids)
-        question_at, question_row = _find(text, marks, question_ids)
-        limits = np.sort(np.concatenate([answer_at, question_at, marks.at[marks.has(_END_OF_TURN)], text.offsets[1:]]))
-        answer_start, question_start = answer_at + len(answer_ids), question_at + len(question_ids)
-        answer_end, question_end = (
-            limits[limits.searchsorted(answer_start)],
-            limits[limits.searchsorted(question_start)],
-        )
-        # Masks differ on a turn's opening tokens, so an answer is judged by its end and a question by its middle.
-        answer_trained = (answer_end > answer_start) & trained[answer_end - 1]
-        question_trained = (question_end > question_start + 1) & trained[(question_start + question_end - 1) // 2]
-
-        self.answers = np.bincount(answer_row, minlength=rows)
-        self.questions = np.bincount(question_row, minlength=rows)
-        self.answers_trained = np.bincount(answer_row[answer_trained], minlength=rows)
-        self.questions_trained = np.bincount(question_row[question_trained], minlength=rows)
-        self.first_question_trained = _last_by_row(question_row[::-1], question_trained[::-1], rows)
-        self.first_start = _last_by_row(answer_row[::-1], answer_start[::-1], rows)
-        self.last_start = _last_by_row(answer_row, answer_start, rows)
-        self.last_end = _last_by_row(answer_row, answer_end, rows)
-
-
-def _find(text: Ragged, marks: _Marks, run: tuple[int, ...]) -> tuple[Array, Array]:
-    """Where this run of ids starts, and in which rows."""
-    if not run:
-        return marks.at[:0], marks.row[:0]
-    candidates = (marks.id == run[0]) & (marks.at + len(run) <= text.offsets[marks.row + 1])
-    at, row = marks.at[candidates], marks.row[candidates]
-    whole = (text.values[at[:, None] + np.arange(len(run))] == run).all(axis=1)
-    return at[whole], row[whole]
-
-
-def _last_by_row(row: Array, values: Array, rows: int) -> Array:
-    """Each row's last value, or -1. Equal rows must be adjacent."""
-    result = np.full(rows, -1, np.int64)
-    is_last = np.append(row[1:] != row[:-1], True)[: len(row)]
-    result[row[is_last]] = values[is_last]
-    return result
-
-
-@lru_cache(maxsize=2)
-def _powers(bits: int) -> tuple[Array, Array]:
-    """The hash base's powers and their inverses, modulo 2**64."""
-    tables = []
-    for base in (_HASH_BASE, pow(_HASH_BASE, -1, 2**64)):
-        factors = np.full(1 << bits, base, np.uint64)
-        factors[0] = 1
-        tables.append(np.cumprod(factors).view(np.int64))
-    return tables[0], tables[1]
-
-
-def _hashes(text: Ragged, middle: Array, end: Array) -> tuple[Array, Array, Array]:
-    """Polynomial hashes of each row before `middle`, from there to `end`, and as a whole.
-
-    Tokens are weighted by their place in the chunk, and each sum is then divided by its first weight. That takes one
-    multiplication a token, and no array of positions within rows.
-    """
-    size, starts = len(text.values), text.offsets[:-1]
-    powers, inverses = _powers(max(size.bit_length(), 12) if size < 1 << 16 else max(size.bit_length(), 19))
-    cuts = np.append(np.column_stack([starts, middle, end]).ravel(), size)
-    sums = reduce_spans(np.add, text.values * powers[:size], cuts).reshape(-1, 3)
-    # The length is mixed in because trailing zeros add nothing to a sum.
-    return (
-        sums[:, 0] * inverses[starts] + ((middle - starts) << 40),
-        sums[:, 1] * inverses[middle] + ((end - middle) << 40),
-        sums.sum(axis=1) * inverses[starts] + (text.lengths << 40),
-    )

@@ -83,10 +83,8 @@ class Tables:
         }
 
     def _side(self, rule: Rule, index: int, chunks: Chunks) -> ScannedSide:
-        counts = RowCounts.stack([chunk[index][0] for chunk in chunks])
-        detail = RowDetail.stack([chunk[index][1] for chunk in chunks])
-        if self.source.order is not None:
-            counts, detail = counts.take(self.source.order), detail.take(self.source.order)
+        counts = RowCounts.stack([chunk[index][0] for chunk in chunks], self.source.order)
+        detail = RowDetail.stack([chunk[index][1] for chunk in chunks], self.source.order)
         has_labels = bool(rule.sides[index].labels or rule.sides[index].prompt)
         return ScannedSide(counts, lambda: detail, lambda row: rule.apply(self.source.getter([row]))[index], has_labels)
 

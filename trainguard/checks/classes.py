@@ -172,7 +172,7 @@ def single_class(targets: TargetFacts) -> Problem | None:
     """Every row has the same target, so there is nothing to tell apart.
 
     An error for a whole dataset of 8 rows or more. A sample gives a warning, and only from 256 rows, since a rare class
-    can be missing from a short stretch.
+    can be missing from a short stretch. A custom loss may not read the labels, and gets a warning too.
     """
     _outputs(targets)
     values, is_sample = targets.values, targets.origin.scope is Scope.SAMPLE
@@ -183,7 +183,7 @@ def single_class(targets: TargetFacts) -> Problem | None:
         f"the data has a single class: all {len(values):,} labels are {values[0].tolist()}",
         "a slice was taken from a file that is sorted by class, or the label mapping gives one value",
         "shuffle before taking a subset, and count the labels after mapping them",
-        severity=Severity.WARNING if is_sample else None,
+        severity=Severity.WARNING if is_sample or targets.model.custom_loss else None,
     )
 
 

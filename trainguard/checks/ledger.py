@@ -96,7 +96,7 @@ class Ledger:
 
     def note_crash(self, name: str, error: Exception) -> None:
         """Record a crash in a part of the guard that is no check."""
-        self._skipped[name, ""] = Skipped(name, _crash_text(error), crashed=True)
+        self._skipped[name, ""] = Skipped(name, crash_reason(error), crashed=True)
 
     def _reported(self) -> list[Hit]:
         # An ignored hit is kept, so that its symptoms stay quiet too.
@@ -124,22 +124,14 @@ class Ledger:
             return None
         except Exception as error:
             crashed = not isinstance(error, Skip)
-            reason = _crash_text(error) if crashed else str(error)
+            reason = crash_reason(error) if crashed else str(error)
             self._skipped[check.code, facts.origin.split] = Skipped(check.code, reason, crashed)
             return None
         (self._ran if hit is None else self._failed).add(check.code)
         return hit
 
 
-def report_on(facts: Iterable[Facts], ignore: Iterable[str] = ()) -> Report:
-    facts = list(facts)
-    ledger = Ledger(ignore)
-    ledger.examine(facts)
-    ledger.overview.read(facts)
-    return ledger.report()
-
-
-def _crash_text(error: Exception) -> str:
+def crash_reason(error: Exception) -> str:
     return f"trainguard crashed here ({type(error).__name__}: {error})"
 
 

@@ -1,4 +1,4 @@
-"""Masking: rows that give the loss nothing, or the wrong part, to learn from."""
+"""Masking: rows that give the loss nothing to learn from."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from trainguard.checks.excerpts import row_excerpt, row_text
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.registry import NotApplicable, Problem, check
 from trainguard.checks.wording import (
     ENOUGH_ROWS,
+    LABELLED,
     NEARLY_ALL,
     NEXT_TOKEN,
     of_all,
@@ -22,7 +23,6 @@ from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.findings import Severity
 
-_LABELLED = (*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
 _SYMPTOMS = ["no-supervised-tokens", "no-learning-signal", "no-steps", "zero-loss-denominator", "pairs-identical"]
 _EMPTY_LOSS = r"ZeroDivisionError|division by zero|numel\(\) == 0|tensor of 0 elements|does not require grad|non-empty"
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
@@ -82,7 +82,7 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
     "no-supervised-tokens",
     Severity.ERROR,
     explains=_SYMPTOMS[1:],
-    tasks=_LABELLED,
+    tasks=LABELLED,
     batches=True,
     eval_sets=True,
     crashes=_EMPTY_LOSS,
@@ -266,7 +266,7 @@ def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     "collator-masks-everything",
     Severity.ERROR,
     explains=[*_SYMPTOMS, "response-marker-not-found"],
-    tasks=_LABELLED,
+    tasks=LABELLED,
     eval_sets=True,
 )
 def collator_masks_everything(rows: RowFacts) -> Problem | None:
@@ -316,88 +316,3 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     rule = "they are longer than" if facts.task is Task.REWARD else "truncation leaves them no answer at"
     fix = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "them all")
     return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix)
-
-
-@check(
-    "mask-inverted",
-    Severity.WARNING,
-    explains=["stop-token-masked", "no-stop-token", "user-turns-trained", "answers-identical", "stop-token-truncated"],
-    tasks=[Task.CAUSAL],
-)
-def mask_inverted(rows: RowFacts) -> Problem | None:
-    """The loss covers the prompt and skips the answer.
-
-    A warning when 90% of the rows with targets train from their first token and mask the assistant's turns, or, with
-    no chat template, mask at least two ordinary tokens at the end. Training a user simulator looks the same.
-    """
-    if not rows.has_labels:
-        raise NotApplicable
-    detail, learns = rows.detail, rows.counts.supervised > 0
-    by_turns = (detail.answers_trained == 0) & (detail.questions_trained > 0)
-    by_position = (detail.first_trained <= 1) & (detail.masked_tail >= 2)
-    inverted = np.flatnonzero(learns & np.where(detail.answers > 0, by_turns, by_position))
-    if len(inverted) < max(2, NEARLY_ALL * learns.sum()):
-        return None
-    return Problem(
-        f"the prompt is trained and the answer is masked in {of_all(len(inverted), len(rows))}",
-        "the mask is inverted: -100 marks what the loss ignores, and here it stands on the answer",
-        "put -100 on the prompt and keep the answer's ids, or use trainguard.mask_responses(dataset, tokenizer)",
-        rows=rows.numbers[inverted],
-        excerpts=[row_excerpt(rows, inverted[0])],
-    )
-
-
-@check("user-turns-trained", Severity.WARNING, tasks=[Task.CAUSAL])
-def user_turns_trained(rows: RowFacts) -> Problem | None:
-    """The first user turn is masked, but later ones are trained.
-
-    That is what a wrong instruction marker does. A warning when it holds for half the chats with several user turns.
-    Training on every turn is a choice, and gives no finding.
-    """
-    if not (rows.has_labels and rows.tokenizer and rows.tokenizer.chat):
-        raise NotApplicable
-    detail = rows.detail
-    leaking = np.flatnonzero((detail.first_question_trained == 0) & (detail.questions_trained > 0))
-    if not len(leaking):
-        return None
-    marker = quoted(rows.tokenizer.chat.instruction_marker)
-    return Problem(
-        f"later user turns are trained in {of_all(len(leaking), len(rows))}",
-        f"masking does not resume after the first answer; this template's instruction marker is {marker}",
-        f"set the instruction marker to {marker}, or use trainguard.mask_responses(dataset, tokenizer)",
-        rows=rows.numbers[leaking],
-        excerpts=[row_excerpt(rows, leaking[0])],
-        severity=Severity.WARNING if 2 * len(leaking) >= (detail.questions > 1).sum() else Severity.INFO,
-    )
-
-
-@check(
-    "ignore-value-wrong",
-    Severity.ERROR,
-    explains=["label-out-of-range", "labels-unrelated", "answer-not-attended", "padding-trained", "tags-not-aligned"],
-    tasks=_LABELLED,
-    batches=True,
-    eval_sets=True,
-    crashes=r"IndexError|device-side assert|out of bounds",
-)
-def ignore_value_wrong(rows: RowFacts) -> Problem | None:
-    """Labels are masked with a negative value other than -100.
-
-    The loss ignores only -100, and reads any other value as a class index. Under a custom loss, which may have its own
-    ignore value, this is info unless the loss crashes.
-    """
-    if not rows.has_labels:
-        raise NotApplicable
-    if rows.counts.label_min.min(initial=0) >= 0:
-        return None
-    wrong = np.flatnonzero(rows.counts.label_min < 0)
-    value = int(rows.counts.label_min[wrong[0]])
-    if rows.model.is_multimodal and rows.counts.id_min[wrong[0]] == value:
-        raise Skip("negative labels here are a multimodal model's placeholders")
-    return Problem(
-        f"labels hold the negative value {value} in {of_all(len(wrong), len(rows))}",
-        f"the loss ignores only -100, and takes {value} for a class index: an IndexError, or a device-side assert",
-        f"mask with -100 in place of {value}",
-        rows=rows.numbers[wrong],
-        severity=Severity.INFO if rows.model.custom_loss else None,
-    )

@@ -44,7 +44,7 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
 def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
     """The peak learning rate is 0 in every parameter group. A warm-up that starts from 0 is fine."""
     if plan.learning_rate is None:
-        raise Skip("the optimizer sets its own learning rate")
+        raise Skip("the optimizer or its scheduler sets its own learning rate")
     if plan.learning_rate > 0:
         return None
     return Problem(

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainguard.checks.excerpts import token_name
 from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import BAD_INDEX, NEXT_TOKEN, listed, of_all
+from trainguard.checks.wording import BAD_INDEX, LABELLED, listed, of_all
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.rows import RowFacts
@@ -88,7 +88,7 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     "label-out-of-range",
     Severity.ERROR,
     explains=["labels-unrelated"],
-    tasks=[*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS],
+    tasks=LABELLED,
     batches=True,
     eval_sets=True,
     crashes=BAD_INDEX,

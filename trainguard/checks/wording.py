@@ -13,6 +13,7 @@ from trainguard.findings import Severity
 ENOUGH_ROWS = 8
 NEARLY_ALL = 0.9
 NEXT_TOKEN = (Task.CAUSAL, Task.KTO, Task.PAIRS)
+LABELLED = (*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
 BAD_INDEX = r"IndexError|device-side assert|out of (range|bounds)"
 
 

@@ -21,8 +21,10 @@ class Table:
     """Arrays of one length."""
 
     @classmethod
-    def stack(cls: type[_Table], parts: Sequence[_Table]) -> _Table:
-        return cls(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls)))
+    def stack(cls: type[_Table], parts: Sequence[_Table], order: Array | None = None) -> _Table:
+        """Reordered a column at a time, so that there is never a second copy of the whole."""
+        columns = (np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls))
+        return cls(*(column if order is None else column[order] for column in columns))
 
     def take(self: _Table, rows: Array) -> _Table:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))

@@ -75,7 +75,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
         self._has_begun, trainer = True, self._find_trainer()
-        judge = self.new_judge(args, Ranks.join(args))
+        judge = self.new_judge(args)
+        with judge.safely("joining-the-ranks"):
+            judge.ranks = Ranks.join(args)
         preflight = Preflight(
             trainer or _stand_in(args, state, kwargs),
             judge,
@@ -131,9 +133,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                     ]
                 )
 
-    def new_judge(self, args: Any, ranks: Ranks | None = None) -> Judge:
+    def new_judge(self, args: Any) -> Judge:
         """Start a new report."""
-        self._judge = Judge(self.options, ranks, prints=getattr(args, "process_index", 0) == 0)
+        self._judge = Judge(self.options, prints=getattr(args, "process_index", 0) == 0)
         return self._judge
 
     def run_of(self, trainer: Any) -> Run | None:

@@ -28,8 +28,8 @@ class Options:
 
 
 class Judge:
-    def __init__(self, options: Options, ranks: Ranks | None = None, prints: bool = True) -> None:
-        self.options, self.ranks, self.prints = options, ranks or Ranks(), prints
+    def __init__(self, options: Options, prints: bool = True) -> None:
+        self.options, self.ranks, self.prints = options, Ranks(), prints
         self.ledger = Ledger(options.ignore)
         # Replaced by a run in progress, to save its state before the error is raised.
         self.before_stop: Callable[[TrainGuardError, bool], TrainGuardError] = lambda error, agreed: error

@@ -19,7 +19,7 @@ from trainguard.adapters.sandbox import Unsafe
 from trainguard.adapters.sources import ArrowSource, open_source
 from trainguard.adapters.split import SplitReader
 from trainguard.adapters.tables import Chunks
-from trainguard.checks.ledger import Hit
+from trainguard.checks.ledger import Hit, crash_reason
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.model import ModelFacts
@@ -73,8 +73,7 @@ class Preflight:
         try:
             self._facts += [facts for facts in read() if facts is not None]
         except Exception as error:
-            reason = f"trainguard crashed here ({type(error).__name__}: {error})"
-            self._unavailable(origin or Origin(), reason, kinds, crashed=True)
+            self._unavailable(origin or Origin(), crash_reason(error), kinds, crashed=True)
 
     def _unavailable(self, origin: Origin, reason: str, kinds: Iterable[type[Facts]], crashed: bool = False) -> None:
         if origin.split == trainers.TRAIN:
