@@ -1,5 +1,7 @@
 """The ways in which Unsloth, Liger and DeepSpeed change a trainer, played on real trainers."""
 
+import inspect
+import sys
 import types
 
 import pytest
@@ -65,21 +67,27 @@ def test_methods_that_are_patched_after_construction_take_effect(monkeypatch):
 
 @kit.needs("mid")
 def test_a_swapped_class_that_is_no_subclass_of_trls(monkeypatch):
-    """Unsloth compiles a copy of the class under another module and name, behind a constructor that passes all on."""
+    """Unsloth runs TRL's source again under other names, behind constructors that pass their arguments on."""
+    source = inspect.getsource(inspect.getmodule(trl.SFTTrainer)).replace(
+        "class SFTTrainer(", "class _UnslothSFTTrainer("
+    )
+    module = types.ModuleType("UnslothSFTTrainer")
+    module.__package__ = "trl.trainer"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(source, vars(module))
 
-    class UnslothSFTTrainer(trl.SFTTrainer):
+    class UnslothTrainer(module._UnslothSFTTrainer):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
 
-    class Mine(SFTGuardMixin, UnslothSFTTrainer):
+    class Mine(SFTGuardMixin, UnslothTrainer):
         pass
 
-    monkeypatch.setattr(trl, "SFTTrainer", UnslothSFTTrainer)
     with pytest.raises(TrainGuardError, match="null-cells"):
         kit.sft(None, [{"text": "a"}, {"text": None}], cls=Mine)
-    trainer = kit.sft(None, cls=Mine, extra={"responses_only": True})
+    trainer = kit.sft(None, cls=Mine, extra={"responses_only": True}, packing=True, max_length=96)
     trainer.train()
-    assert not trainer.guard.report.findings and "stop-token-masked" in trainer.guard.report.passed
+    assert not kit.codes(trainer.guard.report.findings) and "labels-shifted-twice" in trainer.guard.report.passed
 
 
 def test_a_patched_forward_that_returns_no_logits():
@@ -138,3 +146,18 @@ def test_a_custom_loader_is_the_one_that_is_scanned():
 
     with pytest.raises(TrainGuardError, match="all 10 rows"):
         kit.trainer(TrainGuard(), cls=Own).train()
+
+
+def test_an_engine_that_steps_inside_backward_is_stopped_before_it():
+    """As DeepSpeed's does."""
+
+    class Engine(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, optimizer, **kwargs):
+            backward, trainer.is_deepspeed_enabled = trainer.accelerator.backward, True
+            trainer.accelerator.backward = lambda loss, **_: backward(loss) or optimizer.optimizer.step()
+
+    trainer = kit.trainer(Engine(), cls=kit.nan_at(2))
+    trainer.add_callback(TrainGuard())
+    with pytest.raises(TrainGuardError, match="non-finite-loss"):
+        trainer.train()
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

@@ -15,9 +15,9 @@ from trainguard.facts.base import Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.training import LossFacts
 
-_STOCK = re.compile(
-    r"transformers\.|trainguard\.|trl\.trainer\.(sft|dpo|kto|reward|orpo|cpo)_|trl\.experimental\.(orpo|cpo|kto)"
-)
+# Unsloth compiles copies of TRL's trainers under its own module names, and they read labels in the same way.
+_TRL = r"trl\.trainer\.(sft|dpo|kto|reward|orpo|cpo)_|trl\.experimental\.(orpo|cpo|kto)|[Uu]nsloth"
+_STOCK = re.compile(rf"transformers\.|trainguard\.|{_TRL}")
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ def under_trainer(model: ModelFacts, trainer: Any) -> ModelFacts:
         return replace(model, custom_loss=f"{type(trainer).__name__} computes its own loss")
 
     stock = [
-        _Code.of(one) for one in _versions(trainer, "compute_loss") if getattr(one, "__module__", "").startswith("trl.")
+        _Code.of(one)
+        for one in _versions(trainer, "compute_loss")
+        if re.match(_TRL, getattr(one, "__module__", None) or "")
     ]
     if any("use_cache" in code.strings for code in (*stock, *losses)) and model.ignores_packing == "use_cache":
         model = replace(model, ignores_packing="")

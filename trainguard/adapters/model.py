@@ -111,8 +111,8 @@ def _token_table(model: Any) -> Any:
     return next(iter(named or tables.values())) if len(named or tables) == 1 else None
 
 
-def _is_stock(cls: type) -> bool:
-    return cls.__module__.startswith("transformers.")
+def _is_stock(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("transformers.")
 
 
 def _forward_owner(model: Any) -> type:
@@ -178,7 +178,8 @@ def _stop_ids(model: Any, config: Any) -> frozenset[int]:
 def _unshifted_loss(model: Any) -> str:
     """The decoder halves of BART and its kin take labels that are shifted already."""
     owner: Any = _forward_owner(model)
-    code = getattr(inspect.unwrap(owner.forward), "__code__", None) if _is_stock(owner) else None
+    forward = inspect.unwrap(owner.forward)
+    code = getattr(forward, "__code__", None) if _is_stock(owner) and _is_stock(forward) else None
     if code is None or "CrossEntropyLoss" not in code.co_names or "loss_function" in code.co_names:
         return ""
     if any("shift" in name for name in (*code.co_names, *code.co_varnames)):

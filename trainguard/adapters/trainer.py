@@ -33,10 +33,8 @@ def tokenizer_of(trainer: Any) -> Any | None:
 
 def trl_kind(trainer_class: type) -> str | None:
     """ "SFT" for a subclass of SFTTrainer, and so on. Unsloth's copies of TRL's classes carry a prefix."""
-    for cls in trainer_class.__mro__:
-        if cls.__module__.startswith("trl.") or "Unsloth" in cls.__name__:
-            return re.sub(r"^_?Unsloth|Trainer$", "", cls.__name__)
-    return None
+    theirs = (cls for cls in trainer_class.__mro__ if cls.__module__.startswith("trl.") or "Unsloth" in cls.__name__)
+    return next(filter(None, (re.sub(r"^_?Unsloth|Trainer$", "", cls.__name__) for cls in theirs)), None)
 
 
 def read_trainer(trainer: Any) -> Reading:

@@ -255,7 +255,8 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     Outside flash attention, transformers separates them only when `position_ids` restart, there is no 2D attention
     mask, and no cache is in use. Documents that are simply joined by EOS, as in pretraining, give no finding.
     """
-    if batch.examples_per_row < 2 or batch.has_custom_mask:
+    # Unsloth's attention separates the examples by packed_seq_lengths.
+    if batch.examples_per_row < 2 or batch.has_custom_mask or "packed_seq_lengths" in batch.keys:
         return None
     model = batch.model
     if not batch.marks_boundaries:
