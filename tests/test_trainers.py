@@ -51,6 +51,9 @@ def test_positional_arguments_and_a_subclass_of_another_parent():
 
 def test_compute_loss_outside_a_run():
     trainer, batch = kit.trainer(None, cls=GuardedTrainer), PAD(kit.chat_rows(TOK, 2))
+    trainer.model.eval()  # as from_pretrained leaves it
+    teacher = kit.llama(TOK).requires_grad_(False)
+    assert not trainer.compute_loss(teacher, dict(batch)).requires_grad
     assert torch.equal(trainer.compute_loss(trainer.model, dict(batch)), trainer.model(**batch).loss)
     with pytest.raises(TrainGuardError, match="no token to learn from"):
         trainer.compute_loss(trainer.model, PAD(kit.masked(kit.chat_rows(TOK, 2))))
@@ -97,6 +100,17 @@ def test_responses_only_on_a_stream_an_eval_set_and_formatted_text():
     assert (
         trained_text(kit.sft(None, [{"q": "Why?", "a": "So."}], cls=GuardedSFTTrainer, extra=extra)) == " So.<|im_end|>"
     )
+
+
+@kit.needs("mid")
+def test_a_packed_block_inside_a_long_prompt_does_not_stop_the_run():
+    rows = [{"messages": [kit.user(kit.FILLER + q), kit.assistant(a + kit.FILLER * 9)]} for q, a, _ in kit.facts(1)]
+    settings = {"packing": True, "packing_strategy": "wrapped", "max_length": 64, "per_device_train_batch_size": 1}
+    trainer = kit.sft(
+        None, rows, cls=GuardedSFTTrainer, extra={"responses_only": True}, max_steps=-1, num_train_epochs=1, **settings
+    )
+    assert any((batch["labels"] == -100).all() for batch in trainer.get_train_dataloader())
+    assert trainer.train().global_step == len(trainer.train_dataset)
 
 
 @kit.needs("mid")

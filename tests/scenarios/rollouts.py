@@ -4,7 +4,7 @@ import torch
 import trl
 
 from tests import kit
-from tests.scenarios import error, healthy, warning
+from tests.scenarios import error, healthy, info, warning
 
 
 def talker(tok):
@@ -111,7 +111,7 @@ def rare_reward_with_many_flat_groups(guard):
     return online(guard, is_long, top_k=50, mask_truncated_completions=True, max_steps=10)
 
 
-@healthy("reward-always-none", "reward-argument-unmatched", stack="mid")
+@healthy("reward-always-none", "reward-never-varies", "reward-argument-unmatched", stack="mid")
 def rewards_that_abstain_by_task(guard):
     def for_task(wanted):
         return lambda completions, task, bonus=0, **_: [
@@ -119,3 +119,16 @@ def rewards_that_abstain_by_task(guard):
         ]
 
     return online(guard, [for_task(0), for_task(1)], name="RLOO", max_steps=10)
+
+
+@warning("completions-cut-off", "max_completion_length=3", stack="mid")
+def every_completion_cut_but_scored(guard):
+    return online(guard, policy=kit.llama, max_completion_length=3, max_steps=8)
+
+
+@info("reward-never-varies", "never gave 0", stack="mid")
+def one_of_two_rewards_is_always_zero(guard):
+    def never(completions, **_):
+        return [0.0] * len(completions)
+
+    return online(guard, [never, length])

@@ -128,7 +128,12 @@ class Rollouts:
 
 
 def _updated(history: RewardHistory, scores: Any) -> RewardHistory:
+    """`scores` has a row for each group, and NaN where the function abstained."""
     given = scores[~np.isnan(scores)]
+    varies = bool((np.fmax.reduce(scores, axis=1) > np.fmin.reduce(scores, axis=1)).any())
     return replace(
-        history, scored=history.scored + len(given), last_value=float(given[-1]) if len(given) else history.last_value
+        history,
+        scored=history.scored + len(given),
+        has_varied=history.has_varied or varies,
+        last_value=float(given[-1]) if len(given) else history.last_value,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from dataclasses import replace
 
 from trainguard.checks.excerpts import text_excerpt
 from trainguard.checks.registry import Problem, Skip, check
@@ -112,14 +113,16 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
 def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     """Completions reach `max_completion_length` before they end.
 
-    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them. A
-    warning from 90%, if they are masked or the rewards are flat. Otherwise the run still learns: from half it is info.
+    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them. A warning
+    from 90%, since the model is then never rewarded for an ending; info from half. The end of a shorter run gives the
+    warning only if they are masked or the rewards are flat.
     """
     share = rollouts.cut_off / max(rollouts.completions, 1)
     if share < 0.5 or not _settled(rollouts, rollouts.groups, rollouts.rounds):
         return None
     limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
-    severity = Severity.WARNING if share >= NEARLY_ALL and (flat or rollouts.masks_truncated) else Severity.INFO
+    is_certain = flat or rollouts.masks_truncated or rollouts.groups >= _GROUPS
+    severity = Severity.WARNING if share >= NEARLY_ALL and is_certain else Severity.INFO
     cause = "they are scored with no ending"
     if flat:
         cause += (
@@ -169,5 +172,25 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
         f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}",
         f"with no variance inside a group the advantages are 0: {_values(rollouts)}",
         fix,
+        excerpts=_example(rollouts),
+    )
+
+
+@check("reward-never-varies", Severity.INFO)
+def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
+    """One of several reward functions has never differed inside a group, for 32 groups and 8 rounds.
+
+    It then teaches nothing. That is only info, because a penalty that is never incurred looks the same as a test that
+    is never passed.
+    """
+    idle = tuple(reward for reward in rollouts.rewards if reward.scored and not reward.has_varied)
+    if not idle or not any(reward.has_varied for reward in rollouts.rewards):
+        return None
+    if not _settled(rollouts, rollouts.groups, rollouts.rounds):
+        return None
+    return Problem(
+        f"the reward function {listed(reward.name for reward in idle)} has never varied inside a group",
+        f"only differences inside a group are learned from, and {_values(replace(rollouts, rewards=idle))}",
+        "if it should tell completions apart, call it on this one",
         excerpts=_example(rollouts),
     )

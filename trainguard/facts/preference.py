@@ -100,6 +100,7 @@ class RewardHistory:
     name: str
     weight: float = 1.0
     scored: int = 0
+    has_varied: bool = False
     last_value: float = 0.0
 
 

@@ -83,6 +83,12 @@ class Run:
                 self.close()
             raise
 
+    @property
+    def lacks_targets(self) -> bool:
+        """Whether the micro-batch in progress has none, where neither random masking nor packing accounts for it."""
+        by_design = self.task is Task.MASKED or self._preflight.reading.truncation.packing
+        return self.current is not None and self.current.has_targets is False and not by_design
+
     def current_causes(self) -> list[Hit]:
         """Why the micro-batch in progress has no target, as errors."""
         return self.judge.ledger.culprits(ZeroDivisionError(), self.current.hits if self.current else [])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +11,14 @@ import torch
 
 from trainguard.adapters import trainer as trainers
 from trainguard.adapters.loss import read_loss
+from trainguard.adapters.model import base_model
 from trainguard.adapters.parameters import read_meta_weights
 from trainguard.adapters.raw import is_arrow_dataset, read_raw
 from trainguard.adapters.sources import ArrowSource
 from trainguard.adapters.steps import find_non_finite, to_floats
 from trainguard.adapters.tables import text_lengths
 from trainguard.adapters.tokenizer import text_tokenizer
+from trainguard.checks.registry import CHECKS
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.rows import DroppedFacts
 from trainguard.facts.training import LossFacts, StepFacts
@@ -107,31 +109,37 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         self._trainguard_construction = (self.train_dataset, judge.ledger.hits())
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # Evaluation has no graph to check, and neither has a teacher model that a subclass passes in.
+        if not torch.is_grad_enabled() or base_model(model) is not base_model(self.model):
+            return super().compute_loss(model, inputs, *args, **kwargs)
         run = self.guard.run_of(self)
         judge = run.judge if run else Judge(self.guard.options)
-        is_training = bool(model.training) and torch.is_grad_enabled()
         origin = Origin(detail=f"compute_loss at step {self.state.global_step + 1:,}" if run else "compute_loss")
-        if is_training and run is None:
-            report = audit_batch(inputs, model, trainers.tokenizer_of(self), ignore=self.guard.options.ignore)
-            if empty := [
-                found
-                for found in report.errors
-                if "no token to learn from" in found.message and self.guard.options.stops_at(found)
-            ]:
-                raise TrainGuardError(empty, report)
-        elif is_training and run and run.current and run.current.has_targets is False and run.task is not Task.MASKED:
+        if run is None:
+            self._require_targets(model, inputs)
+        elif run.lacks_targets:
             # The count over all accumulated batches is read only when this one adds nothing to it.
             total = kwargs.get("num_items_in_batch", args[1] if len(args) > 1 else None)
-            facts = LossFacts(origin=origin, denominator=to_floats([total])[0] or 0.0)
-            hits = judge.look("reading-the-loss", lambda: [facts])
+            hits = judge.look(
+                "reading-the-loss", lambda: [LossFacts(origin=origin, denominator=to_floats([total])[0] or 0.0)]
+            )
             judge.decide_alone(hits and [*hits, *run.current_causes()], can_wait=True)
 
         result = super().compute_loss(model, inputs, *args, **kwargs)
-        if is_training:
-            loss = result[0] if isinstance(result, tuple) else result
-            hits = judge.look("reading-the-loss", lambda: self._read_result(loss, model, inputs, origin, run is None))
-            judge.decide_alone(hits, can_wait=False)
+        loss = result[0] if isinstance(result, tuple) else result
+        hits = judge.look("reading-the-loss", lambda: self._read_result(loss, model, inputs, origin, run is None))
+        judge.decide_alone(hits, can_wait=False)
         return result
+
+    def _require_targets(self, model: Any, inputs: Any) -> None:
+        """For a call from outside train(), where the callback has not seen the batch."""
+        if not isinstance(inputs, Mapping):
+            return
+        options = self.guard.options
+        report = audit_batch(inputs, model, trainers.tokenizer_of(self), ignore=options.ignore)
+        causes = (found for found in report.errors if "zero-loss-denominator" in CHECKS[found.code].explains)
+        if fatal := list(filter(options.stops_at, causes)):
+            raise TrainGuardError(fatal, report)
 
     def _read_result(self, loss: Any, model: Any, inputs: Any, origin: Origin, reads_value: bool) -> Iterable[Facts]:
         yield read_loss(loss, self.args.n_gpu, origin)
