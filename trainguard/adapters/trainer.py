@@ -22,7 +22,7 @@ from trainguard.facts.training import ScheduleFacts
 
 TRAIN = "train_dataset"
 BEFORE_TRAINING = "before step 1"
-_TASK_BY_TRAINER = {"KTO": Task.KTO, "DPO": Task.PAIRS, "ORPO": Task.PAIRS, "CPO": Task.PAIRS, "Reward": Task.REWARD}
+PREFERENCE_TASKS = {"KTO": Task.KTO, "DPO": Task.PAIRS, "ORPO": Task.PAIRS, "CPO": Task.PAIRS, "Reward": Task.REWARD}
 
 
 def tokenizer_of(trainer: Any) -> Any | None:
@@ -86,7 +86,7 @@ def _task(trainer: Any, model_task: Task) -> Task:
     if hasattr(trainer, "reward_funcs") and hasattr(trainer, "num_generations"):
         return Task.ONLINE
     layout = preference_layout(column_names(trainer.train_dataset) or ())
-    task = layout[0] if layout else _TASK_BY_TRAINER.get(kind or "")
+    task = layout[0] if layout else PREFERENCE_TASKS.get(kind or "")
     if task is not None:
         return Task.OTHER if model_task is Task.SEQ2SEQ else task
     return model_task if kind in (None, "SFT") else Task.OTHER

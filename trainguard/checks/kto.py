@@ -6,7 +6,7 @@ import numpy as np
 
 from trainguard.checks.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.wording import listed, of_all, severity_by_share
+from trainguard.checks.wording import listed, of_all, warning_by_share
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.preference import KTO_RATIO, VoteFacts
@@ -124,9 +124,8 @@ def kto_imbalance(votes: VoteFacts) -> Problem | None:
     The KTO paper recommends 1 <= (desirable_weight x desirable rows) / (undesirable_weight x undesirable rows) <= 4/3.
     A later version allows 3/2, so it is a warning only a factor of 1.5 outside that range, and info nearer to it.
     """
-    weighted = (votes.desirable * votes.desirable_weight, votes.undesirable * votes.undesirable_weight)
     is_short = votes.origin.scope is Scope.SAMPLE and votes.desirable + votes.undesirable < _CERTAIN_SAMPLE
-    if min(weighted) <= 0 or is_short or votes.bounds.balanced:
+    if not votes.has_two_sides or is_short or votes.bounds.balanced:
         return None
     name, value = votes.remedy
     low, high = votes.bounds.desirable if name == "desirable_weight" else votes.bounds.undesirable
@@ -167,5 +166,5 @@ def kto_contradictory_labels(votes: VoteFacts) -> Problem | None:
         fix,
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
-        severity=Severity.INFO if severity_by_share(len(found), len(rows), 0.25) is Severity.INFO else None,
+        severity=warning_by_share(len(found), len(rows), 0.25),
     )

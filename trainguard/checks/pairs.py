@@ -7,7 +7,7 @@ import numpy as np
 from trainguard.checks.excerpts import row_excerpt
 from trainguard.checks.registry import NotApplicable, Problem, check
 from trainguard.checks.text import rows_answering
-from trainguard.checks.wording import counted, listed, of_all, raise_the_limit, severity_by_share
+from trainguard.checks.wording import counted, listed, of_all, raise_the_limit, severity_by_share, warning_by_share
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.preference import ObjectiveFacts, PairFacts
 from trainguard.facts.rows import RowFacts
@@ -91,7 +91,7 @@ def pair_side_empty(pairs: PairFacts) -> Problem | None:
             found = np.array([index for index in judged if _is_blank(side, int(index), name)], int)
         if len(found):
             sampled = " sampled" * (len(judged) < len(side))
-            is_loud = len(found) >= min(max(4, 0.1 * len(judged)), len(judged)) and _severity(pairs, judged).weight
+            is_loud = warning_by_share(len(found), len(judged)).weight and _severity(pairs, judged).weight
             return Problem(
                 f"the {name} answer is empty in {of_all(len(found), len(judged), 'pair')}{sampled}",
                 f"the step that extracts {name} gave no text",

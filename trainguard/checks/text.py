@@ -9,7 +9,7 @@ import numpy as np
 
 from trainguard.checks.excerpts import row_excerpt, row_text, text_excerpt
 from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all
+from trainguard.checks.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all, warning_by_share
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import OverlapFacts, RoleFacts, RowFacts
 from trainguard.findings import Severity
@@ -219,7 +219,7 @@ def turns_skipped(facts: RoleFacts) -> Problem | None:
         f"it renders nothing for the role {listed(map(repr, facts.skipped_roles))}",
         'rename the roles to those that the template knows, usually "system", "user" and "assistant"',
         rows=found,
-        severity=None if len(found) >= min(max(4, 0.1 * facts.total), facts.total) else Severity.INFO,
+        severity=warning_by_share(len(found), facts.total),
     )
 
 
@@ -245,5 +245,5 @@ def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
         "remove duplicates, then split once with dataset.train_test_split()",
         rows=held_out.numbers[found],
         excerpts=[row_excerpt(held_out, found[0])],
-        severity=None if len(found) >= min(max(4, 0.1 * total), total) else Severity.INFO,
+        severity=warning_by_share(len(found), total),
     )

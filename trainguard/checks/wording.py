@@ -24,6 +24,11 @@ def severity_by_share(affected: int, total: int, share: float = 0.1) -> Severity
     return Severity.WARNING if affected >= max(4, share * total) else Severity.INFO
 
 
+def warning_by_share(affected: int, total: int, share: float = 0.1) -> Severity:
+    """The same thresholds, for a fault that is never certain enough for an error."""
+    return Severity.WARNING if severity_by_share(affected, total, share).weight else Severity.INFO
+
+
 def counted(count: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
     return f"{count:,} {noun if count == 1 else plural}"

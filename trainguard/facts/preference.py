@@ -36,6 +36,11 @@ class VoteFacts(Facts):
     votes: Array | None = None
 
     @property
+    def has_two_sides(self) -> bool:
+        """Whether both classes reach the loss, without which there is no ratio and no bounds."""
+        return min(self.desirable * self.desirable_weight, self.undesirable * self.undesirable_weight) > 0
+
+    @property
     def ratio(self) -> float:
         return (self.desirable_weight * self.desirable) / (self.undesirable_weight * self.undesirable)
 

@@ -13,6 +13,7 @@ from trainguard.adapters.batch import read_batch
 from trainguard.adapters.layout import preference_layout
 from trainguard.adapters.model import base_model, read_model
 from trainguard.adapters.reading import Reading
+from trainguard.adapters.row_view import view_of_trainer
 from trainguard.adapters.tokenizer import read_tokenizer, text_tokenizer
 from trainguard.checks.excerpts import row_excerpt
 from trainguard.checks.ledger import Ledger
@@ -20,7 +21,7 @@ from trainguard.checks.registry import known_codes
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Excerpt, Report
-from trainguard.runtime.callback import TrainGuard, hits_from_construction
+from trainguard.runtime.callback import guard_of, hits_from_construction
 from trainguard.runtime.judge import Judge, Options
 from trainguard.runtime.preflight import Preflight
 
@@ -34,7 +35,7 @@ def audit(trainer: Any, *, ignore: Iterable[str] = ()) -> Report:
     The options of a `TrainGuard` on the trainer apply. Each process that calls it reads all the data by itself.
     """
     _require_trainer(trainer, "audit")
-    guard = next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
+    guard = guard_of(trainer)
     options = guard.options if guard else Options()
     judge = Judge(replace(options, ignore=options.ignore | known_codes(ignore)), prints=trainer.args.process_index == 0)
     judge.ledger.record([*hits_from_construction(trainer), *Preflight(trainer, judge).run()])
@@ -43,8 +44,6 @@ def audit(trainer: Any, *, ignore: Iterable[str] = ()) -> Report:
 
 def show(trainer: Any, row: int = 0) -> Excerpt:
     """A row of `trainer.train_dataset` as the loss sees it, after the collator. Print it, or show it in a cell."""
-    from trainguard.adapters.row_view import view_of_trainer
-
     _require_trainer(trainer, "show")
     rows, cut_off = view_of_trainer(trainer, row)
     return row_excerpt(rows, 0, run_tokens=None, cut_off=cut_off)

@@ -91,8 +91,9 @@ def audit_tokens(
     plan = replace(plan, token_budget=token_budget or steps * plan.tokens_per_step or None)
     ledger.examine([plan])
     ledger.overview.read([plan])
-    for file in list(scanned.values())[:_FILES_DECODED] if words else ():
-        ledger.overview.show_text(file.path, words.decode(file.sample) if words else "")
+    if words is not None:
+        for file in list(scanned.values())[:_FILES_DECODED]:
+            ledger.overview.show_text(file.path, words.decode(file.sample))
     return ledger.report()
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters.batch import Collated, read_batch
-from trainguard.adapters.collator import collator_name, describe
+from trainguard.adapters.collator import describe
 from trainguard.adapters.reading import Sample
 from trainguard.adapters.trainer import TRAIN
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task, Unavailable
@@ -29,7 +29,7 @@ class Batches:
         self._preflight, self._reading = preflight, preflight.reading
         collator = preflight.train.collator if preflight.train else None
         self._collator = describe(collator, None, None, self._reading.live_tokenizer)
-        self._known = {"collator": collator_name(collator), "removed_columns": preflight.removed_columns}
+        self._known = {"collator": self._collator.name, "removed_columns": preflight.removed_columns}
         self._sample = Sample() if preflight.blocked else None
         self._next_judgement = 1
         self.seen = self._step = 0

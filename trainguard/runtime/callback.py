@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -142,8 +141,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         return self._run if self._run is not None and self._run.trainer is trainer else None
 
     def _event(self, handle: Callable[[Run], None]) -> None:
-        with self._run.closing_on_crash() if self._run else nullcontext():
-            if self._run is not None:
+        if self._run is not None:
+            with self._run.closing_on_crash():
                 handle(self._run)
 
     def _train(self, trainer: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -186,6 +185,10 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                 if hasattr(caller, "__dict__") and self._is_on(caller):
                     return caller
         return None
+
+
+def guard_of(trainer: Any) -> TrainGuard | None:
+    return next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
 
 
 def hits_from_construction(trainer: Any) -> list[Hit]:

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from trainguard.findings import TrainGuardError
-from trainguard.runtime.callback import TrainGuard
+from trainguard.runtime.callback import TrainGuard, guard_of
 from trainguard.runtime.wraps import Wrap
 
 
@@ -60,7 +60,7 @@ class Launch:
                 self.stop = error
                 raise
 
-        guard = next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
+        guard = guard_of(trainer)
         if guard is None:
             guard = TrainGuard(**self._options)
             trainer.add_callback(guard)

@@ -70,8 +70,7 @@ class KTOGuardMixin(GuardMixin):
                 yield self._balanced(replace(facts, given=before, max_length=self.args.max_length), self, self.args)
 
     def _balanced(self, votes: VoteFacts, *holders: Any) -> VoteFacts:
-        weighted = (votes.desirable * votes.desirable_weight, votes.undesirable * votes.undesirable_weight)
-        if not self._balances_weights or min(weighted) <= 0 or votes.bounds.balanced:
+        if not self._balances_weights or not votes.has_two_sides or votes.bounds.balanced:
             return votes
         name, value = votes.remedy
         for holder in filter(None, holders):

@@ -32,16 +32,7 @@ if TYPE_CHECKING:
 else:
     _Parent = object
 
-_RAW_TASKS = {
-    "SFT": Task.CAUSAL,
-    "KTO": Task.KTO,
-    "DPO": Task.PAIRS,
-    "ORPO": Task.PAIRS,
-    "CPO": Task.PAIRS,
-    "Reward": Task.REWARD,
-    "GRPO": Task.ONLINE,
-    "RLOO": Task.ONLINE,
-}
+_RAW_TASKS = {**trainers.PREFERENCE_TASKS, "SFT": Task.CAUSAL, "GRPO": Task.ONLINE, "RLOO": Task.ONLINE}
 
 
 class Arguments:
