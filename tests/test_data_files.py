@@ -117,10 +117,10 @@ def test_parquet_saved_datasets_folders_and_several_files():
         ("a.csv", "text,id\na,1\nb, c,2\n", "a.csv:3: 3 cells under a header of 2"),
         ("a.csv", "text,Text\na,b\n", "names a column twice"),
         ("a.csv", b"PK\x03\x04rest", "Excel"),
-        ("a.jsonl.gz", gzip.compress(as_lines(VOTES).encode())[:-30], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(as_lines(VOTES).encode(), mtime=0)[:-30], "damaged or cut short"),
         ("a.parquet", b"PAR1broken", "damaged or cut short"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_a_broken_file_is_refused_with_its_line(name, content, says):
     with pytest.raises(UnreadableInput) as caught:
