@@ -1,54 +1,123 @@
-"""The stored form of a report. A change of meaning needs a new version and a migration from each older one."""
+"""The stored form of a report, key by key.
+
+A key that is added later is optional: it is written only where it holds something, and read with a default. Any other
+change needs a new version, and a migration from each older one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from trainguard.findings import Chart, Excerpt, Finding, Report, Severity, Skipped, Span
 
 SCHEMA_VERSION = 1
 
+Saved = Mapping[str, Any]
+
 
 def report_to_dict(report: Report) -> dict[str, Any]:
-    return {"schema_version": SCHEMA_VERSION, "ok": report.ok, **_as_json(asdict(report))}
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "ok": report.ok,
+        "findings": [_write_finding(finding) for finding in report.findings],
+        "passed": list(report.passed),
+        "skipped": [_write_skipped(entry) for entry in report.skipped],
+        "summary": list(report.summary),
+        "figures": dict(report.figures),
+        "charts": [_write_chart(chart) for chart in report.charts],
+        "preview": [_write_excerpt(excerpt) for excerpt in report.preview],
+    }
 
 
-def report_from_dict(saved: Mapping[str, Any]) -> Report:
+def report_from_dict(saved: Saved) -> Report:
     version = saved.get("schema_version") if isinstance(saved, Mapping) else None
     if version != SCHEMA_VERSION:
         raise ValueError(f"this trainguard reads reports with schema_version {SCHEMA_VERSION}, not {version!r}")
     try:
         return Report(
-            findings=tuple(map(_finding, saved["findings"])),
+            findings=tuple(map(_read_finding, saved["findings"])),
             passed=tuple(saved["passed"]),
-            skipped=tuple(Skipped(**entry) for entry in saved["skipped"]),
+            skipped=tuple(map(_read_skipped, saved["skipped"])),
             summary=tuple(saved["summary"]),
             figures=dict(saved["figures"]),
-            charts=tuple(Chart(**_with_tuples(chart)) for chart in saved["charts"]),
-            preview=tuple(map(_excerpt, saved["preview"])),
+            charts=tuple(map(_read_chart, saved["charts"])),
+            preview=tuple(map(_read_excerpt, saved["preview"])),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"this is not a whole trainguard report: {error!r}") from error
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _as_json(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [_as_json(item) for item in value]
-    return value.value if isinstance(value, Severity) else value
+def _write_finding(finding: Finding) -> dict[str, Any]:
+    saved: dict[str, Any] = {
+        "code": finding.code,
+        "severity": str(finding.severity),
+        "message": finding.message,
+        "evidence": finding.evidence,
+        "cause": finding.cause,
+        "fix": finding.fix,
+        "rows": list(finding.rows),
+        "where": finding.where,
+        "places": list(finding.places),
+        "excerpts": [_write_excerpt(excerpt) for excerpt in finding.excerpts],
+        "can_be_ignored": finding.can_be_ignored,
+    }
+    return saved
 
 
-def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+def _read_finding(saved: Saved) -> Finding:
+    return Finding(
+        code=saved["code"],
+        severity=Severity(saved["severity"]),
+        message=saved["message"],
+        evidence=saved["evidence"],
+        cause=saved["cause"],
+        fix=saved["fix"],
+        rows=tuple(saved["rows"]),
+        where=saved["where"],
+        places=tuple(saved["places"]),
+        excerpts=tuple(map(_read_excerpt, saved["excerpts"])),
+        can_be_ignored=saved["can_be_ignored"],
+    )
 
 
-def _excerpt(saved: Mapping[str, Any]) -> Excerpt:
-    return Excerpt(saved["label"], tuple(Span(**span) for span in saved["spans"]), saved["note"])
+def _write_skipped(entry: Skipped) -> dict[str, Any]:
+    return {"code": entry.code, "reason": entry.reason, "crashed": entry.crashed}
 
 
-def _finding(saved: Mapping[str, Any]) -> Finding:
-    typed = {"severity": Severity(saved["severity"]), "excerpts": tuple(map(_excerpt, saved["excerpts"]))}
-    return Finding(**{**_with_tuples(saved), **typed})
+def _read_skipped(saved: Saved) -> Skipped:
+    return Skipped(saved["code"], saved["reason"], saved["crashed"])
+
+
+def _write_excerpt(excerpt: Excerpt) -> dict[str, Any]:
+    spans = [{"text": span.text, "role": span.role} for span in excerpt.spans]
+    return {"label": excerpt.label, "spans": spans, "note": excerpt.note}
+
+
+def _read_excerpt(saved: Saved) -> Excerpt:
+    spans = tuple(Span(span["text"], span["role"]) for span in saved["spans"])
+    return Excerpt(saved["label"], spans, saved["note"])
+
+
+def _write_chart(chart: Chart) -> dict[str, Any]:
+    return {
+        "title": chart.title,
+        "kind": chart.kind,
+        "x": list(chart.x),
+        "y": list(chart.y),
+        "x_names": list(chart.x_names),
+        "mark": chart.mark,
+        "mark_name": chart.mark_name,
+    }
+
+
+def _read_chart(saved: Saved) -> Chart:
+    return Chart(
+        title=saved["title"],
+        kind=saved["kind"],
+        x=tuple(saved["x"]),
+        y=tuple(saved["y"]),
+        x_names=tuple(saved["x_names"]),
+        mark=saved["mark"],
+        mark_name=saved["mark_name"],
+    )
