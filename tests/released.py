@@ -1,4 +1,4 @@
-"""Describe what a release offers: `python -m tests.released > tests/data/released-COMMIT.json` pins the current tree."""
+"""What the tree offers. To pin a release: python -m tests.released > tests/data/released-COMMIT.json"""
 
 import dataclasses
 import enum
