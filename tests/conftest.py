@@ -8,6 +8,7 @@ os.environ.update(
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import snapshots
 from trainguard.checks.registry import CHECKS
 
 settings.register_profile(
@@ -19,6 +20,32 @@ settings.load_profile("suite")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-snapshots", action="store_true", help="rewrite tests/snapshots/ and docs/checks.md")
+
+
+def pytest_sessionfinish(session):
+    is_worker = hasattr(session.config, "workerinput")
+    if session.config.getoption("--update-snapshots") and not is_worker:
+        snapshots.REFERENCE.write_text(snapshots.reference_with_examples(), encoding="utf-8")
+
+
+@pytest.fixture
+def assert_snapshot(request):
+    """Compare the whole text of some findings with the stored one. Row numbers and losses are the newest stack's."""
+    from tests import kit
+
+    def compare(name, findings):
+        if kit.STACK != "new":
+            return
+        text = "\n".join(f"{finding}\n" for finding in findings)
+        if request.config.getoption("--update-snapshots"):
+            snapshots.write(name, text)
+        assert text == snapshots.read(name), "if the change is meant, run tests/run --update-snapshots"
+
+    return compare
 
 
 def pytest_collection_finish():

@@ -7,11 +7,10 @@ import pytest
 import trl
 
 import trainguard
-from tests import kit
+from tests import kit, snapshots
 from tests.scenarios import token_files
 from tests.test_data_files import as_lines, saved
 from trainguard.checks.registry import CHECKS
-from trainguard.cli.explain import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,8 +58,11 @@ def test_links_lead_somewhere(page):
     assert not broken
 
 
-def test_the_reference_matches_the_docstrings():
-    assert (ROOT / "docs/checks.md").read_text() == reference(), "run: trainguard explain --markdown > docs/checks.md"
+def test_the_reference_matches_the_docstrings_and_the_snapshots(request):
+    if not request.config.getoption("--update-snapshots"):
+        stored = snapshots.REFERENCE.read_text(encoding="utf-8")
+        assert stored == snapshots.reference_with_examples(), "run: tests/run --update-snapshots"
+        assert stored.count("```text\n") == len(CHECKS)
 
 
 def test_a_check_explains_only_codes_that_exist():

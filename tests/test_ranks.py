@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import kit
+from tests import kit, snapshots
 
 pytestmark = [kit.needs("mid"), pytest.mark.xdist_group("ranks")]
 HEALTHY = ["healthy", "healthy-stream", "healthy-mixin"] + ["fsdp-healthy"] * kit.has_stack("new")
@@ -64,7 +64,8 @@ def test_the_scan_is_sharded_and_its_finding_is_shared(played):
     assert first["error"] == second["error"] and "row 40" in first["error"] and "all 48 rows" in first["error"]
 
 
-def test_the_crashed_rank_keeps_its_own_exception(played):
+def test_the_crashed_rank_keeps_its_own_exception(played, assert_snapshot):
+    assert_snapshot(snapshots.RANK_CRASHED, [played[0][0]["collator-crash"]["error"].split("\n\n")[1]])
     assert [rank["collator-crash"]["cause"] for rank in played[0]] == ["None", "KeyError('lost column')"]
 
 

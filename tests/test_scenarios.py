@@ -1,6 +1,6 @@
 import pytest
 
-from tests import kit
+from tests import kit, snapshots
 from tests.scenarios import SCENARIOS
 from trainguard.checks.registry import CHECKS
 
@@ -11,7 +11,7 @@ def cases(is_healthy):
 
 
 @pytest.mark.parametrize("scenario", cases(is_healthy=False))
-def test_fault_is_named_once(scenario):
+def test_fault_is_named_once(scenario, assert_snapshot):
     report, stopped = scenario.play()
     found = [one for one in report.findings if one.severity != "info" or one.code in scenario.codes]
     assert [(one.code, one.severity) for one in found] == [(scenario.codes[0], scenario.severity)], str(report)
@@ -20,13 +20,19 @@ def test_fault_is_named_once(scenario):
     for words in scenario.says:
         assert words in str(found[0])
     assert not [entry for entry in report.skipped if entry.crashed]
+    assert_snapshot(scenario.path, report.findings)
 
 
 @pytest.mark.parametrize("scenario", cases(is_healthy=True))
-def test_healthy_run_is_quiet(scenario):
+def test_healthy_run_is_quiet(scenario, assert_snapshot):
     report, stopped = scenario.play()
     assert not stopped and not kit.codes(report.findings), str(report)
     assert not [entry for entry in report.skipped if entry.crashed]
+    assert_snapshot(scenario.path, report.findings)
+
+
+def test_every_snapshot_has_its_scenario():
+    assert snapshots.stored_names() <= {one.path for one in SCENARIOS} | {snapshots.RANK_CRASHED}
 
 
 def test_every_check_has_a_fault_and_a_near_miss():

@@ -5,6 +5,8 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from transformers import set_seed
+
 from trainguard import Report, TrainGuard, TrainGuardError
 
 
@@ -26,9 +28,14 @@ class Scenario:
     def topic(self):
         return self.run.__module__.rpartition(".")[2]
 
+    @property
+    def path(self):
+        return f"{self.topic}/{self.name}"
+
     def play(self):
         """The report, and whether the run was stopped."""
         guard = TrainGuard()
+        set_seed(0)
         try:
             result = self.run(guard)
             if hasattr(result, "train"):

@@ -1,5 +1,6 @@
 """`trainguard explain`, and the check reference that is made from the same docstrings."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +20,7 @@ def explain(
     from trainguard.checks.registry import CHECKS, known_codes
 
     if markdown:
-        print(reference(), end="")
+        print(reference(examples={}), end="")
     elif code is not None:
         with output.judging():
             known_codes(code)
@@ -29,15 +30,21 @@ def explain(
             print(f"{topic}", *(f"  {one.code:34} {one.doc.splitlines()[0]}" for one in checks), "", sep="\n")
 
 
-def reference() -> str:
+def reference(examples: Mapping[str, str]) -> str:
+    """Every built-in check as Markdown. `examples` holds the text of a finding for some codes."""
     parts = [
         "# Check reference",
-        "Made from the checks' docstrings by `trainguard explain --markdown > docs/checks.md`. Each entry gives the\n"
-        "check's usual severity and when it runs. A finding itself names the cause and the value to set.",
+        "Each entry gives a check's usual severity, when it runs, and its threshold. `trainguard explain CODE` prints\n"
+        "the same text. A finding itself names the cause and the value to set.",
     ]
     for topic, checks in _by_topic():
-        if topic != "Your own checks":
-            parts += [f"## {topic}", *(f"### {one.code}\n\n*{_scope(one)}*\n\n{one.doc}" for one in checks)]
+        if topic == "Your own checks":
+            continue
+        parts.append(f"## {topic}")
+        for one in checks:
+            parts += [f"### {one.code}", f"*{_scope(one)}*", one.doc]
+            if example := examples.get(one.code):
+                parts.append(f"```text\n{example}\n```")
     return "\n\n".join(parts) + "\n"
 
 
