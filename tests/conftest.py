@@ -8,8 +8,8 @@ os.environ.update(
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import snapshots
-from trainguard.checks.registry import CHECKS
+from tests.checks import snapshots
+from trainguard.checks.support.registry import CHECKS
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -23,7 +23,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--update-snapshots", action="store_true", help="rewrite tests/snapshots/ and docs/checks.md")
+    parser.addoption("--update-snapshots", action="store_true", help="rewrite the snapshots and docs/checks.md")
 
 
 def pytest_sessionfinish(session):

@@ -9,7 +9,7 @@ import typing
 import typer
 
 import trainguard
-from trainguard.checks.registry import CHECKS
+from trainguard.checks.support.registry import CHECKS
 from trainguard.cli import app
 
 RESULTS = ("Excerpt", "Finding", "Report", "Skipped", "WeightBounds")

@@ -7,10 +7,11 @@ import pytest
 import trl
 
 import trainguard
-from tests import kit, snapshots
-from tests.scenarios import token_files
-from tests.test_data_files import as_lines, saved
-from trainguard.checks.registry import CHECKS
+from tests import kit
+from tests.adapters.test_data_files import as_lines, saved
+from tests.checks import snapshots
+from tests.checks.scenarios import token_files
+from trainguard.checks.support.registry import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

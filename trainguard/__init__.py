@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any
 from trainguard.findings import Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
 
 if TYPE_CHECKING:
-    from trainguard.checks.registry import NotApplicable, Problem, Skip, check
+    from trainguard.audits.data_files import audit_data
+    from trainguard.audits.token_files import audit_tokens
+    from trainguard.audits.trainer import audit, audit_batch, show
+    from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
     from trainguard.facts.base import Task
     from trainguard.facts.batches import TargetFacts
     from trainguard.facts.preference import WeightBounds
@@ -19,9 +22,6 @@ if TYPE_CHECKING:
     from trainguard.facts.training import ScheduleFacts, StepFacts
     from trainguard.invariants.arithmetic import kto_weight_bounds, masked_mean, steps_per_epoch
     from trainguard.invariants.masking import mask_responses
-    from trainguard.runtime.audit import audit, audit_batch, show
-    from trainguard.runtime.audit_data import audit_data
-    from trainguard.runtime.audit_tokens import audit_tokens
     from trainguard.runtime.callback import TrainGuard
     from trainguard.runtime.generation import guard_generation
     from trainguard.trainers import (
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
-    "checks.registry": "NotApplicable Problem Skip check",
+    "checks.support.registry": "NotApplicable Problem Skip check",
     "facts.base": "Task",
     "facts.batches": "TargetFacts",
     "facts.preference": "WeightBounds",
@@ -47,9 +47,9 @@ _MODULES = {
     "facts.training": "ScheduleFacts StepFacts",
     "invariants.arithmetic": "kto_weight_bounds masked_mean steps_per_epoch",
     "invariants.masking": "mask_responses",
-    "runtime.audit": "audit audit_batch show",
-    "runtime.audit_data": "audit_data",
-    "runtime.audit_tokens": "audit_tokens",
+    "audits.trainer": "audit audit_batch show",
+    "audits.data_files": "audit_data",
+    "audits.token_files": "audit_tokens",
     "runtime.callback": "TrainGuard",
     "runtime.generation": "guard_generation",
     "trainers": "GuardMixin KTOGuardMixin SFTGuardMixin GuardedTrainer GuardedSFTTrainer GuardedKTOTrainer "

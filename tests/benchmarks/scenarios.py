@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 
 from tests import kit
-from tests.scenarios import SCENARIOS
+from tests.checks.scenarios import SCENARIOS
 
 
 def holds(scenario):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt, text_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import BAD_INDEX, ENOUGH_ROWS, listed, of_all
+from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import BAD_INDEX, ENOUGH_ROWS, listed, of_all
 from trainguard.facts.base import IGNORE_INDEX, Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.rows import RowFacts

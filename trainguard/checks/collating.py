@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import listed, of_all
+from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import listed, of_all
 from trainguard.facts.base import Task
 from trainguard.facts.batches import BatchFacts, CollatorCrashFacts, ColumnFacts
 from trainguard.facts.rows import RowFacts

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trainguard.checks.registry import NotApplicable, Problem, check
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import listed
 from trainguard.checks.vocabulary import past_the_table, size_of_input_table
-from trainguard.checks.wording import listed
 from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.findings import Severity
 

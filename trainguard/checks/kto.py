@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt, text_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.wording import listed, of_all, warning_by_share
+from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import listed, of_all, warning_by_share
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.preference import KTO_RATIO, VoteFacts

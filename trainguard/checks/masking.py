@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt, row_text
-from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.wording import (
+from trainguard.checks.support.excerpts import row_excerpt, row_text
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import (
     ENOUGH_ROWS,
     LABELLED,
     NEARLY_ALL,

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, check
+from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import (
+    counted,
+    listed,
+    of_all,
+    raise_the_limit,
+    severity_by_share,
+    warning_by_share,
+)
 from trainguard.checks.text import rows_answering
-from trainguard.checks.wording import counted, listed, of_all, raise_the_limit, severity_by_share, warning_by_share
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.preference import ObjectiveFacts, PairFacts
 from trainguard.facts.rows import RowFacts

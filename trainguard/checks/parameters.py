@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.registry import Problem, Skip, check
-from trainguard.checks.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
 from trainguard.facts.training import GradientFacts, ParameterFacts
 from trainguard.findings import Severity
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import difflib
 import shlex
 
-from trainguard.checks.excerpts import text_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.wording import listed, of_all, quoted
+from trainguard.checks.support.excerpts import text_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import listed, of_all, quoted
 from trainguard.facts.base import Task
 from trainguard.facts.raw import FileFacts, MarkerFacts, RawFacts
 from trainguard.findings import Severity

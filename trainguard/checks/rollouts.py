@@ -5,9 +5,9 @@ from __future__ import annotations
 import difflib
 from dataclasses import replace
 
-from trainguard.checks.excerpts import text_excerpt
-from trainguard.checks.registry import Problem, Skip, check
-from trainguard.checks.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.checks.support.excerpts import text_excerpt
+from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
 from trainguard.facts.preference import RolloutFacts, SamplingFacts
 from trainguard.findings import Excerpt, Severity
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from trainguard.checks.registry import Problem, Skip, check
-from trainguard.checks.wording import counted
+from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.wording import counted
 from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
 from trainguard.findings import Severity
 

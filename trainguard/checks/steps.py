@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import counted, listed
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import counted, listed
 from trainguard.facts.base import Task
 from trainguard.facts.training import LossFacts, StepFacts
 from trainguard.findings import Severity

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt, token_name
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all, raise_the_limit
+from trainguard.checks.support.excerpts import row_excerpt, token_name
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all, raise_the_limit
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt, token_name
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import NEARLY_ALL, counted, of_all
+from trainguard.checks.support.excerpts import row_excerpt, token_name
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import NEARLY_ALL, counted, of_all
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts

@@ -7,9 +7,9 @@ from collections import Counter
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt, row_text, text_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, check
-from trainguard.checks.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all, warning_by_share
+from trainguard.checks.support.excerpts import row_excerpt, row_text, text_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all, warning_by_share
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import OverlapFacts, RoleFacts, RowFacts
 from trainguard.findings import Severity

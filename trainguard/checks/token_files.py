@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trainguard.checks.registry import Problem, Skip, check
-from trainguard.checks.wording import counted, listed
+from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.wording import counted, listed
 from trainguard.facts.token_files import TokenFile, TokenFileFacts
 from trainguard.findings import Severity
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import token_name
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import BAD_INDEX, LABELLED, listed, of_all
+from trainguard.checks.support.excerpts import token_name
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import BAD_INDEX, LABELLED, listed, of_all
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.rows import RowFacts

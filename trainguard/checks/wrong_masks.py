@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.excerpts import row_excerpt
-from trainguard.checks.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.wording import (
+from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.wording import (
     LABELLED,
     NEARLY_ALL,
     of_all,

@@ -55,7 +55,7 @@ def check(
     output.require_page_path(html)
     with output.judging():
         settings = _settings(column, response_marker, instruction_marker, chat_template)
-        from trainguard.runtime.audit_data import audit_data
+        from trainguard.audits.data_files import audit_data
 
         report = audit_data(
             data,
@@ -88,7 +88,7 @@ def show(
     """Show a row as the loss sees it: trained, masked, padded and truncated text."""
     with output.judging():
         settings = _settings(column, response_marker, instruction_marker, chat_template)
-        from trainguard.runtime.audit_data import DataSettings, show_data
+        from trainguard.audits.data_files import DataSettings, show_data
 
         reading = DataSettings(model, task, max_length, split=split, trust_remote_code=trust_remote_code, **settings)
         excerpts = show_data(data, reading, row)

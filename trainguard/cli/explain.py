@@ -9,7 +9,7 @@ import typer
 from trainguard.cli import output
 
 if TYPE_CHECKING:
-    from trainguard.checks.registry import Check
+    from trainguard.checks.support.registry import Check
 
 
 def explain(
@@ -17,7 +17,7 @@ def explain(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the whole reference as Markdown.")] = False,
 ) -> None:
     """Say what a check finds, and why its threshold is what it is."""
-    from trainguard.checks.registry import CHECKS, known_codes
+    from trainguard.checks.support.registry import CHECKS, known_codes
 
     if markdown:
         print(reference(examples={}), end="")
@@ -49,7 +49,7 @@ def reference(examples: Mapping[str, str]) -> str:
 
 
 def _by_topic() -> "list[tuple[str, list[Check]]]":
-    from trainguard.checks.registry import CHECKS
+    from trainguard.checks.support.registry import CHECKS
 
     ordered = sorted(CHECKS.values(), key=lambda one: (one.topic, one.code))
     return [(topic, list(checks)) for topic, checks in groupby(ordered, key=lambda one: one.topic)]

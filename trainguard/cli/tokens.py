@@ -39,8 +39,8 @@ def tokens(
     """Check pre-tokenised files, and the training plan that they give."""
     output.require_page_path(html)
     with output.judging():
-        from trainguard.adapters.files.olmo import read_olmo_config
-        from trainguard.runtime.audit_tokens import audit_tokens
+        from trainguard.adapters.token_files.olmo import read_olmo_config
+        from trainguard.audits.token_files import audit_tokens
 
         given = {
             "paths": paths or None,

@@ -7,11 +7,11 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-from trainguard.checks.ledger import Ledger
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.preference import VoteFacts, WeightBounds
 from trainguard.facts.training import LossFacts, ScheduleFacts, StepFacts
 from trainguard.findings import TrainGuardError
+from trainguard.ledger.account import Ledger
 
 
 def require(facts: Facts, *codes: str) -> None:

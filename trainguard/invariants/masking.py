@@ -9,10 +9,10 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from trainguard.adapters.responses import ResponseFinder
-from trainguard.adapters.sandbox import has_lazy_transform
-from trainguard.adapters.sources import ArrowSource, arrow_column, python_getter
-from trainguard.adapters.tokenizer import text_tokenizer
+from trainguard.adapters.dataset.isolation import has_lazy_transform
+from trainguard.adapters.dataset.sources import ArrowSource, arrow_column, python_getter
+from trainguard.adapters.tokenizer.response_spans import ResponseFinder
+from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
 from trainguard.facts.base import Origin
 from trainguard.facts.ragged import Ragged
 from trainguard.invariants.arithmetic import require

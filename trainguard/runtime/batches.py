@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from trainguard.adapters.batch import Collated, read_batch
-from trainguard.adapters.collator import describe
-from trainguard.adapters.reading import Sample
-from trainguard.adapters.trainer import TRAIN
+from trainguard.adapters.dataset.collator_rule import describe
+from trainguard.adapters.rows.batch import Collated, read_batch
+from trainguard.adapters.rows.setup import Sample
+from trainguard.adapters.trainer.setup import TRAIN
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.preference import VoteFacts
 from trainguard.facts.rows import RowFacts

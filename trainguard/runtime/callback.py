@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from transformers import TrainerCallback
 
-from trainguard.checks.ledger import Hit
-from trainguard.checks.registry import known_codes
+from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Unavailable
 from trainguard.facts.training import GradientFacts, StepFacts
 from trainguard.findings import Report, TrainGuardError
+from trainguard.ledger.account import Hit
 from trainguard.render import text
 from trainguard.runtime.judge import Judge, Options
 from trainguard.runtime.preflight import Preflight

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from trainguard.adapters.generation import read_decoding, read_logits, read_prompt
-from trainguard.adapters.model import base_model, read_model
-from trainguard.checks.registry import known_codes
+from trainguard.adapters.model.architecture import base_model, read_model
+from trainguard.adapters.model.generation import read_decoding, read_logits, read_prompt
+from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.generation import PromptFacts
 from trainguard.facts.model import ModelFacts

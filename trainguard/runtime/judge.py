@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from trainguard.checks.ledger import Hit, Ledger
 from trainguard.facts.base import Facts
 from trainguard.findings import Finding, Report, Severity, TrainGuardError
+from trainguard.ledger.account import Hit, Ledger
 from trainguard.render import terminal, text
 from trainguard.runtime.ranks import Ranks
 

@@ -8,24 +8,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from trainguard.adapters import trainer as trainers
-from trainguard.adapters.dropped import read_dropped, whole_table
-from trainguard.adapters.objectives import read_objective, read_sampling
-from trainguard.adapters.parameters import read_parameters
-from trainguard.adapters.probe import Split
-from trainguard.adapters.raw import read_roles
-from trainguard.adapters.reading import Reading
-from trainguard.adapters.sandbox import Unsafe
-from trainguard.adapters.sources import ArrowSource, open_source
-from trainguard.adapters.split import SplitReader
-from trainguard.adapters.tables import Chunks
-from trainguard.checks.ledger import Hit, crash_reason
+from trainguard.adapters.dataset.collator_probe import Split
+from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
+from trainguard.adapters.dataset.isolation import Unsafe
+from trainguard.adapters.dataset.raw_columns import read_roles
+from trainguard.adapters.dataset.sources import ArrowSource, open_source
+from trainguard.adapters.dataset.split_reader import SplitReader
+from trainguard.adapters.dataset.table_scan import Chunks
+from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.trainer import setup as trainers
+from trainguard.adapters.trainer.objectives import read_objective, read_sampling
+from trainguard.adapters.trainer.parameters import read_parameters
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.preference import ObjectiveFacts, SamplingFacts
 from trainguard.facts.rows import OverlapFacts, RowFacts
 from trainguard.facts.training import ParameterFacts, ScheduleFacts
+from trainguard.ledger.account import Hit, crash_reason
 from trainguard.runtime.judge import Judge
 
 

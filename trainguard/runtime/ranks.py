@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainguard.checks.ledger import Hit
+from trainguard.ledger.account import Hit
 
 _Value = TypeVar("_Value")
 # One gloo group for each default group. It is on the host, so that a vote never waits for the GPU.

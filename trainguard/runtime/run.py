@@ -8,18 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainguard.adapters.checkpoint import LastGoodStep
-from trainguard.adapters.loss import read_loss
-from trainguard.adapters.objectives import Rollouts
-from trainguard.adapters.parameters import read_gradients
-from trainguard.adapters.probe import crash_facts, rows_in_traceback
-from trainguard.adapters.steps import Steps
-from trainguard.checks.ledger import Hit
+from trainguard.adapters.dataset.collator_probe import crash_facts, rows_in_traceback
+from trainguard.adapters.trainer.checkpoint import LastGoodStep
+from trainguard.adapters.trainer.loss import read_loss
+from trainguard.adapters.trainer.objectives import Rollouts
+from trainguard.adapters.trainer.parameters import read_gradients
+from trainguard.adapters.trainer.steps import Steps
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.preference import RolloutFacts
 from trainguard.facts.training import GradientFacts, LossFacts, RankCrashFacts, StepFacts, StreamFacts
 from trainguard.findings import TrainGuardError
+from trainguard.ledger.account import Hit
 from trainguard.runtime.batches import Batches, has_targets
 from trainguard.runtime.generation import watch_generation
 from trainguard.runtime.judge import is_out_of_memory

@@ -10,8 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainguard.adapters.checkpoint import saves_checkpoints, write_batch, write_checkpoint
-from trainguard.adapters.parameters import non_finite_names
+from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batch, write_checkpoint
+from trainguard.adapters.trainer.parameters import non_finite_names
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.wraps import Wraps

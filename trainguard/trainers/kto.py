@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, cast
 
-from trainguard.adapters.raw import is_arrow_dataset
-from trainguard.adapters.reading import Reading
-from trainguard.adapters.sources import ArrowSource
-from trainguard.adapters.trainer import TRAIN, kto_needs_bool
+from trainguard.adapters.dataset.raw_columns import is_arrow_dataset
+from trainguard.adapters.dataset.sources import ArrowSource
+from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.trainer.setup import TRAIN, kto_needs_bool
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.preference import VoteFacts

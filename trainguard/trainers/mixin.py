@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trainguard.adapters import trainer as trainers
-from trainguard.adapters.loss import read_loss
-from trainguard.adapters.model import base_model
-from trainguard.adapters.parameters import read_meta_weights
-from trainguard.adapters.raw import is_arrow_dataset, read_raw
-from trainguard.adapters.sources import ArrowSource
-from trainguard.adapters.steps import find_non_finite, to_floats
-from trainguard.adapters.tables import text_lengths
-from trainguard.adapters.tokenizer import text_tokenizer
-from trainguard.checks.registry import CHECKS
+from trainguard.adapters.dataset.raw_columns import is_arrow_dataset, read_raw
+from trainguard.adapters.dataset.sources import ArrowSource
+from trainguard.adapters.dataset.table_scan import text_lengths
+from trainguard.adapters.model.architecture import base_model
+from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
+from trainguard.adapters.trainer import setup as trainers
+from trainguard.adapters.trainer.loss import read_loss
+from trainguard.adapters.trainer.parameters import read_meta_weights
+from trainguard.adapters.trainer.steps import find_non_finite, to_floats
+from trainguard.audits.trainer import audit_batch
+from trainguard.checks.support.registry import CHECKS
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.rows import DroppedFacts
 from trainguard.facts.training import LossFacts, StepFacts
 from trainguard.findings import TrainGuardError
-from trainguard.runtime.audit import audit_batch
 from trainguard.runtime.callback import TrainGuard
 from trainguard.runtime.judge import Judge
 

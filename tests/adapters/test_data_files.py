@@ -1,0 +1,271 @@
+"""audit_data: layouts, the ways in which files are saved, and agreement with TRL."""
+
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import kit
+from tests.kit import assistant, facts, user
+from trainguard import audit_data
+from trainguard.adapters.data_files import json_rows, limits
+from trainguard.adapters.data_files.data_file import main_rows
+from trainguard.adapters.data_files.records import Records
+from trainguard.adapters.paths import UnreadableInput
+from trainguard.audits.data_files import DataSettings
+
+TOK = kit.tokenizer()
+VOTES = [{**one, "completion": one["completion"] + ' "Café"; 船,\nend'} for one in kit.votes()]
+
+
+def as_lines(rows, **options):
+    return "".join(json.dumps(one, **options) + "\n" for one in rows)
+
+
+def as_csv(rows, **options):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n", **options)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def saved(name, content):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def sharegpt(*turns):
+    return [{"from": speaker, "value": text} for speaker, text in turns]
+
+
+def sequences(data, **settings):
+    with DataSettings(TOK, **settings).read(data) as (_, found):
+        rows = main_rows(found)
+        return [
+            (one.ids.values.tolist(), one.labels and one.labels.values.tolist())
+            for one in map(rows.fetch, range(len(rows)))
+        ]
+
+
+FORMS = {
+    "clean.jsonl": (lambda: as_lines(VOTES), None),
+    "lines.json": (lambda: as_lines(VOTES), None),
+    "array.json": (lambda: json.dumps(VOTES, indent=2), None),
+    "pretty.jsonl": (lambda: as_lines(VOTES, indent=1), None),
+    "bom-crlf-blank.jsonl": (lambda: "\ufeff" + as_lines(VOTES, ensure_ascii=False).replace("\n", "\r\n\r\n"), None),
+    "packed.jsonl.gz": (lambda: gzip.compress(as_lines(VOTES).encode()), None),
+    "wide.jsonl": (lambda: as_lines(VOTES, ensure_ascii=False).encode("utf-16"), "UTF-16"),
+    "wide-no-bom.jsonl": (lambda: as_lines(VOTES).encode("utf-16-be"), "UTF-16"),
+    "wrapped.json": (lambda: json.dumps({"version": 1, "data": VOTES}), 'field="data"'),
+    "words.jsonl": (
+        lambda: as_lines({**one, "label": str(one["label"]).upper()} for one in VOTES),
+        "label holds strings",
+    ),
+    "clean.csv": (lambda: as_csv(VOTES), None),
+    "excel.csv": (
+        lambda: "\ufeff" + as_csv(VOTES).replace("True", "TRUE").replace("False", "FALSE").replace("\n", "\r\n"),
+        None,
+    ),
+    "tabs.tsv": (lambda: as_csv(VOTES, delimiter="\t"), None),
+    "semicolons.csv": (lambda: as_csv(VOTES, delimiter=";"), "sep=';'"),
+    "title.csv": (lambda: "Votes on each prompt, March\n\n" + as_csv(VOTES), "skiprows=2"),
+    "names.csv": (
+        lambda: as_csv(VOTES).replace("prompt,completion,label", "Prompt ,COMPLETION, Label"),
+        "was read as prompt",
+    ),
+    "empty-rows.csv": (lambda: as_csv(VOTES) + ",,\n\n", "rows of empty cells"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_way_of_saving_gives_the_same_rows(name):
+    write, note = FORMS[name]
+    assert sequences(saved(name, write())) == sequences(VOTES)
+    report = audit_data(name, TOK)
+    assert "12 desirable, 12 undesirable" in str(report)
+    assert [note in str(finding) and finding.severity == "info" for finding in report.findings] == [True] * bool(note)
+
+
+def test_parquet_saved_datasets_folders_and_several_files():
+    table, expected = kit.table(VOTES), sequences(VOTES)
+    table.to_parquet("votes.parquet")
+    datasets.DatasetDict(test=table.select([0]), train=table).save_to_disk("saved")
+    Path("parts").mkdir()
+    halves = [saved("parts/a.jsonl", as_lines(VOTES[:9])), saved("parts/b.csv", as_csv(VOTES[9:]))]
+    for data in ("votes.parquet", "saved", "parts", "parts/*", halves, table, table.to_iterable_dataset()):
+        assert sequences(data) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b",}\n', "a.jsonl:2: the row is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "a.jsonl:3: the row is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "caf\xe9"}'.encode("cp1252"), "a.jsonl:2: byte 0xe9 is not UTF-8"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "a.jsonl:1: the row holds half of a surrogate"),
+        ("a.jsonl", '{"text": "a"}\n"b"', "a.jsonl:2: a row must be a JSON object"),
+        ("a.jsonl", '{"text": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, "nested more than 64"),
+        ("a.json", '[{"text": "a"},\n', "ends before the array"),
+        ("a.csv", 'text,id\na,1\n"b,2\nc,3\n', "a.csv:3: a quote is not closed"),
+        ("a.csv", "text,id\na,1\nb, c,2\n", "a.csv:3: 3 cells under a header of 2"),
+        ("a.csv", "text,Text\na,b\n", "names a column twice"),
+        ("a.csv", b"PK\x03\x04rest", "Excel"),
+        ("a.jsonl.gz", gzip.compress(as_lines(VOTES).encode(), mtime=0)[:-30], "damaged or cut short"),
+        ("a.parquet", b"PAR1broken", "damaged or cut short"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
+)
+def test_a_broken_file_is_refused_with_its_line(name, content, says):
+    with pytest.raises(UnreadableInput) as caught:
+        audit_data(saved(name, content), TOK)
+    assert says in str(caught.value)
+
+
+@pytest.mark.parametrize("start", ['{"text": "', "text\n"])
+def test_an_endless_row_is_refused_at_the_limit(start):
+    with pytest.raises(UnreadableInput, match="longer than the limit"):
+        audit_data(saved("a.gz", gzip.compress(start.encode() + b"a" * 2 * limits.MAX_ROW_CHARACTERS, 1)), TOK)
+
+
+cell = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=20).map(lambda text: "x" + text)
+random_rows = st.lists(st.fixed_dictionaries({"prompt": cell, "completion": cell}), min_size=1, max_size=6)
+
+
+@given(random_rows, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(",;\t"), st.integers(1, 40))
+def test_parsers_give_back_what_was_written(rows, encoding, separator, block):
+    texts = {
+        "a.jsonl": as_lines(rows, ensure_ascii=False),
+        "a.json": json.dumps(rows, indent=1),
+        "a.csv": as_csv(rows, delimiter=separator),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_BLOCK", block)
+        read = {
+            name: list(Records({"prompt", "completion"}).read(saved(name, text.encode(encoding))))
+            for name, text in texts.items()
+        }
+    assert [[record.cells for record in records] for records in read.values()] == [rows] * 3
+    assert [record.number for record in read["a.jsonl"]] == list(range(1, len(rows) + 1))
+
+
+@given(
+    st.sampled_from(["a.json", "a.csv"]), st.one_of(st.binary(max_size=60), st.text('{}[]",:\n\\ text1', max_size=40))
+)
+def test_noise_gives_rows_or_a_clear_error(name, content):
+    try:
+        assert all(isinstance(record.cells, dict) for record in Records({"text"}).read(saved(name, content)))
+    except UnreadableInput as error:
+        assert name in str(error)
+
+
+LAYOUTS = {
+    "text": lambda q, a, b, vote: {"text": f"{q} {a}"},
+    "messages": lambda q, a, b, vote: {"messages": json.dumps([user(q), assistant(a)])},
+    "prompts and completions": lambda q, a, b, vote: {"prompt": q, "completion": f" {a}" if vote else len(q)},
+    "Alpaca": lambda q, a, b, vote: {"instruction": q, "input": "" if vote else b, "output": a},
+    "ShareGPT": lambda q, a, b, vote: {
+        "conversations": sharegpt(("human", q), ("function_call", '{"name": "eta"}'), ("observation", b), ("gpt", a)),
+        "tools": "[]",
+    },
+    "preference pairs": lambda q, a, b, vote: {"prompt": q, "chosen": " " + a, "rejected": " " + b},
+    "ShareGPT preference pairs": lambda q, a, b, vote: {
+        "conversations": sharegpt(("human", q)),
+        "chosen": sharegpt(("gpt", a))[0],
+        "rejected": sharegpt(("gpt", b))[0],
+    },
+    "preference pairs with no prompt column": lambda q, a, b, vote: {
+        "chosen": [user(q), assistant(a)],
+        "rejected": [user(q), assistant(b)],
+    },
+    "KTO votes on messages": lambda q, a, b, vote: {"messages": [user(q), assistant(a)], "label": vote},
+    "pre-tokenised rows": lambda q, a, b, vote: kit.chat_row(TOK, q, a),
+    "prompts": lambda q, a, b, vote: {"prompt": [user(q)]},
+}
+
+
+def in_layout(name):
+    return [LAYOUTS[name](*one, index % 2 == 0) for index, one in enumerate(facts())]
+
+
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if kit.has_stack("mid") or "no prompt column" not in name])
+def test_each_layout_is_detected_and_quiet(name):
+    report = audit_data(in_layout(name), TOK, max_length=256)
+    assert report.summary[0].startswith(f"read as {name}, for") and report.figures["rows"] == 24
+    assert not kit.codes(report.findings) and not any(entry.crashed for entry in report.skipped)
+
+
+@pytest.mark.parametrize(
+    "name", ["messages", "Alpaca", "ShareGPT", "KTO votes on messages", "ShareGPT preference pairs"]
+)
+def test_a_limit_that_cuts_off_every_answer_is_an_error_with_the_limit_that_fits(name):
+    (finding,) = audit_data(in_layout(name), TOK, max_length=8).errors
+    longest = max(len(ids) for ids, _ in sequences(in_layout(name)))
+    assert finding.code == "answers-truncated-away" and f"set max_length={longest}," in finding.fix
+
+
+def test_findings_point_to_file_and_line():
+    rows = kit.pairs()
+    rows[20]["chosen"] = None
+    (finding,) = audit_data(
+        [saved("a.jsonl", as_lines(rows[:12])), saved("b.jsonl", "\n\n" + as_lines(rows[12:]))], TOK
+    ).errors
+    assert (finding.code, finding.rows, finding.places) == ("null-cells", (20,), ("b.jsonl:11",))
+
+
+def test_a_key_that_the_first_row_lacks_does_not_change_the_layout():
+    first = {name: value for name, value in VOTES[0].items() if name != "label"}
+    (finding,) = audit_data([first, *VOTES[1:]], TOK).errors
+    assert (finding.message, finding.rows) == ("label is None in 1 of 24 rows (4%)", (0,))
+
+
+def test_column_mapping_markers_eval_data_and_the_models_config():
+    rows = [{"Question": q, "answer": " " + a} for q, a, _ in facts()]
+    assert "--column prompt=Question --column completion=answer" in audit_data(rows, TOK).errors[0].fix
+    assert audit_data(rows, TOK, columns={"prompt": "Question", "completion": "answer"}).ok
+    assert kit.codes(audit_data(kit.chats(), TOK, response_marker="[/INST]").findings) == ["marker-never-matches"]
+    assert kit.codes(audit_data(kit.chats(), TOK, eval_data=kit.chats()[:6]).findings) == ["eval-rows-in-train"]
+    assert kit.codes(audit_data(kit.chats(), TOK, model=kit.gpt2(TOK, n_positions=24).config).findings) == [
+        "position-overflow"
+    ]
+    assert kit.codes(audit_data([], TOK).findings) == ["dataset-empty"]
+
+
+def collated(trainer):
+    """Each prepared row by itself, as (ids, labels)."""
+    for row in trainer.train_dataset:
+        batch = trainer.data_collator([row])
+        labels = batch["labels"] if "labels" in batch else batch["input_ids"].where(batch["completion_mask"] == 1, -100)
+        yield from (
+            (ids[kept == 1].tolist(), ends[kept == 1].tolist())
+            for ids, ends, kept in zip(batch["input_ids"], labels, batch["attention_mask"], strict=True)
+        )
+
+
+@kit.needs("new")
+@pytest.mark.parametrize("limit", [256, 26])
+@pytest.mark.parametrize("name", ["text", "completion", "chat completion", "messages", "kto", "dpo", "implicit dpo"])
+def test_tokens_and_masks_equal_what_trl_prepares(name, limit):
+    tagged = kit.CHATML.replace(
+        "{{ m['content'] }}<|im_end|>\n",
+        "{% if m['role'] == 'assistant' %}{% generation %}{{ m['content'] }}<|im_end|>\n{% endgeneration "
+        "%}{% else %}{{ m['content'] }}<|im_end|>\n{% endif %}",
+    )
+    build, rows, settings = {
+        "text": (kit.sft, in_layout("text"), {}),
+        "completion": (kit.sft, [{"prompt": q + " Answer:", "completion": f'"{a}"'} for q, a, _ in facts()], {}),
+        "chat completion": (kit.sft, [{"prompt": [user(q)], "completion": [assistant(a)]} for q, a, _ in facts()], {}),
+        "messages": (kit.sft, kit.chats(), {"tok": kit.tokenizer(chat_template=tagged), "assistant_only_loss": True}),
+        "kto": (kit.kto, kit.votes(), {}),
+        "dpo": (kit.dpo, kit.pairs(), {}),
+        "implicit dpo": (kit.dpo, in_layout("preference pairs with no prompt column"), {}),
+    }[name]
+    ours = [one for one in sequences(rows, max_length=limit) if max(one[1]) >= 0]
+    assert ours and sorted(ours) == sorted(collated(build(None, rows, max_length=limit, **settings)))

@@ -1,0 +1,276 @@
+import torch
+import transformers as hf
+
+from tests import kit
+from tests.checks.scenarios import error, healthy, info, warning
+from tests.kit import FILLER, assistant, chat_row, chat_rows, facts, ids, masked, row, sft, tokenizer, trainer, user
+
+TOK = tokenizer()
+FIX = 'response_marker="<|im_start|>assistant\\n"'
+
+
+def plain_rows():
+    return [row(ids(TOK, question), ids(TOK, f" {answer}<|im_end|>")) for question, answer, _ in facts()]
+
+
+def after(marker, tokens):
+    sought = ids(TOK, marker)
+    start = next(
+        (at + len(sought) for at in range(len(tokens)) if tokens[at : at + len(sought)] == sought), len(tokens)
+    )
+    return [-100] * start + tokens[start:]
+
+
+def two_turn_rows(is_trained):
+    rows = []
+    for question, answer, other in facts():
+        parts = ["<|im_start|>user\n" + question + "<|im_end|>\n" + kit.MARKER, answer + "<|im_end|>"]
+        parts += ["\n<|im_start|>user\nAre you sure of that?<|im_end|>\n" + kit.MARKER, other + "<|im_end|>"]
+        tokens = [(token, is_trained[index]) for index, part in enumerate(parts) for token in ids(TOK, part)]
+        rows.append(
+            {"input_ids": [token for token, _ in tokens], "labels": [token if kept else -100 for token, kept in tokens]}
+        )
+    return rows
+
+
+def long_prompts(share):
+    return [
+        {"prompt": [user(FILLER * (index % 4 < share * 4) + q)], "completion": [assistant(a)]}
+        for index, (q, a, _) in enumerate(facts(32))
+    ]
+
+
+@error("no-supervised-tokens", "all 24 rows", "-100")
+def all_masked_with_no_clue(guard):
+    return trainer(guard, masked(plain_rows()))
+
+
+@error("no-supervised-tokens", "position 0")
+def only_the_first_label_is_kept(guard):
+    return trainer(
+        guard, [{**one, "labels": one["input_ids"][:1] + one["labels"][1:]} for one in masked(chat_rows(TOK))]
+    )
+
+
+@warning("no-supervised-tokens", "6 of 24 rows", "row 0, row 4, row 8")
+def a_quarter_masked(guard):
+    return trainer(guard, [masked([one])[0] if index % 4 == 0 else one for index, one in enumerate(plain_rows())])
+
+
+@warning("no-supervised-tokens", "eval_dataset", "eval_loss is NaN")
+def eval_set_masked(guard):
+    held_out = masked([row(ids(TOK, q), ids(TOK, a + "<|im_end|>")) for q, a, _ in facts(6, seed=1)])
+    return trainer(guard, held_out=held_out, eval_strategy="steps", eval_steps=2)
+
+
+@healthy("no-supervised-tokens", "response-marker-not-found", "non-finite-loss", "zero-loss-denominator")
+def one_masked_row_in_a_batch_of_its_own(guard):
+    rows = chat_rows(TOK, 12)
+    return trainer(guard, [*rows[1:], *masked(rows[:1])], per_device_train_batch_size=1, max_steps=12)
+
+
+@healthy("no-supervised-tokens", "model-sees-ahead")
+def masked_lm_on_short_rows(guard):
+    collator, model = hf.DataCollatorForLanguageModeling(TOK), kit.bert(TOK, hf.BertForMaskedLM)
+    return trainer(
+        guard,
+        [TOK(q) for q, _, _ in facts()],
+        model=model,
+        collator=collator,
+        per_device_train_batch_size=1,
+        max_steps=16,
+    )
+
+
+@error("response-marker-not-found", FIX, "It docks")
+def marker_of_another_template(guard):
+    return trainer(
+        guard, [{**one, "labels": after("<start_of_turn>model\n", one["input_ids"])} for one in chat_rows(TOK)]
+    )
+
+
+@error("response-marker-not-found", FIX, "sample")
+def marker_of_another_template_in_a_stream(guard):
+    return trainer(guard, kit.stream(masked(chat_rows(TOK))), max_steps=6)
+
+
+@error("response-marker-not-found", FIX)
+def marker_of_another_template_in_a_custom_collator(guard):
+    pad = hf.DataCollatorForSeq2Seq(TOK)
+
+    def collate(rows):
+        return pad([{**one, "labels": after("[/INST]", one["input_ids"])} for one in rows])
+
+    return trainer(guard, [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)], collator=collate)
+
+
+@error("response-marker-not-found", FIX, stack="mid")
+def pre_tokenised_rows_with_no_label_in_sft(guard):
+    return sft(guard, masked(chat_rows(TOK)))
+
+
+@warning("response-marker-not-found", "other tokens in context", "12 of 24")
+def marker_merges_with_the_answer(guard):
+    texts = [
+        f'{q}\nAnswer:"{a}"<|im_end|>' if index % 2 else f"{q}\nAnswer: {a}<|im_end|>"
+        for index, (q, a, _) in enumerate(facts())
+    ]
+    return trainer(guard, [{"input_ids": ids(TOK, text), "labels": after("Answer:", ids(TOK, text))} for text in texts])
+
+
+@error("answers-truncated-away", "max_length=8", "the answers start at token", stack="mid")
+def max_length_ends_inside_every_prompt(guard):
+    return sft(guard, long_prompts(0), max_length=8)
+
+
+@error("answers-truncated-away", "token 40", "above 40")
+def the_users_own_code_truncates(guard):
+    rows = [chat_row(TOK, FILLER + q, a) for q, a, _ in facts()]
+    return trainer(guard, [{name: values[:40] for name, values in one.items()} for one in rows])
+
+
+@error("answers-truncated-away", f"set max_length={max(len(one['labels']) for one in chat_rows(TOK))},")
+def the_collator_truncates(guard):
+    pad = hf.DataCollatorForSeq2Seq(TOK)
+    return trainer(
+        guard, collator=lambda rows: pad([{name: values[:9] for name, values in one.items()} for one in rows])
+    )
+
+
+@healthy("answers-truncated-away", "mask-inverted", "answers-identical", "answers-empty", "rows-identical")
+def long_shared_prompts_with_one_word_answers(guard):
+    return trainer(
+        guard, [chat_row(TOK, FILLER + q, "yes" if index % 6 else "no") for index, (q, _, _) in enumerate(facts())]
+    )
+
+
+@error("assistant-mask-empty", "{% generation %}")
+def assistant_mask_of_zeros(guard):
+    return trainer(guard, [{**one, "assistant_masks": [0] * len(one["labels"])} for one in masked(chat_rows(TOK))])
+
+
+@healthy("assistant-mask-empty", "collator-masks-everything", "collator-overwrites-mask", "labels-not-padded")
+def assistant_mask_that_marks_the_answer(guard):
+    return trainer(
+        guard, [{**one, "assistant_masks": [int(label >= 0) for label in one["labels"]]} for one in chat_rows(TOK)]
+    )
+
+
+@error("collator-masks-everything", "the collator wipe")
+def collator_wipes_the_labels(guard):
+    def wipe(rows):
+        batch = hf.DataCollatorForSeq2Seq(TOK)(rows)
+        batch["labels"][batch["attention_mask"] == 1] = -100
+        return batch
+
+    return trainer(guard, collator=wipe)
+
+
+@warning("rows-dropped", "16 of 32 rows", "row 0, row 1, row 4", "set max_length=", stack="new")
+def sft_drops_half_the_rows(guard):
+    return sft(guard, long_prompts(0.5), max_length=64, shuffle_dataset=True)
+
+
+@healthy("rows-dropped", stack="mid")
+def the_user_selects_rows_after_preparation(guard):
+    built = sft(guard, long_prompts(0))
+    built.train_dataset = built.train_dataset.select(range(8))
+    return built
+
+
+@warning("mask-inverted")
+def chat_mask_inverted(guard):
+    return trainer(guard, two_turn_rows([True, False, True, False]))
+
+
+@warning("mask-inverted")
+def plain_mask_inverted(guard):
+    flipped = (
+        [token if label < 0 else -100 for token, label in zip(*one.values(), strict=True)] for one in plain_rows()
+    )
+    return trainer(guard, [{**one, "labels": labels} for one, labels in zip(plain_rows(), flipped, strict=True)])
+
+
+@warning("user-turns-trained", '"<|im_start|>user\\n"')
+def instruction_marker_never_found(guard):
+    return trainer(guard, two_turn_rows([False, True, True, True]))
+
+
+@healthy("user-turns-trained")
+def every_turn_trained(guard):
+    return trainer(guard, two_turn_rows([True] * 4))
+
+
+@healthy("user-turns-trained", "mask-inverted")
+def only_the_last_answer_trained(guard):
+    return trainer(guard, two_turn_rows([False, False, False, True]))
+
+
+def minus_one(rows):
+    return [{**one, "labels": [max(label, -1) for label in one["labels"]]} for one in rows]
+
+
+@error("ignore-value-wrong", "in place of -1")
+def masked_with_minus_one(guard):
+    return trainer(guard, minus_one(chat_rows(TOK)))
+
+
+@healthy("ignore-value-wrong")
+def minus_one_under_a_loss_that_ignores_it(guard):
+    class OwnLoss(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            logits, labels = model(inputs["input_ids"]).logits[:, :-1], inputs["labels"][:, 1:]
+            return torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels.clamp(min=-1), ignore_index=-1)
+
+    return trainer(guard, minus_one(chat_rows(TOK)), cls=OwnLoss)
+
+
+@error("no-model-inputs", "tokenise the dataset", "question")
+def rows_never_tokenised(guard):
+    return trainer(guard, [{"question": q, "answer": a} for q, a, _ in facts()])
+
+
+@healthy("no-model-inputs", "labels-missing")
+def collator_tokenises_raw_text(guard):
+    def collate(rows):
+        batch = TOK([one["text"] + "<|im_end|>" for one in rows], padding=True, return_tensors="pt")
+        return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+    return trainer(guard, [{"text": f"{q} {a}"} for q, a, _ in facts()], collator=collate, remove_unused_columns=False)
+
+
+@error("labels-missing", 'rename_column("topic", "labels")')
+def label_column_removed_as_unused(guard):
+    rows = [{**TOK(q), "topic": index % 2} for index, (q, _, _) in enumerate(facts())]
+    return trainer(guard, rows, model=kit.bert(TOK), collator=hf.DataCollatorWithPadding(TOK))
+
+
+@error("labels-not-padded", "DataCollatorForSeq2Seq")
+def collator_pads_only_the_inputs(guard):
+    return trainer(guard, collator=hf.DataCollatorWithPadding(TOK))
+
+
+@error("labels-not-padded", "DataCollatorForSeq2Seq")
+def collator_pads_only_the_inputs_of_a_stream(guard):
+    return trainer(
+        guard, kit.stream(chat_rows(TOK)), collator=hf.DataCollatorWithPadding(TOK), per_device_train_batch_size=8
+    )
+
+
+@warning("collator-overwrites-mask", "DataCollatorForLanguageModeling")
+def collator_rebuilds_the_labels(guard):
+    return trainer(guard, collator=hf.DataCollatorForLanguageModeling(TOK, mlm=False), per_device_train_batch_size=1)
+
+
+@info("no-supervised-tokens", "1 of 24 rows", "row 5")
+def one_empty_row(guard):
+    rows = plain_rows()
+    rows[5] = masked(rows)[5]
+    return trainer(guard, rows)
+
+
+@healthy("no-supervised-tokens")
+def plain_text_with_many_blank_lines(guard):
+    lines = [f"{q} {a}<|im_end|>" * (index % 3 > 0) for index, (q, a, _) in enumerate(facts())]
+    collator = hf.DataCollatorForLanguageModeling(TOK, mlm=False)
+    return trainer(guard, [TOK(line) for line in lines], collator=collator, per_device_train_batch_size=12)

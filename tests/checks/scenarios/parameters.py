@@ -1,0 +1,141 @@
+import torch
+import transformers as hf
+from peft import PeftModel, get_peft_model
+
+from tests import kit
+from tests.checks.scenarios import error, healthy, warning
+from tests.kit import facts, llama, lora, sft, tokenizer, trainer
+from trainguard import GuardedTrainer, audit
+
+TOK = tokenizer()
+
+
+def classifier(guard, model):
+    rows = [{**TOK(q), "label": index % 2} for index, (q, _, _) in enumerate(facts())]
+    return trainer(guard, rows, model=model, collator=hf.DataCollatorWithPadding(TOK))
+
+
+def with_optimizer(guard, model, parameters):
+    return trainer(guard, model=model, extra={"optimizers": (torch.optim.AdamW(parameters, lr=1e-3), None)})
+
+
+def mapped(guard, device_map, processes):
+    built = trainer(guard)
+    built.model.hf_device_map = device_map
+    # One process stands in for several: only the count is read.
+    built.args.__class__ = type("Arguments", (hf.TrainingArguments,), {"world_size": processes})
+    return audit(built)
+
+
+@error("nothing-trainable", "requires_grad_(True)", stack="mid")
+def frozen_model_in_sft(guard):
+    return sft(guard, model=llama(TOK).requires_grad_(False))
+
+
+@error("nothing-trainable", "is_trainable=True")
+def adapter_loaded_for_inference(guard):
+    get_peft_model(llama(TOK), lora()).save_pretrained("adapter")
+    return trainer(guard, model=PeftModel.from_pretrained(llama(TOK), "adapter"))
+
+
+@error("optimizer-misses-weights", "none of the trainable")
+def optimizer_made_before_the_adapter(guard):
+    base = llama(TOK)
+    parameters = list(base.parameters())
+    return with_optimizer(guard, get_peft_model(base, lora()), parameters)
+
+
+@warning("optimizer-misses-weights", "lm_head.weight")
+def optimizer_without_the_head(guard):
+    model = llama(TOK)
+    return with_optimizer(guard, model, model.model.parameters())
+
+
+@healthy("optimizer-misses-weights", "learning-rate-zero")
+def own_optimizer_with_one_idle_group(guard):
+    model = llama(TOK)
+    return with_optimizer(
+        guard, model, [{"params": model.model.parameters()}, {"params": model.lm_head.parameters(), "lr": 0.0}]
+    )
+
+
+@warning("head-frozen", "modules_to_save=['classifier']")
+def lora_with_no_task_type(guard):
+    return classifier(guard, get_peft_model(kit.bert(TOK), lora(task_type=None, target_modules=["query"])))
+
+
+@healthy("head-frozen")
+def lora_under_a_head_that_was_trained_before(guard):
+    kit.bert(TOK).save_pretrained("tuned")
+    model = hf.BertForSequenceClassification.from_pretrained("tuned")
+    return classifier(guard, get_peft_model(model, lora(task_type=None, target_modules=["query"])))
+
+
+@healthy("head-frozen", "nothing-trainable")
+def frozen_backbone(guard):
+    model = kit.bert(TOK)
+    model.bert.requires_grad_(False)
+    return classifier(guard, model)
+
+
+@warning("weights-get-no-gradient", "model.layers.0")
+def body_detached_from_the_loss(guard):
+    model = llama(TOK)
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(),))
+    return trainer(guard, model=model)
+
+
+@error("weights-on-meta", "device_map=None")
+def weights_offloaded_to_meta(guard):
+    built = trainer(guard)
+    built.model.lm_head.to("meta")
+    return built
+
+
+@error("weights-on-meta")
+def model_never_loaded(guard):
+    return trainer(guard, model=llama(TOK).to("meta"), cls=GuardedTrainer)
+
+
+@error("model-split-under-ddp", "local_process_index")
+def device_map_over_two_gpus_with_two_processes(guard):
+    return mapped(guard, {"model": 0, "lm_head": 1}, processes=2)
+
+
+@healthy("model-split-under-ddp", "weights-on-meta")
+def device_map_over_two_gpus_with_one_process(guard):
+    return mapped(guard, {"model": 0, "lm_head": 1}, processes=1)
+
+
+@warning("bf16-updates-lost", "dtype=torch.float32")
+def bfloat16_at_a_tiny_rate(guard):
+    return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=5e-7)
+
+
+@healthy("bf16-updates-lost")
+def bfloat16_at_a_usual_rate(guard):
+    return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=2e-5)
+
+
+@error("fp16-weights", "no .half()")
+def float16_under_adam(guard):
+    return trainer(guard, model=llama(TOK).half(), optim="adamw_torch")
+
+
+@healthy("fp16-weights")
+def float16_under_sgd(guard):
+    return trainer(guard, model=llama(TOK).half(), optim="sgd")
+
+
+@healthy("weights-get-no-gradient")
+def layers_dropped_at_random(guard):
+    sizes = {
+        "hidden_size": 16,
+        "ffn_dim": 16,
+        "word_embed_proj_dim": 16,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+    }
+    return trainer(
+        guard, model=hf.OPTForCausalLM(hf.OPTConfig(vocab_size=len(TOK), pad_token_id=0, layerdrop=0.8, **sizes))
+    )

@@ -1,0 +1,134 @@
+import math
+
+import torch
+import trl
+
+from tests import kit
+from tests.checks.scenarios import error, healthy, info, warning
+
+
+def talker(tok):
+    """A random model that ends its turn about one token in three."""
+    model = kit.llama(tok)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 0.2
+        model.lm_head.weight[tok.eos_token_id, 0] = math.log(len(tok) / 2) / 3.7
+    return model
+
+
+def length(completions, **_):
+    return [float(len(text)) for text in completions]
+
+
+def online(guard, rewards=length, prompts=40, policy=talker, name="GRPO", cls=None, **settings):
+    tok = kit.tokenizer()
+    rows = [{"prompt": q, "solution": a, "task": index % 2} for index, (q, a, _) in enumerate(kit.facts(prompts))]
+    usual = {
+        "per_device_train_batch_size": 16,
+        "num_generations": 4,
+        "max_completion_length": 12,
+        "beta": 0.0,
+        "learning_rate": 1e-5,
+    }
+    args = kit.arguments(getattr(trl, f"{name}Config"), **{**usual, **settings})
+    cls = cls or getattr(trl, f"{name}Trainer")
+    return cls(
+        policy(tok),
+        reward_funcs=rewards,
+        args=args,
+        train_dataset=kit.table(rows),
+        processing_class=tok,
+        callbacks=[guard] if guard else [],
+    )
+
+
+@error("greedy-sampling", "top_k=0", stack="mid")
+def top_k_of_one(guard):
+    return online(guard, top_k=1)
+
+
+@error("greedy-sampling", "do_sample=True", stack="mid")
+def sampling_turned_off_in_rloo(guard):
+    return online(guard, name="RLOO", generation_kwargs={"do_sample": False})
+
+
+@warning("completions-identical", stack="mid")
+def temperature_near_zero(guard):
+    return online(guard, temperature=1e-4, max_steps=8)
+
+
+@error("reward-argument-unmatched", "rename the argument to solution", stack="mid")
+def argument_misspelt(guard):
+    return online(guard, lambda completions, solutions, **_: length(completions))
+
+
+@error("too-few-prompts", "3 prompts", "needs 4", stack="mid")
+def three_prompts(guard):
+    return online(guard, prompts=3)
+
+
+@error("reward-always-none", "abstain", stack="mid")
+def the_only_reward_is_none(guard):
+    def abstain(completions, **_):
+        return [None] * len(completions)
+
+    return online(guard, abstain, max_steps=12)
+
+
+@warning("reward-always-none", "judge", stack="mid")
+def one_of_two_rewards_is_nan(guard):
+    def judge(completions, **_):
+        return [math.nan] * len(completions)
+
+    return online(guard, [judge, length], prompts=12, max_steps=4)
+
+
+@error("completions-cut-off", "mask_truncated_completions", stack="mid")
+def every_completion_cut_and_masked(guard):
+    return online(guard, policy=kit.llama, max_completion_length=3, mask_truncated_completions=True, max_steps=12)
+
+
+@warning("rewards-flat", "exact gave 0", "completion", stack="mid")
+def reward_never_met(guard):
+    def exact(completions, solution, **_):
+        return [float(text == wanted) for text, wanted in zip(completions, solution, strict=True)]
+
+    return online(guard, exact, max_steps=8)
+
+
+@error("nothing-trainable", stack="mid")
+def frozen_policy(guard):
+    return online(guard, policy=lambda tok: talker(tok).requires_grad_(False))
+
+
+@healthy(
+    "rewards-flat", "completions-identical", "greedy-sampling", "too-few-prompts", "completions-cut-off", stack="mid"
+)
+def rare_reward_with_many_flat_groups(guard):
+    def is_long(completions, completion_ids, **_):
+        return [float(len(one) > 2) for one in completion_ids]
+
+    return online(guard, is_long, top_k=50, mask_truncated_completions=True, max_steps=10)
+
+
+@healthy("reward-always-none", "reward-never-varies", "reward-argument-unmatched", stack="mid")
+def rewards_that_abstain_by_task(guard):
+    def for_task(wanted):
+        return lambda completions, task, bonus=0, **_: [
+            len(text) + bonus if kind == wanted else None for text, kind in zip(completions, task, strict=True)
+        ]
+
+    return online(guard, [for_task(0), for_task(1)], name="RLOO", max_steps=10)
+
+
+@warning("completions-cut-off", "max_completion_length=3", stack="mid")
+def every_completion_cut_but_scored(guard):
+    return online(guard, policy=kit.llama, max_completion_length=3, max_steps=8)
+
+
+@info("reward-never-varies", "never gave 0", stack="mid")
+def one_of_two_rewards_is_always_zero(guard):
+    def never(completions, **_):
+        return [0.0] * len(completions)
+
+    return online(guard, [never, length])

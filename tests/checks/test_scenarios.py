@@ -1,0 +1,44 @@
+import pytest
+
+from tests import kit
+from tests.checks import snapshots
+from tests.checks.scenarios import SCENARIOS
+from trainguard.checks.support.registry import CHECKS
+
+
+def cases(is_healthy):
+    chosen = (one for one in SCENARIOS if (one.severity is None) == is_healthy)
+    return [pytest.param(one, id=f"{one.topic}.{one.name}", marks=kit.needs(one.stack)) for one in chosen]
+
+
+@pytest.mark.parametrize("scenario", cases(is_healthy=False))
+def test_fault_is_named_once(scenario, assert_snapshot):
+    report, stopped = scenario.play()
+    found = [one for one in report.findings if one.severity != "info" or one.code in scenario.codes]
+    assert [(one.code, one.severity) for one in found] == [(scenario.codes[0], scenario.severity)], str(report)
+    assert stopped == (scenario.severity == "error")
+    assert found[0].cause and found[0].fix
+    for words in scenario.says:
+        assert words in str(found[0])
+    assert not [entry for entry in report.skipped if entry.crashed]
+    assert_snapshot(scenario.path, report.findings)
+
+
+@pytest.mark.parametrize("scenario", cases(is_healthy=True))
+def test_healthy_run_is_quiet(scenario, assert_snapshot):
+    report, stopped = scenario.play()
+    assert not stopped and not kit.codes(report.findings), str(report)
+    assert not [entry for entry in report.skipped if entry.crashed]
+    assert_snapshot(scenario.path, report.findings)
+
+
+def test_every_snapshot_has_its_scenario():
+    assert snapshots.stored_names() <= {one.path for one in SCENARIOS} | {snapshots.RANK_CRASHED}
+
+
+def test_every_check_has_a_fault_and_a_near_miss():
+    built_in = {code for code, check in CHECKS.items() if check.function.__module__.startswith("trainguard.")}
+    # It needs two processes, and test_ranks.py has both of its runs.
+    built_in.remove("rank-crashed")
+    assert built_in == {code for one in SCENARIOS if one.severity for code in one.codes}
+    assert built_in == {code for one in SCENARIOS if not one.severity for code in one.codes}

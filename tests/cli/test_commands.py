@@ -1,0 +1,172 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tests import kit
+from tests.adapters.test_data_files import as_lines, saved
+from tests.checks.scenarios import token_files
+from trainguard.cli import app
+
+MODEL = ["--model", kit.tokenizer_folder()]
+SCRIPT = """
+import sys
+from tests import kit
+trainer = kit.trainer(None, learning_rate=float(sys.argv[2]))
+try:
+    trainer.train()
+except Exception:
+    if "--catch" not in sys.argv:
+        raise
+open("finished", "w").write(f"{__name__} {trainer.state.global_step}")
+"""
+OLMO = """
+model: {max_sequence_length: 4096, vocab_size: 100278, embedding_size: 100352, eos_token_id: 100257}
+global_train_batch_size: 1024
+max_duration: 50e9T
+data: {memmap_dtype: uint32, drop_last: true, paths: [part-0.npy]}
+"""
+
+
+def call(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert "Traceback" not in result.output
+    return result
+
+
+@pytest.fixture
+def chats():
+    return saved("chats.jsonl", as_lines(kit.chats()))
+
+
+def test_check_exit_status_json_and_html(chats):
+    assert call("check", chats, *MODEL).exit_code == 0
+    result = call("check", chats, *MODEL, "--max-length", 8, "--json", "--html", "page.html", "--no-excerpts")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["schema_version"], report["findings"][0]["code"]) == (
+        1,
+        1,
+        "answers-truncated-away",
+    )
+    page = Path("page.html").read_text()
+    assert "max_length=8" in page and "ship" not in page + result.stdout
+    assert call("check", chats, *MODEL, "--max-length", 8, "--ignore", "answers-truncated-away").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["check", "missing.jsonl", *MODEL], "no such file"),
+        (["check", "chats.jsonl"], "--model"),
+        (["check", "chats.jsonl", "--model", "./nowhere"], "tokenizer cannot be loaded"),
+        (["check", "chats.jsonl", *MODEL, "--task", "ppo"], "task is one of"),
+        (["check", "chats.jsonl", *MODEL, "--column", "prompt"], "NAME=YOURS"),
+        (["check", "chats.jsonl", *MODEL, "--column", "prompt=query"], "no column 'query'"),
+        (["check", "chats.jsonl", *MODEL, "--html", "chats.jsonl"], "not overwritten"),
+        (["show", "chats.jsonl", *MODEL, "--row", 24], "no row 24"),
+        (["tokens", "chats.jsonl"], "--sequence-length"),
+        (["tokens", "--olmo-config", "missing.yaml"], "missing.yaml"),
+        (["run", "missing.py"], "no such script"),
+        (["explain", "no-step"], "did you mean 'no-steps'"),
+    ],
+)
+def test_what_cannot_be_judged_exits_2(chats, arguments, says):
+    result = call(*arguments)
+    assert result.exit_code == 2 and says in result.output
+
+
+def test_remote_code_runs_only_when_trusted(chats):
+    kit.tokenizer().save_pretrained("remote")
+    config = json.loads(Path("remote/tokenizer_config.json").read_text())
+    config.update(tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    Path("remote/tokenizer_config.json").write_text(json.dumps(config))
+    Path("remote/own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\nopen('ran', 'w')\nclass Own(PreTrainedTokenizerFast): pass\n"
+    )
+    call("check", chats, "--model", "remote")
+    assert not Path("ran").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+        assert call("check", chats, "--model", "remote", "--trust-remote-code").exit_code == 0
+    assert Path("ran").exists()
+
+
+def test_show_with_and_without_colour():
+    path = saved(
+        "a.jsonl", as_lines([*kit.chats(1), {"messages": [kit.user("何時?"), kit.assistant("船は着く🚢です")]}])
+    )
+    assert "⟦船は着く🚢です<|im_end|>" in call("show", path, *MODEL, "--row", 1).stdout
+    length = len(kit.chat_row(kit.tokenizer(), "何時?", "船は着く", end="")["labels"])
+    cut = call("show", path, *MODEL, "--row", 1, "--max-length", length + 1).stdout
+    assert "⟦船は着く🚢⟧⟨cut off: です" in cut and "\x1b" not in cut and "a.jsonl:2" in cut
+    assert "\x1b[" in call("show", path, *MODEL, "--color").stdout
+
+
+def test_tokens_with_an_olmo_config_and_a_decoded_sample():
+    token_files.dolma(token_files.tokens(vocab=100_278, eos=100_257), "uint32")
+    result = call("tokens", "--olmo-config", saved("olmo.yaml", OLMO), "--json")
+    assert result.exit_code == 1 and "4,194,304" in json.loads(result.stdout)["findings"][0]["message"]
+    result = call("tokens", "--olmo-config", "olmo.yaml", "--global-batch-size", 1)
+    assert result.exit_code == 0 and "data-repeats-too-often" in result.stdout
+    path = token_files.raw(kit.ids(kit.tokenizer(), kit.FILLER + "<|im_end|>"))
+    result = call("tokens", path, "--sequence-length", 8, "--global-batch-size", 2, "--tokenizer", MODEL[1])
+    assert result.exit_code == 0 and "The ferry left the north pier" in result.stdout
+
+
+def test_explain():
+    assert "causal shift" in call("explain", "no-supervised-tokens").stdout
+    assert "kto-one-class" in call("explain").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "finished"),
+    [
+        (["train.py", "--rate", 1e-3], 0, "__main__ 2"),
+        (["-m", "train", "--rate", 1e-3, "--dry-run", "--help"], 0, "__main__ 2"),
+        (["--dry-run", "train.py", "--rate", 1e-3], 0, None),
+        (["--dry-run", "train.py", "--rate", 0], 1, None),
+        (["train.py", "--rate", 0, "--catch"], 1, "__main__ 0"),
+        (["--ignore", "learning-rate-zero", "train.py", "--rate", 0], 0, "__main__ 2"),
+    ],
+)
+def test_run(arguments, status, finished):
+    saved("train.py", SCRIPT)
+    result = call("run", *arguments)
+    assert result.exit_code == status and ("error[learning-rate-zero]" in result.output) == bool(status)
+    assert (Path("finished").read_text() if Path("finished").exists() else None) == finished
+
+
+def test_run_says_so_when_nothing_trains():
+    assert call("run", saved("idle.py", "")).exit_code == 2
+
+
+@kit.needs("new")
+@pytest.mark.parametrize(
+    ("script", "rows", "code"),
+    [("sft", kit.chats(), None), ("kto", kit.votes(), None), ("kto", kit.votes(lambda index: True), "kto-one-class")],
+)
+def test_run_on_trls_own_scripts(script, rows, code):
+    kit.tokenizer().save_pretrained("model")
+    kit.llama(kit.tokenizer()).save_pretrained("model")
+    Path("data").mkdir()
+    saved("data/train.jsonl", as_lines(rows))
+    settings = (
+        "--model_name_or_path model --dataset_name data --output_dir out --max_steps "
+        "2 --use_cpu --bf16 false --report_to none"
+    )
+    result = call("run", "-m", f"trl.scripts.{script}", *settings.split())
+    assert result.exit_code == bool(code) and (code or "after step 2: no problem found") in result.output
+
+
+def test_the_demo():
+    result = subprocess.run([sys.executable, "-m", "trainguard", "demo"], capture_output=True, text=True, check=True)
+    assert (
+        "0.00, 0.00" in result.stdout
+        and "error[response-marker-not-found]" in result.stdout
+        and "error[kto-one-class]" in result.stdout
+    )
+    first, *_, last = map(float, result.stdout.rpartition("losses are ")[2].split(", "))
+    assert last < first / 2 and not list(Path().iterdir())

@@ -1,0 +1,94 @@
+"""Real two-process gloo runs on loopback. One launch plays them all, which also shows that training can go on."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import kit
+from tests.checks import snapshots
+
+pytestmark = [kit.needs("mid"), pytest.mark.xdist_group("ranks")]
+HEALTHY = ["healthy", "healthy-stream", "healthy-mixin"] + ["fsdp-healthy"] * kit.has_stack("new")
+FAULTS = {
+    "bad-id": "token-id-out-of-range",
+    "bad-id-stream": "token-id-out-of-range",
+    "nan-loss": "non-finite-loss",
+    "collator-crash": "rank-crashed",
+    **({"fsdp-nan-loss": "non-finite-loss", "fsdp-bad-id": "token-id-out-of-range"} if kit.has_stack("new") else {}),
+}
+
+
+def launch(folder, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *arguments]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[2])}
+    options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            return process.communicate(timeout=300)[0], process.returncode
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)
+            pytest.fail(f"the ranks hung:\n{process.communicate()[0][-4000:]}")
+
+
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    output, status = launch(folder, "-m", "tests.runtime.two_ranks", "bad-row", *FAULTS, *HEALTHY)
+    assert status == 0, output[-6000:]
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)], output, folder
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_has_identical_weights(played, name):
+    for rank in played[0]:
+        assert (rank[name]["error"], rank[name]["findings"], rank[name]["crashed"]) == (None, [], [])
+        assert rank[name]["weights"] == rank[name]["unguarded"]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_on_one_rank_raises_the_same_error_on_both(played, name):
+    first, second = (rank[name] for rank in played[0])
+    assert first["error"] == second["error"] and "rank 1" in first["error"]
+    assert first["findings"] == [FAULTS[name]] and first["finite"] and second["finite"]
+    assert not first["crashed"] and not second["crashed"]
+
+
+def test_the_scan_is_sharded_and_its_finding_is_shared(played):
+    first, second = (rank["bad-row"] for rank in played[0])
+    assert first["largest_scan"] == second["largest_scan"] == 24
+    assert first["error"] == second["error"] and "row 40" in first["error"] and "all 48 rows" in first["error"]
+
+
+def test_the_crashed_rank_keeps_its_own_exception(played, assert_snapshot):
+    assert_snapshot(snapshots.RANK_CRASHED, [played[0][0]["collator-crash"]["error"].split("\n\n")[1]])
+    assert [rank["collator-crash"]["cause"] for rank in played[0]] == ["None", "KeyError('lost column')"]
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if "nan" in name])
+def test_a_stop_writes_one_checkpoint_with_every_ranks_state(played, name):
+    folder = played[2] / name
+    assert played[0][0][name]["checkpoint"] == f"{name}/checkpoint-2"
+    # transformers cannot save the optimizer of a model that is sharded at load time.
+    expected = {"model.safetensors"} | (set() if "fsdp" in name else {"rng_state_0.pth", "rng_state_1.pth"})
+    assert expected <= {path.name for path in folder.glob("checkpoint-2/*")}
+    assert (folder / "trainguard-stop-2/batch-rank1.safetensors").exists()
+
+
+def test_only_rank_zero_prints(played):
+    assert played[1].count("trainguard: after step 4") == len(HEALTHY)
+
+
+@kit.needs("new")
+def test_the_run_command_under_torchrun(tmp_path):
+    script = (
+        "import os\nfrom tests import kit\nkit.trainer(None, cls=kit.nan_at(2 * int(os.environ['RANK']))).train()\n"
+    )
+    (tmp_path / "train.py").write_text(script)
+    output, status = launch(tmp_path, "-m", "trainguard", "run", "train.py")
+    assert status == 1 and "error[non-finite-loss]" in output and "rank 1" in output

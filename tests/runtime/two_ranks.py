@@ -1,0 +1,119 @@
+"""Runs under torch.distributed.run: plays each named run in turn, and writes what this rank saw."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers as hf
+
+from tests import kit
+from trainguard import GuardedTrainer, TrainGuard, TrainGuardError
+from trainguard.adapters.rows.scanner import Scanner
+
+RANK = int(os.environ["RANK"])
+TOK = kit.tokenizer()
+PAD = hf.DataCollatorForSeq2Seq(TOK, padding="max_length", max_length=48)
+
+
+class OnSecondRank:
+    """A collator that goes wrong on rank 1, on its third call. The iterator keeps it from being run early."""
+
+    def __init__(self, spoil):
+        self.spoil, self.calls = spoil, iter(range(999))
+
+    def __call__(self, rows):
+        batch = PAD(rows)
+        if next(self.calls) == 2 and RANK == 1:
+            self.spoil(batch)
+        return batch
+
+
+def bad_id(batch):
+    batch["input_ids"][0, 1] = 9999
+
+
+def crash(batch):
+    raise KeyError("lost column")
+
+
+def with_bad_row(index):
+    rows = kit.chat_rows(TOK, 48)
+    rows[index]["input_ids"][1] = 9999
+    return rows
+
+
+def sharded():
+    from transformers.distributed import DistributedConfig
+
+    if RANK == 0:
+        kit.llama(TOK).save_pretrained("model")
+    dist.barrier()
+    model = hf.LlamaForCausalLM.from_pretrained("model", distributed_config=DistributedConfig(fsdp_size=2))
+    assert hasattr(model.lm_head.weight, "to_local")
+    return model
+
+
+NAN_ON_SECOND_RANK = kit.nan_at(3 if RANK == 1 else 0)
+RUNS = {
+    "healthy": dict,
+    "healthy-stream": lambda: {"rows": kit.stream(kit.chat_rows(TOK, 48))},
+    "healthy-mixin": lambda: {"cls": GuardedTrainer},
+    "bad-row": lambda: {"rows": with_bad_row(40)},
+    "bad-id": lambda: {"collator": OnSecondRank(bad_id)},
+    "bad-id-stream": lambda: {"rows": kit.stream(with_bad_row(10))},
+    "nan-loss": lambda: {"cls": NAN_ON_SECOND_RANK, "save_strategy": "steps", "save_steps": 50},
+    "collator-crash": lambda: {"collator": OnSecondRank(crash)},
+    "fsdp-healthy": lambda: {"model": sharded()},
+    "fsdp-nan-loss": lambda: {
+        "model": sharded(),
+        "save_only_model": True,
+        "cls": NAN_ON_SECOND_RANK,
+        "save_strategy": "steps",
+        "save_steps": 50,
+    },
+    "fsdp-bad-id": lambda: {"model": sharded(), "collator": OnSecondRank(bad_id)},
+}
+
+
+def play(name, guard):
+    settings = {"rows": kit.chat_rows(TOK, 48), "model": kit.gpt2(TOK), "collator": PAD, **RUNS[name]()}
+    if guard is None:
+        settings.pop("cls", None)
+    trainer = kit.trainer(guard, output_dir=name, max_steps=4, ddp_find_unused_parameters=False, **settings)
+    seen = {"error": None}
+    try:
+        trainer.train()
+    except TrainGuardError as error:
+        seen = {"error": str(error), "checkpoint": error.checkpoint, "cause": repr(error.__cause__)}
+    tensors = [one.to_local() if hasattr(one, "to_local") else one for one in trainer.model.parameters()]
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+    crashed = [str(entry) for entry in guard.report.skipped if entry.crashed] if guard else []
+    findings = kit.codes(guard.report.findings) if guard else []
+    return {
+        **seen,
+        "weights": hashlib.sha256(flat.numpy().tobytes()).hexdigest(),
+        "finite": bool(flat.isfinite().all()),
+        "crashed": crashed,
+        "findings": findings,
+    }
+
+
+def main():
+    results, scan, sizes = {}, Scanner.scan, []
+    Scanner.scan = lambda scanner, rows: sizes.append(len(rows)) or scan(scanner, rows)
+    for name in sys.argv[1:]:
+        sizes.clear()
+        results[name] = {**play(name, TrainGuard()), "largest_scan": max(sizes)}
+        if "healthy" in name:
+            results[name]["unguarded"] = play(name, None)["weights"]
+    Path(f"rank{RANK}.json").write_text(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Read raw data files as people really save them."""

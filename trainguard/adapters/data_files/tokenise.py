@@ -1,0 +1,206 @@
+"""Render and tokenise a stream of raw rows into an Arrow file, with the columns that TRL's trainers would make."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import chain, islice, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainguard.adapters.data_files.examples import BadRow, Examples, MissingCell
+from trainguard.adapters.data_files.records import Record
+from trainguard.adapters.tokenizer.chat_template import renders_role
+from trainguard.adapters.tokenizer.response_spans import ResponseFinder
+from trainguard.adapters.tokenizer.row_text import Text, render_row
+from trainguard.adapters.tokenizer.vocabulary import bulk_encoder
+from trainguard.facts.base import IGNORE_INDEX
+from trainguard.facts.ragged import Ragged, offsets_of
+
+Encoder = Callable[[list[str], bool], list[list[int]]]
+
+_CHUNK_CHARACTERS = 1 << 20
+_ROWS_FOR_LAYOUT = 64
+
+
+@dataclass(eq=False)
+class Item:
+    example: dict[str, Any]
+    texts: list[Text]
+
+
+@dataclass(eq=False)
+class Intake:
+    """What became of each row that was read. Rows are numbered from 0 over all files."""
+
+    places: list[tuple[int, str]] = field(default_factory=list)
+    lines: array[int] = field(default_factory=lambda: array("q"))
+    # The row that each tokenised example came from.
+    numbers: array[int] = field(default_factory=lambda: array("q"))
+    missing: dict[tuple[str, bool], list[int]] = field(default_factory=lambda: defaultdict(list))
+    rejected: list[int] = field(default_factory=list)
+    rejection: str = ""
+    skipped_roles: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    lacks_template: bool = False
+
+    def name_row(self, number: int) -> str:
+        place = next(place for first, place in reversed(self.places) if first <= number)
+        return f"{place}{self.lines[number]}"
+
+
+@dataclass(eq=False)
+class Tokeniser:
+    tokenizer: Any
+    examples: Examples
+    response_marker: str | None = None
+    instruction_marker: str | None = None
+    intake: Intake = field(default_factory=Intake)
+    finder: ResponseFinder | None = None
+
+    def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
+        """False if no row could be tokenised. One chunk is tokenised on the other cores while the next is rendered."""
+        chunks, writer = self._chunks(records), None
+        if (first := next(chunks, None)) is None:
+            return False
+        if "messages" in first[0].example or self.response_marker or self.instruction_marker:
+            self.finder = ResponseFinder(self.tokenizer, self.response_marker, self.instruction_marker)
+        with bulk_encoder(self.tokenizer) as encode, ThreadPoolExecutor(1) as pool, pa.OSFile(str(path), "wb") as sink:
+            pending: Future[Any] | None = None
+            for chunk in chain([first], chunks, [None]):
+                if pending is not None:
+                    batch = pending.result()
+                    writer = writer or pa.ipc.new_stream(sink, batch.schema)
+                    writer.write_batch(batch)
+                    advance(len(batch))
+                pending = None if chunk is None else pool.submit(self._batch, encode, chunk)
+            assert writer is not None
+            writer.close()
+        return True
+
+    def _chunks(self, records: Iterable[Record]) -> Iterator[list[Item]]:
+        intake, chunk, characters = self.intake, list[Item](), 0
+        is_rendered, first_shape = cache(partial(renders_role, self.tokenizer)), None
+        rest = iter(records)
+        if first := list(islice(rest, _ROWS_FOR_LAYOUT)):
+            self.examples.detect(first)
+        for number, record in enumerate(chain(first, rest)):
+            if not intake.places or intake.places[-1][1] != record.place:
+                intake.places.append((number, record.place))
+            intake.lines.append(record.number)
+            if self.examples.layout is None:
+                return
+            try:
+                items = [self._render(example) for example in self.examples.convert(record)]
+                shape = [text.is_chat for text in items[0].texts]
+                if shape != (first_shape := shape if first_shape is None else first_shape):
+                    raise BadRow("some rows hold plain text and others lists of messages")
+            except MissingCell as gap:
+                intake.missing[gap.column, gap.in_message].append(number)
+                continue
+            except BadRow as reason:
+                intake.rejected.append(number)
+                intake.rejection = intake.rejection or str(reason)
+                continue
+            if intake.lacks_template:
+                return
+            turns = (
+                turn
+                for name in ("messages", "prompt", "completion", "chosen", "rejected")
+                if isinstance(cell := items[0].example.get(name), list)
+                for turn in cell
+            )
+            for role in {turn["role"] for turn in turns} - {"user", "assistant"}:
+                if not is_rendered(role):
+                    intake.skipped_roles[role].append(number)
+            chunk += items
+            intake.numbers.extend([number] * len(items))
+            characters += (
+                64 + sum(len(text.whole) for text in items[0].texts) + 4 * len(items[0].example.get("input_ids", ()))
+            )
+            if characters >= _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, characters = [], 0
+        if chunk:
+            yield chunk
+
+    def _render(self, example: dict[str, Any]) -> Item:
+        if "input_ids" in example:
+            lengths = {len(ids) for name, ids in example.items() if name != "labels"}
+            if len(lengths) > 1:
+                raise BadRow("a mask has another length than input_ids")
+            return Item(example, [])
+        is_chat = any(isinstance(example.get(name), list) for name in ("messages", "prompt", "chosen"))
+        self.intake.lacks_template = is_chat and self.examples.template is None
+        if self.intake.lacks_template:
+            return Item(example, [])
+        try:
+            return Item(example, render_row(self.tokenizer, example))
+        except Exception as error:  # a template can raise anything
+            raise BadRow(f"the chat template raised {type(error).__name__}: {str(error)[:200]}") from None
+
+    def _batch(self, encode: Encoder, items: Sequence[Item]) -> Any:
+        columns = _stored_columns(items) if not items[0].texts else self._encoded_columns(encode, items)
+        if self.finder is not None and self.examples.task == "sft":
+            columns["labels"] = self.finder.labels(columns["input_ids"], columns.get("attention_mask"))
+        arrays = {
+            name: pa.ListArray.from_arrays(rows.offsets.astype(np.int32), rows.values.astype(np.int32))
+            for name, rows in columns.items()
+        }
+        if self.examples.task == "kto":
+            arrays["label"] = pa.array([float(item.example["label"]) for item in items], pa.float64())
+        return pa.RecordBatch.from_pydict(arrays)
+
+    def _encoded_columns(self, encode: Encoder, items: Sequence[Item]) -> dict[str, Ragged]:
+        task, adds_special = self.examples.task, not items[0].texts[0].is_chat
+        sides = [
+            encode([item.texts[side].whole for item in items], adds_special) for side in range(len(items[0].texts))
+        ]
+        if task == "reward":
+            return {"chosen_ids": _ragged(sides[0]), "rejected_ids": _ragged(sides[1])}
+        if task == "grpo" or (task == "sft" and items[0].texts[0].prompt is None):
+            ids = _ragged(sides[0])
+            return {"input_ids": ids, **({"labels": ids} if task == "sft" else {})}
+        prompts = encode([item.texts[0].prompt or "" for item in items], adds_special)
+        # The prompt ends where its tokens stop agreeing with those of the whole text.
+        cuts = [_shared_length(prompt, wholes) for prompt, *wholes in zip(prompts, *sides, strict=True)]
+        if task == "sft":
+            labels = [[IGNORE_INDEX] * cut + ids[cut:] for ids, cut in zip(sides[0], cuts, strict=True)]
+            return {"input_ids": _ragged(sides[0]), "labels": _ragged(labels)}
+        names = ("completion_ids",) if task == "kto" else ("chosen_ids", "rejected_ids")
+        answers = {
+            name: _ragged([ids[cut:] for ids, cut in zip(side, cuts, strict=True)])
+            for name, side in zip(names, sides, strict=True)
+        }
+        return {"prompt_ids": _ragged([ids[:cut] for ids, cut in zip(prompts, cuts, strict=True)]), **answers}
+
+
+def _shared_length(prompt: list[int], wholes: list[list[int]]) -> int:
+    if all(whole[: len(prompt)] == prompt for whole in wholes):
+        return len(prompt)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(prompt, *wholes, strict=False)))
+
+
+def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
+
+
+def _stored_columns(items: Sequence[Item]) -> dict[str, Ragged]:
+    """Pre-tokenised rows, with labels made from their masks where they have none."""
+    rows = [item.example for item in items]
+
+    def mask(name: str) -> Ragged:
+        return _ragged([row.get(name) or [1] * len(row["input_ids"]) for row in rows])
+
+    ids, attended = _ragged([row["input_ids"] for row in rows]), mask("attention_mask")
+    is_trained = (mask("completion_mask").values != 0) & (mask("assistant_masks").values != 0) & (attended.values != 0)
+    made = ids.like(np.where(is_trained, ids.values, IGNORE_INDEX))
+    labels = Ragged.of([row["labels"] if "labels" in row else made.row(index) for index, row in enumerate(rows)])
+    return {"input_ids": ids, "labels": labels, "attention_mask": attended}

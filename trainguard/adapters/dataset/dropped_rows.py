@@ -1,0 +1,67 @@
+"""Find the rows that a TRL trainer's preparation dropped, which its dataset's table still holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import datasets
+import numpy as np
+
+from trainguard.adapters.dataset.collator_probe import Split
+from trainguard.adapters.dataset.sources import ArrowSource
+from trainguard.adapters.dataset.table_scan import text_lengths
+from trainguard.adapters.rows.layout import Getter
+from trainguard.adapters.rows.setup import Reading
+from trainguard.facts.base import IGNORE_INDEX, Array, Task
+from trainguard.facts.ragged import count_spans
+from trainguard.facts.rows import DroppedFacts, FullLengths
+
+
+def whole_table(dataset: Any) -> Any:
+    """The dataset with the rows that its index leaves out."""
+    return datasets.Dataset(dataset.data, info=dataset.info, fingerprint="trainguard-whole-table")
+
+
+def read_dropped(reading: Reading, split: Split) -> DroppedFacts | None:
+    """A user's own select() leaves rows behind too, so only those that TRL's filter rejects are counted."""
+    dataset, limit = split.dataset, reading.truncation.max_length
+    if not split.is_indexed_by_trainer or not isinstance(dataset, datasets.Dataset) or limit is None:
+        return None
+    rejected = lengths = np.zeros(0, int)
+    if len(dataset) < len(dataset.data):
+        source = ArrowSource(whole_table(dataset))
+        chunks = [_rejected(get, rows, reading.task, limit) for get, rows in source.chunks(None)]
+        is_rejected, lengths = (np.concatenate(column) for column in zip(*chunks, strict=True))
+        is_rejected[ArrowSource(dataset).indices] = False
+        rejected = np.flatnonzero(is_rejected)
+
+    def read_full_lengths() -> FullLengths | None:
+        if reading.task is Task.CAUSAL or "chosen_labels" in source.columns:
+            return text_lengths(reading, source.cells, rejected)
+        return FullLengths(int(lengths.max()))
+
+    return DroppedFacts(
+        task=reading.task,
+        origin=split.origin,
+        given=len(dataset) + len(rejected),
+        dropped=len(rejected),
+        truncation=reading.truncation,
+        numbers=tuple(rejected[:100].tolist()),
+        too_long=bool(len(rejected) and (lengths[rejected] >= limit).mean() >= 0.5),
+        read_full_lengths=read_full_lengths,
+    )
+
+
+def _rejected(get: Getter, rows: int, task: Task, limit: int) -> tuple[Array, Array]:
+    """Which rows TRL's filter rejects, and each row's length."""
+
+    def length(*names: str) -> Array:
+        return next((column.lengths for name in names if (column := get(name)) is not None), np.zeros(rows, int))
+
+    labels = [column for name in ("labels", "chosen_labels", "rejected_labels") if (column := get(name)) is not None]
+    if task is Task.CAUSAL or (labels and task is Task.PAIRS):
+        masked = [count_spans(side.values != IGNORE_INDEX, side.offsets) == 0 for side in labels]
+        return np.any([np.zeros(rows, bool), *masked], axis=0), length("input_ids", "chosen_input_ids")
+    prompt = length("prompt_ids")
+    longer = prompt + np.maximum(length("chosen_ids", "chosen_input_ids"), length("rejected_ids", "rejected_input_ids"))
+    return (longer > limit if task is Task.REWARD else prompt >= limit), longer

@@ -1,0 +1,163 @@
+"""Read a dataset before it is tokenised: its columns, their types and their gaps, a whole column at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainguard.adapters.dataset.isolation import has_lazy_transform, sandbox
+from trainguard.adapters.dataset.sources import ArrowSource, spread
+from trainguard.adapters.rows.layout import preference_layout
+from trainguard.adapters.tokenizer.chat_template import renders_role, template_of
+from trainguard.facts.base import Array, Origin, Task
+from trainguard.facts.raw import Column, RawFacts
+from trainguard.facts.rows import RoleFacts
+
+_PAIR_LAYOUTS = (("prompt", "chosen", "rejected"), ("chosen", "rejected"))
+_MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
+_FORMATTED_ROWS = 16
+_MOST_ROLES = 32
+
+
+def layouts_for(task: Task, text_field: str = "text") -> tuple[tuple[str, ...], ...]:
+    """The sets of columns that TRL's trainer reads, in the order in which it looks for them."""
+    return {
+        Task.CAUSAL: (("prompt", "completion"), ("messages",), ("conversations",), (text_field,)),
+        Task.KTO: (("prompt", "completion", "label"), *_PAIR_LAYOUTS),
+        Task.PAIRS: _PAIR_LAYOUTS,
+        Task.REWARD: _PAIR_LAYOUTS,
+        Task.ONLINE: (("prompt",),),
+    }[task]
+
+
+def read_raw(
+    dataset: Any,
+    task: Task,
+    origin: Origin,
+    tokenizer: Any = None,
+    text_field: str = "text",
+    formatting_func: Callable[[Any], Any] | None = None,
+) -> RawFacts:
+    source, layouts = ArrowSource(dataset), layouts_for(task, text_field)
+    kinds = {name: _kind(source.table.schema.field(name).type) for name in source.columns}
+    is_tokenised = ("input_ids" in kinds and task is Task.CAUSAL) or preference_layout(kinds) is not None
+    used = () if is_tokenised or formatting_func else next((names for names in layouts if set(names) <= set(kinds)), ())
+    return RawFacts(
+        task=task,
+        origin=origin,
+        rows=len(source),
+        columns=kinds,
+        layouts=layouts,
+        used={name: _column(source, name, kinds[name]) for name in used if len(source)},
+        is_tokenised=is_tokenised,
+        bad_formatting=_bad_formatting(source, formatting_func) if formatting_func and not is_tokenised else None,
+        has_formatting_func=formatting_func is not None,
+        has_chat_template=tokenizer is None or template_of(tokenizer) is not None,
+        read_cell=lambda row, name: repr(source.cells(row)[name]),
+    )
+
+
+def read_roles(source: ArrowSource, tokenizer: Any, task: Task, origin: Origin) -> RoleFacts | None:
+    """None where the rows hold no messages."""
+    skipped: dict[str, list[Array]] = {}
+    columns = [
+        name
+        for name in _MESSAGE_COLUMNS
+        if name in source.columns and "role" in _keys(source.table.schema.field(name).type)
+    ]
+    if not columns or tokenizer is None or template_of(tokenizer) is None:
+        return None
+    for name in columns:
+        cells = source.table.column(name)
+        roles = pc.struct_field(pc.list_flatten(cells), "role")
+        for role in set(pc.unique(roles).drop_null().to_pylist()[:_MOST_ROLES]) - {"user", "assistant"}:
+            if not renders_role(tokenizer, role):
+                skipped.setdefault(role, []).append(_rows_with(source, cells, pc.equal(roles, role)))
+    found = {role: source.numbers[np.unique(np.concatenate(rows))] for role, rows in sorted(skipped.items())}
+    return RoleFacts(
+        task=task,
+        origin=origin,
+        total=len(source),
+        skipped_roles={role: rows for role, rows in found.items() if len(rows)},
+    )
+
+
+def is_arrow_dataset(dataset: Any) -> bool:
+    return isinstance(dataset, datasets.Dataset) and not has_lazy_transform(dataset)
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+
+
+def _keys(kind: Any) -> tuple[str, ...]:
+    return (
+        tuple(field.name for field in kind.value_type) if _is_list(kind) and pa.types.is_struct(kind.value_type) else ()
+    )
+
+
+def _kind(kind: Any) -> str:
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return "text"
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return "number"
+    # datasets stores values of mixed shape as JSON text, which only decoding would show.
+    if "json" in str(kind.value_type if _is_list(kind) else kind)[:24]:
+        return "json"
+    if _is_list(kind):
+        return "messages" if _keys(kind) else "list"
+    return {"bool": "bool", "null": "empty"}.get(str(kind), "dict" if pa.types.is_struct(kind) else str(kind))
+
+
+def _column(source: ArrowSource, name: str, kind: str) -> Column:
+    cells = source.table.column(name)
+    null_rows = _positions(source, cells.is_null().to_numpy(zero_copy_only=False))
+    if kind == "json":
+        first = source.dataset[0][name]
+        keys = tuple(first[0]) if isinstance(first, list) and first and isinstance(first[0], Mapping) else ()
+        return Column("messages" if keys else "text" if isinstance(first, str) else "mixed", null_rows, keys)
+    if kind != "messages":
+        return Column(kind, null_rows)
+    keys, messages = _keys(cells.type), pc.list_flatten(cells)
+    broken = messages.is_null()
+    for key in {"role", "from", "content", "value"} & set(keys):
+        absent = pc.struct_field(messages, key).is_null()
+        for stand_in in {"tool_calls", "function_call"} & set(keys) if key == "content" else ():
+            absent = pc.and_(absent, pc.struct_field(messages, stand_in).is_null())
+        broken = pc.or_(broken, absent)
+    content = cells.type.value_type.field("content").type if "content" in keys else pa.string()
+    kind = "messages" if _kind(content) not in ("number", "bool") else "messages with number content"
+    return Column(kind, null_rows, keys, _rows_with(source, cells, broken))
+
+
+def _rows_with(source: ArrowSource, cells: Any, flags: Any) -> Array:
+    """Positions of the rows that hold a flagged item."""
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    flagged = np.zeros(len(cells), bool)
+    flagged[np.repeat(np.arange(len(cells)), lengths)[flags.fill_null(False).to_numpy(zero_copy_only=False)]] = True
+    return _positions(source, flagged)
+
+
+def _positions(source: ArrowSource, flags_by_table_row: Array) -> Array:
+    return np.flatnonzero(flags_by_table_row if source.indices is None else flags_by_table_row[source.indices])
+
+
+def _bad_formatting(source: ArrowSource, function: Callable[[Any], Any]) -> tuple[str, int] | None:
+    positions: Sequence[int] = spread(len(source), _FORMATTED_ROWS).tolist()
+    try:
+        with sandbox(function):
+            results = [function(row) for row in source.rows(positions)]
+    except Exception:
+        # It is unsafe to run early, or the trainer is about to raise the same with the user's own traceback.
+        return None
+    kinds = (
+        ("None" if result is None else f"a {type(result).__name__}", row)
+        for result, row in zip(results, positions, strict=True)
+        if not isinstance(result, str)
+    )
+    return next(kinds, None)

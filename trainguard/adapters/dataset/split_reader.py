@@ -1,0 +1,206 @@
+"""Read one dataset as the loss will see it: probe the collator, then scan every row."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from trainguard.adapters.dataset.collator_probe import CollatorCrashed, Probe, Split, collate, crash_facts, fitting_rule
+from trainguard.adapters.dataset.collator_rule import Rule, collator_name, describe, stored_rule
+from trainguard.adapters.dataset.isolation import Unsafe
+from trainguard.adapters.dataset.sources import Source, spread
+from trainguard.adapters.dataset.table_scan import Chunks, Tables
+from trainguard.adapters.progress import progress
+from trainguard.adapters.rows.layout import target_name
+from trainguard.adapters.rows.setup import Reading, Sample, ScannedSide
+from trainguard.facts.base import Array, Facts, Origin, Scope, Task
+from trainguard.facts.batches import ColumnFacts
+from trainguard.facts.rows import RowFacts
+
+_PROBE_ROWS = 16
+_RANDOM_MASK_ROWS = 256
+_MOST_COLLATED_TOKENS = 4_000_000
+_STRIDE = 64
+
+
+class SplitReader:
+    """Making one probes the collator. `scan` can then be shared between ranks, and `facts` takes the result."""
+
+    def __init__(self, reading: Reading, split: Split, source: Source, seconds: float, show_progress: bool) -> None:
+        self.reading, self.split, self.source, self._seconds = reading, split, source, seconds
+        if split.is_indexed_by_trainer and source.order is not None:
+            source.numbers = source.order
+        self.columns = tuple(name for name in source.columns if split.kept is None or name in split.kept)
+        self.removed_columns = tuple(name for name in source.columns if name not in self.columns)
+        self.tables = Tables(reading, source, split.origin, stored_rule(self.columns, reading.task), show_progress)
+        # Why not every row's labels can be judged before they arrive as batches.
+        self.blocked = ""
+        self._rule: Rule | None = None
+        self._probes: list[Probe] = []
+        self._crash: list[Facts] = []
+        if len(source) and (self.columns or not source.columns):
+            first = np.arange(min(len(source), split.batch_size, _PROBE_ROWS))
+            self._probe(np.concatenate([first, spread(len(source), _PROBE_ROWS)]))
+
+    @property
+    def fingerprint(self) -> object | None:
+        """Equal on ranks that would scan the same rows in the same way. None if there is no scan to share."""
+        if self._rule is None or not self._rule.sides:
+            return None
+        probed = [side.ids.values.tobytes() for probe in self._probes for side in self._rule.apply(probe.get)]
+        return (self._rule, self.source.scanned_rows, len(self.source), probed)
+
+    def scan(self, part: int, parts: int) -> Chunks:
+        return [] if self._rule is None else self.tables.scan(self._rule, part, parts)
+
+    def facts(self, chunks: Chunks | None = None) -> list[Facts]:
+        found = self._by_rule(self._rule, chunks) if self._rule else None
+        if found is None and self._probes:
+            found = self._by_collating()
+        if found is None:
+            found = self._ids_alone(may_be_truncated=True) if len(self.source) else []
+        task, origin = self.reading.task, self.split.origin
+        columns = ColumnFacts(task=task, origin=origin, columns=self.source.columns, kept=self.columns)
+        return [columns, *found, *self._crash, *self._probe_facts()]
+
+    def _probe(self, positions: Array) -> None:
+        """Collate these rows in batches of the real size, and fit the rule to all batches so far."""
+        size = min(self.split.batch_size, _PROBE_ROWS)
+        groups = np.split(positions, range(size, len(positions), size))
+        try:
+            self._probes += collate(self.reading, self.split, self.source, groups)
+        except (Unsafe, CollatorCrashed) as failure:
+            self._block(failure)
+            return
+        self._rule = fitting_rule(self.reading, self.tables.stored, self.columns, self._probes)
+
+    def _block(self, failure: Unsafe | CollatorCrashed) -> None:
+        name, self._probes, self._rule = self.split.origin.split, [], None
+        if isinstance(failure, Unsafe):
+            self.blocked = f"the collator is not run early on {name}, because {failure}"
+        else:
+            self.blocked = f"the collator raised {type(failure.error).__name__} on rows of {name}"
+            self._crash = crash_facts(self.reading, self.split, failure.error, failure.rows, self.source)
+
+    def _by_rule(self, rule: Rule, chunks: Chunks | None) -> list[Facts] | None:
+        source, sides = self.source, self.tables.sides(rule, chunks)
+        if sides:
+            # A collator may treat unusual rows differently, so the rule must hold on the extremes too.
+            self._probe(_extremes(sides))
+            if self._rule is None:
+                return None
+            if self._rule != rule:
+                rule, sides = self._rule, self.tables.sides(self._rule)
+        column = target_name(self.columns, self.reading.task)
+        return self.reading.assemble(
+            self._origin(len(source)),
+            sides,
+            source.targets(column) if column else None,
+            source.numbers,
+            collator=describe(self.split.collator, rule, self.tables.stored, self.reading.live_tokenizer),
+            truncation=replace(
+                self.reading.truncation, max_length=rule.max_length or self.reading.truncation.max_length
+            ),
+            **self.tables.history(rule, np.arange(len(source))),
+        )
+
+    def _by_collating(self) -> list[Facts] | None:
+        """No rule fits, so the collator itself is run: on every row, or on as many as the time allows."""
+        if not len(self._probes[0].batch):
+            self.blocked = f"the batches of {self.split.origin.split} hold no tokens or targets in a known layout"
+            return None
+        try:
+            probes = self._collate_many()
+            ids_alone = (
+                []
+                if sum(len(probe.positions) for probe in probes) == len(self.source)
+                else self._ids_alone(self._truncates())
+            )
+        except CollatorCrashed as crash:
+            self._block(crash)
+            return None
+        sample = Sample()
+        for probe in probes:
+            sample.add(probe.batch)
+        at = np.concatenate([probe.positions for probe in probes])
+        history = self.tables.history(None, at) if sample.rows == len(at) else {}
+        collator = describe(self.split.collator, None, None, self.reading.live_tokenizer)
+        origin, numbers = self._origin(len(at)), self.source.numbers[at]
+        return ids_alone + self.reading.of_batch(sample.joined(), origin, numbers, collator=collator, **history)
+
+    def _collate_many(self) -> list[Probe]:
+        total, size = len(self.source), self.split.batch_size
+        most_rows = min(total, _RANDOM_MASK_ROWS) if self.reading.task is Task.MASKED else total
+        # Every 64th batch first and then those between, so that work that is cut short is spread over the data.
+        starts = (start for offset in range(_STRIDE) for start in range(offset * size, total, _STRIDE * size))
+        groups = (np.arange(start, min(start + size, total)) for start in starts)
+        probes, rows, tokens, deadline = [], 0, 0, time.perf_counter() + self._seconds
+        with (
+            closing(collate(self.reading, self.split, self.source, groups)) as batches,
+            progress(most_rows, self.split.origin.split, self.tables.show_progress) as bar,
+        ):
+            for probe in batches:
+                probes.append(replace(probe, get=lambda _: None))
+                rows, tokens = (
+                    rows + len(probe.positions),
+                    tokens + sum(len(side.ids.values) for side in probe.batch.sides),
+                )
+                bar.update(len(probe.positions))
+                if rows >= most_rows or tokens > _MOST_COLLATED_TOKENS or time.perf_counter() > deadline:
+                    break
+        return sorted(probes, key=lambda probe: int(probe.positions[0]))
+
+    def _truncates(self) -> bool:
+        """Whether the collator shortens the longest row."""
+        if not self.tables.stored_sides:
+            return True
+        lengths = self.tables.stored_sides[0].counts.length
+        (probe,) = collate(self.reading, self.split, self.source, [np.array([lengths.argmax()])])
+        return not probe.batch.sides or bool(probe.batch.sides[0].ids.lengths.max(initial=0) < lengths.max())
+
+    def _ids_alone(self, may_be_truncated: bool) -> list[Facts]:
+        """Every row's stored tokens, where its labels are not known."""
+        sides = [replace(side, has_labels=False) for side in self.tables.stored_sides]
+        model = replace(self.reading.model, position_limit=None) if may_be_truncated else self.reading.model
+        origin, source = self._origin(len(self.source)), self.source
+        found = self.reading.assemble(origin, sides, None, source.numbers, model=model, read_cells=source.cells)
+        return [facts for facts in found if isinstance(facts, RowFacts)]
+
+    def _origin(self, rows_read: int) -> Origin:
+        origin, total = self.split.origin, self.source.total
+        coverage = f"all {total:,} rows" if rows_read == total else f"a sample of {rows_read:,} of {total:,} rows"
+        if rows_read < total:
+            self.blocked = f"the labels of {origin.split} cannot all be read in time, so {coverage} was checked"
+        scope = Scope.WHOLE if rows_read == total else Scope.SAMPLE
+        return replace(origin, detail=f"{coverage}, {origin.detail}", scope=scope)
+
+    def _probe_facts(self) -> list[Facts]:
+        """The probed batches themselves, for what only the collator adds, such as padding."""
+        origin = replace(
+            self.split.origin, scope=Scope.SCANNED_BATCH, detail=f"a collated batch, {self.split.origin.detail}"
+        )
+        known = {"collator": collator_name(self.split.collator), "removed_columns": self.removed_columns}
+        found: list[Facts] = []
+        for probe in self._probes:
+            batch = probe.batch
+            found += self.reading.of_batch(batch, origin, self.source.numbers[probe.positions])
+            if batch.keys:
+                joined = (
+                    len(probe.positions)
+                    if len(batch) == 1 and batch.sides and not batch.make_up.get("marks_boundaries")
+                    else 0
+                )
+                found.append(
+                    self.reading.make_up(batch, origin, **known, **({"examples_per_row": joined} if joined else {}))
+                )
+        return found
+
+
+def _extremes(sides: Sequence[ScannedSide]) -> Array:
+    names = ("length", "id_min", "id_max", "label_min", "label_max", "supervised")
+    columns = [getattr(side.counts, name) for side in sides for name in names]
+    return np.unique([index for column in columns for index in (column.argmin(), column.argmax())])

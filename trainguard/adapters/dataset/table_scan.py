@@ -1,0 +1,101 @@
+"""Scan all rows of a source under a rule, and recall what they were before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from trainguard.adapters.dataset.collator_rule import Rule
+from trainguard.adapters.dataset.sources import Source, spread
+from trainguard.adapters.progress import progress
+from trainguard.adapters.rows.setup import Reading, ScannedSide
+from trainguard.adapters.tokenizer.row_text import full_lengths
+from trainguard.facts.base import Array, Origin
+from trainguard.facts.rows import FullLengths, RowCounts, RowDetail, RowFacts
+
+# For each chunk, the tables of each side.
+Chunks = list[list[tuple[RowCounts, RowDetail]]]
+
+_ROWS_READ_AGAIN = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    reading: Reading
+    source: Source
+    origin: Origin
+    stored: Rule | None
+    show_progress: bool = False
+
+    def scan(self, rule: Rule, part: int = 0, parts: int = 1) -> Chunks:
+        chunks = []
+        with progress(self.source.scanned_rows // parts, self.origin.split, self.show_progress) as bar:
+            for get, rows in self.source.chunks(rule.sides[0].ids, part, parts) if rule.sides else ():
+                chunks.append([(scan.counts, scan.detail) for scan in map(self.reading.scanner.scan, rule.apply(get))])
+                bar.update(rows)
+        return chunks
+
+    def sides(self, rule: Rule, chunks: Chunks | None = None) -> list[ScannedSide]:
+        chunks = self.scan(rule) if chunks is None else chunks
+        return [self._side(rule, index, chunks) for index in range(len(rule.sides))]
+
+    @cached_property
+    def stored_sides(self) -> list[ScannedSide]:
+        try:
+            return [] if self.stored is None else self.sides(self.stored)
+        except KeyError:  # the column does not hold lists of integers
+            return []
+
+    def history(self, rule: Rule | None, at: Array) -> dict[str, Any]:
+        """The readers that explain a fault in the rows at these positions, for `Reading.assemble`."""
+        source, truncates = self.source, rule is None or rule.max_length is not None
+
+        def read_stored() -> RowFacts | None:
+            if rule == self.stored or len(self.stored_sides) != 1:
+                return None
+            return self.reading.rows(self.origin, self.stored_sides[0].take(at), source.numbers[at])
+
+        def read_full_lengths(rows: Array) -> FullLengths | None:
+            if not (truncates and self.stored_sides):
+                return text_lengths(self.reading, source.cells, at[rows])
+            starts = self.stored_sides[0].read_detail().first_trained[at[rows]]
+            longest = max(int(side.counts.length[at[rows]].max()) for side in self.stored_sides)
+            return FullLengths(longest, (int(starts.min()), int(starts.max())) if starts.min() > 1 else None)
+
+        def read_differs_in_full(rows: Array) -> Array | None:
+            if truncates and len(self.stored_sides) == 2:
+                chosen, rejected = (side.read_detail().row_hash[at[rows]] for side in self.stored_sides)
+                return np.asarray(chosen != rejected)
+            if not {"chosen", "rejected"} <= set(source.columns):
+                return None
+            cells = map(source.cells, at[rows[:_ROWS_READ_AGAIN]].tolist())
+            return np.resize([row["chosen"] != row["rejected"] for row in cells], len(rows))
+
+        return {
+            "read_cells": cache(lambda row: source.cells(int(at[row]))),
+            "read_stored": read_stored,
+            "read_full_lengths": read_full_lengths,
+            "read_differs_in_full": read_differs_in_full,
+        }
+
+    def _side(self, rule: Rule, index: int, chunks: Chunks) -> ScannedSide:
+        counts = RowCounts.stack([chunk[index][0] for chunk in chunks], self.source.order)
+        detail = RowDetail.stack([chunk[index][1] for chunk in chunks], self.source.order)
+        has_labels = bool(rule.sides[index].labels or rule.sides[index].prompt)
+        return ScannedSide(counts, lambda: detail, lambda row: rule.apply(self.source.getter([row]))[index], has_labels)
+
+
+def text_lengths(reading: Reading, cells: Callable[[int], Mapping[str, Any]], rows: Array) -> FullLengths | None:
+    if reading.live_tokenizer is None:
+        return None
+    chosen = rows[spread(len(rows), _ROWS_READ_AGAIN)]
+    sampled = len(chosen) if len(chosen) < len(rows) else None
+    try:
+        return full_lengths(reading.live_tokenizer, map(cells, chosen), reading.text_field, sampled)
+    except Exception:
+        # Leftover columns need not be what the trainer tokenised. The finding stands without a length.
+        return None

@@ -1,0 +1,1 @@
+"""Read a model: its tables, its loss conventions and its generate() calls."""

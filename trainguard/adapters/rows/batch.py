@@ -1,0 +1,159 @@
+"""Read a collated batch, with at most one transfer from the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainguard.adapters.rows.layout import mask_name, preference_layout, target_name
+from trainguard.adapters.rows.targets import Targets
+from trainguard.facts.base import IGNORE_INDEX, Array, Task
+from trainguard.facts.ragged import Ragged, Sequences, reduce_spans
+from trainguard.facts.rows import Truncation
+
+_PLAIN_KEYS = (
+    "input_ids",
+    "attention_mask",
+    "labels",
+    "shift_labels",
+    "position_ids",
+    "completion_mask",
+    "decoder_input_ids",
+)
+_NEXT_IS_OPEN = "next_is_open"
+
+
+@dataclass(eq=False)
+class Collated:
+    """A batch on the host: one `Sequences` for each side of a row, and its targets."""
+
+    keys: tuple[str, ...] = ()
+    sides: list[Sequences] = field(default_factory=list)
+    targets: Targets | None = None
+    # The values of BatchFacts that can be seen in the tensors.
+    make_up: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.sides[0]) if self.sides else 0 if self.targets is None else len(self.targets.values)
+
+
+def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
+    if not isinstance(batch, Mapping):
+        return Collated()
+    layout, target = preference_layout(batch), target_name(batch, task)
+    names = [name for side in layout[1] for name in side.names] if layout else list(_PLAIN_KEYS)
+    wanted = {name: batch[name] for name in (*names, *map(mask_name, names), target) if name and name in batch}
+    if getattr(wanted.get("attention_mask"), "ndim", 2) == 4:
+        mask = torch.as_tensor(wanted.pop("attention_mask"))[:, 0].diagonal(1, -2, -1)
+        wanted[_NEXT_IS_OPEN] = mask > -1 if mask.is_floating_point() else mask != 0
+    arrays = to_host(wanted)
+
+    collated = Collated(tuple(map(str, batch)))
+    if target in arrays and arrays[target].ndim:
+        ids = arrays.get("input_ids")
+        choices = ids.shape[1] if ids is not None and ids.ndim == 3 else None
+        collated.targets = replace(Targets.of_array(target, arrays[target]), choices=choices)
+    elif target and isinstance(batch[target], list):
+        collated.targets = Targets.of_values(target, batch[target])
+    matrices = {name: array for name, array in arrays.items() if array.ndim == 2}
+    if layout and all(name in matrices for name in names):
+        columns = {name: Ragged.of_matrix(matrix) for name, matrix in matrices.items()}
+        # Where prompt and answer arrive apart, the trainer joins and truncates them itself.
+        collated.sides = [
+            side.read(columns.get).truncate(truncation.max_length if side.prompt else None, truncation.keep_end)
+            for side in layout[1]
+        ]
+    elif "input_ids" in matrices and matrices["input_ids"].dtype.kind in "iu":
+        rows = _sequences(matrices, task, collated.make_up)
+        halves = task in (Task.PAIRS, Task.REWARD) and len(rows) % 2 == 0
+        collated.sides = [rows.take(half) for half in np.arange(len(rows)).reshape(2, -1)] if halves else [rows]
+    elif task is Task.SEQ2SEQ and "labels" in matrices and matrices["labels"].dtype.kind in "iu":
+        # A speech or image model has tokens only in its labels.
+        collated.sides = [Sequences(Ragged.of([()] * len(matrices["labels"])), Ragged.of_matrix(matrices["labels"]))]
+    return collated
+
+
+def to_host(values: Mapping[str, Any]) -> dict[str, Array]:
+    """Copies of the tensors and arrays among the values. Those on a device travel together, as one int64 vector."""
+    arrays = {name: value.copy() for name, value in values.items() if isinstance(value, np.ndarray)}
+    tensors = {name: one.detach() for name, one in values.items() if isinstance(one, torch.Tensor) and not one.is_meta}
+    tensors = {name: one.float() if one.is_floating_point() else one for name, one in tensors.items()}
+    away = {name: one for name, one in tensors.items() if not on_host(one)}
+    arrays.update({name: one.numpy().copy() for name, one in tensors.items() if name not in away})
+    if away:
+        device = next(iter(away.values())).device
+        bits = (one.contiguous().view(torch.int32) if one.is_floating_point() else one for one in away.values())
+        flat = torch.cat([one.reshape(-1).to(device, torch.int64) for one in bits]).cpu().numpy()
+        parts = np.split(flat, np.cumsum([one.numel() for one in away.values()])[:-1])
+        for (name, tensor), part in zip(away.items(), parts, strict=True):
+            typed = part.astype(np.int32).view(np.float32) if tensor.is_floating_point() else part
+            arrays[name] = (typed != 0 if tensor.dtype is torch.bool else typed).reshape(tuple(tensor.shape))
+    return arrays
+
+
+def on_host(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def _labels(matrices: Mapping[str, Array], task: Task) -> Array | None:
+    ids = matrices["input_ids"]
+    if task in (Task.KTO, Task.PAIRS) and "completion_mask" in matrices:
+        return np.where(matrices["completion_mask"] != 0, ids, IGNORE_INDEX)
+    if "shift_labels" in matrices and task is Task.CAUSAL:
+        shifted = matrices["shift_labels"]
+        return np.column_stack([np.full(len(shifted), IGNORE_INDEX), shifted[:, :-1]])
+    labels = matrices.get("labels") if task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.TAGS) else None
+    return labels if labels is not None and labels.dtype.kind in "iu" and len(labels) == len(ids) else None
+
+
+def _sequences(matrices: Mapping[str, Array], task: Task, make_up: dict[str, Any]) -> Sequences:
+    ids, labels = matrices["input_ids"], _labels(matrices, task)
+    mask, positions = (matrices.get(name) for name in ("attention_mask", "position_ids"))
+    attended = mask != 0 if mask is not None and mask.shape == ids.shape else None
+    in_line = labels is not None and labels.shape == ids.shape
+    make_up.update(has_padding_mask=attended is not None, has_custom_mask=_NEXT_IS_OPEN in matrices)
+    if labels is not None and in_line and _NEXT_IS_OPEN in matrices:
+        make_up["visible_targets"] = int((matrices[_NEXT_IS_OPEN] & (labels[:, 1:] != IGNORE_INDEX)).sum())
+    decoder = matrices.get("decoder_input_ids")
+    if labels is not None and decoder is not None and decoder.shape == labels.shape and (labels != IGNORE_INDEX).any():
+        # A run of one token, such as padding, equals its own shift.
+        varied = (labels != IGNORE_INDEX) & (labels != np.roll(labels, 1, axis=1))
+        make_up.update(
+            decoder_copy_share=(decoder == labels)[varied].sum() / max(varied.sum(), 1),
+            decoder_targets=int(varied.sum()),
+        )
+
+    rows, needed = Ragged.of_matrix(ids), None
+    if positions is not None and positions.shape == ids.shape and ids.size:
+        if labels is not None and in_line and task is Task.CAUSAL:
+            rows, attended = _examples(ids, labels, attended, positions, make_up)
+        # RoBERTa's positions start at 2, which its limit already allows for.
+        needed = reduce_spans(np.maximum, positions.ravel(), rows.offsets) + 1 - np.clip(positions.min(), 0, 2)
+    return Sequences(
+        rows,
+        None if labels is None else rows.like(labels.ravel()) if in_line else Ragged.of_matrix(labels),
+        None if attended is None else rows.like(attended.ravel()),
+        needed,
+    )
+
+
+def _examples(
+    ids: Array, labels: Array, attended: Array | None, positions: Array, make_up: dict[str, Any]
+) -> tuple[Ragged, Array | None]:
+    """Split packed rows where the positions restart."""
+    starts = np.ones(ids.shape, bool)
+    starts[:, 1:] = positions[:, 1:] <= positions[:, :-1]
+    if attended is not None:
+        starts[:, 1:] &= attended[:, 1:] & attended[:, :-1]
+    else:
+        # TRL pads a packed row with one more "example": a masked run of one token.
+        filler = np.logical_and.accumulate(((ids == ids[:, -1:]) & (labels == IGNORE_INDEX))[:, ::-1], axis=1)[:, ::-1]
+        filler[:, 0] = False
+        attended = ~np.logical_or.accumulate(filler & starts, axis=1)
+        starts &= attended
+    make_up.update(examples_per_row=int(starts.sum(axis=1).max()), marks_boundaries=True)
+    return Ragged(ids.ravel(), np.append(np.flatnonzero(starts), ids.size)), attended

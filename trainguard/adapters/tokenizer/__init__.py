@@ -1,0 +1,1 @@
+"""Read a tokenizer and its chat template."""

@@ -1,0 +1,1 @@
+"""Read a trainer: its settings, its parameters and its steps."""

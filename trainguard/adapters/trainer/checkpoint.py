@@ -1,0 +1,64 @@
+"""Keep what a failing step spoils before the optimizer runs, and write a checkpoint without it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from trainguard.adapters.dataset.isolation import RandomState
+
+
+def saves_checkpoints(trainer: Any) -> bool:
+    return bool(trainer.args.save_strategy != "no") and hasattr(trainer, "_save_checkpoint")
+
+
+class LastGoodStep:
+    """The random generators, and the running statistics that a forward pass updates by itself."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        norms = (module for module in trainer.model.modules() if getattr(module, "track_running_stats", False))
+        self._buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
+        self._copies = [buffer.clone() for buffer in self._buffers]
+        self._random: RandomState | None = None
+        self._step: int | None = None
+
+    def mark(self) -> None:
+        self._step = self._trainer.state.global_step
+        self._random = RandomState() if saves_checkpoints(self._trainer) else None
+        if self._buffers:
+            torch._foreach_copy_(self._copies, self._buffers)
+
+    def restore(self) -> None:
+        self._trainer.model.zero_grad()
+        # After a step that was taken, as during an evaluation, the present state is the good one.
+        if self._step == self._trainer.state.global_step:
+            if self._random is not None:
+                self._random.restore()
+            if self._buffers:
+                torch._foreach_copy_(self._buffers, self._copies)
+
+
+def write_checkpoint(trainer: Any) -> None:
+    """The trainer's own checkpoint of the current step."""
+    extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}
+    trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None), **extra)
+
+
+def write_batch(path: Path, batches: Mapping[str, Any]) -> bool:
+    """Write the tensors of each batch under its prefix. False if there are none."""
+    tensors = {
+        f"{prefix}{name}": value.detach().cpu().contiguous().clone()
+        for prefix, batch in batches.items()
+        if isinstance(batch, Mapping)
+        for name, value in batch.items()
+        if isinstance(value, torch.Tensor)
+    }
+    if tensors:
+        path.write_bytes(save(tensors))
+    return bool(tensors)

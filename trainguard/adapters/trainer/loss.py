@@ -1,0 +1,146 @@
+"""Read what a trainer's own loss code does, from its bytecode, without running it."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import re
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainguard.adapters.model.architecture import base_model
+from trainguard.facts.base import Origin, Task
+from trainguard.facts.model import ModelFacts
+from trainguard.facts.training import LossFacts
+
+# Unsloth compiles copies of TRL's trainers under its own module names, and they read labels in the same way.
+_TRL = r"trl\.trainer\.(sft|dpo|kto|reward|orpo|cpo)_|trl\.experimental\.(orpo|cpo|kto)|[Uu]nsloth"
+_STOCK = re.compile(rf"transformers\.|trainguard\.|{_TRL}")
+
+
+@dataclass(frozen=True)
+class _Code:
+    """What a function mentions, in itself and in the functions nested in it."""
+
+    names: frozenset[str]
+    strings: frozenset[str]
+    variables_read: frozenset[str]
+    stores_items: bool
+    passes_on: bool
+
+    @property
+    def leaves_the_loss_to_the_model(self) -> bool:
+        """It takes the parent's loss or the model's, and computes none from the logits."""
+        words = self.names | self.strings
+        return "logits" not in words and ("loss" in words or any("compute_loss" in name for name in self.names))
+
+    @staticmethod
+    def of(function: Any) -> _Code:
+        function = inspect.unwrap(getattr(function, "func", function))
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        steps = [step for one in _nested(code) for step in dis.get_instructions(one)] if code else []
+        loads = (step.argval for step in steps if re.search("LOAD_(FAST|DEREF|CLOSURE)", step.opname))
+        variables = frozenset(name for load in loads for name in (load if isinstance(load, tuple) else [load]))
+        extra = [
+            one.name
+            for one in inspect.signature(function).parameters.values()
+            if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        ]
+        return _Code(
+            names=frozenset(name for one in _nested(code) for name in one.co_names) if code else frozenset(),
+            strings=frozenset(
+                step.argval for step in steps if step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+            ),
+            variables_read=variables,
+            stores_items=any(step.opname == "STORE_SUBSCR" for step in steps),
+            passes_on=code is None or bool(variables.intersection(extra)),
+        )
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _versions(trainer: Any, method: str) -> Iterator[Any]:
+    """Each definition of the method, the one that is called first."""
+    for namespace in (vars(trainer), *map(vars, type(trainer).__mro__)):
+        if method in namespace:
+            yield namespace[method]
+
+
+def _overrides(trainer: Any, method: str) -> list[_Code]:
+    own = (one for one in _versions(trainer, method) if not _STOCK.match(type(one).__module__))
+    return [_Code.of(one) for one in own if not _STOCK.match(getattr(one, "__module__", None) or "")]
+
+
+def under_trainer(model: ModelFacts, trainer: Any) -> ModelFacts:
+    """The model's facts, corrected for what the trainer does to a batch and to its loss."""
+    losses = _overrides(trainer, "compute_loss")
+    everything = [*losses, *_overrides(trainer, "training_step"), *_overrides(trainer, "_prepare_inputs")]
+    if any("input_ids" in code.strings and code.stores_items for code in everything):
+        model = replace(model, input_size=None, position_limit=None)
+    uses_model_loss = all(code.leaves_the_loss_to_the_model for code in losses)
+    if getattr(trainer, "compute_loss_func", None) is not None:
+        return replace(model, custom_loss="the loss is a custom compute_loss_func")
+    if not uses_model_loss or any({"labels", "label"} & (code.strings | code.names) for code in everything):
+        return replace(model, custom_loss=f"{type(trainer).__name__} computes its own loss")
+
+    stock = [
+        _Code.of(one)
+        for one in _versions(trainer, "compute_loss")
+        if re.match(_TRL, getattr(one, "__module__", None) or "")
+    ]
+    if any("use_cache" in code.strings for code in (*stock, *losses)) and model.ignores_packing == "use_cache":
+        model = replace(model, ignores_packing="")
+    if any("label_smoother" in code.names for code in stock):  # TRL's own loss, which always shifts
+        return replace(model, unshifted_loss="", custom_loss="")
+    if getattr(trainer, "label_smoother", None) is not None and model.task is Task.CAUSAL:
+        return replace(model, unshifted_loss=_smoothing_fault(trainer), custom_loss="")
+    return model
+
+
+def _smoothing_fault(trainer: Any) -> str:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    name = type(base_model(trainer.model)).__name__
+    if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return ""
+    return (
+        "label_smoothing_factor makes Trainer compute the loss, "
+        f"and it shifts only for class names that it knows, not {name}"
+    )
+
+
+def unscaled_loss(trainer: Any, task: Task) -> str:
+    """The name of a custom loss that ignores `num_items_in_batch` while Trainer relies on it, or ""."""
+    function, declared = getattr(trainer, "compute_loss_func", None), getattr(trainer, "loss_is_scaled_for_ga", None)
+    overrides = _overrides(trainer, "compute_loss")
+    assumed = function is not None or (getattr(trainer, "model_accepts_loss_kwargs", False) and task.is_supervised)
+    if not (assumed if declared is None else declared) or not hasattr(trainer, "get_batch_samples"):
+        return ""
+    if _overrides(trainer, "training_step") or _overrides(trainer, "get_batch_samples"):
+        return ""
+    name, code = (
+        ("compute_loss_func", _Code.of(function))
+        if function is not None
+        else (f"{type(trainer).__name__}.compute_loss", next(iter(overrides), None))
+    )
+    if code is None or code.passes_on or "num_items_in_batch" in code.variables_read:
+        return ""
+    return "" if any("accum" in word.lower() for word in code.names | code.variables_read) else name
+
+
+def read_loss(loss: Any, replicas: int, origin: Origin) -> LossFacts:
+    shape = getattr(loss, "shape", None) if hasattr(loss, "requires_grad") else None
+    return LossFacts(
+        origin=origin,
+        type_name=type(loss).__name__,
+        shape=None if shape is None else tuple(shape),
+        replicas=replicas,
+        detached=shape is not None and not loss.requires_grad,
+    )

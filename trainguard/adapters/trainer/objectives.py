@@ -1,0 +1,139 @@
+"""Read the settings of preference and online trainers, and follow their rollouts."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainguard.adapters.dataset.isolation import has_lazy_transform
+from trainguard.adapters.model.architecture import peft_configs
+from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.trainer.setup import column_names, kept_columns, length_of
+from trainguard.facts.base import Origin, Task
+from trainguard.facts.preference import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
+from trainguard.facts.rows import stop_ids_of
+
+_SETTINGS = Origin(detail="the training arguments")
+_SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
+
+
+def read_objective(trainer: Any, task: Task) -> ObjectiveFacts:
+    reference = getattr(trainer, "ref_model", None)
+    held = {_storage(one) for one in reference.parameters()} if isinstance(reference, torch.nn.Module) else set()
+    losses = getattr(trainer, "loss_type", None) or ()
+    return ObjectiveFacts(
+        task=task,
+        origin=_SETTINGS,
+        trainer=type(trainer).__name__,
+        beta=getattr(trainer, "beta", None),
+        loss_types=(losses,) if isinstance(losses, str) else tuple(map(str, losses)),
+        shared_with_reference=tuple(
+            name for name, one in trainer.model.named_parameters() if one.requires_grad and _storage(one) in held
+        ),
+        has_adapter=bool(peft_configs(trainer.model)),
+    )
+
+
+def _storage(parameter: Any) -> object:
+    """Sharded and meta weights have no address of their own, and are compared as objects."""
+    has_address = type(parameter) is torch.nn.Parameter and parameter.numel() and not parameter.is_meta
+    return (parameter.device, parameter.data_ptr()) if has_address else id(parameter)
+
+
+def read_sampling(trainer: Any) -> SamplingFacts:
+    args, columns, kept = trainer.args, column_names(trainer.train_dataset), kept_columns(trainer)
+    passed = {name for name in columns or () if kept is None or name in kept} - {"prompt", "completion"}
+    functions = zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)
+    unmatched = {name: missing for name, function in functions if (missing := _unmatched(function, passed | _SUPPLIED))}
+    # A lazy transform may give other columns than the table's.
+    is_known = columns is not None and not has_lazy_transform(trainer.train_dataset)
+    return SamplingFacts(
+        task=Task.ONLINE,
+        origin=_SETTINGS,
+        prompts=length_of(trainer.train_dataset),
+        prompts_per_batch=getattr(args, "generation_batch_size", 0) // trainer.num_generations,
+        generations=trainer.num_generations,
+        greedy_setting=_greedy_setting(args),
+        columns=tuple(columns or ()),
+        removed_columns=tuple(name for name in columns or () if kept is not None and name not in kept),
+        unmatched=unmatched if is_known else None,
+    )
+
+
+def _unmatched(function: Any, supplied: set[str]) -> tuple[str, ...]:
+    if isinstance(function, torch.nn.Module):
+        return ()
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    named = (one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY))
+    return tuple(one.name for one in named if one.default is one.empty and one.name not in supplied)
+
+
+def _greedy_setting(args: Any) -> str:
+    names = ("top_k", "top_p", "min_p", "temperature")
+    settings = {
+        **{name: getattr(args, name, None) for name in names},
+        **(getattr(args, "generation_kwargs", None) or {}),
+    }
+    greedy = {"top_k": 1, "top_p": 0, "min_p": 1, "temperature": 0, "do_sample": False}
+    return next((f"{name}={settings[name]}" for name, value in greedy.items() if settings.get(name) == value), "")
+
+
+class Rollouts:
+    """Adds up each round of generation. Rewards are those of all ranks, and completions this rank's own."""
+
+    def __init__(self, trainer: Any, reading: Reading) -> None:
+        weights = torch.as_tensor(trainer.reward_weights).tolist()
+        pad_id = reading.tokenizer.pad_id if reading.tokenizer else None
+        self._size = trainer.num_generations
+        self._ends = {*stop_ids_of(reading.model, reading.tokenizer), pad_id}
+        self.facts = RolloutFacts(
+            task=Task.ONLINE,
+            rewards=tuple(map(RewardHistory, trainer.reward_func_names, weights)),
+            prompts=length_of(trainer.train_dataset),
+            max_completion_length=getattr(trainer.args, "max_completion_length", None),
+            masks_truncated=bool(getattr(trainer.args, "mask_truncated_completions", False)),
+        )
+
+    def add(
+        self, rewards: Any, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], origin: Origin
+    ) -> RolloutFacts:
+        so_far = self.facts
+        scores = rewards.detach().float().cpu().numpy().reshape(-1, self._size, len(so_far.rewards))
+        totals = np.nansum(scores * [reward.weight for reward in so_far.rewards], axis=2)
+        is_flat, groups = bool((totals == totals[:, :1]).all()), len(scores)
+        own_groups = [completion_ids[at : at + self._size] for at in range(0, len(completion_ids), self._size)]
+        are_clones = is_flat and all(len(group) > 1 and all(ids == group[0] for ids in group) for group in own_groups)
+        limit = so_far.max_completion_length or np.inf
+        is_chat = isinstance(completions[0], list)
+        self.facts = replace(
+            so_far,
+            origin=origin,
+            rewards=tuple(_updated(reward, scores[:, :, index]) for index, reward in enumerate(so_far.rewards)),
+            rounds=so_far.rounds + 1,
+            groups=so_far.groups + groups,
+            flat_streak=(so_far.flat_streak + groups) * is_flat,
+            flat_rounds=(so_far.flat_rounds + 1) * is_flat,
+            clone_streak=(so_far.clone_streak + groups) * are_clones,
+            completions=so_far.completions + len(completion_ids),
+            cut_off=so_far.cut_off + sum(len(ids) >= limit and ids[-1] not in self._ends for ids in completion_ids),
+            chat_completions=is_chat,
+            example=str(completions[0][-1].get("content") if is_chat and completions[0] else completions[0]),
+        )
+        return self.facts
+
+
+def _updated(history: RewardHistory, scores: Any) -> RewardHistory:
+    """`scores` has a row for each group, and NaN where the function abstained."""
+    given = scores[~np.isnan(scores)]
+    varies = bool((np.fmax.reduce(scores, axis=1) > np.fmin.reduce(scores, axis=1)).any())
+    return replace(
+        history,
+        scored=history.scored + len(given),
+        has_varied=history.has_varied or varies,
+        last_value=float(given[-1]) if len(given) else history.last_value,
+    )

@@ -1,0 +1,168 @@
+"""Read what is trainable, and what the optimizer will do to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainguard.adapters.model.architecture import base_model, peft_configs
+from trainguard.facts.base import Array, Origin, Task
+from trainguard.facts.training import GradientFacts, ParameterFacts
+
+_HEADS = ("classifier", "score", "pre_classifier", "classification_head", "qa_outputs")
+_OFTEN_UNUSED = re.compile(
+    r"expert|pooler|encoder_attn|crossattention|vision|visual|audio|image|multi_?modal|mask_token|masked_spec"
+)
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 256
+
+
+def read_parameters(trainer: Any, task: Task, is_prepared: bool) -> ParameterFacts:
+    model, args = trainer.model, trainer.args
+    named = dict(model.named_parameters())
+    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    optimizer = inner_optimizer(trainer.optimizer)
+    # These keep flattened or float32 copies of the weights, and step on those.
+    keeps_copies = bool(getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False))
+    by_dtype = {
+        dtype: {} if keeps_copies else {name: one for name, one in trainable.items() if one.dtype is dtype}
+        for dtype in (torch.float16, torch.bfloat16)
+    }
+    epsilon, fused = _adam(optimizer, args)
+    devices = {str(device) for device in (getattr(model, "hf_device_map", None) or {}).values()}
+    # FSDP and ZeRO fill in meta weights when they prepare the model.
+    on_meta = [] if keeps_copies and not is_prepared else [name for name, one in named.items() if one.is_meta]
+    return ParameterFacts(
+        task=task,
+        origin=Origin(detail="the model"),
+        total=len(named),
+        trainable=tuple(trainable),
+        has_adapter=bool(peft_configs(model)),
+        adapter_in_inference_mode=any(getattr(config, "inference_mode", False) for config in peft_configs(model)),
+        outside_optimizer=None if keeps_copies else _outside(optimizer, trainable),
+        frozen_new_head=_frozen_new_head(base_model(model)),
+        on_meta=tuple(name for name in on_meta if name in trainable or not devices),
+        devices=tuple(sorted(devices)),
+        data_parallel_ranks=1 if keeps_copies else args.world_size,
+        float16=tuple(by_dtype[torch.float16]),
+        bfloat16=tuple(by_dtype[torch.bfloat16]),
+        bfloat16_sample=_sample(by_dtype[torch.bfloat16], trainable),
+        learning_rate=peak_learning_rate(trainer),
+        adam_epsilon=epsilon,
+        adam_is_fused=fused,
+        has_loss_scaler=loss_scaler(trainer) is not None,
+    )
+
+
+def read_meta_weights(model: Any) -> list[ParameterFacts]:
+    """For a model that no trainer holds yet, because moving it to the device failed."""
+    named = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
+    on_meta = tuple(name for name, parameter in named.items() if parameter.is_meta)
+    facts = ParameterFacts(origin=Origin(detail="the model"), total=len(named), trainable=tuple(named), on_meta=on_meta)
+    return [facts] if on_meta else []
+
+
+def read_gradients(trainer: Any, task: Task, origin: Origin) -> GradientFacts | None:
+    """None where gradients are not kept on the parameters, as under DeepSpeed, FSDP1 or a layer-wise optimizer."""
+    named = trainer.model.named_parameters()
+    trainable = {name: one for name, one in named if one.requires_grad and not _OFTEN_UNUSED.search(name)}
+    if getattr(trainer, "is_fsdp_enabled", False) or all(one.grad is None for one in trainer.model.parameters()):
+        return None
+    config = getattr(base_model(trainer.model), "config", None)
+    # LayerDrop skips layers at random, so one step says nothing.
+    if any(getattr(config, f"{stack}layerdrop", 0) for stack in ("", "encoder_", "decoder_")):
+        return None
+    checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in trainer.model.modules())
+    return GradientFacts(
+        task=task,
+        origin=origin,
+        trainable=tuple(trainable),
+        without_gradient=tuple(name for name, one in trainable.items() if one.grad is None),
+        reentrant_checkpointing=any(getattr(one, "keywords", {}).get("use_reentrant") for one in checkpointing),
+    )
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def loss_scaler(trainer: Any) -> Any | None:
+    scaler = getattr(trainer.accelerator, "scaler", None) or getattr(trainer.optimizer, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def peak_learning_rate(trainer: Any) -> float | None:
+    groups = getattr(inner_optimizer(trainer.optimizer), "param_groups", None)
+    if not groups or getattr(trainer, "is_deepspeed_enabled", False):
+        custom = getattr(trainer, "optimizer_cls_and_kwargs", None)
+        return (custom[1].get("lr") if custom else None) or float(trainer.args.learning_rate)
+    # Adafactor with relative steps has no rate of its own.
+    if any(group.get("relative_step") or group.get("lr") is None for group in groups):
+        return None
+    peak = max(float(group.get(key) or 0) for group in groups for key in ("lr", "initial_lr", "max_lr"))
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    # A scheduler that does not multiply the rate may raise it from 0.
+    return peak if peak or scheduler is None or hasattr(scheduler, "lr_lambdas") else None
+
+
+def non_finite_names(tensors: Iterable[tuple[str, Any]]) -> tuple[str, ...]:
+    names = []
+    for name, tensor in tensors:
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.is_meta:
+            # A shard is judged alone: anything else would be a collective call.
+            local = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+            if local.element_size() > 1 and not local.isfinite().all():
+                names.append(name)
+    return tuple(names)
+
+
+def _outside(optimizer: Any, trainable: Mapping[str, Any]) -> tuple[str, ...] | None:
+    if optimizer is None:
+        return None
+    if type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "DummyOptim") or not hasattr(optimizer, "param_groups"):
+        return None
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return tuple(name for name, parameter in trainable.items() if id(parameter) not in held)
+
+
+def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:
+    """Epsilon and fusedness of a plain Adam. Others may round stochastically or keep float32 state."""
+    if optimizer is None:
+        name = getattr(args.optim, "value", args.optim)
+        return (
+            (args.adam_epsilon, name.endswith("fused"))
+            if re.fullmatch("adamw_(torch|hf)(_fused)?", name)
+            else (None, False)
+        )
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and type(optimizer).__module__.startswith("torch."):
+        return optimizer.defaults["eps"], bool(optimizer.defaults.get("fused"))
+    return None, False
+
+
+def _frozen_new_head(model: Any) -> tuple[str, ...]:
+    saved_as = getattr(getattr(model, "config", None), "architectures", None) or ()
+    if any(cls.__name__ in saved_as for cls in type(model).__mro__):
+        return ()
+    heads = {name: list(module.parameters()) for name, module in model.named_children() if name in _HEADS}
+    frozen = [name for name, weights in heads.items() if weights and not any(one.requires_grad for one in weights)]
+    # PEFT's task types train the last layer alone in some models, and that is enough to learn.
+    return tuple(frozen) if set(frozen) - {"pre_classifier"} else ()
+
+
+def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any]) -> Array | None:
+    """A few values from each of a few matrices, where bfloat16 holds most of the trainable weights."""
+    matrices = [
+        one for one in bfloat16.values() if one.ndim > 1 and type(one) is torch.nn.Parameter and not one.is_meta
+    ]
+    if not matrices or 2 * sum(one.numel() for one in matrices) < sum(one.numel() for one in trainable.values()):
+        return None
+    chosen = matrices[:: max(1, len(matrices) // _SAMPLED_TENSORS)]
+    rows = (one.detach()[len(one) // 2].flatten()[:_SAMPLED_VALUES] for one in chosen)
+    values: Array = np.concatenate([row.float().cpu().numpy() for row in rows])
+    # LoRA's B starts at zero, where any update shows.
+    return values if 4 * np.count_nonzero(values) > 3 * len(values) else None

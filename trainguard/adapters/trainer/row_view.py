@@ -1,0 +1,52 @@
+"""One row of a trainer's data after its collator, with the tokens that truncation cut from it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trainguard.adapters.dataset.collator_probe import CollatorCrashed, collate
+from trainguard.adapters.dataset.collator_rule import stored_rule
+from trainguard.adapters.dataset.isolation import Unsafe
+from trainguard.adapters.dataset.sources import open_source
+from trainguard.adapters.tokenizer.row_text import render_row
+from trainguard.adapters.tokenizer.vocabulary import encode
+from trainguard.adapters.trainer.setup import read_trainer, train_split
+from trainguard.facts.ragged import Sequences
+from trainguard.facts.rows import RowFacts
+
+
+def view_of_trainer(trainer: Any, row: int) -> tuple[RowFacts, list[int]]:
+    """The row is collated with those after it, so that its padding is the real one. Of a pair, the chosen side."""
+    reading, split = read_trainer(trainer), train_split(trainer, None)
+    try:
+        source = open_source(split.dataset, float("1e9"))
+        if not 0 <= row < len(source):
+            raise IndexError(f"the train set has rows 0 to {len(source) - 1}, not {row}")
+        positions = (row + np.arange(min(split.batch_size, len(source)))) % len(source)
+        (probe,) = collate(reading, split, source, [positions])
+    except Unsafe as reason:
+        raise ValueError(
+            f"this row cannot be shown without changing the run: the data or its collator {reason}"
+        ) from None
+    except CollatorCrashed as crash:
+        raise crash.error from None
+    if not probe.batch.sides:
+        raise ValueError("this trainer's batches hold no token ids to show")
+    shown: Sequences = probe.batch.sides[0].take(np.array([0]))
+    kept, candidates = shown.without_padding(True).ids.values.tolist(), []
+    # The columns that are left need not hold the row's tokens or text.
+    with suppress(Exception):
+        rule = stored_rule(source.columns, reading.task)
+        candidates.append(rule.apply(probe.get)[0].without_padding(True).ids.row(0).tolist() if rule else [])
+    with suppress(Exception):
+        text = render_row(reading.live_tokenizer, source.cells(row), reading.text_field)[0]
+        candidates += encode(reading.live_tokenizer, [text.whole], not text.is_chat)
+    is_cut = len(kept) == reading.truncation.max_length or reading.truncation.max_length is None
+    cut_off = max(
+        (whole[len(kept) :] for whole in candidates if is_cut and whole[: len(kept)] == kept), key=len, default=[]
+    )
+    return reading.rows(replace(split.origin, detail=""), reading.scan(shown), np.array([row])), cut_off

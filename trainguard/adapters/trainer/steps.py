@@ -1,0 +1,94 @@
+"""Follow the true loss and gradient norm from step to step, with one read from the device for each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trainguard.adapters.trainer.parameters import loss_scaler, non_finite_names
+from trainguard.facts.base import Origin, Task
+from trainguard.facts.training import StepFacts
+
+
+class Steps:
+    def __init__(self, trainer: Any, task: Task) -> None:
+        self._trainer = trainer
+        self.last = StepFacts(task=task, losses=(), had_targets=(), steps_seen=0)
+
+    def read(
+        self,
+        losses: Sequence[Any],
+        had_targets: Sequence[bool | None],
+        norm: Any,
+        batches: Sequence[Any],
+        origin: Origin,
+    ) -> StepFacts:
+        """`norm` is the gradient norm before clipping, or None where the gradients are not there to measure."""
+        before, scaler = self.last, loss_scaler(self._trainer)
+        scale = None if scaler is None else scaler._scale if scaler._scale is not None else scaler.get_scale()
+        if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.args.fp16:
+            scale = getattr(self._trainer.optimizer.optimizer, "cur_scale", 1.0)
+        *values, grad_norm, loss_scale = to_floats([*losses, norm, scale])
+        # Layer-wise optimizers use up each gradient during the backward pass.
+        if grad_norm == 0 and all(one.grad is None for one in self._trainer.model.parameters()):
+            grad_norm = None
+        step_losses = tuple(value for value in values if value is not None)
+        is_bad = any(
+            not math.isfinite(loss) and had is not False for loss, had in zip(step_losses, had_targets, strict=False)
+        )
+        overflows = grad_norm is not None and not math.isfinite(grad_norm)
+        last_loss = sum(before.losses) if before.losses else math.nan
+        self.last = replace(
+            before,
+            origin=origin,
+            losses=step_losses,
+            had_targets=tuple(had_targets),
+            grad_norm=grad_norm,
+            loss_scale=loss_scale,
+            steps_seen=before.steps_seen + 1,
+            overflow_streak=(before.overflow_streak + 1) * overflows,
+            bad_loss_streak=(before.bad_loss_streak + 1) * is_bad,
+            zero_gradient_streak=(before.zero_gradient_streak + 1) * (grad_norm == 0),
+            zero_loss_streak=(before.zero_loss_streak + 1) * (bool(step_losses) and not any(step_losses)),
+            last_good_loss=last_loss if math.isfinite(last_loss) else before.last_good_loss,
+            find_non_finite=dict,
+        )
+        return replace(self.last, find_non_finite=lambda: find_non_finite(self._trainer.model, batches))
+
+    def measure_norm(self) -> Any:
+        """For trainers that compute none. It reads every gradient, as clipping would."""
+        if getattr(self._trainer, "is_deepspeed_enabled", False):
+            return None
+        grads = [one.grad for one in self._trainer.model.parameters() if one.grad is not None]
+        local = [
+            grad.to_local() if hasattr(grad, "to_local") else grad.coalesce().values() if grad.is_sparse else grad
+            for grad in grads
+        ]
+        norms = [torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in local]
+        return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
+
+
+def find_non_finite(model: Any, batches: Sequence[Any]) -> dict[str, tuple[str, ...]]:
+    inputs = [
+        item for batch in batches if isinstance(batch, Mapping) for item in batch.items() if "mask" not in item[0]
+    ]
+    return {
+        "inputs": tuple(dict.fromkeys(non_finite_names(inputs))),
+        "weights": non_finite_names(model.named_parameters()),
+    }
+
+
+def to_floats(values: Sequence[Any]) -> list[float | None]:
+    """Numbers and one-value tensors as floats, in one transfer."""
+    tensors = [one.to_local() if hasattr(one, "to_local") else one for one in values if isinstance(one, torch.Tensor)]
+    scalars = [one.detach().float().mean() if one.numel() != 1 else one for one in tensors]
+    if all(one.is_cpu for one in scalars):
+        read = (one.item() for one in scalars)
+    else:
+        joined = torch.stack([one.detach().reshape(()).float().to(scalars[0].device) for one in scalars])
+        read = (value for value in joined.tolist())
+    return [next(read) if isinstance(one, torch.Tensor) else None if one is None else float(one) for one in values]

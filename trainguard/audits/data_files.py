@@ -1,0 +1,166 @@
+"""Audit raw data with only a tokenizer and a config."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trainguard.adapters.data_files.csv_rows import plain_name
+from trainguard.adapters.data_files.data_file import DataFile, main_rows
+from trainguard.adapters.data_files.examples import KNOWN_COLUMNS, TASKS, Examples
+from trainguard.adapters.data_files.records import Records
+from trainguard.adapters.data_files.tokenise import Tokeniser
+from trainguard.adapters.model.pretrained import load_model_facts, load_tokenizer
+from trainguard.adapters.paths import UnreadableInput
+from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.tokenizer.chat_template import template_of
+from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
+from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.facts.base import Facts, Task
+from trainguard.facts.rows import OverlapFacts, Truncation
+from trainguard.findings import Excerpt, Report
+from trainguard.ledger.account import Ledger
+
+
+@dataclass(eq=False)
+class DataSettings:
+    """The arguments of `audit_data` that say how rows become tokens."""
+
+    tokenizer: Any
+    task: str | None = None
+    max_length: int | None = None
+    model: Any = None
+    columns: Mapping[str, str] | None = None
+    response_marker: str | None = None
+    instruction_marker: str | None = None
+    chat_template: str | None = None
+    split: str | None = None
+    trust_remote_code: bool = False
+    show_progress: bool = True
+
+    def __post_init__(self) -> None:
+        if self.task is not None and self.task not in TASKS:
+            raise ValueError(f"task is one of {', '.join(TASKS)}, not {self.task!r}")
+        if self.max_length is not None and operator.index(self.max_length) < 1:
+            raise ValueError(f"max_length must be 1 or more, not {self.max_length}")
+        if unknown := set(self.columns or ()) - KNOWN_COLUMNS:
+            raise ValueError(f"a column can be mapped to {', '.join(sorted(KNOWN_COLUMNS))}; not to {min(unknown)!r}")
+        live = load_tokenizer(self.tokenizer, self.trust_remote_code)
+        if self.chat_template is not None:
+            live = copy.copy(live)
+            live.chat_template = self.chat_template
+        words = read_tokenizer(live)
+        named = self.tokenizer if self.model is None and isinstance(self.tokenizer, str | os.PathLike) else self.model
+        model = load_model_facts(named, words, self.trust_remote_code)
+        self.reading = Reading(Task.CAUSAL, model, words, live, Truncation(self.max_length))
+
+    @contextmanager
+    def read(
+        self, data: Any, is_eval: bool = False, only_row: int | None = None
+    ) -> Iterator[tuple[DataFile, list[Facts]]]:
+        mapping, live = self.columns or {}, self.reading.live_tokenizer
+        records = Records(KNOWN_COLUMNS | set(map(plain_name, mapping.values())), self.trust_remote_code, self.split)
+        examples = Examples(self.task, mapping, template_of(live), records.quirks)
+        tokeniser = Tokeniser(live, examples, self.response_marker, self.instruction_marker)
+        rows = records.read(data) if only_row is None else islice(records.read(data), only_row, only_row + 1)
+        with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as folder:
+            file = DataFile(
+                _name(data, is_eval), is_eval, self.reading, tokeniser, Path(folder, "rows.arrow"), self.show_progress
+            )
+            yield file, file.read(rows)
+
+
+def audit_data(
+    data: Any,
+    tokenizer: Any,
+    *,
+    task: str | None = None,
+    max_length: int | None = None,
+    eval_data: Any = None,
+    model: Any = None,
+    columns: Mapping[str, str] | None = None,
+    response_marker: str | None = None,
+    instruction_marker: str | None = None,
+    chat_template: str | None = None,
+    split: str | None = None,
+    trust_remote_code: bool = False,
+    ignore: Iterable[str] = (),
+    show_progress: bool = True,
+) -> Report:
+    """Run the checks of the data on raw rows, tokenised as TRL would, with no weights.
+
+    Args:
+        data: Paths, a hub name, a `Dataset` or a list of rows. It is read once, as a stream.
+        tokenizer: A tokenizer, or a model's name, which also gives the config.
+        task: "sft", "kto", "dpo", "reward" or "grpo". By default it follows from the columns.
+        max_length: The trainer's length limit. By default there is none.
+        eval_data: An eval set, in any form that `data` takes.
+        model: A model, a config or a name, for the sizes of its tables.
+        columns: The data's name for a column that TRL reads, as in `{"prompt": "question"}`.
+        response_marker: As for `mask_responses`, and so is `instruction_marker`.
+        chat_template: Jinja source to use in place of the tokenizer's, which is not changed.
+        split: The split to read from a saved or hub dataset; "train" by default.
+
+    Raises ValueError, naming the file and line, for data that cannot be read.
+    """
+    ledger = Ledger(ignore)
+    settings = DataSettings(
+        tokenizer,
+        task,
+        max_length,
+        model,
+        columns,
+        response_marker,
+        instruction_marker,
+        chat_template,
+        split,
+        trust_remote_code,
+        show_progress,
+    )
+    with settings.read(data) as (file, facts):
+        if layout := file.tokeniser.examples.layout:
+            ledger.overview.lines["layout"] = f"read as {layout.name}, for {file.tokeniser.examples.task}"
+        ledger.examine(facts)
+        ledger.overview.read(facts)
+        if eval_data is not None:
+            settings.task = file.tokeniser.examples.task
+            with settings.read(eval_data, is_eval=True) as (_, more):
+                if (train := main_rows(facts)) and (held_out := main_rows(more)):
+                    more.append(OverlapFacts(task=train.task, origin=held_out.origin, train=train, held_out=held_out))
+                ledger.examine(more)
+                ledger.overview.read(more)
+    return ledger.report()
+
+
+def show_data(data: Any, settings: DataSettings, row: int) -> list[Excerpt]:
+    """Each sequence of one raw row, with what the length limit cuts from it."""
+    with settings.read(data, only_row=row) as (file, facts):
+        if not file.tokeniser.intake.lines:
+            raise UnreadableInput(f"the data has no row {row}; rows count from 0")
+        if (rows := main_rows(facts)) is None:
+            ledger = Ledger()
+            raise UnreadableInput(
+                "; ".join(
+                    f"{found.message}: {found.fix}" for found in ledger.examine(facts) if found.severity == "error"
+                )
+            )
+        names = ("chosen", "rejected") if len(rows) == 2 else ("",)
+        shown = [row_excerpt(rows, side, None, file.cut_off(side, rows)) for side in range(len(rows))]
+    return [
+        replace(excerpt, label=f"{excerpt.label} {name}".strip()) for excerpt, name in zip(shown, names, strict=True)
+    ]
+
+
+def _name(data: Any, is_eval: bool) -> str:
+    paths = [data] if isinstance(data, str | os.PathLike) else data if isinstance(data, list | tuple) else []
+    if not paths or not isinstance(paths[0], str | os.PathLike):
+        return "eval data" if is_eval else "data"
+    return "eval " * is_eval + os.fspath(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")

@@ -1,0 +1,107 @@
+"""Audit pre-tokenised files, and the plan that a trainer would compute from them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trainguard.adapters.model.pretrained import load_tokenizer
+from trainguard.adapters.paths import PathLike
+from trainguard.adapters.progress import progress
+from trainguard.adapters.token_files.scan import scan_file, token_paths
+from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
+from trainguard.facts.base import Origin
+from trainguard.facts.token_files import TokenFileFacts
+from trainguard.findings import Report
+from trainguard.ledger.account import Ledger
+
+_FILES_DECODED = 3
+
+
+def audit_tokens(
+    paths: PathLike | Iterable[PathLike],
+    *,
+    sequence_length: int,
+    global_batch_size: int,
+    vocab_size: int | None = None,
+    dtype: Any = None,
+    eos_token_id: int | None = None,
+    tokenizer: Any = None,
+    token_budget: int | None = None,
+    max_steps: int | None = None,
+    epochs: int | None = None,
+    world_size: int = 1,
+    drop_last: bool = True,
+    maps_raw: bool = False,
+    trust_remote_code: bool = False,
+    ignore: Iterable[str] = (),
+    show_progress: bool = True,
+) -> Report:
+    """Scan every token of dolma, NumPy, Megatron, nanoGPT or llm.c files, in constant memory.
+
+    Args:
+        paths: Files, folders or globs.
+        sequence_length: Tokens in one instance.
+        global_batch_size: Instances in one step, over all devices.
+        vocab_size: The number of valid ids. By default the tokenizer's.
+        dtype: The dtype that the trainer will read. It is compared with the one that the files show.
+        eos_token_id: The id between documents. By default the tokenizer's.
+        tokenizer: A tokenizer or its name, to decode a sample with.
+        token_budget: The length of the run in tokens. `max_steps` and `epochs` give it in other units.
+        world_size: The number of data-parallel processes; instances are rounded to a multiple of it.
+        drop_last: Whether that rounding is down.
+        maps_raw: Whether the trainer maps files from their first byte, as OLMo does.
+
+    Raises ValueError for a file that cannot be read, or whose dtype cannot be told.
+    """
+    counts = {
+        "sequence_length": sequence_length,
+        "global_batch_size": global_batch_size,
+        "vocab_size": vocab_size,
+        "token_budget": token_budget,
+        "max_steps": max_steps,
+        "epochs": epochs,
+        "world_size": world_size,
+    }
+    for name, count in counts.items():
+        if count is not None and operator.index(count) < 1:
+            raise ValueError(f"{name} must be 1 or more, not {count}")
+    ledger, stated, files = Ledger(ignore), _integer_dtype(dtype), token_paths(paths)
+    words = None if tokenizer is None else read_tokenizer(load_tokenizer(tokenizer, trust_remote_code))
+    if words is not None:
+        vocab_size, eos_token_id = vocab_size or words.size, words.eos_id if eos_token_id is None else eos_token_id
+    with progress(sum(path.stat().st_size for path in files if path.is_file()), "tokens", show_progress, "B") as bar:
+        scanned = {path: scan_file(path, stated, vocab_size, eos_token_id, bar.update) for path in dict.fromkeys(files)}
+    plan = TokenFileFacts(
+        origin=Origin(detail=str(files[0]) if len(files) == 1 else f"{len(files):,} token files"),
+        files=tuple(scanned[path] for path in files),
+        sequence_length=sequence_length,
+        global_batch_size=global_batch_size,
+        vocab_size=vocab_size,
+        eos_id=eos_token_id,
+        world_size=world_size,
+        drop_last=drop_last,
+        maps_raw=maps_raw,
+    )
+    steps = max_steps or (epochs or 0) * plan.batches
+    plan = replace(plan, token_budget=token_budget or steps * plan.tokens_per_step or None)
+    ledger.examine([plan])
+    ledger.overview.read([plan])
+    if words is not None:
+        for file in list(scanned.values())[:_FILES_DECODED]:
+            ledger.overview.show_text(file.path, words.decode(file.sample))
+    return ledger.report()
+
+
+def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:
+    try:
+        parsed = None if dtype is None else np.dtype(dtype)
+    except (TypeError, SyntaxError):
+        parsed = np.dtype(object)
+    if parsed is not None and parsed.kind not in "iu":
+        raise ValueError(f"dtype must be an integer type such as uint16 or uint32, not {dtype!r}")
+    return parsed

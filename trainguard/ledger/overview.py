@@ -1,0 +1,133 @@
+"""The figures, charts and sample rows that a report shows beside its findings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.wording import counted
+from trainguard.facts.base import Array, Facts, Scope, Task
+from trainguard.facts.batches import TargetFacts
+from trainguard.facts.preference import VoteFacts
+from trainguard.facts.rows import RowFacts
+from trainguard.facts.token_files import TokenFileFacts
+from trainguard.findings import Chart, Excerpt, Report
+
+_BARS = 32
+_CLASSES_DRAWN = 12
+_LOSS_POINTS = 512
+
+
+@dataclass
+class Overview:
+    lines: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)
+    charts: dict[str, Chart] = field(default_factory=dict)
+    preview: tuple[Excerpt, ...] = ()
+    stopped_at: int | None = None
+    _losses: list[tuple[int, float]] = field(default_factory=list)
+    _loss_stride: int = 1
+
+    def read(self, all_facts: Iterable[Facts]) -> None:
+        for facts in all_facts:
+            if facts.origin.scope.is_batch:
+                continue
+            if isinstance(facts, RowFacts) and len(facts):
+                self._read_rows(facts)
+            elif isinstance(facts, TokenFileFacts):
+                self._read_plan(facts)
+            elif isinstance(facts, VoteFacts) and not facts.origin.is_eval:
+                counts = (facts.desirable, facts.undesirable)
+                self.lines["votes"] = f"votes: {counts[0]:,} desirable, {counts[1]:,} undesirable"
+                self.charts["classes"] = Chart("Class balance", "bars", (0, 1), counts, ("desirable", "undesirable"))
+            elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
+                self._read_classes(facts)
+
+    def add_loss(self, step: int, loss: float) -> None:
+        """Keep every n-th loss, and double n whenever the list is full, so that memory does not grow."""
+        if math.isfinite(loss) and step % self._loss_stride == 0:
+            self._losses.append((step, loss))
+        if len(self._losses) > _LOSS_POINTS:
+            self._loss_stride *= 2
+            self._losses = [point for point in self._losses if point[0] % self._loss_stride == 0]
+
+    def fill(self, report: Report) -> Report:
+        charts = list(self.charts.values())
+        if self._losses:
+            steps, losses = zip(*self._losses, strict=True)
+            stop = "" if self.stopped_at is None else f"stopped at step {self.stopped_at}"
+            charts.append(Chart("True loss by step", "line", steps, losses, mark=self.stopped_at, mark_name=stop))
+        return replace(
+            report,
+            summary=tuple(self.lines.values()),
+            figures=dict(self.figures),
+            charts=tuple(charts),
+            preview=self.preview,
+        )
+
+    def _read_rows(self, rows: RowFacts) -> None:
+        counts, split = rows.counts, rows.origin.split
+        tokens, trained = int(counts.length.sum()), int(counts.supervised.sum())
+        size = len(rows) // 2 if rows.task in (Task.PAIRS, Task.REWARD) else len(rows)
+        sampled = "a sample of " if rows.origin.scope is Scope.SAMPLE else ""
+        line = f"{split}: {sampled}{counted(size, 'row')}, {counted(tokens, 'token')}"
+        if rows.has_labels and rows.task is Task.SEQ2SEQ:
+            line += f" in, {trained:,} trained"
+        elif rows.has_labels and tokens:
+            line += f", {trained / tokens:.0%} trained"
+        self.lines[split + sampled] = f"{line}, longest {int(counts.length.max()):,}"
+        # A sample does not replace the figures of all rows.
+        if rows.origin.is_eval or (sampled and split in self.lines):
+            return
+        self.figures.update(rows=size, tokens=tokens, trained_tokens=trained)
+        limit = rows.truncation.max_length
+        uncut = rows.stored if counts.length.max() == limit else None
+        lengths = counts.length if uncut is None else uncut.counts.length
+        self.charts["lengths"] = _histogram("Rows by length in tokens", lengths, limit, rows.truncation.setting)
+        if rows.has_labels:
+            self.charts["trained"] = _histogram("Rows by trained tokens", counts.supervised)
+        if rows.tokenizer:
+            shown = dict.fromkeys([0, len(rows) // 2, int(counts.length.argmax())])
+            self.preview = tuple(row_excerpt(rows, index, run_tokens=120) for index in shown)
+
+    def _read_classes(self, targets: TargetFacts) -> None:
+        self.lines.setdefault(targets.origin.split, f"{targets.origin.split}: {counted(len(targets.values), 'row')}")
+        if targets.kind != "int" or targets.values.ndim != 1:
+            return
+        classes, counts = np.unique(targets.values, return_counts=True)
+        names = tuple(map(str, classes.tolist())) if len(classes) <= _CLASSES_DRAWN else ()
+        if len(classes) <= 10 * _BARS:
+            places = tuple(range(len(classes)))
+            self.charts["classes"] = Chart("Class balance", "bars", places, tuple(counts.tolist()), names)
+
+    def _read_plan(self, plan: TokenFileFacts) -> None:
+        lost = plan.tokens - plan.instances * plan.sequence_length
+        kinds = sorted({f"{file.format}, {file.dtype} from the {file.dtype_source}" for file in plan.files})
+        self.lines["files"] = f"{counted(len(plan.files), 'file')} ({'; '.join(kinds)}): {plan.tokens:,} tokens"
+        self.lines["instances"] = (
+            f"{counted(plan.instances, 'instance')} of {plan.sequence_length:,} tokens; {lost:,} lost to remainders"
+        )
+        self.lines["batches"] = f"{counted(plan.batches, 'batch')} of {plan.global_batch_size:,} an epoch"
+        self.figures.update(
+            tokens=plan.tokens, instances=plan.instances, tokens_lost=lost, steps_per_epoch=plan.batches
+        )
+        if plan.epochs is not None:
+            self.lines["batches"] += f"; a budget of {plan.token_budget:,} tokens is {plan.epochs:,.2f} epochs"
+            self.figures["epochs"] = plan.epochs
+
+    def show_text(self, label: str, text: str) -> None:
+        self.preview = (*self.preview, text_excerpt(label, text, most=600))
+
+
+def _histogram(title: str, values: Array, limit: int | None = None, setting: str = "") -> Chart:
+    top = max(int(values.max()), limit or 0)
+    width = top // _BARS + 1
+    counts = np.bincount(values // width)
+    starts = tuple(range(0, len(counts) * width, width))
+    return Chart(
+        title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=f"{setting}={limit}" * bool(limit)
+    )
