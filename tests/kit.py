@@ -174,7 +174,7 @@ def chats(n=24, seed=0):
     return [{"messages": [user(question), assistant(answer)]} for question, answer, _ in facts(n, seed)]
 
 
-def votes(label=lambda index: index % 2 == 0, n=24):
+def kto_rows(label=lambda index: index % 2 == 0, n=24):
     return [
         {"prompt": q, "completion": " " + (right if index % 2 == 0 else wrong), "label": label(index)}
         for index, (q, right, wrong) in enumerate(facts(n))
@@ -265,7 +265,7 @@ def with_reference(cls, config, guard, rows, *, models=None, extra=None, **setti
 
 
 def kto(guard, rows=None, cls=None, **settings):
-    return with_reference(cls or trl.KTOTrainer, trl.KTOConfig, guard, votes() if rows is None else rows, **settings)
+    return with_reference(cls or trl.KTOTrainer, trl.KTOConfig, guard, kto_rows() if rows is None else rows, **settings)
 
 
 def dpo(guard, rows=None, cls=None, **settings):

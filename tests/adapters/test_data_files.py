@@ -21,7 +21,7 @@ from trainguard.adapters.paths import UnreadableInput
 from trainguard.audits.data_files import DataSettings
 
 TOK = kit.tokenizer()
-VOTES = [{**one, "completion": one["completion"] + ' "Café"; 船,\nend'} for one in kit.votes()]
+KTO_ROWS = [{**one, "completion": one["completion"] + ' "Café"; 船,\nend'} for one in kit.kto_rows()]
 
 
 def as_lines(rows, **options):
@@ -55,51 +55,51 @@ def sequences(data, **settings):
 
 
 FORMS = {
-    "clean.jsonl": (lambda: as_lines(VOTES), None),
-    "lines.json": (lambda: as_lines(VOTES), None),
-    "array.json": (lambda: json.dumps(VOTES, indent=2), None),
-    "pretty.jsonl": (lambda: as_lines(VOTES, indent=1), None),
-    "bom-crlf-blank.jsonl": (lambda: "\ufeff" + as_lines(VOTES, ensure_ascii=False).replace("\n", "\r\n\r\n"), None),
-    "packed.jsonl.gz": (lambda: gzip.compress(as_lines(VOTES).encode()), None),
-    "wide.jsonl": (lambda: as_lines(VOTES, ensure_ascii=False).encode("utf-16"), "UTF-16"),
-    "wide-no-bom.jsonl": (lambda: as_lines(VOTES).encode("utf-16-be"), "UTF-16"),
-    "wrapped.json": (lambda: json.dumps({"version": 1, "data": VOTES}), 'field="data"'),
+    "clean.jsonl": (lambda: as_lines(KTO_ROWS), None),
+    "lines.json": (lambda: as_lines(KTO_ROWS), None),
+    "array.json": (lambda: json.dumps(KTO_ROWS, indent=2), None),
+    "pretty.jsonl": (lambda: as_lines(KTO_ROWS, indent=1), None),
+    "bom-crlf-blank.jsonl": (lambda: "\ufeff" + as_lines(KTO_ROWS, ensure_ascii=False).replace("\n", "\r\n\r\n"), None),
+    "packed.jsonl.gz": (lambda: gzip.compress(as_lines(KTO_ROWS).encode()), None),
+    "wide.jsonl": (lambda: as_lines(KTO_ROWS, ensure_ascii=False).encode("utf-16"), "UTF-16"),
+    "wide-no-bom.jsonl": (lambda: as_lines(KTO_ROWS).encode("utf-16-be"), "UTF-16"),
+    "wrapped.json": (lambda: json.dumps({"version": 1, "data": KTO_ROWS}), 'field="data"'),
     "words.jsonl": (
-        lambda: as_lines({**one, "label": str(one["label"]).upper()} for one in VOTES),
+        lambda: as_lines({**one, "label": str(one["label"]).upper()} for one in KTO_ROWS),
         "label holds strings",
     ),
-    "clean.csv": (lambda: as_csv(VOTES), None),
+    "clean.csv": (lambda: as_csv(KTO_ROWS), None),
     "excel.csv": (
-        lambda: "\ufeff" + as_csv(VOTES).replace("True", "TRUE").replace("False", "FALSE").replace("\n", "\r\n"),
+        lambda: "\ufeff" + as_csv(KTO_ROWS).replace("True", "TRUE").replace("False", "FALSE").replace("\n", "\r\n"),
         None,
     ),
-    "tabs.tsv": (lambda: as_csv(VOTES, delimiter="\t"), None),
-    "semicolons.csv": (lambda: as_csv(VOTES, delimiter=";"), "sep=';'"),
-    "title.csv": (lambda: "Votes on each prompt, March\n\n" + as_csv(VOTES), "skiprows=2"),
+    "tabs.tsv": (lambda: as_csv(KTO_ROWS, delimiter="\t"), None),
+    "semicolons.csv": (lambda: as_csv(KTO_ROWS, delimiter=";"), "sep=';'"),
+    "title.csv": (lambda: "Votes on each prompt, March\n\n" + as_csv(KTO_ROWS), "skiprows=2"),
     "names.csv": (
-        lambda: as_csv(VOTES).replace("prompt,completion,label", "Prompt ,COMPLETION, Label"),
+        lambda: as_csv(KTO_ROWS).replace("prompt,completion,label", "Prompt ,COMPLETION, Label"),
         "was read as prompt",
     ),
-    "empty-rows.csv": (lambda: as_csv(VOTES) + ",,\n\n", "rows of empty cells"),
+    "empty-rows.csv": (lambda: as_csv(KTO_ROWS) + ",,\n\n", "rows of empty cells"),
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_way_of_saving_gives_the_same_rows(name):
     write, note = FORMS[name]
-    assert sequences(saved(name, write())) == sequences(VOTES)
+    assert sequences(saved(name, write())) == sequences(KTO_ROWS)
     report = audit_data(name, TOK)
     assert "12 desirable, 12 undesirable" in str(report)
     assert [note in str(finding) and finding.severity == "info" for finding in report.findings] == [True] * bool(note)
 
 
 def test_parquet_saved_datasets_folders_and_several_files():
-    table, expected = kit.table(VOTES), sequences(VOTES)
-    table.to_parquet("votes.parquet")
+    table, expected = kit.table(KTO_ROWS), sequences(KTO_ROWS)
+    table.to_parquet("kto.parquet")
     datasets.DatasetDict(test=table.select([0]), train=table).save_to_disk("saved")
     Path("parts").mkdir()
-    halves = [saved("parts/a.jsonl", as_lines(VOTES[:9])), saved("parts/b.csv", as_csv(VOTES[9:]))]
-    for data in ("votes.parquet", "saved", "parts", "parts/*", halves, table, table.to_iterable_dataset()):
+    halves = [saved("parts/a.jsonl", as_lines(KTO_ROWS[:9])), saved("parts/b.csv", as_csv(KTO_ROWS[9:]))]
+    for data in ("kto.parquet", "saved", "parts", "parts/*", halves, table, table.to_iterable_dataset()):
         assert sequences(data) == expected
 
 
@@ -118,7 +118,7 @@ def test_parquet_saved_datasets_folders_and_several_files():
         ("a.csv", "text,id\na,1\nb, c,2\n", "a.csv:3: 3 cells under a header of 2"),
         ("a.csv", "text,Text\na,b\n", "names a column twice"),
         ("a.csv", b"PK\x03\x04rest", "Excel"),
-        ("a.jsonl.gz", gzip.compress(as_lines(VOTES).encode(), mtime=0)[:-30], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(as_lines(KTO_ROWS).encode(), mtime=0)[:-30], "damaged or cut short"),
         ("a.parquet", b"PAR1broken", "damaged or cut short"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
@@ -221,8 +221,8 @@ def test_findings_point_to_file_and_line():
 
 
 def test_a_key_that_the_first_row_lacks_does_not_change_the_layout():
-    first = {name: value for name, value in VOTES[0].items() if name != "label"}
-    (finding,) = audit_data([first, *VOTES[1:]], TOK).errors
+    first = {name: value for name, value in KTO_ROWS[0].items() if name != "label"}
+    (finding,) = audit_data([first, *KTO_ROWS[1:]], TOK).errors
     assert (finding.message, finding.rows) == ("label is None in 1 of 24 rows (4%)", (0,))
 
 
@@ -263,7 +263,7 @@ def test_tokens_and_masks_equal_what_trl_prepares(name, limit):
         "completion": (kit.sft, [{"prompt": q + " Answer:", "completion": f'"{a}"'} for q, a, _ in facts()], {}),
         "chat completion": (kit.sft, [{"prompt": [user(q)], "completion": [assistant(a)]} for q, a, _ in facts()], {}),
         "messages": (kit.sft, kit.chats(), {"tok": kit.tokenizer(chat_template=tagged), "assistant_only_loss": True}),
-        "kto": (kit.kto, kit.votes(), {}),
+        "kto": (kit.kto, kit.kto_rows(), {}),
         "dpo": (kit.dpo, kit.pairs(), {}),
         "implicit dpo": (kit.dpo, in_layout("preference pairs with no prompt column"), {}),
     }[name]

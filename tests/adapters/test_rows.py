@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from tests import kit
 from trainguard.adapters.dataset import sources
 from trainguard.adapters.dataset.collator_rule import stored_rule
-from trainguard.adapters.dataset.table_scan import Tables
+from trainguard.adapters.dataset.table_scan import TableScan
 from trainguard.adapters.rows import batch
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.ragged import Ragged, Sequences
 
 WORDS = read_tokenizer(kit.tokenizer())
-READING = Reading(Task.CAUSAL, ModelFacts(output_size=12), WORDS)
+SETUP = Setup(Task.CAUSAL, ModelFacts(output_size=12), WORDS)
 token = st.sampled_from([0, 1, 2, 3, 5, 9, 11, 700, -3, *WORDS.chat.response_ids, *WORDS.chat.instruction_ids])
 position = token.flatmap(
     lambda value: st.tuples(
@@ -32,9 +32,9 @@ tables = st.lists(st.lists(position, max_size=12), min_size=1, max_size=10)
 int_rows = st.lists(st.lists(st.integers(0, 9), max_size=6), min_size=1, max_size=6)
 
 
-def scan(rows, reading=READING):
+def scan(rows, setup=SETUP):
     ids, labels, mask = (Ragged.of([[one[column] for one in row] for row in rows]) for column in range(3))
-    return reading.scan(Sequences(ids, labels, mask.like(mask.values != 0)))
+    return setup.scan(Sequences(ids, labels, mask.like(mask.values != 0)))
 
 
 def as_rows(table):
@@ -72,14 +72,14 @@ def test_counts_equal_a_python_loop(rows):
 
 @given(tables, st.sampled_from([Task.CAUSAL, Task.SEQ2SEQ]))
 def test_a_rows_facts_do_not_depend_on_its_neighbours(rows, task):
-    reading = Reading(task, READING.model, WORDS)
-    together = scan(rows, reading).read_detail()
-    assert as_rows(together) == [as_rows(scan([row], reading).read_detail())[0] for row in rows]
+    setup = Setup(task, SETUP.model, WORDS)
+    together = scan(rows, setup).read_detail()
+    assert as_rows(together) == [as_rows(scan([row], setup).read_detail())[0] for row in rows]
 
 
 @given(int_rows)
 def test_hashes_are_equal_exactly_for_equal_rows(rows):
-    hashes = READING.scan(Sequences(Ragged.of(rows))).read_detail().row_hash.tolist()
+    hashes = SETUP.scan(Sequences(Ragged.of(rows))).read_detail().row_hash.tolist()
     assert [[one == other for other in hashes] for one in hashes] == [[one == other for other in rows] for one in rows]
 
 
@@ -92,7 +92,7 @@ def test_arrow_chunks_and_selections_give_the_same_facts(rows, data, chunk_token
     }
     source = sources.ArrowSource(Dataset.from_dict(columns).select(chosen))
     rule = stored_rule(source.columns, Task.CAUSAL)
-    reader = Tables(READING, source, Origin(), rule)
+    reader = TableScan(SETUP, source, Origin(), rule)
     with mock.patch.object(sources, "CHUNK_TOKENS", chunk_tokens):
         (side,) = reader.sides(rule, [chunk for rank in range(3) for chunk in reader.scan(rule, rank, 3)])
     expected = scan([rows[index] for index in chosen])
@@ -115,7 +115,7 @@ def test_tensors_on_a_device_come_back_whole_in_one_transfer(monkeypatch):
     given_tensors = {
         "ids": torch.tensor([[1, -100]]),
         "score": torch.tensor([[0.5], [-torch.inf]]).bfloat16(),
-        "vote": torch.tensor([True, False]),
+        "label": torch.tensor([True, False]),
     }
     transfers, to_cpu = [], torch.Tensor.cpu
     monkeypatch.setattr(batch, "on_host", lambda tensor: False)
@@ -124,4 +124,4 @@ def test_tensors_on_a_device_come_back_whole_in_one_transfer(monkeypatch):
     assert {name: array.tolist() for name, array in arrays.items()} == {
         name: one.tolist() for name, one in given_tensors.items()
     }
-    assert len(transfers) == 1 and arrays["vote"].dtype == np.bool_
+    assert len(transfers) == 1 and arrays["label"].dtype == np.bool_

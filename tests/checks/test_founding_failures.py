@@ -53,7 +53,7 @@ def test_masked_labels_under_a_fused_loss(masked_rows):
 
 
 def test_one_kto_class():
-    rows = kit.votes(lambda index: True)
+    rows = kit.kto_rows(lambda index: True)
     if kit.STACK == "old":
         with pytest.raises(ZeroDivisionError):
             kit.kto(None, rows, trl.KTOTrainer)

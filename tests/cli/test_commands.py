@@ -146,7 +146,11 @@ def test_run_says_so_when_nothing_trains():
 @kit.needs("new")
 @pytest.mark.parametrize(
     ("script", "rows", "code"),
-    [("sft", kit.chats(), None), ("kto", kit.votes(), None), ("kto", kit.votes(lambda index: True), "kto-one-class")],
+    [
+        ("sft", kit.chats(), None),
+        ("kto", kit.kto_rows(), None),
+        ("kto", kit.kto_rows(lambda index: True), "kto-one-class"),
+    ],
 )
 def test_run_on_trls_own_scripts(script, rows, code):
     kit.tokenizer().save_pretrained("model")

@@ -132,26 +132,26 @@ def test_kto_labels_are_judged_before_any_row_is_tokenised(monkeypatch):
         trl.KTOTrainer, "__init__", lambda self, model, ref_model, args, train_dataset, **_: pytest.fail("TRL ran")
     )
     with pytest.raises(TrainGuardError, match="kto-one-class"):
-        kit.kto(None, kit.votes(lambda index: True), GuardedKTOTrainer)
+        kit.kto(None, kit.kto_rows(lambda index: True), GuardedKTOTrainer)
 
 
 @pytest.mark.parametrize("label", [True, False])
 def test_ignore_allows_one_kto_class(label):
-    trainer = kit.kto(TrainGuard(ignore=["kto-one-class"]), kit.votes(lambda index: label), GuardedKTOTrainer)
+    trainer = kit.kto(TrainGuard(ignore=["kto-one-class"]), kit.kto_rows(lambda index: label), GuardedKTOTrainer)
     assert trainer.train().global_step == 2 and trainer.guard.report.ok
     assert "len" not in trl.KTOTrainer.__init__.__globals__
 
 
 @kit.needs("new")
 def test_kto_classes_are_counted_again_after_rows_are_dropped():
-    rows = [{**one, "prompt": kit.FILLER * one["label"] + one["prompt"]} for one in kit.votes()]
+    rows = [{**one, "prompt": kit.FILLER * one["label"] + one["prompt"]} for one in kit.kto_rows()]
     with pytest.raises(TrainGuardError, match="the data had 12, and max_length=48 dropped them all"):
         kit.kto(None, rows, GuardedKTOTrainer, max_length=48)
 
 
 def test_balance_weights_sets_the_weight_on_a_copy_and_says_so(capsys):
     args = kit.arguments(trl.KTOConfig, max_length=64, remove_unused_columns=False)
-    data = kit.table(kit.votes(lambda index: index % 6 == 0))
+    data = kit.table(kit.kto_rows(lambda index: index % 6 == 0))
     trainer = GuardedKTOTrainer(
         kit.llama(TOK), kit.llama(TOK), args=args, train_dataset=data, balance_weights=True, **{kit.TOKENIZER: TOK}
     )
@@ -163,6 +163,6 @@ def test_balance_weights_sets_the_weight_on_a_copy_and_says_so(capsys):
 
 @pytest.mark.skipif(kit.STACK == "new", reason="the newest TRL casts labels to bool")
 @pytest.mark.parametrize("cls", [trl.KTOTrainer, GuardedKTOTrainer])
-def test_integer_votes_are_an_error_where_trl_skips_them(cls):
+def test_integer_labels_are_an_error_where_trl_skips_them(cls):
     with pytest.raises(TrainGuardError, match="needs booleans"):
-        kit.kto(TrainGuard(), kit.votes(lambda index: index % 2), cls).train()
+        kit.kto(TrainGuard(), kit.kto_rows(lambda index: index % 2), cls).train()

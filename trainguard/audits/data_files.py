@@ -20,7 +20,7 @@ from trainguard.adapters.data_files.records import Records
 from trainguard.adapters.data_files.tokenise import Tokeniser
 from trainguard.adapters.model.pretrained import load_model_facts, load_tokenizer
 from trainguard.adapters.paths import UnreadableInput
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.chat_template import template_of
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
 from trainguard.checks.support.excerpts import row_excerpt
@@ -60,20 +60,20 @@ class DataSettings:
         words = read_tokenizer(live)
         named = self.tokenizer if self.model is None and isinstance(self.tokenizer, str | os.PathLike) else self.model
         model = load_model_facts(named, words, self.trust_remote_code)
-        self.reading = Reading(Task.CAUSAL, model, words, live, Truncation(self.max_length))
+        self.setup = Setup(Task.CAUSAL, model, words, live, Truncation(self.max_length))
 
     @contextmanager
     def read(
         self, data: Any, is_eval: bool = False, only_row: int | None = None
     ) -> Iterator[tuple[DataFile, list[Facts]]]:
-        mapping, live = self.columns or {}, self.reading.live_tokenizer
+        mapping, live = self.columns or {}, self.setup.live_tokenizer
         records = Records(KNOWN_COLUMNS | set(map(plain_name, mapping.values())), self.trust_remote_code, self.split)
         examples = Examples(self.task, mapping, template_of(live), records.quirks)
         tokeniser = Tokeniser(live, examples, self.response_marker, self.instruction_marker)
         rows = records.read(data) if only_row is None else islice(records.read(data), only_row, only_row + 1)
         with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as folder:
             file = DataFile(
-                _name(data, is_eval), is_eval, self.reading, tokeniser, Path(folder, "rows.arrow"), self.show_progress
+                _name(data, is_eval), is_eval, self.setup, tokeniser, Path(folder, "rows.arrow"), self.show_progress
             )
             yield file, file.read(rows)
 

@@ -12,7 +12,7 @@ import torch
 from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.rows.batch import read_batch
 from trainguard.adapters.rows.layout import preference_layout
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer, text_tokenizer
 from trainguard.adapters.trainer.row_view import view_of_trainer
 from trainguard.checks.support.excerpts import row_excerpt
@@ -26,7 +26,7 @@ from trainguard.runtime.judge import Judge, Options
 from trainguard.runtime.preflight import Preflight
 
 # Reading a model and a chat template takes far longer than checking a batch.
-_readings: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Reading]] = WeakKeyDictionary()
+_setups: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Setup]] = WeakKeyDictionary()
 
 
 def audit(trainer: Any, *, ignore: Iterable[str] = ()) -> Report:
@@ -60,21 +60,19 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
         raise TypeError(f"audit_batch needs a torch model as its second argument, not {type(model).__name__}")
     ledger, origin = Ledger(ignore), Origin("the batch", scope=Scope.LONE_BATCH)
     try:
-        reading = _reading(model, tokenizer)
+        setup = _setup(model, tokenizer)
         if layout := preference_layout(batch):
-            reading = replace(reading, task=layout[0])
-        elif reading.task is Task.OTHER and "labels" in batch:
-            reading = replace(reading, task=_task_of_labels(batch))
-        collated = read_batch(
-            {name: _as_array(value) for name, value in batch.items()}, reading.task, reading.truncation
-        )
-        facts: list[Facts] = reading.of_batch(collated, origin)
+            setup = replace(setup, task=layout[0])
+        elif setup.task is Task.OTHER and "labels" in batch:
+            setup = replace(setup, task=_task_of_labels(batch))
+        collated = read_batch({name: _as_array(value) for name, value in batch.items()}, setup.task, setup.truncation)
+        facts: list[Facts] = setup.of_batch(collated, origin)
         if "labels" in batch:
-            facts.append(reading.make_up(collated, origin))
+            facts.append(setup.make_up(collated, origin))
         if not collated.sides:
             facts.append(
                 Unavailable(
-                    task=reading.task, origin=origin, kinds=(RowFacts,), reason="the batch has no input_ids matrix"
+                    task=setup.task, origin=origin, kinds=(RowFacts,), reason="the batch has no input_ids matrix"
                 )
             )
         ledger.examine(facts)
@@ -88,7 +86,7 @@ def _require_trainer(trainer: Any, function: str) -> None:
         raise TypeError(f"{function} needs a transformers or TRL trainer, not {type(trainer).__name__}")
 
 
-def _reading(model: Any, processing_class: Any) -> Reading:
+def _setup(model: Any, processing_class: Any) -> Setup:
     base, live = base_model(model), text_tokenizer(processing_class)
     key = (
         id(live),
@@ -96,11 +94,11 @@ def _reading(model: Any, processing_class: Any) -> Reading:
         getattr(live, "pad_token_id", None),
         getattr(getattr(base, "config", None), "vocab_size", None),
     )
-    if _readings.get(model, (None,))[0] != key:
+    if _setups.get(model, (None,))[0] != key:
         tokenizer = None if live is None else read_tokenizer(live)
         facts = read_model(model, tokenizer)
-        _readings[model] = (key, Reading(facts.task, facts, tokenizer, live))
-    return _readings[model][1]
+        _setups[model] = (key, Setup(facts.task, facts, tokenizer, live))
+    return _setups[model][1]
 
 
 def _task_of_labels(batch: Mapping[str, Any]) -> Task:

@@ -1,4 +1,4 @@
-"""KTO: the votes, and the weights that balance them."""
+"""KTO: the labels, and the weights that balance them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, warning_by_share
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import TargetFacts
-from trainguard.facts.preference import KTO_RATIO, VoteFacts
+from trainguard.facts.preference import KTO_RATIO, KtoClassFacts
 from trainguard.findings import Severity
 
 _CLASS_CHECKS = ["kto-one-class", "kto-imbalance", "kto-contradictory-labels"]
@@ -18,9 +18,9 @@ _ENOUGH_AT_THE_END = 16
 _TOLERANCE = 1.5
 
 
-def _too_few(votes: VoteFacts) -> bool:
-    seen = votes.desirable + votes.undesirable
-    return votes.origin.scope is Scope.SAMPLE and seen < (_ENOUGH_AT_THE_END if votes.is_final else _CERTAIN_SAMPLE)
+def _too_few(classes: KtoClassFacts) -> bool:
+    seen = classes.desirable + classes.undesirable
+    return classes.origin.scope is Scope.SAMPLE and seen < (_ENOUGH_AT_THE_END if classes.is_final else _CERTAIN_SAMPLE)
 
 
 @check(
@@ -71,46 +71,54 @@ def _numbers_for_booleans(targets: TargetFacts) -> Problem:
 
 
 @check("kto-one-class", Severity.ERROR, explains=["kto-imbalance", "kto-zero-weight"], crashes="ZeroDivisionError")
-def kto_one_class(votes: VoteFacts) -> Problem | None:
+def kto_one_class(classes: KtoClassFacts) -> Problem | None:
     """Every KTO row has the same label.
 
     Old TRL divides by zero; new TRL trains, with nothing to compare. One class can be trained on purpose: ignore this
     code to allow it. A stream gives a warning after 256 rows, or at the end of a run that saw at least 16.
     """
-    total = votes.desirable + votes.undesirable
-    if (votes.desirable and votes.undesirable) or _too_few(votes):
+    total = classes.desirable + classes.undesirable
+    if (classes.desirable and classes.undesirable) or _too_few(classes):
         return None
-    present, absent = ("desirable", "undesirable") if votes.desirable else ("undesirable", "desirable")
-    value = not votes.desirable
+    present, absent = ("desirable", "undesirable") if classes.desirable else ("undesirable", "desirable")
+    value = not classes.desirable
     cause = f"the code that writes the labels never gives {value}"
     fix = f"add rows with label={value}, and count both labels before training"
-    if votes.given and min(votes.given):
-        cause = f"the data had {votes.given[not value]:,}, and max_length={votes.max_length} dropped them all"
+    if classes.given and min(classes.given):
+        cause = f"the data had {classes.given[not value]:,}, and max_length={classes.max_length} dropped them all"
         fix = "raise max_length above the length of their prompts"
-    elif votes.given is None and votes.max_length and votes.origin.scope is Scope.WHOLE:
-        cause += f", or max_length={votes.max_length} dropped the rows that have it"
+    elif classes.given is None and classes.max_length and classes.origin.scope is Scope.WHOLE:
+        cause += f", or max_length={classes.max_length} dropped the rows that have it"
     return Problem(
         f"KTO has no {absent} rows",
         cause,
         fix,
         evidence=f"all {total:,} rows are {present} (label={not value})",
-        severity=Severity.WARNING if votes.origin.scope is Scope.SAMPLE else None,
+        severity=Severity.WARNING if classes.origin.scope is Scope.SAMPLE else None,
     )
 
 
 @check("kto-zero-weight", Severity.WARNING, explains=["kto-imbalance"], crashes="ZeroDivisionError")
-def kto_zero_weight(votes: VoteFacts) -> Problem | None:
+def kto_zero_weight(classes: KtoClassFacts) -> Problem | None:
     """A KTO weight is 0 or negative, which takes its class out of the loss or reverses it. Both is an error."""
-    classes = {
-        "desirable_weight": (votes.desirable_weight, votes.desirable, votes.undesirable * votes.undesirable_weight),
-        "undesirable_weight": (votes.undesirable_weight, votes.undesirable, votes.desirable * votes.desirable_weight),
+    by_weight = {
+        "desirable_weight": (
+            classes.desirable_weight,
+            classes.desirable,
+            classes.undesirable * classes.undesirable_weight,
+        ),
+        "undesirable_weight": (
+            classes.undesirable_weight,
+            classes.undesirable,
+            classes.desirable * classes.desirable_weight,
+        ),
     }
-    off = [name for name, (weight, _, _) in classes.items() if weight <= 0]
+    off = [name for name, (weight, _, _) in by_weight.items() if weight <= 0]
     if not off:
         return None
-    _, count, other = classes[off[0]]
+    _, count, other = by_weight[off[0]]
     return Problem(
-        " and ".join(f"{name}={classes[name][0]:g}" for name in off) + " leaves rows out of the loss",
+        " and ".join(f"{name}={by_weight[name][0]:g}" for name in off) + " leaves rows out of the loss",
         "each row's loss is multiplied by its class's weight",
         f"set {off[0]}={other / count if count and other > 0 else 1:.3g}" + f" and {off[-1]}=1" * (len(off) > 1),
         severity=Severity.ERROR if len(off) > 1 else None,
@@ -118,39 +126,39 @@ def kto_zero_weight(votes: VoteFacts) -> Problem | None:
 
 
 @check("kto-imbalance", Severity.WARNING)
-def kto_imbalance(votes: VoteFacts) -> Problem | None:
+def kto_imbalance(classes: KtoClassFacts) -> Problem | None:
     """The KTO weights do not balance the classes.
 
     The KTO paper recommends 1 <= (desirable_weight x desirable rows) / (undesirable_weight x undesirable rows) <= 4/3.
     A later version allows 3/2, so it is a warning only a factor of 1.5 outside that range, and info nearer to it.
     """
-    is_short = votes.origin.scope is Scope.SAMPLE and votes.desirable + votes.undesirable < _CERTAIN_SAMPLE
-    if not votes.has_two_sides or is_short or votes.bounds.balanced:
+    is_short = classes.origin.scope is Scope.SAMPLE and classes.desirable + classes.undesirable < _CERTAIN_SAMPLE
+    if not classes.has_two_sides or is_short or classes.bounds.balanced:
         return None
-    name, value = votes.remedy
-    low, high = votes.bounds.desirable if name == "desirable_weight" else votes.bounds.undesirable
-    far = not KTO_RATIO[0] / _TOLERANCE <= votes.ratio <= KTO_RATIO[1] * _TOLERANCE
+    name, value = classes.remedy
+    low, high = classes.bounds.desirable if name == "desirable_weight" else classes.bounds.undesirable
+    far = not KTO_RATIO[0] / _TOLERANCE <= classes.ratio <= KTO_RATIO[1] * _TOLERANCE
     return Problem(
-        f"the classes are imbalanced: their weighted ratio is {votes.ratio:.2f}, where KTO wants 1 to 1.33",
+        f"the classes are imbalanced: their weighted ratio is {classes.ratio:.2f}, where KTO wants 1 to 1.33",
         "the heavier class dominates the loss",
         f"set {name}={value:g} (from {low:.3g} to {high:.3g} will do), or GuardedKTOTrainer(balance_weights=True)",
-        evidence=f"{votes.desirable:,} desirable rows at weight {votes.desirable_weight:g}, "
-        f"{votes.undesirable:,} undesirable at {votes.undesirable_weight:g}",
+        evidence=f"{classes.desirable:,} desirable rows at weight {classes.desirable_weight:g}, "
+        f"{classes.undesirable:,} undesirable at {classes.undesirable_weight:g}",
         severity=None if far else Severity.INFO,
     )
 
 
 @check("kto-contradictory-labels", Severity.WARNING)
-def kto_contradictory_labels(votes: VoteFacts) -> Problem | None:
+def kto_contradictory_labels(classes: KtoClassFacts) -> Problem | None:
     """The same prompt and completion appear under both labels, and their gradients cancel.
 
     A warning from 25% of the rows and at least 4; info below that, since raters disagree.
     """
-    rows = votes.rows
-    if rows is None or votes.votes is None or rows.model.is_multimodal:
+    rows = classes.rows
+    if rows is None or classes.is_desirable is None or rows.model.is_multimodal:
         raise NotApplicable
     hashes = rows.detail.row_hash
-    found = np.flatnonzero(np.isin(hashes, np.intersect1d(hashes[votes.votes], hashes[~votes.votes])))
+    found = np.flatnonzero(np.isin(hashes, np.intersect1d(hashes[classes.is_desirable], hashes[~classes.is_desirable])))
     if not len(found):
         return None
     cause, fix = (

@@ -171,14 +171,14 @@ def untrained_tokens_frozen(rows: RowFacts) -> Problem | None:
     LoRA leaves the embedding table alone. A token counts as untrained if it was added after the tokenizer was loaded,
     or if its row is zero, the table's mean, or a copy of another's, as a base model's chat tokens often are.
     """
-    found = np.flatnonzero(rows.detail.cold_id >= 0) if rows.model.cold_ids else np.zeros(0, int)
+    found = np.flatnonzero(rows.detail.untrained_id >= 0) if rows.model.untrained_ids else np.zeros(0, int)
     if not len(found):
         return None
     seen = np.concatenate([rows.fetch(int(index)).ids.values for index in found[:_ROWS_READ]])
-    tokens = sorted(set(rows.model.cold_ids) & {*seen.tolist(), *rows.detail.cold_id.tolist()})
+    tokens = sorted(set(rows.model.untrained_ids) & {*seen.tolist(), *rows.detail.untrained_id.tolist()})
     return Problem(
         f"untrained tokens have frozen embeddings: {listed(token_name(rows.tokenizer, token) for token in tokens)}",
-        f"{rows.model.cold_ids[tokens[0]]}, and nothing in this run trains {rows.model.embedding_name}",
+        f"{rows.model.untrained_ids[tokens[0]]}, and nothing in this run trains {rows.model.embedding_name}",
         f'in LoraConfig set modules_to_save=["{rows.model.embedding_name}", "lm_head"]'
         + (f", or trainable_token_indices={tokens}" if len(tokens) <= _ROWS_READ else ""),
         evidence=f"they are used in {of_all(len(found), len(rows))}",

@@ -90,8 +90,8 @@ def show(
         settings = _settings(column, response_marker, instruction_marker, chat_template)
         from trainguard.audits.data_files import DataSettings, show_data
 
-        reading = DataSettings(model, task, max_length, split=split, trust_remote_code=trust_remote_code, **settings)
-        excerpts = show_data(data, reading, row)
+        setup = DataSettings(model, task, max_length, split=split, trust_remote_code=trust_remote_code, **settings)
+        excerpts = show_data(data, setup, row)
     lines: list[text.Line] = [[(text.LEGEND, "note")]]
     for excerpt in excerpts:
         lines += [[], [(text.printable(excerpt.label), "label")], text.excerpt_line(excerpt, keep_lines=True)]

@@ -47,11 +47,11 @@ def play() -> None:
             return hf.Trainer(_model(tokenizer), args, collator, data, callbacks=callbacks, **{_TOKENIZER: tokenizer})
 
         def kto(cls: Any) -> Any:
-            votes = datasets.Dataset.from_list(
+            rows = datasets.Dataset.from_list(
                 [{"prompt": asked, "completion": " " + right, "label": True} for asked, right, _ in _SUMS]
             )
             args = _arguments(trl.KTOConfig, folder, 4, max_length=64, remove_unused_columns=False)
-            return cls(_model(tokenizer), _model(tokenizer), args=args, train_dataset=votes, **{_TOKENIZER: tokenizer})
+            return cls(_model(tokenizer), _model(tokenizer), args=args, train_dataset=rows, **{_TOKENIZER: tokenizer})
 
         _heading("1. Prompts are masked with Gemma's marker, in data that has another chat template")
         _attempt("Without the guard", lambda: supervised(masked, []))

@@ -47,7 +47,7 @@ class CollatorCrashFacts(Facts):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TargetFacts(Facts):
-    """One target for each row: a class, a score, a KTO vote, or a vector of them.
+    """One target for each row: a class, a score, a KTO label, or a vector of them.
 
     `kind` is "int", "float", "bool" or "text". `values` holds 0 where `missing` is set.
     """

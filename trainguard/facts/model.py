@@ -64,7 +64,7 @@ class ModelFacts:
     placeholder_ids: frozenset[int] = frozenset()
     is_multimodal: bool = False
     # Added tokens with a frozen embedding that was never trained, and how that is known.
-    cold_ids: Mapping[int, str] = field(default_factory=dict)
+    untrained_ids: Mapping[int, str] = field(default_factory=dict)
     embedding_name: str = "embed_tokens"
     # Each of these holds a reason, and is empty where the statement is false.
     custom_loss: str = ""
@@ -72,3 +72,8 @@ class ModelFacts:
     sees_ahead: str = ""
     ignores_packing: str = ""
     uses_flash_attention: bool = False
+
+    @property
+    def cold_ids(self) -> Mapping[int, str]:
+        """The released name of `untrained_ids`."""
+        return self.untrained_ids

@@ -22,7 +22,7 @@ class WeightBounds:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class VoteFacts(Facts):
+class KtoClassFacts(Facts):
     """KTO's class counts and weights. `given` is the pair of counts before preparation dropped rows."""
 
     desirable: int
@@ -33,7 +33,7 @@ class VoteFacts(Facts):
     max_length: int | None = None
     is_final: bool = False
     rows: RowFacts | None = None
-    votes: Array | None = None
+    is_desirable: Array | None = None
 
     @property
     def has_two_sides(self) -> bool:

@@ -70,7 +70,8 @@ class RowDetail(Table):
     closing_id: Array
     masked_closing_id: Array
     double_bos: Array
-    cold_id: Array
+    # One of the row's tokens whose embedding is frozen and was never trained.
+    untrained_id: Array
     # Turns, found by the chat template's headers.
     answers: Array
     answers_trained: Array
@@ -84,9 +85,14 @@ class RowDetail(Table):
     prompt_hash: Array
     answer_hash: Array
 
+    @property
+    def cold_id(self) -> Array:
+        """The released name of `untrained_id`."""
+        return self.untrained_id
+
 
 @dataclass(frozen=True)
-class Collator:
+class CollatorFacts:
     """What the collator was seen to do."""
 
     name: str = ""
@@ -125,7 +131,7 @@ class RowFacts(Facts):
     has_labels: bool
     fetch: Callable[[int], Sequences]
     read_detail: Callable[[], RowDetail]
-    collator: Collator = Collator()
+    collator: CollatorFacts = CollatorFacts()
     truncation: Truncation = Truncation()
     # The rest cost time, so they are read only to explain a fault.
     read_cells: Callable[[int], Mapping[str, Any]] = lambda _: {}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.facts.base import Facts, Origin, Task
-from trainguard.facts.preference import VoteFacts, WeightBounds
+from trainguard.facts.preference import KtoClassFacts, WeightBounds
 from trainguard.facts.training import LossFacts, ScheduleFacts, StepFacts
 from trainguard.findings import TrainGuardError
 from trainguard.ledger.account import Ledger
@@ -69,7 +69,7 @@ def kto_weight_bounds(
     """
     if not (math.isfinite(desirable_weight) and math.isfinite(undesirable_weight)):
         raise ValueError(f"the weights must be finite, not {desirable_weight} and {undesirable_weight}")
-    votes = VoteFacts(
+    classes = KtoClassFacts(
         task=Task.KTO,
         origin=Origin(detail="kto_weight_bounds"),
         desirable=_count(num_desirable, "num_desirable"),
@@ -77,8 +77,8 @@ def kto_weight_bounds(
         desirable_weight=desirable_weight,
         undesirable_weight=undesirable_weight,
     )
-    require(votes, "kto-zero-weight")
-    return votes.bounds
+    require(classes, "kto-zero-weight")
+    return classes.bounds
 
 
 def steps_per_epoch(num_examples: int, global_batch_size: int, *, drop_last: bool = False) -> int:

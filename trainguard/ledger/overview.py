@@ -12,7 +12,7 @@ from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.wording import counted
 from trainguard.facts.base import Array, Facts, Scope, Task
 from trainguard.facts.batches import TargetFacts
-from trainguard.facts.preference import VoteFacts
+from trainguard.facts.preference import KtoClassFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.facts.token_files import TokenFileFacts
 from trainguard.findings import Chart, Excerpt, Report
@@ -40,9 +40,9 @@ class Overview:
                 self._read_rows(facts)
             elif isinstance(facts, TokenFileFacts):
                 self._read_plan(facts)
-            elif isinstance(facts, VoteFacts) and not facts.origin.is_eval:
+            elif isinstance(facts, KtoClassFacts) and not facts.origin.is_eval:
                 counts = (facts.desirable, facts.undesirable)
-                self.lines["votes"] = f"votes: {counts[0]:,} desirable, {counts[1]:,} undesirable"
+                self.lines["kto"] = f"KTO labels: {counts[0]:,} desirable, {counts[1]:,} undesirable"
                 self.charts["classes"] = Chart("Class balance", "bars", (0, 1), counts, ("desirable", "undesirable"))
             elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
                 self._read_classes(facts)

@@ -10,7 +10,7 @@ from trainguard.adapters.rows.batch import Collated, read_batch
 from trainguard.adapters.rows.setup import Sample
 from trainguard.adapters.trainer.setup import TRAIN
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task, Unavailable
-from trainguard.facts.preference import VoteFacts
+from trainguard.facts.preference import KtoClassFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.preflight import Preflight
 
@@ -26,9 +26,9 @@ def _row_of_batch(number: int) -> str:
 
 class Batches:
     def __init__(self, preflight: Preflight) -> None:
-        self._preflight, self._reading = preflight, preflight.reading
+        self._preflight, self._setup = preflight, preflight.setup
         collator = preflight.train.collator if preflight.train else None
-        self._collator = describe(collator, None, None, self._reading.live_tokenizer)
+        self._collator = describe(collator, None, None, self._setup.live_tokenizer)
         self._known = {"collator": self._collator.name, "removed_columns": preflight.removed_columns}
         self._sample = Sample() if preflight.blocked else None
         self._next_judgement = 1
@@ -44,10 +44,10 @@ class Batches:
             is_eval=is_eval,
             name_row=_row_of_batch,
         )
-        collated = read_batch(batch, self._reading.task, self._reading.truncation)
-        facts = self._reading.of_batch(collated, origin, collator=self._collator)
+        collated = read_batch(batch, self._setup.task, self._setup.truncation)
+        facts = self._setup.of_batch(collated, origin, collator=self._collator)
         if collated.keys and not is_eval and self.seen < _BATCHES_INSPECTED:
-            facts.append(self._reading.make_up(collated, origin, **self._known))
+            facts.append(self._setup.make_up(collated, origin, **self._known))
         return collated, facts
 
     def add(self, collated: Collated) -> list[Facts]:
@@ -63,7 +63,7 @@ class Batches:
         return self.judge_sample(is_final=is_full)
 
     def judge_sample(self, is_final: bool) -> list[Facts]:
-        sample, reading = self._sample, self._reading
+        sample, setup = self._sample, self._setup
         if sample is None or not sample.rows:
             return []
         if is_final:
@@ -71,12 +71,12 @@ class Batches:
         origin = Origin(
             TRAIN, f"a sample: the first {sample.rows:,} rows loaded, up to step {self._step:,}", Scope.SAMPLE
         )
-        facts = reading.of_batch(sample.joined(), origin, collator=self._collator)
+        facts = setup.of_batch(sample.joined(), origin, collator=self._collator)
         reason = f"{self._preflight.blocked}; the first {sample.rows:,} rows loaded were checked"
         return [
-            *(replace(one, is_final=is_final) if isinstance(one, VoteFacts) else one for one in facts),
+            *(replace(one, is_final=is_final) if isinstance(one, KtoClassFacts) else one for one in facts),
             Unavailable(
-                task=reading.task, origin=origin, kinds=reading.data_kinds, reason=reason, batches_are_checked=True
+                task=setup.task, origin=origin, kinds=setup.data_kinds, reason=reason, batches_are_checked=True
             ),
         ]
 

@@ -87,9 +87,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         judge.decide(preflight.run())
         if trainer is None:
             reason = "the trainer was not found, so nothing is checked after step 1 begins"
-            judge.ledger.run(
-                [Unavailable(task=preflight.reading.task, kinds=(StepFacts, GradientFacts), reason=reason)]
-            )
+            judge.ledger.run([Unavailable(task=preflight.setup.task, kinds=(StepFacts, GradientFacts), reason=reason)])
         else:
             with judge.safely("attaching"):
                 self._run = Run(preflight, closes_on_crash=not self._is_inside_train)

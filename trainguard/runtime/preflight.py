@@ -15,7 +15,7 @@ from trainguard.adapters.dataset.raw_columns import read_roles
 from trainguard.adapters.dataset.sources import ArrowSource, open_source
 from trainguard.adapters.dataset.split_reader import SplitReader
 from trainguard.adapters.dataset.table_scan import Chunks
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.trainer import setup as trainers
 from trainguard.adapters.trainer.objectives import read_objective, read_sampling
 from trainguard.adapters.trainer.parameters import read_parameters
@@ -39,7 +39,7 @@ class Preflight:
     loader: Any = None
     # Whether each micro-batch will be checked too.
     is_live: bool = False
-    reading: Reading = field(default_factory=lambda: Reading(Task.OTHER, ModelFacts()))
+    setup: Setup = field(default_factory=lambda: Setup(Task.OTHER, ModelFacts()))
     train: Split | None = None
     removed_columns: tuple[str, ...] = ()
     # Why the labels of some train rows were not judged.
@@ -49,8 +49,8 @@ class Preflight:
     def run(self) -> list[Hit]:
         started, trainer = time.perf_counter(), self.trainer
         with self.judge.safely("reading-the-model"):
-            self.reading = trainers.read_trainer(trainer)
-        task = self.reading.task
+            self.setup = trainers.read_setup(trainer)
+        task = self.setup.task
         self._read([ParameterFacts], lambda: [read_parameters(trainer, task, self.loader is not None)])
         self._read([ScheduleFacts], lambda: [trainers.read_schedule(trainer, self.loader, task)])
         if task in (Task.KTO, Task.PAIRS, Task.ONLINE):
@@ -80,7 +80,7 @@ class Preflight:
             self.blocked = reason
         self._facts.append(
             Unavailable(
-                task=self.reading.task,
+                task=self.setup.task,
                 origin=origin,
                 kinds=tuple(kinds),
                 reason=reason,
@@ -91,7 +91,7 @@ class Preflight:
 
     def _note_unknown_objective(self) -> None:
         reason = (
-            f"the objective of {type(self.trainer).__name__} on {self.reading.model.name} is unknown, "
+            f"the objective of {type(self.trainer).__name__} on {self.setup.model.name} is unknown, "
             "so only the generic checks ran"
         )
         self._facts.append(
@@ -103,41 +103,37 @@ class Preflight:
         with self.judge.safely("finding-the-datasets"):
             self.train = trainers.train_split(self.trainer, self.loader)
             # An online trainer's rows are prompts, and its tokens are checked as they are generated.
-            splits = [] if self.reading.task is Task.ONLINE else [self.train, *trainers.eval_splits(self.trainer)]
+            splits = [] if self.setup.task is Task.ONLINE else [self.train, *trainers.eval_splits(self.trainer)]
         readers: dict[str, SplitReader] = {}
         for split in splits:
-            self._read(self.reading.data_kinds, partial(self._open, split, readers), split.origin)
+            self._read(self.setup.data_kinds, partial(self._open, split, readers), split.origin)
         scans = self._scan_together(readers)
         for name, reader in readers.items():
-            self._read(self.reading.data_kinds, partial(self._finish, reader, scans.get(name)), reader.split.origin)
+            self._read(self.setup.data_kinds, partial(self._finish, reader, scans.get(name)), reader.split.origin)
 
     def _open(self, split: Split, readers: dict[str, SplitReader]) -> list[Facts | None]:
-        reading, options, origin = self.reading, self.judge.options, split.origin
+        setup, options, origin = self.setup, self.judge.options, split.origin
         own_loader = "get_eval_dataloader" if origin.is_eval else "get_train_dataloader"
         if split.dataset is None or (origin.is_eval and trainers.has_own_loader(self.trainer, own_loader)):
             self._unavailable(
-                origin, f"{origin.split} is not set, or comes from a custom {own_loader}", reading.data_kinds
+                origin, f"{origin.split} is not set, or comes from a custom {own_loader}", setup.data_kinds
             )
             return []
-        if (
-            origin.is_eval
-            and getattr(self.trainer.args, "predict_with_generate", False)
-            and reading.task is Task.CAUSAL
-        ):
-            reading = replace(
-                reading, model=replace(reading.model, custom_loss="the eval labels are references for generation")
+        if origin.is_eval and getattr(self.trainer.args, "predict_with_generate", False) and setup.task is Task.CAUSAL:
+            setup = replace(
+                setup, model=replace(setup.model, custom_loss="the eval labels are references for generation")
             )
-        dropped = read_dropped(reading, split)
-        if dropped and dropped.dropped and dropped.dropped == dropped.given and reading.task is Task.CAUSAL:
+        dropped = read_dropped(setup, split)
+        if dropped and dropped.dropped and dropped.dropped == dropped.given and setup.task is Task.CAUSAL:
             # The rows themselves tell why they are masked.
             split, dropped = replace(split, dataset=whole_table(split.dataset)), None
         try:
             source = open_source(split.dataset, options.scan_seconds)
         except Unsafe as reason:
-            self._unavailable(origin, f"{origin.split} {reason}", reading.data_kinds)
+            self._unavailable(origin, f"{origin.split} {reason}", setup.data_kinds)
             return []
         shows_progress = self.judge.prints and not options.quiet
-        readers[origin.split] = SplitReader(reading, split, source, options.scan_seconds, shows_progress)
+        readers[origin.split] = SplitReader(setup, split, source, options.scan_seconds, shows_progress)
         return [dropped]
 
     def _scan_together(self, readers: dict[str, SplitReader]) -> dict[str, Chunks]:
@@ -160,14 +156,14 @@ class Preflight:
         return {name: [chunk for share in shares for chunk in share[name]] for name in whole}
 
     def _finish(self, reader: SplitReader, chunks: Chunks | None) -> list[Facts | None]:
-        origin, task = reader.split.origin, self.reading.task
+        origin, task = reader.split.origin, self.setup.task
         found: list[Facts | None] = [*reader.facts(chunks)]
         if reader.blocked:
-            self._unavailable(origin, reader.blocked, self.reading.data_kinds)
+            self._unavailable(origin, reader.blocked, self.setup.data_kinds)
         if not origin.is_eval:
             self.removed_columns = reader.removed_columns
             if isinstance(reader.source, ArrowSource):
-                found.append(read_roles(reader.source, self.reading.live_tokenizer, task, origin))
+                found.append(read_roles(reader.source, self.setup.live_tokenizer, task, origin))
             return found
         train, held_out = _whole_rows(self._facts, trainers.TRAIN), _whole_rows(found, origin.split)
         if train and held_out:

@@ -13,7 +13,7 @@ from trainguard.adapters.trainer.checkpoint import LastGoodStep
 from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.objectives import Rollouts
 from trainguard.adapters.trainer.parameters import read_gradients
-from trainguard.adapters.trainer.steps import Steps
+from trainguard.adapters.trainer.steps import StepHistory
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.preference import RolloutFacts
@@ -40,8 +40,8 @@ class Run:
     def __init__(self, preflight: Preflight, closes_on_crash: bool) -> None:
         """`closes_on_crash` is set where no wrap around train() will take the others off."""
         self.trainer, self.judge, self._preflight = preflight.trainer, preflight.judge, preflight
-        self._closes_on_crash, self.task = closes_on_crash, preflight.reading.task
-        self._wraps, self._batches, self._steps = Wraps(), Batches(preflight), Steps(self.trainer, self.task)
+        self._closes_on_crash, self.task = closes_on_crash, preflight.setup.task
+        self._wraps, self._batches, self._steps = Wraps(), Batches(preflight), StepHistory(self.trainer, self.task)
         self._last_good = LastGoodStep(self.trainer)
         self._rollouts: Rollouts | None = None
         self._first_step = self._saved_step = self.trainer.state.global_step
@@ -67,7 +67,7 @@ class Run:
         add(trainer.optimizer, "step", self._optimizer_step)
         watch_generation(trainer.model, self._wraps, lambda: self.judge, lambda: self._origin("generate() at "), True)
         if self.task is Task.ONLINE and add(trainer, "_calculate_rewards", self._calculate_rewards):
-            self._rollouts = Rollouts(trainer, self._preflight.reading)
+            self._rollouts = Rollouts(trainer, self._preflight.setup)
 
     def close(self) -> None:
         self._wraps.remove()
@@ -86,7 +86,7 @@ class Run:
     @property
     def lacks_targets(self) -> bool:
         """Whether the micro-batch in progress has none, where neither random masking nor packing accounts for it."""
-        by_design = self.task is Task.MASKED or self._preflight.reading.truncation.packing
+        by_design = self.task is Task.MASKED or self._preflight.setup.truncation.packing
         return self.current is not None and self.current.has_targets is False and not by_design
 
     def current_causes(self) -> list[Hit]:
@@ -273,7 +273,7 @@ class Run:
         reason = "the training loop did not pass through the guard's attachment point"
         facts.append(Unavailable(task=self.task, kinds=tuple(missed), reason=reason))
         if not self._batches.seen:
-            kinds = (*self._preflight.reading.data_kinds, BatchFacts)
+            kinds = (*self._preflight.setup.data_kinds, BatchFacts)
             facts.append(
                 Unavailable(
                     task=self.task,
@@ -295,7 +295,7 @@ class Run:
         train, rows = self._preflight.train, rows_in_traceback(error)
 
         def read() -> Iterable[Facts]:
-            return crash_facts(self._preflight.reading, train, error, rows) if train and rows else self._read_stream()
+            return crash_facts(self._preflight.setup, train, error, rows) if train and rows else self._read_stream()
 
         return self.judge.look("reading-a-crash", read)
 

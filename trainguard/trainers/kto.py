@@ -9,11 +9,11 @@ from typing import Any, cast
 
 from trainguard.adapters.dataset.raw_columns import is_arrow_dataset
 from trainguard.adapters.dataset.sources import ArrowSource
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.trainer.setup import TRAIN, kto_needs_bool
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
-from trainguard.facts.preference import VoteFacts
+from trainguard.facts.preference import KtoClassFacts
 from trainguard.runtime.judge import Judge
 from trainguard.trainers.mixin import Arguments, GuardMixin
 
@@ -28,7 +28,7 @@ class KTOGuardMixin(GuardMixin):
 
     def __init__(self, *args: Any, balance_weights: bool = False, **kwargs: Any) -> None:
         self._balances_weights = balance_weights
-        self._given_votes: VoteFacts | None = None
+        self._given_classes: KtoClassFacts | None = None
         super().__init__(*args, **kwargs)
 
     def _before_preparation(self, given: Arguments, judge: Judge) -> None:
@@ -42,15 +42,15 @@ class KTOGuardMixin(GuardMixin):
     def _read_raw(self, given: Arguments) -> Iterable[Facts]:
         yield from super()._read_raw(given)
         for origin, dataset in given.datasets():
-            for facts in _read_votes(self, dataset, origin, given.get("args")):
-                if isinstance(facts, VoteFacts) and not origin.is_eval:
+            for facts in _read_classes(self, dataset, origin, given.get("args")):
+                if isinstance(facts, KtoClassFacts) and not origin.is_eval:
                     # With no config yet, the weights can be set only after preparation.
-                    facts = self._given_votes = self._balanced(facts, given.get("args"))
+                    facts = self._given_classes = self._balanced(facts, given.get("args"))
                 yield facts
 
     def _construct(self, given: Arguments) -> None:
-        votes = self._given_votes
-        namespace = _dividing_namespace(type(self)) if votes and not (votes.desirable and votes.undesirable) else {}
+        counts = self._given_classes
+        namespace = _dividing_namespace(type(self)) if counts and not (counts.desirable and counts.undesirable) else {}
         # One class was allowed. TRL 0.8 would still divide by the other's size, in its advice on the weights, so it
         # gets the clamp that later versions have, for the length of this call.
         namespace["len"] = lambda sized: max(len(sized), is_arrow_dataset(sized))
@@ -61,26 +61,26 @@ class KTOGuardMixin(GuardMixin):
 
     def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
         yield from super()._read_prepared(raw)
-        given = self._given_votes
+        given = self._given_classes
         if not is_arrow_dataset(self.train_dataset):
             return
-        for facts in _read_votes(self, self.train_dataset, Origin(TRAIN, "after preparation"), self):
-            if isinstance(facts, VoteFacts):
+        for facts in _read_classes(self, self.train_dataset, Origin(TRAIN, "after preparation"), self):
+            if isinstance(facts, KtoClassFacts):
                 before = (given.desirable, given.undesirable) if given else None
                 yield self._balanced(replace(facts, given=before, max_length=self.args.max_length), self, self.args)
 
-    def _balanced(self, votes: VoteFacts, *holders: Any) -> VoteFacts:
-        if not self._balances_weights or not votes.has_two_sides or votes.bounds.balanced:
-            return votes
-        name, value = votes.remedy
+    def _balanced(self, counts: KtoClassFacts, *holders: Any) -> KtoClassFacts:
+        if not self._balances_weights or not counts.has_two_sides or counts.bounds.balanced:
+            return counts
+        name, value = counts.remedy
         for holder in filter(None, holders):
             setattr(holder, name, value)
         if holders[0] is not None:
-            counts = f"{votes.desirable:,} desirable and {votes.undesirable:,} undesirable rows"
+            sizes = f"{counts.desirable:,} desirable and {counts.undesirable:,} undesirable rows"
             self._construction_judge.say(
-                [[("trainguard: ", "headline"), (f"balance_weights set {name}={value:g}, for {counts}", "plain")]]
+                [[("trainguard: ", "headline"), (f"balance_weights set {name}={value:g}, for {sizes}", "plain")]]
             )
-        return replace(votes, **{name: value})  # type: ignore[arg-type]
+        return replace(counts, **{name: value})  # type: ignore[arg-type]
 
 
 def _dividing_namespace(cls: type) -> dict[str, Any]:
@@ -93,10 +93,10 @@ def _dividing_namespace(cls: type) -> dict[str, Any]:
     return {}
 
 
-def _read_votes(trainer: Any, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
+def _read_classes(trainer: Any, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
     source = ArrowSource(dataset)
     if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
         return []
     weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
-    reading = Reading(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=kto_needs_bool(trainer))
-    return reading.of_targets(origin, targets, source.numbers)
+    setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=kto_needs_bool(trainer))
+    return setup.of_targets(origin, targets, source.numbers)

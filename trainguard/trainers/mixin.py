@@ -177,21 +177,21 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         """How many rows the parent dropped, which only a comparison with the raw data shows exactly."""
         if trainers.trl_kind(type(self)) is None or not raw:
             return
-        reading = trainers.read_trainer(self)
+        setup = trainers.read_setup(self)
         prepared = {trainers.TRAIN: self.train_dataset, **trainers.named_eval_sets(self.eval_dataset)}
         for origin, dataset in raw:
             after: Any = prepared.get(origin.split)
             # Where the table still holds the dropped rows, the scan before step 1 can name them too.
-            if reading.truncation.packing or not is_arrow_dataset(after) or len(after) < len(after.data):
+            if setup.truncation.packing or not is_arrow_dataset(after) or len(after) < len(after.data):
                 continue
-            rows = len(dataset) * (2 if reading.task is Task.KTO and "label" not in dataset.column_names else 1)
+            rows = len(dataset) * (2 if setup.task is Task.KTO and "label" not in dataset.column_names else 1)
             yield DroppedFacts(
-                task=reading.task,
+                task=setup.task,
                 origin=Origin(origin.split, "after preparation", is_eval=origin.is_eval),
                 given=rows,
                 dropped=max(rows - len(after), 0),
-                truncation=reading.truncation,
+                truncation=setup.truncation,
                 read_full_lengths=lambda data=dataset: text_lengths(
-                    reading, ArrowSource(data).cells, np.arange(len(data))
+                    setup, ArrowSource(data).cells, np.arange(len(data))
                 ),  # type: ignore[misc]
             )

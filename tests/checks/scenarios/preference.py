@@ -6,7 +6,7 @@ from peft import get_peft_model
 
 from tests import kit
 from tests.checks.scenarios import error, healthy, warning
-from tests.kit import FILLER, dpo, facts, kto, llama, pairs, votes
+from tests.kit import FILLER, dpo, facts, kto, kto_rows, llama, pairs
 from trainguard import GuardedKTOTrainer
 
 
@@ -29,17 +29,17 @@ def same_opening():
 
 
 def desirable_prompts_are_long():
-    return [{**one, "prompt": FILLER * one["label"] + one["prompt"]} for one in votes()]
+    return [{**one, "prompt": FILLER * one["label"] + one["prompt"]} for one in kto_rows()]
 
 
 @error("kto-one-class", "no undesirable rows", stack="mid")
 def all_desirable(guard):
-    return kto(guard, votes(lambda index: True))
+    return kto(guard, kto_rows(lambda index: True))
 
 
 @error("kto-one-class", "no desirable rows", "before preparation")
 def all_undesirable_in_the_guarded_trainer(guard):
-    return kto(guard, votes(lambda index: False), GuardedKTOTrainer)
+    return kto(guard, kto_rows(lambda index: False), GuardedKTOTrainer)
 
 
 @error("kto-one-class", "max_length=48", stack="new")
@@ -49,7 +49,7 @@ def one_class_after_length_filtering(guard):
 
 @warning("kto-one-class", "sample", stack="new")
 def one_class_in_a_stream(guard):
-    return kto(guard, kit.stream(votes(lambda index: True)), max_steps=10)
+    return kto(guard, kit.stream(kto_rows(lambda index: True)), max_steps=10)
 
 
 @healthy(
@@ -73,37 +73,37 @@ def each_prompt_under_both_integer_labels(guard):
 
 @healthy("kto-one-class", stack="new")
 def short_stream_of_both_classes(guard):
-    return kto(guard, kit.stream(sorted(votes(), key=lambda one: one["label"])), max_steps=4)
+    return kto(guard, kit.stream(sorted(kto_rows(), key=lambda one: one["label"])), max_steps=4)
 
 
 @error("kto-labels-not-boolean", "is -1", '["label"] > 0', stack="mid")
 def plus_and_minus_one(guard):
-    return kto(guard, votes(lambda index: 1 - 2 * (index % 2)))
+    return kto(guard, kto_rows(lambda index: 1 - 2 * (index % 2)))
 
 
 @error("kto-labels-not-boolean", "a score")
 def scores_as_labels(guard):
-    return kto(guard, votes(lambda index: index / 24), GuardedKTOTrainer)
+    return kto(guard, kto_rows(lambda index: index / 24), GuardedKTOTrainer)
 
 
 @error("kto-labels-not-boolean", "None", "row 7")
 def one_label_is_none(guard):
-    return kto(guard, votes(lambda index: None if index == 7 else index % 2 == 0), GuardedKTOTrainer)
+    return kto(guard, kto_rows(lambda index: None if index == 7 else index % 2 == 0), GuardedKTOTrainer)
 
 
 @error("kto-labels-not-boolean", "a string", stack="new")
 def streamed_words_as_labels(guard):
-    return kto(guard, kit.stream(votes(lambda index: "yes")))
+    return kto(guard, kit.stream(kto_rows(lambda index: "yes")))
 
 
 @warning("kto-imbalance", "set undesirable_weight=6.12")
 def seven_to_one(guard):
-    return kto(guard, votes(lambda index: index % 8 != 0))
+    return kto(guard, kto_rows(lambda index: index % 8 != 0))
 
 
 @healthy("kto-imbalance")
 def seven_to_one_with_the_advised_weight(guard):
-    return kto(guard, votes(lambda index: index % 8 != 0), undesirable_weight=6.12)
+    return kto(guard, kto_rows(lambda index: index % 8 != 0), undesirable_weight=6.12)
 
 
 @warning("kto-zero-weight", "set desirable_weight=1")
@@ -113,7 +113,7 @@ def weight_of_zero(guard):
 
 @warning("kto-contradictory-labels", "all 24 rows")
 def each_completion_under_both_labels(guard):
-    return kto(guard, [{**one, "label": label} for one in votes(n=12) for label in (True, False)])
+    return kto(guard, [{**one, "label": label} for one in kto_rows(n=12) for label in (True, False)])
 
 
 @error("token-id-out-of-range", "another model's")
@@ -185,7 +185,7 @@ def reward_trainer_drops_long_pairs(guard):
 
 @warning("rows-dropped", "8 of 24 rows", "set max_length=", stack="new")
 def guarded_kto_counts_its_dropped_rows(guard):
-    rows = [{**one, "prompt": FILLER * (index < 8) + one["prompt"]} for index, one in enumerate(votes())]
+    rows = [{**one, "prompt": FILLER * (index < 8) + one["prompt"]} for index, one in enumerate(kto_rows())]
     return kto(guard, rows, GuardedKTOTrainer, max_length=64)
 
 

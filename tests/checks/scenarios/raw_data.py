@@ -27,8 +27,8 @@ def filter_left_nothing(guard):
 
 
 @error("dataset-empty")
-def no_votes(guard):
-    return kit.kto(guard, kit.table(kit.votes()).select([]), trainguard.GuardedKTOTrainer)
+def no_kto_rows(guard):
+    return kit.kto(guard, kit.table(kit.kto_rows()).select([]), trainguard.GuardedKTOTrainer)
 
 
 @error("columns-missing", "'question': 'prompt'", "'answer': 'completion'", stack="mid")
@@ -110,7 +110,7 @@ def chat_pairs_with_no_prompt_column(guard):
 @error("cells-not-text", "completion holds number", "cast_column")
 def numbers_as_completions(guard):
     return kit.kto(
-        guard, [{**one, "completion": index} for index, one in enumerate(kit.votes())], trainguard.GuardedKTOTrainer
+        guard, [{**one, "completion": index} for index, one in enumerate(kit.kto_rows())], trainguard.GuardedKTOTrainer
     )
 
 

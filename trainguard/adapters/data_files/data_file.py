@@ -14,9 +14,9 @@ from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.tokenise import Tokeniser
 from trainguard.adapters.dataset.collator_rule import stored_rule
 from trainguard.adapters.dataset.sources import ArrowSource
-from trainguard.adapters.dataset.table_scan import Tables
+from trainguard.adapters.dataset.table_scan import TableScan
 from trainguard.adapters.progress import progress
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.raw import Column, FileFacts, RawFacts
@@ -29,7 +29,7 @@ class DataFile:
 
     name: str
     is_eval: bool
-    reading: Reading
+    setup: Setup
     tokeniser: Tokeniser
     scratch: Path
     show_progress: bool = False
@@ -38,8 +38,8 @@ class DataFile:
         with progress(None, self.name, self.show_progress) as bar:
             has_rows = self.tokeniser.write(records, self.scratch, bar.update)
         examples, intake, finder = self.tokeniser.examples, self.tokeniser.intake, self.tokeniser.finder
-        self.reading = replace(self.reading, task=TASKS[examples.task or "sft"])
-        task, layout = self.reading.task, examples.layout
+        self.setup = replace(self.setup, task=TASKS[examples.task or "sft"])
+        task, layout = self.setup.task, examples.layout
         detail = f"all {len(intake.lines):,} rows" if has_rows else ""
         origin = Origin(self.name, detail, is_eval=self.is_eval, name_row=intake.name_row)
         facts: list[Facts] = [self._raw(origin), FileFacts(origin=origin, quirks=tuple(examples.quirks.items()))]
@@ -47,7 +47,7 @@ class DataFile:
             facts.append(finder.facts(origin))
         if not has_rows or (finder is not None and not finder.facts(origin).rows_with_response and task is Task.CAUSAL):
             reason = "no answer was found in any row" if has_rows else "no row could be tokenised"
-            return [*facts, Unavailable(task=task, origin=origin, kinds=self.reading.data_kinds, reason=reason)]
+            return [*facts, Unavailable(task=task, origin=origin, kinds=self.setup.data_kinds, reason=reason)]
         if layout is not None and "input_ids" not in layout.columns:
             skipped = {role: np.array(rows) for role, rows in intake.skipped_roles.items()}
             facts.append(RoleFacts(task=task, origin=origin, total=len(intake.lines), skipped_roles=skipped))
@@ -56,30 +56,32 @@ class DataFile:
     def cut_off(self, index: int, rows: RowFacts) -> list[int]:
         """The tokens that the length limit takes from a sequence, where the file holds one row."""
         source = ArrowSource(datasets.Dataset.from_file(str(self.scratch)))
-        stored = stored_rule(source.columns, self.reading.task)
+        stored = stored_rule(source.columns, self.setup.task)
         whole = Sequences.stack(stored.apply(source.getter(range(len(source)))) if stored else [])
         return list(whole.ids.row(index)[len(rows.fetch(index).ids.values) :].tolist())
 
     def _rows(self, origin: Origin) -> list[Facts]:
-        reading, source = self.reading, ArrowSource(datasets.Dataset.from_file(str(self.scratch)))
+        setup, source = self.setup, ArrowSource(datasets.Dataset.from_file(str(self.scratch)))
         source.numbers = np.asarray(self.tokeniser.intake.numbers)
-        stored, limit = stored_rule(source.columns, reading.task), reading.truncation.max_length
+        stored, limit = stored_rule(source.columns, setup.task), setup.truncation.max_length
         assert stored is not None
         # RewardTrainer drops long pairs, and GRPO leaves prompts whole.
-        rule = stored if reading.task in (Task.REWARD, Task.ONLINE) else replace(stored, max_length=limit)
-        tables = Tables(reading, source, origin, stored, self.show_progress)
-        sides, targets = tables.sides(rule), source.targets("label") if reading.task is Task.KTO else None
-        facts = reading.assemble(origin, sides, targets, source.numbers, **tables.history(rule, np.arange(len(source))))
-        if reading.task is Task.REWARD and limit:
+        rule = stored if setup.task in (Task.REWARD, Task.ONLINE) else replace(stored, max_length=limit)
+        table_scan = TableScan(setup, source, origin, stored, self.show_progress)
+        sides, targets = table_scan.sides(rule), source.targets("label") if setup.task is Task.KTO else None
+        facts = setup.assemble(
+            origin, sides, targets, source.numbers, **table_scan.history(rule, np.arange(len(source)))
+        )
+        if setup.task is Task.REWARD and limit:
             lengths = np.maximum(sides[0].counts.length, sides[1].counts.length)
             too_long = source.numbers[lengths > limit]
             facts.append(
                 DroppedFacts(
-                    task=reading.task,
+                    task=setup.task,
                     origin=origin,
                     given=len(source),
                     dropped=len(too_long),
-                    truncation=reading.truncation,
+                    truncation=setup.truncation,
                     numbers=tuple(too_long[:100].tolist()),
                     read_full_lengths=lambda: FullLengths(int(lengths.max())),
                 )
@@ -100,7 +102,7 @@ class DataFile:
             one.columns for one in LAYOUTS if (examples.task in one.tasks if examples.task else one.tasks != ("grpo",))
         )
         return RawFacts(
-            task=self.reading.task,
+            task=self.setup.task,
             origin=origin,
             rows=len(intake.lines),
             columns=dict.fromkeys(examples.columns, ""),

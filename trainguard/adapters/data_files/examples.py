@@ -31,10 +31,10 @@ LAYOUTS = (
     Layout("ShareGPT preference pairs", ("conversations", "chosen", "rejected"), ("dpo", "reward", "kto")),
     Layout("Alpaca preference pairs", ("instruction", "chosen", "rejected"), ("dpo", "reward", "kto")),
     Layout("preference pairs with no prompt column", ("chosen", "rejected"), ("dpo", "reward", "kto")),
-    Layout("KTO votes", ("prompt", "completion", "label"), ("kto",)),
-    Layout("KTO votes on messages", ("messages", "label"), ("kto",)),
-    Layout("KTO votes on ShareGPT", ("conversations", "label"), ("kto",)),
-    Layout("KTO votes on Alpaca", ("instruction", "output", "label"), ("kto",)),
+    Layout("KTO labels", ("prompt", "completion", "label"), ("kto",)),
+    Layout("KTO labels on messages", ("messages", "label"), ("kto",)),
+    Layout("KTO labels on ShareGPT", ("conversations", "label"), ("kto",)),
+    Layout("KTO labels on Alpaca", ("instruction", "output", "label"), ("kto",)),
     Layout("prompts and completions", ("prompt", "completion"), ("sft",)),
     Layout("messages", ("messages",), ("sft",)),
     Layout("ShareGPT", ("conversations",), ("sft",)),
@@ -48,7 +48,7 @@ KNOWN_COLUMNS = frozenset(
     | {*_TOKEN_COLUMNS, "input", "system", "history", "tools", "chat_template_kwargs"}
 )
 _ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-_VOTES = {"true": True, "yes": True, "false": False, "no": False}
+_BOOLEAN_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 class MissingCell(Exception):
@@ -131,7 +131,7 @@ class Examples:
                 {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen", **extras}
                 for side in ("chosen", "rejected")
             ]
-        return [{**row, **extras, **({"label": self._vote(cells["label"], record)} if "label" in used else {})}]
+        return [{**row, **extras, **({"label": self._kto_label(cells["label"], record)} if "label" in used else {})}]
 
     def _renamed(self, record: Record) -> dict[str, Any]:
         for name in record.cells.keys() - self._names.keys():
@@ -236,7 +236,7 @@ class Examples:
             **{name: _as_turns(value, "assistant") for name, value in answers.items()},
         }
 
-    def _vote(self, value: Any, record: Record) -> float:
+    def _kto_label(self, value: Any, record: Record) -> float:
         if isinstance(value, int | float) and abs(value) < 1e300:
             return value
         word = str(value).strip().lower()
@@ -244,7 +244,7 @@ class Examples:
         if not is_table or word in ("yes", "no") or word != str(value).lower():
             self.quirks["label holds strings, which KTOTrainer cannot count"] = "convert them to booleans"
         try:
-            return _VOTES[word] if word in _VOTES else float(word)
+            return _BOOLEAN_WORDS[word] if word in _BOOLEAN_WORDS else float(word)
         except ValueError:
             raise BadRow("label is neither true, false nor a number") from None
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.adapters.dataset.collator_rule import Rule, candidate_rules, collator_name
+from trainguard.adapters.dataset.collator_rule import CollatorRule, candidate_rules, collator_name
 from trainguard.adapters.dataset.isolation import copy_row, sandbox
 from trainguard.adapters.dataset.sources import Source, python_getter
 from trainguard.adapters.rows.batch import Collated, read_batch
 from trainguard.adapters.rows.layout import Getter, target_name
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.batches import CollatorCrashFacts
@@ -48,7 +48,7 @@ class CollatorCrashed(Exception):
         self.rows, self.error = rows, error
 
 
-def collate(reading: Reading, split: Split, source: Source, groups: Iterable[Array]) -> Generator[Probe, None, None]:
+def collate(setup: Setup, split: Split, source: Source, groups: Iterable[Array]) -> Generator[Probe, None, None]:
     """Raises Unsafe or CollatorCrashed. The collator's state is put back when the iterator ends or is closed."""
     with sandbox(split.collator):
         for positions in groups:
@@ -57,48 +57,48 @@ def collate(reading: Reading, split: Split, source: Source, groups: Iterable[Arr
                 batch = split.collator([copy_row(row) for row in stored])
             except Exception as error:
                 raise CollatorCrashed(stored, error) from None
-            collated = read_batch(batch, reading.task, reading.truncation)
-            yield Probe(positions, python_getter(stored), _targets_of(stored, reading.task), collated)
+            collated = read_batch(batch, setup.task, setup.truncation)
+            yield Probe(positions, python_getter(stored), _targets_of(stored, setup.task), collated)
 
 
 def fitting_rule(
-    reading: Reading, stored: Rule | None, columns: Collection[str], probes: Sequence[Probe]
-) -> Rule | None:
+    setup: Setup, stored: CollatorRule | None, columns: Collection[str], probes: Sequence[Probe]
+) -> CollatorRule | None:
     """The simplest rule that gives every probed batch, or None."""
     batches = [probe.batch for probe in probes]
-    if not all(reading.task is Task.KTO or _same_targets(probe) for probe in probes):
+    if not all(setup.task is Task.KTO or _same_targets(probe) for probe in probes):
         return None
     if not any(batch.sides for batch in batches):
-        return None if batches[0].targets is None else Rule(())
+        return None if batches[0].targets is None else CollatorRule(())
     if stored is None or not all(batch.sides for batch in batches):
         return None
-    pad_id, shifts = reading.tokenizer.pad_id if reading.tokenizer else None, reading.task.predicts_next_token
-    candidates = candidate_rules(stored, columns, batches, reading.truncation, pad_id)
+    pad_id, shifts = setup.tokenizer.pad_id if setup.tokenizer else None, setup.task.predicts_next_token
+    candidates = candidate_rules(stored, columns, batches, setup.truncation, pad_id)
     return next((rule for rule in candidates if all(rule.explains(one.get, one.batch, shifts) for one in probes)), None)
 
 
 def crash_facts(
-    reading: Reading, split: Split, error: BaseException, rows: Sequence[Any], source: Source | None = None
+    setup: Setup, split: Split, error: BaseException, rows: Sequence[Any], source: Source | None = None
 ) -> list[Facts]:
     """What may explain a crash of the collator on these rows."""
     labels = python_getter(rows)("labels")
     found: list[Facts] = [
         CollatorCrashFacts(
-            task=reading.task,
+            task=setup.task,
             origin=split.origin,
             collator=collator_name(split.collator),
             error=f"{error} {error.__cause__ or ''}",
             label_lengths=() if labels is None else tuple(labels.lengths.tolist()),
         )
     ]
-    if reading.task is Task.TAGS and labels is None and rows and "labels" in rows[0]:
+    if setup.task is Task.TAGS and labels is None and rows and "labels" in rows[0]:
         tags = np.ravel(rows[0]["labels"])
-        return found + reading.of_targets(split.origin, Targets.of_array("labels", tags), np.zeros(len(tags), int))
-    targets, numbers = _targets_of(rows, reading.task), np.arange(len(rows))
+        return found + setup.of_targets(split.origin, Targets.of_array("labels", tags), np.zeros(len(tags), int))
+    targets, numbers = _targets_of(rows, setup.task), np.arange(len(rows))
     if targets is not None and source is not None:
         targets, numbers = source.targets(targets.column), source.numbers
     if targets is not None and (targets.kind == "text" or targets.missing.any()):
-        found += reading.of_targets(split.origin, targets, numbers)[:1]
+        found += setup.of_targets(split.origin, targets, numbers)[:1]
     return found
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from trainguard.adapters.rows.batch import Collated
-from trainguard.adapters.rows.layout import Getter, Side, preference_layout
+from trainguard.adapters.rows.layout import Getter, SideColumns, preference_layout
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.ragged import Ragged, Sequences, offsets_of, reduce_spans
-from trainguard.facts.rows import Collator, Truncation
+from trainguard.facts.rows import CollatorFacts, Truncation
 
 
 @dataclass(frozen=True)
-class Rule:
-    sides: tuple[Side, ...]
+class CollatorRule:
+    sides: tuple[SideColumns, ...]
     # Columns of 0 and 1 that mask labels, and an id that is masked wherever it stands.
     masks: tuple[str, ...] = ()
     masked_id: int | None = None
@@ -29,7 +29,7 @@ class Rule:
     def apply(self, get: Getter) -> list[Sequences]:
         return [self._side(side, get).truncate(self.max_length, self.keep_end) for side in self.sides]
 
-    def _side(self, side: Side, get: Getter) -> Sequences:
+    def _side(self, side: SideColumns, get: Getter) -> Sequences:
         rows = side.read(get)
         if not self.keeps_attention_mask:
             rows = replace(rows, attended=None)
@@ -59,17 +59,23 @@ class Rule:
         return len(expected) == len(collated.sides) and all(_same(mine, real, shifts) for mine, real in pairs)
 
 
-def stored_rule(columns: Collection[str], task: Task) -> Rule | None:
+def stored_rule(columns: Collection[str], task: Task) -> CollatorRule | None:
     """The rows as the dataset holds them."""
     if layout := preference_layout(columns):
-        return Rule(layout[1])
+        return CollatorRule(layout[1])
     has_labels = "labels" in columns and task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
-    return Rule((Side("input_ids", "labels" if has_labels else None),)) if "input_ids" in columns else None
+    return (
+        CollatorRule((SideColumns("input_ids", "labels" if has_labels else None),)) if "input_ids" in columns else None
+    )
 
 
 def candidate_rules(
-    stored: Rule, columns: Collection[str], probes: Sequence[Collated], truncation: Truncation, pad_id: int | None
-) -> Iterator[Rule]:
+    stored: CollatorRule,
+    columns: Collection[str],
+    probes: Sequence[Collated],
+    truncation: Truncation,
+    pad_id: int | None,
+) -> Iterator[CollatorRule]:
     """The simplest first."""
     if stored.sides[0].ids != "input_ids":
         yield stored
@@ -86,7 +92,7 @@ def candidate_rules(
         dict.fromkeys([None, pad_id]),
         [True, False],
     ):
-        yield Rule((Side("input_ids", labels),), mask_set, masked_id, keeps_mask, limit, keep_end)
+        yield CollatorRule((SideColumns("input_ids", labels),), mask_set, masked_id, keeps_mask, limit, keep_end)
 
 
 def collator_name(collator: Any) -> str:
@@ -94,11 +100,11 @@ def collator_name(collator: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def describe(collator: Any, rule: Rule | None, stored: Rule | None, tokenizer: Any) -> Collator:
+def describe(collator: Any, rule: CollatorRule | None, stored: CollatorRule | None, tokenizer: Any) -> CollatorFacts:
     marker = getattr(collator, "response_template", "") or ""
     if not isinstance(marker, str):
         marker = tokenizer.decode(marker) if tokenizer is not None else ""
-    return Collator(
+    return CollatorFacts(
         name=collator_name(collator),
         rebuilds_labels=bool(rule and stored and stored.sides[0].labels and rule.sides[0].labels == "input_ids"),
         masks_pad_id=rule is not None and rule.masked_id is not None,

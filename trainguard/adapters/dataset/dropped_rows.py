@@ -11,7 +11,7 @@ from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.table_scan import text_lengths
 from trainguard.adapters.rows.layout import Getter
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.ragged import count_spans
 from trainguard.facts.rows import DroppedFacts, FullLengths
@@ -22,30 +22,30 @@ def whole_table(dataset: Any) -> Any:
     return datasets.Dataset(dataset.data, info=dataset.info, fingerprint="trainguard-whole-table")
 
 
-def read_dropped(reading: Reading, split: Split) -> DroppedFacts | None:
+def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
     """A user's own select() leaves rows behind too, so only those that TRL's filter rejects are counted."""
-    dataset, limit = split.dataset, reading.truncation.max_length
+    dataset, limit = split.dataset, setup.truncation.max_length
     if not split.is_indexed_by_trainer or not isinstance(dataset, datasets.Dataset) or limit is None:
         return None
     rejected = lengths = np.zeros(0, int)
     if len(dataset) < len(dataset.data):
         source = ArrowSource(whole_table(dataset))
-        chunks = [_rejected(get, rows, reading.task, limit) for get, rows in source.chunks(None)]
+        chunks = [_rejected(get, rows, setup.task, limit) for get, rows in source.chunks(None)]
         is_rejected, lengths = (np.concatenate(column) for column in zip(*chunks, strict=True))
         is_rejected[ArrowSource(dataset).indices] = False
         rejected = np.flatnonzero(is_rejected)
 
     def read_full_lengths() -> FullLengths | None:
-        if reading.task is Task.CAUSAL or "chosen_labels" in source.columns:
-            return text_lengths(reading, source.cells, rejected)
+        if setup.task is Task.CAUSAL or "chosen_labels" in source.columns:
+            return text_lengths(setup, source.cells, rejected)
         return FullLengths(int(lengths.max()))
 
     return DroppedFacts(
-        task=reading.task,
+        task=setup.task,
         origin=split.origin,
         given=len(dataset) + len(rejected),
         dropped=len(rejected),
-        truncation=reading.truncation,
+        truncation=setup.truncation,
         numbers=tuple(rejected[:100].tolist()),
         too_long=bool(len(rejected) and (lengths[rejected] >= limit).mean() >= 0.5),
         read_full_lengths=read_full_lengths,

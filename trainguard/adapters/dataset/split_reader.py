@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from trainguard.adapters.dataset.collator_probe import CollatorCrashed, Probe, Split, collate, crash_facts, fitting_rule
-from trainguard.adapters.dataset.collator_rule import Rule, collator_name, describe, stored_rule
+from trainguard.adapters.dataset.collator_rule import CollatorRule, collator_name, describe, stored_rule
 from trainguard.adapters.dataset.isolation import Unsafe
 from trainguard.adapters.dataset.sources import Source, spread
-from trainguard.adapters.dataset.table_scan import Chunks, Tables
+from trainguard.adapters.dataset.table_scan import Chunks, TableScan
 from trainguard.adapters.progress import progress
 from trainguard.adapters.rows.layout import target_name
-from trainguard.adapters.rows.setup import Reading, Sample, ScannedSide
+from trainguard.adapters.rows.setup import Sample, ScannedSide, Setup
 from trainguard.facts.base import Array, Facts, Origin, Scope, Task
 from trainguard.facts.batches import ColumnFacts
 from trainguard.facts.rows import RowFacts
@@ -30,16 +30,16 @@ _STRIDE = 64
 class SplitReader:
     """Making one probes the collator. `scan` can then be shared between ranks, and `facts` takes the result."""
 
-    def __init__(self, reading: Reading, split: Split, source: Source, seconds: float, show_progress: bool) -> None:
-        self.reading, self.split, self.source, self._seconds = reading, split, source, seconds
+    def __init__(self, setup: Setup, split: Split, source: Source, seconds: float, show_progress: bool) -> None:
+        self.setup, self.split, self.source, self._seconds = setup, split, source, seconds
         if split.is_indexed_by_trainer and source.order is not None:
             source.numbers = source.order
         self.columns = tuple(name for name in source.columns if split.kept is None or name in split.kept)
         self.removed_columns = tuple(name for name in source.columns if name not in self.columns)
-        self.tables = Tables(reading, source, split.origin, stored_rule(self.columns, reading.task), show_progress)
+        self.table_scan = TableScan(setup, source, split.origin, stored_rule(self.columns, setup.task), show_progress)
         # Why not every row's labels can be judged before they arrive as batches.
         self.blocked = ""
-        self._rule: Rule | None = None
+        self._rule: CollatorRule | None = None
         self._probes: list[Probe] = []
         self._crash: list[Facts] = []
         if len(source) and (self.columns or not source.columns):
@@ -55,7 +55,7 @@ class SplitReader:
         return (self._rule, self.source.scanned_rows, len(self.source), probed)
 
     def scan(self, part: int, parts: int) -> Chunks:
-        return [] if self._rule is None else self.tables.scan(self._rule, part, parts)
+        return [] if self._rule is None else self.table_scan.scan(self._rule, part, parts)
 
     def facts(self, chunks: Chunks | None = None) -> list[Facts]:
         found = self._by_rule(self._rule, chunks) if self._rule else None
@@ -63,7 +63,7 @@ class SplitReader:
             found = self._by_collating()
         if found is None:
             found = self._ids_alone(may_be_truncated=True) if len(self.source) else []
-        task, origin = self.reading.task, self.split.origin
+        task, origin = self.setup.task, self.split.origin
         columns = ColumnFacts(task=task, origin=origin, columns=self.source.columns, kept=self.columns)
         return [columns, *found, *self._crash, *self._probe_facts()]
 
@@ -72,11 +72,11 @@ class SplitReader:
         size = min(self.split.batch_size, _PROBE_ROWS)
         groups = np.split(positions, range(size, len(positions), size))
         try:
-            self._probes += collate(self.reading, self.split, self.source, groups)
+            self._probes += collate(self.setup, self.split, self.source, groups)
         except (Unsafe, CollatorCrashed) as failure:
             self._block(failure)
             return
-        self._rule = fitting_rule(self.reading, self.tables.stored, self.columns, self._probes)
+        self._rule = fitting_rule(self.setup, self.table_scan.stored, self.columns, self._probes)
 
     def _block(self, failure: Unsafe | CollatorCrashed) -> None:
         name, self._probes, self._rule = self.split.origin.split, [], None
@@ -84,28 +84,26 @@ class SplitReader:
             self.blocked = f"the collator is not run early on {name}, because {failure}"
         else:
             self.blocked = f"the collator raised {type(failure.error).__name__} on rows of {name}"
-            self._crash = crash_facts(self.reading, self.split, failure.error, failure.rows, self.source)
+            self._crash = crash_facts(self.setup, self.split, failure.error, failure.rows, self.source)
 
-    def _by_rule(self, rule: Rule, chunks: Chunks | None) -> list[Facts] | None:
-        source, sides = self.source, self.tables.sides(rule, chunks)
+    def _by_rule(self, rule: CollatorRule, chunks: Chunks | None) -> list[Facts] | None:
+        source, sides = self.source, self.table_scan.sides(rule, chunks)
         if sides:
             # A collator may treat unusual rows differently, so the rule must hold on the extremes too.
             self._probe(_extremes(sides))
             if self._rule is None:
                 return None
             if self._rule != rule:
-                rule, sides = self._rule, self.tables.sides(self._rule)
-        column = target_name(self.columns, self.reading.task)
-        return self.reading.assemble(
+                rule, sides = self._rule, self.table_scan.sides(self._rule)
+        column = target_name(self.columns, self.setup.task)
+        return self.setup.assemble(
             self._origin(len(source)),
             sides,
             source.targets(column) if column else None,
             source.numbers,
-            collator=describe(self.split.collator, rule, self.tables.stored, self.reading.live_tokenizer),
-            truncation=replace(
-                self.reading.truncation, max_length=rule.max_length or self.reading.truncation.max_length
-            ),
-            **self.tables.history(rule, np.arange(len(source))),
+            collator=describe(self.split.collator, rule, self.table_scan.stored, self.setup.live_tokenizer),
+            truncation=replace(self.setup.truncation, max_length=rule.max_length or self.setup.truncation.max_length),
+            **self.table_scan.history(rule, np.arange(len(source))),
         )
 
     def _by_collating(self) -> list[Facts] | None:
@@ -127,21 +125,21 @@ class SplitReader:
         for probe in probes:
             sample.add(probe.batch)
         at = np.concatenate([probe.positions for probe in probes])
-        history = self.tables.history(None, at) if sample.rows == len(at) else {}
-        collator = describe(self.split.collator, None, None, self.reading.live_tokenizer)
+        history = self.table_scan.history(None, at) if sample.rows == len(at) else {}
+        collator = describe(self.split.collator, None, None, self.setup.live_tokenizer)
         origin, numbers = self._origin(len(at)), self.source.numbers[at]
-        return ids_alone + self.reading.of_batch(sample.joined(), origin, numbers, collator=collator, **history)
+        return ids_alone + self.setup.of_batch(sample.joined(), origin, numbers, collator=collator, **history)
 
     def _collate_many(self) -> list[Probe]:
         total, size = len(self.source), self.split.batch_size
-        most_rows = min(total, _RANDOM_MASK_ROWS) if self.reading.task is Task.MASKED else total
+        most_rows = min(total, _RANDOM_MASK_ROWS) if self.setup.task is Task.MASKED else total
         # Every 64th batch first and then those between, so that work that is cut short is spread over the data.
         starts = (start for offset in range(_STRIDE) for start in range(offset * size, total, _STRIDE * size))
         groups = (np.arange(start, min(start + size, total)) for start in starts)
         probes, rows, tokens, deadline = [], 0, 0, time.perf_counter() + self._seconds
         with (
-            closing(collate(self.reading, self.split, self.source, groups)) as batches,
-            progress(most_rows, self.split.origin.split, self.tables.show_progress) as bar,
+            closing(collate(self.setup, self.split, self.source, groups)) as batches,
+            progress(most_rows, self.split.origin.split, self.table_scan.show_progress) as bar,
         ):
             for probe in batches:
                 probes.append(replace(probe, get=lambda _: None))
@@ -156,18 +154,18 @@ class SplitReader:
 
     def _truncates(self) -> bool:
         """Whether the collator shortens the longest row."""
-        if not self.tables.stored_sides:
+        if not self.table_scan.stored_sides:
             return True
-        lengths = self.tables.stored_sides[0].counts.length
-        (probe,) = collate(self.reading, self.split, self.source, [np.array([lengths.argmax()])])
+        lengths = self.table_scan.stored_sides[0].counts.length
+        (probe,) = collate(self.setup, self.split, self.source, [np.array([lengths.argmax()])])
         return not probe.batch.sides or bool(probe.batch.sides[0].ids.lengths.max(initial=0) < lengths.max())
 
     def _ids_alone(self, may_be_truncated: bool) -> list[Facts]:
         """Every row's stored tokens, where its labels are not known."""
-        sides = [replace(side, has_labels=False) for side in self.tables.stored_sides]
-        model = replace(self.reading.model, position_limit=None) if may_be_truncated else self.reading.model
+        sides = [replace(side, has_labels=False) for side in self.table_scan.stored_sides]
+        model = replace(self.setup.model, position_limit=None) if may_be_truncated else self.setup.model
         origin, source = self._origin(len(self.source)), self.source
-        found = self.reading.assemble(origin, sides, None, source.numbers, model=model, read_cells=source.cells)
+        found = self.setup.assemble(origin, sides, None, source.numbers, model=model, read_cells=source.cells)
         return [facts for facts in found if isinstance(facts, RowFacts)]
 
     def _origin(self, rows_read: int) -> Origin:
@@ -187,7 +185,7 @@ class SplitReader:
         found: list[Facts] = []
         for probe in self._probes:
             batch = probe.batch
-            found += self.reading.of_batch(batch, origin, self.source.numbers[probe.positions])
+            found += self.setup.of_batch(batch, origin, self.source.numbers[probe.positions])
             if batch.keys:
                 joined = (
                     len(probe.positions)
@@ -195,7 +193,7 @@ class SplitReader:
                     else 0
                 )
                 found.append(
-                    self.reading.make_up(batch, origin, **known, **({"examples_per_row": joined} if joined else {}))
+                    self.setup.make_up(batch, origin, **known, **({"examples_per_row": joined} if joined else {}))
                 )
         return found
 

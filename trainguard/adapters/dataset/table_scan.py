@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.adapters.dataset.collator_rule import Rule
+from trainguard.adapters.dataset.collator_rule import CollatorRule
 from trainguard.adapters.dataset.sources import Source, spread
 from trainguard.adapters.progress import progress
-from trainguard.adapters.rows.setup import Reading, ScannedSide
+from trainguard.adapters.rows.setup import ScannedSide, Setup
 from trainguard.adapters.tokenizer.row_text import full_lengths
 from trainguard.facts.base import Array, Origin
 from trainguard.facts.rows import FullLengths, RowCounts, RowDetail, RowFacts
@@ -24,22 +24,22 @@ _ROWS_READ_AGAIN = 2000
 
 
 @dataclass(frozen=True, eq=False)
-class Tables:
-    reading: Reading
+class TableScan:
+    setup: Setup
     source: Source
     origin: Origin
-    stored: Rule | None
+    stored: CollatorRule | None
     show_progress: bool = False
 
-    def scan(self, rule: Rule, part: int = 0, parts: int = 1) -> Chunks:
+    def scan(self, rule: CollatorRule, part: int = 0, parts: int = 1) -> Chunks:
         chunks = []
         with progress(self.source.scanned_rows // parts, self.origin.split, self.show_progress) as bar:
             for get, rows in self.source.chunks(rule.sides[0].ids, part, parts) if rule.sides else ():
-                chunks.append([(scan.counts, scan.detail) for scan in map(self.reading.scanner.scan, rule.apply(get))])
+                chunks.append([(scan.counts, scan.detail) for scan in map(self.setup.scanner.scan, rule.apply(get))])
                 bar.update(rows)
         return chunks
 
-    def sides(self, rule: Rule, chunks: Chunks | None = None) -> list[ScannedSide]:
+    def sides(self, rule: CollatorRule, chunks: Chunks | None = None) -> list[ScannedSide]:
         chunks = self.scan(rule) if chunks is None else chunks
         return [self._side(rule, index, chunks) for index in range(len(rule.sides))]
 
@@ -50,18 +50,18 @@ class Tables:
         except KeyError:  # the column does not hold lists of integers
             return []
 
-    def history(self, rule: Rule | None, at: Array) -> dict[str, Any]:
+    def history(self, rule: CollatorRule | None, at: Array) -> dict[str, Any]:
         """The readers that explain a fault in the rows at these positions, for `Reading.assemble`."""
         source, truncates = self.source, rule is None or rule.max_length is not None
 
         def read_stored() -> RowFacts | None:
             if rule == self.stored or len(self.stored_sides) != 1:
                 return None
-            return self.reading.rows(self.origin, self.stored_sides[0].take(at), source.numbers[at])
+            return self.setup.rows(self.origin, self.stored_sides[0].take(at), source.numbers[at])
 
         def read_full_lengths(rows: Array) -> FullLengths | None:
             if not (truncates and self.stored_sides):
-                return text_lengths(self.reading, source.cells, at[rows])
+                return text_lengths(self.setup, source.cells, at[rows])
             starts = self.stored_sides[0].read_detail().first_trained[at[rows]]
             longest = max(int(side.counts.length[at[rows]].max()) for side in self.stored_sides)
             return FullLengths(longest, (int(starts.min()), int(starts.max())) if starts.min() > 1 else None)
@@ -82,20 +82,20 @@ class Tables:
             "read_differs_in_full": read_differs_in_full,
         }
 
-    def _side(self, rule: Rule, index: int, chunks: Chunks) -> ScannedSide:
+    def _side(self, rule: CollatorRule, index: int, chunks: Chunks) -> ScannedSide:
         counts = RowCounts.stack([chunk[index][0] for chunk in chunks], self.source.order)
         detail = RowDetail.stack([chunk[index][1] for chunk in chunks], self.source.order)
         has_labels = bool(rule.sides[index].labels or rule.sides[index].prompt)
         return ScannedSide(counts, lambda: detail, lambda row: rule.apply(self.source.getter([row]))[index], has_labels)
 
 
-def text_lengths(reading: Reading, cells: Callable[[int], Mapping[str, Any]], rows: Array) -> FullLengths | None:
-    if reading.live_tokenizer is None:
+def text_lengths(setup: Setup, cells: Callable[[int], Mapping[str, Any]], rows: Array) -> FullLengths | None:
+    if setup.live_tokenizer is None:
         return None
     chosen = rows[spread(len(rows), _ROWS_READ_AGAIN)]
     sampled = len(chosen) if len(chosen) < len(rows) else None
     try:
-        return full_lengths(reading.live_tokenizer, map(cells, chosen), reading.text_field, sampled)
+        return full_lengths(setup.live_tokenizer, map(cells, chosen), setup.text_field, sampled)
     except Exception:
         # Leftover columns need not be what the trainer tokenised. The finding stands without a length.
         return None

@@ -83,7 +83,7 @@ def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFact
         ),
         is_multimodal=any(getattr(config, name, None) for name in _OTHER_MODALITIES)
         or getattr(base, "main_input_name", "input_ids") != "input_ids",
-        cold_ids=_cold_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
+        untrained_ids=_untrained_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
         embedding_name=next((name.rpartition(".")[2] for name, part in base.named_modules() if part is embedding), ""),
         custom_loss="" if _is_stock(_forward_owner(base)) else f"{type(base).__name__} computes its own loss",
         unshifted_loss=_unshifted_loss(base) if task is Task.CAUSAL else "",
@@ -213,7 +213,7 @@ def _ignores_packing(model: Any, config: Any) -> str:
     return "use_cache" if has_cache else ""
 
 
-def _cold_ids(model: Any, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:
+def _untrained_ids(model: Any, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:
     """Added tokens whose embedding is frozen and untrained. Only their rows and a small sample are read."""
     by_index = {
         int(token)
@@ -228,11 +228,13 @@ def _cold_ids(model: Any, embedding: Any, tokenizer: TokenizerFacts) -> dict[int
     frozen = sorted(token for token in tokenizer.special_ids - by_index if token < table.num_embeddings)
     # A checkpoint from elsewhere than the tokenizer may have been trained with these tokens.
     same_source = getattr(model, "name_or_path", "") in ("", tokenizer.name)
-    cold = {token: "they were added to the tokenizer" for token in frozen if token in tokenizer.new_ids and same_source}
+    untrained = {
+        token: "they were added to the tokenizer" for token in frozen if token in tokenizer.new_ids and same_source
+    }
     weight, frozen = table.weight, [token for token in frozen if token != table.padding_idx][:_MOST_ADDED_TOKENS]
     is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
     if not frozen or not is_plain or tuple(weight.shape) != (table.num_embeddings, table.embedding_dim):
-        return cold
+        return untrained
     spread = np.linspace(0, min(tokenizer.base_size, len(weight)) - 1, _TABLE_SAMPLE).astype(int).tolist()
     rows = weight.detach()[frozen + spread].float().cpu().numpy()
     added, ordinary = rows[: len(frozen)], rows[len(frozen) :]
@@ -246,5 +248,5 @@ def _cold_ids(model: Any, embedding: Any, tokenizer: TokenizerFacts) -> dict[int
         (is_mean, "the table's mean"),
         (is_zero, "zero"),
     ):
-        cold.update({frozen[index]: f"their rows are {how}" for index in np.flatnonzero(flags)})
-    return cold
+        untrained.update({frozen[index]: f"their rows are {how}" for index in np.flatnonzero(flags)})
+    return untrained

@@ -14,7 +14,7 @@ Getter = Callable[[str], Ragged | None]
 
 
 @dataclass(frozen=True)
-class Side:
+class SideColumns:
     """One sequence of a row. With a `prompt`, `ids` is only the answer, and all of it is trained."""
 
     ids: str
@@ -35,23 +35,25 @@ class Side:
         return Sequences(prompt.join(ids), prompt.like(np.full(len(prompt.values), IGNORE_INDEX, np.int32)).join(ids))
 
 
-def _pair(ids: str, labels: str | None = None, prompt: str | None = None) -> tuple[Side, ...]:
-    return tuple(Side(ids.format(side), labels and labels.format(side), prompt) for side in ("chosen", "rejected"))
+def _pair(ids: str, labels: str | None = None, prompt: str | None = None) -> tuple[SideColumns, ...]:
+    return tuple(
+        SideColumns(ids.format(side), labels and labels.format(side), prompt) for side in ("chosen", "rejected")
+    )
 
 
-_LAYOUTS: tuple[tuple[Task, tuple[Side, ...]], ...] = (
+_LAYOUTS: tuple[tuple[Task, tuple[SideColumns, ...]], ...] = (
     (Task.PAIRS, _pair("{}_input_ids", labels="{}_labels")),  # ORPO, CPO, DPO in TRL 0.8
     (Task.PAIRS, _pair("{}_ids", prompt="prompt_ids")),
     (Task.PAIRS, _pair("{}_input_ids", prompt="prompt_input_ids")),  # DPO in TRL 0.24
     (Task.REWARD, _pair("{}_ids")),
     (Task.REWARD, _pair("{}_input_ids")),  # TRL 0.24
     (Task.REWARD, _pair("input_ids_{}")),  # TRL 0.8
-    (Task.KTO, (Side("completion_input_ids", labels="completion_labels"),)),  # up to TRL 0.24
-    (Task.KTO, (Side("completion_ids", prompt="prompt_ids"),)),
+    (Task.KTO, (SideColumns("completion_input_ids", labels="completion_labels"),)),  # up to TRL 0.24
+    (Task.KTO, (SideColumns("completion_ids", prompt="prompt_ids"),)),
 )
 
 
-def preference_layout(keys: Collection[str]) -> tuple[Task, tuple[Side, ...]] | None:
+def preference_layout(keys: Collection[str]) -> tuple[Task, tuple[SideColumns, ...]] | None:
     for task, sides in _LAYOUTS:
         if all(name in keys for side in sides for name in side.names) and (task is not Task.KTO or "label" in keys):
             return task, sides

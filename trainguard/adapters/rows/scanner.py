@@ -7,7 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from trainguard.adapters.rows.hashes import HASH_BASE, row_hashes
-from trainguard.adapters.rows.special_tokens import COLD, END_OF_TURN, HEADER, PAD, SPECIAL, STOP, UNKNOWN, Marks, Turns
+from trainguard.adapters.rows.special_tokens import (
+    END_OF_TURN,
+    HEADER,
+    PAD,
+    SPECIAL,
+    STOP,
+    UNKNOWN,
+    UNTRAINED,
+    SpecialTokens,
+    Turns,
+)
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.ragged import Ragged, Sequences, count_spans, reduce_spans
@@ -22,15 +32,15 @@ class Scanner:
         self.chat = tokenizer.chat if tokenizer and task not in (Task.SEQ2SEQ, Task.TAGS, Task.MASKED) else None
         self.shifts = task.predicts_next_token and not model.unshifted_loss
 
-    def scan(self, sequences: Sequences) -> Pass:
-        return Pass(self, sequences)
+    def scan(self, sequences: Sequences) -> ChunkScan:
+        return ChunkScan(self, sequences)
 
     @cached_property
     def kinds(self) -> Array:
         """Bit flags by token id. The last entry is 0, and stands for every higher id."""
         flagged: list[tuple[int, list[int | None]]] = [
             (STOP | SPECIAL, list(stop_ids_of(self.model, self.tokenizer))),
-            (COLD, list(self.model.cold_ids)),
+            (UNTRAINED, list(self.model.untrained_ids)),
         ]
         if tokenizer := self.tokenizer:
             flagged += [(SPECIAL, list(tokenizer.special_ids)), (PAD | SPECIAL, [tokenizer.pad_id])]
@@ -45,7 +55,7 @@ class Scanner:
         return kinds
 
 
-class Pass:
+class ChunkScan:
     """The scan of one chunk. `counts` is cheap; `detail` is worked out only if it is asked for."""
 
     def __init__(self, scanner: Scanner, padded: Sequences) -> None:
@@ -119,22 +129,22 @@ class Pass:
         first, last = starts - 1, starts - 1
         first[learns], last[learns] = targets[cuts[:-1][learns]], targets[cuts[1:][learns] - 1]
 
-        marks = Marks(self._scanner.kinds, text, self._trained)
-        turns = Turns(self._scanner.chat, text, marks, self._trained)
+        specials = SpecialTokens(self._scanner.kinds, text, self._trained)
+        turns = Turns(self._scanner.chat, text, specials, self._trained)
         answer_start = np.where(turns.answers > 0, turns.last_start, np.where(learns, first, starts))
         answer_end = np.where(turns.answers > 0, turns.last_end, np.where(learns, last + 1, starts))
         # A stop token inside the prompt teaches nothing about ending an answer.
         counted_from = np.where(turns.answers > 0, turns.first_start, np.where(turns.questions > 0, last - 1, starts))
-        in_answer = marks.at >= counted_from[marks.row]
-        after_trained = (marks.at > starts[marks.row]) & self._trained[marks.at - 1]
-        special = marks.has(SPECIAL) & ~marks.has(UNKNOWN)
+        in_answer = specials.at >= counted_from[specials.row]
+        after_trained = (specials.at > starts[specials.row]) & self._trained[specials.at - 1]
+        special = specials.has(SPECIAL) & ~specials.has(UNKNOWN)
 
-        tail = np.where(learns, ends - 1 - last - marks.count(special & (marks.at > last[marks.row])), 0)
+        tail = np.where(learns, ends - 1 - last - specials.count(special & (specials.at > last[specials.row])), 0)
         long_tail = np.flatnonzero(tail > 1)
         # A run of one token is padding that no mask or tokenizer has named.
         tail[long_tail[text.values[ends[long_tail] - 1] == text.values[ends[long_tail] - 2]]] = 0
 
-        pad_targets, hidden_targets = self._padding(text, marks)
+        pad_targets, hidden_targets = self._padding(text, specials)
         prompt_hash, answer_hash, row_hash = row_hashes(text, answer_start, answer_end)
         if text is not self._rows.ids:
             ids = self._rows.ids
@@ -146,15 +156,15 @@ class Pass:
             "last_trained": last - starts,
             "shifted": self._shifted(),
             "pad_targets": pad_targets,
-            "unknown_targets": marks.count(marks.has(UNKNOWN) & marks.trained),
+            "unknown_targets": specials.count(specials.has(UNKNOWN) & specials.trained),
             "hidden_targets": hidden_targets,
             "masked_tail": tail,
-            "stops_trained": marks.count(marks.has(STOP) & marks.trained & in_answer),
-            "closing_id": marks.last_id(special & marks.trained & (marks.at >= last[marks.row] - 1)),
-            "masked_closing_id": marks.last_id(
-                marks.has(STOP | END_OF_TURN) & ~marks.trained & in_answer & after_trained
+            "stops_trained": specials.count(specials.has(STOP) & specials.trained & in_answer),
+            "closing_id": specials.last_id(special & specials.trained & (specials.at >= last[specials.row] - 1)),
+            "masked_closing_id": specials.last_id(
+                specials.has(STOP | END_OF_TURN) & ~specials.trained & in_answer & after_trained
             ),
-            "cold_id": marks.last_id(marks.has(COLD)),
+            "untrained_id": specials.last_id(specials.has(UNTRAINED)),
             "answers": turns.answers,
             "answers_trained": turns.answers_trained,
             "questions": turns.questions,
@@ -188,20 +198,20 @@ class Pass:
         is_next[ids.offsets[1:][ids.lengths > 0] - 1] = False
         return count_spans(is_next, ids.offsets)
 
-    def _padding(self, text: Ragged, marks: Marks) -> tuple[Array, Array]:
+    def _padding(self, text: Ragged, specials: SpecialTokens) -> tuple[Array, Array]:
         """Per row: the targets that are padding, and the ordinary targets that the attention mask hides."""
-        values, depth = text.values, marks.at - text.offsets[marks.row]
-        second = (depth > 0) & (values[marks.at - 1] == marks.id)
-        third = second & (depth > 1) & (values[np.maximum(marks.at - 2, 0)] == marks.id)
-        ends_text = marks.has(STOP | END_OF_TURN)
-        padding = marks.trained & np.where(ends_text, third, marks.has(PAD) & second)
+        values, depth = text.values, specials.at - text.offsets[specials.row]
+        second = (depth > 0) & (values[specials.at - 1] == specials.id)
+        third = second & (depth > 1) & (values[np.maximum(specials.at - 2, 0)] == specials.id)
+        ends_text = specials.has(STOP | END_OF_TURN)
+        padding = specials.trained & np.where(ends_text, third, specials.has(PAD) & second)
         if self._rows.attended is None:
-            return marks.count(padding), np.zeros(len(text), np.int32)
+            return specials.count(padding), np.zeros(len(text), np.int32)
         unattended = self._trained & ~self._rows.attended.values
         is_pad = unattended & np.append(False, values[1:] == values[:-1])
-        is_pad[marks.at[padding]] = True
+        is_pad[specials.at[padding]] = True
         hidden = unattended & ~is_pad & ~np.append(is_pad[1:], False)
-        hidden[marks.at[marks.has(SPECIAL)]] = False
+        hidden[specials.at[specials.has(SPECIAL)]] = False
         return count_spans(is_pad, text.offsets), count_spans(hidden, text.offsets)
 
     def _double_bos(self) -> Array:

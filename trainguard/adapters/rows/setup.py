@@ -15,7 +15,7 @@ from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.batches import BatchFacts, TargetFacts
 from trainguard.facts.model import ModelFacts, TokenizerFacts
-from trainguard.facts.preference import PairFacts, VoteFacts
+from trainguard.facts.preference import KtoClassFacts, PairFacts
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.rows import RowCounts, RowDetail, RowFacts, Truncation
 
@@ -34,7 +34,7 @@ class ScannedSide:
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Setup:
     """What stays the same for every row of a run."""
 
     task: Task
@@ -56,7 +56,7 @@ class Reading:
         """The facts that rows give under this objective."""
         more: dict[Task, tuple[type[Facts], ...]] = {
             Task.CLASSES: (TargetFacts,),
-            Task.KTO: (TargetFacts, VoteFacts),
+            Task.KTO: (TargetFacts, KtoClassFacts),
             Task.PAIRS: (PairFacts,),
             Task.REWARD: (PairFacts,),
         }
@@ -127,18 +127,18 @@ class Reading:
             )
         ]
         if self.task is Task.KTO and targets.kind != "text" and not origin.scope.is_batch:
-            votes = targets.values.astype(bool)
+            is_desirable = targets.values.astype(bool)
             facts.append(
-                VoteFacts(
+                KtoClassFacts(
                     task=self.task,
                     origin=origin,
-                    desirable=int(votes.sum()),
-                    undesirable=int((~votes).sum()),
+                    desirable=int(is_desirable.sum()),
+                    undesirable=int((~is_desirable).sum()),
                     desirable_weight=self.kto_weights[0],
                     undesirable_weight=self.kto_weights[1],
                     max_length=self.truncation.max_length,
                     rows=rows,
-                    votes=votes,
+                    is_desirable=is_desirable,
                 )
             )
         return facts

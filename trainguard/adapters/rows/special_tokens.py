@@ -8,10 +8,10 @@ from trainguard.facts.base import Array
 from trainguard.facts.model import ChatFormat
 from trainguard.facts.ragged import Ragged
 
-SPECIAL, STOP, END_OF_TURN, PAD, UNKNOWN, COLD, HEADER = (1 << bit for bit in range(7))
+SPECIAL, STOP, END_OF_TURN, PAD, UNKNOWN, UNTRAINED, HEADER = (1 << bit for bit in range(7))
 
 
-class Marks:
+class SpecialTokens:
     """The few positions that hold a token of interest."""
 
     def __init__(self, kinds: Array, text: Ragged, trained: Array) -> None:
@@ -37,12 +37,14 @@ class Marks:
 class Turns:
     """The bodies of chat turns: from a header to the end-of-turn token, the next header or the row's end."""
 
-    def __init__(self, chat: ChatFormat | None, text: Ragged, marks: Marks, trained: Array) -> None:
+    def __init__(self, chat: ChatFormat | None, text: Ragged, specials: SpecialTokens, trained: Array) -> None:
         rows = len(text)
         answer_ids, question_ids = (chat.response_ids, chat.instruction_ids) if chat else ((), ())
-        answer_at, answer_row = _find(text, marks, answer_ids)
-        question_at, question_row = _find(text, marks, question_ids)
-        limits = np.sort(np.concatenate([answer_at, question_at, marks.at[marks.has(END_OF_TURN)], text.offsets[1:]]))
+        answer_at, answer_row = _find(text, specials, answer_ids)
+        question_at, question_row = _find(text, specials, question_ids)
+        limits = np.sort(
+            np.concatenate([answer_at, question_at, specials.at[specials.has(END_OF_TURN)], text.offsets[1:]])
+        )
         answer_start, question_start = answer_at + len(answer_ids), question_at + len(question_ids)
         answer_end, question_end = (
             limits[limits.searchsorted(answer_start)],
@@ -62,12 +64,12 @@ class Turns:
         self.last_end = _last_by_row(answer_row, answer_end, rows)
 
 
-def _find(text: Ragged, marks: Marks, run: tuple[int, ...]) -> tuple[Array, Array]:
+def _find(text: Ragged, specials: SpecialTokens, run: tuple[int, ...]) -> tuple[Array, Array]:
     """Where this run of ids starts, and in which rows."""
     if not run:
-        return marks.at[:0], marks.row[:0]
-    candidates = (marks.id == run[0]) & (marks.at + len(run) <= text.offsets[marks.row + 1])
-    at, row = marks.at[candidates], marks.row[candidates]
+        return specials.at[:0], specials.row[:0]
+    candidates = (specials.id == run[0]) & (specials.at + len(run) <= text.offsets[specials.row + 1])
+    at, row = specials.at[candidates], specials.row[candidates]
     whole = (text.values[at[:, None] + np.arange(len(run))] == run).all(axis=1)
     return at[whole], row[whole]
 

@@ -12,7 +12,7 @@ import torch
 
 from trainguard.adapters.dataset.isolation import has_lazy_transform
 from trainguard.adapters.model.architecture import peft_configs
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.trainer.setup import column_names, kept_columns, length_of
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.preference import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
@@ -86,11 +86,11 @@ def _greedy_setting(args: Any) -> str:
 class Rollouts:
     """Adds up each round of generation. Rewards are those of all ranks, and completions this rank's own."""
 
-    def __init__(self, trainer: Any, reading: Reading) -> None:
+    def __init__(self, trainer: Any, setup: Setup) -> None:
         weights = torch.as_tensor(trainer.reward_weights).tolist()
-        pad_id = reading.tokenizer.pad_id if reading.tokenizer else None
+        pad_id = setup.tokenizer.pad_id if setup.tokenizer else None
         self._size = trainer.num_generations
-        self._ends = {*stop_ids_of(reading.model, reading.tokenizer), pad_id}
+        self._ends = {*stop_ids_of(setup.model, setup.tokenizer), pad_id}
         self.facts = RolloutFacts(
             task=Task.ONLINE,
             rewards=tuple(map(RewardHistory, trainer.reward_func_names, weights)),

@@ -14,20 +14,20 @@ from trainguard.adapters.dataset.isolation import Unsafe
 from trainguard.adapters.dataset.sources import open_source
 from trainguard.adapters.tokenizer.row_text import render_row
 from trainguard.adapters.tokenizer.vocabulary import encode
-from trainguard.adapters.trainer.setup import read_trainer, train_split
+from trainguard.adapters.trainer.setup import read_setup, train_split
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.rows import RowFacts
 
 
 def view_of_trainer(trainer: Any, row: int) -> tuple[RowFacts, list[int]]:
     """The row is collated with those after it, so that its padding is the real one. Of a pair, the chosen side."""
-    reading, split = read_trainer(trainer), train_split(trainer, None)
+    setup, split = read_setup(trainer), train_split(trainer, None)
     try:
         source = open_source(split.dataset, float("1e9"))
         if not 0 <= row < len(source):
             raise IndexError(f"the train set has rows 0 to {len(source) - 1}, not {row}")
         positions = (row + np.arange(min(split.batch_size, len(source)))) % len(source)
-        (probe,) = collate(reading, split, source, [positions])
+        (probe,) = collate(setup, split, source, [positions])
     except Unsafe as reason:
         raise ValueError(
             f"this row cannot be shown without changing the run: the data or its collator {reason}"
@@ -40,13 +40,13 @@ def view_of_trainer(trainer: Any, row: int) -> tuple[RowFacts, list[int]]:
     kept, candidates = shown.without_padding(True).ids.values.tolist(), []
     # The columns that are left need not hold the row's tokens or text.
     with suppress(Exception):
-        rule = stored_rule(source.columns, reading.task)
+        rule = stored_rule(source.columns, setup.task)
         candidates.append(rule.apply(probe.get)[0].without_padding(True).ids.row(0).tolist() if rule else [])
     with suppress(Exception):
-        text = render_row(reading.live_tokenizer, source.cells(row), reading.text_field)[0]
-        candidates += encode(reading.live_tokenizer, [text.whole], not text.is_chat)
-    is_cut = len(kept) == reading.truncation.max_length or reading.truncation.max_length is None
+        text = render_row(setup.live_tokenizer, source.cells(row), setup.text_field)[0]
+        candidates += encode(setup.live_tokenizer, [text.whole], not text.is_chat)
+    is_cut = len(kept) == setup.truncation.max_length or setup.truncation.max_length is None
     cut_off = max(
         (whole[len(kept) :] for whole in candidates if is_cut and whole[: len(kept)] == kept), key=len, default=[]
     )
-    return reading.rows(replace(split.origin, detail=""), reading.scan(shown), np.array([row])), cut_off
+    return setup.rows(replace(split.origin, detail=""), setup.scan(shown), np.array([row])), cut_off

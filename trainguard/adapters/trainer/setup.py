@@ -12,7 +12,7 @@ from typing import Any
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.model.architecture import read_model
 from trainguard.adapters.rows.layout import preference_layout
-from trainguard.adapters.rows.setup import Reading
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer, text_tokenizer
 from trainguard.adapters.trainer.loss import under_trainer, unscaled_loss
 from trainguard.adapters.trainer.parameters import peak_learning_rate
@@ -37,14 +37,14 @@ def trl_kind(trainer_class: type) -> str | None:
     return next(filter(None, (re.sub(r"^_?Unsloth|Trainer$", "", cls.__name__) for cls in theirs)), None)
 
 
-def read_trainer(trainer: Any) -> Reading:
+def read_setup(trainer: Any) -> Setup:
     live = tokenizer_of(trainer) or text_tokenizer(getattr(trainer.data_collator, "tokenizer", None))
     tokenizer = None if live is None else read_tokenizer(live)
     model, args = read_model(trainer.model, tokenizer), trainer.args
     task = _task(trainer, model.task)
     # A preference trainer computes its own loss, which shifts, whatever the model's would do.
     model = under_trainer(model, trainer) if task.is_supervised else replace(model, custom_loss="", unshifted_loss="")
-    return Reading(
+    return Setup(
         task=task,
         model=model,
         tokenizer=tokenizer,

@@ -14,7 +14,7 @@ from trainguard.facts.base import Origin, Task
 from trainguard.facts.training import StepFacts
 
 
-class Steps:
+class StepHistory:
     def __init__(self, trainer: Any, task: Task) -> None:
         self._trainer = trainer
         self.last = StepFacts(task=task, losses=(), had_targets=(), steps_seen=0)
