@@ -167,27 +167,27 @@ def test_noise_gives_rows_or_a_clear_error(name, content):
 
 
 LAYOUTS = {
-    "text": lambda q, a, b, vote: {"text": f"{q} {a}"},
-    "messages": lambda q, a, b, vote: {"messages": json.dumps([user(q), assistant(a)])},
-    "prompts and completions": lambda q, a, b, vote: {"prompt": q, "completion": f" {a}" if vote else len(q)},
-    "Alpaca": lambda q, a, b, vote: {"instruction": q, "input": "" if vote else b, "output": a},
-    "ShareGPT": lambda q, a, b, vote: {
+    "text": lambda q, a, b, is_good: {"text": f"{q} {a}"},
+    "messages": lambda q, a, b, is_good: {"messages": json.dumps([user(q), assistant(a)])},
+    "prompts and completions": lambda q, a, b, is_good: {"prompt": q, "completion": f" {a}" if is_good else len(q)},
+    "Alpaca": lambda q, a, b, is_good: {"instruction": q, "input": "" if is_good else b, "output": a},
+    "ShareGPT": lambda q, a, b, is_good: {
         "conversations": sharegpt(("human", q), ("function_call", '{"name": "eta"}'), ("observation", b), ("gpt", a)),
         "tools": "[]",
     },
-    "preference pairs": lambda q, a, b, vote: {"prompt": q, "chosen": " " + a, "rejected": " " + b},
-    "ShareGPT preference pairs": lambda q, a, b, vote: {
+    "preference pairs": lambda q, a, b, is_good: {"prompt": q, "chosen": " " + a, "rejected": " " + b},
+    "ShareGPT preference pairs": lambda q, a, b, is_good: {
         "conversations": sharegpt(("human", q)),
         "chosen": sharegpt(("gpt", a))[0],
         "rejected": sharegpt(("gpt", b))[0],
     },
-    "preference pairs with no prompt column": lambda q, a, b, vote: {
+    "preference pairs with no prompt column": lambda q, a, b, is_good: {
         "chosen": [user(q), assistant(a)],
         "rejected": [user(q), assistant(b)],
     },
-    "KTO votes on messages": lambda q, a, b, vote: {"messages": [user(q), assistant(a)], "label": vote},
-    "pre-tokenised rows": lambda q, a, b, vote: kit.chat_row(TOK, q, a),
-    "prompts": lambda q, a, b, vote: {"prompt": [user(q)]},
+    "KTO labels on messages": lambda q, a, b, is_good: {"messages": [user(q), assistant(a)], "label": is_good},
+    "pre-tokenised rows": lambda q, a, b, is_good: kit.chat_row(TOK, q, a),
+    "prompts": lambda q, a, b, is_good: {"prompt": [user(q)]},
 }
 
 
@@ -203,7 +203,7 @@ def test_each_layout_is_detected_and_quiet(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["messages", "Alpaca", "ShareGPT", "KTO votes on messages", "ShareGPT preference pairs"]
+    "name", ["messages", "Alpaca", "ShareGPT", "KTO labels on messages", "ShareGPT preference pairs"]
 )
 def test_a_limit_that_cuts_off_every_answer_is_an_error_with_the_limit_that_fits(name):
     (finding,) = audit_data(in_layout(name), TOK, max_length=8).errors

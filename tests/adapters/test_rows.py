@@ -14,6 +14,9 @@ from trainguard.adapters.dataset import sources
 from trainguard.adapters.dataset.collator_rule import stored_rule
 from trainguard.adapters.dataset.table_scan import TableScan
 from trainguard.adapters.rows import batch
+from trainguard.adapters.rows.row_facts import (
+    scan_side,
+)
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
 from trainguard.facts.base import Origin, Task
@@ -34,7 +37,7 @@ int_rows = st.lists(st.lists(st.integers(0, 9), max_size=6), min_size=1, max_siz
 
 def scan(rows, setup=SETUP):
     ids, labels, mask = (Ragged.of([[one[column] for one in row] for row in rows]) for column in range(3))
-    return setup.scan(Sequences(ids, labels, mask.like(mask.values != 0)))
+    return scan_side(setup, Sequences(ids, labels, mask.like(mask.values != 0)))
 
 
 def as_rows(table):
@@ -79,7 +82,7 @@ def test_a_rows_facts_do_not_depend_on_its_neighbours(rows, task):
 
 @given(int_rows)
 def test_hashes_are_equal_exactly_for_equal_rows(rows):
-    hashes = SETUP.scan(Sequences(Ragged.of(rows))).read_detail().row_hash.tolist()
+    hashes = scan_side(SETUP, Sequences(Ragged.of(rows))).read_detail().row_hash.tolist()
     assert [[one == other for other in hashes] for one in hashes] == [[one == other for other in rows] for one in rows]
 
 

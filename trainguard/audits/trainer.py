@@ -12,6 +12,10 @@ import torch
 from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.rows.batch import read_batch
 from trainguard.adapters.rows.layout import preference_layout
+from trainguard.adapters.rows.row_facts import (
+    facts_of_batch,
+    structure_facts,
+)
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer, text_tokenizer
 from trainguard.adapters.trainer.row_view import view_of_trainer
@@ -66,9 +70,9 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
         elif setup.task is Task.OTHER and "labels" in batch:
             setup = replace(setup, task=_task_of_labels(batch))
         collated = read_batch({name: _as_array(value) for name, value in batch.items()}, setup.task, setup.truncation)
-        facts: list[Facts] = setup.of_batch(collated, origin)
+        facts: list[Facts] = facts_of_batch(setup, collated, origin)
         if "labels" in batch:
-            facts.append(setup.make_up(collated, origin))
+            facts.append(structure_facts(setup, collated, origin))
         if not collated.sides:
             facts.append(
                 Unavailable(

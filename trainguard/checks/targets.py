@@ -219,14 +219,15 @@ def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
 
     A 4D mask replaces the causal one. A prefix that attends both ways is fine while it is not trained.
     """
-    if not batch.visible_targets or batch.model.custom_loss:
+    visible = batch.structure.visible_targets
+    if not visible or batch.model.custom_loss:
         return None
     return Problem(
         "the attention mask lets the model see future tokens",
         "a 4D attention_mask is used as it is, in place of the causal mask",
         "combine it with a lower triangle (torch.tril), "
         "with 0 for open and the dtype's minimum for closed if it is float",
-        evidence=f"{counted(batch.visible_targets, 'target')} of one batch can be read from the position before",
+        evidence=f"{counted(visible, 'target')} of one batch can be read from the position before",
     )
 
 
@@ -236,7 +237,7 @@ def decoder_inputs_equal_labels(batch: BatchFacts) -> Problem | None:
 
     An error when 90% of a batch's targets equal the decoder's input at the same position.
     """
-    if batch.decoder_targets < _ENOUGH_TARGETS / 2 or batch.decoder_copy_share < NEARLY_ALL:
+    if batch.structure.decoder_targets < _ENOUGH_TARGETS / 2 or batch.structure.decoder_copy_share < NEARLY_ALL:
         return None
     if batch.model.custom_loss:
         raise Skip(batch.model.custom_loss)
@@ -244,7 +245,7 @@ def decoder_inputs_equal_labels(batch: BatchFacts) -> Problem | None:
         "the decoder is given the very tokens that it must predict",
         "decoder_input_ids equal the labels, where they should be the labels shifted right by one",
         "remove decoder_input_ids: the model builds them from the labels",
-        evidence=f"{batch.decoder_copy_share:.0%} of a batch's targets equal decoder_input_ids",
+        evidence=f"{batch.structure.decoder_copy_share:.0%} of a batch's targets equal decoder_input_ids",
     )
 
 
@@ -256,15 +257,15 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     mask, and no cache is in use. Documents that are simply joined by EOS, as in pretraining, give no finding.
     """
     # Unsloth's attention separates the examples by packed_seq_lengths.
-    if batch.examples_per_row < 2 or batch.has_custom_mask or "packed_seq_lengths" in batch.keys:
+    if batch.structure.examples_per_row < 2 or batch.structure.has_custom_mask or "packed_seq_lengths" in batch.keys:
         return None
     model = batch.model
-    if not batch.marks_boundaries:
+    if not batch.structure.marks_boundaries:
         cause = f"{batch.collator} joins the examples and gives no position_ids to mark their boundaries"
         fix = "set return_position_ids=True on the collator"
     elif model.uses_flash_attention:
         return None
-    elif batch.has_padding_mask:
+    elif batch.structure.has_padding_mask:
         cause, fix = (
             "with a 2D attention_mask, restarts in position_ids are ignored",
             "drop attention_mask from the batch",
@@ -278,7 +279,7 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
         )
     else:
         return None
-    evidence = f"a row holds {batch.examples_per_row} examples"
+    evidence = f"a row holds {batch.structure.examples_per_row} examples"
     return Problem("packed examples attend to the earlier examples in their row", cause, fix, evidence)
 
 

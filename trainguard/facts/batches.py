@@ -16,14 +16,10 @@ class ColumnFacts(Facts):
     kept: tuple[str, ...]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class BatchFacts(Facts):
-    """The make-up of a collated batch."""
+@dataclass(frozen=True)
+class BatchStructure:
+    """How a batch's tensors join examples, mask attention and feed the decoder."""
 
-    model: ModelFacts
-    keys: tuple[str, ...]
-    collator: str = ""
-    removed_columns: tuple[str, ...] = ()
     # The most examples that share one row, and whether position_ids say where each starts.
     examples_per_row: int = 1
     marks_boundaries: bool = False
@@ -34,6 +30,17 @@ class BatchFacts(Facts):
     # Of the targets, the share that the decoder is given at the same position.
     decoder_copy_share: float = 0.0
     decoder_targets: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BatchFacts(Facts):
+    """A collated batch as a whole: its keys, its structure, and the columns that never reached it."""
+
+    model: ModelFacts
+    keys: tuple[str, ...]
+    structure: BatchStructure
+    collator: str = ""
+    removed_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -7,7 +7,12 @@ from typing import Any
 
 from trainguard.adapters.dataset.collator_rule import describe
 from trainguard.adapters.rows.batch import Collated, read_batch
-from trainguard.adapters.rows.setup import Sample
+from trainguard.adapters.rows.row_facts import (
+    Provenance,
+    facts_of_batch,
+    structure_facts,
+)
+from trainguard.adapters.rows.sample import Sample
 from trainguard.adapters.trainer.setup import TRAIN
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.preference import KtoClassFacts
@@ -29,7 +34,6 @@ class Batches:
         self._preflight, self._setup = preflight, preflight.setup
         collator = preflight.train.collator if preflight.train else None
         self._collator = describe(collator, None, None, self._setup.live_tokenizer)
-        self._known = {"collator": self._collator.name, "removed_columns": preflight.removed_columns}
         self._sample = Sample() if preflight.blocked else None
         self._next_judgement = 1
         self.seen = self._step = 0
@@ -45,9 +49,11 @@ class Batches:
             name_row=_row_of_batch,
         )
         collated = read_batch(batch, self._setup.task, self._setup.truncation)
-        facts = self._setup.of_batch(collated, origin, collator=self._collator)
+        facts = facts_of_batch(self._setup, collated, origin, provenance=Provenance(self._collator))
         if collated.keys and not is_eval and self.seen < _BATCHES_INSPECTED:
-            facts.append(self._setup.make_up(collated, origin, **self._known))
+            facts.append(
+                structure_facts(self._setup, collated, origin, self._collator.name, self._preflight.removed_columns)
+            )
         return collated, facts
 
     def add(self, collated: Collated) -> list[Facts]:
@@ -71,7 +77,7 @@ class Batches:
         origin = Origin(
             TRAIN, f"a sample: the first {sample.rows:,} rows loaded, up to step {self._step:,}", Scope.SAMPLE
         )
-        facts = setup.of_batch(sample.joined(), origin, collator=self._collator)
+        facts = facts_of_batch(setup, sample.joined(), origin, provenance=Provenance(self._collator))
         reason = f"{self._preflight.blocked}; the first {sample.rows:,} rows loaded were checked"
         return [
             *(replace(one, is_final=is_final) if isinstance(one, KtoClassFacts) else one for one in facts),

@@ -9,6 +9,9 @@ from typing import Any, cast
 
 from trainguard.adapters.dataset.raw_columns import is_arrow_dataset
 from trainguard.adapters.dataset.sources import ArrowSource
+from trainguard.adapters.rows.row_facts import (
+    facts_of_targets,
+)
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.trainer.setup import TRAIN, kto_needs_bool
 from trainguard.facts.base import Facts, Origin, Task
@@ -99,4 +102,4 @@ def _read_classes(trainer: Any, dataset: Any, origin: Origin, settings: Any) -> 
         return []
     weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
     setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=kto_needs_bool(trainer))
-    return setup.of_targets(origin, targets, source.numbers)
+    return facts_of_targets(setup, targets, origin, source.numbers)

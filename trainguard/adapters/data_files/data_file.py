@@ -16,16 +16,19 @@ from trainguard.adapters.dataset.collator_rule import stored_rule
 from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.table_scan import TableScan
 from trainguard.adapters.progress import progress
+from trainguard.adapters.rows.row_facts import (
+    facts_of_sides,
+)
 from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.raw import Column, FileFacts, RawFacts
-from trainguard.facts.rows import DroppedFacts, FullLengths, RoleFacts, RowFacts
+from trainguard.facts.rows import CollatorFacts, DroppedFacts, FullLengths, RoleFacts, RowFacts
 
 
 @dataclass(eq=False)
 class DataFile:
-    """The facts stay readable for as long as the scratch file exists."""
+    """Tokenises raw rows into a scratch file and scans it. The facts are readable while that file exists."""
 
     name: str
     is_eval: bool
@@ -69,9 +72,8 @@ class DataFile:
         rule = stored if setup.task in (Task.REWARD, Task.ONLINE) else replace(stored, max_length=limit)
         table_scan = TableScan(setup, source, origin, stored, self.show_progress)
         sides, targets = table_scan.sides(rule), source.targets("label") if setup.task is Task.KTO else None
-        facts = setup.assemble(
-            origin, sides, targets, source.numbers, **table_scan.history(rule, np.arange(len(source)))
-        )
+        provenance = table_scan.provenance(rule, np.arange(len(source)), CollatorFacts())
+        facts = facts_of_sides(setup, sides, targets, origin, source.numbers, provenance)
         if setup.task is Task.REWARD and limit:
             lengths = np.maximum(sides[0].counts.length, sides[1].counts.length)
             too_long = source.numbers[lengths > limit]

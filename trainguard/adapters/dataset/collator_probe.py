@@ -14,6 +14,9 @@ from trainguard.adapters.dataset.isolation import copy_row, sandbox
 from trainguard.adapters.dataset.sources import Source, python_getter
 from trainguard.adapters.rows.batch import Collated, read_batch
 from trainguard.adapters.rows.layout import Getter, target_name
+from trainguard.adapters.rows.row_facts import (
+    facts_of_targets,
+)
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array, Facts, Origin, Task
@@ -93,12 +96,12 @@ def crash_facts(
     ]
     if setup.task is Task.TAGS and labels is None and rows and "labels" in rows[0]:
         tags = np.ravel(rows[0]["labels"])
-        return found + setup.of_targets(split.origin, Targets.of_array("labels", tags), np.zeros(len(tags), int))
+        return found + facts_of_targets(setup, Targets.of_array("labels", tags), split.origin, np.zeros(len(tags), int))
     targets, numbers = _targets_of(rows, setup.task), np.arange(len(rows))
     if targets is not None and source is not None:
         targets, numbers = source.targets(targets.column), source.numbers
     if targets is not None and (targets.kind == "text" or targets.missing.any()):
-        found += setup.of_targets(split.origin, targets, numbers)[:1]
+        found += facts_of_targets(setup, targets, split.origin, numbers)[:1]
     return found
 
 

@@ -16,7 +16,15 @@ from trainguard.adapters.dataset.sources import Source, spread
 from trainguard.adapters.dataset.table_scan import Chunks, TableScan
 from trainguard.adapters.progress import progress
 from trainguard.adapters.rows.layout import target_name
-from trainguard.adapters.rows.setup import Sample, ScannedSide, Setup
+from trainguard.adapters.rows.row_facts import (
+    Provenance,
+    ScannedSide,
+    facts_of_batch,
+    facts_of_sides,
+    structure_facts,
+)
+from trainguard.adapters.rows.sample import Sample
+from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import Array, Facts, Origin, Scope, Task
 from trainguard.facts.batches import ColumnFacts
 from trainguard.facts.rows import RowFacts
@@ -96,15 +104,12 @@ class SplitReader:
             if self._rule != rule:
                 rule, sides = self._rule, self.table_scan.sides(self._rule)
         column = target_name(self.columns, self.setup.task)
-        return self.setup.assemble(
-            self._origin(len(source)),
-            sides,
-            source.targets(column) if column else None,
-            source.numbers,
-            collator=describe(self.split.collator, rule, self.table_scan.stored, self.setup.live_tokenizer),
-            truncation=replace(self.setup.truncation, max_length=rule.max_length or self.setup.truncation.max_length),
-            **self.table_scan.history(rule, np.arange(len(source))),
-        )
+        limit = rule.max_length or self.setup.truncation.max_length
+        setup = replace(self.setup, truncation=replace(self.setup.truncation, max_length=limit))
+        collator = describe(self.split.collator, rule, self.table_scan.stored, setup.live_tokenizer)
+        provenance = self.table_scan.provenance(rule, np.arange(len(source)), collator)
+        targets = source.targets(column) if column else None
+        return facts_of_sides(setup, sides, targets, self._origin(len(source)), source.numbers, provenance)
 
     def _by_collating(self) -> list[Facts] | None:
         """No rule fits, so the collator itself is run: on every row, or on as many as the time allows."""
@@ -116,7 +121,7 @@ class SplitReader:
             ids_alone = (
                 []
                 if sum(len(probe.positions) for probe in probes) == len(self.source)
-                else self._ids_alone(self._truncates())
+                else self._ids_alone(may_be_truncated=self._truncates())
             )
         except CollatorCrashed as crash:
             self._block(crash)
@@ -125,10 +130,10 @@ class SplitReader:
         for probe in probes:
             sample.add(probe.batch)
         at = np.concatenate([probe.positions for probe in probes])
-        history = self.table_scan.history(None, at) if sample.rows == len(at) else {}
         collator = describe(self.split.collator, None, None, self.setup.live_tokenizer)
+        provenance = self.table_scan.provenance(None, at, collator) if sample.rows == len(at) else Provenance(collator)
         origin, numbers = self._origin(len(at)), self.source.numbers[at]
-        return ids_alone + self.setup.of_batch(sample.joined(), origin, numbers, collator=collator, **history)
+        return ids_alone + facts_of_batch(self.setup, sample.joined(), origin, numbers, provenance)
 
     def _collate_many(self) -> list[Probe]:
         total, size = len(self.source), self.split.batch_size
@@ -160,12 +165,14 @@ class SplitReader:
         (probe,) = collate(self.setup, self.split, self.source, [np.array([lengths.argmax()])])
         return not probe.batch.sides or bool(probe.batch.sides[0].ids.lengths.max(initial=0) < lengths.max())
 
-    def _ids_alone(self, may_be_truncated: bool) -> list[Facts]:
+    def _ids_alone(self, *, may_be_truncated: bool) -> list[Facts]:
         """Every row's stored tokens, where its labels are not known."""
         sides = [replace(side, has_labels=False) for side in self.table_scan.stored_sides]
         model = replace(self.setup.model, position_limit=None) if may_be_truncated else self.setup.model
         origin, source = self._origin(len(self.source)), self.source
-        found = self.setup.assemble(origin, sides, None, source.numbers, model=model, read_cells=source.cells)
+        found = facts_of_sides(
+            replace(self.setup, model=model), sides, None, origin, source.numbers, Provenance(read_cells=source.cells)
+        )
         return [facts for facts in found if isinstance(facts, RowFacts)]
 
     def _origin(self, rows_read: int) -> Origin:
@@ -181,20 +188,16 @@ class SplitReader:
         origin = replace(
             self.split.origin, scope=Scope.SCANNED_BATCH, detail=f"a collated batch, {self.split.origin.detail}"
         )
-        known = {"collator": collator_name(self.split.collator), "removed_columns": self.removed_columns}
+        name = collator_name(self.split.collator)
         found: list[Facts] = []
         for probe in self._probes:
             batch = probe.batch
-            found += self.setup.of_batch(batch, origin, self.source.numbers[probe.positions])
+            found += facts_of_batch(self.setup, batch, origin, self.source.numbers[probe.positions])
+            if len(batch) == 1 and batch.sides and not batch.structure.marks_boundaries:
+                # Only here is it known how many rows went in, and so that the collator joined them.
+                batch = replace(batch, structure=replace(batch.structure, examples_per_row=len(probe.positions)))
             if batch.keys:
-                joined = (
-                    len(probe.positions)
-                    if len(batch) == 1 and batch.sides and not batch.make_up.get("marks_boundaries")
-                    else 0
-                )
-                found.append(
-                    self.setup.make_up(batch, origin, **known, **({"examples_per_row": joined} if joined else {}))
-                )
+                found.append(structure_facts(self.setup, batch, origin, name, self.removed_columns))
         return found
 
 

@@ -12,10 +12,15 @@ import numpy as np
 from trainguard.adapters.dataset.collator_rule import CollatorRule
 from trainguard.adapters.dataset.sources import Source, spread
 from trainguard.adapters.progress import progress
-from trainguard.adapters.rows.setup import ScannedSide, Setup
+from trainguard.adapters.rows.row_facts import (
+    Provenance,
+    ScannedSide,
+    row_facts,
+)
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.row_text import full_lengths
 from trainguard.facts.base import Array, Origin
-from trainguard.facts.rows import FullLengths, RowCounts, RowDetail, RowFacts
+from trainguard.facts.rows import CollatorFacts, FullLengths, RowCounts, RowDetail, RowFacts
 
 # For each chunk, the tables of each side.
 Chunks = list[list[tuple[RowCounts, RowDetail]]]
@@ -25,6 +30,8 @@ _ROWS_READ_AGAIN = 2000
 
 @dataclass(frozen=True, eq=False)
 class TableScan:
+    """Scans every row of a source. `stored` is the rule that reads the rows as they are stored."""
+
     setup: Setup
     source: Source
     origin: Origin
@@ -50,14 +57,14 @@ class TableScan:
         except KeyError:  # the column does not hold lists of integers
             return []
 
-    def history(self, rule: CollatorRule | None, at: Array) -> dict[str, Any]:
-        """The readers that explain a fault in the rows at these positions, for `Reading.assemble`."""
+    def provenance(self, rule: CollatorRule | None, at: Array, collator: CollatorFacts) -> Provenance:
+        """What the rows at these positions were before the rule, or the collator, changed them."""
         source, truncates = self.source, rule is None or rule.max_length is not None
 
         def read_stored() -> RowFacts | None:
             if rule == self.stored or len(self.stored_sides) != 1:
                 return None
-            return self.setup.rows(self.origin, self.stored_sides[0].take(at), source.numbers[at])
+            return row_facts(self.setup, self.stored_sides[0].take(at), self.origin, source.numbers[at])
 
         def read_full_lengths(rows: Array) -> FullLengths | None:
             if not (truncates and self.stored_sides):
@@ -75,12 +82,8 @@ class TableScan:
             cells = map(source.cells, at[rows[:_ROWS_READ_AGAIN]].tolist())
             return np.resize([row["chosen"] != row["rejected"] for row in cells], len(rows))
 
-        return {
-            "read_cells": cache(lambda row: source.cells(int(at[row]))),
-            "read_stored": read_stored,
-            "read_full_lengths": read_full_lengths,
-            "read_differs_in_full": read_differs_in_full,
-        }
+        read_cells = cache(lambda row: source.cells(int(at[row])))
+        return Provenance(collator, read_cells, read_stored, read_full_lengths, read_differs_in_full)
 
     def _side(self, rule: CollatorRule, index: int, chunks: Chunks) -> ScannedSide:
         counts = RowCounts.stack([chunk[index][0] for chunk in chunks], self.source.order)

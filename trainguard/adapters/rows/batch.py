@@ -12,6 +12,7 @@ import torch
 from trainguard.adapters.rows.layout import mask_name, preference_layout, target_name
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
+from trainguard.facts.batches import BatchStructure
 from trainguard.facts.ragged import Ragged, Sequences, reduce_spans
 from trainguard.facts.rows import Truncation
 
@@ -34,11 +35,12 @@ class Collated:
     keys: tuple[str, ...] = ()
     sides: list[Sequences] = field(default_factory=list)
     targets: Targets | None = None
-    # The values of BatchFacts that can be seen in the tensors.
-    make_up: dict[str, Any] = field(default_factory=dict)
+    structure: BatchStructure = field(default_factory=BatchStructure)
 
     def __len__(self) -> int:
-        return len(self.sides[0]) if self.sides else 0 if self.targets is None else len(self.targets.values)
+        if self.sides:
+            return len(self.sides[0])
+        return 0 if self.targets is None else len(self.targets.values)
 
 
 def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
@@ -68,7 +70,7 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
             for side in layout[1]
         ]
     elif "input_ids" in matrices and matrices["input_ids"].dtype.kind in "iu":
-        rows = _sequences(matrices, task, collated.make_up)
+        rows, collated.structure = _sequences(matrices, task)
         halves = task in (Task.PAIRS, Task.REWARD) and len(rows) % 2 == 0
         collated.sides = [rows.take(half) for half in np.arange(len(rows)).reshape(2, -1)] if halves else [rows]
     elif task is Task.SEQ2SEQ and "labels" in matrices and matrices["labels"].dtype.kind in "iu":
@@ -110,41 +112,40 @@ def _labels(matrices: Mapping[str, Array], task: Task) -> Array | None:
     return labels if labels is not None and labels.dtype.kind in "iu" and len(labels) == len(ids) else None
 
 
-def _sequences(matrices: Mapping[str, Array], task: Task, make_up: dict[str, Any]) -> Sequences:
+def _sequences(matrices: Mapping[str, Array], task: Task) -> tuple[Sequences, BatchStructure]:
     ids, labels = matrices["input_ids"], _labels(matrices, task)
-    mask, positions = (matrices.get(name) for name in ("attention_mask", "position_ids"))
+    mask, positions = matrices.get("attention_mask"), matrices.get("position_ids")
     attended = mask != 0 if mask is not None and mask.shape == ids.shape else None
-    in_line = labels is not None and labels.shape == ids.shape
-    make_up.update(has_padding_mask=attended is not None, has_custom_mask=_NEXT_IS_OPEN in matrices)
-    if labels is not None and in_line and _NEXT_IS_OPEN in matrices:
-        make_up["visible_targets"] = int((matrices[_NEXT_IS_OPEN] & (labels[:, 1:] != IGNORE_INDEX)).sum())
+    aligned_labels = labels if labels is not None and labels.shape == ids.shape else None
+    structure = BatchStructure(has_padding_mask=attended is not None, has_custom_mask=_NEXT_IS_OPEN in matrices)
+    if aligned_labels is not None and _NEXT_IS_OPEN in matrices:
+        visible = matrices[_NEXT_IS_OPEN] & (aligned_labels[:, 1:] != IGNORE_INDEX)
+        structure = replace(structure, visible_targets=int(visible.sum()))
     decoder = matrices.get("decoder_input_ids")
-    if labels is not None and decoder is not None and decoder.shape == labels.shape and (labels != IGNORE_INDEX).any():
+    if labels is not None and decoder is not None and decoder.shape == labels.shape:
         # A run of one token, such as padding, equals its own shift.
         varied = (labels != IGNORE_INDEX) & (labels != np.roll(labels, 1, axis=1))
-        make_up.update(
-            decoder_copy_share=(decoder == labels)[varied].sum() / max(varied.sum(), 1),
-            decoder_targets=int(varied.sum()),
-        )
+        share = (decoder == labels)[varied].sum() / max(varied.sum(), 1)
+        structure = replace(structure, decoder_copy_share=share, decoder_targets=int(varied.sum()))
 
     rows, needed = Ragged.of_matrix(ids), None
     if positions is not None and positions.shape == ids.shape and ids.size:
-        if labels is not None and in_line and task is Task.CAUSAL:
-            rows, attended = _examples(ids, labels, attended, positions, make_up)
+        if aligned_labels is not None and task is Task.CAUSAL:
+            starts, attended = _example_starts(ids, aligned_labels, attended, positions)
+            rows = Ragged(ids.ravel(), np.append(np.flatnonzero(starts), ids.size))
+            structure = replace(structure, examples_per_row=int(starts.sum(axis=1).max()), marks_boundaries=True)
         # RoBERTa's positions start at 2, which its limit already allows for.
         needed = reduce_spans(np.maximum, positions.ravel(), rows.offsets) + 1 - np.clip(positions.min(), 0, 2)
-    return Sequences(
-        rows,
-        None if labels is None else rows.like(labels.ravel()) if in_line else Ragged.of_matrix(labels),
-        None if attended is None else rows.like(attended.ravel()),
-        needed,
-    )
+    if aligned_labels is not None:
+        label_rows: Ragged | None = rows.like(aligned_labels.ravel())
+    else:
+        label_rows = None if labels is None else Ragged.of_matrix(labels)
+    attended_rows = None if attended is None else rows.like(attended.ravel())
+    return Sequences(rows, label_rows, attended_rows, needed), structure
 
 
-def _examples(
-    ids: Array, labels: Array, attended: Array | None, positions: Array, make_up: dict[str, Any]
-) -> tuple[Ragged, Array | None]:
-    """Split packed rows where the positions restart."""
+def _example_starts(ids: Array, labels: Array, attended: Array | None, positions: Array) -> tuple[Array, Array]:
+    """Where each example of a packed row starts, which is where the positions restart; and which tokens are real."""
     starts = np.ones(ids.shape, bool)
     starts[:, 1:] = positions[:, 1:] <= positions[:, :-1]
     if attended is not None:
@@ -155,5 +156,4 @@ def _examples(
         filler[:, 0] = False
         attended = ~np.logical_or.accumulate(filler & starts, axis=1)
         starts &= attended
-    make_up.update(examples_per_row=int(starts.sum(axis=1).max()), marks_boundaries=True)
-    return Ragged(ids.ravel(), np.append(np.flatnonzero(starts), ids.size)), attended
+    return starts, attended

@@ -12,6 +12,10 @@ from trainguard.adapters.dataset.collator_probe import CollatorCrashed, collate
 from trainguard.adapters.dataset.collator_rule import stored_rule
 from trainguard.adapters.dataset.isolation import Unsafe
 from trainguard.adapters.dataset.sources import open_source
+from trainguard.adapters.rows.row_facts import (
+    row_facts,
+    scan_side,
+)
 from trainguard.adapters.tokenizer.row_text import render_row
 from trainguard.adapters.tokenizer.vocabulary import encode
 from trainguard.adapters.trainer.setup import read_setup, train_split
@@ -49,4 +53,4 @@ def view_of_trainer(trainer: Any, row: int) -> tuple[RowFacts, list[int]]:
     cut_off = max(
         (whole[len(kept) :] for whole in candidates if is_cut and whole[: len(kept)] == kept), key=len, default=[]
     )
-    return setup.rows(replace(split.origin, detail=""), setup.scan(shown), np.array([row])), cut_off
+    return row_facts(setup, scan_side(setup, shown), replace(split.origin, detail=""), np.array([row])), cut_off
