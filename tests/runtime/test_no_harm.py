@@ -229,9 +229,9 @@ def test_a_crash_in_every_check_is_recorded_and_training_goes_on(monkeypatch):
 @pytest.mark.parametrize(
     "target",
     [
-        "adapters.trainer.setup.read_setup",
-        "adapters.trainer.setup.read_schedule",
-        "adapters.trainer.setup.train_split",
+        "runtime.preflight.read_setup",
+        "runtime.preflight.read_schedule",
+        "runtime.preflight.train_split",
         "adapters.rows.scanner.Scanner.scan",
         "adapters.trainer.steps.StepHistory.read",
         "adapters.trainer.checkpoint.LastGoodStep.mark",

@@ -57,6 +57,7 @@ class DataSettings:
         if self.chat_template is not None:
             live = copy.copy(live)
             live.chat_template = self.chat_template
+        self.live_tokenizer = live
         words = read_tokenizer(live)
         named = self.tokenizer if self.model is None and isinstance(self.tokenizer, str | os.PathLike) else self.model
         model = load_model_facts(named, words, self.trust_remote_code)
@@ -66,7 +67,7 @@ class DataSettings:
     def read(
         self, data: Any, is_eval: bool = False, only_row: int | None = None
     ) -> Iterator[tuple[DataFile, list[Facts]]]:
-        mapping, live = self.columns or {}, self.setup.live_tokenizer
+        mapping, live = self.columns or {}, self.live_tokenizer
         records = Records(KNOWN_COLUMNS | set(map(plain_name, mapping.values())), self.trust_remote_code, self.split)
         examples = Examples(self.task, mapping, template_of(live), records.quirks)
         tokeniser = Tokeniser(live, examples, self.response_marker, self.instruction_marker)

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from trainguard.adapters.model.architecture import base_model, read_model
+from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.batch import read_batch
 from trainguard.adapters.rows.layout import preference_layout
 from trainguard.adapters.rows.row_facts import (
@@ -33,7 +34,7 @@ from trainguard.runtime.preflight import Preflight
 _setups: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Setup]] = WeakKeyDictionary()
 
 
-def audit(trainer: Any, *, ignore: Iterable[str] = ()) -> Report:
+def audit(trainer: Trainer, *, ignore: Iterable[str] = ()) -> Report:
     """All that can be known before step 1. It trains nothing, and a later `train()` is unchanged by it.
 
     The options of a `TrainGuard` on the trainer apply. Each process that calls it reads all the data by itself.
@@ -46,7 +47,7 @@ def audit(trainer: Any, *, ignore: Iterable[str] = ()) -> Report:
     return judge.report
 
 
-def show(trainer: Any, row: int = 0) -> Excerpt:
+def show(trainer: Trainer, row: int = 0) -> Excerpt:
     """A row of `trainer.train_dataset` as the loss sees it, after the collator. Print it, or show it in a cell."""
     _require_trainer(trainer, "show")
     rows, cut_off = view_of_trainer(trainer, row)
@@ -85,7 +86,7 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
     return ledger.report()
 
 
-def _require_trainer(trainer: Any, function: str) -> None:
+def _require_trainer(trainer: Trainer, function: str) -> None:
     if not hasattr(trainer, "callback_handler"):
         raise TypeError(f"{function} needs a transformers or TRL trainer, not {type(trainer).__name__}")
 

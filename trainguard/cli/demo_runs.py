@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import transformers as hf
 import trl
 
 import trainguard
+from trainguard.adapters.compat import tokenizer_argument
 from trainguard.render import terminal, text
 
 _TEMPLATE = (
@@ -24,7 +24,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _SUMS = [(f"What is {a} plus {b}?", f"It is {a + b}.", f"It is {a + b + 1}.") for a in range(1, 9) for b in range(1, 5)]
-_TOKENIZER = "processing_class" if "processing_class" in inspect.signature(hf.Trainer).parameters else "tokenizer"
+_TOKENIZER = tokenizer_argument()
 
 
 def play() -> None:

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from trainguard.adapters.dataset.isolation import has_lazy_transform
+from trainguard.adapters.compat import has_lazy_transform
 from trainguard.adapters.dataset.sources import ArrowSource, arrow_column, python_getter
 from trainguard.adapters.tokenizer.response_spans import ResponseFinder
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer

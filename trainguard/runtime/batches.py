@@ -13,7 +13,7 @@ from trainguard.adapters.rows.row_facts import (
     structure_facts,
 )
 from trainguard.adapters.rows.sample import Sample
-from trainguard.adapters.trainer.setup import TRAIN
+from trainguard.adapters.trainer.splits import TRAIN
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.preference import KtoClassFacts
 from trainguard.facts.rows import RowFacts

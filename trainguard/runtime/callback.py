@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from transformers import TrainerCallback
 
+from trainguard.adapters import compat
+from trainguard.adapters.protocols import Trainer
 from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Unavailable
 from trainguard.facts.training import GradientFacts, StepFacts
@@ -67,7 +69,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         if (trainer := self._find_trainer()) is not None:
             self.wrap_train(trainer)
 
-    def wrap_train(self, trainer: Any) -> None:
+    def wrap_train(self, trainer: Trainer) -> None:
         """Stay around `trainer.train`, to explain crashes that precede the first event and to clean up after any."""
         Wrap(trainer, "train", lambda train, /, *args, **kwargs: self._train(trainer, train, *args, **kwargs))
 
@@ -135,7 +137,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._judge = Judge(self.options, prints=getattr(args, "process_index", 0) == 0)
         return self._judge
 
-    def run_of(self, trainer: Any) -> Run | None:
+    def run_of(self, trainer: Trainer) -> Run | None:
         return self._run if self._run is not None and self._run.trainer is trainer else None
 
     def _event(self, handle: Callable[[Run], None]) -> None:
@@ -143,7 +145,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             with self._run.closing_on_crash():
                 handle(self._run)
 
-    def _train(self, trainer: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside_train or not self._is_on(trainer):
             return train(*args, **kwargs)
         self._is_inside_train, self._has_begun = True, False
@@ -170,7 +172,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             self._run.close()
         self._run = None
 
-    def _is_on(self, trainer: Any) -> bool:
+    def _is_on(self, trainer: object) -> bool:
         callbacks = getattr(vars(trainer).get("callback_handler"), "callbacks", ())
         return any(callback is self for callback in callbacks)
 
@@ -185,11 +187,11 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         return None
 
 
-def guard_of(trainer: Any) -> TrainGuard | None:
+def guard_of(trainer: Trainer) -> TrainGuard | None:
     return next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
 
 
-def hits_from_construction(trainer: Any) -> list[Hit]:
+def hits_from_construction(trainer: Trainer | None) -> list[Hit]:
     """What a guarded trainer found in the raw data, as long as it still holds the dataset made from that."""
     dataset, hits = getattr(trainer, "_trainguard_construction", (None, []))
     return hits if dataset is getattr(trainer, "train_dataset", None) else []
@@ -205,7 +207,7 @@ def _stand_in(args: Any, state: Any, given: dict[str, Any]) -> Any:
         model=given.get("model"),
         optimizer=given.get("optimizer"),
         lr_scheduler=given.get("lr_scheduler"),
-        processing_class=given.get("processing_class") or given.get("tokenizer"),
+        processing_class=compat.processing_class_among(given.get),
         train_dataset=getattr(loader, "dataset", None),
         data_collator=getattr(loader, "collate_fn", None),
     )

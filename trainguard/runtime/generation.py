@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.model.generation import read_decoding, read_logits, read_prompt
+from trainguard.adapters.protocols import GenerativeModel, Model
 from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.generation import PromptFacts
@@ -40,7 +42,7 @@ def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[None
 
 
 def watch_generation(
-    model: Any,
+    model: Model,
     wraps: Wraps,
     judge_of_call: Callable[[], Judge],
     origin_of_call: Callable[[], Origin],
@@ -60,7 +62,7 @@ def _can_generate(module: Any) -> bool:
 
 
 def _generate(
-    model: Any,
+    model: GenerativeModel,
     model_facts: Callable[[], ModelFacts],
     judge_of_call: Callable[[], Judge],
     origin_of_call: Callable[[], Origin],
@@ -83,18 +85,14 @@ def _generate(
 
     # A compiled decoding step is left alone, since a check inside it would break the graph.
     def before_forward(_: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if prompts and not _is_compiling():
+        if prompts and not is_compiling():
             judge_now(lambda: [read_decoding(model, prompts[0], passes[0], inputs, options)])
 
     def after_forward(_: Any, __: Any, output: Any) -> None:
-        if prompts and not _is_compiling():
+        if prompts and not is_compiling():
             judge_now(lambda: [read_logits(output, passes[0], prompts[0].origin)])
             passes[0] += 1
 
     judge_now(read_arguments)
     with model.register_forward_pre_hook(before_forward, with_kwargs=True), model.register_forward_hook(after_forward):
         return generate(*args, **kwargs)
-
-
-def _is_compiling() -> bool:
-    return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())

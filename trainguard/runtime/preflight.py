@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
@@ -15,10 +15,13 @@ from trainguard.adapters.dataset.raw_columns import read_roles
 from trainguard.adapters.dataset.sources import ArrowSource, open_source
 from trainguard.adapters.dataset.split_reader import SplitReader
 from trainguard.adapters.dataset.table_scan import Chunks
+from trainguard.adapters.protocols import OnlineTrainer, Trainer
 from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.trainer import setup as trainers
 from trainguard.adapters.trainer.objectives import read_objective, read_sampling
 from trainguard.adapters.trainer.parameters import read_parameters
+from trainguard.adapters.trainer.schedule import read_schedule
+from trainguard.adapters.trainer.setup import read_setup
+from trainguard.adapters.trainer.splits import TRAIN, eval_splits, train_split
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.model import ModelFacts
@@ -33,7 +36,7 @@ from trainguard.runtime.judge import Judge
 class Preflight:
     """Reading is spread over the ranks of the judge, so each of them must call `run`."""
 
-    trainer: Any
+    trainer: Trainer
     judge: Judge
     # The prepared train loader, once training has begun.
     loader: Any = None
@@ -49,14 +52,14 @@ class Preflight:
     def run(self) -> list[Hit]:
         started, trainer = time.perf_counter(), self.trainer
         with self.judge.safely("reading-the-model"):
-            self.setup = trainers.read_setup(trainer)
+            self.setup = read_setup(trainer)
         task = self.setup.task
         self._read([ParameterFacts], lambda: [read_parameters(trainer, task, self.loader is not None)])
-        self._read([ScheduleFacts], lambda: [trainers.read_schedule(trainer, self.loader, task)])
+        self._read([ScheduleFacts], lambda: [read_schedule(trainer, self.loader, task)])
         if task in (Task.KTO, Task.PAIRS, Task.ONLINE):
             self._read([ObjectiveFacts], lambda: [read_objective(trainer, task)])
         if task is Task.ONLINE:
-            self._read([SamplingFacts], lambda: [read_sampling(trainer)])
+            self._read([SamplingFacts], lambda: [read_sampling(cast(OnlineTrainer, trainer))])
         if task is Task.OTHER:
             self._note_unknown_objective()
         self._read_data()
@@ -76,7 +79,7 @@ class Preflight:
             self._unavailable(origin or Origin(), crash_reason(error), kinds, crashed=True)
 
     def _unavailable(self, origin: Origin, reason: str, kinds: Iterable[type[Facts]], crashed: bool = False) -> None:
-        if origin.split == trainers.TRAIN:
+        if origin.split == TRAIN:
             self.blocked = reason
         self._facts.append(
             Unavailable(
@@ -101,9 +104,9 @@ class Preflight:
     def _read_data(self) -> None:
         splits: list[Split] = []
         with self.judge.safely("finding-the-datasets"):
-            self.train = trainers.train_split(self.trainer, self.loader)
+            self.train = train_split(self.trainer, self.loader)
             # An online trainer's rows are prompts, and its tokens are checked as they are generated.
-            splits = [] if self.setup.task is Task.ONLINE else [self.train, *trainers.eval_splits(self.trainer)]
+            splits = [] if self.setup.task is Task.ONLINE else [self.train, *eval_splits(self.trainer)]
         readers: dict[str, SplitReader] = {}
         for split in splits:
             self._read(self.setup.data_kinds, partial(self._open, split, readers), split.origin)
@@ -114,7 +117,7 @@ class Preflight:
     def _open(self, split: Split, readers: dict[str, SplitReader]) -> list[Facts | None]:
         setup, options, origin = self.setup, self.judge.options, split.origin
         own_loader = "get_eval_dataloader" if origin.is_eval else "get_train_dataloader"
-        if split.dataset is None or (origin.is_eval and trainers.has_own_loader(self.trainer, own_loader)):
+        if split.dataset is None:
             self._unavailable(
                 origin, f"{origin.split} is not set, or comes from a custom {own_loader}", setup.data_kinds
             )
@@ -165,7 +168,7 @@ class Preflight:
             if isinstance(reader.source, ArrowSource):
                 found.append(read_roles(reader.source, self.setup.live_tokenizer, task, origin))
             return found
-        train, held_out = _whole_rows(self._facts, trainers.TRAIN), _whole_rows(found, origin.split)
+        train, held_out = _whole_rows(self._facts, TRAIN), _whole_rows(found, origin.split)
         if train and held_out:
             found.append(OverlapFacts(task=task, origin=held_out.origin, train=train, held_out=held_out))
         else:

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
+from trainguard.adapters import compat
 from trainguard.adapters.dataset.collator_probe import crash_facts, rows_in_traceback
+from trainguard.adapters.protocols import OnlineTrainer
 from trainguard.adapters.trainer.checkpoint import LastGoodStep
 from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.objectives import Rollouts
@@ -67,7 +69,7 @@ class Run:
         add(trainer.optimizer, "step", self._optimizer_step)
         watch_generation(trainer.model, self._wraps, lambda: self.judge, lambda: self._origin("generate() at "), True)
         if self.task is Task.ONLINE and add(trainer, "_calculate_rewards", self._calculate_rewards):
-            self._rollouts = Rollouts(trainer, self._preflight.setup)
+            self._rollouts = Rollouts(cast(OnlineTrainer, trainer), self._preflight.setup)
 
     def close(self) -> None:
         self._wraps.remove()
@@ -103,7 +105,7 @@ class Run:
 
     def end_step(self) -> None:
         self._micro_batches, self._norm, self._last_loss, self._is_judged = [], None, None, False
-        if not hasattr(self.trainer, "get_batch_samples"):
+        if not compat.fetches_whole_steps(self.trainer):
             self._mark()
 
     def _mark(self) -> None:
@@ -288,7 +290,7 @@ class Run:
 
     def loop_crashed(self, error: Exception) -> None:
         """Older loops fetch their batches outside any wrap."""
-        if not hasattr(self.trainer, "get_batch_samples"):
+        if not compat.fetches_whole_steps(self.trainer):
             self.judge.explain(error, self._suspects_in_loader(error))
 
     def _suspects_in_loader(self, error: Exception) -> list[Hit]:

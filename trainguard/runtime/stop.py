@@ -10,7 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batch, write_checkpoint
+from trainguard.adapters import compat
+from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batch
 from trainguard.adapters.trainer.parameters import non_finite_names
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
@@ -20,7 +22,7 @@ from trainguard.runtime.wraps import Wraps
 class StopRecord:
     """Failures to write become notes on the error, so that a full disk does not hide the finding."""
 
-    def __init__(self, trainer: Any, ranks: Ranks, agreed: bool) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks, agreed: bool) -> None:
         self._trainer, self._rank, self._is_distributed = trainer, ranks.rank, ranks.size > 1
         # A rank that stops alone cannot wait for the others.
         self._ranks, self._agreed = ranks if agreed else Ranks(), agreed
@@ -93,6 +95,6 @@ class StopRecord:
         wraps.add(self._trainer, "_get_output_dir", lambda *_, **__: str(self.folder))
         wraps.add(self._trainer, "_push_from_checkpoint", lambda *_, **__: None)
         try:
-            write_checkpoint(self._trainer)
+            compat.save_checkpoint(self._trainer)
         finally:
             wraps.remove()

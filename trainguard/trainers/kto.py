@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
+from trainguard.adapters import compat
 from trainguard.adapters.dataset.raw_columns import is_arrow_dataset
 from trainguard.adapters.dataset.sources import ArrowSource
+from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.row_facts import (
     facts_of_targets,
 )
 from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.trainer.setup import TRAIN, kto_needs_bool
+from trainguard.adapters.trainer.splits import TRAIN
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.preference import KtoClassFacts
@@ -88,18 +90,14 @@ class KTOGuardMixin(GuardMixin):
 
 def _dividing_namespace(cls: type) -> dict[str, Any]:
     """The globals of a parent constructor that divides by unclamped class sizes, or a dict that nothing reads."""
-    for parent in cls.__mro__:
-        constructor: Any = vars(parent).get("__init__")
-        names = getattr(getattr(constructor, "__code__", None), "co_varnames", ())
-        if "des_weight_lower_bound" in names and "num_desirable" not in names:
-            return cast(dict[str, Any], constructor.__globals__)
-    return {}
+    constructor = compat.kto_divides_by_class_sizes(cls)
+    return {} if constructor is None else constructor.__globals__
 
 
-def _read_classes(trainer: Any, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
+def _read_classes(trainer: Trainer, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
     source = ArrowSource(dataset)
     if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
         return []
     weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
-    setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=kto_needs_bool(trainer))
+    setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=compat.kto_needs_bool(trainer))
     return facts_of_targets(setup, targets, origin, source.numbers)

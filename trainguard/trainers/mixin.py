@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trainguard.adapters.dataset.raw_columns import is_arrow_dataset, read_raw
+from trainguard.adapters import compat
+from trainguard.adapters.dataset.raw_columns import has_images, is_arrow_dataset, read_raw
 from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.table_scan import text_lengths
+from trainguard.adapters.frameworks import kind_of, overrides_of
+from trainguard.adapters.frameworks.profile import TEXT_COLUMN
 from trainguard.adapters.model.architecture import base_model
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
-from trainguard.adapters.trainer import setup as trainers
 from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.parameters import read_meta_weights
+from trainguard.adapters.trainer.setup import read_setup, setting, tokenizer_of
+from trainguard.adapters.trainer.splits import TRAIN, named_eval_sets, skips_preparation
 from trainguard.adapters.trainer.steps import find_non_finite, to_floats
 from trainguard.audits.trainer import audit_batch
 from trainguard.checks.support.registry import CHECKS
@@ -31,8 +35,6 @@ if TYPE_CHECKING:
     from transformers import Trainer as _Parent
 else:
     _Parent = object
-
-_RAW_TASKS = {**trainers.PREFERENCE_TASKS, "SFT": Task.CAUSAL, "GRPO": Task.ONLINE, "RLOO": Task.ONLINE}
 
 
 class Arguments:
@@ -51,6 +53,10 @@ class Arguments:
     def get(self, name: str) -> Any:
         return self.args[self._names.index(name)] if name in self._names else self.kwargs.get(name)
 
+    def setting(self, name: str | None) -> Any:
+        """A setting from the config, or from the call itself, where TRL 0.8 takes it."""
+        return None if name is None else self.get(name) or setting(self.get("args"), name)
+
     def set(self, name: str, value: Any) -> None:
         if name in self._names:
             self.args[self._names.index(name)] = value
@@ -58,8 +64,8 @@ class Arguments:
             self.kwargs[name] = value
 
     def datasets(self) -> list[tuple[Origin, Any]]:
-        evals = trainers.named_eval_sets(self.get("eval_dataset"))
-        named = {trainers.TRAIN: self.get("train_dataset"), **evals}
+        evals = named_eval_sets(self.get("eval_dataset"))
+        named = {TRAIN: self.get("train_dataset"), **evals}
         return [
             (Origin(name, "before preparation", is_eval=name in evals), data)
             for name, data in named.items()
@@ -127,7 +133,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         if not isinstance(inputs, Mapping):
             return
         options = self.guard.options
-        report = audit_batch(inputs, model, trainers.tokenizer_of(self), ignore=options.ignore)
+        report = audit_batch(inputs, model, tokenizer_of(self), ignore=options.ignore)
         causes = (found for found in report.errors if "zero-loss-denominator" in CHECKS[found.code].explains)
         if fatal := list(filter(options.stops_at, causes)):
             raise TrainGuardError(fatal, report)
@@ -152,33 +158,31 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         judge.decide(judge.look("reading-the-raw-data", lambda: self._read_raw(given)))
 
     def _read_raw(self, given: Arguments) -> Iterable[Facts]:
-        task, args = _RAW_TASKS.get(trainers.trl_kind(type(self)) or ""), given.get("args")
-        options = getattr(args, "dataset_kwargs", None) or given.get("dataset_kwargs") or {}
-        prepare = getattr(type(self), "_prepare_dataset", None)
+        kind, args = kind_of(self), given.get("args")
         # A subclass that prepares the data itself may read other columns.
-        prepares_itself = prepare is not None and not prepare.__module__.lower().startswith(
-            ("trl.", "trainguard.", "unsloth")
-        )
-        if task is None or options.get("skip_prepare_dataset") or prepares_itself:
+        if not kind.columns or overrides_of(self, kind.methods.prepare_dataset):
             return
-        has_config = hasattr(args, "dataset_text_field") or task is not Task.CAUSAL or args is None
-        tokenizer = given.get("processing_class") or given.get("tokenizer")
-        is_plain_tokenizer = text_tokenizer(tokenizer) is tokenizer and not getattr(args, "chat_template_path", None)
+        if skips_preparation(given.setting(kind.settings.preparation)):
+            return
+        formatter = given.get("formatting_func")
+        if formatter is not None and not compat.sft_formats_single_rows(args):
+            return
+        text_column = given.setting(kind.settings.text_column) or "text"
+        layouts = tuple(tuple(text_column if name == TEXT_COLUMN else name for name in one) for one in kind.columns)
+        # A processor has its own template, and so does a config that names one.
+        tokenizer = compat.processing_class_among(given.get)
+        if text_tokenizer(tokenizer) is not tokenizer or getattr(args, "chat_template_path", None):
+            tokenizer = None
         for origin, dataset in given.datasets():
-            if {"image", "images"} & set(dataset.column_names):
-                continue
-            formatter = given.get("formatting_func")
-            # TRL 0.8 has no SFTConfig, and calls formatting_func on whole batches.
-            if formatter is None or has_config:
-                text_field = given.get("dataset_text_field") or getattr(args, "dataset_text_field", None) or "text"
-                yield read_raw(dataset, task, origin, tokenizer if is_plain_tokenizer else None, text_field, formatter)
+            if not has_images(dataset):
+                yield read_raw(dataset, kind.task, origin, layouts, tokenizer, formatter)
 
     def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
         """How many rows the parent dropped, which only a comparison with the raw data shows exactly."""
-        if trainers.trl_kind(type(self)) is None or not raw:
+        if not kind_of(self).settings.max_length or not raw:
             return
-        setup = trainers.read_setup(self)
-        prepared = {trainers.TRAIN: self.train_dataset, **trainers.named_eval_sets(self.eval_dataset)}
+        setup = read_setup(self)
+        prepared = {TRAIN: self.train_dataset, **named_eval_sets(self.eval_dataset)}
         for origin, dataset in raw:
             after: Any = prepared.get(origin.split)
             # Where the table still holds the dropped rows, the scan before step 1 can name them too.

@@ -8,6 +8,10 @@ from typing import Any
 
 from transformers import DataCollatorForSeq2Seq
 
+from trainguard.adapters import compat
+from trainguard.adapters.dataset.raw_columns import has_images
+from trainguard.adapters.frameworks import kind_of
+from trainguard.adapters.trainer.splits import skips_preparation
 from trainguard.facts.base import IGNORE_INDEX
 from trainguard.invariants.masking import mask_responses
 from trainguard.runtime.judge import Judge
@@ -43,16 +47,13 @@ class SFTGuardMixin(GuardMixin):
         super()._before_preparation(given, judge)
         if not self._masks_responses:
             return
-        args = given.get("args")
-        columns = getattr(given.get("train_dataset"), "column_names", None) or ()
-        if (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset") or {"image", "images"} & set(
-            columns
+        if skips_preparation(given.setting(kind_of(self).settings.preparation)) or has_images(
+            given.get("train_dataset")
         ):
             raise ValueError(
                 "responses_only needs SFTTrainer to prepare the dataset; call mask_responses on it yourself"
             )
-        # TRL 0.8 takes its settings as arguments, and its own collator rebuilds the labels.
-        if "args" not in inspect.signature(super()._prepare_dataset).parameters:
+        if not compat.sft_prepares_from_config(super()._prepare_dataset):
             if given.get("packing"):
                 raise ValueError("responses_only with packing needs a newer TRL than 0.8")
             self._needs_label_collator = given.get("data_collator") is None
@@ -62,7 +63,7 @@ class SFTGuardMixin(GuardMixin):
         if not self._masks_responses:
             return prepare(*args, **kwargs)
         call = inspect.signature(prepare).bind(*args, **kwargs).arguments
-        if "args" not in call:
+        if not compat.sft_prepares_from_config(prepare):
             return mask_responses(prepare(**call), call["tokenizer"], **self._markers)
 
         # The parent runs twice: to tokenise whole rows, and then to truncate or pack the masked ones.
@@ -71,8 +72,7 @@ class SFTGuardMixin(GuardMixin):
         tokenised = prepare(**{**call, "args": whole, "packing": False})
         tokenizer = call["processing_class"]
         masked = mask_responses(tokenised, tokenizer, **self._markers)
-        if not hasattr(self, "_reject_skip_prepare_without_labels"):
-            # Before TRL built labels itself, packing kept only the mask columns.
+        if not compat.sft_keeps_labels(self):
             masked = masked.map(
                 lambda row: {"assistant_masks": [int(label != IGNORE_INDEX) for label in row["labels"]]},
                 remove_columns=["labels"],

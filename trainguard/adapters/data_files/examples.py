@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainguard.adapters.compat import prompt_extractor
 from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.limits import is_too_deep
 from trainguard.adapters.data_files.records import Record
@@ -251,10 +252,8 @@ class Examples:
 
 def _with_prompt(pair: dict[str, Any]) -> dict[str, Any]:
     """Split off the opening that both sides share, as TRL does."""
-    try:
-        from trl.data_utils import extract_prompt
-    except ImportError:
-        raise UnreadableInput("this version of TRL needs a prompt column beside chosen and rejected") from None
+    if (extract_prompt := prompt_extractor()) is None:
+        raise UnreadableInput("this version of TRL needs a prompt column beside chosen and rejected")
     return dict(extract_prompt(pair)) if pair["chosen"] != pair["rejected"] else {**pair, "prompt": pair["chosen"][:0]}
 
 

@@ -14,6 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
+import datasets
+import pyarrow.parquet
+
+from trainguard.adapters.compat import dataset_script_options
 from trainguard.adapters.data_files.csv_rows import csv_rows
 from trainguard.adapters.data_files.json_rows import json_rows
 from trainguard.adapters.data_files.limits import lines
@@ -86,11 +90,7 @@ class Records:
             yield Record(place, number, row)
 
     def _from_hub(self, name: str) -> Any:
-        import datasets
-
-        scripts = (
-            {"trust_remote_code": self.trust_remote_code} if int(datasets.__version__.partition(".")[0]) < 4 else {}
-        )
+        scripts = dataset_script_options(trust_remote_code=self.trust_remote_code)
         try:
             return datasets.load_dataset(name, streaming=True, **scripts)
         except Exception as error:
@@ -100,8 +100,6 @@ class Records:
 
     def _file(self, path: Path) -> Iterator[Record]:
         if path.is_dir() or path.suffix == ".arrow":
-            import datasets
-
             saved = datasets.load_from_disk(str(path)) if path.is_dir() else datasets.Dataset.from_file(str(path))
             yield from self._objects(f"{path} row ", saved)
             return
@@ -113,8 +111,6 @@ class Records:
                     f"{path}: this is {_NOT_READ[start[:4]]}; give JSON Lines, JSON, CSV, TSV or Parquet"
                 )
             if start.startswith(b"PAR1"):
-                import pyarrow.parquet
-
                 batches = pyarrow.parquet.ParquetFile(raw).iter_batches(batch_size=256)
                 yield from self._objects(f"{path} row ", (row for batch in batches for row in batch.to_pylist()))
                 return

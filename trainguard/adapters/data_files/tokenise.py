@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from trainguard.adapters.data_files.examples import BadRow, Examples, MissingCell
 from trainguard.adapters.data_files.records import Record
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.chat_template import renders_role
 from trainguard.adapters.tokenizer.response_spans import ResponseFinder
 from trainguard.adapters.tokenizer.row_text import Text, render_row
@@ -57,7 +58,7 @@ class Intake:
 
 @dataclass(eq=False)
 class Tokeniser:
-    tokenizer: Any
+    tokenizer: Tokenizer
     examples: Examples
     response_marker: str | None = None
     instruction_marker: str | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.layout import Getter, SideColumns, preference_layout
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
@@ -100,7 +101,9 @@ def collator_name(collator: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def describe(collator: Any, rule: CollatorRule | None, stored: CollatorRule | None, tokenizer: Any) -> CollatorFacts:
+def describe(
+    collator: Any, rule: CollatorRule | None, stored: CollatorRule | None, tokenizer: Tokenizer
+) -> CollatorFacts:
     marker = getattr(collator, "response_template", "") or ""
     if not isinstance(marker, str):
         marker = tokenizer.decode(marker) if tokenizer is not None else ""

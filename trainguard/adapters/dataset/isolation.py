@@ -23,6 +23,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.adapters.compat import has_lazy_transform
+
 _LIBRARIES = {
     "accelerate",
     "datasets",
@@ -93,16 +95,6 @@ def copy_row(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def has_lazy_transform(dataset: Any) -> bool:
-    """TRL 0.24 sets one that only drops None from dicts, and leaves token columns as the table holds them."""
-    shown = getattr(dataset, "format", None)
-    if not isinstance(shown, Mapping) or shown["type"] != "custom":
-        return False
-    transform = shown["format_kwargs"].get("transform")
-    name = f"{getattr(transform, '__module__', '')}.{getattr(transform, '__name__', '')}"
-    return name != "trl.trainer.utils.remove_none_values"
 
 
 def is_library(thing: Any) -> bool:

@@ -10,40 +10,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainguard.adapters.dataset.isolation import has_lazy_transform, sandbox
+from trainguard.adapters.compat import has_lazy_transform
+from trainguard.adapters.dataset.isolation import sandbox
 from trainguard.adapters.dataset.sources import ArrowSource, spread
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.rows.layout import preference_layout
 from trainguard.adapters.tokenizer.chat_template import renders_role, template_of
 from trainguard.facts.base import Array, Origin, Task
 from trainguard.facts.raw import Column, RawFacts
 from trainguard.facts.rows import RoleFacts
 
-_PAIR_LAYOUTS = (("prompt", "chosen", "rejected"), ("chosen", "rejected"))
 _MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _FORMATTED_ROWS = 16
 _MOST_ROLES = 32
-
-
-def layouts_for(task: Task, text_field: str = "text") -> tuple[tuple[str, ...], ...]:
-    """The sets of columns that TRL's trainer reads, in the order in which it looks for them."""
-    return {
-        Task.CAUSAL: (("prompt", "completion"), ("messages",), ("conversations",), (text_field,)),
-        Task.KTO: (("prompt", "completion", "label"), *_PAIR_LAYOUTS),
-        Task.PAIRS: _PAIR_LAYOUTS,
-        Task.REWARD: _PAIR_LAYOUTS,
-        Task.ONLINE: (("prompt",),),
-    }[task]
 
 
 def read_raw(
     dataset: Any,
     task: Task,
     origin: Origin,
-    tokenizer: Any = None,
-    text_field: str = "text",
+    layouts: tuple[tuple[str, ...], ...],
+    tokenizer: Tokenizer | None = None,
     formatting_func: Callable[[Any], Any] | None = None,
 ) -> RawFacts:
-    source, layouts = ArrowSource(dataset), layouts_for(task, text_field)
+    """`layouts` are the sets of columns that the trainer reads, in the order in which it looks for them."""
+    source = ArrowSource(dataset)
     kinds = {name: _kind(source.table.schema.field(name).type) for name in source.columns}
     is_tokenised = ("input_ids" in kinds and task is Task.CAUSAL) or preference_layout(kinds) is not None
     used = () if is_tokenised or formatting_func else next((names for names in layouts if set(names) <= set(kinds)), ())
@@ -62,7 +53,7 @@ def read_raw(
     )
 
 
-def read_roles(source: ArrowSource, tokenizer: Any, task: Task, origin: Origin) -> RoleFacts | None:
+def read_roles(source: ArrowSource, tokenizer: Tokenizer | None, task: Task, origin: Origin) -> RoleFacts | None:
     """None where the rows hold no messages."""
     skipped: dict[str, list[Array]] = {}
     columns = [
@@ -89,6 +80,11 @@ def read_roles(source: ArrowSource, tokenizer: Any, task: Task, origin: Origin) 
 
 def is_arrow_dataset(dataset: Any) -> bool:
     return isinstance(dataset, datasets.Dataset) and not has_lazy_transform(dataset)
+
+
+def has_images(dataset: Any) -> bool:
+    """TRL leaves such a dataset to its collator, and does not prepare it."""
+    return bool({"image", "images"} & set(getattr(dataset, "column_names", None) or ()))
 
 
 def _is_list(kind: Any) -> bool:

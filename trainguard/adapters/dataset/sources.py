@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from trainguard.adapters.dataset.isolation import Unsafe, copy_row, has_lazy_transform, sandbox
+from trainguard.adapters.compat import has_lazy_transform
+from trainguard.adapters.dataset.isolation import Unsafe, copy_row, sandbox
 from trainguard.adapters.rows.layout import Getter
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.adapters.frameworks import is_library_code
+from trainguard.adapters.protocols import Model
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 
@@ -47,12 +49,12 @@ def base_model(model: Any) -> Any:
             return model
 
 
-def peft_configs(model: Any) -> list[Any]:
+def peft_configs(model: Model) -> list[Any]:
     configs = getattr(model, "peft_config", None)
     return list(configs.values()) if isinstance(configs, dict) else []
 
 
-def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFacts:
+def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFacts:
     base = base_model(model)
     config = getattr(base, "config", None)
     text_config = getattr(config, "text_config", None) or config
@@ -85,7 +87,7 @@ def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFact
         or getattr(base, "main_input_name", "input_ids") != "input_ids",
         untrained_ids=_untrained_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
         embedding_name=next((name.rpartition(".")[2] for name, part in base.named_modules() if part is embedding), ""),
-        custom_loss="" if _is_stock(_forward_owner(base)) else f"{type(base).__name__} computes its own loss",
+        custom_loss="" if is_library_code(_forward_owner(base)) else f"{type(base).__name__} computes its own loss",
         unshifted_loss=_unshifted_loss(base) if task is Task.CAUSAL else "",
         sees_ahead=_sees_ahead(text_config) if task is Task.CAUSAL else "",
         ignores_packing=_ignores_packing(base, text_config) if task is Task.CAUSAL else "",
@@ -93,13 +95,13 @@ def read_model(model: Any, tokenizer: TokenizerFacts | None = None) -> ModelFact
     )
 
 
-def _call(model: Any, getter: str) -> Any:
+def _call(model: Model, getter: str) -> Any:
     with suppress(AttributeError, NotImplementedError):
         return getattr(model, getter)()
     return None
 
 
-def _token_table(model: Any) -> Any:
+def _token_table(model: Model) -> Any:
     """The model's own; or in a plain module, that of its one pretrained model, or its only embedding."""
     if hasattr(model, "get_input_embeddings"):
         return _call(model, "get_input_embeddings")
@@ -111,15 +113,11 @@ def _token_table(model: Any) -> Any:
     return next(iter(named or tables.values())) if len(named or tables) == 1 else None
 
 
-def _is_stock(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).startswith("transformers.")
-
-
-def _forward_owner(model: Any) -> type:
+def _forward_owner(model: Model) -> type:
     return next((cls for cls in type(model).__mro__ if "forward" in vars(cls)), type(model))
 
 
-def _task(model: Any) -> Task:
+def _task(model: Model) -> Task:
     for cls in type(model).__mro__:
         for pattern, task in _TASK_BY_NAME:
             if re.search(pattern, cls.__name__):
@@ -169,17 +167,17 @@ def _position_limit(stack: Any, config: Any) -> int | None:
     return None
 
 
-def _stop_ids(model: Any, config: Any) -> frozenset[int]:
+def _stop_ids(model: Model, config: Any) -> frozenset[int]:
     ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ids = getattr(config, "eos_token_id", None) if ids is None else ids
     return frozenset(int(token) for token in np.ravel([] if ids is None else ids) if token is not None)
 
 
-def _unshifted_loss(model: Any) -> str:
+def _unshifted_loss(model: Model) -> str:
     """The decoder halves of BART and its kin take labels that are shifted already."""
     owner: Any = _forward_owner(model)
     forward = inspect.unwrap(owner.forward)
-    code = getattr(forward, "__code__", None) if _is_stock(owner) and _is_stock(forward) else None
+    code = getattr(forward, "__code__", None) if is_library_code(owner) and is_library_code(forward) else None
     if code is None or "CrossEntropyLoss" not in code.co_names or "loss_function" in code.co_names:
         return ""
     if any("shift" in name for name in (*code.co_names, *code.co_varnames)):
@@ -198,13 +196,13 @@ def _sees_ahead(config: Any) -> str:
     return "is_decoder=False" if is_encoder else ""
 
 
-def _ignores_packing(model: Any, config: Any) -> str:
+def _ignores_packing(model: Model, config: Any) -> str:
     owner = _forward_owner(model)
-    if not _is_stock(owner):
+    if not is_library_code(owner):
         return ""
     mask_builders = ("create_causal_mask", "create_masks_for_generate")
     if not any(hasattr(sys.modules[owner.__module__], name) for name in mask_builders) and not hasattr(
-        model.config, "text_config"
+        getattr(model, "config", None), "text_config"
     ):
         return f"in this transformers version, {owner.__name__} separates packed examples only with flash attention"
     # Gradient checkpointing turns the cache off.
@@ -213,7 +211,7 @@ def _ignores_packing(model: Any, config: Any) -> str:
     return "use_cache" if has_cache else ""
 
 
-def _untrained_ids(model: Any, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:
+def _untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:
     """Added tokens whose embedding is frozen and untrained. Only their rows and a small sample are read."""
     by_index = {
         int(token)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainguard.adapters.protocols import GenerativeModel
 from trainguard.facts.base import Origin
 from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.facts.model import ModelFacts
@@ -22,12 +23,17 @@ def _length(value: Any) -> int | None:
     return int(value.shape[1]) if isinstance(value, torch.Tensor) and value.ndim > 1 else None
 
 
-def _has_two_stacks(model: Any) -> bool:
+def _has_two_stacks(model: GenerativeModel) -> bool:
     return bool(getattr(model.config, "is_encoder_decoder", False))
 
 
 def read_prompt(
-    model: Any, facts: ModelFacts, args: Sequence[Any], kwargs: Mapping[str, Any], origin: Origin, in_training: bool
+    model: GenerativeModel,
+    facts: ModelFacts,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    origin: Origin,
+    in_training: bool,
 ) -> PromptFacts:
     given = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
     ids = next((one for one in given if isinstance(one, torch.Tensor) and not one.is_floating_point()), None)
@@ -66,7 +72,7 @@ def _max_new_tokens(kwargs: Mapping[str, Any], config: Any, prompt: int) -> int 
 
 
 def read_decoding(
-    model: Any, prompt: PromptFacts, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    model: GenerativeModel, prompt: PromptFacts, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> DecodingFacts:
     prefix = "decoder_" if _has_two_stacks(model) else ""
     positions, limit = (

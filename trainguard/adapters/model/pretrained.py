@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters.paths import UnreadableInput
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 
 
-def load_tokenizer(given: Any, trust_remote_code: bool) -> Any:
+def load_tokenizer(given: Any, trust_remote_code: bool) -> Tokenizer:
     if not isinstance(given, str | os.PathLike):
         if (tokenizer := text_tokenizer(given)) is None:
             raise TypeError(f"a tokenizer or its name is needed, not {type(given).__name__}")
@@ -21,12 +22,13 @@ def load_tokenizer(given: Any, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(os.fspath(given), trust_remote_code=trust_remote_code)
+        loaded: Tokenizer = AutoTokenizer.from_pretrained(os.fspath(given), trust_remote_code=trust_remote_code)
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         if "trust_remote_code" in str(error):
             reason = "it needs the repository's own code, which runs only with --trust-remote-code"
         raise UnreadableInput(f"{given}: the tokenizer cannot be loaded: {reason}") from None
+    return loaded
 
 
 def load_model_facts(given: Any, tokenizer: TokenizerFacts, trust_remote_code: bool) -> ModelFacts:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.facts.model import ChatFormat
 
 Message = dict[str, Any]
@@ -30,7 +31,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _UNIT = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
 
 
-def template_of(tokenizer: Any) -> str | None:
+def template_of(tokenizer: Tokenizer) -> str | None:
     template = getattr(tokenizer, "chat_template", None)
     template = template.get("default") if isinstance(template, dict) else template
     return template if isinstance(template, str) and template else None
@@ -40,7 +41,7 @@ def has_generation_tags(template: str) -> bool:
     return bool(_GENERATION_TAG.search(template))
 
 
-def renders_role(tokenizer: Any, role: str) -> bool:
+def renders_role(tokenizer: Tokenizer, role: str) -> bool:
     """Whether a turn with this role reaches the text. A template that raises on it is not silent, and counts as yes."""
     render, turn = _renderer(tokenizer, template_of(tokenizer) or ""), {"role": role, "content": _THOUGHT}
     texts = []
@@ -50,7 +51,7 @@ def renders_role(tokenizer: Any, role: str) -> bool:
     return not texts or any(_THOUGHT in text for text in texts)
 
 
-def chat_format(tokenizer: Any, tagged_twin: str | None = None) -> tuple[ChatFormat, str] | None:
+def chat_format(tokenizer: Tokenizer, tagged_twin: str | None = None) -> tuple[ChatFormat, str] | None:
     """The format and a rendered chat from its first question on, or None if the template does not render a plain chat.
 
     Generation tags, in the template or in its twin, say exactly where training starts and ends. Without them it starts
@@ -105,7 +106,7 @@ def chat_format(tokenizer: Any, tagged_twin: str | None = None) -> tuple[ChatFor
     return found, example[example.index(_ASK) :]
 
 
-def _renderer(tokenizer: Any, template: str, show_tags: bool = False) -> Callable[..., str]:
+def _renderer(tokenizer: Tokenizer, template: str, show_tags: bool = False) -> Callable[..., str]:
     def block(tag: re.Match[str]) -> str:
         sign = (_CLOSE if tag[2] else _OPEN) if show_tags else ""
         return f"{{%{tag[1]} if true %}}{{{{ '{sign}' }}}}{{% endif {tag[3]}%}}"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
+from trainguard.adapters.compat import training_template
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.chat_template import chat_format, has_generation_tags, template_of
 from trainguard.adapters.tokenizer.vocabulary import encode
 from trainguard.facts.base import IGNORE_INDEX, Array, Origin
@@ -24,7 +24,7 @@ _EXAMPLE_TOKENS = 200
 class Spelling:
     """The bytes that each token adds to a text, looked up the first time that it is seen."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._anchor = encode(tokenizer, ["a"])[0][-1:]
         # The last entry stands for every id that the tokenizer does not have.
@@ -44,7 +44,7 @@ class Spelling:
     def variants(self, text: str) -> set[bytes]:
         """The text as written, and as it comes back from tokens: some tokenizers add or drop spaces, or fold case."""
         ids = encode(self._tokenizer, [text])[0]
-        has_unknown = self._tokenizer.unk_token_id in ids and self._tokenizer.unk_token not in text
+        has_unknown = self._tokenizer.unk_token_id in ids and str(self._tokenizer.unk_token) not in text
         again = b"" if has_unknown else self.spell(np.array(ids, np.int64))[0].lstrip(b" ")
         return {variant for variant in (text.encode(), again) if variant.strip()}
 
@@ -80,7 +80,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 class ResponseFinder:
     """Makes labels chunk by chunk, and counts the rows in which each marker was found."""
 
-    def __init__(self, tokenizer: Any, response_marker: str | None, instruction_marker: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, response_marker: str | None, instruction_marker: str | None) -> None:
         found = chat_format(tokenizer, _tagged_twin(tokenizer))
         self._chat = chat = found[0] if found else ChatFormat("", "")
         self._spelling = Spelling(tokenizer)
@@ -145,14 +145,7 @@ class ResponseFinder:
         return b"|".join(map(re.escape, sorted(variants, key=lambda one: (-len(one), one)))) or b"(?!)"
 
 
-def _tagged_twin(tokenizer: Any) -> str | None:
-    """TRL's copy of this template with generation tags, where it has one."""
+def _tagged_twin(tokenizer: Tokenizer) -> str | None:
+    """TRL's copy of a template that has no generation tags of its own."""
     template = template_of(tokenizer)
-    if template is not None and not has_generation_tags(template):
-        # It raises for a template that it does not know, and older versions lack it.
-        with suppress(Exception):
-            from trl.chat_template_utils import get_training_chat_template
-
-            twin: str | None = get_training_chat_template(tokenizer)
-            return twin
-    return None
+    return None if template is None or has_generation_tags(template) else training_template(tokenizer)

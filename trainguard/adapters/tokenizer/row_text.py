@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.vocabulary import encode
 from trainguard.facts.rows import FullLengths
 
@@ -22,7 +23,7 @@ class Text:
     is_chat: bool = False
 
 
-def render_row(tokenizer: Any, row: Mapping[str, Any], text_field: str = "text") -> list[Text]:
+def render_row(tokenizer: Tokenizer, row: Mapping[str, Any], text_field: str = "text") -> list[Text]:
     """One text for each answer column, or for the row's messages or plain text."""
     tools = json.loads(row["tools"] or "null") if isinstance(row.get("tools"), str) else row.get("tools")
     options = {**({"tools": tools} if tools else {}), **(row.get("chat_template_kwargs") or {})}
@@ -31,7 +32,8 @@ def render_row(tokenizer: Any, row: Mapping[str, Any], text_field: str = "text")
         return str(tokenizer.apply_chat_template(messages, tokenize=False, **options, **more))
 
     def ended(text: str) -> str:
-        return text if text.endswith(tokenizer.eos_token or "") else text + tokenizer.eos_token
+        eos = tokenizer.eos_token or ""
+        return text if text.endswith(eos) else text + eos
 
     prompt, answers = row.get("prompt"), [row[name] for name in _ANSWERS if row.get(name) is not None]
     if answers and isinstance(answers[0], list):
@@ -48,7 +50,7 @@ def render_row(tokenizer: Any, row: Mapping[str, Any], text_field: str = "text")
 
 
 def full_lengths(
-    tokenizer: Any, rows: Iterable[Mapping[str, Any]], text_field: str, sampled: int | None
+    tokenizer: Tokenizer, rows: Iterable[Mapping[str, Any]], text_field: str, sampled: int | None
 ) -> FullLengths | None:
     """Tokenise the text that a prepared dataset still holds, to learn what truncation cut. None if it holds none."""
     texts, prompts = [], []

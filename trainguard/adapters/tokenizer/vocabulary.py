@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.chat_template import chat_format
 from trainguard.facts.model import ChatFormat, TokenizerFacts
 
 
-def text_tokenizer(processing_class: Any) -> Any | None:
+def text_tokenizer(processing_class: Any) -> Tokenizer | None:
     """The tokenizer itself, a processor's tokenizer, or None."""
     for candidate in (processing_class, getattr(processing_class, "tokenizer", None)):
         if hasattr(candidate, "convert_ids_to_tokens") and hasattr(candidate, "added_tokens_decoder"):
@@ -21,7 +22,7 @@ def text_tokenizer(processing_class: Any) -> Any | None:
 
 
 @contextmanager
-def settings_kept(tokenizer: Any) -> Iterator[None]:
+def settings_kept(tokenizer: Tokenizer) -> Iterator[None]:
     """Each call resets a fast tokenizer's truncation and padding, which are saved in tokenizer.json."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     truncation, padding = (backend.truncation, backend.padding) if backend else (None, None)
@@ -33,7 +34,7 @@ def settings_kept(tokenizer: Any) -> Iterator[None]:
             backend.enable_padding(**padding) if padding else backend.no_padding()
 
 
-def encode(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+def encode(tokenizer: Tokenizer, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
     if not texts:
         return []
     with settings_kept(tokenizer):
@@ -44,7 +45,7 @@ def encode(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool = Fals
 
 
 @contextmanager
-def bulk_encoder(tokenizer: Any) -> Iterator[Callable[[list[str], bool], list[list[int]]]]:
+def bulk_encoder(tokenizer: Tokenizer) -> Iterator[Callable[[list[str], bool], list[list[int]]]]:
     """A function that tokenises many texts on all cores, with no offsets, and that another thread may call."""
     if not hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast"):
         yield lambda texts, add_special_tokens: encode(tokenizer, texts, add_special_tokens)
@@ -56,7 +57,7 @@ def bulk_encoder(tokenizer: Any) -> Iterator[Callable[[list[str], bool], list[li
         yield lambda texts, special: [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=special)]
 
 
-def read_tokenizer(tokenizer: Any) -> TokenizerFacts:
+def read_tokenizer(tokenizer: Tokenizer) -> TokenizerFacts:
     size, added = len(tokenizer), tokenizer.added_tokens_decoder
     highest = max([size - 1, *added])
 
@@ -88,7 +89,7 @@ def read_tokenizer(tokenizer: Any) -> TokenizerFacts:
     )
 
 
-def _chat_in_tokens(tokenizer: Any, special: frozenset[int]) -> ChatFormat | None:
+def _chat_in_tokens(tokenizer: Tokenizer, special: frozenset[int]) -> ChatFormat | None:
     if (found := chat_format(tokenizer)) is None:
         return None
     chat, example = found
@@ -102,7 +103,7 @@ def _chat_in_tokens(tokenizer: Any, special: frozenset[int]) -> ChatFormat | Non
     )
 
 
-def _ids_in_context(tokenizer: Any, text: str, marker: str) -> tuple[int, ...]:
+def _ids_in_context(tokenizer: Tokenizer, text: str, marker: str) -> tuple[int, ...]:
     """The marker's tokens as they stand in a chat, where they can differ from its tokens alone."""
     if not marker or not tokenizer.is_fast:
         return tuple(encode(tokenizer, [marker])[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,17 @@ import torch
 from safetensors.torch import save
 
 from trainguard.adapters.dataset.isolation import RandomState
+from trainguard.adapters.protocols import Trainer
 
 
-def saves_checkpoints(trainer: Any) -> bool:
+def saves_checkpoints(trainer: Trainer) -> bool:
     return bool(trainer.args.save_strategy != "no") and hasattr(trainer, "_save_checkpoint")
 
 
 class LastGoodStep:
     """The random generators, and the running statistics that a forward pass updates by itself."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         norms = (module for module in trainer.model.modules() if getattr(module, "track_running_stats", False))
         self._buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
@@ -42,12 +42,6 @@ class LastGoodStep:
                 self._random.restore()
             if self._buffers:
                 torch._foreach_copy_(self._buffers, self._copies)
-
-
-def write_checkpoint(trainer: Any) -> None:
-    """The trainer's own checkpoint of the current step."""
-    extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}
-    trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None), **extra)
 
 
 def write_batch(path: Path, batches: Mapping[str, Any]) -> bool:

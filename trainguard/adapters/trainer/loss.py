@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainguard.adapters import compat
+from trainguard.adapters.frameworks import definitions_of, framework_of, kind_of, overrides_of
 from trainguard.adapters.model.architecture import base_model
+from trainguard.adapters.protocols import Trainer
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.training import LossFacts
-
-# Unsloth compiles copies of TRL's trainers under its own module names, and they read labels in the same way.
-_TRL = r"trl\.trainer\.(sft|dpo|kto|reward|orpo|cpo)_|trl\.experimental\.(orpo|cpo|kto)|[Uu]nsloth"
-_STOCK = re.compile(rf"transformers\.|trainguard\.|{_TRL}")
 
 
 @dataclass(frozen=True)
@@ -66,19 +65,11 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _versions(trainer: Any, method: str) -> Iterator[Any]:
-    """Each definition of the method, the one that is called first."""
-    for namespace in (vars(trainer), *map(vars, type(trainer).__mro__)):
-        if method in namespace:
-            yield namespace[method]
+def _overrides(trainer: Trainer, method: str) -> list[_Code]:
+    return [_Code.of(one) for one in overrides_of(trainer, method)]
 
 
-def _overrides(trainer: Any, method: str) -> list[_Code]:
-    own = (one for one in _versions(trainer, method) if not _STOCK.match(type(one).__module__))
-    return [_Code.of(one) for one in own if not _STOCK.match(getattr(one, "__module__", None) or "")]
-
-
-def under_trainer(model: ModelFacts, trainer: Any) -> ModelFacts:
+def under_trainer(model: ModelFacts, trainer: Trainer) -> ModelFacts:
     """The model's facts, corrected for what the trainer does to a batch and to its loss."""
     losses = _overrides(trainer, "compute_loss")
     everything = [*losses, *_overrides(trainer, "training_step"), *_overrides(trainer, "_prepare_inputs")]
@@ -90,21 +81,23 @@ def under_trainer(model: ModelFacts, trainer: Any) -> ModelFacts:
     if not uses_model_loss or any({"labels", "label"} & (code.strings | code.names) for code in everything):
         return replace(model, custom_loss=f"{type(trainer).__name__} computes its own loss")
 
-    stock = [
-        _Code.of(one)
-        for one in _versions(trainer, "compute_loss")
-        if re.match(_TRL, getattr(one, "__module__", None) or "")
-    ]
-    if any("use_cache" in code.strings for code in (*stock, *losses)) and model.ignores_packing == "use_cache":
+    turns_cache_off = kind_of(trainer).turns_cache_off or any("use_cache" in code.strings for code in losses)
+    if turns_cache_off and model.ignores_packing == "use_cache":
         model = replace(model, ignores_packing="")
-    if any("label_smoother" in code.names for code in stock):  # TRL's own loss, which always shifts
+    if kind_of(trainer).task is Task.CAUSAL and _sft_computes_its_own_loss(trainer):
         return replace(model, unshifted_loss="", custom_loss="")
     if getattr(trainer, "label_smoother", None) is not None and model.task is Task.CAUSAL:
         return replace(model, unshifted_loss=_smoothing_fault(trainer), custom_loss="")
     return model
 
 
-def _smoothing_fault(trainer: Any) -> str:
+def _sft_computes_its_own_loss(trainer: Trainer) -> bool:
+    """Trainer's own compute_loss comes last, and is left out."""
+    *definitions, _ = filter(framework_of, definitions_of(trainer, "compute_loss"))
+    return any(map(compat.sft_computes_its_own_loss, definitions))
+
+
+def _smoothing_fault(trainer: Trainer) -> str:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     name = type(base_model(trainer.model)).__name__
@@ -116,12 +109,12 @@ def _smoothing_fault(trainer: Any) -> str:
     )
 
 
-def unscaled_loss(trainer: Any, task: Task) -> str:
+def unscaled_loss(trainer: Trainer, task: Task) -> str:
     """The name of a custom loss that ignores `num_items_in_batch` while Trainer relies on it, or ""."""
-    function, declared = getattr(trainer, "compute_loss_func", None), getattr(trainer, "loss_is_scaled_for_ga", None)
+    function, declared = getattr(trainer, "compute_loss_func", None), compat.declared_loss_scaling(trainer)
     overrides = _overrides(trainer, "compute_loss")
     assumed = function is not None or (getattr(trainer, "model_accepts_loss_kwargs", False) and task.is_supervised)
-    if not (assumed if declared is None else declared) or not hasattr(trainer, "get_batch_samples"):
+    if not (assumed if declared is None else declared) or not compat.fetches_whole_steps(trainer):
         return ""
     if _overrides(trainer, "training_step") or _overrides(trainer, "get_batch_samples"):
         return ""

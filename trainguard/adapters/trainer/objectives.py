@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.adapters.dataset.isolation import has_lazy_transform
+from trainguard.adapters.compat import has_lazy_transform
 from trainguard.adapters.model.architecture import peft_configs
+from trainguard.adapters.protocols import OnlineTrainer, Trainer
 from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.trainer.setup import column_names, kept_columns, length_of
+from trainguard.adapters.trainer.schedule import length_of
+from trainguard.adapters.trainer.setup import column_names
+from trainguard.adapters.trainer.splits import kept_columns
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.preference import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
 from trainguard.facts.rows import stop_ids_of
@@ -22,7 +25,7 @@ _SETTINGS = Origin(detail="the training arguments")
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
 
 
-def read_objective(trainer: Any, task: Task) -> ObjectiveFacts:
+def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:
     reference = getattr(trainer, "ref_model", None)
     held = {_storage(one) for one in reference.parameters()} if isinstance(reference, torch.nn.Module) else set()
     losses = getattr(trainer, "loss_type", None) or ()
@@ -45,7 +48,7 @@ def _storage(parameter: Any) -> object:
     return (parameter.device, parameter.data_ptr()) if has_address else id(parameter)
 
 
-def read_sampling(trainer: Any) -> SamplingFacts:
+def read_sampling(trainer: OnlineTrainer) -> SamplingFacts:
     args, columns, kept = trainer.args, column_names(trainer.train_dataset), kept_columns(trainer)
     passed = {name for name in columns or () if kept is None or name in kept} - {"prompt", "completion"}
     functions = zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)
@@ -86,7 +89,7 @@ def _greedy_setting(args: Any) -> str:
 class Rollouts:
     """Adds up each round of generation. Rewards are those of all ranks, and completions this rank's own."""
 
-    def __init__(self, trainer: Any, setup: Setup) -> None:
+    def __init__(self, trainer: OnlineTrainer, setup: Setup) -> None:
         weights = torch.as_tensor(trainer.reward_weights).tolist()
         pad_id = setup.tokenizer.pad_id if setup.tokenizer else None
         self._size = trainer.num_generations

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainguard.adapters.model.architecture import base_model, peft_configs
+from trainguard.adapters.protocols import Model, Trainer
 from trainguard.facts.base import Array, Origin, Task
 from trainguard.facts.training import GradientFacts, ParameterFacts
 
@@ -20,7 +21,7 @@ _OFTEN_UNUSED = re.compile(
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 256
 
 
-def read_parameters(trainer: Any, task: Task, is_prepared: bool) -> ParameterFacts:
+def read_parameters(trainer: Trainer, task: Task, is_prepared: bool) -> ParameterFacts:
     model, args = trainer.model, trainer.args
     named = dict(model.named_parameters())
     trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
@@ -57,7 +58,7 @@ def read_parameters(trainer: Any, task: Task, is_prepared: bool) -> ParameterFac
     )
 
 
-def read_meta_weights(model: Any) -> list[ParameterFacts]:
+def read_meta_weights(model: Model) -> list[ParameterFacts]:
     """For a model that no trainer holds yet, because moving it to the device failed."""
     named = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
     on_meta = tuple(name for name, parameter in named.items() if parameter.is_meta)
@@ -65,7 +66,7 @@ def read_meta_weights(model: Any) -> list[ParameterFacts]:
     return [facts] if on_meta else []
 
 
-def read_gradients(trainer: Any, task: Task, origin: Origin) -> GradientFacts | None:
+def read_gradients(trainer: Trainer, task: Task, origin: Origin) -> GradientFacts | None:
     """None where gradients are not kept on the parameters, as under DeepSpeed, FSDP1 or a layer-wise optimizer."""
     named = trainer.model.named_parameters()
     trainable = {name: one for name, one in named if one.requires_grad and not _OFTEN_UNUSED.search(name)}
@@ -91,12 +92,12 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def loss_scaler(trainer: Any) -> Any | None:
+def loss_scaler(trainer: Trainer) -> Any | None:
     scaler = getattr(trainer.accelerator, "scaler", None) or getattr(trainer.optimizer, "scaler", None)
     return scaler if scaler is not None and scaler.is_enabled() else None
 
 
-def peak_learning_rate(trainer: Any) -> float | None:
+def peak_learning_rate(trainer: Trainer) -> float | None:
     groups = getattr(inner_optimizer(trainer.optimizer), "param_groups", None)
     if not groups or getattr(trainer, "is_deepspeed_enabled", False):
         custom = getattr(trainer, "optimizer_cls_and_kwargs", None)
@@ -144,7 +145,7 @@ def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:
     return None, False
 
 
-def _frozen_new_head(model: Any) -> tuple[str, ...]:
+def _frozen_new_head(model: Model) -> tuple[str, ...]:
     saved_as = getattr(getattr(model, "config", None), "architectures", None) or ()
     if any(cls.__name__ in saved_as for cls in type(model).__mro__):
         return ()

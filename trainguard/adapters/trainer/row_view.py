@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,18 +11,20 @@ from trainguard.adapters.dataset.collator_probe import CollatorCrashed, collate
 from trainguard.adapters.dataset.collator_rule import stored_rule
 from trainguard.adapters.dataset.isolation import Unsafe
 from trainguard.adapters.dataset.sources import open_source
+from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.row_facts import (
     row_facts,
     scan_side,
 )
 from trainguard.adapters.tokenizer.row_text import render_row
 from trainguard.adapters.tokenizer.vocabulary import encode
-from trainguard.adapters.trainer.setup import read_setup, train_split
+from trainguard.adapters.trainer.setup import read_setup
+from trainguard.adapters.trainer.splits import train_split
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.rows import RowFacts
 
 
-def view_of_trainer(trainer: Any, row: int) -> tuple[RowFacts, list[int]]:
+def view_of_trainer(trainer: Trainer, row: int) -> tuple[RowFacts, list[int]]:
     """The row is collated with those after it, so that its padding is the real one. Of a pair, the chosen side."""
     setup, split = read_setup(trainer), train_split(trainer, None)
     try:
@@ -47,8 +48,9 @@ def view_of_trainer(trainer: Any, row: int) -> tuple[RowFacts, list[int]]:
         rule = stored_rule(source.columns, setup.task)
         candidates.append(rule.apply(probe.get)[0].without_padding(True).ids.row(0).tolist() if rule else [])
     with suppress(Exception):
-        text = render_row(setup.live_tokenizer, source.cells(row), setup.text_field)[0]
-        candidates += encode(setup.live_tokenizer, [text.whole], not text.is_chat)
+        if (tokenizer := setup.live_tokenizer) is not None:
+            text = render_row(tokenizer, source.cells(row), setup.text_field)[0]
+            candidates += encode(tokenizer, [text.whole], add_special_tokens=not text.is_chat)
     is_cut = len(kept) == setup.truncation.max_length or setup.truncation.max_length is None
     cut_off = max(
         (whole[len(kept) :] for whole in candidates if is_cut and whole[: len(kept)] == kept), key=len, default=[]

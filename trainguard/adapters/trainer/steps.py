@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from trainguard.adapters.protocols import Model, Trainer
 from trainguard.adapters.trainer.parameters import loss_scaler, non_finite_names
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.training import StepFacts
 
 
 class StepHistory:
-    def __init__(self, trainer: Any, task: Task) -> None:
+    def __init__(self, trainer: Trainer, task: Task) -> None:
         self._trainer = trainer
         self.last = StepFacts(task=task, losses=(), had_targets=(), steps_seen=0)
 
@@ -72,7 +73,7 @@ class StepHistory:
         return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
 
 
-def find_non_finite(model: Any, batches: Sequence[Any]) -> dict[str, tuple[str, ...]]:
+def find_non_finite(model: Model, batches: Sequence[Any]) -> dict[str, tuple[str, ...]]:
     inputs = [
         item for batch in batches if isinstance(batch, Mapping) for item in batch.items() if "mask" not in item[0]
     ]

@@ -1,0 +1,151 @@
+"""Every difference between the supported versions of transformers, TRL, datasets and torch.
+
+Each is found by looking at the object and not at a version number, so that a patched copy is read rightly too. The
+names that TRL's versions give to token columns are data, and are in `rows/layout.py`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import datasets
+import torch
+import transformers
+
+from trainguard.adapters.protocols import Tokenizer, Trainer
+
+# transformers
+
+
+def tokenizer_argument() -> str:
+    """The name under which a trainer takes and keeps its tokenizer."""
+    parameters = inspect.signature(transformers.Trainer).parameters
+    return "processing_class" if "processing_class" in parameters else "tokenizer"
+
+
+def processing_class_of(trainer: Trainer) -> Any:
+    # Reading `tokenizer` logs a deprecation warning where both exist.
+    return getattr(trainer, "processing_class" if hasattr(trainer, "processing_class") else "tokenizer", None)
+
+
+def processing_class_among(get: Callable[[str], Any]) -> Any:
+    """From the arguments of a constructor or of a callback event."""
+    return get("processing_class") or get("tokenizer")
+
+
+def evaluates_during_training(args: Any) -> bool:
+    strategy = getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", "no")
+    return strategy != "no" or bool(getattr(args, "eval_on_start", False))
+
+
+def fetches_whole_steps(trainer: Trainer) -> bool:
+    """Whether all micro-batches of a step are fetched, and their targets counted, before the first is trained on."""
+    return hasattr(trainer, "get_batch_samples")
+
+
+def has_loss_scaling_switch(trainer: Trainer) -> bool:
+    return hasattr(trainer, "loss_is_scaled_for_ga")
+
+
+def declared_loss_scaling(trainer: Trainer) -> bool | None:
+    """Whether the trainer says that its loss is a share of the accumulated batch. None where it does not say."""
+    return getattr(trainer, "loss_is_scaled_for_ga", None)
+
+
+def save_checkpoint(trainer: Trainer) -> None:
+    """The trainer's own checkpoint of the current step."""
+    extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}
+    trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None), **extra)
+
+
+# TRL
+
+
+def kto_needs_bool(trainer: Trainer) -> bool:
+    """Up to TRL 0.24, KTOTrainer tests `label is True`, which 1 is not."""
+    return hasattr(trainer, "get_batch_loss_metrics")
+
+
+def kto_divides_by_class_sizes(trainer_class: type) -> Callable[..., Any] | None:
+    """The constructor, if it is TRL 0.8's, which divides by each class's size in its advice on the weights."""
+    for parent in trainer_class.__mro__:
+        constructor = vars(parent).get("__init__")
+        names = getattr(getattr(constructor, "__code__", None), "co_varnames", ())
+        if "des_weight_lower_bound" in names and "num_desirable" not in names:
+            return constructor
+    return None
+
+
+def preparation_drops_rows(trainer: Trainer) -> bool:
+    """TRL 0.8's DPOTrainer and RewardTrainer filter nothing, so any index on their dataset is the user's own."""
+    return hasattr(trainer, "_prepare_dataset") or not {"DPOTrainer", "RewardTrainer"} & _class_names(trainer)
+
+
+def _class_names(trainer: Trainer) -> set[str]:
+    return {cls.__name__ for cls in type(trainer).__mro__}
+
+
+def sft_computes_its_own_loss(compute_loss: Callable[..., Any]) -> bool:
+    """Whether this is a recent SFTTrainer's, which shifts the labels whatever the model's own loss would do."""
+    return "label_smoother" in inspect.unwrap(compute_loss).__code__.co_names
+
+
+def sft_formats_single_rows(args: Any) -> bool:
+    """TRL 0.8 has no SFTConfig, and calls formatting_func on whole batches."""
+    return args is None or hasattr(args, "dataset_text_field")
+
+
+def sft_prepares_from_config(prepare_dataset: Callable[..., Any]) -> bool:
+    """TRL 0.8 takes its settings as arguments, and its own collator rebuilds the labels."""
+    return "args" in inspect.signature(prepare_dataset).parameters
+
+
+def sft_keeps_labels(trainer: Trainer) -> bool:
+    """Before SFTTrainer built the labels itself, its packing kept only the mask columns."""
+    return hasattr(trainer, "_reject_skip_prepare_without_labels")
+
+
+def has_lazy_transform(dataset: Any) -> bool:
+    """TRL 0.24 sets one that only drops None from dicts, and leaves token columns as the table holds them."""
+    shown = getattr(dataset, "format", None)
+    if not isinstance(shown, Mapping) or shown["type"] != "custom":
+        return False
+    transform = shown["format_kwargs"].get("transform")
+    name = f"{getattr(transform, '__module__', '')}.{getattr(transform, '__name__', '')}"
+    return name != "trl.trainer.utils.remove_none_values"
+
+
+def training_template(tokenizer: Tokenizer) -> str | None:
+    """TRL's copy of this chat template with generation tags, where it has one."""
+    # It raises for a template that it does not know, and older versions lack it.
+    with suppress(Exception):
+        from trl.chat_template_utils import get_training_chat_template
+
+        template: str | None = get_training_chat_template(tokenizer)
+        return template
+    return None
+
+
+def prompt_extractor() -> Callable[[Any], Any] | None:
+    """TRL's function that splits the shared opening off a pair. TRL 0.8 has none."""
+    try:
+        from trl.data_utils import extract_prompt
+    except ImportError:
+        return None
+    extractor: Callable[[Any], Any] = extract_prompt
+    return extractor
+
+
+# datasets and torch
+
+
+def dataset_script_options(*, trust_remote_code: bool) -> dict[str, bool]:
+    """datasets 4 runs no loading script, and refuses the argument."""
+    return {"trust_remote_code": trust_remote_code} if int(datasets.__version__.partition(".")[0]) < 4 else {}
+
+
+def is_compiling() -> bool:
+    return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())

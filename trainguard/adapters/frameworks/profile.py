@@ -1,0 +1,73 @@
+"""What a profile says about a framework. The defaults are those of the transformers Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from trainguard.facts.base import Task
+
+# Stands in `TrainerKind.columns` for the column that the trainer's text setting names.
+TEXT_COLUMN = "{text}"
+
+
+class Loss(Enum):
+    OF_MODEL = "the model's forward computes it, so the model's head decides the task and how labels are read"
+    OF_TRAINER = "the trainer computes it from the model's outputs, and shifts any next-token labels itself"
+
+
+@dataclass(frozen=True)
+class SettingNames:
+    """What a trainer's arguments are called. None is for a setting that it does not have."""
+
+    # The first that the arguments have is read, and named in fixes.
+    max_length: tuple[str, ...] = ()
+    truncation_mode: str | None = None
+    packing: str | None = None
+    text_column: str | None = None
+    # A dict that may hold `skip_prepare_dataset`.
+    preparation: str | None = None
+
+
+@dataclass(frozen=True)
+class MethodNames:
+    """The trainer's methods that the guard wraps, or looks at for an override."""
+
+    train: str = "train"
+    fetch_step: str = "get_batch_samples"
+    training_step: str = "training_step"
+    prediction_step: str = "prediction_step"
+    train_loader: str = "get_train_dataloader"
+    eval_loader: str = "get_eval_dataloader"
+    prepare_dataset: str = "_prepare_dataset"
+    score_completions: str = "_calculate_rewards"
+
+
+@dataclass(frozen=True)
+class TrainerKind:
+    """What one of a framework's trainer classes does with its data."""
+
+    task: Task = Task.OTHER
+    loss: Loss = Loss.OF_TRAINER
+    # The sets of raw columns that its constructor prepares, in the order in which it looks for them.
+    columns: tuple[tuple[str, ...], ...] = ()
+    settings: SettingNames = SettingNames()
+    methods: MethodNames = MethodNames()
+    turns_cache_off: bool = False
+    # Whether its preparation drops long rows by an index alone, so that its table still holds the user's rows in order.
+    drops_rows_by_index: bool = False
+    # Any trainer that has all these attributes is of this kind, whatever its class is called.
+    known_by: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A framework. Code that is defined in its `modules`, a regular expression, is known; any other is the user's."""
+
+    name: str
+    modules: str
+    # By class name.
+    trainers: Mapping[str, TrainerKind]
+    # For its other trainer classes.
+    fallback: TrainerKind = TrainerKind()

@@ -1,0 +1,79 @@
+"""Find a trainer's train and eval sets, each with the collator and the columns that its loader will use."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from trainguard.adapters import compat
+from trainguard.adapters.dataset.collator_probe import Split
+from trainguard.adapters.frameworks import kind_of, overrides_of
+from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.setup import setting, truncation_of
+from trainguard.facts.base import Origin
+
+TRAIN = "train_dataset"
+_BEFORE_TRAINING = "before step 1"
+
+
+def train_split(trainer: Trainer, loader: Any) -> Split:
+    """`loader` is the prepared train loader, or None before there is one."""
+    origin, size = Origin(TRAIN, _BEFORE_TRAINING), train_batch_size(trainer)
+    if not has_own_train_loader(trainer):
+        return _split(trainer, origin, trainer.train_dataset, size)
+    collator = getattr(loader, "collate_fn", None)
+    kept = getattr(collator, "signature_columns", None)  # Trainer's RemoveColumnsCollator
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or size
+    return Split(origin, getattr(loader, "dataset", None), getattr(collator, "data_collator", collator), kept, size)
+
+
+def eval_splits(trainer: Trainer) -> list[Split]:
+    """A set that comes from the user's own loader has no dataset, since it is not known what that reads."""
+    is_used = compat.evaluates_during_training(trainer.args)
+    has_own_loader = bool(overrides_of(trainer, kind_of(trainer).methods.eval_loader))
+    splits = []
+    for name, dataset in named_eval_sets(getattr(trainer, "eval_dataset", None)).items():
+        origin = Origin(name, _BEFORE_TRAINING, is_eval=True, is_used=is_used)
+        splits.append(_split(trainer, origin, None if has_own_loader else dataset, trainer.args.eval_batch_size))
+    return splits
+
+
+def named_eval_sets(given: Any) -> dict[str, Any]:
+    if isinstance(given, dict):
+        return {f'eval_dataset["{key}"]': dataset for key, dataset in given.items()}
+    return {} if given is None else {"eval_dataset": given}
+
+
+def has_own_train_loader(trainer: Trainer) -> bool:
+    return bool(overrides_of(trainer, kind_of(trainer).methods.train_loader))
+
+
+def train_batch_size(trainer: Trainer) -> int:
+    return int(getattr(trainer, "_train_batch_size", None) or trainer.args.train_batch_size)
+
+
+def kept_columns(trainer: Trainer) -> Collection[str] | None:
+    """The columns that `remove_unused_columns` leaves, or None if it removes none."""
+    if not trainer.args.remove_unused_columns or not hasattr(trainer, "_set_signature_columns_if_needed"):
+        return None
+    before = trainer._signature_columns
+    trainer._set_signature_columns_if_needed()
+    kept, trainer._signature_columns = trainer._signature_columns, before
+    return frozenset(kept or ())
+
+
+def skips_preparation(options: Any) -> bool:
+    """`options` is the value of a profile's `preparation` setting."""
+    return bool((options or {}).get("skip_prepare_dataset"))
+
+
+def _split(trainer: Trainer, origin: Origin, dataset: Any, batch_size: int) -> Split:
+    kind, truncation = kind_of(trainer), truncation_of(trainer)
+    is_indexed = (
+        kind.drops_rows_by_index
+        and truncation.max_length is not None
+        and not truncation.packing
+        and not skips_preparation(setting(trainer.args, kind.settings.preparation))
+        and compat.preparation_drops_rows(trainer)
+    )
+    return Split(origin, dataset, trainer.data_collator, kept_columns(trainer), batch_size, is_indexed)
