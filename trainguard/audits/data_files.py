@@ -53,19 +53,19 @@ class DataSettings:
             raise ValueError(f"max_length must be 1 or more, not {self.max_length}")
         if unknown := set(self.columns or ()) - KNOWN_COLUMNS:
             raise ValueError(f"a column can be mapped to {', '.join(sorted(KNOWN_COLUMNS))}; not to {min(unknown)!r}")
-        live = load_tokenizer(self.tokenizer, self.trust_remote_code)
+        live = load_tokenizer(self.tokenizer, trust_remote_code=self.trust_remote_code)
         if self.chat_template is not None:
             live = copy.copy(live)
             live.chat_template = self.chat_template
         self.live_tokenizer = live
         words = read_tokenizer(live)
         named = self.tokenizer if self.model is None and isinstance(self.tokenizer, str | os.PathLike) else self.model
-        model = load_model_facts(named, words, self.trust_remote_code)
+        model = load_model_facts(named, words, trust_remote_code=self.trust_remote_code)
         self.setup = Setup(Task.CAUSAL, model, words, live, Truncation(self.max_length))
 
     @contextmanager
     def read(
-        self, data: Any, is_eval: bool = False, only_row: int | None = None
+        self, data: Any, *, is_eval: bool = False, only_row: int | None = None
     ) -> Iterator[tuple[DataFile, list[Facts]]]:
         mapping, live = self.columns or {}, self.live_tokenizer
         records = Records(KNOWN_COLUMNS | set(map(plain_name, mapping.values())), self.trust_remote_code, self.split)
@@ -74,7 +74,12 @@ class DataSettings:
         rows = records.read(data) if only_row is None else islice(records.read(data), only_row, only_row + 1)
         with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as folder:
             file = DataFile(
-                _name(data, is_eval), is_eval, self.setup, tokeniser, Path(folder, "rows.arrow"), self.show_progress
+                _name(data, is_eval=is_eval),
+                is_eval,
+                self.setup,
+                tokeniser,
+                Path(folder, "rows.arrow"),
+                self.show_progress,
             )
             yield file, file.read(rows)
 
@@ -114,17 +119,17 @@ def audit_data(
     """
     ledger = Ledger(ignore)
     settings = DataSettings(
-        tokenizer,
-        task,
-        max_length,
-        model,
-        columns,
-        response_marker,
-        instruction_marker,
-        chat_template,
-        split,
-        trust_remote_code,
-        show_progress,
+        tokenizer=tokenizer,
+        task=task,
+        max_length=max_length,
+        model=model,
+        columns=columns,
+        response_marker=response_marker,
+        instruction_marker=instruction_marker,
+        chat_template=chat_template,
+        split=split,
+        trust_remote_code=trust_remote_code,
+        show_progress=show_progress,
     )
     with settings.read(data) as (file, facts):
         if layout := file.tokeniser.examples.layout:
@@ -160,8 +165,11 @@ def show_data(data: Any, settings: DataSettings, row: int) -> list[Excerpt]:
     ]
 
 
-def _name(data: Any, is_eval: bool) -> str:
+def _name(data: Any, *, is_eval: bool) -> str:
     paths = [data] if isinstance(data, str | os.PathLike) else data if isinstance(data, list | tuple) else []
     if not paths or not isinstance(paths[0], str | os.PathLike):
         return "eval data" if is_eval else "data"
-    return "eval " * is_eval + os.fspath(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    name = os.fspath(paths[0])
+    if len(paths) > 1:
+        name += f" and {len(paths) - 1} more"
+    return f"eval {name}" if is_eval else name

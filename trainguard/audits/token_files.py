@@ -71,10 +71,14 @@ def audit_tokens(
         if count is not None and operator.index(count) < 1:
             raise ValueError(f"{name} must be 1 or more, not {count}")
     ledger, stated, files = Ledger(ignore), _integer_dtype(dtype), token_paths(paths)
-    words = None if tokenizer is None else read_tokenizer(load_tokenizer(tokenizer, trust_remote_code))
+    words = (
+        None if tokenizer is None else read_tokenizer(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code))
+    )
     if words is not None:
         vocab_size, eos_token_id = vocab_size or words.size, words.eos_id if eos_token_id is None else eos_token_id
-    with progress(sum(path.stat().st_size for path in files if path.is_file()), "tokens", show_progress, "B") as bar:
+    with progress(
+        sum(path.stat().st_size for path in files if path.is_file()), "tokens", show=show_progress, unit="B"
+    ) as bar:
         scanned = {path: scan_file(path, stated, vocab_size, eos_token_id, bar.update) for path in dict.fromkeys(files)}
     plan = TokenFileFacts(
         origin=Origin(detail=str(files[0]) if len(files) == 1 else f"{len(files):,} token files"),

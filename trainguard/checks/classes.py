@@ -61,9 +61,9 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     elif low < 0 and high < 0:
         fix = "use a split that has labels; a negative label usually marks a test set"
     elif low < 0:
-        fix = "filter out the rows with a negative label, or give them -100" + f"; set num_labels={high + 1}" * (
-            high >= size
-        )
+        fix = "filter out the rows with a negative label, or give them -100"
+        if high >= size:
+            fix += f"; set num_labels={high + 1}"
     else:
         fix = f"load the model with num_labels={high + 1}"
     return Problem(
@@ -107,8 +107,9 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     elif kind == "float":
         return None
     else:
-        classes = int(targets.values.max(initial=1)) + 1
-        fix = "cast the labels to float" + f", or set num_labels={classes} if they are classes" * (width == 1)
+        fix = "cast the labels to float"
+        if width == 1:
+            fix += f", or set num_labels={int(targets.values.max(initial=1)) + 1} if they are classes"
     shape = f"one {kind}" if width == 1 else f"{width} {kind} values"
     return Problem(
         "the labels do not suit the model's loss",

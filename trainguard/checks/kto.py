@@ -85,7 +85,8 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
     cause = f"the code that writes the labels never gives {value}"
     fix = f"add rows with label={value}, and count both labels before training"
     if classes.given and min(classes.given):
-        cause = f"the data had {classes.given[not value]:,}, and max_length={classes.max_length} dropped them all"
+        had = classes.given[0] if absent == "desirable" else classes.given[1]
+        cause = f"the data had {had:,}, and max_length={classes.max_length} dropped them all"
         fix = "raise max_length above the length of their prompts"
     elif classes.given is None and classes.max_length and classes.origin.scope is Scope.WHOLE:
         cause += f", or max_length={classes.max_length} dropped the rows that have it"
@@ -117,10 +118,13 @@ def kto_zero_weight(classes: KtoClassFacts) -> Problem | None:
     if not off:
         return None
     _, count, other = by_weight[off[0]]
+    values = dict.fromkeys(off, 1.0)
+    if count and other > 0:
+        values[off[0]] = float(f"{other / count:.3g}")
     return Problem(
         " and ".join(f"{name}={by_weight[name][0]:g}" for name in off) + " leaves rows out of the loss",
         "each row's loss is multiplied by its class's weight",
-        f"set {off[0]}={other / count if count and other > 0 else 1:.3g}" + f" and {off[-1]}=1" * (len(off) > 1),
+        "set " + " and ".join(f"{name}={value:.3g}" for name, value in values.items()),
         severity=Severity.ERROR if len(off) > 1 else None,
     )
 

@@ -214,7 +214,7 @@ def _unrecorded_limit(rows: RowFacts, masked: Array) -> int | None:
         return None
     if len(masked) < 2 and len(rows) < ENOUGH_ROWS:
         return None
-    ending = rows.fetch(first).without_padding(True).ids.values[-2:].tolist()
+    ending = rows.fetch(first).without_padding().ids.values[-2:].tolist()
     ends_in_prompt = rows.detail.questions[first] > rows.detail.answers[first]
     # Some tokenizers add EOS after they truncate, so a round length counts as a cut even then.
     is_whole = rows.stop_ids.intersection(ending) and not ends_in_prompt and limit % 32

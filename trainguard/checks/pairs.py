@@ -66,7 +66,7 @@ def pairs_identical_after_truncation(pairs: PairFacts) -> Problem | None:
     differs = pairs.read_differs_in_full(same)
     if differs is None:
         longest = max(chosen.counts.length.max(), pairs.rejected.counts.length.max())
-        ends = chosen.fetch(int(same[0])).without_padding(True).ids.values[-2:].tolist()
+        ends = chosen.fetch(int(same[0])).without_padding().ids.values[-2:].tolist()
         differs = (chosen.counts.length[same] == longest) & (not chosen.stop_ids.intersection(ends))
     if not len(found := same[differs]) or 2 * len(found) < len(same):
         return None
@@ -97,7 +97,7 @@ def pair_side_empty(pairs: PairFacts) -> Problem | None:
             judged = judged[:: -(-len(side) // _CELLS_READ)]
             found = np.array([index for index in judged if _is_blank(side, int(index), name)], int)
         if len(found):
-            sampled = " sampled" * (len(judged) < len(side))
+            sampled = " sampled" if len(judged) < len(side) else ""
             is_loud = warning_by_share(len(found), len(judged)).weight and _severity(pairs, judged).weight
             return Problem(
                 f"the {name} answer is empty in {of_all(len(found), len(judged), 'pair')}{sampled}",

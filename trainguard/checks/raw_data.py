@@ -56,8 +56,10 @@ def columns_missing(raw: RawFacts) -> Problem | None:
         spare = [name for name in raw.columns if name not in layout]
         renames = {_stand_in(name, spare, _SYNONYMS): name for name in layout if name not in raw.columns}
         if None not in renames and len(renames) == len(set(layout) - set(raw.columns)):
-            flags = " ".join(f"--column {shlex.quote(f'{new}={old}')}" for old, new in renames.items())
-            fix = f"dataset.rename_columns({renames})" + f" (on the command line: {flags})" * raw.is_file
+            fix = f"dataset.rename_columns({renames})"
+            if raw.is_file:
+                flags = " ".join(f"--column {shlex.quote(f'{new}={old}')}" for old, new in renames.items())
+                fix += f" (on the command line: {flags})"
             break
     if raw.task is Task.CAUSAL and not raw.is_file:
         fix += ", or set dataset_text_field, or pass a formatting_func"

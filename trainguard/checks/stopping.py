@@ -22,8 +22,9 @@ def _endless(rows: RowFacts) -> tuple[Array, int]:
     if not rows.stop_ids:
         raise Skip("neither the model nor the tokenizer names an EOS token")
     learns = rows.counts.supervised > 0
-    too_few = rows.origin.scope is Scope.SAMPLE and learns.sum() < ENOUGH_ROWS
-    return learns & (rows.detail.stops_trained == 0) & (not too_few), max(int(learns.sum()), 1)
+    if rows.origin.scope is Scope.SAMPLE and learns.sum() < ENOUGH_ROWS:
+        return np.zeros(len(rows), bool), 1
+    return learns & (rows.detail.stops_trained == 0), max(int(learns.sum()), 1)
 
 
 def _end_ids(rows: RowFacts) -> list[int]:

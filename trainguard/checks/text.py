@@ -151,7 +151,7 @@ def answers_empty(rows: RowFacts) -> Problem | None:
             what = "empty" if words == ("",) else f'the word "{_answer_words(rows, found[0])}"'
             loud = len(found) >= max(min(4, len(rows)), share * len(rows))
             if loud or words == ("",) or 2 * len(found) >= len(rows):
-                return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud)
+                return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud=loud)
     sample = _spread(rows)
     ends = [row_text(rows, index, max(0, int(rows.counts.length[index]) - 12)) for index in sample]
     endings = Counter(word.group(1) for end in ends if (word := re.search(r"[:\n] ?(None|nan)$", _words(rows, end))))
@@ -161,7 +161,7 @@ def answers_empty(rows: RowFacts) -> Problem | None:
     return None
 
 
-def _no_answer(rows: RowFacts, found: Array, what: str, loud: bool) -> Problem:
+def _no_answer(rows: RowFacts, found: Array, what: str, *, loud: bool) -> Problem:
     return Problem(
         f"the answer is {what}",
         "the answer was probably read from a field that is missing or blank, and the model will learn to say just that",

@@ -153,9 +153,11 @@ def position_overflow(rows: RowFacts) -> Problem | None:
     for what, lengths, limit in sides:
         if limit is not None and (longest := int(lengths.max(initial=0))) > limit:
             found = np.flatnonzero(lengths > limit)
+            message = f"a row has {longest:,} {what}, and the model has only {limit:,} positions"
+            if model.virtual_tokens:
+                message += f" left after {model.virtual_tokens} virtual tokens"
             return Problem(
-                f"a row has {longest:,} {what}, and the model has only {limit:,} positions"
-                + f" left after {model.virtual_tokens} virtual tokens" * bool(model.virtual_tokens),
+                message,
                 f"{model.name} looks positions up in a learned table, and a longer row indexes past its end",
                 f"truncate with {rows.truncation.setting}={limit}, or filter out these rows",
                 evidence=f"too long: {of_all(len(found), len(rows))}",

@@ -68,7 +68,7 @@ def check(
             trust_remote_code=trust_remote_code,
             **settings,
         )
-    output.finish(report, as_json, html, no_excerpts)
+    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts)
 
 
 def show(

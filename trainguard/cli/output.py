@@ -55,7 +55,7 @@ def require_page_path(html: Path | None) -> None:
 
 
 def finish(
-    report: Report, as_json: bool, html: Path | None, no_excerpts: bool, shows_preview: bool = False
+    report: Report, html: Path | None, *, as_json: bool, no_excerpts: bool, shows_preview: bool = False
 ) -> NoReturn:
     report = report.without_excerpts() if no_excerpts else report
     if as_json:

@@ -69,4 +69,4 @@ def tokens(
                 f"{remote[0]} is not a local file; download the files, and give their paths on the command line"
             )
         report = audit_tokens(**settings, tokenizer=tokenizer, trust_remote_code=trust_remote_code, ignore=ignore or ())
-    output.finish(report, as_json, html, no_excerpts, shows_preview=True)
+    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, shows_preview=True)

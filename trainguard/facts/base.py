@@ -14,6 +14,8 @@ IGNORE_INDEX = -100
 
 
 class Task(Enum):
+    """What a run trains, which decides how its labels are read and which checks apply."""
+
     CAUSAL = "causal language modelling"
     MASKED = "masked language modelling"
     SEQ2SEQ = "sequence to sequence"
@@ -35,6 +37,8 @@ class Task(Enum):
 
 
 class Scope(Enum):
+    """How much of a dataset some facts cover."""
+
     WHOLE = "every row"
     SAMPLE = "some rows"
     SCANNED_BATCH = "a batch of rows that were judged before"
@@ -68,6 +72,8 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Facts:
+    """The base of every kind of facts. A check reads one kind."""
+
     task: Task = Task.OTHER
     origin: Origin = Origin()
 

@@ -27,6 +27,8 @@ class ChatFormat:
 
 @dataclass(frozen=True, eq=False)
 class TokenizerFacts:
+    """A tokenizer's sizes, its special ids, its chat format, and functions to decode and encode with it."""
+
     name: str
     size: int
     # The size without added tokens.
@@ -45,7 +47,7 @@ class TokenizerFacts:
 
 @dataclass(frozen=True, eq=False)
 class ModelFacts:
-    """A size or limit is None where the model has none, or where it could not be read."""
+    """A model's tables and conventions. A size or limit is None where it has none, or where that could not be read."""
 
     name: str = "the model"
     task: Task = Task.OTHER

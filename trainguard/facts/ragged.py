@@ -35,6 +35,8 @@ def count_spans(flags: Array, offsets: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
+    """Row i is `values[offsets[i] : offsets[i + 1]]`."""
+
     values: Array
     offsets: Array
 
@@ -136,13 +138,13 @@ class Sequences:
         if limit is None:
             return self
         return Sequences(
-            self.ids.truncate(limit, keep_end),
-            None if self.labels is None else self.labels.truncate(limit, keep_end),
-            None if self.attended is None else self.attended.truncate(limit, keep_end),
+            self.ids.truncate(limit, keep_end=keep_end),
+            None if self.labels is None else self.labels.truncate(limit, keep_end=keep_end),
+            None if self.attended is None else self.attended.truncate(limit, keep_end=keep_end),
             None if self.positions is None else np.minimum(self.positions, limit),
         )
 
-    def without_padding(self, labels_follow_ids: bool) -> Sequences:
+    def without_padding(self, labels_follow_ids: bool = True) -> Sequences:
         """Drop the positions that are neither attended nor trained."""
         if self.attended is None or self.attended.values.all():
             return replace(self, attended=None)

@@ -21,7 +21,7 @@ class Column:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RawFacts(Facts):
-    """`layouts` are the sets of columns that the trainer accepts. `used` describes those of the set it will read."""
+    """Raw rows. `layouts` are the sets of columns that the trainer accepts, and `used` is the set it will read."""
 
     rows: int | None
     columns: Mapping[str, str]

@@ -22,7 +22,7 @@ class Table:
 
     @classmethod
     def stack(cls: type[_Table], parts: Sequence[_Table], order: Array | None = None) -> _Table:
-        """Reordered a column at a time, so that there is never a second copy of the whole."""
+        """Join the parts, and put their rows in `order`. That goes a column at a time, to save memory."""
         columns = (np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls))
         return cls(*(column if order is None else column[order] for column in columns))
 
@@ -32,7 +32,7 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class RowCounts(Table):
-    """Cheap enough to read on every batch. Padding counts only towards `positions` and the id range."""
+    """The numbers that are cheap enough for every batch. Padding counts only towards `positions` and the id range."""
 
     length: Array
     positions: Array
@@ -52,7 +52,7 @@ class RowCounts(Table):
 
 @dataclass(frozen=True, eq=False)
 class RowDetail(Table):
-    """Positions count from the row's first token. A position or an id is -1 where there is none."""
+    """The numbers that take longer. Positions count from the row's first token, and -1 stands for none."""
 
     first_trained: Array
     last_trained: Array
@@ -161,6 +161,8 @@ def stop_ids_of(model: ModelFacts, tokenizer: TokenizerFacts | None) -> frozense
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OverlapFacts(Facts):
+    """The train set and one eval set, both read in full."""
+
     train: RowFacts
     held_out: RowFacts
 

@@ -35,6 +35,8 @@ class TokenFile:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TokenFileFacts(Facts):
+    """Scanned token files, with the settings of the run that would read them."""
+
     files: tuple[TokenFile, ...]
     sequence_length: int
     global_batch_size: int

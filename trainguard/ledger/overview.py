@@ -24,6 +24,8 @@ _LOSS_POINTS = 512
 
 @dataclass
 class Overview:
+    """Collects them from the same facts that the checks read. A later line replaces an earlier one of its key."""
+
     lines: dict[str, str] = field(default_factory=dict)
     figures: dict[str, float] = field(default_factory=dict)
     charts: dict[str, Chart] = field(default_factory=dict)
@@ -128,6 +130,5 @@ def _histogram(title: str, values: Array, limit: int | None = None, setting: str
     width = top // _BARS + 1
     counts = np.bincount(values // width)
     starts = tuple(range(0, len(counts) * width, width))
-    return Chart(
-        title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=f"{setting}={limit}" * bool(limit)
-    )
+    mark_name = f"{setting}={limit}" if limit else ""
+    return Chart(title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=mark_name)

@@ -13,7 +13,7 @@ from trainguard.render.text import places_text, printable, skipped_by_reason, ve
 _WIDTH, _HEIGHT = 400.0, 110.0
 
 
-def report_html(report: Report, whole_page: bool) -> str:
+def report_html(report: Report, *, whole_page: bool) -> str:
     return _template().render(
         report=report,
         verdict=verdict(report),

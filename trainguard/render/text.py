@@ -34,12 +34,12 @@ def excerpt_line(excerpt: Excerpt, keep_lines: bool = False) -> Line:
     line: Line = []
     for span in excerpt.spans:
         before, after = _BRACKETS.get(span.role, ("", ""))
-        line.append((before + printable(span.text, keep_lines) + after, span.role))
+        line.append((before + printable(span.text, keep_lines=keep_lines) + after, span.role))
     return [*line, (f"  ({printable(excerpt.note)})", "note")] if excerpt.note else line
 
 
 def excerpt_text(excerpt: Excerpt, keep_lines: bool = False) -> str:
-    return plain([excerpt_line(excerpt, keep_lines)])
+    return plain([excerpt_line(excerpt, keep_lines=keep_lines)])
 
 
 def places_text(finding: Finding) -> str:

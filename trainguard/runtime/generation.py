@@ -80,7 +80,7 @@ def _generate(
             judge.decide_alone(hits, can_wait=False)
 
     def read_arguments() -> list[PromptFacts]:
-        prompts.append(read_prompt(model, model_facts(), args, kwargs, origin_of_call(), in_training))
+        prompts.append(read_prompt(model, model_facts(), args, kwargs, origin_of_call(), in_training=in_training))
         return prompts
 
     # A compiled decoding step is left alone, since a check inside it would break the graph.

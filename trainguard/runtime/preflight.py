@@ -54,7 +54,7 @@ class Preflight:
         with self.judge.safely("reading-the-model"):
             self.setup = read_setup(trainer)
         task = self.setup.task
-        self._read([ParameterFacts], lambda: [read_parameters(trainer, task, self.loader is not None)])
+        self._read([ParameterFacts], lambda: [read_parameters(trainer, task, is_prepared=self.loader is not None)])
         self._read([ScheduleFacts], lambda: [read_schedule(trainer, self.loader, task)])
         if task in (Task.KTO, Task.PAIRS, Task.ONLINE):
             self._read([ObjectiveFacts], lambda: [read_objective(trainer, task)])

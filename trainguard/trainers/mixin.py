@@ -124,7 +124,9 @@ class GuardMixin(_Parent):  # type: ignore[misc]
 
         result = super().compute_loss(model, inputs, *args, **kwargs)
         loss = result[0] if isinstance(result, tuple) else result
-        hits = judge.look("reading-the-loss", lambda: self._read_result(loss, model, inputs, origin, run is None))
+        hits = judge.look(
+            "reading-the-loss", lambda: self._read_result(loss, model, inputs, origin, reads_value=run is None)
+        )
         judge.decide_alone(hits, can_wait=False)
         return result
 
@@ -138,7 +140,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         if fatal := list(filter(options.stops_at, causes)):
             raise TrainGuardError(fatal, report)
 
-    def _read_result(self, loss: Any, model: Any, inputs: Any, origin: Origin, reads_value: bool) -> Iterable[Facts]:
+    def _read_result(self, loss: Any, model: Any, inputs: Any, origin: Origin, *, reads_value: bool) -> Iterable[Facts]:
         yield read_loss(loss, self.args.n_gpu, origin)
         # In a run the callback reads the value, together with the gradient norm and in the same transfer.
         if reads_value and isinstance(loss, torch.Tensor) and not loss.isfinite().all():

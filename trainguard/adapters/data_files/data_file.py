@@ -38,7 +38,7 @@ class DataFile:
     show_progress: bool = False
 
     def read(self, records: Iterable[Record]) -> list[Facts]:
-        with progress(None, self.name, self.show_progress) as bar:
+        with progress(None, self.name, show=self.show_progress) as bar:
             has_rows = self.tokeniser.write(records, self.scratch, bar.update)
         examples, intake, finder = self.tokeniser.examples, self.tokeniser.intake, self.tokeniser.finder
         self.setup = replace(self.setup, task=TASKS[examples.task or "sft"])
@@ -95,7 +95,8 @@ class DataFile:
         kind = "messages" if intake.lacks_template else "text"
 
         def column(name: str) -> Column:
-            cells, in_messages = (np.array(intake.missing.get((name, inside), ()), int) for inside in (False, True))
+            cells = np.array(intake.missing_cells.get(name, ()), int)
+            in_messages = np.array(intake.missing_in_messages.get(name, ()), int)
             is_chat = name in ("messages", "conversations") or kind == "messages"
             return Column("messages" if is_chat else "text", cells, ("role", "content"), in_messages)
 

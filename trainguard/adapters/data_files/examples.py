@@ -20,6 +20,8 @@ TASKS = {"sft": Task.CAUSAL, "kto": Task.KTO, "dpo": Task.PAIRS, "reward": Task.
 
 @dataclass(frozen=True)
 class Layout:
+    """A set of columns that means something, and the tasks that it can serve."""
+
     name: str
     columns: tuple[str, ...]
     tasks: tuple[str, ...]
@@ -53,7 +55,9 @@ _BOOLEAN_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 class MissingCell(Exception):
-    def __init__(self, column: str, in_message: bool = False) -> None:
+    """A cell that the layout needs is None, or a message in it has no role or content."""
+
+    def __init__(self, column: str, *, in_message: bool = False) -> None:
         self.column, self.in_message = column, in_message
 
 
@@ -63,7 +67,7 @@ class BadRow(Exception):
 
 @dataclass
 class Examples:
-    """`mapping` gives, for a column that TRL reads, the name that it has in the data."""
+    """Finds the layout of raw rows, and converts each. `mapping` gives the data's name for a column that TRL reads."""
 
     task: str | None
     mapping: Mapping[str, str]
@@ -74,7 +78,7 @@ class Examples:
     _names: dict[str, str] = field(default_factory=dict)
 
     def detect(self, first: Sequence[Record]) -> None:
-        """From the keys of several rows, since any one of them may lack a key."""
+        """Find the layout from the keys of several rows, since any one of them may lack a key."""
         record = replace(first[0], cells={name: None for one in first for name in one.cells})
         self.columns = tuple(map(str, record.cells))
         for wanted, given in self.mapping.items():

@@ -42,7 +42,7 @@ _NOT_READ = {
 
 @dataclass(frozen=True)
 class Record:
-    """`place` stands before `number`: a line of a text file, or a row of anything else."""
+    """One raw row. `place` and `number` name it: a line of a text file, or a row of anything else."""
 
     place: str
     number: int
@@ -54,7 +54,7 @@ class Record:
 
 @dataclass
 class Records:
-    """`known_names` are the column names that tell a CSV header from a title above it."""
+    """Reads rows from any source. `known_names` are the column names that tell a CSV header from a title above it."""
 
     known_names: Collection[str]
     trust_remote_code: bool = False

@@ -33,6 +33,8 @@ _ROWS_FOR_LAYOUT = 64
 
 @dataclass(eq=False)
 class Item:
+    """A converted row, and the text of each of its sequences."""
+
     example: dict[str, Any]
     texts: list[Text]
 
@@ -45,7 +47,9 @@ class Intake:
     lines: array[int] = field(default_factory=lambda: array("q"))
     # The row that each tokenised example came from.
     numbers: array[int] = field(default_factory=lambda: array("q"))
-    missing: dict[tuple[str, bool], list[int]] = field(default_factory=lambda: defaultdict(list))
+    # By column.
+    missing_cells: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    missing_in_messages: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     rejected: list[int] = field(default_factory=list)
     rejection: str = ""
     skipped_roles: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -58,6 +62,8 @@ class Intake:
 
 @dataclass(eq=False)
 class Tokeniser:
+    """Converts, renders and tokenises raw rows, and notes in `intake` what became of each."""
+
     tokenizer: Tokenizer
     examples: Examples
     response_marker: str | None = None
@@ -66,7 +72,10 @@ class Tokeniser:
     finder: ResponseFinder | None = None
 
     def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
-        """False if no row could be tokenised. One chunk is tokenised on the other cores while the next is rendered."""
+        """Write the rows' tokens to an Arrow file. Return False if no row could be tokenised.
+
+        One chunk is tokenised on the other cores while the next is rendered.
+        """
         chunks, writer = self._chunks(records), None
         if (first := next(chunks, None)) is None:
             return False
@@ -103,7 +112,8 @@ class Tokeniser:
                 if shape != (first_shape := shape if first_shape is None else first_shape):
                     raise BadRow("some rows hold plain text and others lists of messages")
             except MissingCell as gap:
-                intake.missing[gap.column, gap.in_message].append(number)
+                missing = intake.missing_in_messages if gap.in_message else intake.missing_cells
+                missing[gap.column].append(number)
                 continue
             except BadRow as reason:
                 intake.rejected.append(number)

@@ -77,7 +77,9 @@ def fitting_rule(
         return None
     pad_id, shifts = setup.tokenizer.pad_id if setup.tokenizer else None, setup.task.predicts_next_token
     candidates = candidate_rules(stored, columns, batches, setup.truncation, pad_id)
-    return next((rule for rule in candidates if all(rule.explains(one.get, one.batch, shifts) for one in probes)), None)
+    return next(
+        (rule for rule in candidates if all(rule.explains(one.get, one.batch, shifts=shifts) for one in probes)), None
+    )
 
 
 def crash_facts(

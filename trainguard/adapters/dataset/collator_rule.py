@@ -19,6 +19,8 @@ from trainguard.facts.rows import CollatorFacts, Truncation
 
 @dataclass(frozen=True)
 class CollatorRule:
+    """What a collator does to stored columns: which it reads, what it masks, and where it truncates."""
+
     sides: tuple[SideColumns, ...]
     # Columns of 0 and 1 that mask labels, and an id that is masked wherever it stands.
     masks: tuple[str, ...] = ()
@@ -28,7 +30,7 @@ class CollatorRule:
     keep_end: bool = False
 
     def apply(self, get: Getter) -> list[Sequences]:
-        return [self._side(side, get).truncate(self.max_length, self.keep_end) for side in self.sides]
+        return [self._side(side, get).truncate(self.max_length, keep_end=self.keep_end) for side in self.sides]
 
     def _side(self, side: SideColumns, get: Getter) -> Sequences:
         rows = side.read(get)
@@ -50,18 +52,18 @@ class CollatorRule:
         longest = reduce_spans(np.maximum, packed.values, packed.offsets)
         return replace(rows, labels=rows.labels.like(values), positions=longest)
 
-    def explains(self, get: Getter, collated: Collated, shifts: bool) -> bool:
+    def explains(self, get: Getter, collated: Collated, *, shifts: bool) -> bool:
         """Whether the rule gives these rows the tokens and labels that the collator gave them."""
         try:
             expected = self.apply(get)
         except KeyError:
             return False
         pairs = zip(expected, collated.sides, strict=False)
-        return len(expected) == len(collated.sides) and all(_same(mine, real, shifts) for mine, real in pairs)
+        return len(expected) == len(collated.sides) and all(_same(mine, real, shifts=shifts) for mine, real in pairs)
 
 
 def stored_rule(columns: Collection[str], task: Task) -> CollatorRule | None:
-    """The rows as the dataset holds them."""
+    """The rule that reads the rows as the dataset holds them, or None if it holds no tokens."""
     if layout := preference_layout(columns):
         return CollatorRule(layout[1])
     has_labels = "labels" in columns and task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
@@ -77,12 +79,12 @@ def candidate_rules(
     truncation: Truncation,
     pad_id: int | None,
 ) -> Iterator[CollatorRule]:
-    """The simplest first."""
+    """Every rule that a collator may follow on these columns, the simplest first."""
     if stored.sides[0].ids != "input_ids":
         yield stored
         yield replace(stored, max_length=truncation.max_length, keep_end=truncation.keep_end)
         return
-    longest = max(int(side.without_padding(True).ids.lengths.max(initial=0)) for one in probes for side in one.sides)
+    longest = max(int(side.without_padding().ids.lengths.max(initial=0)) for one in probes for side in one.sides)
     masks = [name for name in ("completion_mask", "assistant_masks") if name in columns]
     mask_sets = dict.fromkeys([(), tuple(masks), *((name,) for name in masks), ("attention_mask",)])
     sources = dict.fromkeys([stored.sides[0].labels, "input_ids", None])
@@ -93,7 +95,10 @@ def candidate_rules(
         dict.fromkeys([None, pad_id]),
         [True, False],
     ):
-        yield CollatorRule((SideColumns("input_ids", labels),), mask_set, masked_id, keeps_mask, limit, keep_end)
+        sides = (SideColumns("input_ids", labels),)
+        yield CollatorRule(
+            sides, mask_set, masked_id, keeps_attention_mask=keeps_mask, max_length=limit, keep_end=keep_end
+        )
 
 
 def collator_name(collator: Any) -> str:
@@ -102,7 +107,7 @@ def collator_name(collator: Any) -> str:
 
 
 def describe(
-    collator: Any, rule: CollatorRule | None, stored: CollatorRule | None, tokenizer: Tokenizer
+    collator: Any, rule: CollatorRule | None, stored: CollatorRule | None, tokenizer: Tokenizer | None
 ) -> CollatorFacts:
     marker = getattr(collator, "response_template", "") or ""
     if not isinstance(marker, str):
@@ -115,12 +120,12 @@ def describe(
     )
 
 
-def _same(mine: Sequences, real: Sequences, shifts: bool) -> bool:
-    """Compared as flat streams, since a collator may join rows or split packed ones."""
+def _same(mine: Sequences, real: Sequences, *, shifts: bool) -> bool:
+    """Whether both hold the same tokens and labels. They are compared as flat streams, as a collator may join rows."""
     if (mine.labels is None) != (real.labels is None):
         return False
     follow = shifts or (mine.aligned and real.aligned)
-    mine, real = mine.without_padding(follow), real.without_padding(follow)
+    mine, real = mine.without_padding(labels_follow_ids=follow), real.without_padding(labels_follow_ids=follow)
     if not np.array_equal(mine.ids.values, real.ids.values) or (mine.attended is None) != (real.attended is None):
         return False
     if mine.labels is None or real.labels is None:

@@ -30,7 +30,7 @@ _SPARSE_SELECTION = 0.1
 
 
 class Source(ABC):
-    """Positions count the rows that are read. `numbers` gives each one's number in the user's data."""
+    """Rows that can be read early. Positions count the rows that are read, and `numbers` are the user's own."""
 
     total: int
     numbers: Array
@@ -118,6 +118,8 @@ def arrow_column(table: Any, name: str) -> Ragged | None:
 
 
 class ArrowSource(Source):
+    """A `datasets.Dataset`, scanned in its table's own buffers whatever shuffle or filter stands over it."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.table = dataset, dataset.data.table
         self.total = len(dataset)

@@ -36,7 +36,7 @@ _STRIDE = 64
 
 
 class SplitReader:
-    """Making one probes the collator. `scan` can then be shared between ranks, and `facts` takes the result."""
+    """Reads one dataset. The constructor probes the collator, `scan` reads a rank's share, and `facts` joins them."""
 
     def __init__(self, setup: Setup, split: Split, source: Source, seconds: float, show_progress: bool) -> None:
         self.setup, self.split, self.source, self._seconds = setup, split, source, seconds
@@ -144,7 +144,7 @@ class SplitReader:
         probes, rows, tokens, deadline = [], 0, 0, time.perf_counter() + self._seconds
         with (
             closing(collate(self.setup, self.split, self.source, groups)) as batches,
-            progress(most_rows, self.split.origin.split, self.table_scan.show_progress) as bar,
+            progress(most_rows, self.split.origin.split, show=self.table_scan.show_progress) as bar,
         ):
             for probe in batches:
                 probes.append(replace(probe, get=lambda _: None))

@@ -40,7 +40,7 @@ class TableScan:
 
     def scan(self, rule: CollatorRule, part: int = 0, parts: int = 1) -> Chunks:
         chunks = []
-        with progress(self.source.scanned_rows // parts, self.origin.split, self.show_progress) as bar:
+        with progress(self.source.scanned_rows // parts, self.origin.split, show=self.show_progress) as bar:
             for get, rows in self.source.chunks(rule.sides[0].ids, part, parts) if rule.sides else ():
                 chunks.append([(scan.counts, scan.detail) for scan in map(self.setup.scanner.scan, rule.apply(get))])
                 bar.update(rows)

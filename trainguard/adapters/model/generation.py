@@ -33,6 +33,7 @@ def read_prompt(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     origin: Origin,
+    *,
     in_training: bool,
 ) -> PromptFacts:
     given = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))

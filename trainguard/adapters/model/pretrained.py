@@ -14,7 +14,7 @@ from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 
 
-def load_tokenizer(given: Any, trust_remote_code: bool) -> Tokenizer:
+def load_tokenizer(given: Any, *, trust_remote_code: bool) -> Tokenizer:
     if not isinstance(given, str | os.PathLike):
         if (tokenizer := text_tokenizer(given)) is None:
             raise TypeError(f"a tokenizer or its name is needed, not {type(given).__name__}")
@@ -31,7 +31,7 @@ def load_tokenizer(given: Any, trust_remote_code: bool) -> Tokenizer:
     return loaded
 
 
-def load_model_facts(given: Any, tokenizer: TokenizerFacts, trust_remote_code: bool) -> ModelFacts:
+def load_model_facts(given: Any, tokenizer: TokenizerFacts, *, trust_remote_code: bool) -> ModelFacts:
     """From a model, a config or a name. Where there is no config to read, the checks that need one are skipped."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig

@@ -66,7 +66,9 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
         columns = {name: Ragged.of_matrix(matrix) for name, matrix in matrices.items()}
         # Where prompt and answer arrive apart, the trainer joins and truncates them itself.
         collated.sides = [
-            side.read(columns.get).truncate(truncation.max_length if side.prompt else None, truncation.keep_end)
+            side.read(columns.get).truncate(
+                truncation.max_length if side.prompt else None, keep_end=truncation.keep_end
+            )
             for side in layout[1]
         ]
     elif "input_ids" in matrices and matrices["input_ids"].dtype.kind in "iu":

@@ -25,7 +25,7 @@ from trainguard.facts.rows import RowCounts, RowDetail, stop_ids_of
 
 
 class Scanner:
-    """Holds what stays the same from chunk to chunk: which token ids mean something."""
+    """Scans chunks of rows. It holds what stays the same from one to the next: which token ids mean something."""
 
     def __init__(self, task: Task, model: ModelFacts, tokenizer: TokenizerFacts | None) -> None:
         self.task, self.model, self.tokenizer = task, model, tokenizer
@@ -61,7 +61,7 @@ class ChunkScan:
     def __init__(self, scanner: Scanner, padded: Sequences) -> None:
         self._scanner, self._padded = scanner, padded
         follow = scanner.task is not Task.SEQ2SEQ
-        self._rows = rows = padded.without_padding(follow)
+        self._rows = rows = padded.without_padding(labels_follow_ids=follow)
         self._aligned = follow and rows.aligned
         self._mismatch: Array | None = None
         if rows.labels is None:
@@ -109,7 +109,7 @@ class ChunkScan:
             unattended=unattended,
         )
 
-    def _label_range(self, labels: Ragged, copies_ids: bool) -> tuple[Array, Array]:
+    def _label_range(self, labels: Ragged, *, copies_ids: bool) -> tuple[Array, Array]:
         values, offsets, trained = labels.values, labels.offsets, self._trained
         if copies_ids and self._scanner.task is not Task.TAGS:
             highest = np.maximum(reduce_spans(np.maximum, values, offsets), 0)

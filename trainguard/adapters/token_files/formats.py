@@ -30,6 +30,8 @@ _UPPER_HALF_LIMIT = 16
 
 @dataclass(frozen=True)
 class Layout:
+    """How a token file stores its tokens, and how many its header, index or sidecar promises."""
+
     format: str
     dtype: np.dtype[Any]
     dtype_source: str
@@ -121,7 +123,7 @@ def _raw_layout(path: Path, stated: np.dtype[Any] | None) -> Layout:
         stated if stated is not None and stated.itemsize == width else np.dtype("int64" if width == 8 else f"u{width}")
     )
     name = "dolma" if path.suffix == ".npy" else "raw"
-    return Layout(name, dtype, source, 0, promised, "sidecar" * sidecar.exists(), fault, ends)
+    return Layout(name, dtype, source, 0, promised, "sidecar" if sidecar.exists() else "", fault, ends)
 
 
 def _sample(path: Path, size: int) -> Array:
@@ -158,7 +160,8 @@ def _read_sidecar(path: Path) -> tuple[int | None, str, tuple[int, ...]]:
                         (),
                     )
                 end = stop
-                ends += [stop] * (number <= _DOCUMENTS_SAMPLED)
+                if number <= _DOCUMENTS_SAMPLED:
+                    ends.append(stop)
     except (OSError, EOFError, zlib.error, csv.Error, ValueError, IndexError):
         return None, f"{path.name}:{max(number, 1)} is not a gzipped line of start,end,id,src,loc", ()
     return end, "", tuple(ends)

@@ -78,7 +78,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class ResponseFinder:
-    """Makes labels chunk by chunk, and counts the rows in which each marker was found."""
+    """Makes response-only labels chunk by chunk, and counts the rows in which each marker was found."""
 
     def __init__(self, tokenizer: Tokenizer, response_marker: str | None, instruction_marker: str | None) -> None:
         found = chat_format(tokenizer, _tagged_twin(tokenizer))

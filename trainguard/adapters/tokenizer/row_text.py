@@ -65,6 +65,6 @@ def full_lengths(
     if not texts:
         return None
     add_special_tokens = not texts[0].is_chat
-    longest = max(map(len, encode(tokenizer, [text.whole for text in texts], add_special_tokens)))
-    starts = [len(ids) for ids in encode(tokenizer, prompts, add_special_tokens)]
+    longest = max(map(len, encode(tokenizer, [text.whole for text in texts], add_special_tokens=add_special_tokens)))
+    starts = [len(ids) for ids in encode(tokenizer, prompts, add_special_tokens=add_special_tokens)]
     return FullLengths(longest, (min(starts), max(starts)) if starts else None, sampled)

@@ -23,18 +23,22 @@ def text_tokenizer(processing_class: Any) -> Tokenizer | None:
 
 @contextmanager
 def settings_kept(tokenizer: Tokenizer) -> Iterator[None]:
-    """Each call resets a fast tokenizer's truncation and padding, which are saved in tokenizer.json."""
+    """Put back a fast tokenizer's truncation and padding, which each call resets and tokenizer.json saves."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     truncation, padding = (backend.truncation, backend.padding) if backend else (None, None)
     try:
         yield
     finally:
         if backend:
-            backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
-            backend.enable_padding(**padding) if padding else backend.no_padding()
+            backend.no_truncation()
+            backend.no_padding()
+            if truncation:
+                backend.enable_truncation(**truncation)
+            if padding:
+                backend.enable_padding(**padding)
 
 
-def encode(tokenizer: Tokenizer, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+def encode(tokenizer: Tokenizer, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[list[int]]:
     if not texts:
         return []
     with settings_kept(tokenizer):
@@ -48,7 +52,7 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str], add_special_tokens: bool 
 def bulk_encoder(tokenizer: Tokenizer) -> Iterator[Callable[[list[str], bool], list[list[int]]]]:
     """A function that tokenises many texts on all cores, with no offsets, and that another thread may call."""
     if not hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast"):
-        yield lambda texts, add_special_tokens: encode(tokenizer, texts, add_special_tokens)
+        yield lambda texts, add_special_tokens: encode(tokenizer, texts, add_special_tokens=add_special_tokens)
         return
     backend = tokenizer.backend_tokenizer
     with settings_kept(tokenizer):

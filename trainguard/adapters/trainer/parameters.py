@@ -21,7 +21,7 @@ _OFTEN_UNUSED = re.compile(
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 256
 
 
-def read_parameters(trainer: Trainer, task: Task, is_prepared: bool) -> ParameterFacts:
+def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> ParameterFacts:
     model, args = trainer.model, trainer.args
     named = dict(model.named_parameters())
     trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
@@ -111,12 +111,16 @@ def peak_learning_rate(trainer: Trainer) -> float | None:
     return peak if peak or scheduler is None or hasattr(scheduler, "lr_lambdas") else None
 
 
+def local_shard(tensor: Any) -> Any:
+    """This rank's part of a distributed tensor. Reading the whole would be a collective call."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def non_finite_names(tensors: Iterable[tuple[str, Any]]) -> tuple[str, ...]:
     names = []
     for name, tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.is_meta:
-            # A shard is judged alone: anything else would be a collective call.
-            local = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+            local = local_shard(tensor.detach())
             if local.element_size() > 1 and not local.isfinite().all():
                 names.append(name)
     return tuple(names)

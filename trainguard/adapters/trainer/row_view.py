@@ -42,11 +42,11 @@ def view_of_trainer(trainer: Trainer, row: int) -> tuple[RowFacts, list[int]]:
     if not probe.batch.sides:
         raise ValueError("this trainer's batches hold no token ids to show")
     shown: Sequences = probe.batch.sides[0].take(np.array([0]))
-    kept, candidates = shown.without_padding(True).ids.values.tolist(), []
+    kept, candidates = shown.without_padding().ids.values.tolist(), []
     # The columns that are left need not hold the row's tokens or text.
     with suppress(Exception):
         rule = stored_rule(source.columns, setup.task)
-        candidates.append(rule.apply(probe.get)[0].without_padding(True).ids.row(0).tolist() if rule else [])
+        candidates.append(rule.apply(probe.get)[0].without_padding().ids.row(0).tolist() if rule else [])
     with suppress(Exception):
         if (tokenizer := setup.live_tokenizer) is not None:
             text = render_row(tokenizer, source.cells(row), setup.text_field)[0]

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from trainguard.adapters.protocols import Model, Trainer
-from trainguard.adapters.trainer.parameters import loss_scaler, non_finite_names
+from trainguard.adapters.trainer.parameters import local_shard, loss_scaler, non_finite_names
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.training import StepFacts
 
 
 class StepHistory:
+    """Reads each optimizer step, and keeps the streaks that one step alone does not show."""
+
     def __init__(self, trainer: Trainer, task: Task) -> None:
         self._trainer = trainer
         self.last = StepFacts(task=task, losses=(), had_targets=(), steps_seen=0)
@@ -29,11 +31,8 @@ class StepHistory:
         origin: Origin,
     ) -> StepFacts:
         """`norm` is the gradient norm before clipping, or None where the gradients are not there to measure."""
-        before, scaler = self.last, loss_scaler(self._trainer)
-        scale = None if scaler is None else scaler._scale if scaler._scale is not None else scaler.get_scale()
-        if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.args.fp16:
-            scale = getattr(self._trainer.optimizer.optimizer, "cur_scale", 1.0)
-        *values, grad_norm, loss_scale = to_floats([*losses, norm, scale])
+        before = self.last
+        *values, grad_norm, loss_scale = to_floats([*losses, norm, self._loss_scale()])
         # Layer-wise optimizers use up each gradient during the backward pass.
         if grad_norm == 0 and all(one.grad is None for one in self._trainer.model.parameters()):
             grad_norm = None
@@ -51,24 +50,29 @@ class StepHistory:
             grad_norm=grad_norm,
             loss_scale=loss_scale,
             steps_seen=before.steps_seen + 1,
-            overflow_streak=(before.overflow_streak + 1) * overflows,
-            bad_loss_streak=(before.bad_loss_streak + 1) * is_bad,
-            zero_gradient_streak=(before.zero_gradient_streak + 1) * (grad_norm == 0),
-            zero_loss_streak=(before.zero_loss_streak + 1) * (bool(step_losses) and not any(step_losses)),
+            overflow_streak=before.overflow_streak + 1 if overflows else 0,
+            bad_loss_streak=before.bad_loss_streak + 1 if is_bad else 0,
+            zero_gradient_streak=before.zero_gradient_streak + 1 if grad_norm == 0 else 0,
+            zero_loss_streak=before.zero_loss_streak + 1 if step_losses and not any(step_losses) else 0,
             last_good_loss=last_loss if math.isfinite(last_loss) else before.last_good_loss,
             find_non_finite=dict,
         )
         return replace(self.last, find_non_finite=lambda: find_non_finite(self._trainer.model, batches))
+
+    def _loss_scale(self) -> Any:
+        """As a tensor where it is one, since get_scale() would be a transfer of its own."""
+        if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.args.fp16:
+            return getattr(self._trainer.optimizer.optimizer, "cur_scale", 1.0)
+        if (scaler := loss_scaler(self._trainer)) is None:
+            return None
+        return scaler.get_scale() if scaler._scale is None else scaler._scale
 
     def measure_norm(self) -> Any:
         """For trainers that compute none. It reads every gradient, as clipping would."""
         if getattr(self._trainer, "is_deepspeed_enabled", False):
             return None
         grads = [one.grad for one in self._trainer.model.parameters() if one.grad is not None]
-        local = [
-            grad.to_local() if hasattr(grad, "to_local") else grad.coalesce().values() if grad.is_sparse else grad
-            for grad in grads
-        ]
+        local = [grad.coalesce().values() if grad.is_sparse else local_shard(grad) for grad in grads]
         norms = [torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in local]
         return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
 
@@ -85,11 +89,12 @@ def find_non_finite(model: Model, batches: Sequence[Any]) -> dict[str, tuple[str
 
 def to_floats(values: Sequence[Any]) -> list[float | None]:
     """Numbers and one-value tensors as floats, in one transfer."""
-    tensors = [one.to_local() if hasattr(one, "to_local") else one for one in values if isinstance(one, torch.Tensor)]
+    tensors = [local_shard(one) for one in values if isinstance(one, torch.Tensor)]
     scalars = [one.detach().float().mean() if one.numel() != 1 else one for one in tensors]
     if all(one.is_cpu for one in scalars):
         read = (one.item() for one in scalars)
     else:
         joined = torch.stack([one.detach().reshape(()).float().to(scalars[0].device) for one in scalars])
         read = (value for value in joined.tolist())
-    return [next(read) if isinstance(one, torch.Tensor) else None if one is None else float(one) for one in values]
+    numbers = [next(read) if isinstance(one, torch.Tensor) else one for one in values]
+    return [None if number is None else float(number) for number in numbers]

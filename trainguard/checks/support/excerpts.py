@@ -33,13 +33,15 @@ def row_excerpt(
     names = ("masked", "trained", "padding", "input", "cut off")
     always = ("masked", "trained") if not counts[_ROLES.index("plain")] else ()
     note = ", ".join(f"{count:,} {name}" for count, name in zip(counts, names, strict=True) if count or name in always)
-    spans = (Span("… "),) * (start > 0) + _spans(rows.tokenizer, ids[start:], roles[start:], run_tokens)
+    spans = _spans(rows.tokenizer, ids[start:], roles[start:], run_tokens)
+    if start > 0:
+        spans = (Span("… "), *spans)
     return Excerpt(rows.origin.name_row(int(rows.numbers[index])), spans, note)
 
 
 def row_text(rows: RowFacts, index: int, start: int = 0, end: int | None = None) -> str:
     """Part of a row's text, in the positions of `RowDetail`: of the labels where those are a text of their own."""
-    sequence = rows.fetch(int(index)).without_padding(rows.task is not Task.SEQ2SEQ)
+    sequence = rows.fetch(int(index)).without_padding(labels_follow_ids=rows.task is not Task.SEQ2SEQ)
     tokens = sequence.labels.values if rows.task is Task.SEQ2SEQ and sequence.labels else sequence.ids.values
     tokens = tokens[start:end]
     return _decode(rows.tokenizer, tokens[tokens != IGNORE_INDEX])

@@ -38,6 +38,8 @@ class NotApplicable(Exception):
 
 @dataclass(frozen=True)
 class Check:
+    """A registered check. The fields are the arguments of `check`, and `reads` is the kind of facts that it takes."""
+
     code: str
     severity: Severity
     function: Callable[[Any], Problem | None]
