@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainguard.edits import Edit
 from trainguard.findings import Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Edit",
     "Excerpt",
     "Finding",
     "GuardMixin",

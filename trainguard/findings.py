@@ -10,6 +10,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from trainguard.edits import Edit
+
 
 class Severity(str, Enum):
     """Error: certainly broken or useless. Warning: very probably unintended. Info: normal in real data."""
@@ -69,6 +71,8 @@ class Finding:
     excerpts: tuple[Excerpt, ...] = ()
     # False for a checked computation, which has no result to give however the finding is meant.
     can_be_ignored: bool = True
+    # The fix as data, where new values for some settings are all that it takes.
+    edits: tuple[Edit, ...] = ()
 
     def __str__(self) -> str:
         from trainguard.render.text import finding_lines, plain

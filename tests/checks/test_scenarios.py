@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from tests import kit
 from tests.checks import snapshots
 from tests.checks.scenarios import SCENARIOS
+from trainguard import Report
 from trainguard.checks.support.registry import CHECKS
 
 
@@ -18,6 +21,8 @@ def test_fault_is_named_once(scenario, assert_snapshot):
     assert [(one.code, one.severity) for one in found] == [(scenario.codes[0], scenario.severity)], str(report)
     assert stopped == (scenario.severity == "error")
     assert found[0].cause and found[0].fix
+    assert all(edit.setting in found[0].fix for edit in found[0].edits)
+    assert Report.from_dict(json.loads(json.dumps(report.to_dict()))).findings == report.findings
     for words in scenario.says:
         assert words in str(found[0])
     assert not [entry for entry in report.skipped if entry.crashed]

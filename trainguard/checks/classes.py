@@ -7,6 +7,7 @@ import numpy as np
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import BAD_INDEX, ENOUGH_ROWS, listed, of_all
+from trainguard.edits import Edit
 from trainguard.facts.base import IGNORE_INDEX, Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.rows import RowFacts
@@ -56,6 +57,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         return None
     classes = np.unique(values[values != IGNORE_INDEX])
     low, high = int(classes[0]), int(classes[-1])
+    edits = []
     if low and high - low < size:
         fix = f"{'add' if low < 0 else 'subtract'} {abs(low)}, so that the classes count from 0"
     elif low < 0 and high < 0:
@@ -65,7 +67,8 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         if high >= size:
             fix += f"; set num_labels={high + 1}"
     else:
-        fix = f"load the model with num_labels={high + 1}"
+        edits = [Edit("num_labels", high + 1)]
+        fix = f"load the model with {edits[0]}"
     return Problem(
         f"labels run from {low} to {high}, and the model has classes 0 to {size - 1}",
         f"the model was built with num_labels={size}; a label outside it is an IndexError, or a device-side assert",
@@ -73,6 +76,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         evidence=f"out of range in {of_all(len(found), len(values))}",
         rows=targets.numbers[found],
         severity=Severity.INFO if targets.model.custom_loss else None,
+        edits=edits,
     )
 
 

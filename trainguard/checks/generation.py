@@ -5,6 +5,7 @@ from __future__ import annotations
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed
 from trainguard.checks.vocabulary import past_the_table, size_of_input_table
+from trainguard.edits import Edit
 from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.findings import Severity
 
@@ -99,6 +100,7 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
         if room > 0
         else f"shorten the prompt to under {limit} tokens",
         severity=Severity.INFO if prompt.in_training and room > 0 else None,
+        edits=[Edit("max_new_tokens", room)] if room > 0 else [],
     )
 
 

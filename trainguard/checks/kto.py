@@ -7,6 +7,7 @@ import numpy as np
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, warning_by_share
+from trainguard.edits import Edit
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.preference import KTO_RATIO, KtoClassFacts
@@ -126,6 +127,7 @@ def kto_zero_weight(classes: KtoClassFacts) -> Problem | None:
         "each row's loss is multiplied by its class's weight",
         "set " + " and ".join(f"{name}={value:.3g}" for name, value in values.items()),
         severity=Severity.ERROR if len(off) > 1 else None,
+        edits=[Edit(name, value) for name, value in values.items()],
     )
 
 
@@ -139,16 +141,17 @@ def kto_imbalance(classes: KtoClassFacts) -> Problem | None:
     is_short = classes.origin.scope is Scope.SAMPLE and classes.desirable + classes.undesirable < _CERTAIN_SAMPLE
     if not classes.has_two_sides or is_short or classes.bounds.balanced:
         return None
-    name, value = classes.remedy
-    low, high = classes.bounds.desirable if name == "desirable_weight" else classes.bounds.undesirable
+    edit = classes.remedy
+    low, high = classes.bounds.desirable if edit.setting == "desirable_weight" else classes.bounds.undesirable
     far = not KTO_RATIO[0] / _TOLERANCE <= classes.ratio <= KTO_RATIO[1] * _TOLERANCE
     return Problem(
         f"the classes are imbalanced: their weighted ratio is {classes.ratio:.2f}, where KTO wants 1 to 1.33",
         "the heavier class dominates the loss",
-        f"set {name}={value:g} (from {low:.3g} to {high:.3g} will do), or GuardedKTOTrainer(balance_weights=True)",
+        f"set {edit} (from {low:.3g} to {high:.3g} will do), or GuardedKTOTrainer(balance_weights=True)",
         evidence=f"{classes.desirable:,} desirable rows at weight {classes.desirable_weight:g}, "
         f"{classes.undesirable:,} undesirable at {classes.undesirable_weight:g}",
         severity=None if far else Severity.INFO,
+        edits=[edit],
     )
 
 
@@ -169,9 +172,12 @@ def kto_contradictory_labels(classes: KtoClassFacts) -> Problem | None:
         "the same answer was used for the True and the False row",
         "take the False row from the rejected answer",
     )
+    edits = []
     if rows.counts.length[found].min() == rows.truncation.max_length:
         cause = f"truncation at max_length={rows.truncation.max_length} cuts them off before they differ"
-        fix = f"set max_length={full.longest}" if (full := rows.read_full_lengths(found)) else "raise max_length"
+        if full := rows.read_full_lengths(found):
+            edits = [Edit("max_length", full.longest)]
+        fix = f"set {edits[0]}" if edits else "raise max_length"
     return Problem(
         f"{of_all(len(found), len(rows))} have the same completion under both labels",
         cause,
@@ -179,4 +185,5 @@ def kto_contradictory_labels(classes: KtoClassFacts) -> Problem | None:
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
         severity=warning_by_share(len(found), len(rows), 0.25),
+        edits=edits,
     )

@@ -203,8 +203,9 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
         cause = f"the answers start at token {low:,}{f' to {high:,}' if high > low else ''}, past the limit"
     at = f"{rows.truncation.setting}={limit}" if is_set else f"token {limit:,}, where they were truncated"
     evidence = f"{of_all(len(masked), len(rows))} end at {at}, inside the masked prompt"
-    fix = raise_the_limit(rows.truncation, rows.read_full_lengths(np.arange(len(rows))), limit, "every answer whole")
-    return _problem(rows, masked, cause, fix, evidence)
+    of_every_row = rows.read_full_lengths(np.arange(len(rows)))
+    fix, edits = raise_the_limit(rows.truncation, of_every_row, limit, "every answer whole")
+    return replace(_problem(rows, masked, cause, fix, evidence), edits=edits)
 
 
 def _unrecorded_limit(rows: RowFacts, masked: Array) -> int | None:
@@ -314,5 +315,5 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     if not facts.too_long:
         return problem
     rule = "they are longer than" if facts.task is Task.REWARD else "truncation leaves them no answer at"
-    fix = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "them all")
-    return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix)
+    fix, edits = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "them all")
+    return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix, edits=edits)

@@ -15,6 +15,7 @@ from trainguard.checks.support.wording import (
     warning_by_share,
 )
 from trainguard.checks.text import rows_answering
+from trainguard.edits import Edit
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.preference import ObjectiveFacts, PairFacts
 from trainguard.facts.rows import RowFacts
@@ -70,13 +71,15 @@ def pairs_identical_after_truncation(pairs: PairFacts) -> Problem | None:
         differs = (chosen.counts.length[same] == longest) & (not chosen.stop_ids.intersection(ends))
     if not len(found := same[differs]) or 2 * len(found) < len(same):
         return None
+    fix, edits = raise_the_limit(chosen.truncation, chosen.read_full_lengths(found), limit, "both sides whole")
     return Problem(
         f"truncation makes chosen and rejected identical in {of_all(len(found), len(chosen), 'pair')}",
         f"the sides share their first {limit:,} tokens, and {chosen.truncation.setting} cuts them off there",
-        raise_the_limit(chosen.truncation, chosen.read_full_lengths(found), limit, "both sides whole"),
+        fix,
         rows=chosen.numbers[found],
         excerpts=[row_excerpt(chosen, found[0])],
         severity=_severity(pairs, same),
+        edits=edits,
     )
 
 
@@ -134,6 +137,7 @@ def reference_shares_weights(facts: ObjectiveFacts) -> Problem | None:
         cause,
         fix,
         evidence=f"{counted(len(shared), 'tensor')}: {listed(shared)}",
+        edits=[Edit("ref_model", None)],
     )
 
 
@@ -152,8 +156,10 @@ def beta_zero(facts: ObjectiveFacts) -> Problem | None:
     """
     if facts.beta is None or facts.beta > 0 or facts.loss_types == ("sft",):
         return None
+    edit = Edit("beta", 2.0 if "simpo" in facts.loss_types else 0.1)
     return Problem(
         f"beta={facts.beta:g} {'removes' if facts.beta == 0 else 'reverses'} the preference in the loss",
         f"{facts.trainer} scales the whole margin by beta; it is not a KL weight that 0 turns off",
-        f"set beta={2.0 if 'simpo' in facts.loss_types else 0.1}",
+        f"set {edit}",
+        edits=[edit],
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.edits import Edit
 from trainguard.facts.training import GradientFacts, ParameterFacts
 from trainguard.findings import Severity
 
@@ -85,15 +86,18 @@ def weights_get_no_gradient(facts: GradientFacts) -> Problem | None:
     if not (missing := facts.without_gradient):
         return None
     cause, fix = "the loss does not depend on them", "use them in the forward pass with no detach(), or freeze them"
+    edits = []
     if facts.reentrant_checkpointing:
+        edits = [Edit("gradient_checkpointing_kwargs", {"use_reentrant": False})]
         cause = "reentrant gradient checkpointing passes no gradient to a layer whose inputs require none"
-        fix = 'set gradient_checkpointing_kwargs={"use_reentrant": False}'
+        fix = f"set {edits[0]}"
     return Problem(
         f"{of_all(len(missing), len(facts.trainable), 'trainable tensor')} get no gradient",
         cause,
         fix,
         evidence=listed(missing),
         severity=None if 3 * len(missing) >= len(facts.trainable) else Severity.INFO,
+        edits=edits,
     )
 
 

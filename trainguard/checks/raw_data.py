@@ -8,6 +8,7 @@ import shlex
 from trainguard.checks.support.excerpts import text_excerpt
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, quoted
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.raw import FileFacts, MarkerFacts, RawFacts
 from trainguard.findings import Severity
@@ -220,11 +221,13 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
             continue
         cause = "the rows were not rendered with this chat template, or have no such turn"
         fix = f"set {name}_marker to the text that stands before each such turn"
+        edits = []
         if right:
+            edits = [Edit(f"{name}_marker", right)]
             cause = f"it is not this model's marker: the chat template writes {quoted(right)}"
             fix = f"set {name}_marker={quoted(right)}, or leave it out and it is derived from the template"
         message = f"the {name} marker {quoted(marker)} is in none of the {facts.rows:,} rows, so {harm}"
-        return Problem(message, cause, fix, excerpts=excerpts)
+        return Problem(message, cause, fix, excerpts=excerpts, edits=edits)
     return None
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from trainguard.checks.support.excerpts import text_excerpt
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.edits import Edit
 from trainguard.facts.preference import RolloutFacts, SamplingFacts
 from trainguard.findings import Excerpt, Severity
 
@@ -33,14 +34,14 @@ def _values(rollouts: RolloutFacts) -> str:
 @check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"])
 def greedy_sampling(facts: SamplingFacts) -> Problem | None:
     """Sampling is greedy, so a group is one completion several times and every advantage is 0."""
-    if not facts.greedy_setting:
+    if facts.greedy_setting is None:
         return None
-    name = facts.greedy_setting.partition("=")[0]
-    value = {"top_k": "0", "do_sample": "True", "min_p": "None"}.get(name, "1.0")
+    greedy, edit = facts.greedy_setting
     return Problem(
         "sampling is greedy, so all completions of a prompt are identical",
-        f"{facts.greedy_setting} leaves one choice for each token",
-        f"set {name}={value}",
+        f"{greedy} leaves one choice for each token",
+        f"set {edit}",
+        edits=[edit],
     )
 
 
@@ -53,8 +54,10 @@ def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
         return None
     function, (argument, *_) = next(iter(facts.unmatched.items()))
     cause = "the trainer passes prompts, completions and each dataset column by its name"
+    edits = []
     if argument in facts.removed_columns:
-        cause, fix = "remove_unused_columns=True removes that column", "set remove_unused_columns=False"
+        edits = [Edit("remove_unused_columns", False)]
+        cause, fix = "remove_unused_columns=True removes that column", f"set {edits[0]}"
     elif near := difflib.get_close_matches(argument, [*set(facts.columns) - {"prompt"}, "prompts", "completions"], n=1):
         fix = f"rename the argument to {near[0]}"
     else:
@@ -64,6 +67,7 @@ def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
         cause,
         fix,
         evidence=f"the dataset's columns are {listed(facts.columns, 12)}",
+        edits=edits,
     )
 
 

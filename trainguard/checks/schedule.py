@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import counted
+from trainguard.edits import Edit
 from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
 from trainguard.findings import Severity
 
@@ -31,12 +32,18 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
             "the data is smaller than one batch, and drop_last drops an incomplete batch",
             "set dataloader_drop_last=False" + (f", or a batch size of at most {fits} a device" if fits else ""),
             evidence=f"{counted(plan.rows, 'row')}, where one batch needs {needed:,}",
+            edits=[Edit("dataloader_drop_last", False)],
         )
     if plan.max_steps <= 0 and plan.epochs <= 0:
-        return Problem(message, f"num_train_epochs={plan.epochs:g}, and max_steps is not set", "set num_train_epochs=1")
+        edit = Edit("num_train_epochs", 1)
+        cause = f"num_train_epochs={plan.epochs:g}, and max_steps is not set"
+        return Problem(message, cause, f"set {edit}", edits=[edit])
     if plan.max_steps == 0:
-        fix = "set max_steps=-1 to train by epochs"
-        return Problem("the run ends after one step at most", "max_steps=0", fix, severity=Severity.WARNING)
+        edit = Edit("max_steps", -1)
+        fix = f"set {edit} to train by epochs"
+        return Problem(
+            "the run ends after one step at most", "max_steps=0", fix, severity=Severity.WARNING, edits=[edit]
+        )
     return None
 
 
@@ -65,6 +72,7 @@ def warmup_covers_run(plan: ScheduleFacts) -> Problem | None:
         f"the warm-up lasts {plan.warmup_steps:,} steps, and the run {plan.total_steps:,}",
         f"the learning rate reaches only {max(plan.total_steps - 1, 0) / plan.warmup_steps:.0%} of its value",
         f"set warmup_steps={plan.total_steps // 10}, a tenth of the run",
+        edits=[Edit("warmup_steps", plan.total_steps // 10)],
     )
 
 
@@ -106,6 +114,7 @@ def stream_exhausted(stream: StreamFacts) -> Problem | None:
         "it is a generator that can be read only once, so the second epoch is empty",
         f"set max_steps={stream.steps_done}, or {fix}",
         severity=Severity.WARNING,
+        edits=[Edit("max_steps", stream.steps_done)],
     )
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, token_name
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all, raise_the_limit
+from trainguard.edits import Edit
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
@@ -115,10 +118,13 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
     are_documents = plain and longest >= _DOCUMENT_TOKENS
     loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total and not are_documents
-    fix = raise_the_limit(rows.truncation, full, longest, "these rows whole") + ("; or pack the rows" if plain else "")
+    fix, edits = raise_the_limit(rows.truncation, full, longest, "these rows whole")
+    if plain:
+        fix += "; or pack the rows"
     has_no_answer = rows.detail.questions[found].all() and not rows.detail.answers[found].any()
     cause = f"truncation at {limit} ends them before the {'answer even begins' if has_no_answer else 'EOS token'}"
-    return _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
+    problem = _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
+    return replace(problem, edits=edits)
 
 
 @check(
@@ -137,13 +143,15 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
         return None
     token = int(tokens[counts.argmax()])
     name, stops = token_name(rows.tokenizer, token), sorted(rows.stop_ids)
-    return _problem(
+    edit = Edit("eos_token_id", [*stops, token])
+    problem = _problem(
         rows,
         np.flatnonzero(endless & (rows.detail.closing_id == token)),
         f"{name} is not a stop token, yet ends the answer",
         f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in stops)}",
-        f"set model.generation_config.eos_token_id={[*stops, token]}, or make it the tokenizer's eos_token",
+        f"set model.generation_config.{edit}, or make it the tokenizer's eos_token",
     )
+    return replace(problem, edits=[edit])
 
 
 @check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE)

@@ -7,6 +7,7 @@ import numpy as np
 from trainguard.checks.support.excerpts import row_excerpt, token_name
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, of_all
+from trainguard.edits import Edit
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
@@ -68,18 +69,14 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     Trainer's label smoothing shifts only for the model classes that it knows by name, and a few decoder classes expect
     labels that are shifted already. An error when 90% of the targets equal their own input token.
     """
-    if not rows.model.unshifted_loss.startswith("label_smoothing"):
-        _targets(rows)
-    targets = int(rows.counts.supervised.sum())
+    targets, edit = _targets(rows), rows.model.shift_edit
     if not rows.model.unshifted_loss or not targets or rows.counts.mismatched.sum() > (1 - NEARLY_ALL) * targets:
         return None
-    smoothing = rows.model.unshifted_loss.startswith("label_smoothing")
     return Problem(
         "the labels are never shifted, so each position is trained to repeat its own token",
         rows.model.unshifted_loss,
-        "set label_smoothing_factor=0, or keep the stock class name"
-        if smoothing
-        else "set labels[i] = input_ids[i + 1]",
+        f"set {edit}, or keep the stock class name" if edit else "set labels[i] = input_ids[i + 1]",
+        edits=[edit] if edit else [],
     )
 
 
@@ -123,14 +120,17 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
         return None
     if 2 * rows.detail.pad_targets.sum() > different:
         return None
+    edits = []
     if "ForLanguageModeling" in rows.collator.name:
-        fix = f"set mlm=False on {rows.collator.name}"
+        edits = [Edit("mlm", False)]
+        fix = f"set {edits[0]} on {rows.collator.name}"
     return Problem(
         "the labels do not line up with input_ids",
         "a causal model predicts its own input, and these labels are another text or sit at other positions",
         fix,
         evidence=f"{of_all(different, targets, 'target')} differ from the input token at their position",
         rows=rows.numbers[counts.mismatched > 0],
+        edits=edits,
     )
 
 
@@ -198,18 +198,21 @@ def model_sees_ahead(rows: RowFacts) -> Problem | None:
     """
     targets = _targets(rows)
     if rows.task is Task.CAUSAL:
-        if not rows.model.sees_ahead:
+        if (edit := rows.model.causal_edit) is None:
             return None
         cause = f"{rows.model.name} attends to later tokens, as its config has {rows.model.sees_ahead}"
-        setting, _, value = rows.model.sees_ahead.partition("=")
-        fix = f"load the model with {setting}={value == 'False'}"
+        fix = f"load the model with {edit}"
     elif targets >= 4 * _ENOUGH_TARGETS and rows.counts.mismatched.sum() <= 0.01 * targets:
         cause = "no input token is replaced by the mask token, so a bidirectional model reads each target in place"
-        fix = "use DataCollatorForLanguageModeling(tokenizer, mlm=True)"
+        edit = Edit("mlm", True)
+        fix = f"use DataCollatorForLanguageModeling(tokenizer, {edit})"
     else:
         return None
     return Problem(
-        "the model can see the tokens that it must predict, so the loss falls and it learns nothing", cause, fix
+        "the model can see the tokens that it must predict, so the loss falls and it learns nothing",
+        cause,
+        fix,
+        edits=[edit],
     )
 
 
@@ -259,28 +262,28 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     # Unsloth's attention separates the examples by packed_seq_lengths.
     if batch.structure.examples_per_row < 2 or batch.structure.has_custom_mask or "packed_seq_lengths" in batch.keys:
         return None
-    model = batch.model
+    model, edit = batch.model, None
     if not batch.structure.marks_boundaries:
+        edit = Edit("return_position_ids", True)
         cause = f"{batch.collator} joins the examples and gives no position_ids to mark their boundaries"
-        fix = "set return_position_ids=True on the collator"
+        fix = f"set {edit} on the collator"
     elif model.uses_flash_attention:
         return None
     elif batch.structure.has_padding_mask:
-        cause, fix = (
-            "with a 2D attention_mask, restarts in position_ids are ignored",
-            "drop attention_mask from the batch",
-        )
-    elif model.ignores_packing == "use_cache":
-        cause, fix = "with use_cache=True the model builds no mask between examples", "set use_cache=False"
+        cause = "with a 2D attention_mask, restarts in position_ids are ignored"
+        fix = "drop attention_mask from the batch"
     elif model.ignores_packing:
-        cause, fix = (
-            model.ignores_packing,
-            'load the model with attn_implementation="flash_attention_2", or do not pack',
-        )
+        cause, edit = model.ignores_packing, model.packing_edit
+        fix = f"set {edit}, or do not pack" if edit else "do not pack"
     else:
         return None
-    evidence = f"a row holds {batch.structure.examples_per_row} examples"
-    return Problem("packed examples attend to the earlier examples in their row", cause, fix, evidence)
+    return Problem(
+        "packed examples attend to the earlier examples in their row",
+        cause,
+        fix,
+        evidence=f"a row holds {batch.structure.examples_per_row} examples",
+        edits=[edit] if edit else [],
+    )
 
 
 @check(

@@ -10,6 +10,7 @@ import numpy as np
 from trainguard.checks.support.excerpts import row_excerpt, row_text, text_excerpt
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all, warning_by_share
+from trainguard.edits import Edit
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import OverlapFacts, RoleFacts, RowFacts
 from trainguard.findings import Severity
@@ -72,12 +73,13 @@ def rows_identical(rows: RowFacts) -> Problem | None:
     if len(same) < NEARLY_ALL * len(rows):
         return None
     cause, fix = "the code that formats a row does not use the row", "make the text from each row's own fields"
-    length = int(rows.counts.length[same[0]])
+    length, edits = int(rows.counts.length[same[0]]), []
     if (full := rows.read_full_lengths(same)) and full.longest > length + 1:
         cause = f"truncation at {length:,} tokens keeps only the opening that they share"
-        fix = f"set {rows.truncation.setting}={full.longest}"
+        edits = [Edit(rows.truncation.setting, full.longest)]
+        fix = f"set {edits[0]}"
     message = f"{of_all(len(same), len(rows))} are identical"
-    return Problem(message, cause, fix, excerpts=[row_excerpt(rows, same[0])])
+    return Problem(message, cause, fix, excerpts=[row_excerpt(rows, same[0])], edits=edits)
 
 
 @check(

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import counted, listed
+from trainguard.edits import Edit
 from trainguard.facts.token_files import TokenFile, TokenFileFacts
 from trainguard.findings import Severity
 
@@ -44,6 +45,7 @@ def too_few_tokens(plan: TokenFileFacts) -> Problem | None:
         ", or ".join([*fixes, "add data"]),
         evidence=f"{counted(plan.instances, 'instance')} of {plan.sequence_length:,} tokens, "
         f"for a global batch of {plan.global_batch_size:,}",
+        edits=[Edit("global_batch_size", plan.instances_per_epoch)] if plan.instances_per_epoch else [],
     )
 
 
@@ -79,6 +81,7 @@ def token_dtype_wrong(plan: TokenFileFacts) -> Problem | None:
         f"the file's {file.dtype_source} shows {file.dtype}; read as {file.stated_dtype}, it is other tokens",
         f"set dtype={file.dtype} (in an OLMo config, data.memmap_dtype)",
         evidence=_names(wrong),
+        edits=[Edit("dtype", file.dtype)],
     )
 
 

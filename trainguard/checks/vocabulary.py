@@ -7,6 +7,7 @@ import numpy as np
 from trainguard.checks.support.excerpts import token_name
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import BAD_INDEX, LABELLED, listed, of_all
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.rows import RowFacts
@@ -104,8 +105,10 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
         return None
     found = np.flatnonzero(rows.counts.label_max >= size)
     cause, fix = past_the_table(label, size, rows.tokenizer)
+    edits = []
     if rows.task is Task.TAGS:
-        cause, fix = f"the model was built with num_labels={size}", f"load the model with num_labels={label + 1}"
+        edits = [Edit("num_labels", label + 1)]
+        cause, fix = f"the model was built with num_labels={size}", f"load the model with {edits[0]}"
     elif label in rows.model.placeholder_ids:
         cause, fix = "it is an image or audio placeholder, which the model cannot predict", f"mask id {label} with -100"
     return Problem(
@@ -115,6 +118,7 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
         evidence=f"such labels are in {of_all(len(found), len(rows))}",
         rows=rows.numbers[found],
         severity=Severity.INFO if rows.model.custom_loss else None,
+        edits=edits,
     )
 
 
@@ -162,6 +166,7 @@ def position_overflow(rows: RowFacts) -> Problem | None:
                 f"truncate with {rows.truncation.setting}={limit}, or filter out these rows",
                 evidence=f"too long: {of_all(len(found), len(rows))}",
                 rows=rows.numbers[found],
+                edits=[Edit(rows.truncation.setting, limit)],
             )
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 
 
@@ -73,6 +74,10 @@ class ModelFacts:
     unshifted_loss: str = ""
     sees_ahead: str = ""
     ignores_packing: str = ""
+    # For each of the last three, the setting that makes it false, where there is one.
+    shift_edit: Edit | None = None
+    causal_edit: Edit | None = None
+    packing_edit: Edit | None = None
     uses_flash_attention: bool = False
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from trainguard.edits import Edit
 from trainguard.facts.base import Array, Facts
 from trainguard.facts.rows import RowFacts
 
@@ -56,11 +57,11 @@ class KtoClassFacts(Facts):
         )
 
     @property
-    def remedy(self) -> tuple[str, float]:
+    def remedy(self) -> Edit:
         """The lighter class's weight, raised to the middle of its range."""
         if self.ratio < KTO_RATIO[0]:
-            return "desirable_weight", float(f"{sum(self.bounds.desirable) / 2:.3g}")
-        return "undesirable_weight", float(f"{sum(self.bounds.undesirable) / 2:.3g}")
+            return Edit("desirable_weight", float(f"{sum(self.bounds.desirable) / 2:.3g}"))
+        return Edit("undesirable_weight", float(f"{sum(self.bounds.undesirable) / 2:.3g}"))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -92,7 +93,8 @@ class SamplingFacts(Facts):
     prompts: int | None
     prompts_per_batch: int
     generations: int
-    greedy_setting: str = ""
+    # The setting that makes sampling greedy: as it is, and as it should be.
+    greedy_setting: tuple[Edit, Edit] | None = None
     columns: tuple[str, ...] = ()
     removed_columns: tuple[str, ...] = ()
     unmatched: Mapping[str, tuple[str, ...]] | None = None

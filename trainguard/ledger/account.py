@@ -151,5 +151,6 @@ def _hit(check: Check, problem: Problem, origin: Origin) -> Hit:
         where=str(origin),
         places=tuple(map(origin.name_row, rows)),
         excerpts=tuple(problem.excerpts),
+        edits=tuple(problem.edits),
     )
     return Hit(finding, origin.split, origin.is_eval)

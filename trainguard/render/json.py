@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from trainguard.edits import Edit
 from trainguard.findings import Chart, Excerpt, Finding, Report, Severity, Skipped, Span
 
 SCHEMA_VERSION = 1
@@ -62,6 +63,8 @@ def _write_finding(finding: Finding) -> dict[str, Any]:
         "excerpts": [_write_excerpt(excerpt) for excerpt in finding.excerpts],
         "can_be_ignored": finding.can_be_ignored,
     }
+    if finding.edits:
+        saved["edits"] = [{"setting": edit.setting, "value": edit.value} for edit in finding.edits]
     return saved
 
 
@@ -78,6 +81,7 @@ def _read_finding(saved: Saved) -> Finding:
         places=tuple(saved["places"]),
         excerpts=tuple(map(_read_excerpt, saved["excerpts"])),
         can_be_ignored=saved["can_be_ignored"],
+        edits=tuple(Edit(edit["setting"], edit["value"]) for edit in saved.get("edits", ())),
     )
 
 

@@ -77,7 +77,7 @@ class KTOGuardMixin(GuardMixin):
     def _balanced(self, counts: KtoClassFacts, *holders: Any) -> KtoClassFacts:
         if not self._balances_weights or not counts.has_two_sides or counts.bounds.balanced:
             return counts
-        name, value = counts.remedy
+        name, value = counts.remedy.setting, counts.remedy.value
         for holder in filter(None, holders):
             setattr(holder, name, value)
         if holders[0] is not None:
@@ -85,7 +85,7 @@ class KTOGuardMixin(GuardMixin):
             self._construction_judge.say(
                 [[("trainguard: ", "headline"), (f"balance_weights set {name}={value:g}, for {sizes}", "plain")]]
             )
-        return replace(counts, **{name: value})  # type: ignore[arg-type]
+        return replace(counts, **{name: value})
 
 
 def _dividing_namespace(cls: type) -> dict[str, Any]:

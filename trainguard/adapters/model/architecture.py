@@ -13,6 +13,7 @@ import torch
 
 from trainguard.adapters.frameworks import is_library_code
 from trainguard.adapters.protocols import Model
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 
@@ -27,6 +28,7 @@ _TASK_BY_NAME = (
 _TOKEN_TABLES = ("embed_tokens", "wte", "word_embeddings", "tokens_embed")
 _POSITION_TABLES = ("embed_positions", "wpe", "position_embeddings", "positions_embed")
 _OTHER_MODALITIES = ("vision_config", "audio_config", "mm_vision_tower", "visual")
+CACHE_OFF = Edit("use_cache", False)
 _TABLE_SAMPLE = 256
 _MOST_ADDED_TOKENS = 4096
 
@@ -65,6 +67,8 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
     limit = _position_limit(_call(base, "get_encoder") if two_stacks else base, config)
     sharded_size = getattr(text_config, "vocab_size", None) if getattr(base, "_tp_size", None) else None
     input_size = _rows_of(embedding, "num_embeddings")
+    causal_edit = _causal_edit(text_config) if task is Task.CAUSAL else None
+    ignores_packing, packing_edit = _ignores_packing(base, text_config) if task is Task.CAUSAL else ("", None)
     return ModelFacts(
         name=type(base).__name__,
         task=task,
@@ -89,8 +93,10 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         embedding_name=next((name.rpartition(".")[2] for name, part in base.named_modules() if part is embedding), ""),
         custom_loss="" if is_library_code(_forward_owner(base)) else f"{type(base).__name__} computes its own loss",
         unshifted_loss=_unshifted_loss(base) if task is Task.CAUSAL else "",
-        sees_ahead=_sees_ahead(text_config) if task is Task.CAUSAL else "",
-        ignores_packing=_ignores_packing(base, text_config) if task is Task.CAUSAL else "",
+        sees_ahead=f"{causal_edit.setting}={not causal_edit.value}" if causal_edit else "",
+        causal_edit=causal_edit,
+        ignores_packing=ignores_packing,
+        packing_edit=packing_edit,
         uses_flash_attention="flash" in str(getattr(text_config, "_attn_implementation", "")),
     )
 
@@ -185,30 +191,34 @@ def _unshifted_loss(model: Model) -> str:
     return f"{owner.__name__} does not shift the labels, unlike most causal models"
 
 
-def _sees_ahead(config: Any) -> str:
+def _causal_edit(config: Any) -> Edit | None:
+    """The setting that would stop the model from attending to later tokens, if it does."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as ENCODERS
 
     if getattr(config, "is_causal", True) is False:
-        return "is_causal=False"
+        return Edit("is_causal", True)
     if getattr(config, "use_bidirectional_attention", False) is True:
-        return "use_bidirectional_attention=True"
+        return Edit("use_bidirectional_attention", False)
     is_encoder = getattr(config, "model_type", None) in ENCODERS and getattr(config, "is_decoder", None) is False
-    return "is_decoder=False" if is_encoder else ""
+    return Edit("is_decoder", True) if is_encoder else None
 
 
-def _ignores_packing(model: Model, config: Any) -> str:
+def _ignores_packing(model: Model, config: Any) -> tuple[str, Edit | None]:
+    """Why examples that share a row would attend to each other, and the setting that separates them."""
     owner = _forward_owner(model)
     if not is_library_code(owner):
-        return ""
+        return "", None
     mask_builders = ("create_causal_mask", "create_masks_for_generate")
     if not any(hasattr(sys.modules[owner.__module__], name) for name in mask_builders) and not hasattr(
         getattr(model, "config", None), "text_config"
     ):
-        return f"in this transformers version, {owner.__name__} separates packed examples only with flash attention"
+        reason = f"in this transformers version, {owner.__name__} separates packed examples only with flash attention"
+        return reason, Edit("attn_implementation", "flash_attention_2")
     # Gradient checkpointing turns the cache off.
     is_checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
-    has_cache = getattr(config, "use_cache", False) and not is_checkpointed
-    return "use_cache" if has_cache else ""
+    if getattr(config, "use_cache", False) and not is_checkpointed:
+        return "with use_cache=True the model builds no mask between examples", CACHE_OFF
+    return "", None
 
 
 def _untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:

@@ -12,8 +12,9 @@ from typing import Any
 
 from trainguard.adapters import compat
 from trainguard.adapters.frameworks import definitions_of, framework_of, kind_of, overrides_of
-from trainguard.adapters.model.architecture import base_model
+from trainguard.adapters.model.architecture import CACHE_OFF, base_model
 from trainguard.adapters.protocols import Trainer
+from trainguard.edits import Edit
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.training import LossFacts
@@ -82,12 +83,14 @@ def under_trainer(model: ModelFacts, trainer: Trainer) -> ModelFacts:
         return replace(model, custom_loss=f"{type(trainer).__name__} computes its own loss")
 
     turns_cache_off = kind_of(trainer).turns_cache_off or any("use_cache" in code.strings for code in losses)
-    if turns_cache_off and model.ignores_packing == "use_cache":
-        model = replace(model, ignores_packing="")
+    if turns_cache_off and model.packing_edit == CACHE_OFF:
+        model = replace(model, ignores_packing="", packing_edit=None)
     if kind_of(trainer).task is Task.CAUSAL and _sft_computes_its_own_loss(trainer):
         return replace(model, unshifted_loss="", custom_loss="")
     if getattr(trainer, "label_smoother", None) is not None and model.task is Task.CAUSAL:
-        return replace(model, unshifted_loss=_smoothing_fault(trainer), custom_loss="")
+        fault = _smoothing_fault(trainer)
+        edit = Edit("label_smoothing_factor", 0) if fault else None
+        return replace(model, unshifted_loss=fault, shift_edit=edit, custom_loss="")
     return model
 
 

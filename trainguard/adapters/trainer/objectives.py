@@ -17,11 +17,20 @@ from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.setup import column_names
 from trainguard.adapters.trainer.splits import kept_columns
+from trainguard.edits import Edit
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.preference import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
 from trainguard.facts.rows import stop_ids_of
 
 _SETTINGS = Origin(detail="the training arguments")
+# For each setting, the value that leaves one choice for each token, and the usual one.
+_SAMPLING_VALUES = {
+    "top_k": (1, 0),
+    "top_p": (0, 1.0),
+    "min_p": (1, None),
+    "temperature": (0, 1.0),
+    "do_sample": (False, True),
+}
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
 
 
@@ -76,14 +85,12 @@ def _unmatched(function: Any, supplied: set[str]) -> tuple[str, ...]:
     return tuple(one.name for one in named if one.default is one.empty and one.name not in supplied)
 
 
-def _greedy_setting(args: Any) -> str:
-    names = ("top_k", "top_p", "min_p", "temperature")
-    settings = {
-        **{name: getattr(args, name, None) for name in names},
-        **(getattr(args, "generation_kwargs", None) or {}),
-    }
-    greedy = {"top_k": 1, "top_p": 0, "min_p": 1, "temperature": 0, "do_sample": False}
-    return next((f"{name}={settings[name]}" for name, value in greedy.items() if settings.get(name) == value), "")
+def _greedy_setting(args: Any) -> tuple[Edit, Edit] | None:
+    given = getattr(args, "generation_kwargs", None) or {}
+    for name, (greedy, usual) in _SAMPLING_VALUES.items():
+        if (value := given.get(name, getattr(args, name, None))) == greedy:
+            return Edit(name, value), Edit(name, usual)
+    return None
 
 
 class Rollouts:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainguard.edits import Edit
 from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.findings import Excerpt, Severity
 
@@ -26,6 +27,7 @@ class Problem:
     rows: Sequence[int] | Array = ()
     excerpts: Sequence[Excerpt] = ()
     severity: Severity | None = None
+    edits: Sequence[Edit] = ()
 
 
 class Skip(Exception):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.rows import FullLengths, Truncation
 from trainguard.findings import Severity
@@ -50,10 +51,14 @@ def listed(names: Iterable[object], most: int = 3) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
-def raise_the_limit(truncation: Truncation, full: FullLengths | None, limit: int | None, keeps: str) -> str:
-    """The fix for a length limit that is too short."""
+def raise_the_limit(
+    truncation: Truncation, full: FullLengths | None, limit: int | None, keeps: str
+) -> tuple[str, list[Edit]]:
+    """The fix for a length limit that is too short, and its edit if the rows' full length is known."""
     if full is None or (limit is not None and full.longest <= limit):
         above = f" above {limit:,}" if limit else ""
-        return f"raise {truncation.setting}{above} wherever the rows are truncated; their full length is not on record"
+        unknown = "their full length is not on record"
+        return f"raise {truncation.setting}{above} wherever the rows are truncated; {unknown}", []
+    edit = Edit(truncation.setting, full.longest)
     sampled = f" in the {full.sampled:,} rows measured" if full.sampled else ""
-    return f"set {truncation.setting}={full.longest}, which keeps {keeps}{sampled}"
+    return f"set {edit}, which keeps {keeps}{sampled}", [edit]
