@@ -9,12 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trainguard.edits import Edit
-from trainguard.findings import Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+from trainguard.findings import Coverage, Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
 
 if TYPE_CHECKING:
+    from trainguard.audits.batch import audit_batch
     from trainguard.audits.data_files import audit_data
     from trainguard.audits.token_files import audit_tokens
-    from trainguard.audits.trainer import audit, audit_batch, show
+    from trainguard.audits.trainer import audit, show
+    from trainguard.checks.support.needs import Need
     from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
     from trainguard.facts.base import Task
     from trainguard.facts.batches import TargetFacts
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
+    "checks.support.needs": "Need",
     "checks.support.registry": "NotApplicable Problem Skip check",
     "facts.base": "Task",
     "facts.batches": "TargetFacts",
@@ -48,7 +51,8 @@ _MODULES = {
     "facts.training": "ScheduleFacts StepFacts",
     "invariants.arithmetic": "kto_weight_bounds masked_mean steps_per_epoch",
     "invariants.masking": "mask_responses",
-    "audits.trainer": "audit audit_batch show",
+    "audits.batch": "audit_batch",
+    "audits.trainer": "audit show",
     "audits.data_files": "audit_data",
     "audits.token_files": "audit_tokens",
     "runtime.callback": "TrainGuard",
@@ -58,6 +62,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Coverage",
     "Edit",
     "Excerpt",
     "Finding",
@@ -69,6 +74,7 @@ __all__ = [
     "GuardedSFTTrainer",
     "GuardedTrainer",
     "KTOGuardMixin",
+    "Need",
     "NotApplicable",
     "Problem",
     "Report",

@@ -12,6 +12,20 @@ from typing import Any
 
 from trainguard.edits import Edit
 
+# The reason that a report gives for a check that the user left out.
+IGNORED = "ignored on request"
+
+
+class Coverage(str, Enum):
+    """How much of what applies to a run was looked at."""
+
+    NOTHING = "nothing checked"
+    PARTIAL = "partly checked"
+    FULL = "fully checked"
+
+    def __str__(self) -> str:
+        return self.value
+
 
 class Severity(str, Enum):
     """Error: certainly broken or useless. Warning: very probably unintended. Info: normal in real data."""
@@ -127,7 +141,20 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether no error was found. `coverage` says how much that means."""
         return not self.errors
+
+    @property
+    def crashed(self) -> tuple[str, ...]:
+        """The names of the checks, and of the other parts of the guard, that crashed."""
+        return tuple(dict.fromkeys(entry.code for entry in self.skipped if entry.crashed))
+
+    @property
+    def coverage(self) -> Coverage:
+        """A check that the user ignores leaves no gap. One that could not look, or crashed, does."""
+        if not self.passed and not self.findings:
+            return Coverage.NOTHING
+        return Coverage.PARTIAL if any(entry.reason != IGNORED for entry in self.skipped) else Coverage.FULL
 
     def raise_for_errors(self) -> None:
         if self.errors:

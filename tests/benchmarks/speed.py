@@ -147,7 +147,8 @@ def step_cost(tokenizer, folder):
                             ),
                             True,
                         )
-            guard._run._check = watch.timed(guard._run._check, True)
+            for name in ("_read_batch", "_judge_batches"):
+                setattr(guard._loop, name, watch.timed(getattr(guard._loop, name), True))
             marks.append(watch.seconds)
 
         def on_step_end(self, args, state, control, **kwargs):

@@ -33,6 +33,9 @@ def test_fault_is_named_once(scenario, assert_snapshot):
 def test_healthy_run_is_quiet(scenario, assert_snapshot):
     report, stopped = scenario.play()
     assert not stopped and not kit.codes(report.findings), str(report)
+    assert [code for code in scenario.codes if code not in report.passed] == [], str(report)
+    assert set(scenario.noted) <= {finding.code for finding in report.findings}
+    assert set(scenario.skipped) <= {entry.code for entry in report.skipped}
     assert not [entry for entry in report.skipped if entry.crashed]
     assert_snapshot(scenario.path, report.findings)
 

@@ -70,6 +70,7 @@ def test_check_exit_status_json_and_html(chats):
         (["tokens", "chats.jsonl"], "--sequence-length"),
         (["tokens", "--olmo-config", "missing.yaml"], "missing.yaml"),
         (["run", "missing.py"], "no such script"),
+        (["run", "--skip-steps", -1, "chats.jsonl"], "cannot be negative"),
         (["explain", "no-step"], "did you mean 'no-steps'"),
     ],
 )

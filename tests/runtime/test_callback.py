@@ -151,6 +151,7 @@ def test_ignoring_a_cause_silences_its_symptoms():
         ({"ignore": ["kto-one-clas"]}, "did you mean 'kto-one-class'"),
         ({"fail_on": "info"}, "fail_on"),
         ({"scan_seconds": 0}, "above 0"),
+        ({"skip_steps": -1}, "cannot be negative"),
     ],
 )
 def test_bad_options_are_refused(options, says):

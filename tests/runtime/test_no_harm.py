@@ -229,17 +229,17 @@ def test_a_crash_in_every_check_is_recorded_and_training_goes_on(monkeypatch):
 @pytest.mark.parametrize(
     "target",
     [
-        "runtime.preflight.read_setup",
-        "runtime.preflight.read_schedule",
-        "runtime.preflight.train_split",
+        "runtime.watch.read_setup",
+        "runtime.watchers.schedule.read_schedule",
+        "runtime.watchers.datasets.train_split",
         "adapters.rows.scanner.Scanner.scan",
         "adapters.trainer.steps.StepHistory.read",
         "adapters.trainer.checkpoint.LastGoodStep.mark",
         "ledger.overview.Overview.read",
-        "runtime.preflight.read_parameters",
-        "runtime.preflight.open_source",
-        "runtime.batches.read_batch",
-        "runtime.run.watch_generation",
+        "runtime.watchers.parameters.read_parameters",
+        "runtime.watchers.datasets.open_source",
+        "runtime.watchers.batches.read_batch",
+        "runtime.watchers.generation.watch_generation",
     ],
 )
 def test_a_crash_in_an_adapter_is_recorded_and_training_goes_on(target, monkeypatch, capsys):

@@ -53,7 +53,8 @@ def test_what_a_loop_bypasses_is_listed_as_skipped(monkeypatch):
     guard = TrainGuard()
     kit.trainer(guard).train()
     reasons = {entry.code: entry.reason for entry in guard.report.skipped}
-    assert "attachment point" in reasons["non-finite-loss"] and "no live batch" in reasons["token-id-out-of-range"]
+    assert "does not show the guard its loss" in reasons["non-finite-loss"]
+    assert "does not call the methods that the guard watches" in reasons["token-id-out-of-range"]
 
 
 def test_methods_that_are_patched_after_construction_take_effect(monkeypatch):
@@ -108,7 +109,7 @@ def test_with_no_trainer_to_find_the_checks_before_step_one_still_run():
     trainer, guard = kit.trainer(None), TrainGuard()
     event = {"model": trainer.model, "processing_class": TOK, "train_dataloader": trainer.get_train_dataloader()}
     guard.on_train_begin(trainer.args, trainer.state, trainer.control, **event)
-    assert "token-id-out-of-range" in guard.report.passed and not any(entry.crashed for entry in guard.report.skipped)
+    assert "no-stop-token" in guard.report.passed and not guard.report.crashed
     assert "was not found" in {entry.code: entry.reason for entry in guard.report.skipped}["non-finite-loss"]
 
 

@@ -21,6 +21,7 @@ FAULTS = {
     "collator-crash": "rank-crashed",
     **({"fsdp-nan-loss": "non-finite-loss", "fsdp-bad-id": "token-id-out-of-range"} if kit.has_stack("new") else {}),
 }
+SKIPS = {"skipped-id": "token-id-out-of-range", "skipped-loss": "non-finite-loss"}
 
 
 def launch(folder, *arguments):
@@ -39,7 +40,7 @@ def launch(folder, *arguments):
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    output, status = launch(folder, "-m", "tests.runtime.two_ranks", "bad-row", *FAULTS, *HEALTHY)
+    output, status = launch(folder, "-m", "tests.runtime.two_ranks", "bad-row", *SKIPS, *FAULTS, *HEALTHY)
     assert status == 0, output[-6000:]
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)], output, folder
 
@@ -57,6 +58,13 @@ def test_a_fault_on_one_rank_raises_the_same_error_on_both(played, name):
     assert first["error"] == second["error"] and "rank 1" in first["error"]
     assert first["findings"] == [FAULTS[name]] and first["finite"] and second["finite"]
     assert not first["crashed"] and not second["crashed"]
+
+
+@pytest.mark.parametrize("name", SKIPS)
+def test_a_bad_step_on_one_rank_is_skipped_on_both(played, name):
+    first, second = (rank[name] for rank in played[0])
+    assert (first["error"], first["findings"], first["finite"]) == (None, [SKIPS[name]], True)
+    assert first["weights"] == second["weights"] != played[0][0]["healthy"]["weights"]
 
 
 def test_the_scan_is_sharded_and_its_finding_is_shared(played):
@@ -81,7 +89,7 @@ def test_a_stop_writes_one_checkpoint_with_every_ranks_state(played, name):
 
 
 def test_only_rank_zero_prints(played):
-    assert played[1].count("trainguard: after step 4") == len(HEALTHY)
+    assert played[1].count("trainguard: after step 4") == len(HEALTHY) + len(SKIPS)
 
 
 @kit.needs("new")

@@ -66,6 +66,8 @@ RUNS = {
     "bad-id": lambda: {"collator": OnSecondRank(bad_id)},
     "bad-id-stream": lambda: {"rows": kit.stream(with_bad_row(10))},
     "nan-loss": lambda: {"cls": NAN_ON_SECOND_RANK, "save_strategy": "steps", "save_steps": 50},
+    "skipped-id": lambda: {"collator": OnSecondRank(bad_id)},
+    "skipped-loss": lambda: {"cls": NAN_ON_SECOND_RANK},
     "collator-crash": lambda: {"collator": OnSecondRank(crash)},
     "fsdp-healthy": lambda: {"model": sharded()},
     "fsdp-nan-loss": lambda: {
@@ -107,7 +109,7 @@ def main():
     Scanner.scan = lambda scanner, rows: sizes.append(len(rows)) or scan(scanner, rows)
     for name in sys.argv[1:]:
         sizes.clear()
-        results[name] = {**play(name, TrainGuard()), "largest_scan": max(sizes)}
+        results[name] = {**play(name, TrainGuard(skip_steps=int("skipped" in name))), "largest_scan": max(sizes)}
         if "healthy" in name:
             results[name]["unguarded"] = play(name, None)["weights"]
     Path(f"rank{RANK}.json").write_text(json.dumps(results))

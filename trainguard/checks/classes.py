@@ -5,10 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
-from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.needs import (
+    LABELS,
+    MODELS_OWN_LOSS,
+    need,
+    rows_at_least,
+)
+from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import BAD_INDEX, ENOUGH_ROWS, listed, of_all
 from trainguard.edits import Edit
-from trainguard.facts.base import IGNORE_INDEX, Scope, Task
+from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
@@ -16,6 +22,15 @@ from trainguard.findings import Severity
 _CLASSES = [Task.CLASSES]
 # A shuffled sample of this size with one class leaves under 1% for the others, with 92% confidence.
 _CERTAIN_SAMPLE = 256
+_NUM_LABELS = need("num_labels", lambda targets: targets.model.num_labels, "the model's num_labels was not found")
+_ENOUGH_CLASSES = rows_at_least(ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda targets: len(_labelled(targets)))
+_ENOUGH_TAGS = rows_at_least(
+    ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
+)
+
+
+def _labelled(targets: TargetFacts) -> Array:
+    return targets.values[targets.values != IGNORE_INDEX] if targets.values.ndim == 1 else targets.values
 
 
 def _problem_type(targets: TargetFacts) -> str:
@@ -30,8 +45,7 @@ def _problem_type(targets: TargetFacts) -> str:
 def _outputs(targets: TargetFacts) -> int:
     if targets.kind == "text":
         raise NotApplicable
-    if targets.model.num_labels is None:
-        raise Skip("the model's num_labels was not found")
+    assert targets.model.num_labels is not None
     return targets.model.num_labels
 
 
@@ -43,6 +57,7 @@ def _outputs(targets: TargetFacts) -> int:
     batches=True,
     eval_sets=True,
     crashes=BAD_INDEX,
+    needs=[_NUM_LABELS],
 )
 def class_out_of_range(targets: TargetFacts) -> Problem | None:
     """A class number is negative, or not below `num_labels`.
@@ -87,6 +102,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     tasks=_CLASSES,
     batches=True,
     crashes=r"size|dtype|type|1D target|not implemented for",
+    needs=[_NUM_LABELS, MODELS_OWN_LOSS],
 )
 def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     """The labels' dtype or shape does not suit the problem type.
@@ -95,8 +111,6 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     for regression. Under a custom loss this is not judged.
     """
     size, kind, wanted = _outputs(targets), targets.kind, _problem_type(targets)
-    if targets.model.custom_loss:
-        raise Skip(targets.model.custom_loss)
     width = int(np.prod(targets.values.shape[1:]))
     whole = kind != "float" or bool(np.all(np.nan_to_num(targets.values) % 1 == 0))
     how = f'problem_type is "{wanted}"' if targets.model.problem_type else f"from that the model assumes {wanted}"
@@ -172,17 +186,17 @@ def targets_not_finite(targets: TargetFacts) -> Problem | None:
     )
 
 
-@check("single-class", Severity.ERROR, tasks=_CLASSES)
+@check("single-class", Severity.ERROR, tasks=_CLASSES, needs=[_ENOUGH_CLASSES])
 def single_class(targets: TargetFacts) -> Problem | None:
     """Every row has the same target, so there is nothing to tell apart.
 
     An error for a whole dataset of 8 rows or more. A sample gives a warning, and only from 256 rows, since a rare class
     can be missing from a short stretch. A custom loss may not read the labels, and gets a warning too.
     """
-    _outputs(targets)
-    values, is_sample = targets.values, targets.origin.scope is Scope.SAMPLE
-    values = values[values != IGNORE_INDEX] if values.ndim == 1 else values
-    if len(values) < (_CERTAIN_SAMPLE if is_sample else ENOUGH_ROWS) or (values != values[0]).any():
+    if targets.kind == "text":
+        raise NotApplicable
+    values, is_sample = _labelled(targets), targets.origin.scope is Scope.SAMPLE
+    if (values != values[0]).any():
         return None
     return Problem(
         f"the data has a single class: all {len(values):,} labels are {values[0].tolist()}",
@@ -192,15 +206,20 @@ def single_class(targets: TargetFacts) -> Problem | None:
     )
 
 
-@check("tags-not-aligned", Severity.WARNING, explains=["single-tag"], tasks=[Task.TAGS], crashes="size|shape")
+@check(
+    "tags-not-aligned",
+    Severity.WARNING,
+    explains=["single-tag"],
+    tasks=[Task.TAGS],
+    crashes="size|shape",
+    needs=[LABELS],
+)
 def tags_not_aligned(rows: RowFacts) -> Problem | None:
     """There is one tag for each word, where the model needs one for each token.
 
     The collator pads over the difference, and every tag after the first split word lands on the wrong token. A warning
     when, in half the rows, the tags start on the opening special token and stop short of the text's end.
     """
-    if not rows.has_labels:
-        raise NotApplicable
     counts, detail = rows.counts, rows.detail
     one_run = (detail.first_trained == 0) & (counts.supervised == detail.last_trained + 1)
     found = np.flatnonzero((counts.label_length != counts.length) | (one_run & (detail.masked_tail > 0)))
@@ -217,14 +236,10 @@ def tags_not_aligned(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("single-tag", Severity.ERROR, tasks=[Task.TAGS])
+@check("single-tag", Severity.ERROR, tasks=[Task.TAGS], needs=[LABELS, _ENOUGH_TAGS])
 def single_tag(rows: RowFacts) -> Problem | None:
     """Every token has the same tag. The thresholds are those of `single-class`."""
-    if not rows.has_labels:
-        raise NotApplicable
     tagged, is_sample = rows.counts.supervised > 0, rows.origin.scope is Scope.SAMPLE
-    if tagged.sum() < (_CERTAIN_SAMPLE if is_sample else ENOUGH_ROWS):
-        return None
     if (tag := int(rows.counts.label_min[tagged].min())) != rows.counts.label_max[tagged].max():
         return None
     return Problem(

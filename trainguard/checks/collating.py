@@ -7,10 +7,13 @@ import re
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt
-from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.needs import (
+    LABELS,
+)
+from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import listed, of_all
 from trainguard.facts.base import Task
-from trainguard.facts.batches import BatchFacts, CollatorCrashFacts, ColumnFacts
+from trainguard.facts.batches import BatchFacts, CollationFacts, ColumnFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
@@ -72,7 +75,7 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
 
 
 @check("labels-not-padded", Severity.ERROR, crashes=r"ValueError|RuntimeError")
-def labels_not_padded(crash: CollatorCrashFacts) -> Problem | None:
+def labels_not_padded(crash: CollationFacts) -> Problem | None:
     """Rows carry labels of different lengths, and the collator does not pad labels."""
     ragged = r"Unable to create tensor|expected sequence of length|equal size|inhomogeneous"
     if len(set(crash.label_lengths)) < 2 or not re.search(ragged, crash.error):
@@ -86,21 +89,21 @@ def labels_not_padded(crash: CollatorCrashFacts) -> Problem | None:
     )
 
 
-@check("collator-overwrites-mask", Severity.WARNING, tasks=[Task.CAUSAL])
+@check("collator-overwrites-mask", Severity.WARNING, tasks=[Task.CAUSAL], needs=[LABELS])
 def collator_overwrites_mask(rows: RowFacts) -> Problem | None:
     """The dataset masks its prompts, and the collator rebuilds the labels from `input_ids`.
 
     A warning when half the rows gain more than two targets, which is more than a special token or two explains.
     """
-    if not rows.has_labels:
-        raise NotApplicable
-    stored = rows.stored if rows.collator.rebuilds_labels else None
+    stored = rows.stored
     if stored is None or not stored.has_labels or len(stored) != len(rows):
         return None
     gained = rows.counts.supervised - stored.counts.supervised
     changed = np.flatnonzero(gained > 2)
     if 2 * len(changed) < len(rows):
         return None
+    if not rows.collator.rebuilds_labels:
+        raise Skip(f"{rows.collator.name} adds targets in a way that is not understood")
     return Problem(
         f"the collator overwrites the prompt mask in {of_all(len(changed), len(rows))}",
         f"{rows.collator.name} discards the dataset's labels and copies input_ids",

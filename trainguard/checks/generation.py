@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from trainguard.checks.support.needs import (
+    TOKEN_TABLE,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed
 from trainguard.checks.vocabulary import past_the_table, size_of_input_table
@@ -59,7 +62,7 @@ def prompt_mask_mismatch(prompt: PromptFacts) -> Problem | None:
     )
 
 
-@check("prompt-id-out-of-range", Severity.ERROR)
+@check("prompt-id-out-of-range", Severity.ERROR, needs=[TOKEN_TABLE])
 def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
     """A prompt holds an id with no row in the embedding table."""
     if prompt.id_range is None:

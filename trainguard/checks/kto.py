@@ -5,6 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.needs import (
+    TOO_FEW_ROWS,
+    need,
+    rows_at_least,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, warning_by_share
 from trainguard.edits import Edit
@@ -19,9 +24,13 @@ _ENOUGH_AT_THE_END = 16
 _TOLERANCE = 1.5
 
 
-def _too_few(classes: KtoClassFacts) -> bool:
-    seen = classes.desirable + classes.undesirable
-    return classes.origin.scope is Scope.SAMPLE and seen < (_ENOUGH_AT_THE_END if classes.is_final else _CERTAIN_SAMPLE)
+def _has_seen_enough(classes: KtoClassFacts) -> bool:
+    least = _ENOUGH_AT_THE_END if classes.is_final else _CERTAIN_SAMPLE
+    return classes.origin.scope is not Scope.SAMPLE or classes.total >= least or 0 < classes.desirable < classes.total
+
+
+_ENOUGH_TO_SEE_BOTH = need(f"every row, or a sample of {_CERTAIN_SAMPLE}", _has_seen_enough, TOO_FEW_ROWS)
+_ENOUGH_FOR_A_RATIO = rows_at_least(2, in_a_sample=_CERTAIN_SAMPLE, count=lambda classes: classes.total)
 
 
 @check(
@@ -71,15 +80,20 @@ def _numbers_for_booleans(targets: TargetFacts) -> Problem:
     )
 
 
-@check("kto-one-class", Severity.ERROR, explains=["kto-imbalance", "kto-zero-weight"], crashes="ZeroDivisionError")
+@check(
+    "kto-one-class",
+    Severity.ERROR,
+    explains=["kto-imbalance", "kto-zero-weight"],
+    crashes="ZeroDivisionError",
+    needs=[_ENOUGH_TO_SEE_BOTH],
+)
 def kto_one_class(classes: KtoClassFacts) -> Problem | None:
     """Every KTO row has the same label.
 
     Old TRL divides by zero; new TRL trains, with nothing to compare. One class can be trained on purpose: ignore this
     code to allow it. A stream gives a warning after 256 rows, or at the end of a run that saw at least 16.
     """
-    total = classes.desirable + classes.undesirable
-    if (classes.desirable and classes.undesirable) or _too_few(classes):
+    if classes.desirable and classes.undesirable:
         return None
     present, absent = ("desirable", "undesirable") if classes.desirable else ("undesirable", "desirable")
     value = not classes.desirable
@@ -95,7 +109,7 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
         f"KTO has no {absent} rows",
         cause,
         fix,
-        evidence=f"all {total:,} rows are {present} (label={not value})",
+        evidence=f"all {classes.total:,} rows are {present} (label={not value})",
         severity=Severity.WARNING if classes.origin.scope is Scope.SAMPLE else None,
     )
 
@@ -131,15 +145,14 @@ def kto_zero_weight(classes: KtoClassFacts) -> Problem | None:
     )
 
 
-@check("kto-imbalance", Severity.WARNING)
+@check("kto-imbalance", Severity.WARNING, needs=[_ENOUGH_FOR_A_RATIO])
 def kto_imbalance(classes: KtoClassFacts) -> Problem | None:
     """The KTO weights do not balance the classes.
 
     The KTO paper recommends 1 <= (desirable_weight x desirable rows) / (undesirable_weight x undesirable rows) <= 4/3.
     A later version allows 3/2, so it is a warning only a factor of 1.5 outside that range, and info nearer to it.
     """
-    is_short = classes.origin.scope is Scope.SAMPLE and classes.desirable + classes.undesirable < _CERTAIN_SAMPLE
-    if not classes.has_two_sides or is_short or classes.bounds.balanced:
+    if not classes.has_two_sides or classes.bounds.balanced:
         return None
     edit = classes.remedy
     low, high = classes.bounds.desirable if edit.setting == "desirable_weight" else classes.bounds.undesirable

@@ -8,7 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, row_text
-from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.needs import (
+    LABELS,
+    TOKENIZER,
+)
+from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import (
     ENOUGH_ROWS,
     LABELLED,
@@ -33,8 +37,6 @@ _TOKENS_BEFORE_ANSWER = 10
 
 def _masked(rows: RowFacts) -> Array | None:
     """Positions of the rows with no target, where there is something to say about them."""
-    if not rows.has_labels:
-        raise NotApplicable
     supervised = rows.counts.supervised
     # One masked row in a batch does no harm, and random masking leaves some short rows empty.
     only_all = rows.origin.scope.is_batch or rows.task is Task.MASKED
@@ -86,6 +88,7 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
     batches=True,
     eval_sets=True,
     crashes=_EMPTY_LOSS,
+    needs=[LABELS],
 )
 def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     """Rows have no label that reaches the loss.
@@ -120,6 +123,7 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     batches=True,
     eval_sets=True,
     crashes=_EMPTY_LOSS,
+    needs=[LABELS, TOKENIZER],
 )
 def response_marker_not_found(rows: RowFacts) -> Problem | None:
     """Rows hold an answer, yet all of it is masked: the masking step did not find its marker.
@@ -128,8 +132,9 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     another model's template, or merge with its neighbour into other tokens than it has alone. Severity is as for
     `no-supervised-tokens`.
     """
-    if (masked := _masked(rows)) is None or rows.tokenizer is None:
+    if (masked := _masked(rows)) is None:
         return None
+    assert rows.tokenizer is not None
     tokenizer, given, first = rows.tokenizer, rows.collator.response_marker, int(masked[0])
     text, row = row_text(rows, first), rows.fetch(first)
     if row.labels is not None and (row.labels.values != IGNORE_INDEX).any():
@@ -181,6 +186,7 @@ def _contains(ids: Array, run: list[int]) -> bool:
     batches=True,
     eval_sets=True,
     crashes=_EMPTY_LOSS,
+    needs=[LABELS],
 )
 def answers_truncated_away(rows: RowFacts) -> Problem | None:
     """Truncation removed every token that the loss would learn from.
@@ -239,6 +245,7 @@ def _answers_are_there(rows: RowFacts, masked: Array) -> bool:
     explains=[*_SYMPTOMS, "response-marker-not-found", "collator-masks-everything"],
     tasks=[Task.CAUSAL],
     eval_sets=True,
+    needs=[LABELS],
 )
 def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     """The labels come from an assistant mask that marks no token.
@@ -269,6 +276,7 @@ def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     explains=[*_SYMPTOMS, "response-marker-not-found"],
     tasks=LABELLED,
     eval_sets=True,
+    needs=[LABELS],
 )
 def collator_masks_everything(rows: RowFacts) -> Problem | None:
     """The dataset has labels, and the collator masks them all.

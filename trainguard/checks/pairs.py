@@ -5,6 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.needs import (
+    TOKENIZER,
+    Need,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import (
     counted,
@@ -23,6 +27,7 @@ from trainguard.findings import Severity
 
 _CELLS_READ = 64
 _FLAT = ["no-learning-signal", "stop-token-truncated", "no-stop-token"]
+_PAIR_TOKENIZER = Need(TOKENIZER.what, lambda pairs: TOKENIZER.why_not(pairs.chosen))
 
 
 def _identical(pairs: PairFacts) -> Array:
@@ -83,14 +88,12 @@ def pairs_identical_after_truncation(pairs: PairFacts) -> Problem | None:
     )
 
 
-@check("pair-side-empty", Severity.WARNING, explains=["no-stop-token"])
+@check("pair-side-empty", Severity.WARNING, explains=["no-stop-token"], needs=[_PAIR_TOKENIZER])
 def pair_side_empty(pairs: PairFacts) -> Problem | None:
     """One side of the pairs is empty, so the model learns to prefer, or avoid, saying nothing.
 
     A warning from 10% of the pairs and at least 4; info below that.
     """
-    if pairs.chosen.tokenizer is None:
-        raise NotApplicable
     for name, side in (("chosen", pairs.chosen), ("rejected", pairs.rejected)):
         judged = np.arange(len(side))
         if side.has_labels or side.detail.answers.any():
@@ -154,7 +157,9 @@ def beta_zero(facts: ObjectiveFacts) -> Problem | None:
     In GRPO and RLOO, beta=0 only turns the KL term off, and is fine. Where a supervised term still trains, as in ORPO
     and CPO, the preference is lost all the same.
     """
-    if facts.beta is None or facts.beta > 0 or facts.loss_types == ("sft",):
+    if facts.beta is None:
+        raise NotApplicable
+    if facts.beta > 0 or facts.loss_types == ("sft",):
         return None
     edit = Edit("beta", 2.0 if "simpo" in facts.loss_types else 0.1)
     return Problem(

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support.needs import (
+    need,
+)
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
 from trainguard.edits import Edit
@@ -13,6 +16,11 @@ from trainguard.findings import Severity
 _NO_PROGRESS = ["no-learning-signal", "weights-get-no-gradient", "loss-detached"]
 _BFLOAT16_BITS = 8
 _SMALLEST_FLOAT16 = 6e-8
+_READABLE_OPTIMIZER = need(
+    "the optimizer",
+    lambda facts: facts.outside_optimizer is not None,
+    "the optimizer is not built yet, or holds sharded copies of the weights",
+)
 
 
 @check(
@@ -38,14 +46,12 @@ def nothing_trainable(facts: ParameterFacts) -> Problem | None:
     )
 
 
-@check("optimizer-misses-weights", Severity.ERROR, explains=_NO_PROGRESS)
+@check("optimizer-misses-weights", Severity.ERROR, explains=_NO_PROGRESS, needs=[_READABLE_OPTIMIZER])
 def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are not in the optimizer.
 
     An error for all of them. Leaving out only some can be a way to train a part, and is a warning.
     """
-    if facts.outside_optimizer is None:
-        raise Skip("the optimizer is not built yet, or holds sharded copies of the weights")
     if not (missing := facts.outside_optimizer):
         return None
     everything = len(missing) == len(facts.trainable)
@@ -138,8 +144,10 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
     Judged on a sample of the weights. A warning when 90% cannot move; info from half, as is common at 2e-5.
     """
     sample, rate = facts.bfloat16_sample, facts.learning_rate
-    if sample is None or not rate or facts.adam_epsilon is None or not len(sample := np.abs(sample[sample != 0])):
+    if sample is None or not len(sample := np.abs(sample[sample != 0])):
         return None
+    if not rate or facts.adam_epsilon is None:
+        raise Skip("the size of this optimizer's updates is not known")
     half_gap = np.exp2(np.floor(np.log2(sample)) - _BFLOAT16_BITS)
     if (stuck := float((half_gap > rate).mean())) < 0.5:
         return None

@@ -6,6 +6,7 @@ import difflib
 import shlex
 
 from trainguard.checks.support.excerpts import text_excerpt
+from trainguard.checks.support.needs import need
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, quoted
 from trainguard.edits import Edit
@@ -26,6 +27,11 @@ _KEY_SYNONYMS: dict[str, tuple[str, ...]] = {
     "role": ("from", "speaker", "author"),
     "content": ("value", "text", "message"),
 }
+_SEARCHED = need(
+    "rows to search",
+    lambda facts: facts.rows or facts.response_marker is None,
+    "a stream is masked as it is read, so its markers are not counted",
+)
 
 
 def _stand_in(wanted: str, spare: list[str], synonyms: dict[str, tuple[str, ...]]) -> str | None:
@@ -193,7 +199,7 @@ def chat_template_missing(raw: RawFacts) -> Problem | None:
     )
 
 
-@check("marker-never-matches", Severity.ERROR, eval_sets=True)
+@check("marker-never-matches", Severity.ERROR, eval_sets=True, needs=[_SEARCHED])
 def marker_never_matches(facts: MarkerFacts) -> Problem | None:
     """A marker for `mask_responses` is in no row, or none was given and the tokenizer has no chat template."""
     excerpts = [text_excerpt(facts.origin.name_row(0), facts.example, most=400)] if facts.example else []
@@ -217,7 +223,7 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
             "user turns would be trained",
         ),
     ):
-        if marker is None or found or not facts.rows:
+        if marker is None or found:
             continue
         cause = "the rows were not rendered with this chat template, or have no such turn"
         fix = f"set {name}_marker to the text that stands before each such turn"

@@ -6,7 +6,10 @@ import difflib
 from dataclasses import replace
 
 from trainguard.checks.support.excerpts import text_excerpt
-from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.needs import (
+    need,
+)
+from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.preference import RolloutFacts, SamplingFacts
@@ -20,6 +23,17 @@ def _settled(rollouts: RolloutFacts, groups: int, rounds: int) -> bool:
     """Whether so many groups in a row rule out chance, or are all that a finished run had."""
     whole_run = rollouts.is_last and groups == rollouts.groups >= _GROUPS_AT_THE_END
     return whole_run or (groups >= _GROUPS and rounds >= _ROUNDS)
+
+
+_ENOUGH_GROUPS = need(
+    f"{_GROUPS} groups and {_ROUNDS} rounds, or a whole run",
+    lambda rollouts: _settled(rollouts, rollouts.groups, rollouts.rounds),
+    "too few groups of completions were generated to tell",
+)
+_KNOWN_COLUMNS = need(
+    "the columns", lambda facts: facts.unmatched is not None, "the columns of the train set are not known"
+)
+_KNOWN_LENGTH = need("the number of prompts", lambda facts: facts.prompts is not None, "a stream has no length")
 
 
 def _example(rollouts: RolloutFacts) -> list[Excerpt]:
@@ -45,11 +59,14 @@ def greedy_sampling(facts: SamplingFacts) -> Problem | None:
     )
 
 
-@check("reward-argument-unmatched", Severity.ERROR, crashes="required (positional|keyword-only) argument")
+@check(
+    "reward-argument-unmatched",
+    Severity.ERROR,
+    crashes="required (positional|keyword-only) argument",
+    needs=[_KNOWN_COLUMNS],
+)
 def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
     """A reward function requires an argument that is neither a dataset column nor given by the trainer."""
-    if facts.unmatched is None:
-        raise Skip("the columns of the train set are not known")
     if not facts.unmatched:
         return None
     function, (argument, *_) = next(iter(facts.unmatched.items()))
@@ -71,11 +88,16 @@ def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
     )
 
 
-@check("too-few-prompts", Severity.ERROR, explains=["no-steps", "stream-exhausted"], crashes="max_steps must be set")
+@check(
+    "too-few-prompts",
+    Severity.ERROR,
+    explains=["no-steps", "stream-exhausted"],
+    crashes="max_steps must be set",
+    needs=[_KNOWN_LENGTH],
+)
 def too_few_prompts(facts: SamplingFacts) -> Problem | None:
     """The data has fewer prompts than one generation batch, and the sampler drops an incomplete batch."""
-    if facts.prompts is None:
-        raise Skip("a stream has no length")
+    assert facts.prompts is not None
     if not 0 < facts.prompts < facts.prompts_per_batch:
         return None
     return Problem(
@@ -113,7 +135,7 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
     )
 
 
-@check("completions-cut-off", Severity.ERROR, explains=["rewards-flat"])
+@check("completions-cut-off", Severity.ERROR, explains=["rewards-flat"], needs=[_ENOUGH_GROUPS])
 def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     """Completions reach `max_completion_length` before they end.
 
@@ -122,7 +144,7 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     warning only if they are masked or the rewards are flat.
     """
     share = rollouts.cut_off / max(rollouts.completions, 1)
-    if share < 0.5 or not _settled(rollouts, rollouts.groups, rollouts.rounds):
+    if share < 0.5:
         return None
     limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
     is_certain = flat or rollouts.masks_truncated or rollouts.groups >= _GROUPS
@@ -145,7 +167,7 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     )
 
 
-@check("completions-identical", Severity.WARNING, explains=["rewards-flat"])
+@check("completions-identical", Severity.WARNING, explains=["rewards-flat"], needs=[_ENOUGH_GROUPS])
 def completions_identical(rollouts: RolloutFacts) -> Problem | None:
     """The completions in each group are the same text, for 32 groups and 8 rounds in a row."""
     if not _settled(rollouts, rollouts.clone_streak, rollouts.flat_rounds):
@@ -158,7 +180,7 @@ def completions_identical(rollouts: RolloutFacts) -> Problem | None:
     )
 
 
-@check("rewards-flat", Severity.WARNING)
+@check("rewards-flat", Severity.WARNING, needs=[_ENOUGH_GROUPS])
 def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
     """The reward does not vary inside any group, step after step, so every advantage is 0.
 
@@ -180,7 +202,7 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
     )
 
 
-@check("reward-never-varies", Severity.INFO)
+@check("reward-never-varies", Severity.INFO, needs=[_ENOUGH_GROUPS])
 def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     """One of several reward functions has never differed inside a group, for 32 groups and 8 rounds.
 
@@ -189,8 +211,6 @@ def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     """
     idle = tuple(reward for reward in rollouts.rewards if reward.scored and not reward.has_varied)
     if not idle or not any(reward.has_varied for reward in rollouts.rewards):
-        return None
-    if not _settled(rollouts, rollouts.groups, rollouts.rounds):
         return None
     return Problem(
         f"the reward function {listed(reward.name for reward in idle)} has never varied inside a group",

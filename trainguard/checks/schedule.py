@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.needs import (
+    need,
+)
+from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import counted
 from trainguard.edits import Edit
 from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
 from trainguard.findings import Severity
 
 _NO_DATA = r"num_samples|max_steps must be set|StopIteration|ZeroDivisionError|out of bounds for size 0|No columns in"
+_KNOWN_RATE = need(
+    "the learning rate",
+    lambda plan: plan.learning_rate is not None,
+    "the optimizer or its scheduler sets its own learning rate",
+)
+_KNOWN_STEPS = need(
+    "the number of steps", lambda plan: plan.total_steps is not None, "the number of steps is not known"
+)
 
 
 @check(
@@ -47,11 +58,10 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
     return None
 
 
-@check("learning-rate-zero", Severity.ERROR, explains=["warmup-covers-run", "no-learning-signal"])
+@check("learning-rate-zero", Severity.ERROR, explains=["warmup-covers-run", "no-learning-signal"], needs=[_KNOWN_RATE])
 def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
     """The peak learning rate is 0 in every parameter group. A warm-up that starts from 0 is fine."""
-    if plan.learning_rate is None:
-        raise Skip("the optimizer or its scheduler sets its own learning rate")
+    assert plan.learning_rate is not None
     if plan.learning_rate > 0:
         return None
     return Problem(
@@ -61,11 +71,10 @@ def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
     )
 
 
-@check("warmup-covers-run", Severity.WARNING)
+@check("warmup-covers-run", Severity.WARNING, needs=[_KNOWN_STEPS])
 def warmup_covers_run(plan: ScheduleFacts) -> Problem | None:
     """The warm-up is at least as long as the run, so the learning rate never reaches its peak."""
-    if plan.total_steps is None:
-        raise Skip("the number of steps is not known")
+    assert plan.total_steps is not None
     if plan.warmup_steps < max(plan.total_steps, 2):
         return None
     return Problem(

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 
-from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.needs import (
+    need,
+)
+from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import counted, listed
 from trainguard.facts.base import Task
 from trainguard.facts.training import LossFacts, StepFacts
@@ -13,6 +16,14 @@ from trainguard.findings import Severity
 _SCALED_BAD_LOSSES = 3
 _OVERFLOWS = 20
 _FLAT_STEPS = 8
+_UNSEEN = "the training loop does not show the guard its loss"
+_LOSSES = need("the loss", lambda step: step.losses, _UNSEEN)
+_LOSSES_OR_NORM = need("the loss or the gradient norm", lambda step: step.losses or step.grad_norm is not None, _UNSEEN)
+_GRADIENT_NORM = need(
+    "the gradient norm",
+    lambda step: step.grad_norm is not None,
+    "the gradient norm cannot be read before the optimizer step",
+)
 
 
 def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
@@ -27,7 +38,13 @@ def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
     return otherwise, "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
 
 
-@check("non-finite-loss", Severity.ERROR, explains=["non-finite-gradients", "loss-scaler-stuck"])
+@check(
+    "non-finite-loss",
+    Severity.ERROR,
+    explains=["non-finite-gradients", "loss-scaler-stuck"],
+    needs=[_LOSSES],
+    spoils_step=True,
+)
 def non_finite_loss(step: StepFacts) -> Problem | None:
     """The loss is NaN or infinite. Trainer's log hides that as 0, or as the mean of earlier steps.
 
@@ -47,14 +64,13 @@ def non_finite_loss(step: StepFacts) -> Problem | None:
     )
 
 
-@check("non-finite-gradients", Severity.ERROR)
+@check("non-finite-gradients", Severity.ERROR, needs=[_GRADIENT_NORM], spoils_step=True)
 def non_finite_gradients(step: StepFacts) -> Problem | None:
     """The gradient norm is NaN or infinite, and the optimizer step would spread that to the weights.
 
     Under a loss scaler an overflow is normal: the step is skipped.
     """
-    if step.grad_norm is None:
-        raise Skip("the gradient norm cannot be read before the optimizer step")
+    assert step.grad_norm is not None
     if math.isfinite(step.grad_norm) or step.loss_scale is not None:
         return None
     cause = "the backward pass overflowed, or took the derivative of a sqrt, log or norm at 0"
@@ -84,7 +100,7 @@ def loss_scaler_stuck(step: StepFacts) -> Problem | None:
     )
 
 
-@check("no-learning-signal", Severity.ERROR)
+@check("no-learning-signal", Severity.ERROR, needs=[_LOSSES_OR_NORM])
 def no_learning_signal(step: StepFacts) -> Problem | None:
     """The gradients, or the loss, stay exactly 0.
 

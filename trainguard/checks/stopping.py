@@ -7,27 +7,30 @@ from dataclasses import replace
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, token_name
-from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
+from trainguard.checks.support.needs import (
+    LABELS,
+    STOP_TOKEN,
+    TOKENIZER,
+    rows_at_least,
+)
+from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all, raise_the_limit
 from trainguard.edits import Edit
-from trainguard.facts.base import Array, Scope, Task
+from trainguard.facts.base import Array, Task
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
 _DOCUMENT_TOKENS = 512
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
+_SOME_ANSWERS = rows_at_least(
+    1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
+)
 
 
 def _endless(rows: RowFacts) -> tuple[Array, int]:
     """Which rows have targets but no stop token among them, and how many rows have targets."""
-    if not rows.has_labels:
-        raise NotApplicable
-    if not rows.stop_ids:
-        raise Skip("neither the model nor the tokenizer names an EOS token")
     learns = rows.counts.supervised > 0
-    if rows.origin.scope is Scope.SAMPLE and learns.sum() < ENOUGH_ROWS:
-        return np.zeros(len(rows), bool), 1
-    return learns & (rows.detail.stops_trained == 0), max(int(learns.sum()), 1)
+    return learns & (rows.detail.stops_trained == 0), int(learns.sum())
 
 
 def _end_ids(rows: RowFacts) -> list[int]:
@@ -61,6 +64,7 @@ def _problem(
     Severity.WARNING,
     explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"],
     tasks=_GENERATIVE,
+    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
 )
 def stop_token_masked(rows: RowFacts) -> Problem | None:
     """The token that ends each answer is there, but masked.
@@ -92,7 +96,13 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
     return _problem(rows, found, f"the stop token {name} is masked", cause, fix)
 
 
-@check("stop-token-truncated", Severity.WARNING, explains=["no-stop-token"], tasks=_GENERATIVE)
+@check(
+    "stop-token-truncated",
+    Severity.WARNING,
+    explains=["no-stop-token"],
+    tasks=_GENERATIVE,
+    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
+)
 def stop_token_truncated(rows: RowFacts) -> Problem | None:
     """Truncation cuts answers off before their stop token.
 
@@ -128,7 +138,11 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
 
 
 @check(
-    "end-of-turn-not-a-stop", Severity.WARNING, explains=["no-stop-token", "stop-token-truncated"], tasks=_GENERATIVE
+    "end-of-turn-not-a-stop",
+    Severity.WARNING,
+    explains=["no-stop-token", "stop-token-truncated"],
+    tasks=_GENERATIVE,
+    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
 )
 def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     """Answers end with a special token that generation does not stop on.
@@ -154,7 +168,7 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     return replace(problem, edits=[edit])
 
 
-@check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE)
+@check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS])
 def no_stop_token(rows: RowFacts) -> Problem | None:
     """No EOS token follows the answers.
 
@@ -179,7 +193,7 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)
 
 
-@check("double-bos", Severity.WARNING, tasks=[*NEXT_TOKEN, Task.REWARD])
+@check("double-bos", Severity.WARNING, tasks=[*NEXT_TOKEN, Task.REWARD], needs=[TOKENIZER])
 def double_bos(rows: RowFacts) -> Problem | None:
     """Rows start with two BOS tokens, which the model never sees at inference.
 

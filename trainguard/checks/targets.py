@@ -5,10 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, token_name
+from trainguard.checks.support.needs import (
+    LABELS,
+    MODELS_OWN_LOSS,
+    MORE_THAN_A_LIVE_BATCH,
+    TOKENIZER,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, of_all
 from trainguard.edits import Edit
-from trainguard.facts.base import Scope, Task
+from trainguard.facts.base import Task
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
@@ -20,17 +26,7 @@ _ENOUGH_TARGETS = 8
 
 
 def _targets(rows: RowFacts) -> int:
-    """The number of targets, for a check that holds only under the model's own loss."""
-    if not rows.has_labels:
-        raise NotApplicable
-    if rows.model.custom_loss:
-        raise Skip(rows.model.custom_loss)
     return int(rows.counts.supervised.sum())
-
-
-def _is_judged_elsewhere(rows: RowFacts) -> bool:
-    """A share of one live batch is too noisy to judge: the scan or the sample of the same rows does that."""
-    return rows.origin.scope in (Scope.SCANNED_BATCH, Scope.UNSCANNED_BATCH)
 
 
 @check(
@@ -39,6 +35,7 @@ def _is_judged_elsewhere(rows: RowFacts) -> bool:
     explains=["labels-unrelated", "answer-not-attended", *_STOPPING],
     tasks=[Task.CAUSAL],
     batches=True,
+    needs=[LABELS, MODELS_OWN_LOSS],
 )
 def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     """The labels are shifted by hand, and the model shifts them again.
@@ -62,7 +59,7 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("labels-never-shifted", Severity.ERROR, tasks=[Task.CAUSAL])
+@check("labels-never-shifted", Severity.ERROR, tasks=[Task.CAUSAL], needs=[LABELS, MODELS_OWN_LOSS])
 def labels_never_shifted(rows: RowFacts) -> Problem | None:
     """Nothing shifts the labels, so the model learns to copy its input.
 
@@ -94,6 +91,7 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     tasks=[Task.CAUSAL],
     batches=True,
     crashes=_SHAPES,
+    needs=[LABELS, MODELS_OWN_LOSS],
 )
 def labels_unrelated(rows: RowFacts) -> Problem | None:
     """A causal model's labels do not line up with its inputs.
@@ -115,8 +113,8 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
             evidence=f"the first has {counts.length[first]} tokens and {counts.label_length[first]} labels",
             rows=rows.numbers[uneven],
         )
-    different = int(counts.mismatched.sum())
-    if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * different < targets or _is_judged_elsewhere(rows):
+    different, is_one_live_batch = int(counts.mismatched.sum()), bool(MORE_THAN_A_LIVE_BATCH.why_not(rows))
+    if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * different < targets or is_one_live_batch:
         return None
     if 2 * rows.detail.pad_targets.sum() > different:
         return None
@@ -140,6 +138,7 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
     explains=["answer-not-attended", "answers-identical", "answers-empty"],
     tasks=[Task.CAUSAL, Task.SEQ2SEQ],
     batches=True,
+    needs=[LABELS, MORE_THAN_A_LIVE_BATCH],
 )
 def padding_trained(rows: RowFacts) -> Problem | None:
     """The loss covers padding, which is easy to predict and makes the loss look good.
@@ -147,9 +146,7 @@ def padding_trained(rows: RowFacts) -> Problem | None:
     A warning from 5% of the targets; info below that. Where the pad token is also the EOS, only the third in a row
     counts, so that real endings do not. SFTTrainer discards the attention mask of rows that were padded beforehand.
     """
-    if not rows.has_labels:
-        raise NotApplicable
-    if _is_judged_elsewhere(rows) or not (padding := int(rows.detail.pad_targets.sum())):
+    if not (padding := int(rows.detail.pad_targets.sum())):
         return None
     if rows.model.custom_loss:
         raise Skip(rows.model.custom_loss)
@@ -165,15 +162,15 @@ def padding_trained(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("answer-not-attended", Severity.WARNING, tasks=[Task.CAUSAL], batches=True)
+@check(
+    "answer-not-attended", Severity.WARNING, tasks=[Task.CAUSAL], batches=True, needs=[LABELS, MORE_THAN_A_LIVE_BATCH]
+)
 def answer_not_attended(rows: RowFacts) -> Problem | None:
     """The attention mask hides tokens that are trained.
 
     The model must then predict each answer token without seeing the ones before it. A warning from 10% of the targets.
     """
-    if not rows.has_labels:
-        raise NotApplicable
-    if _is_judged_elsewhere(rows) or not rows.counts.unattended.any():
+    if not rows.counts.unattended.any():
         return None
     hidden, targets = int(rows.detail.hidden_targets.sum()), int(rows.counts.supervised.sum())
     if hidden < 0.1 * targets:
@@ -189,7 +186,13 @@ def answer_not_attended(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("model-sees-ahead", Severity.ERROR, explains=_STOPPING, tasks=[Task.CAUSAL, Task.MASKED])
+@check(
+    "model-sees-ahead",
+    Severity.ERROR,
+    explains=_STOPPING,
+    tasks=[Task.CAUSAL, Task.MASKED],
+    needs=[LABELS, MODELS_OWN_LOSS],
+)
 def model_sees_ahead(rows: RowFacts) -> Problem | None:
     """The model can read the token that it is asked to predict.
 
@@ -223,8 +226,10 @@ def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
     A 4D mask replaces the causal one. A prefix that attends both ways is fine while it is not trained.
     """
     visible = batch.structure.visible_targets
-    if not visible or batch.model.custom_loss:
+    if not visible:
         return None
+    if batch.model.custom_loss:
+        raise Skip(batch.model.custom_loss)
     return Problem(
         "the attention mask lets the model see future tokens",
         "a 4D attention_mask is used as it is, in place of the causal mask",
@@ -291,13 +296,14 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     Severity.WARNING,
     explains=["answers-identical", "rows-identical", "answers-empty"],
     tasks=[Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS],
+    needs=[LABELS, TOKENIZER],
 )
 def unknown_tokens_trained(rows: RowFacts) -> Problem | None:
     """Targets became the unknown token, because the tokenizer cannot spell them.
 
     A warning from 5% of the targets; info from 0.1%. A rare symbol now and then is normal.
     """
-    if not rows.has_labels or rows.tokenizer is None or rows.tokenizer.unk_id is None:
+    if rows.tokenizer is None or rows.tokenizer.unk_id is None:
         raise NotApplicable
     unknown, targets = int(rows.detail.unknown_targets.sum()), int(rows.counts.supervised.sum())
     if not unknown or unknown < 0.001 * targets:

@@ -8,6 +8,13 @@ from collections import Counter
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, row_text, text_excerpt
+from trainguard.checks.support.needs import (
+    LABELS,
+    TOKENIZER,
+    TOO_FEW_ROWS,
+    need,
+    rows_at_least,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all, warning_by_share
 from trainguard.edits import Edit
@@ -22,6 +29,12 @@ _DECODED_TOKENS = 2048
 _PLACEHOLDER = re.compile(r"""(?<![\w\\$])\{\{? ?(?:\w+(?:\[['"](\w+)['"]\]|\.(\w+))|([A-Za-z_]\w*)) ?\}\}?""")
 _INPUT_NAMES = {"instruction", "input", "context", "question", "prompt", "text", "query", "document", "problem"}
 _NULL_WORDS = ("None", "nan", "NaN", "null", "<NA>")
+_ENOUGH_TO_COMPARE = rows_at_least(ENOUGH_ROWS, in_a_sample=ENOUGH_ROWS)
+_ENOUGH_ANSWERS = need(
+    f"a whole dataset of {2 * ENOUGH_ROWS} rows",
+    lambda rows: rows.origin.scope is Scope.WHOLE and np.count_nonzero(rows.counts.supervised) >= 2 * ENOUGH_ROWS,
+    TOO_FEW_ROWS,
+)
 
 
 def _spread(rows: RowFacts) -> Array:
@@ -61,14 +74,15 @@ def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
     Severity.WARNING,
     explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels"],
     tasks=_TEXTUAL,
+    needs=[_ENOUGH_TO_COMPARE],
 )
 def rows_identical(rows: RowFacts) -> Problem | None:
     """Nearly every row is the same text.
 
     A warning when one text makes up 90% of 8 rows or more. Repeats are common in real data, and are not reported.
     """
-    if len(rows) < ENOUGH_ROWS or rows.model.is_multimodal:
-        return None
+    if rows.model.is_multimodal:
+        raise NotApplicable
     (same,) = _largest_groups(rows.detail.row_hash)
     if len(same) < NEARLY_ALL * len(rows):
         return None
@@ -87,6 +101,7 @@ def rows_identical(rows: RowFacts) -> Problem | None:
     Severity.WARNING,
     explains=["rows-identical", "answers-identical", "eval-rows-in-train"],
     tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD],
+    needs=[TOKENIZER],
 )
 def unfilled_placeholder(rows: RowFacts) -> Problem | None:
     """The text holds a `{placeholder}` where a field should be.
@@ -95,8 +110,6 @@ def unfilled_placeholder(rows: RowFacts) -> Problem | None:
     names a column whose value is missing from the text, or stands alone in a field that never varies. A format
     instruction such as "reply as {answer}" gives no finding.
     """
-    if rows.tokenizer is None:
-        raise NotApplicable
     sample = _spread(rows)
     texts: list[str] = []
     shared: dict[str, re.Match[str]] = {}
@@ -136,7 +149,13 @@ def _is_unfilled(rows: RowFacts, sample: Array, texts: list[str], match: re.Matc
     )
 
 
-@check("answers-empty", Severity.WARNING, explains=["answers-identical", "rows-identical"], tasks=_ANSWERING)
+@check(
+    "answers-empty",
+    Severity.WARNING,
+    explains=["answers-identical", "rows-identical"],
+    tasks=_ANSWERING,
+    needs=[LABELS, TOKENIZER],
+)
 def answers_empty(rows: RowFacts) -> Problem | None:
     """Answers are empty, or are the word "None" or "nan".
 
@@ -144,8 +163,6 @@ def answers_empty(rows: RowFacts) -> Problem | None:
     75% for the words, since "None" can be the usual answer of an extraction task. Fewer are info, from half for the
     words.
     """
-    if not rows.has_labels or rows.tokenizer is None:
-        raise NotApplicable
     for words, share in ((("",), 0.25), (_NULL_WORDS, 0.75)):
         found = rows_answering(rows, words)
         # In plain text, a blank line is an empty document and no answer.
@@ -174,17 +191,13 @@ def _no_answer(rows: RowFacts, found: Array, what: str, *, loud: bool) -> Proble
     )
 
 
-@check("answers-identical", Severity.WARNING, tasks=[Task.CAUSAL, Task.SEQ2SEQ])
+@check("answers-identical", Severity.WARNING, tasks=[Task.CAUSAL, Task.SEQ2SEQ], needs=[LABELS, _ENOUGH_ANSWERS])
 def answers_identical(rows: RowFacts) -> Problem | None:
     """Every row has the same answer, so the model learns to ignore the prompt.
 
     A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task.
     """
-    if not rows.has_labels:
-        raise NotApplicable
     learns = np.flatnonzero(rows.counts.supervised > 0)
-    if len(learns) < 2 * ENOUGH_ROWS or rows.origin.scope is Scope.SAMPLE:
-        return None
     if (rows.detail.answer_hash[learns] != rows.detail.answer_hash[learns[0]]).any():
         return None
     return Problem(

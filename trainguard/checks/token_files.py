@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trainguard.checks.support.needs import (
+    need,
+)
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import counted, listed
 from trainguard.edits import Edit
@@ -16,6 +19,9 @@ _CONTENT = ["token-file-id-out-of-range", "no-document-separator"]
 _ABSURD_EPOCHS = 40
 _ZERO_TAIL = 1024
 _TOKENS_WITHOUT_SEPARATOR = 1024
+_BUDGET = need("a token budget", lambda plan: plan.token_budget is not None, "no token budget was given")
+_VOCABULARY = need("the vocabulary size", lambda plan: plan.vocab_size is not None, "no vocabulary size was given")
+_EOS = need("the EOS id", lambda plan: plan.eos_id is not None, "no EOS id was given")
 
 
 def _files(plan: TokenFileFacts, test: Callable[[TokenFile], object]) -> list[TokenFile]:
@@ -49,14 +55,12 @@ def too_few_tokens(plan: TokenFileFacts) -> Problem | None:
     )
 
 
-@check("data-repeats-too-often", Severity.WARNING)
+@check("data-repeats-too-often", Severity.WARNING, needs=[_BUDGET])
 def data_repeats_too_often(plan: TokenFileFacts) -> Problem | None:
     """The token budget goes through the data more than 40 times.
 
     A few repeats are usual. Dozens mostly teach the text by heart, and suggest a budget meant for a larger corpus.
     """
-    if plan.token_budget is None:
-        raise Skip("no token budget was given")
     if plan.epochs is None or plan.epochs <= _ABSURD_EPOCHS:
         return None
     return Problem(
@@ -85,11 +89,11 @@ def token_dtype_wrong(plan: TokenFileFacts) -> Problem | None:
     )
 
 
-@check("vocabulary-exceeds-dtype", Severity.ERROR, explains=_CONTENT)
+@check("vocabulary-exceeds-dtype", Severity.ERROR, explains=_CONTENT, needs=[_VOCABULARY])
 def vocabulary_exceeds_dtype(plan: TokenFileFacts) -> Problem | None:
     """The files' dtype cannot hold the vocabulary's highest ids, which wrapped around when they were written."""
-    if (size := plan.vocab_size) is None:
-        raise Skip("no vocabulary size was given")
+    size = plan.vocab_size
+    assert size is not None
     if not (narrow := _files(plan, lambda file: file.tokens and np.iinfo(file.dtype).max < size - 1)):
         return None
     return Problem(
@@ -181,15 +185,13 @@ def token_index_disagrees(plan: TokenFileFacts) -> Problem | None:
     )
 
 
-@check("no-document-separator", Severity.WARNING)
+@check("no-document-separator", Severity.WARNING, needs=[_EOS])
 def no_document_separator(plan: TokenFileFacts) -> Problem | None:
     """A file never holds the EOS id, which suggests another tokenizer.
 
     Writers put one after each document. A file is judged from 1,024 tokens, or when its index or sidecar shows that
     documents end with another id.
     """
-    if plan.eos_id is None:
-        raise Skip("no EOS id was given")
     found = _files(
         plan,
         lambda file: (

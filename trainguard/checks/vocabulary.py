@@ -5,6 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from trainguard.checks.support.excerpts import token_name
+from trainguard.checks.support.needs import (
+    LABELS,
+    TOKEN_TABLE,
+    TOKENIZER,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import BAD_INDEX, LABELLED, listed, of_all
 from trainguard.edits import Edit
@@ -44,8 +49,8 @@ def past_the_table(token: int, size: int, tokenizer: TokenizerFacts | None) -> t
 
 
 def size_of_input_table(model: ModelFacts) -> int:
-    if model.input_size is None:
-        raise Skip("the model's token embedding table was not found")
+    """For a check that needs `TOKEN_TABLE`."""
+    assert model.input_size is not None
     return model.input_size
 
 
@@ -62,6 +67,7 @@ def size_of_input_table(model: ModelFacts) -> int:
     batches=True,
     eval_sets=True,
     crashes=BAD_INDEX,
+    needs=[TOKEN_TABLE],
 )
 def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     """A token id has no row in the embedding table.
@@ -93,11 +99,10 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     batches=True,
     eval_sets=True,
     crashes=BAD_INDEX,
+    needs=[LABELS],
 )
 def label_out_of_range(rows: RowFacts) -> Problem | None:
     """A label has no output in the model's head: a token past its vocabulary, or a tag past `num_labels`."""
-    if not rows.has_labels:
-        raise NotApplicable
     size = rows.model.num_labels if rows.task is Task.TAGS else rows.model.output_size
     if size is None:
         raise Skip("the size of the model's output layer was not found")
@@ -122,18 +127,18 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("tokenizer-mismatch", Severity.WARNING)
+@check("tokenizer-mismatch", Severity.WARNING, needs=[TOKENIZER, TOKEN_TABLE])
 def tokenizer_mismatch(rows: RowFacts) -> Problem | None:
     """The tokenizer seems to be another model's, although every id fits.
 
     Tables are padded by a few per cent at most. So it is a warning when the vocabulary is under 80% of the table and
     more than 1,000 tokens short of it, or more than 1,000 tokens over it.
     """
-    if rows.tokenizer is None:
+    if rows.tokenizer is None or rows.model.is_multimodal:
         raise NotApplicable
     size, tokens = size_of_input_table(rows.model), rows.tokenizer.size
     too_small = tokens < 0.8 * size and size - tokens > 1000 and rows.counts.id_max.max(initial=0) < tokens
-    if rows.model.is_multimodal or not (too_small or rows.tokenizer.base_size > size + 1000):
+    if not (too_small or rows.tokenizer.base_size > size + 1000):
         return None
     return Problem(
         "the tokenizer seems to be another model's, so its ids mean other tokens",
@@ -171,7 +176,7 @@ def position_overflow(rows: RowFacts) -> Problem | None:
     return None
 
 
-@check("untrained-tokens-frozen", Severity.WARNING)
+@check("untrained-tokens-frozen", Severity.WARNING, needs=[TOKENIZER])
 def untrained_tokens_frozen(rows: RowFacts) -> Problem | None:
     """The data uses added tokens whose embeddings were never trained and are frozen.
 

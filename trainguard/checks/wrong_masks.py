@@ -5,6 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.needs import (
+    LABELS,
+    TOKENIZER,
+)
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import (
     LABELLED,
@@ -22,6 +26,7 @@ from trainguard.findings import Severity
     Severity.WARNING,
     explains=["stop-token-masked", "no-stop-token", "user-turns-trained", "answers-identical", "stop-token-truncated"],
     tasks=[Task.CAUSAL],
+    needs=[LABELS],
 )
 def mask_inverted(rows: RowFacts) -> Problem | None:
     """The loss covers the prompt and skips the answer.
@@ -29,8 +34,6 @@ def mask_inverted(rows: RowFacts) -> Problem | None:
     A warning when 90% of the rows with targets train from their first token and mask the assistant's turns, or, with
     no chat template, mask at least two ordinary tokens at the end. Training a user simulator looks the same.
     """
-    if not rows.has_labels:
-        raise NotApplicable
     detail, learns = rows.detail, rows.counts.supervised > 0
     by_turns = (detail.answers_trained == 0) & (detail.questions_trained > 0)
     by_position = (detail.first_trained <= 1) & (detail.masked_tail >= 2)
@@ -46,14 +49,14 @@ def mask_inverted(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("user-turns-trained", Severity.WARNING, tasks=[Task.CAUSAL])
+@check("user-turns-trained", Severity.WARNING, tasks=[Task.CAUSAL], needs=[LABELS, TOKENIZER])
 def user_turns_trained(rows: RowFacts) -> Problem | None:
     """The first user turn is masked, but later ones are trained.
 
     That is what a wrong instruction marker does. A warning when it holds for half the chats with several user turns.
     Training on every turn is a choice, and gives no finding.
     """
-    if not (rows.has_labels and rows.tokenizer and rows.tokenizer.chat):
+    if rows.tokenizer is None or rows.tokenizer.chat is None:
         raise NotApplicable
     detail = rows.detail
     leaking = np.flatnonzero((detail.first_question_trained == 0) & (detail.questions_trained > 0))
@@ -78,6 +81,7 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
     batches=True,
     eval_sets=True,
     crashes=r"IndexError|device-side assert|out of bounds",
+    needs=[LABELS],
 )
 def ignore_value_wrong(rows: RowFacts) -> Problem | None:
     """Labels are masked with a negative value other than -100.
@@ -85,8 +89,6 @@ def ignore_value_wrong(rows: RowFacts) -> Problem | None:
     The loss ignores only -100, and reads any other value as a class index. Under a custom loss, which may have its own
     ignore value, this is info unless the loss crashes.
     """
-    if not rows.has_labels:
-        raise NotApplicable
     if rows.counts.label_min.min(initial=0) >= 0:
         return None
     wrong = np.flatnonzero(rows.counts.label_min < 0)

@@ -57,4 +57,9 @@ def _by_topic() -> "list[tuple[str, list[Check]]]":
 
 def _scope(check: "Check") -> str:
     also = [name for name, runs in (("each micro-batch", check.batches), ("eval sets", check.eval_sets)) if runs]
-    return f"{check.severity}" + (f"; also on {' and '.join(also)}" if also else "")
+    parts = [str(check.severity)]
+    if also:
+        parts.append(f"also on {' and '.join(also)}")
+    if check.needs:
+        parts.append(f"needs {' and '.join(one.what for one in check.needs)}")
+    return "; ".join(parts)

@@ -19,6 +19,7 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="End after the checks before step 1.")] = False,
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     fail_on: Annotated[str, typer.Option(help="error, warning or never.", metavar="LEVEL")] = "error",
+    skip_steps: Annotated[int, typer.Option(help="Steps with a bad batch, loss or gradient to skip.", metavar="N")] = 0,
     ignore: output.Ignore = None,
     html: output.Html = None,
     no_excerpts: output.NoExcerpts = False,
@@ -31,17 +32,19 @@ def run(
             output.refuse(f"{target}: no such {'module' if is_module else 'script'}")
         from trainguard.runtime.launcher import Launch
 
-        launch = Launch(dry_run, fail_on=fail_on, ignore=ignore or (), excerpts=not no_excerpts)
+        launch = Launch(
+            dry_run=dry_run, fail_on=fail_on, skip_steps=skip_steps, ignore=ignore or (), excerpts=not no_excerpts
+        )
     try:
-        launch.run(target, arguments, is_module)
+        launch.run(target, arguments, is_module=is_module)
     except TrainGuardError as error:
         launch.stop = error
     except SystemExit as ending:
         if ending.code and launch.stop is None:
             raise
-    report = launch.stop.report if launch.stop else launch.guards[-1].report if launch.has_trained else None
-    if report is None:
+    if launch.stop is None and not launch.has_trained:
         output.refuse("nothing was checked, because the script did not call train() on a Trainer")
+    report = launch.guards[-1].report if launch.stop is None else launch.stop.report
     if os.environ.get("RANK", "0") == "0":
         output.write_page(report, html)
     if launch.stop is not None:

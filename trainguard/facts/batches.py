@@ -44,11 +44,11 @@ class BatchFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CollatorCrashFacts(Facts):
-    """The collator raised on rows with these label lengths."""
+class CollationFacts(Facts):
+    """The collator was run on rows with these label lengths. `error` is the text of what it raised, if it did."""
 
     collator: str
-    error: str
+    error: str = ""
     label_lengths: tuple[int, ...] = ()
 
 

@@ -37,6 +37,10 @@ class KtoClassFacts(Facts):
     is_desirable: Array | None = None
 
     @property
+    def total(self) -> int:
+        return self.desirable + self.undesirable
+
+    @property
     def has_two_sides(self) -> bool:
         """Whether both classes reach the loss, without which there is no ratio and no bounds."""
         return min(self.desirable * self.desirable_weight, self.undesirable * self.undesirable_weight) > 0

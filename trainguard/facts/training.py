@@ -81,6 +81,8 @@ class StepFacts(Facts):
     had_targets: tuple[bool | None, ...]
     grad_norm: float | None = None
     loss_scale: float | None = None
+    # Its number in the whole run, from 1; and how many steps this call of train() has seen.
+    number: int = 1
     steps_seen: int = 1
     is_last: bool = False
     overflow_streak: int = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -13,7 +13,7 @@ from trainguard.adapters.compat import has_lazy_transform
 from trainguard.adapters.dataset.sources import ArrowSource, arrow_column, python_getter
 from trainguard.adapters.tokenizer.response_spans import ResponseFinder
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
-from trainguard.facts.base import Origin
+from trainguard.facts.base import Facts, Origin
 from trainguard.facts.ragged import Ragged
 from trainguard.invariants.arithmetic import require
 
@@ -35,16 +35,28 @@ def mask_responses(
     Raises `TrainGuardError`, naming the right marker, if a marker is in no row. A stream is masked lazily, so there the
     guard's live checks report that instead.
     """
+    markers = {"response_marker": response_marker, "instruction_marker": instruction_marker}
     if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
-        markers = {"response_marker": response_marker, "instruction_marker": instruction_marker}
         return type(dataset)({name: mask_responses(split, tokenizer, **markers) for name, split in dataset.items()})
+    return mask_and_judge(dataset, tokenizer, require, **markers)
+
+
+def mask_and_judge(
+    dataset: Any,
+    tokenizer: Any,
+    judge_markers: Callable[[Facts], None],
+    *,
+    response_marker: str | None,
+    instruction_marker: str | None,
+) -> Any:
+    """`mask_responses` for one split. `judge_markers` gets the markers' facts before the masking and after it."""
     if (live := text_tokenizer(tokenizer)) is None:
         raise TypeError(f"mask_responses needs a tokenizer as its second argument, not {type(tokenizer).__name__}")
     for name, marker in (("response_marker", response_marker), ("instruction_marker", instruction_marker)):
         if marker is not None and not (isinstance(marker, str) and marker.strip()):
             raise ValueError(f"{name} must be the marker's text, not {marker!r}")
     finder, origin = ResponseFinder(live, response_marker, instruction_marker), Origin(detail="mask_responses")
-    require(finder.facts(origin))
+    judge_markers(finder.facts(origin))
     if isinstance(dataset, datasets.IterableDataset):
         return dataset.map(lambda row: _mask_rows(finder, [row])[0])
     if isinstance(dataset, datasets.Dataset):
@@ -57,7 +69,7 @@ def mask_responses(
         ]
     else:
         raise TypeError(f"mask_responses needs a Dataset or a list of rows, not {type(dataset).__name__}")
-    require(finder.facts(origin))
+    judge_markers(finder.facts(origin))
     return masked
 
 

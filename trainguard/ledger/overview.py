@@ -15,6 +15,7 @@ from trainguard.facts.batches import TargetFacts
 from trainguard.facts.preference import KtoClassFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.facts.token_files import TokenFileFacts
+from trainguard.facts.training import StepFacts
 from trainguard.findings import Chart, Excerpt, Report
 
 _BARS = 32
@@ -40,6 +41,8 @@ class Overview:
                 continue
             if isinstance(facts, RowFacts) and len(facts):
                 self._read_rows(facts)
+            elif isinstance(facts, StepFacts) and facts.losses and not facts.is_last:
+                self._add_loss(facts.number, sum(facts.losses))
             elif isinstance(facts, TokenFileFacts):
                 self._read_plan(facts)
             elif isinstance(facts, KtoClassFacts) and not facts.origin.is_eval:
@@ -49,7 +52,7 @@ class Overview:
             elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
                 self._read_classes(facts)
 
-    def add_loss(self, step: int, loss: float) -> None:
+    def _add_loss(self, step: int, loss: float) -> None:
         """Keep every n-th loss, and double n whenever the list is full, so that memory does not grow."""
         if math.isfinite(loss) and step % self._loss_stride == 0:
             self._losses.append((step, loss))

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from trainguard.findings import Chart, Excerpt, Report
-from trainguard.render.text import places_text, printable, skipped_by_reason, verdict
+from trainguard.render.text import places_text, printable, skipped_by_reason, verdict, verdict_style
 
 _WIDTH, _HEIGHT = 400.0, 110.0
 
@@ -17,6 +17,7 @@ def report_html(report: Report, *, whole_page: bool) -> str:
     return _template().render(
         report=report,
         verdict=verdict(report),
+        verdict_style=verdict_style(report),
         skipped=skipped_by_reason(report.skipped),
         drawings=[_drawing(chart) for chart in report.charts if chart.y],
         whole_page=whole_page,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from trainguard.findings import Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+from trainguard.findings import IGNORED, Coverage, Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
 
 Piece = tuple[str, str]  # (text, style)
 Line = list[Piece]
@@ -14,6 +14,7 @@ Line = list[Piece]
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRACKETS = {"trained": ("⟦", "⟧"), "padded": ("⟨padding: ", "⟩"), "truncated": ("⟨cut off: ", "⟩")}
 _PLACES_SHOWN = 8
+_CRASHES_NAMED = 8
 _OPT_OUT = 'TrainGuard(ignore=["{}"])'
 LEGEND = "⟦trained⟧  masked  ⟨padding: …⟩  ⟨cut off: …⟩"
 
@@ -62,10 +63,42 @@ def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
 
 
 def verdict(report: Report) -> str:
+    """What was found, and how much was looked at. Only a full check can say that there is no problem."""
     counts = [(len(report.errors), "error"), (len(report.warnings), "warning")]
-    found = " and ".join(f"{count} {name}{'s' if count > 1 else ''}" for count, name in counts if count)
-    skipped = len({entry.code for entry in report.skipped})
-    return f"{found or 'no problem'} found; {len(report.passed)} checks passed, {skipped} skipped"
+    found = " and ".join(_counted(count, name) for count, name in counts if count)
+    ignored = {entry.code for entry in report.skipped if entry.reason == IGNORED}
+    skipped = {entry.code for entry in report.skipped} - ignored - set(report.crashed)
+    tally = [f"{_counted(len(report.passed), 'check')} passed"]
+    if skipped:
+        tally.append(f"{len(skipped)} skipped")
+    if ignored:
+        tally.append(f"{len(ignored)} ignored")
+
+    parts = [f"{found} found"] if found else []
+    if report.coverage is Coverage.NOTHING:
+        parts.append("nothing was checked")
+    elif report.coverage is Coverage.PARTIAL:
+        parts.append(f"partly checked: {', '.join(tally)}")
+    else:
+        parts = [f"{found or 'no problem'} found", ", ".join(tally)]
+    if report.crashed:
+        more = len(report.crashed) - _CRASHES_NAMED
+        parts.append(
+            f"crashed: {', '.join(report.crashed[:_CRASHES_NAMED])}" + (f" and {more} more" if more > 0 else "")
+        )
+    return "; ".join(parts)
+
+
+def verdict_style(report: Report) -> str:
+    if report.errors:
+        return "error"
+    if report.warnings or report.crashed or report.coverage is Coverage.NOTHING:
+        return "warning"
+    return "ok" if report.coverage is Coverage.FULL else "info"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[str]]:
@@ -76,9 +109,8 @@ def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[str]]:
 
 
 def summary_lines(report: Report) -> list[Line]:
-    style = "error" if report.errors else "warning" if report.warnings else "ok"
     return [
-        [("trainguard: ", "headline"), (verdict(report), style)],
+        [("trainguard: ", "headline"), (printable(verdict(report)), verdict_style(report))],
         *([(f"  {printable(line)}", "plain")] for line in report.summary),
     ]
 
@@ -88,6 +120,15 @@ def brief_lines(report: Report) -> list[Line]:
     notes = [f"info[{found.code}]: {found.message}" for found in report.findings if found.severity is Severity.INFO]
     notes += [f"{len(codes)} skipped: {reason}" for reason, codes in skipped_by_reason(report.skipped).items()]
     return summary_lines(report) + [[(f"  {printable(note)}", "note")] for note in notes]
+
+
+def crash_lines(report: Report) -> list[Line]:
+    reasons = dict.fromkeys(entry.reason for entry in report.skipped if entry.crashed)
+    return [[(f"trainguard: some checks were skipped: {printable(reason)}", "note")] for reason in reasons]
+
+
+def closing_line(report: Report, step: int) -> Line:
+    return [("trainguard: ", "headline"), (f"after step {step:,}: {printable(verdict(report))}", "plain")]
 
 
 def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:
@@ -102,9 +143,11 @@ def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:
 
 
 def error_lines(error: TrainGuardError, opt_out: str = _OPT_OUT) -> list[Line]:
-    others = [found for found in error.report.findings if found.severity.weight and found not in error.findings]
-    count = len(error.findings)
-    lines: list[Line] = [[(f"{count} problem{'s' if count != 1 else ''} found", "headline")]]
+    shown = {(found.code, found.severity) for found in error.findings}
+    others = [
+        found for found in error.report.findings if found.severity.weight and (found.code, found.severity) not in shown
+    ]
+    lines: list[Line] = [[(f"{_counted(len(error.findings), 'problem')} found", "headline")]]
     for finding in (*error.findings, *others):
         lines += [[], *finding_lines(finding, opt_out)]
     if error.notes:

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from transformers import TrainerCallback
 
 from trainguard.adapters import compat
+from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.protocols import Trainer
 from trainguard.checks.support.registry import known_codes
-from trainguard.facts.base import Unavailable
-from trainguard.facts.training import GradientFacts, StepFacts
 from trainguard.findings import Report, TrainGuardError
-from trainguard.ledger.account import Hit
+from trainguard.ledger.account import Ledger
 from trainguard.render import text
 from trainguard.runtime.judge import Judge, Options
-from trainguard.runtime.preflight import Preflight
+from trainguard.runtime.loop import Loop
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
+from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
 from trainguard.runtime.wraps import Wrap
+
+
+@dataclass(frozen=True)
+class Construction:
+    """The account of a guarded trainer's constructor, and the train set that it prepared."""
+
+    ledger: Ledger
+    train_dataset: Any
 
 
 class TrainGuard(TrainerCallback):  # type: ignore[misc]
@@ -34,6 +44,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         excerpts: Whether findings may quote the data. If False, a stop does not save its batch either.
         save_on_stop: Whether a stop in mid-run writes its report, its batch and the last good checkpoint.
         scan_seconds: The time allowed for a dataset that must be read through Python code. Past it, a sample is read.
+        skip_steps: How many steps with a bad batch, loss or gradient may be left out. The next one stops the run.
     """
 
     def __init__(
@@ -45,14 +56,30 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         excerpts: bool = True,
         save_on_stop: bool = True,
         scan_seconds: float = 30.0,
+        skip_steps: int = 0,
     ) -> None:
         if fail_on not in ("error", "warning", "never"):
             raise ValueError(f'fail_on is "error", "warning" or "never", not {fail_on!r}')
         if not scan_seconds > 0:
             raise ValueError(f"scan_seconds must be above 0, not {scan_seconds!r}")
-        self.options = Options(fail_on, known_codes(ignore), quiet, excerpts, save_on_stop, scan_seconds)
+        if operator.index(skip_steps) < 0:
+            raise ValueError(f"skip_steps cannot be negative, and is {skip_steps}")
+        self._start(
+            Options(
+                fail_on=fail_on,
+                ignore=known_codes(ignore),
+                quiet=quiet,
+                excerpts=excerpts,
+                save_on_stop=save_on_stop,
+                scan_seconds=scan_seconds,
+                skip_steps=skip_steps,
+            )
+        )
+
+    def _start(self, options: Options) -> None:
+        self.options = options
         self._judge: Judge | None = None
-        self._run: Run | None = None
+        self._loop: Loop | None = None
         self._is_inside_train = self._has_begun = False
 
     @property
@@ -62,7 +89,11 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and none of the run."""
-        return {**vars(self), "_judge": None, "_run": None, "_is_inside_train": False}
+        return {**vars(self), "_judge": None, "_loop": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start(state["options"])
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Nothing is judged yet: users still replace the dataset or the collator after this.
@@ -71,79 +102,71 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def wrap_train(self, trainer: Trainer) -> None:
         """Stay around `trainer.train`, to explain crashes that precede the first event and to clean up after any."""
-        Wrap(trainer, "train", lambda train, /, *args, **kwargs: self._train(trainer, train, *args, **kwargs))
+        name = kind_of(trainer).methods.train
+        Wrap(trainer, name, lambda train, /, *args, **kwargs: self._train(trainer, train, *args, **kwargs))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
         self._has_begun, trainer = True, self._find_trainer()
-        judge = self.new_judge(args)
+        judge = self.new_judge(args, account_of_construction(trainer))
         with judge.safely("joining-the-ranks"):
             judge.ranks = Ranks.join(args)
-        preflight = Preflight(
-            trainer or _stand_in(args, state, kwargs),
-            judge,
-            kwargs.get("train_dataloader"),
-            is_live=trainer is not None,
-        )
-        judge.ledger.record(hits_from_construction(trainer))
-        judge.decide(preflight.run())
+        loader = kwargs.get("train_dataloader")
+        run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
+        judge.decide(set_up(run))
         if trainer is None:
-            reason = "the trainer was not found, so nothing is checked after step 1 begins"
-            judge.ledger.run([Unavailable(task=preflight.setup.task, kinds=(StepFacts, GradientFacts), reason=reason)])
+            Watch(run, LIVE_PHASES).note_gaps("the trainer was not found, so nothing is checked after step 1 begins")
         else:
             with judge.safely("attaching"):
-                self._run = Run(preflight, closes_on_crash=not self._is_inside_train)
-                self._run.attach()
+                self._loop = Loop(run, closes_on_crash=not self._is_inside_train)
+                self._loop.attach()
+        self._event(Loop.resume)
         if not self.options.quiet:
             judge.say(text.brief_lines(judge.report))
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._event(Run.begin_epoch)
-
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._event(Run.judge_step)
+        self._event(Loop.judge_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._event(Run.end_step)
+        self._event(Loop.end_step)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._event(Loop.end_evaluation)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._event(Run.note_save)
+        self._event(Loop.end_save)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._event(Run.end_epoch)
+        self._event(Loop.end_epoch)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._event(Run.end)
+        self._event(Loop.end)
         self._close()
         if (judge := self._judge) is not None:
             report = judge.report
             judge.say_findings(report.findings)
-            crashes = dict.fromkeys(entry.reason for entry in report.skipped if entry.crashed)
-            judge.say(
-                [[(f"trainguard: some checks were skipped: {text.printable(reason)}", "note")] for reason in crashes]
-            )
+            judge.say(text.crash_lines(report))
             if not self.options.quiet:
-                judge.say(
-                    [
-                        [
-                            ("trainguard: ", "headline"),
-                            (f"after step {state.global_step:,}: {text.verdict(report)}", "plain"),
-                        ]
-                    ]
-                )
+                judge.say([text.closing_line(report, state.global_step)])
 
-    def new_judge(self, args: Any) -> Judge:
-        """Start a new report."""
-        self._judge = Judge(self.options, prints=getattr(args, "process_index", 0) == 0)
+    def new_judge(self, args: Any, earlier: Ledger | None = None) -> Judge:
+        """Start a report, from an earlier account if one is given."""
+        self._judge = Judge(self.options, earlier, prints=getattr(args, "process_index", 0) == 0)
         return self._judge
 
     def run_of(self, trainer: Trainer) -> Run | None:
-        return self._run if self._run is not None and self._run.trainer is trainer else None
+        """The run in progress, if it is this trainer's."""
+        return self._loop.run if self._loop is not None and self._loop.run.trainer is trainer else None
 
-    def _event(self, handle: Callable[[Run], None]) -> None:
-        if self._run is not None:
-            with self._run.closing_on_crash():
-                handle(self._run)
+    def _event(self, handle: Callable[[Loop], None]) -> None:
+        if (loop := self._loop) is None:
+            return
+        try:
+            handle(loop)
+        except BaseException:
+            if loop.closes_on_crash:
+                self._close()
+            raise
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside_train or not self._is_on(trainer):
@@ -155,35 +178,38 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             raise
         except Exception as error:
             if not self._has_begun:
-                judge = self.new_judge(trainer.args)
-                hits = [*hits_from_construction(trainer), *Preflight(trainer, judge).run()]
-                judge.ledger.record(hits)
-                judge.explain(error, [hit for hit in hits if hit.finding.severity.weight])
-            elif self._run is not None and self._judge is not None:
-                self._run.loop_crashed(error)
-                self._judge.say_findings(self.report.findings)
+                self._explain_early_crash(trainer, error)
+            elif self._loop is not None:
+                self._loop.explain(error)
+                self._loop.run.judge.say_findings(self.report.findings)
             raise
         finally:
             self._is_inside_train = False
             self._close()
 
+    def _explain_early_crash(self, trainer: Trainer, error: Exception) -> None:
+        judge = self.new_judge(trainer.args, account_of_construction(trainer))
+        hits = set_up(Run(trainer, judge))
+        judge.ledger.record(hits)
+        judge.explain(error, [hit for hit in hits if hit.finding.severity.weight])
+
     def _close(self) -> None:
-        if self._run is not None:
-            self._run.close()
-        self._run = None
+        if self._loop is not None:
+            self._loop.close()
+        self._loop = None
 
     def _is_on(self, trainer: object) -> bool:
         callbacks = getattr(vars(trainer).get("callback_handler"), "callbacks", ())
         return any(callback is self for callback in callbacks)
 
-    def _find_trainer(self) -> Any | None:
+    def _find_trainer(self) -> Trainer | None:
         """Callbacks are not given their trainer, but it is the one that calls them."""
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             if frame.f_code.co_argcount:
                 caller = frame.f_locals.get(frame.f_code.co_varnames[0])
                 if hasattr(caller, "__dict__") and self._is_on(caller):
-                    return caller
+                    return cast(Trainer, caller)
         return None
 
 
@@ -191,16 +217,18 @@ def guard_of(trainer: Trainer) -> TrainGuard | None:
     return next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
 
 
-def hits_from_construction(trainer: Trainer | None) -> list[Hit]:
-    """What a guarded trainer found in the raw data, as long as it still holds the dataset made from that."""
-    dataset, hits = getattr(trainer, "_trainguard_construction", (None, []))
-    return hits if dataset is getattr(trainer, "train_dataset", None) else []
+def account_of_construction(trainer: Trainer | None) -> Ledger | None:
+    """What a guarded trainer's constructor checked, as long as the trainer still holds the dataset that it made."""
+    construction: Construction | None = getattr(trainer, "_trainguard_construction", None)
+    if construction is None or construction.train_dataset is not getattr(trainer, "train_dataset", None):
+        return None
+    return construction.ledger
 
 
-def _stand_in(args: Any, state: Any, given: dict[str, Any]) -> Any:
+def _stand_in(args: Any, state: Any, given: dict[str, Any]) -> Trainer:
     """What the event itself tells, in the shape of a trainer."""
     loader = given.get("train_dataloader")
-    return SimpleNamespace(
+    stand_in = SimpleNamespace(
         args=args,
         state=state,
         accelerator=None,
@@ -211,3 +239,4 @@ def _stand_in(args: Any, state: Any, given: dict[str, Any]) -> Any:
         train_dataset=getattr(loader, "dataset", None),
         data_collator=getattr(loader, "collate_fn", None),
     )
+    return cast(Trainer, stand_in)

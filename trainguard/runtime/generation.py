@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -17,42 +18,51 @@ from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.generation import PromptFacts
 from trainguard.facts.model import ModelFacts
+from trainguard.findings import Report
+from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge, Options
 from trainguard.runtime.wraps import Wraps
 
 
+@dataclass(frozen=True)
+class GenerationCheck:
+    """Where the facts of generate() go. `guard_generation` yields one, whose `report` covers the calls so far."""
+
+    judge: Judge
+    examine: Callable[[Callable[[], Iterable[Facts]]], list[Hit]]
+    origin: Callable[[], Origin]
+    in_training: bool
+
+    @property
+    def report(self) -> Report:
+        return self.judge.report
+
+
 @contextmanager
-def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[None]:
+def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[GenerationCheck]:
     """Check every `generate()` call of this model, or of a model inside it, made inside the `with` block.
 
-    Raises `TrainGuardError` before the forward pass or the sampler that would fail. The output is unchanged.
+    Raises `TrainGuardError` before the forward pass or the sampler that would fail. The output is unchanged. The value
+    of the `with` statement has a `report`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"guard_generation needs a model, not {type(model).__name__}")
-    wraps = Wraps()
-    options = Options(ignore=known_codes(ignore))
-    if not watch_generation(
-        model, wraps, lambda: Judge(options), lambda: Origin(detail="generate()"), in_training=False
-    ):
+    wraps, judge = Wraps(), Judge(Options(ignore=known_codes(ignore)))
+    examine = partial(judge.look, "reading-generation")
+    check = GenerationCheck(judge, examine, lambda: Origin(detail="generate()"), in_training=False)
+    if not watch_generation(model, wraps, check):
         raise ValueError(f"{type(model).__name__} has no generate(), and holds no model that has")
     try:
-        yield
+        yield check
     finally:
         wraps.remove()
 
 
-def watch_generation(
-    model: Model,
-    wraps: Wraps,
-    judge_of_call: Callable[[], Judge],
-    origin_of_call: Callable[[], Origin],
-    in_training: bool,
-) -> bool:
-    """Wrap generate() on each transformers model in here that can generate. False if there is none."""
+def watch_generation(model: Model, wraps: Wraps, check: GenerationCheck) -> bool:
+    """Wrap generate() on each transformers model in here that can generate. Return False if there is none."""
     generators = [module for module in base_model(model).modules() if _can_generate(module)]
     for module in generators:
-        facts = cache(partial(read_model, module))
-        wraps.add(module, "generate", partial(_generate, module, facts, judge_of_call, origin_of_call, in_training))
+        wraps.add(module, "generate", partial(_generate, module, cache(partial(read_model, module)), check))
     return bool(generators)
 
 
@@ -64,35 +74,41 @@ def _can_generate(module: Any) -> bool:
 def _generate(
     model: GenerativeModel,
     model_facts: Callable[[], ModelFacts],
-    judge_of_call: Callable[[], Judge],
-    origin_of_call: Callable[[], Origin],
-    in_training: bool,
+    check: GenerationCheck,
     generate: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    judge, prompts, passes = judge_of_call(), list[PromptFacts](), [0]
-
-    def judge_now(read: Callable[[], Iterable[Facts | None]]) -> None:
-        hits = judge.look("reading-generation", lambda: [facts for facts in read() if facts is not None])
-        if hits:
-            judge.decide_alone(hits, can_wait=False)
-
-    def read_arguments() -> list[PromptFacts]:
-        prompts.append(read_prompt(model, model_facts(), args, kwargs, origin_of_call(), in_training=in_training))
-        return prompts
-
-    # A compiled decoding step is left alone, since a check inside it would break the graph.
-    def before_forward(_: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if prompts and not is_compiling():
-            judge_now(lambda: [read_decoding(model, prompts[0], passes[0], inputs, options)])
-
-    def after_forward(_: Any, __: Any, output: Any) -> None:
-        if prompts and not is_compiling():
-            judge_now(lambda: [read_logits(output, passes[0], prompts[0].origin)])
-            passes[0] += 1
-
-    judge_now(read_arguments)
-    with model.register_forward_pre_hook(before_forward, with_kwargs=True), model.register_forward_hook(after_forward):
+    call = _Call(model, check)
+    call.judge(lambda: call.read_arguments(model_facts(), args, kwargs))
+    before = model.register_forward_pre_hook(call.before_forward, with_kwargs=True)
+    with before, model.register_forward_hook(call.after_forward):
         return generate(*args, **kwargs)
+
+
+class _Call:
+    """One call of generate(). A compiled decoding step is left alone, since a check inside would break its graph."""
+
+    def __init__(self, model: GenerativeModel, check: GenerationCheck) -> None:
+        self._model, self._check = model, check
+        self._prompt: PromptFacts | None = None
+        self._passes = 0
+
+    def judge(self, read: Callable[[], Facts | None]) -> None:
+        hits = self._check.examine(lambda: [] if (facts := read()) is None else [facts])
+        self._check.judge.decide_alone(hits)
+
+    def read_arguments(self, model: ModelFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PromptFacts:
+        origin, in_training = self._check.origin(), self._check.in_training
+        self._prompt = read_prompt(self._model, model, args, kwargs, origin, in_training=in_training)
+        return self._prompt
+
+    def before_forward(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_compiling() and (prompt := self._prompt) is not None:
+            self.judge(lambda: read_decoding(self._model, prompt, self._passes, args, kwargs))
+
+    def after_forward(self, _: Any, __: Any, output: Any) -> None:
+        if not is_compiling() and (prompt := self._prompt) is not None:
+            self.judge(lambda: read_logits(output, self._passes, prompt.origin))
+            self._passes += 1

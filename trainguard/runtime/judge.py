@@ -1,4 +1,4 @@
-"""Turn facts into a decision: go on, warn, or stop."""
+"""Carry out decisions: agree on them between ranks, record them, print them, and raise."""
 
 from __future__ import annotations
 
@@ -6,35 +6,51 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Protocol
 
+from trainguard.checks.support.wording import listed
 from trainguard.facts.base import Facts
 from trainguard.findings import Finding, Report, Severity, TrainGuardError
-from trainguard.ledger.account import Hit, Ledger
+from trainguard.ledger.account import Ledger
+from trainguard.ledger.hits import Hit
 from trainguard.render import terminal, text
+from trainguard.runtime.decision import Action, decide
 from trainguard.runtime.ranks import Ranks
+
+_SKIPPED_STEPS_NAMED = 20
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `TrainGuard`. Released pickles name this class, so it stays in this module."""
+
     fail_on: str = "error"
     ignore: frozenset[str] = frozenset()
     quiet: bool = False
     excerpts: bool = True
     save_on_stop: bool = True
     scan_seconds: float = 30.0
+    skip_steps: int = 0
 
     def stops_at(self, finding: Finding) -> bool:
         return self.fail_on != "never" and finding.severity.weight >= Severity(self.fail_on).weight
 
 
+class BeforeStop(Protocol):
+    """Saves the state of a run that is stopping, and returns the error to raise."""
+
+    def __call__(self, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError: ...
+
+
 class Judge:
-    def __init__(self, options: Options, prints: bool = True) -> None:
+    """Acts on the hits of one run. `earlier` is the account of the trainer's constructor, which this one continues."""
+
+    def __init__(self, options: Options, earlier: Ledger | None = None, *, prints: bool = True) -> None:
         self.options, self.ranks, self.prints = options, Ranks(), prints
-        self.ledger = Ledger(options.ignore)
-        # Replaced by a run in progress, to save its state before the error is raised.
-        self.before_stop: Callable[[TrainGuardError, bool], TrainGuardError] = lambda error, agreed: error
-        # Hits from places where the ranks cannot vote, which wait for the next vote.
-        self._waiting: list[Hit] = []
+        self.ledger = Ledger(options.ignore) if earlier is None else earlier.continued(options.ignore)
+        self.before_stop: BeforeStop | None = None
+        self._deferred: list[Hit] = []
+        self._skipped_steps: list[int] = []
 
     @property
     def report(self) -> Report:
@@ -43,7 +59,7 @@ class Judge:
 
     @contextmanager
     def safely(self, part: str) -> Iterator[None]:
-        """A crash in the guard's own work is recorded, and training goes on."""
+        """A crash in the guard's own work is recorded under this name, and training goes on."""
         try:
             yield
         except TrainGuardError:
@@ -52,29 +68,43 @@ class Judge:
             self.ledger.note_crash(part, error)
 
     def look(self, part: str, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
+        """Read facts and run their checks, safely."""
         with self.safely(part):
             return self.ledger.run(read())
         return []
 
-    def decide(self, hits: Sequence[Hit], cause: BaseException | None = None) -> None:
-        """Vote, then warn or raise. Every rank must call this at the same point."""
-        hits, self._waiting = [*self._waiting, *hits], []
-        self._act(self.ledger.record(self.ranks.pool([hit for hit in hits if self.ledger.is_new(hit)])), True, cause)
+    def decide(
+        self, hits: Sequence[Hit], cause: BaseException | None = None, *, skippable_step: int | None = None
+    ) -> Action:
+        """Vote, then go on, skip or raise. Every rank must call this at the same point.
 
-    def decide_alone(self, hits: Sequence[Hit], can_wait: bool) -> None:
-        """For places that not every rank reaches. What must not go further stops this rank at once."""
+        `skippable_step` is the number of the step in progress, where the caller is able to leave it out.
+        """
+        hits, self._deferred = [*self._deferred, *hits], []
+        # A repeat that changes nothing is not worth sending to the other ranks.
+        news = [hit for hit in hits if self.ledger.is_new(hit) or self.options.stops_at(hit.finding)]
+        return self._act(self.ranks.pool(news), cause, skippable_step, all_ranks_stop=True)
+
+    def defer(self, hits: Sequence[Hit]) -> None:
+        """For a point that not every rank reaches, where the run can go on until the next vote."""
         if self.ranks.size == 1:
-            self._act(self.ledger.record(hits), True)
-        elif can_wait or not any(self.options.stops_at(hit.finding) for hit in hits):
-            self._waiting += [hit for hit in hits if not any(known.covers(hit) for known in self._waiting)]
+            self.decide(hits)
         else:
-            self._act(self.ledger.record([self.ranks.located(hit, [self.ranks.rank]) for hit in hits]), False)
+            self._deferred += [hit for hit in hits if not any(known.covers(hit) for known in self._deferred)]
+
+    def decide_alone(self, hits: Sequence[Hit], cause: BaseException | None = None) -> None:
+        """For a point that not every rank reaches, where a fault must stop this rank at once."""
+        if any(self.options.stops_at(hit.finding) for hit in self.ledger.root_causes(hits)):
+            located = [self.ranks.located(hit, [self.ranks.rank]) for hit in hits]
+            self._act(located, cause, all_ranks_stop=self.ranks.size == 1)
+        elif hits:
+            self.defer(hits)
 
     def explain(self, error: BaseException, hits: Sequence[Hit]) -> None:
         """Raise TrainGuardError from a crash that the hits account for. Otherwise return, and let the crash pass."""
-        if not is_out_of_memory(error):
-            located = [self.ranks.located(hit, [self.ranks.rank]) for hit in hits]
-            self._act(self.ledger.explain(error, located), self.ranks.size == 1, error)
+        culprits = [] if is_out_of_memory(error) else self.ledger.culprits(error, hits)
+        roots = [hit for hit in hits if any(hit.covers(culprit) for culprit in culprits)]
+        self.decide_alone([*culprits, *roots], error)
 
     def say(self, lines: Sequence[text.Line]) -> None:
         if self.prints and lines:
@@ -83,18 +113,44 @@ class Judge:
                 terminal.write(lines, sys.stderr)
 
     def say_findings(self, findings: Iterable[Finding]) -> None:
-        loud = (finding for finding in findings if finding.severity is not Severity.INFO)
+        loud = (self._shown(finding) for finding in findings if finding.severity is not Severity.INFO)
         self.say([line for finding in loud for line in ([], *text.finding_lines(finding))])
 
-    def _act(self, new: Sequence[Finding], agreed: bool, cause: BaseException | None = None) -> None:
-        if not new:
-            return
-        new = [finding if self.options.excerpts else replace(finding, excerpts=()) for finding in new]
-        if not (fatal := [finding for finding in new if self.options.stops_at(finding)]):
+    def _act(
+        self,
+        hits: Sequence[Hit],
+        cause: BaseException | None,
+        skippable_step: int | None = None,
+        *,
+        all_ranks_stop: bool,
+    ) -> Action:
+        if not hits:
+            return Action.GO
+        can_skip = skippable_step is not None and len(self._skipped_steps) < self.options.skip_steps
+        decision = decide(self.ledger.root_causes(hits), self.options.stops_at, can_skip=can_skip)
+        if decision.action is Action.SKIP and skippable_step is not None:
+            self._note_skip(decision.reasons, skippable_step)
+            return Action.SKIP
+        new = self.ledger.record(hits)
+        if decision.action is Action.GO:
             self.say_findings(new)
-            return
-        fatal.sort(key=lambda finding: -finding.severity.weight)
-        raise self.before_stop(TrainGuardError(fatal, self.report), agreed) from cause
+            return Action.GO
+        error = TrainGuardError([self._shown(hit.finding) for hit in decision.reasons], self.report)
+        if self.before_stop is not None:
+            error = self.before_stop(error, all_ranks_stop=all_ranks_stop)
+        raise error from cause
+
+    def _note_skip(self, reasons: Sequence[Hit], step: int) -> None:
+        """The run goes on unharmed, so each reason is a warning. Every skip is printed, though the report has one."""
+        self._skipped_steps.append(step)
+        tally = f"{len(self._skipped_steps)} of skip_steps={self.options.skip_steps}"
+        warnings = [hit.with_finding(severity=Severity.WARNING).located(f"skipped ({tally})") for hit in reasons]
+        self.ledger.record(warnings)
+        self.ledger.overview.lines["skips"] = f"steps skipped: {listed(self._skipped_steps, _SKIPPED_STEPS_NAMED)}"
+        self.say_findings(hit.finding for hit in warnings)
+
+    def _shown(self, finding: Finding) -> Finding:
+        return finding if self.options.excerpts else replace(finding, excerpts=())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -21,7 +21,9 @@ class DryRunOver(BaseException):
 
 
 class Launch:
-    def __init__(self, dry_run: bool, **options: Any) -> None:
+    """One run of a script. `options` are those of the guard that each of its trainers gets."""
+
+    def __init__(self, *, dry_run: bool, **options: Any) -> None:
         TrainGuard(**options)  # refuses bad options before the script starts
         self._dry_run, self._options = dry_run, options
         self.guards: list[TrainGuard] = []
@@ -29,7 +31,7 @@ class Launch:
         self.stop: TrainGuardError | None = None
         self.has_trained = False
 
-    def run(self, target: str, arguments: Sequence[str], is_module: bool) -> None:
+    def run(self, target: str, arguments: Sequence[str], *, is_module: bool) -> None:
         """As `python target arguments` would, or `python -m target arguments`."""
         constructor = Trainer.__init__
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from trainguard.ledger.account import Hit
+from trainguard.ledger.hits import Hit
 
 _Value = TypeVar("_Value")
 # One gloo group for each default group. It is on the host, so that a vote never waits for the GPU.
@@ -18,7 +17,7 @@ _groups: list[tuple[Any, Any]] = []
 
 
 class Ranks:
-    """This process alone, until `join` is used."""
+    """The processes that vote together. `Ranks()` is this process alone, and `join` finds the others."""
 
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
         self.rank, self.size, self._group = rank, size, group
@@ -54,13 +53,13 @@ class Ranks:
         for rank, theirs in enumerate(self.gather(list(hits))):
             for hit in theirs:
                 _, ranks = found.setdefault((hit.finding.code, hit.finding.severity, hit.split), (hit, []))
-                ranks += [rank] * (rank not in ranks)
+                if rank not in ranks:
+                    ranks.append(rank)
         return [self.located(hit, ranks) for hit, ranks in found.values()]
 
     def located(self, hit: Hit, ranks: Sequence[int]) -> Hit:
         if self.size == 1:
             return hit
-        names = (
-            "every rank" if len(ranks) == self.size else f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-        )
-        return replace(hit, finding=replace(hit.finding, where=", ".join(filter(None, [hit.finding.where, names]))))
+        if len(ranks) == self.size:
+            return hit.located("every rank")
+        return hit.located(f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}")

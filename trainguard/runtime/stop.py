@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,36 +16,63 @@ from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batc
 from trainguard.adapters.trainer.parameters import non_finite_names
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.wraps import Wraps
 
 
-class StopRecord:
-    """Failures to write become notes on the error, so that a full disk does not hide the finding."""
+def save_stop(run: Run, error: TrainGuardError, saved_step: int, *, all_ranks_stop: bool) -> TrainGuardError:
+    """Write the record, and return the error with notes on where it is.
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, agreed: bool) -> None:
-        self._trainer, self._rank, self._is_distributed = trainer, ranks.rank, ranks.size > 1
+    `saved_step` is the latest step that is on disk already, or that the run began with.
+    """
+    batches = [one for one in run.micro_batches if hasattr(one.inputs, "keys")] if run.judge.options.excerpts else []
+    record = StopRecord(run.trainer, run.judge.ranks, all_ranks_stop=all_ranks_stop)
+    return record.write(error, [one.inputs for one in batches], _offender(run, batches), saved_step)
+
+
+def _offender(run: Run, batches: Sequence[MicroBatch]) -> int:
+    """The micro-batch in progress, or the first with a finding that stops or a bad loss, or else the latest."""
+    if run.current in batches:
+        return batches.index(run.current)
+    for index, batch in enumerate(batches):
+        has_bad_loss = isinstance(batch.loss, float) and not math.isfinite(batch.loss)
+        if has_bad_loss or any(run.judge.options.stops_at(hit.finding) for hit in batch.hits):
+            return index
+    return -1
+
+
+class StopRecord:
+    """Writes one stop's files. A failure to write becomes a note, so that a full disk does not hide the finding."""
+
+    def __init__(self, trainer: Trainer, ranks: Ranks, *, all_ranks_stop: bool) -> None:
+        self._trainer, self._all_ranks_stop = trainer, all_ranks_stop
+        self._suffix = f"-rank{ranks.rank}" if ranks.size > 1 else ""
         # A rank that stops alone cannot wait for the others.
-        self._ranks, self._agreed = ranks if agreed else Ranks(), agreed
+        self._ranks = ranks if all_ranks_stop else Ranks()
         self._step = trainer.state.global_step
         self._run_folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
-        names = (f"trainguard-stop-{self._step}" + f".{attempt}" * (attempt > 1) for attempt in count(1))
-        self.folder = self._ranks.gather(
-            next(self._run_folder / name for name in names if not (self._run_folder / name).exists())
-        )[0]
+        self.folder = self._ranks.gather(self._free_folder())[0]
 
     def write(self, error: TrainGuardError, batches: Sequence[Any], offender: int, saved_step: int) -> TrainGuardError:
-        """`saved_step` is the latest step that is on disk already, or that the run began with."""
         failure = self._attempt(lambda: self._write_evidence(error, batches, offender))
         saved = "report and the batch are" if any(self._ranks.gather(bool(batches))) else "report is"
         notes = [f"The report could not be saved: {failure}" if failure else f"The {saved} in {self.folder}"]
         checkpoint = None
         if saves_checkpoints(self._trainer):
             checkpoint, note = self._checkpoint(saved_step)
-            notes += [note] * bool(note)
+            if note:
+                notes.append(note)
         return TrainGuardError(error.findings, error.report, str(checkpoint) if checkpoint else None, notes)
 
-    def _attempt(self, write: Any) -> str:
-        """The first failure on any rank, or ""."""
+    def _free_folder(self) -> Path:
+        folder, attempt = self._run_folder / f"trainguard-stop-{self._step}", 1
+        while folder.exists():
+            attempt += 1
+            folder = self._run_folder / f"trainguard-stop-{self._step}.{attempt}"
+        return folder
+
+    def _attempt(self, write: Callable[[], None]) -> str:
+        """Call `write`, and return the first failure on any rank, or ""."""
         failure = ""
         try:
             write()
@@ -57,12 +84,11 @@ class StopRecord:
         self.folder.mkdir(parents=True, exist_ok=True)
         if self._ranks.rank == 0:
             (self.folder / "report.json").write_text(json.dumps(error.report.to_dict(), indent=2), encoding="utf-8")
-        suffix = f"-rank{self._rank}" * self._is_distributed
         if batches:
-            write_batch(self.folder / f"batch{suffix}.safetensors", {"": batches[offender]})
+            write_batch(self.folder / f"batch{self._suffix}.safetensors", {"": batches[offender]})
         if len(batches) > 1:
             write_batch(
-                self.folder / f"step{suffix}.safetensors", {f"{index}/": one for index, one in enumerate(batches)}
+                self.folder / f"step{self._suffix}.safetensors", {f"{index}/": one for index, one in enumerate(batches)}
             )
 
     def _checkpoint(self, saved_step: int) -> tuple[Path | None, str]:
@@ -71,7 +97,7 @@ class StopRecord:
         resume = f"Step {self._step} was the last good one. Resume with trainer.train(resume_from_checkpoint={{!r}})"
         if self._step == saved_step:
             return (final, resume.format(str(final))) if self._step and final.exists() else (None, "")
-        if not self._agreed:
+        if not self._all_ranks_stop:
             return None, "No checkpoint was written, because the other ranks did not stop at the same point."
         if failure := self._attempt(self._refuse_bad_weights) or self._attempt(self._write_staged):
             shutil.rmtree(staged, ignore_errors=True)

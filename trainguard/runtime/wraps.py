@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 _ABSENT: Any = object()
@@ -59,18 +60,26 @@ def _itself(value: Any) -> Any:
 
 
 class Wraps:
-    """Wraps that come off together."""
+    """Wraps that come off together. `on_error` is called when an exception leaves one of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_error: Callable[[], None] = lambda: None) -> None:
         self._wraps: list[Wrap] = []
+        self._on_error = on_error
 
     def add(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
-        """False if the object has no such method."""
+        """Wrap the method. Return False if the object has none of that name."""
         exists = hasattr(owner, "__dict__") and (name in vars(owner) or callable(getattr(type(owner), name, None)))
         if exists:
-            self._wraps.append(Wrap(owner, name, around))
+            self._wraps.append(Wrap(owner, name, partial(self._call, around)))
         return exists
 
     def remove(self) -> None:
         while self._wraps:
             self._wraps.pop().remove()
+
+    def _call(self, around: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return around(*args, **kwargs)
+        except BaseException:
+            self._on_error()
+            raise

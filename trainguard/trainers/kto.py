@@ -37,7 +37,6 @@ class KTOGuardMixin(GuardMixin):
         super().__init__(*args, **kwargs)
 
     def _before_preparation(self, given: Arguments, judge: Judge) -> None:
-        self._construction_judge = judge
         if self._balances_weights and not is_arrow_dataset(given.get("train_dataset")):
             raise ValueError("balance_weights needs to count the labels, and a stream cannot be counted")
         if self._balances_weights and given.get("args") is not None:

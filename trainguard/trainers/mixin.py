@@ -22,13 +22,13 @@ from trainguard.adapters.trainer.parameters import read_meta_weights
 from trainguard.adapters.trainer.setup import read_setup, setting, tokenizer_of
 from trainguard.adapters.trainer.splits import TRAIN, named_eval_sets, skips_preparation
 from trainguard.adapters.trainer.steps import find_non_finite, to_floats
-from trainguard.audits.trainer import audit_batch
+from trainguard.audits.batch import audit_batch
 from trainguard.checks.support.registry import CHECKS
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.rows import DroppedFacts
 from trainguard.facts.training import LossFacts, StepFacts
 from trainguard.findings import TrainGuardError
-from trainguard.runtime.callback import TrainGuard
+from trainguard.runtime.callback import Construction, TrainGuard
 from trainguard.runtime.judge import Judge
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         self.guard = next(callback for callback in callbacks if isinstance(callback, TrainGuard))
         given.set("callbacks", callbacks)
 
-        judge = self.guard.new_judge(given.get("args"))
+        judge = self._construction_judge = self.guard.new_judge(given.get("args"))
         self._before_preparation(given, judge)
         raw = given.datasets()
         try:
@@ -103,7 +103,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
             raise
         hits = judge.look("counting-dropped-rows", lambda: self._read_prepared(raw))
         judge.decide(hits)
-        self._trainguard_construction = (self.train_dataset, judge.ledger.hits())
+        self._trainguard_construction = Construction(judge.ledger, self.train_dataset)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         # Evaluation has no graph to check, and neither has a teacher model that a subclass passes in.
@@ -114,20 +114,24 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         origin = Origin(detail=f"compute_loss at step {self.state.global_step + 1:,}" if run else "compute_loss")
         if run is None:
             self._require_targets(model, inputs)
-        elif run.lacks_targets:
+        elif (
+            run.current
+            and run.current.has_targets is False
+            and not (run.task is Task.MASKED or run.setup.truncation.packing)
+        ):
             # The count over all accumulated batches is read only when this one adds nothing to it.
             total = kwargs.get("num_items_in_batch", args[1] if len(args) > 1 else None)
             hits = judge.look(
                 "reading-the-loss", lambda: [LossFacts(origin=origin, denominator=to_floats([total])[0] or 0.0)]
             )
-            judge.decide_alone(hits and [*hits, *run.current_causes()], can_wait=True)
+            judge.defer(hits and [*hits, *judge.ledger.culprits(ZeroDivisionError(), run.current.hits)])
 
         result = super().compute_loss(model, inputs, *args, **kwargs)
         loss = result[0] if isinstance(result, tuple) else result
         hits = judge.look(
             "reading-the-loss", lambda: self._read_result(loss, model, inputs, origin, reads_value=run is None)
         )
-        judge.decide_alone(hits, can_wait=False)
+        judge.decide_alone(hits)
         return result
 
     def _require_targets(self, model: Any, inputs: Any) -> None:

@@ -12,8 +12,9 @@ from trainguard.adapters import compat
 from trainguard.adapters.dataset.raw_columns import has_images
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.trainer.splits import skips_preparation
-from trainguard.facts.base import IGNORE_INDEX
-from trainguard.invariants.masking import mask_responses
+from trainguard.facts.base import IGNORE_INDEX, Facts
+from trainguard.invariants.arithmetic import require
+from trainguard.invariants.masking import mask_and_judge
 from trainguard.runtime.judge import Judge
 from trainguard.trainers.mixin import Arguments, GuardMixin
 
@@ -64,17 +65,24 @@ class SFTGuardMixin(GuardMixin):
             return prepare(*args, **kwargs)
         call = inspect.signature(prepare).bind(*args, **kwargs).arguments
         if not compat.sft_prepares_from_config(prepare):
-            return mask_responses(prepare(**call), call["tokenizer"], **self._markers)
+            return self._masked(prepare(**call), call["tokenizer"])
 
         # The parent runs twice: to tokenise whole rows, and then to truncate or pack the masked ones.
         whole = copy.copy(call["args"])
         whole.max_length, whole.shuffle_dataset = None, False
         tokenised = prepare(**{**call, "args": whole, "packing": False})
-        tokenizer = call["processing_class"]
-        masked = mask_responses(tokenised, tokenizer, **self._markers)
+        masked = self._masked(tokenised, call["processing_class"])
         if not compat.sft_keeps_labels(self):
             masked = masked.map(
                 lambda row: {"assistant_masks": [int(label != IGNORE_INDEX) for label in row["labels"]]},
                 remove_columns=["labels"],
             )
         return prepare(**{**call, "dataset": masked, "formatting_func": None})
+
+    def _masked(self, dataset: Any, tokenizer: Any) -> Any:
+        def judge_markers(facts: Facts) -> None:
+            self._construction_judge.look("reading-the-markers", lambda: [facts])
+            # With no marker there are no labels to go on with, whatever the guard's options say.
+            require(facts)
+
+        return mask_and_judge(dataset, tokenizer, judge_markers, **self._markers)

@@ -19,6 +19,8 @@ class Scenario:
     severity: str | None
     says: tuple[str, ...]
     stack: str
+    noted: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
 
     @property
     def name(self):
@@ -48,9 +50,9 @@ class Scenario:
 SCENARIOS = []
 
 
-def _register(codes, severity, says, stack):
+def _register(codes, severity, says, stack, **others):
     def add(run):
-        SCENARIOS.append(Scenario(run, codes, severity, says, stack))
+        SCENARIOS.append(Scenario(run, codes, severity, says, stack, **others))
         return run
 
     return add
@@ -69,9 +71,12 @@ def info(code, *says, stack="old"):
     return _register((code,), "info", says, stack)
 
 
-def healthy(*near_misses, stack="old"):
-    """The run gives no error and no warning, although it comes close to these checks."""
-    return _register(near_misses, None, (), stack)
+def healthy(*near_misses, noted=(), skipped=(), stack="old"):
+    """The run gives no error and no warning. It comes close to these checks, which run and pass.
+
+    The checks in `noted` run and give info. Those in `skipped` cannot look, and the report says so.
+    """
+    return _register(near_misses, None, (), stack, noted=tuple(noted), skipped=tuple(skipped))
 
 
 for _module in pkgutil.iter_modules(__path__):

@@ -11,7 +11,7 @@ PROMPT = torch.arange(10, 22)[None]
 
 def generate(model=None, **arguments):
     model = (model or kit.llama(TOK)).eval()
-    with guard_generation(model):
+    with guard_generation(model) as check:
         model.generate(
             **{
                 "max_new_tokens": 4,
@@ -20,6 +20,7 @@ def generate(model=None, **arguments):
                 **arguments,
             }
         )
+    return check.report
 
 
 def with_inputs(choose):
@@ -38,27 +39,27 @@ def embeddings(width=16):
 
 @error("prompt-empty", "[1, 0]")
 def empty_prompt(guard):
-    generate(input_ids=PROMPT[:, :0])
+    return generate(input_ids=PROMPT[:, :0])
 
 
 @error("prompt-embeddings-wrong-width", "width 16")
 def embeddings_of_another_model(guard):
-    generate(inputs_embeds=embeddings(24))
+    return generate(inputs_embeds=embeddings(24))
 
 
 @error("prompt-mask-mismatch", "[1, 12]")
 def mask_of_the_text_alone(guard):
-    generate(inputs_embeds=embeddings(), attention_mask=torch.ones(1, 5, dtype=torch.long))
+    return generate(inputs_embeds=embeddings(), attention_mask=torch.ones(1, 5, dtype=torch.long))
 
 
 @error("prompt-id-out-of-range", "9999")
 def id_past_the_table(guard):
-    generate(inputs=torch.tensor([[5, 9999]]))
+    return generate(inputs=torch.tensor([[5, 9999]]))
 
 
 @error("generation-too-long", "max_new_tokens=5")
 def one_token_too_many(guard):
-    generate(kit.gpt2(TOK, n_positions=16), input_ids=PROMPT, max_new_tokens=6)
+    return generate(kit.gpt2(TOK, n_positions=16), input_ids=PROMPT, max_new_tokens=6)
 
 
 @healthy(
@@ -69,7 +70,9 @@ def one_token_too_many(guard):
     "non-finite-logits",
 )
 def generation_that_just_fills_the_table(guard):
-    generate(kit.gpt2(TOK, n_positions=16), input_ids=PROMPT, attention_mask=torch.ones_like(PROMPT), max_new_tokens=5)
+    return generate(
+        kit.gpt2(TOK, n_positions=16), input_ids=PROMPT, attention_mask=torch.ones_like(PROMPT), max_new_tokens=5
+    )
 
 
 @error("generation-past-positions", "at most 5 new tokens", "generate() at step 2")
@@ -85,17 +88,19 @@ def a_callback_generates_past_the_table(guard):
 
 @error("generation-input-empty", "prepare_inputs_for_generation", "12 prompt embeddings")
 def placeholder_ids_sent_on_the_first_step(guard):
-    generate(with_inputs(lambda step, ids, embeds: {"input_ids": ids}), inputs_embeds=embeddings())
+    return generate(with_inputs(lambda step, ids, embeds: {"input_ids": ids}), inputs_embeds=embeddings())
 
 
 @error("prompt-embeddings-dropped", "prepare_inputs_for_generation")
 def ids_sent_in_place_of_the_embeddings(guard):
-    generate(with_inputs(lambda step, ids, embeds: {"input_ids": ids}), input_ids=PROMPT, inputs_embeds=embeddings())
+    return generate(
+        with_inputs(lambda step, ids, embeds: {"input_ids": ids}), input_ids=PROMPT, inputs_embeds=embeddings()
+    )
 
 
 @error("prompt-embeddings-repeated", "step 2", "prepare_inputs_for_generation")
 def embeddings_sent_on_every_step(guard):
-    generate(with_inputs(lambda step, ids, embeds: {"inputs_embeds": embeddings()}), inputs_embeds=embeddings())
+    return generate(with_inputs(lambda step, ids, embeds: {"inputs_embeds": embeddings()}), inputs_embeds=embeddings())
 
 
 @healthy(
@@ -106,11 +111,11 @@ def embeddings_sent_on_every_step(guard):
     "prompt-embeddings-repeated",
 )
 def embeddings_and_then_ids(guard):
-    generate(inputs_embeds=embeddings(), num_beams=2)
+    return generate(inputs_embeds=embeddings(), num_beams=2)
 
 
 @error("non-finite-logits", "step 1")
 def nan_before_the_sampler(guard):
     model = kit.llama(TOK)
     model.lm_head.weight.data[9] = torch.nan
-    generate(model, input_ids=PROMPT, do_sample=True)
+    return generate(model, input_ids=PROMPT, do_sample=True)

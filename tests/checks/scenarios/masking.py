@@ -63,13 +63,13 @@ def eval_set_masked(guard):
     return trainer(guard, held_out=held_out, eval_strategy="steps", eval_steps=2)
 
 
-@healthy("no-supervised-tokens", "response-marker-not-found", "non-finite-loss", "zero-loss-denominator")
+@healthy("non-finite-loss", noted=["response-marker-not-found"])
 def one_masked_row_in_a_batch_of_its_own(guard):
     rows = chat_rows(TOK, 12)
     return trainer(guard, [*rows[1:], *masked(rows[:1])], per_device_train_batch_size=1, max_steps=12)
 
 
-@healthy("no-supervised-tokens", "model-sees-ahead")
+@healthy("model-sees-ahead", noted=["no-supervised-tokens"])
 def masked_lm_on_short_rows(guard):
     collator, model = hf.DataCollatorForLanguageModeling(TOK), kit.bert(TOK, hf.BertForMaskedLM)
     return trainer(
@@ -215,7 +215,7 @@ def masked_with_minus_one(guard):
     return trainer(guard, minus_one(chat_rows(TOK)))
 
 
-@healthy("ignore-value-wrong")
+@healthy(noted=["ignore-value-wrong"])
 def minus_one_under_a_loss_that_ignores_it(guard):
     class OwnLoss(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
@@ -269,8 +269,14 @@ def one_empty_row(guard):
     return trainer(guard, rows)
 
 
-@healthy("no-supervised-tokens")
+@healthy(noted=["no-supervised-tokens"])
 def plain_text_with_many_blank_lines(guard):
     lines = [f"{q} {a}<|im_end|>" * (index % 3 > 0) for index, (q, a, _) in enumerate(facts())]
     collator = hf.DataCollatorForLanguageModeling(TOK, mlm=False)
     return trainer(guard, [TOK(line) for line in lines], collator=collator, per_device_train_batch_size=12)
+
+
+@healthy("no-supervised-tokens", "response-marker-not-found", "ignore-value-wrong", "labels-unrelated")
+def only_the_last_labels_are_kept(guard):
+    rows = chat_rows(TOK)
+    return trainer(guard, [{**one, "labels": [-100] * (len(one["labels"]) - 2) + one["labels"][-2:]} for one in rows])

@@ -112,7 +112,7 @@ def bfloat16_at_a_tiny_rate(guard):
     return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=5e-7)
 
 
-@healthy("bf16-updates-lost")
+@healthy(noted=["bf16-updates-lost"])
 def bfloat16_at_a_usual_rate(guard):
     return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=2e-5)
 
@@ -127,7 +127,7 @@ def float16_under_sgd(guard):
     return trainer(guard, model=llama(TOK).half(), optim="sgd")
 
 
-@healthy("weights-get-no-gradient")
+@healthy(skipped=["weights-get-no-gradient"])
 def layers_dropped_at_random(guard):
     sizes = {
         "hidden_size": 16,
@@ -139,3 +139,8 @@ def layers_dropped_at_random(guard):
     return trainer(
         guard, model=hf.OPTForCausalLM(hf.OPTConfig(vocab_size=len(TOK), pad_token_id=0, layerdrop=0.8, **sizes))
     )
+
+
+@healthy("bf16-updates-lost")
+def bfloat16_at_a_rate_that_shows(guard):
+    return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=2e-4)

@@ -192,7 +192,7 @@ def loss_detached(guard):
     return trainer(guard, cls=loss_changed(lambda loss, step: loss.detach()))
 
 
-@healthy("learning-rate-zero")
+@healthy(skipped=["learning-rate-zero"])
 def cyclic_schedule_that_starts_from_zero(guard):
     model = kit.llama(TOK)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
@@ -200,7 +200,7 @@ def cyclic_schedule_that_starts_from_zero(guard):
     return trainer(guard, model=model, extra={"optimizers": (optimizer, cyclic)})
 
 
-@healthy("labels-missing")
+@healthy(skipped=["labels-missing"])
 def distillation_with_no_labels(guard):
     class Distiller(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):

@@ -61,7 +61,7 @@ def every_answer_runs_past_the_limit(guard):
     return sft(guard, long_answers(1), max_length=64)
 
 
-@healthy("stop-token-truncated", stack="mid")
+@healthy(noted=["stop-token-truncated"], stack="mid")
 def a_few_answers_run_past_the_limit(guard):
     return sft(guard, long_answers(0.15), max_length=64)
 
@@ -91,7 +91,7 @@ def no_eos_after_a_seq2seq_target(guard):
     return trainer(guard, rows, model=model, collator=hf.DataCollatorForSeq2Seq(TOK, model), cls=hf.Seq2SeqTrainer)
 
 
-@healthy("no-stop-token", "packed-examples-attend")
+@healthy("packed-examples-attend", noted=["no-stop-token"])
 def pretraining_blocks_with_no_eos(guard):
     text = ids(TOK, " ".join(" ".join(one) for one in facts(40)))
     return trainer(guard, [{"input_ids": text[at : at + 32], "labels": text[at : at + 32]} for at in range(0, 640, 32)])
@@ -107,6 +107,6 @@ def bos_once(guard):
     return trainer(guard, documents(TOK, "<|bos|>"), collator=hf.DataCollatorForLanguageModeling(TOK, mlm=False))
 
 
-@healthy("stop-token-truncated", stack="mid")
+@healthy(noted=["stop-token-truncated"], stack="mid")
 def long_documents_cut_for_pretraining(guard):
     return sft(guard, [{"text": q + FILLER * 8} for q, _, _ in facts(8)], max_length=512)

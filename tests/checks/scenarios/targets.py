@@ -66,7 +66,7 @@ def labels_shifted_by_hand_in_a_stream(guard):
     return trainer(guard, kit.stream(shifted()), max_steps=1)
 
 
-@healthy("labels-shifted-twice", "labels-unrelated")
+@healthy(skipped=["labels-shifted-twice", "labels-unrelated"])
 def shifted_labels_under_a_loss_that_expects_them(guard):
     class OwnLoss(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
@@ -111,7 +111,7 @@ def masked_lm_collator_on_a_causal_model(guard):
     )
 
 
-@healthy("labels-unrelated", "decoder-inputs-equal-labels", "unknown-tokens-trained")
+@healthy("decoder-inputs-equal-labels", "unknown-tokens-trained")
 def seq2seq_with_generation_in_eval(guard):
     held_out = [{"input_ids": ids(TOK, q), "labels": ids(TOK, a + "<|im_end|>")} for q, a, _ in facts(4, seed=1)]
     return seq2seq(
@@ -238,7 +238,7 @@ def targets_become_unknown(guard):
     return seq2seq(guard, [{**one, "labels": [TOK.unk_token_id] * 3 + one["labels"]} for one in translations()])
 
 
-@healthy("token-id-out-of-range", "position-overflow", "rows-identical", "weights-get-no-gradient", stack="mid")
+@healthy("token-id-out-of-range", "weights-get-no-gradient", stack="mid")
 def vision_language_batches(guard):
     tok = tokenizer()
     tok.add_tokens(["<image>"], special_tokens=True)

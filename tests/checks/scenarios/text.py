@@ -51,7 +51,7 @@ def half_the_answers_are_empty(guard):
     return sft(guard, [{"messages": [user(q), assistant(a * (index % 2))]} for index, (q, a, _) in enumerate(facts())])
 
 
-@healthy("answers-empty")
+@healthy(noted=["answers-empty"])
 def none_is_the_usual_answer(guard):
     return trainer(guard, answering(lambda index, answer: "None" if index % 3 else answer))
 

@@ -108,7 +108,7 @@ def row_that_just_fills_the_position_table(guard):
     return trainer(guard, one_long_row(64), model=kit.gpt2(TOK, n_positions=64), per_device_train_batch_size=24)
 
 
-@healthy("position-overflow")
+@healthy()
 def scaled_rope_past_its_nominal_length(guard):
     scaling = {"rope_scaling": {"type": "linear", "factor": 4.0}}
     return trainer(guard, one_long_row(64), model=kit.llama(TOK, max_position_embeddings=16, **scaling))
@@ -175,6 +175,6 @@ def transcript_past_the_decoders_positions(guard):
     return speech(guard, 17)
 
 
-@healthy("position-overflow", "rows-identical", "eval-rows-in-train")
+@healthy("position-overflow")
 def transcripts_that_fit(guard):
     return speech(guard, 16)

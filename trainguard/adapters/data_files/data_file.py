@@ -50,7 +50,10 @@ class DataFile:
             facts.append(finder.facts(origin))
         if not has_rows or (finder is not None and not finder.facts(origin).rows_with_response and task is Task.CAUSAL):
             reason = "no answer was found in any row" if has_rows else "no row could be tokenised"
-            return [*facts, Unavailable(task=task, origin=origin, kinds=self.setup.data_kinds, reason=reason)]
+            return [
+                *facts,
+                Unavailable(task=task, origin=origin, kinds=self.setup.data_kinds or (RowFacts,), reason=reason),
+            ]
         if layout is not None and "input_ids" not in layout.columns:
             skipped = {role: np.array(rows) for role, rows in intake.skipped_roles.items()}
             facts.append(RoleFacts(task=task, origin=origin, total=len(intake.lines), skipped_roles=skipped))

@@ -20,7 +20,7 @@ from trainguard.adapters.rows.row_facts import (
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array, Facts, Origin, Task
-from trainguard.facts.batches import CollatorCrashFacts
+from trainguard.facts.batches import CollationFacts
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def crash_facts(
     """What may explain a crash of the collator on these rows."""
     labels = python_getter(rows)("labels")
     found: list[Facts] = [
-        CollatorCrashFacts(
+        CollationFacts(
             task=setup.task,
             origin=split.origin,
             collator=collator_name(split.collator),

@@ -26,7 +26,7 @@ from trainguard.adapters.rows.row_facts import (
 from trainguard.adapters.rows.sample import Sample
 from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import Array, Facts, Origin, Scope, Task
-from trainguard.facts.batches import ColumnFacts
+from trainguard.facts.batches import CollationFacts, ColumnFacts
 from trainguard.facts.rows import RowFacts
 
 _PROBE_ROWS = 16
@@ -38,7 +38,7 @@ _STRIDE = 64
 class SplitReader:
     """Reads one dataset. The constructor probes the collator, `scan` reads a rank's share, and `facts` joins them."""
 
-    def __init__(self, setup: Setup, split: Split, source: Source, seconds: float, show_progress: bool) -> None:
+    def __init__(self, setup: Setup, split: Split, source: Source, seconds: float, *, show_progress: bool) -> None:
         self.setup, self.split, self.source, self._seconds = setup, split, source, seconds
         if split.is_indexed_by_trainer and source.order is not None:
             source.numbers = source.order
@@ -190,6 +190,8 @@ class SplitReader:
         )
         name = collator_name(self.split.collator)
         found: list[Facts] = []
+        if self._probes:
+            found.append(CollationFacts(task=self.setup.task, origin=self.split.origin, collator=name))
         for probe in self._probes:
             batch = probe.batch
             found += facts_of_batch(self.setup, batch, origin, self.source.numbers[probe.positions])

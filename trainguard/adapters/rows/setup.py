@@ -34,7 +34,9 @@ class Setup:
 
     @property
     def data_kinds(self) -> tuple[type[Facts], ...]:
-        """The facts that rows give under this objective."""
+        """The facts that rows give under this objective. An online trainer's rows are only prompts."""
+        if self.task is Task.ONLINE:
+            return ()
         if self.task is Task.CLASSES:
             reads_no_tokens = self.model.is_multimodal and self.model.input_size is None
             return (TargetFacts,) if reads_no_tokens else (RowFacts, TargetFacts)

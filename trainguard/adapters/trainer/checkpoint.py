@@ -34,14 +34,22 @@ class LastGoodStep:
         if self._buffers:
             torch._foreach_copy_(self._copies, self._buffers)
 
-    def restore(self) -> None:
+    def undo_passes(self) -> None:
+        """Drop the gradients of the step in progress, and put the running statistics back."""
         self._trainer.model.zero_grad()
-        # After a step that was taken, as during an evaluation, the present state is the good one.
-        if self._step == self._trainer.state.global_step:
-            if self._random is not None:
-                self._random.restore()
-            if self._buffers:
-                torch._foreach_copy_(self._buffers, self._copies)
+        if self._buffers and self._is_in_marked_step:
+            torch._foreach_copy_(self._buffers, self._copies)
+
+    def restore(self) -> None:
+        """The same, and the random generators too, so that a resume repeats the step."""
+        self.undo_passes()
+        if self._random is not None and self._is_in_marked_step:
+            self._random.restore()
+
+    @property
+    def _is_in_marked_step(self) -> bool:
+        """After a step that was taken, as during an evaluation, the present state is the good one."""
+        return bool(self._step == self._trainer.state.global_step)
 
 
 def write_batch(path: Path, batches: Mapping[str, Any]) -> bool:

@@ -93,7 +93,7 @@ def _greedy_setting(args: Any) -> tuple[Edit, Edit] | None:
     return None
 
 
-class Rollouts:
+class RolloutHistory:
     """Adds up each round of generation. Rewards are those of all ranks, and completions this rank's own."""
 
     def __init__(self, trainer: OnlineTrainer, setup: Setup) -> None:

@@ -92,6 +92,16 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+def steps_inside_backward(trainer: Trainer) -> bool:
+    """DeepSpeed, LOMO and the layer-wise optimizers have changed the weights by the time that backward() returns."""
+    name = type(inner_optimizer(trainer.optimizer)).__name__
+    return bool(getattr(trainer, "is_deepspeed_enabled", False)) or name in (
+        "LayerWiseDummyOptimizer",
+        "Lomo",
+        "AdaLomo",
+    )
+
+
 def loss_scaler(trainer: Trainer) -> Any | None:
     scaler = getattr(trainer.accelerator, "scaler", None) or getattr(trainer.optimizer, "scaler", None)
     return scaler if scaler is not None and scaler.is_enabled() else None

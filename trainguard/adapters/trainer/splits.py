@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters import compat
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.frameworks import kind_of, overrides_of
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.trainer.setup import setting, truncation_of
-from trainguard.facts.base import Origin
+from trainguard.facts.base import Origin, Task
 
 TRAIN = "train_dataset"
 _BEFORE_TRAINING = "before step 1"
@@ -36,6 +38,13 @@ def eval_splits(trainer: Trainer) -> list[Split]:
         origin = Origin(name, _BEFORE_TRAINING, is_eval=True, is_used=is_used)
         splits.append(_split(trainer, origin, None if has_own_loader else dataset, trainer.args.eval_batch_size))
     return splits
+
+
+def eval_setup(trainer: Trainer, setup: Setup) -> Setup:
+    """How eval rows are read. Where a causal model is evaluated by generating, their labels reach no loss."""
+    if setup.task is not Task.CAUSAL or not getattr(trainer.args, "predict_with_generate", False):
+        return setup
+    return replace(setup, model=replace(setup.model, custom_loss="the eval labels are references for generation"))
 
 
 def named_eval_sets(given: Any) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class StepHistory:
             had_targets=tuple(had_targets),
             grad_norm=grad_norm,
             loss_scale=loss_scale,
+            number=self._trainer.state.global_step + 1,
             steps_seen=before.steps_seen + 1,
             overflow_streak=before.overflow_streak + 1 if overflows else 0,
             bad_loss_streak=before.bad_loss_streak + 1 if is_bad else 0,

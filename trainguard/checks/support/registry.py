@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainguard.checks.support.needs import Need
 from trainguard.edits import Edit
 from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.findings import Excerpt, Severity
@@ -51,6 +52,8 @@ class Check:
     batches: bool
     eval_sets: bool
     crashes: re.Pattern[str] | None
+    needs: tuple[Need, ...]
+    spoils_step: bool
 
     @property
     def doc(self) -> str:
@@ -61,6 +64,13 @@ class Check:
         module = inspect.getmodule(self.function)
         built_in = self.function.__module__.startswith("trainguard.")
         return (inspect.getdoc(module) or "").partition(":")[0] if built_in else "Your own checks"
+
+    def unmet_need(self, facts: Facts) -> str:
+        """Why it cannot look at these facts, or ""."""
+        for one in self.needs:
+            if reason := one.why_not(facts):
+                return reason
+        return ""
 
     def applies(self, task: Task, origin: Origin) -> bool:
         return (
@@ -82,6 +92,8 @@ def check(
     batches: bool = False,
     eval_sets: bool = False,
     crashes: str | None = None,
+    needs: Iterable[Need] = (),
+    spoils_step: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Register a function from facts to a `Problem` or None. Its argument's annotation says which facts it reads.
 
@@ -93,6 +105,8 @@ def check(
         batches: Whether it also runs on every micro-batch.
         eval_sets: Whether it also runs on eval sets.
         crashes: A regular expression for "ExceptionType: text" of the crashes that its finding explains.
+        needs: What it cannot look without. If one is missing, it is listed as skipped.
+        spoils_step: Whether its finding is about one optimizer step, which `skip_steps` may then leave out.
     """
     if not isinstance(code, str) or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", code):
         raise ValueError(f"a check code is a kebab-case name such as 'rows-too-short', not {code!r}")
@@ -112,6 +126,8 @@ def check(
             batches=batches,
             eval_sets=eval_sets,
             crashes=None if crashes is None else re.compile(crashes, re.IGNORECASE | re.DOTALL),
+            needs=tuple(needs),
+            spoils_step=spoils_step,
         )
         return function
 

@@ -1,0 +1,95 @@
+"""A new thing to watch is one class, and what it could not see is listed by itself."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tests import kit
+from trainguard import Problem, TrainGuard, TrainGuardError, check
+from trainguard.facts.base import Facts
+from trainguard.runtime import watch
+from trainguard.runtime.watchers.base import CannotLook, Phase, Watcher
+
+SETTINGS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ClockFacts(Facts):
+    step: int
+
+
+@pytest.fixture
+def add_watcher(monkeypatch, own_checks):
+    @check("too-late", "error")
+    def too_late(clock: ClockFacts):
+        return Problem("too late") if clock.step > 99 else None
+
+    def add(phase, look):
+        clock = type("Clock", (Watcher,), {"phase": phase, "gives": (ClockFacts,), "look": look})
+        monkeypatch.setattr(watch, "WATCHERS", [*watch.WATCHERS, clock])
+
+    return add
+
+
+def build(guard, **settings):
+    return kit.trainer(guard, held_out=kit.chat_rows(kit.tokenizer(), 4, seed=1), **{**SETTINGS, **settings})
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(
+    ("phase", "steps_done"),
+    [
+        (Phase.SETUP, [2]),
+        (Phase.RESUME, [2]),
+        (Phase.BATCH, [2, 2, 3, 3]),
+        (Phase.STEP, [2, 3]),
+        (Phase.EVALUATION, [4]),
+        (Phase.SAVE, [4]),
+        (Phase.EPOCH, [4]),
+        (Phase.END, [4]),
+    ],
+)
+def test_a_watcher_is_called_in_its_phase_and_can_stop_the_run(add_watcher, phase, steps_done):
+    seen, late = [], [0]
+
+    def look(self):
+        seen.append(self.run.step - 1)
+        yield ClockFacts(step=self.run.step + late[0])
+
+    build(None, gradient_accumulation_steps=2).train()
+    add_watcher(phase, look)
+    guard = TrainGuard()
+    build(guard, gradient_accumulation_steps=2).train(resume_from_checkpoint="out/checkpoint-2")
+    assert seen == steps_done and "too-late" in guard.report.passed
+    late[0] = 100
+    with pytest.raises(TrainGuardError, match="too-late"):
+        build(guard).train(resume_from_checkpoint="out/checkpoint-2")
+
+
+def cannot_look(self):
+    raise CannotLook("there is no clock")
+
+
+@pytest.mark.parametrize(
+    ("look", "reason", "crashed"),
+    [
+        (lambda self: [], "could not read this", False),
+        (cannot_look, "no clock", False),
+        (lambda self: 1 / 0, "Zero", True),
+    ],
+    ids=["gives nothing", "says why not", "crashes"],
+)
+@pytest.mark.parametrize("phase", [Phase.SETUP, Phase.STEP, Phase.SAVE])
+def test_facts_that_are_promised_and_not_given_are_listed_as_skipped(add_watcher, phase, look, reason, crashed):
+    add_watcher(phase, look)
+    guard = TrainGuard()
+    assert build(guard).train().global_step == 4
+    (entry,) = guard.report.skipped
+    assert (entry.code, entry.crashed) == ("too-late", crashed) and reason in entry.reason
+
+
+def test_a_phase_that_this_run_does_not_have_leaves_no_gap(add_watcher):
+    add_watcher(Phase.RESUME, cannot_look)
+    guard = TrainGuard()
+    build(guard).train()
+    assert not guard.report.skipped and "too-late" not in guard.report.passed

@@ -1,0 +1,86 @@
+"""Audit one batch, in a loop that is not a Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from trainguard.adapters.model.architecture import base_model, read_model
+from trainguard.adapters.rows.batch import read_batch
+from trainguard.adapters.rows.layout import preference_layout
+from trainguard.adapters.rows.row_facts import (
+    facts_of_batch,
+    structure_facts,
+)
+from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.tokenizer.vocabulary import read_tokenizer, text_tokenizer
+from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
+from trainguard.facts.rows import RowFacts
+from trainguard.findings import Report
+from trainguard.ledger.account import Ledger
+
+# Reading a model and a chat template takes far longer than checking a batch.
+_setups: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Setup]] = WeakKeyDictionary()
+
+
+def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, ignore: Iterable[str] = ()) -> Report:
+    """Check one batch before its forward pass, in a loop that is not a Trainer. It is cheap enough for every step.
+
+    Labels are judged as the model's own loss would read them. A batch with no labels gets the checks of its inputs.
+    """
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"audit_batch needs a mapping such as {{'input_ids': ...}}, not {type(batch).__name__}")
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"audit_batch needs a torch model as its second argument, not {type(model).__name__}")
+    ledger, origin = Ledger(ignore), Origin("the batch", scope=Scope.LONE_BATCH)
+    try:
+        setup = _setup(model, tokenizer)
+        if layout := preference_layout(batch):
+            setup = replace(setup, task=layout[0])
+        elif setup.task is Task.OTHER and "labels" in batch:
+            setup = replace(setup, task=_task_of_labels(batch))
+        collated = read_batch({name: _as_array(value) for name, value in batch.items()}, setup.task, setup.truncation)
+        facts: list[Facts] = facts_of_batch(setup, collated, origin)
+        if "labels" in batch:
+            facts.append(structure_facts(setup, collated, origin))
+        if not collated.sides:
+            facts.append(
+                Unavailable(
+                    task=setup.task, origin=origin, kinds=(RowFacts,), reason="the batch has no input_ids matrix"
+                )
+            )
+        ledger.examine(facts)
+    except Exception as error:
+        ledger.note_crash("reading-a-batch", error)
+    return ledger.report()
+
+
+def _setup(model: Any, processing_class: Any) -> Setup:
+    base, live = base_model(model), text_tokenizer(processing_class)
+    key = (
+        id(live),
+        live and len(live),
+        getattr(live, "pad_token_id", None),
+        getattr(getattr(base, "config", None), "vocab_size", None),
+    )
+    if _setups.get(model, (None,))[0] != key:
+        tokenizer = None if live is None else read_tokenizer(live)
+        facts = read_model(model, tokenizer)
+        _setups[model] = (key, Setup(facts.task, facts, tokenizer, live))
+    return _setups[model][1]
+
+
+def _task_of_labels(batch: Mapping[str, Any]) -> Task:
+    """For a model of no known class: labels that copy the inputs where they are not masked are a causal model's."""
+    ids, labels = (torch.as_tensor(batch.get(name, ())) for name in ("input_ids", "labels"))
+    return Task.CAUSAL if ids.shape == labels.shape and bool(((labels == ids) | (labels < 0)).all()) else Task.OTHER
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], list) and len(set(map(len, value))) == 1:
+        return torch.tensor(value)
+    return value

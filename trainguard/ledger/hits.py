@@ -1,0 +1,76 @@
+"""A hit is one finding of one check at one moment. The report keeps one for each root cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainguard.checks.support.registry import CHECKS, Check, Problem
+from trainguard.facts.base import Origin, Scope
+from trainguard.findings import Finding, Severity
+
+_MOST_ROWS_LISTED = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Hit:
+    """A finding, and the data that it is about."""
+
+    finding: Finding
+    split: str = ""
+    is_eval: bool = False
+    scope: Scope = Scope.WHOLE
+
+    def covers(self, other: Hit) -> bool:
+        """Whether `other` would only repeat this finding, or name one of its symptoms."""
+        mine, theirs = self.finding, other.finding
+        if mine.severity.weight < theirs.severity.weight:
+            return False
+        # A fault of the train set is not reported again for the eval sets.
+        same_data = self.split == other.split or not self.is_eval
+        return same_data and (mine.code == theirs.code or theirs.code in CHECKS[mine.code].explains)
+
+    @property
+    def spoils_only_this_step(self) -> bool:
+        """Whether the run would be sound without the optimizer step in progress."""
+        is_training_batch = self.scope.is_batch and not self.is_eval
+        return is_training_batch or CHECKS[self.finding.code].spoils_step
+
+    def with_finding(self, **changes: Any) -> Hit:
+        return replace(self, finding=replace(self.finding, **changes))
+
+    def located(self, place: str) -> Hit:
+        """The same hit, with more said about where it is."""
+        return self.with_finding(where=", ".join(part for part in (self.finding.where, place) if part))
+
+
+def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
+    severity = Severity(problem.severity or check.severity)
+    if severity is Severity.ERROR and not origin.is_used:
+        severity = Severity.WARNING
+    rows = tuple(dict.fromkeys(int(row) for row in problem.rows[:_MOST_ROWS_LISTED]))
+    finding = Finding(
+        code=check.code,
+        severity=severity,
+        message=problem.message,
+        evidence=problem.evidence,
+        cause=problem.cause,
+        fix=problem.fix,
+        rows=rows,
+        where=str(origin),
+        places=tuple(map(origin.name_row, rows)),
+        excerpts=tuple(problem.excerpts),
+        edits=tuple(problem.edits),
+    )
+    return Hit(finding, origin.split, origin.is_eval, origin.scope)
+
+
+def without_symptoms(hits: Iterable[Hit]) -> list[Hit]:
+    """The hits that no other covers. Of two that cover each other, the earlier stays."""
+    kept: list[Hit] = []
+    for hit in hits:
+        if not any(known.covers(hit) for known in kept):
+            kept = [known for known in kept if not hit.covers(known)]
+            kept.append(hit)
+    return kept

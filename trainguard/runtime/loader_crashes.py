@@ -1,0 +1,36 @@
+"""Explain a crash of the data loader, and keep the other ranks from waiting for the one that crashed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from trainguard.adapters.dataset.collator_probe import crash_facts, rows_in_traceback
+from trainguard.facts.base import Facts
+from trainguard.facts.training import RankCrashFacts
+from trainguard.ledger.hits import Hit
+from trainguard.runtime.judge import is_out_of_memory
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers.epochs import read_stream
+
+_LONGEST_ERROR = 500
+
+
+def explain_loader_crash(run: Run, error: Exception, *, can_vote: bool) -> None:
+    """Raise TrainGuardError if a check explains the crash, or if other ranks have to be stopped. Otherwise return."""
+    judge, hits = run.judge, _suspects(run, error)
+    # A dispatching loader has the other ranks waiting in its own broadcast, where no vote can reach them.
+    is_dispatched = type(run.loader).__name__ == "DataLoaderDispatcher"
+    if not can_vote or judge.ranks.size == 1 or is_dispatched or is_out_of_memory(error):
+        judge.explain(error, hits)
+        return
+    crash = RankCrashFacts(origin=run.at_step(), error_type=type(error).__name__, error=str(error)[:_LONGEST_ERROR])
+    judge.decide(judge.ledger.culprits(error, hits) or judge.look("reading-a-crash", lambda: [crash]), error)
+
+
+def _suspects(run: Run, error: Exception) -> list[Hit]:
+    def read() -> Iterable[Facts]:
+        if run.train_split and (rows := rows_in_traceback(error)):
+            return crash_facts(run.setup, run.train_split, error, rows)
+        return [read_stream(run, was_empty=not run.batches_seen)]
+
+    return run.judge.look("reading-a-crash", read)

@@ -1,0 +1,217 @@
+"""The wraps on a training loop. They call the watchers of each phase, and carry out a skip or a stop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from trainguard.adapters import compat
+from trainguard.adapters.trainer.checkpoint import LastGoodStep
+from trainguard.adapters.trainer.loss import read_loss
+from trainguard.adapters.trainer.parameters import loss_scaler, steps_inside_backward
+from trainguard.facts.training import LossFacts
+from trainguard.findings import TrainGuardError
+from trainguard.ledger.hits import Hit
+from trainguard.runtime.decision import Action
+from trainguard.runtime.loader_crashes import explain_loader_crash
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.stop import save_stop
+from trainguard.runtime.watch import LIVE_PHASES, Watch
+from trainguard.runtime.watchers.base import Phase
+from trainguard.runtime.wraps import Wraps
+
+
+class Loop:
+    """Follows one call of train(), from `attach` to `close`.
+
+    Ranks vote twice a step: once on its micro-batches and once on its gradients. All ranks of a healthy run take the
+    same steps, whereas their epochs and their streams may end at different ones.
+    """
+
+    def __init__(self, run: Run, *, closes_on_crash: bool) -> None:
+        """`closes_on_crash` is for where no wrap around the whole loop will take these wraps off."""
+        self.run, self._trainer, self._judge = run, run.trainer, run.judge
+        run.first_step = self._saved_step = run.trainer.state.global_step
+        self.closes_on_crash = closes_on_crash
+        self._wraps = Wraps(on_error=self._on_error)
+        self._watch = Watch(run, LIVE_PHASES)
+        self._last_good = LastGoodStep(run.trainer)
+        self._can_skip = not steps_inside_backward(run.trainer)
+        self._replicas = run.trainer.args.n_gpu
+        # The step in progress.
+        self._unjudged: list[MicroBatch] = []
+        self._last_loss: LossFacts | None = None
+        self._is_judged = self._is_skipped = False
+
+    def attach(self) -> None:
+        trainer, methods, add = self._trainer, self.run.methods, self._wraps.add
+        self._judge.before_stop = self._before_stop
+        self._mark()
+        add(trainer, methods.fetch_step, self._fetch_step)
+        add(trainer, methods.training_step, self._training_step)
+        add(trainer.accelerator, "backward", self._backward)
+        add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+        add(trainer.optimizer, "step", self._optimizer_step)
+        self._watch.attach(self._wraps)
+
+    def close(self) -> None:
+        self._wraps.remove()
+        self._judge.before_stop = None
+        self._forget_step()
+
+    # The callback's events
+
+    def resume(self) -> None:
+        if self.run.first_step:
+            self._judge.decide(self._watch.look(Phase.RESUME))
+
+    def judge_step(self) -> None:
+        if not self._is_judged and not self._is_skipped:
+            self._is_judged = True
+            self._decide(self._watch.look(Phase.STEP))
+
+    def end_step(self) -> None:
+        self._forget_step()
+        if not compat.fetches_whole_steps(self._trainer):
+            self._mark()
+
+    def end_evaluation(self) -> None:
+        self._judge.defer(self._watch.look(Phase.EVALUATION))
+
+    def end_save(self) -> None:
+        self._saved_step = self._trainer.state.global_step
+        self._judge.defer(self._watch.look(Phase.SAVE))
+
+    def end_epoch(self) -> None:
+        self._judge.defer(self._watch.look(Phase.EPOCH))
+
+    def end(self) -> None:
+        self._judge.decide(self._watch.finish())
+
+    def explain(self, error: Exception) -> None:
+        """For a crash that has left the loop. Older loops fetch their batches outside any wrap."""
+        if not compat.fetches_whole_steps(self._trainer):
+            explain_loader_crash(self.run, error, can_vote=False)
+
+    # The wraps
+
+    def _fetch_step(self, original: Callable[..., Any], iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._mark()
+        wanted = args[0] if args else kwargs.get("num_batches")
+        fetched = original(self._checked(iterator, wanted), *args, **kwargs)
+        self._judge_batches()
+        return fetched
+
+    def _checked(self, iterator: Iterator[Any], wanted: int | None) -> Iterator[Any]:
+        """The same batches. The vote is in here, because the trainer's fetch ends with a collective of its own."""
+        while True:
+            try:
+                inputs = next(iterator)
+            except StopIteration:
+                self._judge_batches()
+                return
+            except Exception as error:
+                explain_loader_crash(self.run, error, can_vote=True)
+                raise
+            self._read_batch(inputs)
+            if len(self._unjudged) == wanted:
+                self._judge_batches()
+            yield inputs
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run, inputs = self.run, kwargs["inputs"] if "inputs" in kwargs else args[1]
+        batch = next((one for one in run.micro_batches if one.inputs is inputs and one.loss is None), None)
+        if batch is None:
+            batch = self._read_batch(inputs)
+            self._judge_batches()
+        if self._is_skipped:
+            return torch.tensor(math.nan, device=self._trainer.args.device)
+        # compute_loss may take the labels out, and a stop must save them.
+        batch.inputs = dict(inputs) if hasattr(inputs, "keys") else inputs
+        run.current = batch
+        try:
+            batch.loss = loss = original(*args, **kwargs)
+        except TrainGuardError:
+            raise
+        except Exception as error:
+            losses = [] if self._last_loss is None else [self._last_loss]
+            self._judge.explain(error, [*batch.hits, *self._judge.look("reading-the-loss", lambda: losses)])
+            raise
+        finally:
+            run.current = self._last_loss = None
+        return loss
+
+    def _backward(self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self.run
+        # Its description and not the tensor, which would keep the graph alive.
+        self._last_loss = read_loss(loss, self._replicas, run.at_step())
+        detached = loss.detach() if hasattr(loss, "detach") else loss
+        if run.current is None:  # a loop that does not use training_step
+            run.micro_batches.append(MicroBatch(None, loss=detached))
+        # DeepSpeed takes the optimizer step inside the last backward pass.
+        if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.accelerator.sync_gradients:
+            (run.current or run.micro_batches[-1]).loss = detached
+            self.judge_step()
+        return original(loss, *args, **kwargs)
+
+    def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_skipped:  # there is no gradient to unscale
+            return torch.tensor(math.nan)
+        self.run.grad_norm = original(*args, **kwargs)
+        return self.run.grad_norm
+
+    def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.judge_step()  # some loops never fire on_pre_optimizer_step
+        if not self._is_skipped:
+            return original(*args, **kwargs)
+        self._last_good.undo_passes()
+        scaler = loss_scaler(self._trainer)
+        if scaler is not None and self._is_judged:
+            # It has unscaled this step's gradients, and would refuse to do so again before an update.
+            scaler.update(scaler.get_scale())
+        return None
+
+    # Their parts
+
+    def _read_batch(self, inputs: Any) -> MicroBatch:
+        batch = MicroBatch(inputs)
+        self.run.micro_batches.append(batch)
+        self.run.batches_seen += 1
+        batch.hits = self._watch.look(Phase.BATCH)
+        self._unjudged.append(batch)
+        return batch
+
+    def _judge_batches(self) -> None:
+        batches, self._unjudged = self._unjudged, []
+        if batches and not self._is_skipped:
+            self._decide([hit for batch in batches for hit in batch.hits])
+
+    def _decide(self, hits: list[Hit]) -> None:
+        action = self._judge.decide(hits, skippable_step=self.run.step if self._can_skip else None)
+        self._is_skipped = action is Action.SKIP
+
+    def _mark(self) -> None:
+        with self._judge.safely("marking-the-step"):
+            self._last_good.mark()
+
+    def _forget_step(self) -> None:
+        self.run.micro_batches, self.run.grad_norm = [], None
+        self._is_judged = self._is_skipped = False
+
+    def _on_error(self) -> None:
+        if self.closes_on_crash:
+            self.close()
+
+    def _before_stop(self, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError:
+        judge = self._judge
+        judge.ledger.overview.stopped_at = self.run.step
+        error = TrainGuardError(error.findings, judge.report)
+        with judge.safely("restoring-the-last-good-step"):
+            self._last_good.restore()
+        if judge.options.save_on_stop:
+            with judge.safely("saving-the-stop"):
+                error = save_stop(self.run, error, self._saved_step, all_ranks_stop=all_ranks_stop)
+        return error

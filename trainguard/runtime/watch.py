@@ -1,0 +1,64 @@
+"""Call the watchers of a run phase by phase, and list what they could not see."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+from trainguard.adapters.trainer.setup import read_setup
+from trainguard.ledger.hits import Hit
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers import WATCHERS
+from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
+
+LIVE_PHASES = tuple(phase for phase in Phase if phase is not Phase.SETUP)
+_BYPASSED = "the training loop does not call the methods that the guard watches"
+
+
+def set_up(run: Run) -> list[Hit]:
+    """All that can be known before step 1. The ranks of the judge share the scan, so each of them must call this."""
+    started = time.perf_counter()
+    with run.judge.safely("reading-the-model"):
+        run.setup = read_setup(run.trainer)
+    watch = Watch(run, [Phase.SETUP])
+    hits = watch.look(Phase.SETUP)
+    watch.note_gaps()
+    run.judge.ledger.overview.lines["time"] = f"checked in {time.perf_counter() - started:.2f} s before step 1"
+    return hits
+
+
+class Watch:
+    """The watchers of some phases that apply to one run."""
+
+    def __init__(self, run: Run, phases: Collection[Phase]) -> None:
+        self._run = run
+        self.watchers: list[Watcher] = []
+        self._phases_seen: set[Phase] = set()
+        for cls in WATCHERS:
+            with run.judge.safely(cls.__name__):
+                if cls.phase in phases and (watcher := cls(run)).applies():
+                    self.watchers.append(watcher)
+
+    def attach(self, wraps: Wraps) -> None:
+        for watcher in self.watchers:
+            with self._run.judge.safely(type(watcher).__name__):
+                watcher.attach(wraps)
+
+    def look(self, phase: Phase) -> list[Hit]:
+        self._phases_seen.add(phase)
+        return [hit for watcher in self.watchers if watcher.phase is phase for hit in watcher.examine(watcher.look)]
+
+    def finish(self) -> list[Hit]:
+        hits = [hit for watcher in self.watchers for hit in watcher.examine(watcher.finish)]
+        hits += self.look(Phase.END)
+        self.note_gaps()
+        return hits
+
+    def note_gaps(self, if_never_called: str = _BYPASSED) -> None:
+        """List as skipped the checks of all facts that were promised and not given."""
+        for watcher in self.watchers:
+            if watcher.phase in self._phases_seen:
+                self._run.judge.ledger.run([watcher.gap(watcher.why_missing)])
+            elif watcher.phase.is_in_every_run:
+                self._run.judge.ledger.run([watcher.gap(if_never_called)])

@@ -1,0 +1,98 @@
+"""What a watcher is: it looks at a run in one phase, and gives facts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import Enum
+
+from trainguard.facts.base import Facts, Origin, Scope, Unavailable
+from trainguard.findings import TrainGuardError
+from trainguard.ledger.account import crash_reason
+from trainguard.ledger.hits import Hit
+from trainguard.runtime.run import Run
+from trainguard.runtime.wraps import Wraps
+
+
+class Phase(Enum):
+    """When a watcher's `look` is called."""
+
+    SETUP = "before step 1, and in an audit"
+    RESUME = "after the set-up, if the run starts from a checkpoint"
+    BATCH = "for each micro-batch, before its forward pass"
+    STEP = "after the backward passes of a step, before the optimizer"
+    EVALUATION = "after each evaluation"
+    SAVE = "after each checkpoint"
+    EPOCH = "after each epoch"
+    END = "after the last step"
+
+    @property
+    def is_in_every_run(self) -> bool:
+        return self not in (Phase.RESUME, Phase.EVALUATION, Phase.SAVE, Phase.EPOCH)
+
+
+class CannotLook(Exception):
+    """Raised by a watcher that cannot read its facts from this run. Its text is the reason."""
+
+
+class Watcher:
+    """Subclass it in a module of this package, and set `phase` and `gives`.
+
+    A kind of facts that it promises and never gives has its checks listed as skipped. If it raises, they are listed as
+    crashed, and training goes on.
+    """
+
+    phase: Phase
+    gives: tuple[type[Facts], ...]
+    # A batch scope limits that list to the checks that run on batches.
+    scope = Scope.WHOLE
+    # True if it has facts only when something happens that many runs never do, so that giving none is no gap.
+    is_occasional = False
+    why_missing = "the guard could not read this from the run"
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._given: set[type[Facts]] = set()
+
+    def applies(self) -> bool:
+        """Whether it has anything to watch in this run."""
+        return True
+
+    def attach(self, wraps: Wraps) -> None:
+        """Wrap any methods that it needs to see. The wraps come off when the run ends."""
+
+    def look(self) -> Iterable[Facts]:
+        """The facts of this moment."""
+        return ()
+
+    def finish(self) -> Iterable[Facts]:
+        """The facts of the run as a whole, after the last step."""
+        return ()
+
+    def examine(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
+        """Run the checks on what `read` returns. A watcher calls this itself from inside its own wraps."""
+        try:
+            facts = list(read())
+        except TrainGuardError:
+            raise
+        except CannotLook as reason:
+            facts = [self._unavailable(self.gives, str(reason))]
+        except Exception as error:
+            facts = [self._unavailable(self.gives, crash_reason(error), crashed=True)]
+        if not facts:
+            return []
+        for one in facts:
+            self._given.update(one.kinds if isinstance(one, Unavailable) else [type(one)])
+        judge = self.run.judge
+        hits = judge.ledger.run(facts)
+        with judge.safely("summary"):
+            judge.ledger.overview.read(facts)
+        return hits
+
+    def gap(self, reason: str) -> Unavailable:
+        """The facts that it promised and has not given."""
+        missing = () if self.is_occasional else tuple(kind for kind in self.gives if kind not in self._given)
+        return self._unavailable(missing, reason)
+
+    def _unavailable(self, kinds: tuple[type[Facts], ...], reason: str, *, crashed: bool = False) -> Unavailable:
+        origin = Origin(scope=self.scope)
+        return Unavailable(task=self.run.task, origin=origin, kinds=kinds, reason=reason, crashed=crashed)

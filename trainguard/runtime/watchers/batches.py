@@ -1,0 +1,88 @@
+"""Each micro-batch of training and of evaluation, before its forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from trainguard.adapters.dataset.collator_rule import describe
+from trainguard.adapters.rows.batch import read_batch
+from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch, structure_facts
+from trainguard.adapters.trainer.splits import TRAIN, eval_setup
+from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
+from trainguard.facts.batches import BatchFacts
+from trainguard.facts.rows import RowFacts
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
+
+# A collator builds every batch in the same way, so the structure of the first few is enough.
+_STRUCTURES_READ = 8
+
+
+class TrainingBatches(Watcher):
+    phase = Phase.BATCH
+    scope = Scope.UNSCANNED_BATCH
+    why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.gives = (*run.setup.data_kinds, BatchFacts)
+        collator = run.train_split.collator if run.train_split else None
+        self._provenance = Provenance(describe(collator, None, None, run.setup.live_tokenizer))
+
+    def applies(self) -> bool:
+        return self.run.task is not Task.ONLINE
+
+    def look(self) -> Iterable[Facts]:
+        run, batch = self.run, self.run.micro_batches[-1]
+        origin = Origin(TRAIN, f"a batch of step {run.step:,}", _scope(run), name_row=_row_of_batch)
+        batch.collated = collated = read_batch(batch.inputs, run.task, run.setup.truncation)
+        facts = facts_of_batch(run.setup, collated, origin, provenance=self._provenance)
+        batch.has_targets = _has_targets(batch, facts)
+        if collated.keys and run.batches_seen <= _STRUCTURES_READ:
+            name = self._provenance.collator.name
+            facts.append(structure_facts(run.setup, collated, origin, name, run.removed_columns))
+        return facts
+
+
+class EvalBatches(Watcher):
+    phase = Phase.EVALUATION
+    scope = Scope.UNSCANNED_BATCH
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.gives = run.setup.data_kinds
+        self._setup = eval_setup(run.trainer, run.setup)
+
+    def attach(self, wraps: Wraps) -> None:
+        wraps.add(self.run.trainer, self.run.methods.prediction_step, self._prediction_step)
+
+    def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # A user's callback may evaluate on one rank alone, so there is no vote here.
+        self.run.judge.decide_alone(
+            self.examine(lambda: self._read(kwargs["inputs"] if "inputs" in kwargs else args[1]))
+        )
+        return original(*args, **kwargs)
+
+    def _read(self, inputs: Any) -> list[Facts]:
+        detail = f"a batch after step {self.run.step - 1:,}"
+        origin = Origin("eval_dataset", detail, _scope(self.run), is_eval=True, name_row=_row_of_batch)
+        return facts_of_batch(self._setup, read_batch(inputs, self._setup.task, self._setup.truncation), origin)
+
+
+def _scope(run: Run) -> Scope:
+    return Scope.UNSCANNED_BATCH if run.unscanned_because else Scope.SCANNED_BATCH
+
+
+def _row_of_batch(number: int) -> str:
+    return f"batch row {number}"
+
+
+def _has_targets(batch: MicroBatch, facts: list[Facts]) -> bool | None:
+    targets = batch.collated.targets
+    if facts and facts[0].task is Task.CLASSES and targets is not None and targets.kind == "int":
+        return bool((targets.values != IGNORE_INDEX).any())
+    rows = next((one for one in facts if isinstance(one, RowFacts) and one.has_labels), None)
+    return None if rows is None else bool(rows.counts.supervised.any())

@@ -1,0 +1,132 @@
+"""Before step 1: every row of the train and eval sets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from trainguard.adapters.dataset.collator_probe import Split
+from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
+from trainguard.adapters.dataset.isolation import Unsafe
+from trainguard.adapters.dataset.raw_columns import read_roles
+from trainguard.adapters.dataset.sources import ArrowSource, open_source
+from trainguard.adapters.dataset.split_reader import SplitReader
+from trainguard.adapters.dataset.table_scan import Chunks
+from trainguard.adapters.trainer.splits import TRAIN, eval_setup, eval_splits, train_split
+from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
+from trainguard.facts.rows import OverlapFacts, RowFacts
+from trainguard.ledger.account import crash_reason
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+
+
+class Datasets(Watcher):
+    """Each split is read by itself, so that a crash on one does not hide the others."""
+
+    phase = Phase.SETUP
+    why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.gives = run.setup.data_kinds
+        self._facts: list[Facts] = []
+        self._readers: dict[str, SplitReader] = {}
+
+    def look(self) -> Iterable[Facts]:
+        splits: list[Split] = []
+        self._read(Origin(TRAIN), partial(self._find_splits, splits))
+        for split in splits:
+            self._read(split.origin, partial(self._open, split))
+        scans = self._scan_together()
+        for name, reader in self._readers.items():
+            self._read(reader.split.origin, partial(self._finish, reader, scans.get(name)))
+        return self._facts
+
+    def _read(self, origin: Origin, read: Callable[[], Iterable[Facts | None]]) -> None:
+        try:
+            self._facts += [facts for facts in read() if facts is not None]
+        except Exception as error:
+            self._facts.append(self._unread(origin, crash_reason(error), crashed=True))
+
+    def _unread(self, origin: Origin, reason: str, *, crashed: bool = False) -> Unavailable:
+        if origin.split == TRAIN:
+            self.run.unscanned_because = reason
+        return Unavailable(
+            task=self.run.task,
+            origin=origin,
+            kinds=self.gives,
+            reason=reason,
+            crashed=crashed,
+            batches_are_checked=self.run.is_live and origin.is_used and not crashed,
+        )
+
+    def _find_splits(self, splits: list[Split]) -> list[Facts]:
+        run = self.run
+        run.train_split = train_split(run.trainer, run.loader)
+        # An online trainer's rows are prompts, and its tokens are checked as they are generated.
+        if run.task is not Task.ONLINE:
+            splits += [run.train_split, *eval_splits(run.trainer)]
+        return []
+
+    def _open(self, split: Split) -> list[Facts | None]:
+        run, origin = self.run, split.origin
+        setup = eval_setup(run.trainer, run.setup) if origin.is_eval else run.setup
+        if split.dataset is None:
+            return [self._unread(origin, f"{origin.split} is not set, or comes from a custom data loader")]
+        dropped = read_dropped(setup, split)
+        if dropped and dropped.dropped and dropped.dropped == dropped.given and setup.task is Task.CAUSAL:
+            # The rows themselves tell why they are masked.
+            split, dropped = replace(split, dataset=whole_table(split.dataset)), None
+        seconds = run.judge.options.scan_seconds
+        try:
+            source = open_source(split.dataset, seconds)
+        except Unsafe as reason:
+            return [self._unread(origin, f"{origin.split} {reason}")]
+        show_progress = run.judge.prints and not run.judge.options.quiet
+        self._readers[origin.split] = SplitReader(setup, split, source, seconds, show_progress=show_progress)
+        return [dropped]
+
+    def _scan_together(self) -> dict[str, Chunks]:
+        """Each rank scans its share of the datasets that all hold alike. Two collectives, whatever goes wrong."""
+        judge, readers = self.run.judge, self._readers
+        ranks = judge.ranks
+        if ranks.size == 1:
+            return {}
+        fingerprints: dict[str, object] = {}
+        with judge.safely("sharing-the-scan"):
+            fingerprints = {name: reader.fingerprint for name, reader in readers.items()}
+        everyone = ranks.gather(fingerprints)
+        shared = [
+            name for name, mine in fingerprints.items() if mine and all(other.get(name) == mine for other in everyone)
+        ]
+        own: dict[str, Chunks] = {}
+        with judge.safely("sharing-the-scan"):
+            own = {name: readers[name].scan(ranks.rank, ranks.size) for name in shared}
+        shares = ranks.gather(own)
+        whole = [name for name in shared if all(name in share for share in shares)]
+        return {name: [chunk for share in shares for chunk in share[name]] for name in whole}
+
+    def _finish(self, reader: SplitReader, chunks: Chunks | None) -> list[Facts | None]:
+        run, origin = self.run, reader.split.origin
+        found: list[Facts | None] = [*reader.facts(chunks)]
+        if reader.blocked:
+            found.append(self._unread(origin, reader.blocked))
+        if origin.is_eval:
+            return [*found, self._overlap(origin, found)]
+        run.removed_columns = reader.removed_columns
+        if isinstance(reader.source, ArrowSource):
+            found.append(read_roles(reader.source, run.setup.live_tokenizer, run.task, origin))
+        return found
+
+    def _overlap(self, origin: Origin, found: list[Facts | None]) -> Facts:
+        train, held_out = _whole_rows(self._facts, TRAIN), _whole_rows(found, origin.split)
+        if train and held_out:
+            return OverlapFacts(task=self.run.task, origin=held_out.origin, train=train, held_out=held_out)
+        reason = f"{origin.split} or the train set was not read in full"
+        return Unavailable(task=self.run.task, origin=origin, kinds=(OverlapFacts,), reason=reason)
+
+
+def _whole_rows(found: Iterable[Facts | None], split: str) -> RowFacts | None:
+    rows = (one for one in found if isinstance(one, RowFacts))
+    return next((one for one in rows if one.origin.split == split and one.origin.scope is Scope.WHOLE), None)

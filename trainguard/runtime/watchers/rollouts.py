@@ -1,0 +1,39 @@
+"""Online training: each round of completions, and their rewards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, cast
+
+from trainguard.adapters.protocols import OnlineTrainer
+from trainguard.adapters.trainer.objectives import RolloutHistory
+from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.preference import RolloutFacts
+from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
+
+
+class Rollouts(Watcher):
+    phase = Phase.STEP
+    gives = (RolloutFacts,)
+    why_missing = "this trainer does not score its completions where the guard looks"
+    _history: RolloutHistory | None = None
+
+    def applies(self) -> bool:
+        return self.run.task is Task.ONLINE
+
+    def attach(self, wraps: Wraps) -> None:
+        if wraps.add(self.run.trainer, self.run.methods.score_completions, self._score):
+            self._history = RolloutHistory(cast(OnlineTrainer, self.run.trainer), self.run.setup)
+
+    def finish(self) -> Iterable[Facts]:
+        if self._history is not None and self._history.facts.rounds:
+            yield replace(self._history.facts, origin=Origin(detail="the whole run"), is_last=True)
+
+    def _score(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        rewards, history, run = original(*args, **kwargs), self._history, self.run
+        # Evaluation scores completions too, outside any training step.
+        if history is not None and run.current is not None:
+            run.judge.defer(self.examine(lambda: [history.add(rewards, args[2], args[3], run.at_step())]))
+        return rewards

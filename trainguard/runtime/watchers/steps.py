@@ -1,0 +1,39 @@
+"""Each optimizer step: its true loss and its gradient norm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from trainguard.adapters.trainer.steps import StepHistory
+from trainguard.facts.base import Facts, Origin
+from trainguard.facts.training import StepFacts
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+
+
+class Steps(Watcher):
+    phase = Phase.STEP
+    gives = (StepFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._history = StepHistory(run.trainer, run.task)
+
+    def look(self) -> Iterable[Facts]:
+        run = self.run
+        done = [batch for batch in run.micro_batches if batch.loss is not None]
+        step = self._history.read(
+            losses=[batch.loss for batch in done],
+            had_targets=[batch.has_targets for batch in done],
+            norm=self._history.measure_norm() if run.grad_norm is None else run.grad_norm,
+            batches=[batch.inputs for batch in done],
+            origin=run.at_step("step {}, before the optimizer step"),
+        )
+        for batch, loss in zip(done, step.losses, strict=True):
+            batch.loss = loss
+        yield step
+
+    def finish(self) -> Iterable[Facts]:
+        if self._history.last.steps_seen:
+            yield replace(self._history.last, origin=Origin(detail="the whole run"), is_last=True)
