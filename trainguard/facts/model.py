@@ -70,7 +70,9 @@ class ModelFacts:
     untrained_ids: Mapping[int, str] = field(default_factory=dict)
     embedding_name: str = "embed_tokens"
     # Each of these holds a reason, and is empty where the statement is false.
+    # Code that is not known stands between the batch and the loss; or between the batch and the tables.
     custom_loss: str = ""
+    custom_inputs: str = ""
     unshifted_loss: str = ""
     sees_ahead: str = ""
     ignores_packing: str = ""
