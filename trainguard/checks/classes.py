@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.needs import (
     LABELS,
@@ -12,7 +13,7 @@ from trainguard.checks.support.needs import (
     rows_at_least,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import BAD_INDEX, ENOUGH_ROWS, listed, of_all
+from trainguard.checks.support.wording import ENOUGH_ROWS, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.batches import TargetFacts
@@ -56,7 +57,7 @@ def _outputs(targets: TargetFacts) -> int:
     tasks=_CLASSES,
     batches=True,
     eval_sets=True,
-    crashes=BAD_INDEX,
+    crashes=crashes.BAD_TARGET,
     needs=[_NUM_LABELS],
 )
 def class_out_of_range(targets: TargetFacts) -> Problem | None:
@@ -101,7 +102,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     explains=["single-class", "class-out-of-range"],
     tasks=_CLASSES,
     batches=True,
-    crashes=r"size|dtype|type|1D target|not implemented for",
+    crashes=crashes.WRONG_TARGET_SHAPE,
     needs=[_NUM_LABELS, MODELS_OWN_LOSS],
 )
 def label_type_mismatch(targets: TargetFacts) -> Problem | None:
@@ -142,7 +143,7 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     explains=["labels-not-padded"],
     tasks=[Task.CLASSES, Task.TAGS],
     eval_sets=True,
-    crashes=r"str|Unable to create tensor",
+    crashes=crashes.NOT_COLLATED,
 )
 def labels_are_strings(targets: TargetFacts) -> Problem | None:
     """The labels are strings, and nothing turns them into numbers. `label2id` only names the model's outputs."""
@@ -165,7 +166,7 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
     explains=["label-type-mismatch", "single-class", "non-finite-loss"],
     tasks=_CLASSES,
     batches=True,
-    crashes=r"NoneType|Unable to create tensor",
+    crashes=crashes.NOT_COLLATED,
 )
 def targets_not_finite(targets: TargetFacts) -> Problem | None:
     """A target is NaN, infinite or None. One is enough to turn every weight into NaN.
@@ -211,7 +212,7 @@ def single_class(targets: TargetFacts) -> Problem | None:
     Severity.WARNING,
     explains=["single-tag"],
     tasks=[Task.TAGS],
-    crashes="size|shape",
+    crashes=crashes.WRONG_TARGET_SHAPE,
     needs=[LABELS],
 )
 def tags_not_aligned(rows: RowFacts) -> Problem | None:

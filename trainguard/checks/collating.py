@@ -6,6 +6,8 @@ import re
 
 import numpy as np
 
+from trainguard.checks.support import crashes
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.checks.support.needs import (
     LABELS,
@@ -25,7 +27,7 @@ _LABEL_LIKE = re.compile(r"label|class|target|tag|categor|sentiment|score|rating
     "no-model-inputs",
     Severity.ERROR,
     explains=["labels-missing"],
-    crashes=r"No columns in the dataset match|out of bounds for size 0|Invalid key|that includes input_ids",
+    crashes=[*crashes.NO_COLUMNS, Crash(ValueError, r"transformers\.tokenization_utils_base\.pad", "that includes")],
 )
 def no_model_inputs(facts: ColumnFacts) -> Problem | None:
     """`remove_unused_columns` leaves the model no input.
@@ -47,7 +49,10 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
     Severity.ERROR,
     tasks=_SUPERVISED,
     batches=True,
-    crashes=r"did not return a loss|decoder_input_ids",
+    crashes=[
+        Crash(ValueError, r"transformers\.trainer\.", "did not return a loss"),
+        Crash(ValueError, r"transformers\.models\.", "decoder_input"),
+    ],
 )
 def labels_missing(batch: BatchFacts) -> Problem | None:
     """Batches have no labels, so the model returns no loss.
@@ -74,7 +79,7 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
     return Problem("batches have no labels", cause, fix, evidence)
 
 
-@check("labels-not-padded", Severity.ERROR, crashes=r"ValueError|RuntimeError")
+@check("labels-not-padded", Severity.ERROR, crashes=crashes.NOT_COLLATED)
 def labels_not_padded(crash: CollationFacts) -> Problem | None:
     """Rows carry labels of different lengths, and the collator does not pad labels."""
     ragged = r"Unable to create tensor|expected sequence of length|equal size|inhomogeneous"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support import crashes
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.needs import (
     TOO_FEW_ROWS,
@@ -19,6 +21,7 @@ from trainguard.facts.preference import KTO_RATIO, KtoClassFacts
 from trainguard.findings import Severity
 
 _CLASS_CHECKS = ["kto-one-class", "kto-imbalance", "kto-contradictory-labels"]
+_IN_KTO = r"(trl\..*kto|.*Unsloth.*KTO)"
 _CERTAIN_SAMPLE = 256
 _ENOUGH_AT_THE_END = 16
 _TOLERANCE = 1.5
@@ -40,7 +43,11 @@ _ENOUGH_FOR_A_RATIO = rows_at_least(2, in_a_sample=_CERTAIN_SAMPLE, count=lambda
     tasks=[Task.KTO],
     batches=True,
     eval_sets=True,
-    crashes=r"str|NoneType",
+    crashes=[
+        Crash(ValueError, _IN_KTO, "dimensions 'str'"),
+        Crash(TypeError, _IN_KTO, "unsupported operand|NoneType"),
+        *crashes.NO_GRADIENT,
+    ],
 )
 def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     """A KTO label is not a boolean, 0 or 1.
@@ -84,7 +91,7 @@ def _numbers_for_booleans(targets: TargetFacts) -> Problem:
     "kto-one-class",
     Severity.ERROR,
     explains=["kto-imbalance", "kto-zero-weight"],
-    crashes="ZeroDivisionError",
+    crashes=[Crash(ZeroDivisionError, _IN_KTO)],
     needs=[_ENOUGH_TO_SEE_BOTH],
 )
 def kto_one_class(classes: KtoClassFacts) -> Problem | None:
@@ -114,7 +121,7 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
     )
 
 
-@check("kto-zero-weight", Severity.WARNING, explains=["kto-imbalance"], crashes="ZeroDivisionError")
+@check("kto-zero-weight", Severity.WARNING, explains=["kto-imbalance"], crashes=[Crash(ZeroDivisionError, _IN_KTO)])
 def kto_zero_weight(classes: KtoClassFacts) -> Problem | None:
     """A KTO weight is 0 or negative, which takes its class out of the loss or reverses it. Both is an error."""
     by_weight = {

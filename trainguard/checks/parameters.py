@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support import crashes
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.needs import (
     need,
 )
@@ -27,7 +29,11 @@ _READABLE_OPTIMIZER = need(
     "nothing-trainable",
     Severity.ERROR,
     explains=["head-frozen", "untrained-tokens-frozen", "optimizer-misses-weights", *_NO_PROGRESS],
-    crashes=r"requires? (a )?grad|empty parameter list",
+    crashes=[
+        *crashes.NO_GRADIENT,
+        Crash(ValueError, r"torch\.optim\.", "empty parameter list"),
+        Crash(RuntimeError, r"torch\.nn\.parallel\.", "requires a gradient"),
+    ],
 )
 def nothing_trainable(facts: ParameterFacts) -> Problem | None:
     """No parameter requires a gradient. SFTTrainer and GRPOTrainer run on regardless, with a normal-looking loss."""
@@ -107,7 +113,11 @@ def weights_get_no_gradient(facts: GradientFacts) -> Problem | None:
     )
 
 
-@check("weights-on-meta", Severity.ERROR, crashes="meta")
+@check(
+    "weights-on-meta",
+    Severity.ERROR,
+    crashes=[Crash(RuntimeError, r"torch\.|accelerate\.", "meta (tensor|device)|device meta")],
+)
 def weights_on_meta(facts: ParameterFacts) -> Problem | None:
     """Weights are on the meta device, where they have no values.
 
@@ -123,7 +133,18 @@ def weights_on_meta(facts: ParameterFacts) -> Problem | None:
     )
 
 
-@check("model-split-under-ddp", Severity.ERROR, explains=["weights-on-meta"], crashes="device")
+@check(
+    "model-split-under-ddp",
+    Severity.ERROR,
+    explains=["weights-on-meta"],
+    crashes=[
+        Crash(
+            ValueError,
+            r"accelerate\.|torch\.nn\.parallel\.",
+            "device_map|multiple devices|device_ids|same type of devices",
+        )
+    ],
+)
 def model_split_under_ddp(facts: ParameterFacts) -> Problem | None:
     """`device_map` spreads the model over devices, in a run with several data-parallel processes."""
     if len(facts.devices) < 2 or facts.data_parallel_ranks < 2:
@@ -162,7 +183,12 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
     )
 
 
-@check("fp16-weights", Severity.ERROR, explains=["non-finite-loss", "non-finite-gradients"], crashes="unscale FP16")
+@check(
+    "fp16-weights",
+    Severity.ERROR,
+    explains=["non-finite-loss", "non-finite-gradients"],
+    crashes=[Crash(ValueError, r"torch\.amp\.|torch\.cuda\.amp\.", "unscale FP16")],
+)
 def fp16_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are float16, under Adam or a loss scaler.
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from dataclasses import replace
 
+from trainguard.checks.support import crashes
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.excerpts import text_excerpt
 from trainguard.checks.support.needs import (
     need,
@@ -62,7 +64,7 @@ def greedy_sampling(facts: SamplingFacts) -> Problem | None:
 @check(
     "reward-argument-unmatched",
     Severity.ERROR,
-    crashes="required (positional|keyword-only) argument",
+    crashes=[Crash(TypeError, r"trl\.|[Uu]nsloth", "required (positional|keyword-only) argument")],
     needs=[_KNOWN_COLUMNS],
 )
 def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
@@ -92,7 +94,7 @@ def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
     "too-few-prompts",
     Severity.ERROR,
     explains=["no-steps", "stream-exhausted"],
-    crashes="max_steps must be set",
+    crashes=crashes.NO_ROWS,
     needs=[_KNOWN_LENGTH],
 )
 def too_few_prompts(facts: SamplingFacts) -> Problem | None:

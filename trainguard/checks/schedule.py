@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from trainguard.checks.support import crashes
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.needs import (
     need,
 )
@@ -11,7 +13,6 @@ from trainguard.edits import Edit
 from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
 from trainguard.findings import Severity
 
-_NO_DATA = r"num_samples|max_steps must be set|StopIteration|ZeroDivisionError|out of bounds for size 0|No columns in"
 _KNOWN_RATE = need(
     "the learning rate",
     lambda plan: plan.learning_rate is not None,
@@ -23,7 +24,10 @@ _KNOWN_STEPS = need(
 
 
 @check(
-    "no-steps", Severity.ERROR, explains=["stream-exhausted", "warmup-covers-run", "no-model-inputs"], crashes=_NO_DATA
+    "no-steps",
+    Severity.ERROR,
+    explains=["stream-exhausted", "warmup-covers-run", "no-model-inputs"],
+    crashes=[*crashes.NO_ROWS, *crashes.NO_COLUMNS, Crash(ZeroDivisionError, r"transformers\.trainer\.")],
 )
 def no_steps(plan: ScheduleFacts) -> Problem | None:
     """No optimizer step will run: the data is empty, `drop_last` drops its only batch, or there are zero epochs.
@@ -106,7 +110,11 @@ def loss_ignores_accumulation(plan: ScheduleFacts) -> Problem | None:
     )
 
 
-@check("stream-exhausted", Severity.ERROR, crashes=r"Batch does not contain any data|StopIteration")
+@check(
+    "stream-exhausted",
+    Severity.ERROR,
+    crashes=[Crash(ValueError, r"accelerate\.data_loader\.", "does not contain any data")],
+)
 def stream_exhausted(stream: StreamFacts) -> Problem | None:
     """The data loader gave no batch in a whole epoch.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, token_name
 from trainguard.checks.support.needs import (
     LABELS,
@@ -20,7 +21,6 @@ from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
 _STOPPING = ["no-stop-token", "stop-token-masked", "stop-token-truncated", "end-of-turn-not-a-stop", "mask-inverted"]
-_SHAPES = r"size|shape"
 # Fewer targets than this can agree with a pattern by chance.
 _ENOUGH_TARGETS = 8
 
@@ -90,7 +90,7 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     ],
     tasks=[Task.CAUSAL],
     batches=True,
-    crashes=_SHAPES,
+    crashes=crashes.WRONG_TARGET_SHAPE,
     needs=[LABELS, MODELS_OWN_LOSS],
 )
 def labels_unrelated(rows: RowFacts) -> Problem | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import token_name
 from trainguard.checks.support.needs import (
     LABELS,
@@ -11,7 +12,7 @@ from trainguard.checks.support.needs import (
     TOKENIZER,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.support.wording import BAD_INDEX, LABELLED, listed, of_all
+from trainguard.checks.support.wording import LABELLED, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
@@ -66,7 +67,7 @@ def size_of_input_table(model: ModelFacts) -> int:
     ],
     batches=True,
     eval_sets=True,
-    crashes=BAD_INDEX,
+    crashes=crashes.BAD_TOKEN,
     needs=[TOKEN_TABLE],
 )
 def token_id_out_of_range(rows: RowFacts) -> Problem | None:
@@ -98,7 +99,7 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     tasks=LABELLED,
     batches=True,
     eval_sets=True,
-    crashes=BAD_INDEX,
+    crashes=[*crashes.BAD_TARGET, *crashes.BAD_TOKEN],
     needs=[LABELS],
 )
 def label_out_of_range(rows: RowFacts) -> Problem | None:
@@ -147,7 +148,7 @@ def tokenizer_mismatch(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("position-overflow", Severity.ERROR, batches=True, eval_sets=True, crashes=BAD_INDEX + "|size of (the )?tensor")
+@check("position-overflow", Severity.ERROR, batches=True, eval_sets=True, crashes=crashes.TOO_LONG)
 def position_overflow(rows: RowFacts) -> Problem | None:
     """A row is longer than the model's table of learned positions.
 

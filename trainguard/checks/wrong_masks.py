@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.checks.support.needs import (
     LABELS,
@@ -80,7 +81,7 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
     tasks=LABELLED,
     batches=True,
     eval_sets=True,
-    crashes=r"IndexError|device-side assert|out of bounds",
+    crashes=crashes.BAD_TARGET,
     needs=[LABELS],
 )
 def ignore_value_wrong(rows: RowFacts) -> Problem | None:

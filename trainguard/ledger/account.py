@@ -68,11 +68,10 @@ class Ledger:
 
     def culprits(self, error: BaseException, hits: Sequence[Hit]) -> list[Hit]:
         """Those hits that account for a crash, as errors."""
-        text = f"{type(error).__name__}: {error}"
         return [
             hit.with_finding(severity=Severity.ERROR)
             for hit in hits
-            if (pattern := CHECKS[hit.finding.code].crashes) and pattern.search(text) and not hit.is_eval
+            if not hit.is_eval and any(crash.matches(error) for crash in CHECKS[hit.finding.code].crashes)
         ]
 
     def report(self) -> Report:
@@ -88,6 +87,10 @@ class Ledger:
         passed = {code for code, _ in self._looked} - self._failed - self.ignore - {entry.code for entry in skipped}
         ignored = [Skipped(code, IGNORED) for code in sorted(self.ignore)]
         return self.overview.fill(Report(tuple(findings), tuple(sorted(passed)), (*skipped, *ignored)))
+
+    def note_gap(self, name: str, reason: str) -> None:
+        """Record that a part of the guard that is no check could not do its work."""
+        self._skip((name, ""), Skipped(name, reason))
 
     def note_crash(self, name: str, error: Exception) -> None:
         """Record a crash in a part of the guard that is no check."""

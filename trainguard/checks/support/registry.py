@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainguard.checks.support.crashes import ANYWHERE, Crash
 from trainguard.checks.support.needs import Need
 from trainguard.edits import Edit
 from trainguard.facts.base import Array, Facts, Origin, Task
@@ -51,7 +52,7 @@ class Check:
     tasks: frozenset[Task] | None
     batches: bool
     eval_sets: bool
-    crashes: re.Pattern[str] | None
+    crashes: tuple[Crash, ...]
     needs: tuple[Need, ...]
     spoils_step: bool
 
@@ -91,7 +92,7 @@ def check(
     tasks: Collection[Task] | None = None,
     batches: bool = False,
     eval_sets: bool = False,
-    crashes: str | None = None,
+    crashes: str | Iterable[Crash] | None = None,
     needs: Iterable[Need] = (),
     spoils_step: bool = False,
 ) -> Callable[[_Function], _Function]:
@@ -104,7 +105,7 @@ def check(
         tasks: The objectives that it applies to; all by default.
         batches: Whether it also runs on every micro-batch.
         eval_sets: Whether it also runs on eval sets.
-        crashes: A regular expression for "ExceptionType: text" of the crashes that its finding explains.
+        crashes: The crashes that its finding explains. A string is a regular expression for "ExceptionType: text".
         needs: What it cannot look without. If one is missing, it is listed as skipped.
         spoils_step: Whether its finding is about one optimizer step, which `skip_steps` may then leave out.
     """
@@ -125,7 +126,7 @@ def check(
             tasks=None if tasks is None else frozenset(tasks),
             batches=batches,
             eval_sets=eval_sets,
-            crashes=None if crashes is None else re.compile(crashes, re.IGNORECASE | re.DOTALL),
+            crashes=(Crash(BaseException, ANYWHERE, crashes),) if isinstance(crashes, str) else tuple(crashes or ()),
             needs=tuple(needs),
             spoils_step=spoils_step,
         )
