@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, row_text
 from trainguard.checks.support.needs import (
     LABELS,
@@ -22,16 +23,14 @@ from trainguard.checks.support.wording import (
     quoted,
     raise_the_limit,
     severity_by_share,
+    severity_in,
 )
 from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.findings import Severity
 
 _SYMPTOMS = ["no-supervised-tokens", "no-learning-signal", "no-steps", "zero-loss-denominator", "pairs-identical"]
-_EMPTY_LOSS = r"ZeroDivisionError|division by zero|numel\(\) == 0|tensor of 0 elements|does not require grad|non-empty"
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
-# So many masked rows in a row are no accident, even at the start of a stream.
-_CERTAIN_SAMPLE = 4
 _TOKENS_BEFORE_ANSWER = 10
 
 
@@ -45,14 +44,11 @@ def _masked(rows: RowFacts) -> Array | None:
 
 def _severity(rows: RowFacts, masked: int) -> Severity:
     scope = rows.origin.scope
-    if scope is Scope.SCANNED_BATCH or (rows.task is Task.MASKED and (scope.is_batch or masked < 4 * ENOUGH_ROWS)):
+    if scope in (Scope.SCANNED_BATCH, Scope.UNSCANNED_BATCH):
         return Severity.INFO
-    is_blank = bool(rows.counts.length.max() <= 1)
-    if scope is Scope.UNSCANNED_BATCH:
-        return Severity.WARNING if masked > 1 and not (rows.origin.is_eval or is_blank) else Severity.INFO
-    if scope is Scope.SAMPLE and masked < _CERTAIN_SAMPLE * (8 if is_blank else 1):
+    if rows.task is Task.MASKED and (scope.is_batch or masked < 4 * ENOUGH_ROWS):
         return Severity.INFO
-    severity = severity_by_share(masked, len(rows))
+    severity = severity_in(rows.origin, masked, len(rows))
     # Blank lines are usual in plain text that is split by line.
     if severity is Severity.WARNING and (rows.counts.length[rows.counts.supervised == 0] <= 1).all():
         return Severity.INFO
@@ -87,7 +83,7 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
     tasks=LABELLED,
     batches=True,
     eval_sets=True,
-    crashes=_EMPTY_LOSS,
+    crashes=crashes.EMPTY_LOSS,
     needs=[LABELS],
 )
 def no_supervised_tokens(rows: RowFacts) -> Problem | None:
@@ -97,9 +93,10 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     of 0 and a fused loss divides by zero.
 
     An error for every row. A warning from 10% of the rows and at least 4, since real data has a few empty rows and they
-    do no harm; info below that, and for blank lines. An eval set gives at most a warning. One empty batch is info, or a
-    warning if its rows could not be scanned before; it becomes the error if the loss then crashes. Masked LM, which
-    picks its targets at random, is judged only when 32 rows or more have none at all.
+    do no harm; info below that, and for blank lines. An eval set gives at most a warning. One empty batch is info, and
+    becomes the error if the loss then crashes. A stream may be sorted, so there it is a warning from 32 rows, and an
+    error when none of the first 256 has a target, or none in a whole shorter run. Masked LM, which picks its targets
+    at random, is judged only when 32 rows or more have none at all.
     """
     if (masked := _masked(rows)) is None:
         return None
@@ -122,7 +119,7 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     tasks=[Task.CAUSAL],
     batches=True,
     eval_sets=True,
-    crashes=_EMPTY_LOSS,
+    crashes=crashes.EMPTY_LOSS,
     needs=[LABELS, TOKENIZER],
 )
 def response_marker_not_found(rows: RowFacts) -> Problem | None:
@@ -185,7 +182,7 @@ def _contains(ids: Array, run: list[int]) -> bool:
     tasks=NEXT_TOKEN,
     batches=True,
     eval_sets=True,
-    crashes=_EMPTY_LOSS,
+    crashes=crashes.EMPTY_LOSS,
     needs=[LABELS],
 )
 def answers_truncated_away(rows: RowFacts) -> Problem | None:

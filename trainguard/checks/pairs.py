@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.checks.support.needs import (
     TOKENIZER,
@@ -15,12 +16,12 @@ from trainguard.checks.support.wording import (
     listed,
     of_all,
     raise_the_limit,
-    severity_by_share,
+    severity_in,
     warning_by_share,
 )
 from trainguard.checks.text import rows_answering
 from trainguard.edits import Edit
-from trainguard.facts.base import Array, Scope, Task
+from trainguard.facts.base import Array, Task
 from trainguard.facts.preference import ObjectiveFacts, PairFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
@@ -35,16 +36,15 @@ def _identical(pairs: PairFacts) -> Array:
 
 
 def _severity(pairs: PairFacts, found: Array) -> Severity:
-    if pairs.origin.scope is Scope.SAMPLE and len(found) < 4:
-        return Severity.INFO
-    return severity_by_share(len(found), len(pairs.chosen))
+    return severity_in(pairs.origin, len(found), len(pairs.chosen))
 
 
 @check("pairs-identical", Severity.ERROR, explains=["no-learning-signal", "pair-side-empty"])
 def pairs_identical(pairs: PairFacts) -> Problem | None:
     """Chosen equals rejected, so there is no preference to learn. DPO's loss then stays at 0.693.
 
-    An error for every pair; a warning from 10% and at least 4; info below that, since public sets have a few.
+    An error for every pair; a warning from 10% and at least 4; info below that, since public sets have a few. A
+    stream is judged as for `no-supervised-tokens`.
     """
     if not len(found := _identical(pairs)):
         return None
@@ -149,7 +149,7 @@ def reference_shares_weights(facts: ObjectiveFacts) -> Problem | None:
     Severity.ERROR,
     explains=["no-learning-signal", "non-finite-loss"],
     tasks=[Task.PAIRS, Task.KTO],
-    crashes="ZeroDivisionError",
+    crashes=[Crash(ZeroDivisionError, r"trl\..*_loss$")],
 )
 def beta_zero(facts: ObjectiveFacts) -> Problem | None:
     """`beta` is 0 or negative in a preference loss, which multiplies or divides the margin by it.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from trainguard.checks.support import crashes
+from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.needs import (
     need,
 )
@@ -16,6 +18,7 @@ from trainguard.findings import Severity
 _SCALED_BAD_LOSSES = 3
 _OVERFLOWS = 20
 _FLAT_STEPS = 8
+_FLAT_STEPS_TO_STOP = 64
 _UNSEEN = "the training loop does not show the guard its loss"
 _LOSSES = need("the loss", lambda step: step.losses, _UNSEEN)
 _LOSSES_OR_NORM = need("the loss or the gradient norm", lambda step: step.losses or step.grad_norm is not None, _UNSEEN)
@@ -88,7 +91,7 @@ def loss_scaler_stuck(step: StepFacts) -> Problem | None:
     """
     if step.loss_scale is None:
         raise NotApplicable
-    never_stepped = step.is_last and step.overflow_streak == step.steps_seen >= 4
+    never_stepped = step.is_last and step.overflow_streak == step.number >= 4
     if step.overflow_streak < _OVERFLOWS and not never_stepped:
         return None
     return Problem(
@@ -104,31 +107,32 @@ def loss_scaler_stuck(step: StepFacts) -> Problem | None:
 def no_learning_signal(step: StepFacts) -> Problem | None:
     """The gradients, or the loss, stay exactly 0.
 
-    An error when the gradients are 0 for the first 8 steps, or for all of a shorter run of 3 or more. Later it is a
-    warning, since a margin loss can be met in full. A loss of 0 with live gradients is a warning. Online RL has flat
-    steps by nature, and has its own checks.
+    A warning after 8 steps in a row, since a margin loss can be met in full and a weight can be ramped up from 0. An
+    error when the gradients have been 0 since step 1 for 64 steps, or for all of a shorter run of 3 or more. Steps with
+    no target count only from 64 in a row. Online RL has flat steps by nature, and has its own checks.
     """
     if step.task is Task.ONLINE:
         raise NotApplicable
     streak = max(step.zero_gradient_streak, step.zero_loss_streak)
-    from_start = streak == step.steps_seen
-    if streak < _FLAT_STEPS and not (step.is_last and from_start and streak >= 3):
+    is_certain = streak == step.number and streak >= (3 if step.is_last else _FLAT_STEPS_TO_STOP)
+    had_no_target = bool(step.had_targets) and all(had is False for had in step.had_targets)
+    if not is_certain and streak < (_FLAT_STEPS_TO_STOP if had_no_target else _FLAT_STEPS):
         return None
     no_gradient = step.zero_gradient_streak == streak
     cause = "the loss is multiplied by 0, saturated, or does not depend on the trainable weights"
-    if not any(had is not False for had in step.had_targets):
+    if had_no_target:
         cause = "the batches have no target: every label is masked (-100)"
     return Problem(
         f"the {'gradient norm' if no_gradient else 'loss'} was exactly 0 for {counted(streak, 'step')} in a row",
         cause,
         "check the labels, masks and weights that go into the loss on one batch",
-        severity=None if no_gradient and from_start else Severity.WARNING,
+        severity=None if no_gradient and is_certain else Severity.WARNING,
     )
 
 
 @check("zero-loss-denominator", Severity.ERROR)
 def zero_loss_denominator(loss: LossFacts) -> Problem | None:
-    """A mean is about to be taken over no tokens. The guarded trainers and `masked_mean` check this."""
+    """A mean is about to be taken over no tokens. `masked_mean` checks this."""
     if loss.denominator is None:
         raise NotApplicable
     if loss.denominator > 0:
@@ -140,7 +144,14 @@ def zero_loss_denominator(loss: LossFacts) -> Problem | None:
     )
 
 
-@check("loss-not-scalar", Severity.ERROR, crashes="scalar|has no attribute")
+@check(
+    "loss-not-scalar",
+    Severity.ERROR,
+    crashes=[
+        Crash(RuntimeError, r"torch\.autograd\.", "scalar outputs"),
+        Crash(AttributeError, r"accelerate\.accelerator\.backward"),
+    ],
+)
 def loss_not_scalar(loss: LossFacts) -> Problem | None:
     """`compute_loss` returned something other than a tensor with one value."""
     if loss.shape is not None and math.prod(loss.shape) in (1, loss.replicas):
@@ -153,7 +164,7 @@ def loss_not_scalar(loss: LossFacts) -> Problem | None:
     return Problem(f"the loss has shape {list(loss.shape)}", "backward() needs a single value", fix)
 
 
-@check("loss-detached", Severity.ERROR, crashes="does not require grad")
+@check("loss-detached", Severity.ERROR, crashes=crashes.NO_GRADIENT)
 def loss_detached(loss: LossFacts) -> Problem | None:
     """The loss is not attached to the graph, so no gradient can reach the weights."""
     if not loss.detached:

@@ -64,6 +64,8 @@ class Origin:
     is_eval: bool = False
     # False for an eval set that this run never reads, where nothing can be certainly broken.
     is_used: bool = True
+    # For a sample: whether a fault in all its rows settles the matter, because it is large or is all that was trained.
+    is_conclusive: bool = False
     name_row: Callable[[int], str] = _row_name
 
     def __str__(self) -> str:

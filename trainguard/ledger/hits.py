@@ -21,6 +21,8 @@ class Hit:
     split: str = ""
     is_eval: bool = False
     scope: Scope = Scope.WHOLE
+    # Whether it is at most a warning unless all ranks find it.
+    needs_every_rank: bool = False
 
     def covers(self, other: Hit) -> bool:
         """Whether `other` would only repeat this finding, or name one of its symptoms."""

@@ -13,7 +13,7 @@ from trainguard.adapters import compat
 from trainguard.adapters.dataset.raw_columns import has_images, is_arrow_dataset, read_raw
 from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.table_scan import text_lengths
-from trainguard.adapters.frameworks import kind_of, overrides_of
+from trainguard.adapters.frameworks import is_library_code, kind_of, overrides_of
 from trainguard.adapters.frameworks.profile import TEXT_COLUMN
 from trainguard.adapters.model.architecture import base_model
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
@@ -21,12 +21,12 @@ from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.parameters import read_meta_weights
 from trainguard.adapters.trainer.setup import read_setup, setting, tokenizer_of
 from trainguard.adapters.trainer.splits import TRAIN, named_eval_sets, skips_preparation
-from trainguard.adapters.trainer.steps import find_non_finite, to_floats
+from trainguard.adapters.trainer.steps import find_non_finite
 from trainguard.audits.batch import audit_batch
 from trainguard.checks.support.registry import CHECKS
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.rows import DroppedFacts
-from trainguard.facts.training import LossFacts, StepFacts
+from trainguard.facts.training import StepFacts
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.callback import Construction, TrainGuard
 from trainguard.runtime.judge import Judge
@@ -37,12 +37,17 @@ else:
     _Parent = object
 
 
+def _parents_of(cls: type) -> tuple[type, ...]:
+    """The classes whose constructors run inside the mixin's, ending with `object`."""
+    return cls.__mro__[cls.__mro__.index(GuardMixin) + 1 :]
+
+
 class Arguments:
     """A constructor call's arguments by name, whichever way they were passed."""
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = list(args), dict(kwargs)
-        parents = cls.__mro__[cls.__mro__.index(GuardMixin) + 1 :]
+        parents = _parents_of(cls)
         signatures = (
             inspect.signature(vars(parent)["__init__"]).parameters for parent in parents if "__init__" in vars(parent)
         )
@@ -76,7 +81,7 @@ class Arguments:
 class GuardMixin(_Parent):  # type: ignore[misc]
     """Put it before any Trainer class: `class Mine(GuardMixin, SomeTrainer)`. It takes the parent's arguments.
 
-    It checks the raw data before the parent prepares it, and checks the denominator and the result of `compute_loss`.
+    It checks the raw data before the parent prepares it, and checks the result of `compute_loss`.
     `guard` is the `TrainGuard` in `callbacks`, or else one that it adds.
     """
 
@@ -114,17 +119,6 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         origin = Origin(detail=f"compute_loss at step {self.state.global_step + 1:,}" if run else "compute_loss")
         if run is None:
             self._require_targets(model, inputs)
-        elif (
-            run.current
-            and run.current.has_targets is False
-            and not (run.task is Task.MASKED or run.setup.truncation.packing)
-        ):
-            # The count over all accumulated batches is read only when this one adds nothing to it.
-            total = kwargs.get("num_items_in_batch", args[1] if len(args) > 1 else None)
-            hits = judge.look(
-                "reading-the-loss", lambda: [LossFacts(origin=origin, denominator=to_floats([total])[0] or 0.0)]
-            )
-            judge.defer(hits and [*hits, *judge.ledger.culprits(ZeroDivisionError(), run.current.hits)])
 
         result = super().compute_loss(model, inputs, *args, **kwargs)
         loss = result[0] if isinstance(result, tuple) else result
@@ -185,7 +179,11 @@ class GuardMixin(_Parent):  # type: ignore[misc]
 
     def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
         """How many rows the parent dropped, which only a comparison with the raw data shows exactly."""
-        if not kind_of(self).settings.max_length or not raw:
+        kind = kind_of(self)
+        constructors = [vars(cls)["__init__"] for cls in _parents_of(type(self))[:-1] if "__init__" in vars(cls)]
+        # The user's own code may leave out rows for any reason.
+        has_own_code = overrides_of(self, kind.methods.prepare_dataset) or not all(map(is_library_code, constructors))
+        if not kind.settings.max_length or not raw or has_own_code:
             return
         setup = read_setup(self)
         prepared = {TRAIN: self.train_dataset, **named_eval_sets(self.eval_dataset)}

@@ -1,6 +1,7 @@
 import torch
 import transformers as hf
 
+import trainguard
 from tests import kit
 from tests.checks.scenarios import error, healthy, info, warning
 from tests.kit import FILLER, assistant, chat_row, chat_rows, facts, ids, masked, row, sft, tokenizer, trainer, user
@@ -280,3 +281,23 @@ def plain_text_with_many_blank_lines(guard):
 def only_the_last_labels_are_kept(guard):
     rows = chat_rows(TOK)
     return trainer(guard, [{**one, "labels": [-100] * (len(one["labels"]) - 2) + one["labels"][-2:]} for one in rows])
+
+
+@healthy("no-supervised-tokens", stack="mid")
+def a_guarded_subclass_filters_its_own_rows(guard):
+    class Filtering(trainguard.GuardedSFTTrainer):
+        def _prepare_dataset(self, dataset, *args, **kwargs):
+            return super()._prepare_dataset(dataset.select(range(16)).flatten_indices(), *args, **kwargs)
+
+    return sft(guard, kit.chats(32), cls=Filtering)
+
+
+@healthy(noted=["response-marker-not-found"])
+def a_stream_that_starts_with_six_masked_rows(guard):
+    rows = chat_rows(TOK, 40)
+    return trainer(guard, kit.stream(masked(rows[:6]) + rows[6:]), max_steps=20)
+
+
+@error("response-marker-not-found", "the first 256 rows loaded, up to step 4")
+def a_long_stream_with_no_target(guard):
+    return trainer(guard, kit.stream(masked(chat_rows(TOK, 400))), per_device_train_batch_size=64, max_steps=900)

@@ -249,3 +249,9 @@ def simpo(guard):
 @healthy("pair-side-empty", stack="mid")
 def rejected_answers_of_one_word(guard):
     return dpo(guard, pairs([(q, good, "No") for q, good, _ in facts()]))
+
+
+@healthy(noted=["pairs-identical"], stack="new")
+def a_stream_that_starts_with_six_ties(guard):
+    rows = [(q, good, good if index < 6 else bad) for index, (q, good, bad) in enumerate(facts())]
+    return dpo(guard, kit.stream(pairs(rows)), max_steps=6)

@@ -5,6 +5,8 @@ from tests import kit
 from tests.checks.scenarios import error, healthy, warning
 from tests.kit import OneShot, chat_rows, loss_changed, masked, nan_at, tokenizer, trainer
 from trainguard import GuardedTrainer, masked_mean
+from trainguard.facts.training import LossFacts
+from trainguard.ledger.account import Ledger
 
 TOK = tokenizer()
 
@@ -152,9 +154,21 @@ def scaler_searches_for_its_scale(guard):
     return scaled(trainer(guard, cls=gradient_made(torch.inf, range(6)), max_steps=8))
 
 
-@error("no-learning-signal", "8 steps")
+@error("no-learning-signal", "12 steps")
 def loss_multiplied_by_zero(guard):
     return trainer(guard, cls=loss_changed(lambda loss, step: loss * 0), max_steps=12)
+
+
+@error("no-learning-signal", "64 steps")
+def loss_multiplied_by_zero_in_a_long_run(guard):
+    return trainer(guard, cls=loss_changed(lambda loss, step: loss * 0), max_steps=900)
+
+
+@warning("no-learning-signal", "8 steps", stack="mid")
+def no_gradient_after_a_resume(guard):
+    cls = loss_changed(lambda loss, step: loss * (step < 3))
+    trainer(None, cls=cls, save_strategy="steps").train()
+    trainer(guard, cls=cls, max_steps=12).train(resume_from_checkpoint=True)
 
 
 @healthy("no-learning-signal", "loss-not-scalar", "loss-detached")
@@ -167,7 +181,7 @@ def custom_mean_over_nothing(guard):
     return trainer(guard, cls=loss_changed(lambda loss, step: masked_mean(loss[None], torch.tensor([False]))))
 
 
-@error("response-marker-not-found", "a batch has no token")
+@healthy("non-finite-loss", "non-finite-gradients", noted=["response-marker-not-found"])
 def guarded_trainer_meets_an_empty_batch(guard):
     rows = chat_rows(TOK, 12)
     return trainer(
@@ -175,11 +189,31 @@ def guarded_trainer_meets_an_empty_batch(guard):
     )
 
 
-@healthy("zero-loss-denominator", stack="mid")
+@healthy("non-finite-loss", stack="mid")
 def guarded_trainer_meets_an_empty_micro_batch_among_others(guard):
     rows = chat_rows(TOK, 12)
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "max_steps": 4}
     return trainer(guard, [*rows[1:], *masked(rows[:1])], cls=GuardedTrainer, **settings)
+
+
+@error("non-finite-gradients", "a batch had no target")
+def own_mean_divides_by_the_count_of_an_empty_batch(guard):
+    class OwnMean(GuardedTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            is_target = inputs["labels"] >= 0
+            return (model(inputs["input_ids"]).logits.logsumexp(-1) * is_target).sum() / is_target.sum()
+
+    rows = chat_rows(TOK, 12)
+    return trainer(guard, [*rows[1:], *masked(rows[:1])], cls=OwnMean, per_device_train_batch_size=1, max_steps=12)
+
+
+@healthy("zero-loss-denominator")
+def custom_mean_over_one_token(guard):
+    """masked_mean keeps no report, so the check is run on the facts that it gives."""
+    ledger = Ledger()
+    ledger.examine([LossFacts(denominator=1.0)])
+    assert masked_mean(torch.tensor([3.0, 5.0]), torch.tensor([True, False])) == 3
+    return ledger.report()
 
 
 @error("loss-not-scalar", "shape [2]")

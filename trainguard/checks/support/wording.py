@@ -6,16 +6,16 @@ import json
 from collections.abc import Iterable
 
 from trainguard.edits import Edit
-from trainguard.facts.base import Task
+from trainguard.facts.base import Origin, Scope, Task
 from trainguard.facts.rows import FullLengths, Truncation
 from trainguard.findings import Severity
 
 # A share says nothing about fewer rows than this.
 ENOUGH_ROWS = 8
 NEARLY_ALL = 0.9
+_ROWS_TO_WARN_OF_A_SAMPLE = 32
 NEXT_TOKEN = (Task.CAUSAL, Task.KTO, Task.PAIRS)
 LABELLED = (*NEXT_TOKEN, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
-BAD_INDEX = r"IndexError|device-side assert|out of (range|bounds)"
 
 
 def severity_by_share(affected: int, total: int, share: float = 0.1) -> Severity:
@@ -23,6 +23,13 @@ def severity_by_share(affected: int, total: int, share: float = 0.1) -> Severity
     if affected >= total:
         return Severity.ERROR
     return Severity.WARNING if affected >= max(4, share * total) else Severity.INFO
+
+
+def severity_in(origin: Origin, affected: int, total: int) -> Severity:
+    """`severity_by_share`, with more caution for a sample: a stream may be sorted, and start with a few odd rows."""
+    if origin.scope is not Scope.SAMPLE or (affected == total and origin.is_conclusive):
+        return severity_by_share(affected, total)
+    return warning_by_share(affected, total) if affected >= _ROWS_TO_WARN_OF_A_SAMPLE else Severity.INFO
 
 
 def warning_by_share(affected: int, total: int, share: float = 0.1) -> Severity:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from trainguard.adapters.dataset.collator_rule import describe
@@ -11,6 +11,7 @@ from trainguard.adapters.rows.sample import Sample
 from trainguard.adapters.trainer.splits import TRAIN
 from trainguard.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.facts.preference import KtoClassFacts
+from trainguard.ledger.hits import Hit
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
@@ -46,6 +47,10 @@ class FirstRows(Watcher):
     def finish(self) -> Iterable[Facts]:
         return [] if self._sample is None else self._read(self._sample, is_final=True)
 
+    def examine(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
+        # Each rank has its own first rows, and those of another may well have targets.
+        return [replace(hit, needs_every_rank=True) for hit in super().examine(read)]
+
     def _read(self, sample: Sample, *, is_final: bool) -> list[Facts]:
         run, self._rows_judged = self.run, sample.rows
         if is_final:
@@ -53,7 +58,9 @@ class FirstRows(Watcher):
         if not sample.rows:
             return []
         first_rows = f"the first {sample.rows:,} rows loaded"
-        origin = Origin(TRAIN, f"a sample: {first_rows}, up to step {self._last_step:,}", Scope.SAMPLE)
+        detail = f"a sample: {first_rows}, up to step {self._last_step:,}"
+        # The rows after a resume say nothing of those that the run has trained on before.
+        origin = Origin(TRAIN, detail, Scope.SAMPLE, is_conclusive=is_final and not run.first_step)
         collator = describe(run.train_split and run.train_split.collator, None, None, run.setup.live_tokenizer)
         facts = facts_of_batch(run.setup, sample.joined(), origin, provenance=Provenance(collator))
         facts = [replace(one, is_final=is_final) if isinstance(one, KtoClassFacts) else one for one in facts]
