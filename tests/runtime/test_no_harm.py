@@ -6,8 +6,10 @@ import os
 import pickle
 import random
 import tracemalloc
+import weakref
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -20,7 +22,7 @@ from tests import kit
 from tests.checks.scenarios.rollouts import online
 from trainguard import GuardedTrainer, TrainGuard, audit
 from trainguard.checks.support.registry import CHECKS
-from trainguard.runtime.wraps import Wrap
+from trainguard.runtime.wraps import StandingWrap, Wrap
 
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
@@ -255,7 +257,9 @@ def wraps_on(trainer):
     hooks = [
         hook for module in trainer.model.modules() for hook in (*module._forward_hooks, *module._forward_pre_hooks)
     ]
-    return [name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrap)] + hooks
+    return [
+        name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrap | StandingWrap)
+    ] + hooks
 
 
 @pytest.mark.parametrize("added_later", [False, True])
@@ -279,7 +283,7 @@ def test_other_errors_pass_untouched_and_no_wrap_is_left(error, added_later):
     except BaseException as raised:
         caught = raised
     assert caught is error and getattr(caught, "__cause__", None) is None
-    assert wraps_on(trainer) == before == ([] if added_later else ["train"])
+    assert wraps_on(trainer) == before == ([] if added_later else ["_inner_training_loop"])
 
 
 @pytest.mark.parametrize("added_later", [False, True])
@@ -306,7 +310,7 @@ def test_training_twice_and_one_guard_on_two_trainers():
         broken.train()
     for _ in range(2):
         assert healthy.train().global_step == 4
-        assert not guard.report.findings and wraps_on(healthy) == ["train"]
+        assert not guard.report.findings and wraps_on(healthy) == ["_inner_training_loop"]
     broken.train_dataset = kit.table(kit.chat_rows(TOK))
     assert broken.train().global_step == 2
 
@@ -378,3 +382,64 @@ def test_memory_does_not_grow_with_the_steps():
     finally:
         tracemalloc.stop()
     assert held[1400] <= held[700] + 8000
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        TypeError("'NoneType' has no str"),
+        IndexError("list index out of range"),
+        ValueError("wrong size on this device"),
+    ],
+    ids=repr,
+)
+def test_a_users_own_crash_is_not_blamed_on_a_finding_with_like_words(error):
+    class Own(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            raise error
+
+    rows = [{**TOK(q), "label": torch.nan if index % 2 else 0.5} for index, (q, _, _) in enumerate(kit.facts())]
+    scores = {"model": kit.bert(TOK, num_labels=1), "collator": hf.DataCollatorWithPadding(TOK)}
+    minus_one = [{**one, "labels": [max(label, -1) for label in one["labels"]]} for one in kit.chat_rows(TOK)]
+    for settings in ({"rows": rows, **scores}, {"rows": minus_one}):
+        guard = TrainGuard()
+        with pytest.raises(type(error)) as caught:
+            kit.trainer(guard, cls=Own, per_device_train_batch_size=24, **settings).train()
+        assert caught.value is error and guard.report.findings and guard.report.ok
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("cls", [hf.Trainer, GuardedTrainer])
+def test_a_deleted_trainer_frees_its_model_without_a_collection(cls, trains):
+    def is_freed(guard, cls):
+        trainer = build(guard, cls=cls)
+        if trains:
+            trainer.train()
+        model = weakref.ref(trainer.model)
+        gc.collect()
+        gc.disable()
+        try:
+            del trainer
+            return model() is None
+        finally:
+            gc.enable()
+
+    is_freed(None, hf.Trainer)  # a first run may leave frames behind in what it imports
+    assert is_freed(TrainGuard(), cls) == is_freed(None, hf.Trainer)
+
+
+def test_a_shallow_copy_of_a_trainer_is_the_one_that_trains():
+    guard = TrainGuard()
+    original = build(guard)
+    twin = copy.copy(original)
+    twin.args = copy.copy(original.args)
+    twin.args.max_steps = 3
+    assert (twin.train().global_step, original.state.global_step) == (3, 0)
+    assert "non-finite-loss" in guard.report.passed
+
+
+def test_a_log_that_has_only_write_and_flush(monkeypatch):
+    written = []
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=written.append, flush=lambda: None))
+    assert build(TrainGuard()).train().global_step == 4
+    assert "after step 4" in "".join(written)

@@ -13,7 +13,15 @@ from tests import kit
 from tests.checks import snapshots
 
 pytestmark = [kit.needs("mid"), pytest.mark.xdist_group("ranks")]
-HEALTHY = ["healthy", "healthy-stream", "healthy-mixin"] + ["fsdp-healthy"] * kit.has_stack("new")
+HEALTHY = [
+    "healthy",
+    "healthy-stream",
+    "healthy-uneven-streams",
+    "healthy-mixin",
+    *(["fsdp-healthy"] if kit.has_stack("new") else []),
+    # Last, since the ranks then count their guarded runs differently.
+    "healthy-guard-on-one-rank",
+]
 FAULTS = {
     "bad-id": "token-id-out-of-range",
     "bad-id-stream": "token-id-out-of-range",
@@ -86,6 +94,10 @@ def test_a_stop_writes_one_checkpoint_with_every_ranks_state(played, name):
     expected = {"model.safetensors"} | (set() if "fsdp" in name else {"rng_state_0.pth", "rng_state_1.pth"})
     assert expected <= {path.name for path in folder.glob("checkpoint-2/*")}
     assert (folder / "trainguard-stop-2/batch-rank1.safetensors").exists()
+
+
+def test_a_guard_on_one_rank_says_that_it_judges_alone(played):
+    assert played[1].count("not every rank has a guard") == 1
 
 
 def test_only_rank_zero_prints(played):

@@ -13,6 +13,7 @@ import transformers as hf
 from tests import kit
 from trainguard import GuardedTrainer, TrainGuard, TrainGuardError
 from trainguard.adapters.rows.scanner import Scanner
+from trainguard.runtime import arrival
 
 RANK = int(os.environ["RANK"])
 TOK = kit.tokenizer()
@@ -30,6 +31,14 @@ class OnSecondRank:
         if next(self.calls) == 2 and RANK == 1:
             self.spoil(batch)
         return batch
+
+
+class Restartable(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
 def bad_id(batch):
@@ -61,6 +70,11 @@ NAN_ON_SECOND_RANK = kit.nan_at(3 if RANK == 1 else 0)
 RUNS = {
     "healthy": dict,
     "healthy-stream": lambda: {"rows": kit.stream(kit.chat_rows(TOK, 48))},
+    "healthy-uneven-streams": lambda: {
+        "rows": Restartable(kit.chat_rows(TOK, 8 + 4 * RANK)),
+        "accelerator_config": {"dispatch_batches": False},
+    },
+    "healthy-guard-on-one-rank": dict,
     "healthy-mixin": lambda: {"cls": GuardedTrainer},
     "bad-row": lambda: {"rows": with_bad_row(40)},
     "bad-id": lambda: {"collator": OnSecondRank(bad_id)},
@@ -109,7 +123,9 @@ def main():
     Scanner.scan = lambda scanner, rows: sizes.append(len(rows)) or scan(scanner, rows)
     for name in sys.argv[1:]:
         sizes.clear()
-        results[name] = {**play(name, TrainGuard(skip_steps=int("skipped" in name))), "largest_scan": max(sizes)}
+        guard = None if "one-rank" in name and RANK else TrainGuard(skip_steps=int("skipped" in name))
+        arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name else 60
+        results[name] = {**play(name, guard), "largest_scan": max(sizes, default=0)}
         if "healthy" in name:
             results[name]["unguarded"] = play(name, None)["weights"]
     Path(f"rank{RANK}.json").write_text(json.dumps(results))

@@ -23,7 +23,10 @@ _STYLES = {
 
 
 def write(lines: Sequence[Line], stream: TextIO, colour: bool | None = None) -> None:
-    if not (stream.isatty() if colour is None else colour):
+    if colour is None:
+        # A tee that stands in for stderr often has only write and flush.
+        colour = hasattr(stream, "isatty") and stream.isatty()
+    if not colour:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         print(plain(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
         return

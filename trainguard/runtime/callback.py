@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal, cast
@@ -18,12 +18,13 @@ from trainguard.checks.support.registry import known_codes
 from trainguard.findings import Report, TrainGuardError
 from trainguard.ledger.account import Ledger
 from trainguard.render import text
+from trainguard.runtime.arrival import Arrival
 from trainguard.runtime.judge import Judge, Options
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
-from trainguard.runtime.wraps import Wrap
+from trainguard.runtime.wraps import StandingWrap, find_caller
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self.options = options
         self._judge: Judge | None = None
         self._loop: Loop | None = None
+        self._arrival: Arrival | None = None
         self._is_inside_train = self._has_begun = False
 
     @property
@@ -89,7 +91,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and none of the run."""
-        return {**vars(self), "_judge": None, "_loop": None}
+        return {**vars(self), "_judge": None, "_loop": None, "_arrival": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -101,16 +103,20 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             self.wrap_train(trainer)
 
     def wrap_train(self, trainer: Trainer) -> None:
-        """Stay around `trainer.train`, to explain crashes that precede the first event and to clean up after any."""
-        name = kind_of(trainer).methods.train
-        Wrap(trainer, name, lambda train, /, *args, **kwargs: self._train(trainer, train, *args, **kwargs))
+        """Stay around the training loop, to explain crashes that precede the first event and to clean up after any."""
+        name = kind_of(trainer).methods.loop
+        if hasattr(trainer, name):
+            StandingWrap(trainer, name, self._train)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
         self._has_begun, trainer = True, self._find_trainer()
         judge = self.new_judge(args, account_of_construction(trainer))
         with judge.safely("joining-the-ranks"):
-            judge.ranks = Ranks.join(args)
+            judge.ranks = Ranks.join(args, self._arrival or Arrival.announce(args))
+        if judge.ranks.is_apart:
+            judge.prints = True
+            judge.ledger.note_gap("ranks-stop-together", "not every rank has a guard, so each judges alone")
         loader = kwargs.get("train_dataloader")
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
         judge.decide(set_up(run))
@@ -172,6 +178,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         if self._is_inside_train or not self._is_on(trainer):
             return train(*args, **kwargs)
         self._is_inside_train, self._has_begun = True, False
+        # Before the trainer's own collectives, so that by on_train_begin every guarded rank has been heard from.
+        with suppress(Exception):
+            self._arrival = Arrival.announce(trainer.args)
         try:
             return train(*args, **kwargs)
         except TrainGuardError:
@@ -184,7 +193,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                 self._loop.run.judge.say_findings(self.report.findings)
             raise
         finally:
-            self._is_inside_train = False
+            self._is_inside_train, self._arrival = False, None
             self._close()
 
     def _explain_early_crash(self, trainer: Trainer, error: Exception) -> None:
@@ -204,13 +213,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def _find_trainer(self) -> Trainer | None:
         """Callbacks are not given their trainer, but it is the one that calls them."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if frame.f_code.co_argcount:
-                caller = frame.f_locals.get(frame.f_code.co_varnames[0])
-                if hasattr(caller, "__dict__") and self._is_on(caller):
-                    return cast(Trainer, caller)
-        return None
+        return find_caller(self._is_on)
 
 
 def guard_of(trainer: Trainer) -> TrainGuard | None:

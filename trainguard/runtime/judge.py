@@ -83,6 +83,8 @@ class Judge:
         hits, self._deferred = [*self._deferred, *hits], []
         # A repeat that changes nothing is not worth sending to the other ranks.
         news = [hit for hit in hits if self.ledger.is_new(hit) or self.options.stops_at(hit.finding)]
+        if self.ranks.is_apart:  # the other ranks would neither skip the step nor stop with this one
+            return self._act(self.ranks.pool(news), cause, all_ranks_stop=False)
         return self._act(self.ranks.pool(news), cause, skippable_step, all_ranks_stop=True)
 
     def defer(self, hits: Sequence[Hit]) -> None:
@@ -96,7 +98,7 @@ class Judge:
         """For a point that not every rank reaches, where a fault must stop this rank at once."""
         if any(self.options.stops_at(hit.finding) for hit in self.ledger.root_causes(hits)):
             located = [self.ranks.located(hit, [self.ranks.rank]) for hit in hits]
-            self._act(located, cause, all_ranks_stop=self.ranks.size == 1)
+            self._act(located, cause, all_ranks_stop=self.ranks.is_whole_run)
         elif hits:
             self.defer(hits)
 
@@ -108,8 +110,8 @@ class Judge:
 
     def say(self, lines: Sequence[text.Line]) -> None:
         if self.prints and lines:
-            # A closed or full log must not end the run.
-            with suppress(OSError, ValueError):
+            # A closed, full or home-made log must not end the run.
+            with suppress(Exception):
                 terminal.write(lines, sys.stderr)
 
     def say_findings(self, findings: Iterable[Finding]) -> None:

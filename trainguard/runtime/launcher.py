@@ -11,9 +11,10 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from trainguard.adapters.frameworks import kind_of
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.callback import TrainGuard, guard_of
-from trainguard.runtime.wraps import Wrap
+from trainguard.runtime.wraps import StandingWrap
 
 
 class DryRunOver(BaseException):
@@ -54,7 +55,7 @@ class Launch:
             Trainer.__init__, (sys.argv, sys.path[:]) = constructor, before
 
     def _attach(self, trainer: Any) -> None:
-        def train(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def train(_: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
             self.has_trained = True
             try:
                 return original(*args, **kwargs)
@@ -70,7 +71,7 @@ class Launch:
         if self._dry_run:
             trainer.add_callback(_EndBeforeStepOne())
         self.guards.append(guard)
-        Wrap(trainer, "train", train)
+        StandingWrap(trainer, kind_of(trainer).methods.loop, train)
 
 
 class _EndBeforeStepOne(TrainerCallback):  # type: ignore[misc]

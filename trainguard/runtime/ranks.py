@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainguard.findings import Severity
 from trainguard.ledger.hits import Hit
+from trainguard.runtime.arrival import Arrival
 
 _Value = TypeVar("_Value")
 # One gloo group for each default group. It is on the host, so that a vote never waits for the GPU.
@@ -19,20 +21,25 @@ _groups: list[tuple[Any, Any]] = []
 class Ranks:
     """The processes that vote together. `Ranks()` is this process alone, and `join` finds the others."""
 
-    def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
-        self.rank, self.size, self._group = rank, size, group
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None, *, is_apart: bool = False) -> None:
+        self.rank, self.size, self._group, self.is_apart = rank, size, group, is_apart
 
     @staticmethod
-    def join(args: Any) -> Ranks:
-        # A script may use torch.distributed for something else and train in one process. DeepSpeed may start the
-        # group after Accelerate has counted the processes.
-        is_shared = args.world_size > 1 or getattr(args, "deepspeed_plugin", None) is not None
-        if not (is_shared and dist.is_available() and dist.is_initialized()) or dist.get_world_size() < 2:
+    def join(args: Any, arrival: Arrival | None) -> Ranks:
+        """All ranks together if every one of them has a guard. Otherwise each judges alone, and `is_apart` is set."""
+        if arrival is None:
             return Ranks()
+        if not arrival.have_all_arrived():
+            return Ranks(dist.get_rank(), is_apart=True)
         if not _groups or _groups[0][0] is not dist.group.WORLD:
             timeout = timedelta(seconds=args.ddp_timeout)
             _groups[:] = [(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout))]
         return Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1])
+
+    @property
+    def is_whole_run(self) -> bool:
+        """Whether this process is all of the run, so that what it decides alone holds for all."""
+        return self.size == 1 and not self.is_apart
 
     def gather(self, value: _Value) -> list[_Value]:
         if self.size == 1:
@@ -44,7 +51,7 @@ class Ranks:
     def pool(self, hits: Sequence[Hit]) -> list[Hit]:
         """Every rank's hits, in the same order on each. With none anywhere it costs one small reduction."""
         if self.size == 1:
-            return list(hits)
+            return [self.located(hit, [self.rank]) for hit in hits]
         flag = torch.tensor([len(hits)], dtype=torch.int32, device="cpu")
         dist.all_reduce(flag, group=self._group)
         if not flag.item():
@@ -52,14 +59,19 @@ class Ranks:
         found: dict[tuple[object, ...], tuple[Hit, list[int]]] = {}
         for rank, theirs in enumerate(self.gather(list(hits))):
             for hit in theirs:
-                _, ranks = found.setdefault((hit.finding.code, hit.finding.severity, hit.split), (hit, []))
+                _, ranks = found.setdefault((hit.finding.code, hit.finding.severity, hit.split, hit.scope), (hit, []))
                 if rank not in ranks:
                     ranks.append(rank)
-        return [self.located(hit, ranks) for hit, ranks in found.values()]
+        return [self.located(self._weighed(hit, ranks), ranks) for hit, ranks in found.values()]
+
+    def _weighed(self, hit: Hit, ranks: Sequence[int]) -> Hit:
+        if hit.needs_every_rank and len(ranks) < self.size and hit.finding.severity is Severity.ERROR:
+            return hit.with_finding(severity=Severity.WARNING)
+        return hit
 
     def located(self, hit: Hit, ranks: Sequence[int]) -> Hit:
-        if self.size == 1:
+        if self.is_whole_run:
             return hit
-        if len(ranks) == self.size:
+        if len(ranks) == self.size > 1:
             return hit.located("every rank")
         return hit.located(f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}")

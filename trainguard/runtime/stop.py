@@ -46,7 +46,7 @@ class StopRecord:
 
     def __init__(self, trainer: Trainer, ranks: Ranks, *, all_ranks_stop: bool) -> None:
         self._trainer, self._all_ranks_stop = trainer, all_ranks_stop
-        self._suffix = f"-rank{ranks.rank}" if ranks.size > 1 else ""
+        self._suffix = f"-rank{ranks.rank}" if not ranks.is_whole_run else ""
         # A rank that stops alone cannot wait for the others.
         self._ranks = ranks if all_ranks_stop else Ranks()
         self._step = trainer.state.global_step

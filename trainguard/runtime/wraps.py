@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -83,3 +85,47 @@ class Wraps:
         except BaseException:
             self._on_error()
             raise
+
+
+class StandingWrap:
+    """A wrap that stays on a trainer between runs, and calls `around(trainer, original, *args, **kwargs)`.
+
+    It holds no reference to its trainer, which is therefore freed as soon as it is deleted, and it serves a shallow
+    copy as well as the original. It is only for a method that the trainer calls on itself: that is how it finds it.
+    """
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = weakref.ref(owner), name, around
+        self._earlier = vars(owner).get(name)
+        self.__name__ = name
+        vars(owner)[name] = self
+
+    def _trainer(self) -> Any:
+        caller = find_caller(lambda one: vars(one).get(self._name) is self)
+        return self._owner() if caller is None else caller
+
+    def _original(self, trainer: Any) -> Any:
+        return self._earlier or getattr(type(trainer), self._name).__get__(trainer)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For `inspect.signature`, which auto_find_batch_size calls."""
+        return self._original(self._trainer())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer()
+        return self._around(trainer, self._original(trainer), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (getattr, (self._owner(), self._name)) if self._earlier is None else (_itself, (self._earlier,))
+
+
+def find_caller(is_wanted: Callable[[Any], bool]) -> Any | None:
+    """The nearest object up the call stack whose method is running, and which passes the test."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_argcount:
+            caller = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if hasattr(caller, "__dict__") and is_wanted(caller):
+                return caller
+    return None

@@ -34,7 +34,8 @@ class SettingNames:
 class MethodNames:
     """The trainer's methods that the guard wraps, or looks at for an override."""
 
-    train: str = "train"
+    # Called by train() alone, and around all of the run but for loading a checkpoint.
+    loop: str = "_inner_training_loop"
     fetch_step: str = "get_batch_samples"
     training_step: str = "training_step"
     prediction_step: str = "prediction_step"

@@ -1,0 +1,45 @@
+"""Find out whether every rank has a guard, without a collective call, in which the guarded ranks would hang."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+# Ranks meet in the trainer's own collectives just before. Only a guard that was added with add_callback() can still
+# be on its way, behind the callbacks that come before it.
+_PATIENCE_SECONDS = 10.0
+_POLL_SECONDS = 0.02
+_runs = itertools.count()
+
+
+class Arrival:
+    """This rank's note in the store that the ranks share, saying that it guards the run which is starting."""
+
+    def __init__(self) -> None:
+        self._store = dist.distributed_c10d._get_default_store()
+        self._key = f"trainguard/{next(_runs)}"
+        self._store.add(f"{self._key}/guards", 1)
+
+    @staticmethod
+    def announce(args: Any) -> Arrival | None:
+        """None in a run of one process."""
+        # A script may use torch.distributed for something else and train in one process. DeepSpeed may start the
+        # group after Accelerate has counted the processes.
+        is_shared = args.world_size > 1 or getattr(args, "deepspeed_plugin", None) is not None
+        if is_shared and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            return Arrival()
+        return None
+
+    def have_all_arrived(self) -> bool:
+        """The first rank to reach an answer gives it for all, so that a late one cannot disagree."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._is_complete() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        answer = self._store.compare_set(f"{self._key}/answer", "", "all" if self._is_complete() else "some")
+        return bool(answer == b"all")
+
+    def _is_complete(self) -> bool:
+        return bool(self._store.add(f"{self._key}/guards", 0) >= dist.get_world_size())
