@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 from tests import kit
@@ -67,7 +68,7 @@ def test_a_checkpoint_and_a_record_of_an_earlier_run_are_not_replaced():
     first = stopped(build(TrainGuard(), cls=kit.nan_at(2)))
     before = Path(first.checkpoint, "model.safetensors").read_bytes()
     second = stopped(build(TrainGuard(), cls=kit.nan_at(2), learning_rate=0.5))
-    assert second.checkpoint == "out/trainguard-stop-1.2/checkpoint-1"
+    assert second.checkpoint == "out/_trainguard/trainguard-stop-1.2/checkpoint-1"
     assert Path(first.checkpoint, "model.safetensors").read_bytes() == before
 
 
@@ -138,3 +139,32 @@ def test_private_data_is_neither_quoted_nor_saved():
     error = stopped(kit.trainer(TrainGuard(excerpts=False), kit.stream(kit.masked(kit.chat_rows(TOK))), max_steps=4))
     (saved,) = Path("out").glob("trainguard-stop-*/*")
     assert "ship" not in str(error) + json.dumps(json.loads(saved.read_text())) + error.report.to_html()
+
+
+def test_nothing_that_a_stop_writes_would_be_pushed_to_the_hub():
+    for _ in range(2):  # the second stop keeps its checkpoint inside its own folder
+        stopped(build(TrainGuard(), cls=kit.nan_at(2)))
+    # As upload_folder lists a folder, with the patterns that Trainer.push_to_hub gives it.
+    files = [path.relative_to("out").as_posix() for path in Path("out").glob("**/*") if path.is_file()]
+    assert len(files) > 4 and list(filter_repo_objects(files, ignore_patterns=["_*", "checkpoint-*"])) == []
+    assert Report.load("out/trainguard-stop-1.2/report.json").errors
+
+
+@kit.needs("mid")
+def test_the_stops_checkpoint_can_be_the_best_one():
+    class Unlucky(hf.Trainer):
+        def training_step(self, *args):
+            return super().training_step(*args) * (torch.nan if self.state.global_step == 3 else 1)
+
+    evaluating = {"held_out": kit.chat_rows(TOK, 12), "eval_strategy": "steps", "eval_steps": 1}
+    error = stopped(build(TrainGuard(), cls=Unlucky, load_best_model_at_end=True, **evaluating))
+    state = json.loads(Path(error.checkpoint, "trainer_state.json").read_text())
+    assert state["best_model_checkpoint"] == error.checkpoint == "out/checkpoint-3"
+
+
+def test_packed_codes_that_read_as_nan_are_neither_blamed_nor_a_reason_not_to_save():
+    trainer = build(TrainGuard(), cls=kit.nan_at(2))
+    codes = torch.full((8,), 255, dtype=torch.uint8).view(torch.bfloat16)
+    trainer.model.codes = torch.nn.Parameter(codes, requires_grad=False)
+    error = stopped(trainer)
+    assert codes.isnan().all() and "codes" not in str(error) and error.checkpoint == "out/checkpoint-1"

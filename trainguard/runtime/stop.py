@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainguard.adapters import compat
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batch
-from trainguard.adapters.trainer.parameters import non_finite_names
+from trainguard.adapters.trainer.parameters import non_finite_names, trainable_weights
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import MicroBatch, Run
@@ -51,7 +53,11 @@ class StopRecord:
         self._ranks = ranks if all_ranks_stop else Ranks()
         self._step = trainer.state.global_step
         self._run_folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
-        self.folder = self._ranks.gather(self._free_folder())[0]
+        name = self._ranks.gather(self._free_name())[0]
+        # Trainer.push_to_hub uploads all of output_dir but for names that start with an underscore or "checkpoint-".
+        output_dir = Path(trainer.args.output_dir)
+        self.folder = output_dir / "_trainguard" / self._run_folder.relative_to(output_dir) / name
+        self._link = self._run_folder / name
 
     def write(self, error: TrainGuardError, batches: Sequence[Any], offender: int, saved_step: int) -> TrainGuardError:
         failure = self._attempt(lambda: self._write_evidence(error, batches, offender))
@@ -64,12 +70,19 @@ class StopRecord:
                 notes.append(note)
         return TrainGuardError(error.findings, error.report, str(checkpoint) if checkpoint else None, notes)
 
-    def _free_folder(self) -> Path:
-        folder, attempt = self._run_folder / f"trainguard-stop-{self._step}", 1
-        while folder.exists():
+    def _free_name(self) -> str:
+        name, attempt = f"trainguard-stop-{self._step}", 1
+        taken = {path.name for path in Path(self._trainer.args.output_dir).glob("_trainguard/**/trainguard-stop-*")}
+        while name in taken or os.path.lexists(self._run_folder / name):
             attempt += 1
-            folder = self._run_folder / f"trainguard-stop-{self._step}.{attempt}"
-        return folder
+            name = f"trainguard-stop-{self._step}.{attempt}"
+        return name
+
+    def _add_link(self) -> None:
+        """The released path. An upload does not follow a link to a folder, and some file systems allow none."""
+        with suppress(OSError):
+            self._link.parent.mkdir(parents=True, exist_ok=True)
+            self._link.symlink_to(os.path.relpath(self.folder, self._link.parent), target_is_directory=True)
 
     def _attempt(self, write: Callable[[], None]) -> str:
         """Call `write`, and return the first failure on any rank, or ""."""
@@ -82,6 +95,7 @@ class StopRecord:
 
     def _write_evidence(self, error: TrainGuardError, batches: Sequence[Any], offender: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._add_link()
         if self._ranks.rank == 0:
             (self.folder / "report.json").write_text(json.dumps(error.report.to_dict(), indent=2), encoding="utf-8")
         if batches:
@@ -99,11 +113,12 @@ class StopRecord:
             return (final, resume.format(str(final))) if self._step and final.exists() else (None, "")
         if not self._all_ranks_stop:
             return None, "No checkpoint was written, because the other ranks did not stop at the same point."
-        if failure := self._attempt(self._refuse_bad_weights) or self._attempt(self._write_staged):
-            shutil.rmtree(staged, ignore_errors=True)
-            return None, f"No checkpoint was written, and the earlier ones are untouched: {failure}"
         # One of that name from an earlier run is not replaced.
         is_taken = any(self._ranks.gather(final.exists()))
+        write = partial(self._write_staged, staged if is_taken else final)
+        if failure := self._attempt(self._refuse_bad_weights) or self._attempt(write):
+            shutil.rmtree(staged, ignore_errors=True)
+            return None, f"No checkpoint was written, and the earlier ones are untouched: {failure}"
         if not is_taken and self._trainer.args.local_process_index == 0:
             with suppress(OSError):  # on a shared disk another node may have been first
                 staged.rename(final)
@@ -112,15 +127,23 @@ class StopRecord:
         return path, resume.format(str(path))
 
     def _refuse_bad_weights(self) -> None:
-        if names := non_finite_names(self._trainer.model.named_parameters()):
+        if names := non_finite_names(trainable_weights(self._trainer.model).items()):
             raise ValueError(f"{names[0]} is not finite")
 
-    def _write_staged(self) -> None:
+    def _write_staged(self, destination: Path) -> None:
         """Inside the stop's own folder, rotation sees no other checkpoint, and a resume sees no partial one."""
         wraps = Wraps()
         wraps.add(self._trainer, "_get_output_dir", lambda *_, **__: str(self.folder))
         wraps.add(self._trainer, "_push_from_checkpoint", lambda *_, **__: None)
+        # If this step is the best so far, Trainer records the place where it is staged as the best checkpoint.
+        wraps.add(self._trainer.state, "save_to_json", partial(self._save_state, destination))
         try:
             compat.save_checkpoint(self._trainer)
         finally:
             wraps.remove()
+
+    def _save_state(self, destination: Path, save_to_json: Callable[[str], None], path: str) -> None:
+        state = self._trainer.state
+        if state.best_model_checkpoint == str(self.folder / destination.name):
+            state.best_model_checkpoint = str(destination)
+        save_to_json(path)

@@ -58,7 +58,11 @@ class StepHistory:
             last_good_loss=last_loss if math.isfinite(last_loss) else before.last_good_loss,
             find_non_finite=dict,
         )
-        return replace(self.last, find_non_finite=lambda: find_non_finite(self._trainer.model, batches))
+        # Frozen weights that gave a finite loss once are not what has changed.
+        model, is_first_loss = self._trainer.model, self.last.last_good_loss is None
+        return replace(
+            self.last, find_non_finite=lambda: find_non_finite(model, batches, frozen_may_be_bad=is_first_loss)
+        )
 
     def _loss_scale(self) -> Any:
         """As a tensor where it is one, since get_scale() would be a transfer of its own."""
@@ -78,13 +82,21 @@ class StepHistory:
         return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
 
 
-def find_non_finite(model: Model, batches: Sequence[Any]) -> dict[str, tuple[str, ...]]:
+def find_non_finite(
+    model: Model, batches: Sequence[Any], *, frozen_may_be_bad: bool = True
+) -> dict[str, tuple[str, ...]]:
     inputs = [
         item for batch in batches if isinstance(batch, Mapping) for item in batch.items() if "mask" not in item[0]
     ]
+    # A quantised weight packs its codes into a tensor of any type, where some read as NaN.
+    weights = [
+        (name, weight)
+        for name, weight in model.named_parameters()
+        if weight.requires_grad or (frozen_may_be_bad and type(weight) is torch.nn.Parameter)
+    ]
     return {
         "inputs": tuple(dict.fromkeys(non_finite_names(inputs))),
-        "weights": non_finite_names(model.named_parameters()),
+        "weights": non_finite_names(weights),
     }
 
 
