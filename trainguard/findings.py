@@ -52,7 +52,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A piece of the user's data. Data appears nowhere else in a report, so that it can be left out."""
+    """A piece of the user's data. Rows appear nowhere else in a report, so that they can be left out."""
 
     label: str
     spans: tuple[Span, ...]
@@ -87,6 +87,13 @@ class Finding:
     can_be_ignored: bool = True
     # The fix as data, where new values for some settings are all that it takes.
     edits: tuple[Edit, ...] = ()
+    # For each of the texts above that names some of the user's data: the field, and its text without that.
+    public_texts: tuple[tuple[str, str], ...] = ()
+
+    def without_excerpts(self) -> Finding:
+        """The same finding with none of the user's data in it."""
+        texts: dict[str, Any] = dict(self.public_texts)
+        return replace(self, excerpts=(), public_texts=(), **texts)
 
     def __str__(self) -> str:
         from trainguard.render.text import finding_lines, plain
@@ -101,6 +108,11 @@ class Skipped:
     code: str
     reason: str
     crashed: bool = False
+    # The reason without the user's data, if it names any.
+    public_reason: str = ""
+
+    def without_excerpts(self) -> Skipped:
+        return Skipped(self.code, self.public_reason or self.reason, self.crashed)
 
     def __str__(self) -> str:
         return f"{self.code}: {self.reason}"
@@ -162,7 +174,9 @@ class Report:
 
     def without_excerpts(self) -> Report:
         """The same report with none of the user's data in it."""
-        return replace(self, findings=tuple(replace(finding, excerpts=()) for finding in self.findings), preview=())
+        findings = tuple(finding.without_excerpts() for finding in self.findings)
+        skipped = tuple(dict.fromkeys(entry.without_excerpts() for entry in self.skipped))
+        return replace(self, findings=findings, skipped=skipped, preview=())
 
     def to_dict(self) -> dict[str, Any]:
         from trainguard.render.json import report_to_dict
@@ -217,6 +231,10 @@ class TrainGuardError(Exception):
         self.checkpoint = checkpoint
         self.notes = tuple(notes)
         super().__init__(self.findings, self.report, checkpoint, self.notes)
+
+    def without_excerpts(self) -> TrainGuardError:
+        findings = (finding.without_excerpts() for finding in self.findings)
+        return TrainGuardError(findings, self.report.without_excerpts(), self.checkpoint, self.notes)
 
     def __str__(self) -> str:
         from trainguard.render.text import error_lines, plain

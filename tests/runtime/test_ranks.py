@@ -27,6 +27,7 @@ FAULTS = {
     "bad-id-stream": "token-id-out-of-range",
     "nan-loss": "non-finite-loss",
     "collator-crash": "rank-crashed",
+    "private-collator-crash": "rank-crashed",
     **({"fsdp-nan-loss": "non-finite-loss", "fsdp-bad-id": "token-id-out-of-range"} if kit.has_stack("new") else {}),
 }
 SKIPS = {"skipped-id": "token-id-out-of-range", "skipped-loss": "non-finite-loss"}
@@ -94,6 +95,11 @@ def test_a_stop_writes_one_checkpoint_with_every_ranks_state(played, name):
     expected = {"model.safetensors"} | (set() if "fsdp" in name else {"rng_state_0.pth", "rng_state_1.pth"})
     assert expected <= {path.name for path in folder.glob("checkpoint-2/*")}
     assert (folder / "trainguard-stop-2/batch-rank1.safetensors").exists()
+
+
+def test_a_crashed_ranks_exception_is_not_quoted_with_excerpts_off(played):
+    saved = (played[2] / "private-collator-crash/trainguard-stop-1/report.json").read_text()
+    assert "lost column" not in saved + played[0][0]["private-collator-crash"]["error"]
 
 
 def test_a_guard_on_one_rank_says_that_it_judges_alone(played):

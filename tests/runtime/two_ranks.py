@@ -83,6 +83,7 @@ RUNS = {
     "skipped-id": lambda: {"collator": OnSecondRank(bad_id)},
     "skipped-loss": lambda: {"cls": NAN_ON_SECOND_RANK},
     "collator-crash": lambda: {"collator": OnSecondRank(crash)},
+    "private-collator-crash": lambda: {"collator": OnSecondRank(crash)},
     "fsdp-healthy": lambda: {"model": sharded()},
     "fsdp-nan-loss": lambda: {
         "model": sharded(),
@@ -123,7 +124,11 @@ def main():
     Scanner.scan = lambda scanner, rows: sizes.append(len(rows)) or scan(scanner, rows)
     for name in sys.argv[1:]:
         sizes.clear()
-        guard = None if "one-rank" in name and RANK else TrainGuard(skip_steps=int("skipped" in name))
+        guard = (
+            None
+            if "one-rank" in name and RANK
+            else TrainGuard(skip_steps=int("skipped" in name), excerpts="private" not in name)
+        )
         arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name else 60
         results[name] = {**play(name, guard), "largest_scan": max(sizes, default=0)}
         if "healthy" in name:

@@ -7,11 +7,17 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from trainguard.privacy import hidden, revealed
+
 PathLike = str | os.PathLike[str]
 
 
 class UnreadableInput(ValueError):
     """The input cannot be judged. The text names the file, the line where there is one, and the cause."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(revealed(text))
+        self.public_text = hidden(text)
 
 
 def expand(paths: PathLike | Iterable[PathLike], in_folder: Callable[[Path], list[Path]]) -> list[Path]:

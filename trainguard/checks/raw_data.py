@@ -13,6 +13,7 @@ from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.raw import FileFacts, MarkerFacts, RawFacts
 from trainguard.findings import Severity
+from trainguard.privacy import private
 
 _SYNONYMS = {
     "prompt": ("question", "instruction", "query", "input", "problem", "context", "source"),
@@ -63,10 +64,10 @@ def columns_missing(raw: RawFacts) -> Problem | None:
         spare = [name for name in raw.columns if name not in layout]
         renames = {_stand_in(name, spare, _SYNONYMS): name for name in layout if name not in raw.columns}
         if None not in renames and len(renames) == len(set(layout) - set(raw.columns)):
-            fix = f"dataset.rename_columns({renames})"
+            fix = f"dataset.rename_columns({private(renames)})"
             if raw.is_file:
                 flags = " ".join(f"--column {shlex.quote(f'{new}={old}')}" for old, new in renames.items())
-                fix += f" (on the command line: {flags})"
+                fix += f" (on the command line: {private(flags)})"
             break
     if raw.task is Task.CAUSAL and not raw.is_file:
         fix += ", or set dataset_text_field, or pass a formatting_func"
@@ -74,7 +75,7 @@ def columns_missing(raw: RawFacts) -> Problem | None:
         "the dataset lacks the columns that the trainer reads",
         "it needs " + "; or ".join(" and ".join(layout) for layout in raw.layouts),
         fix,
-        evidence=f"the columns are {listed(raw.columns, 20)}",
+        evidence=f"the columns are {private(listed(raw.columns, 20))}",
     )
 
 
@@ -105,12 +106,12 @@ def message_keys_wrong(raw: RawFacts) -> Problem | None:
         # SFTTrainer converts ShareGPT's keys itself.
         if column.kind != "messages" or not missing or (raw.task is Task.CAUSAL and {"from", "value"} <= set(keys)):
             continue
-        renames = (f"{quoted(_stand_in(key, keys, _KEY_SYNONYMS) or '…')} to {quoted(key)}" for key in missing)
+        renames = (f"{private(quoted(_stand_in(key, keys, _KEY_SYNONYMS) or '…'))} to {quoted(key)}" for key in missing)
         return Problem(
             f"the items of {name} have no {' or '.join(map(quoted, missing))} key",
             'the chat template reads "role" and "content"',
             f"rename {' and '.join(renames)} in each message",
-            evidence=f"their keys are {listed(keys, 8)}",
+            evidence=f"their keys are {private(listed(keys, 8))}",
         )
     return None
 

@@ -12,6 +12,7 @@ from trainguard.checks.support.wording import counted
 from trainguard.edits import Edit
 from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
 from trainguard.findings import Severity
+from trainguard.privacy import private
 
 _KNOWN_RATE = need(
     "the learning rate",
@@ -140,6 +141,6 @@ def rank_crashed(crash: RankCrashFacts) -> Problem | None:
     """One rank's dataset or collator raised an exception. All ranks stop, where the others would wait for it."""
     return Problem(
         f"loading a batch raised {crash.error_type}",
-        crash.error,
+        private(crash.error),
         "see that rank's traceback, which this error is chained from",
     )

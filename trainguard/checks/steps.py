@@ -14,6 +14,7 @@ from trainguard.checks.support.wording import counted, listed
 from trainguard.facts.base import Task
 from trainguard.facts.training import LossFacts, StepFacts
 from trainguard.findings import Severity
+from trainguard.privacy import private
 
 _SCALED_BAD_LOSSES = 3
 _OVERFLOWS = 20
@@ -32,7 +33,7 @@ _GRADIENT_NORM = need(
 def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
     found = step.find_non_finite()
     if names := found.get("inputs"):
-        return f"the batch holds NaN or inf in {listed(names)}", "filter out or repair those rows"
+        return f"the batch holds NaN or inf in {private(listed(names))}", "filter out or repair those rows"
     if names := found.get("weights"):
         return (
             f"weights were NaN or inf before this step: {listed(names)}",

@@ -21,6 +21,7 @@ from trainguard.edits import Edit
 from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.rows import OverlapFacts, RoleFacts, RowFacts
 from trainguard.findings import Severity
+from trainguard.privacy import private
 
 _ANSWERING = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO)
 _TEXTUAL = (*_ANSWERING, Task.MASKED, Task.CLASSES, Task.TAGS)
@@ -231,7 +232,7 @@ def turns_skipped(facts: RoleFacts) -> Problem | None:
     found = np.unique(np.concatenate(list(facts.skipped_roles.values())))
     return Problem(
         f"the chat template leaves out turns in {of_all(len(found), facts.total)}",
-        f"it renders nothing for the role {listed(map(repr, facts.skipped_roles))}",
+        f"it renders nothing for the role {private(listed(map(repr, facts.skipped_roles)))}",
         'rename the roles to those that the template knows, usually "system", "user" and "assistant"',
         rows=found,
         severity=warning_by_share(len(found), facts.total),

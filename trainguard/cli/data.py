@@ -53,7 +53,7 @@ def check(
 ) -> None:
     """Check raw data files with only a model's tokenizer and config."""
     output.require_page_path(html)
-    with output.judging():
+    with output.judging(no_excerpts=no_excerpts):
         settings = _settings(column, response_marker, instruction_marker, chat_template)
         from trainguard.audits.data_files import audit_data
 

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from trainguard.adapters.paths import UnreadableInput
 from trainguard.findings import Report
 from trainguard.render import terminal, text
 
@@ -27,17 +28,32 @@ def refuse(reason: object) -> NoReturn:
 
 
 @contextmanager
-def judging() -> Iterator[None]:
+def judging(*, no_excerpts: bool = False) -> Iterator[None]:
     """Nothing that a library prints reaches standard output, and no failure ends in a traceback."""
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except (ValueError, OSError) as error:
-        refuse(error)
     except typer.Exit:
         raise
     except Exception as error:
-        refuse(f"could not judge this input: {type(error).__name__}: {error}")
+        refuse(_without_data(error) if no_excerpts else _described(error))
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, ValueError | OSError):
+        return str(error)
+    return f"could not judge this input: {type(error).__name__}: {error}"
+
+
+def _without_data(error: Exception) -> str:
+    """A library's exception may quote the row that it failed on."""
+    from trainguard.checks.support.crashes import place_of
+
+    if isinstance(error, UnreadableInput):
+        return error.public_text
+    if isinstance(error, OSError) or (type(error) is ValueError and place_of(error).startswith("trainguard.")):
+        return str(error)
+    return f"could not judge this input: {type(error).__name__}; its text is left out by --no-excerpts"
 
 
 def write_page(report: Report, html: Path | None) -> None:

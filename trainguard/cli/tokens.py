@@ -38,7 +38,7 @@ def tokens(
 ) -> None:
     """Check pre-tokenised files, and the training plan that they give."""
     output.require_page_path(html)
-    with output.judging():
+    with output.judging(no_excerpts=no_excerpts):
         from trainguard.adapters.token_files.olmo import read_olmo_config
         from trainguard.audits.token_files import audit_tokens
 

@@ -10,6 +10,7 @@ from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.findings import IGNORED, Finding, Report, Severity, Skipped
 from trainguard.ledger.hits import Hit, hit_of, without_symptoms
 from trainguard.ledger.overview import Overview
+from trainguard.privacy import hidden, private, revealed
 
 # A check's code and the split that it looked at, or did not.
 _Look = tuple[str, str]
@@ -90,11 +91,11 @@ class Ledger:
 
     def note_gap(self, name: str, reason: str) -> None:
         """Record that a part of the guard that is no check could not do its work."""
-        self._skip((name, ""), Skipped(name, reason))
+        self._skip((name, ""), _skipped(name, reason))
 
     def note_crash(self, name: str, error: Exception) -> None:
         """Record a crash in a part of the guard that is no check."""
-        self._skip((name, ""), Skipped(name, crash_reason(error), crashed=True))
+        self._skip((name, ""), _skipped(name, crash_reason(error), crashed=True))
 
     def _reported(self) -> list[Hit]:
         # An ignored hit is kept, so that its symptoms stay quiet too.
@@ -117,7 +118,10 @@ class Ledger:
                 is_generic = missing.except_for is not None and check.applies(missing.except_for, missing.origin)
                 if is_generic:
                     continue
-                look, entry = (check.code, missing.origin.split), Skipped(check.code, missing.reason, missing.crashed)
+                look, entry = (
+                    (check.code, missing.origin.split),
+                    _skipped(check.code, missing.reason, crashed=missing.crashed),
+                )
                 if check.batches and missing.batches_are_checked:
                     self._unmet_needs[look] = entry
                 else:
@@ -127,7 +131,7 @@ class Ledger:
         look = (check.code, facts.origin.split)
         try:
             if reason := check.unmet_need(facts):
-                self._unmet_needs[look] = Skipped(check.code, reason)
+                self._unmet_needs[look] = _skipped(check.code, reason)
                 return None
             problem = check.function(facts)
             hit = None if problem is None else hit_of(check, problem, facts.origin)
@@ -135,10 +139,10 @@ class Ledger:
             self._not_applicable.add(look)
             return None
         except Skip as reason:
-            self._skip(look, Skipped(check.code, str(reason)))
+            self._skip(look, _skipped(check.code, str(reason)))
             return None
         except Exception as error:
-            self._skip(look, Skipped(check.code, crash_reason(error), crashed=True))
+            self._skip(look, _skipped(check.code, crash_reason(error), crashed=True))
             return None
         self._looked.add(look)
         if hit is not None:
@@ -147,4 +151,9 @@ class Ledger:
 
 
 def crash_reason(error: Exception) -> str:
-    return f"trainguard crashed here ({type(error).__name__}: {error})"
+    return f"trainguard crashed here ({type(error).__name__}: {private(error)})"
+
+
+def _skipped(code: str, reason: str, *, crashed: bool = False) -> Skipped:
+    public = hidden(reason)
+    return Skipped(code, revealed(reason), crashed, "" if public == reason else public)

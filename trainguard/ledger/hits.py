@@ -9,6 +9,7 @@ from typing import Any
 from trainguard.checks.support.registry import CHECKS, Check, Problem
 from trainguard.facts.base import Origin, Scope
 from trainguard.findings import Finding, Severity
+from trainguard.privacy import hidden, revealed
 
 _MOST_ROWS_LISTED = 100
 
@@ -52,18 +53,20 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
     if severity is Severity.ERROR and not origin.is_used:
         severity = Severity.WARNING
     rows = tuple(dict.fromkeys(int(row) for row in problem.rows[:_MOST_ROWS_LISTED]))
+    texts = {"message": problem.message, "evidence": problem.evidence, "cause": problem.cause, "fix": problem.fix}
     finding = Finding(
         code=check.code,
         severity=severity,
-        message=problem.message,
-        evidence=problem.evidence,
-        cause=problem.cause,
-        fix=problem.fix,
+        message=revealed(problem.message),
+        evidence=revealed(problem.evidence),
+        cause=revealed(problem.cause),
+        fix=revealed(problem.fix),
         rows=rows,
         where=str(origin),
         places=tuple(map(origin.name_row, rows)),
         excerpts=tuple(problem.excerpts),
         edits=tuple(problem.edits),
+        public_texts=tuple((name, hidden(text)) for name, text in texts.items() if hidden(text) != text),
     )
     return Hit(finding, origin.split, origin.is_eval, origin.scope)
 

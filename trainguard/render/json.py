@@ -65,6 +65,8 @@ def _write_finding(finding: Finding) -> dict[str, Any]:
     }
     if finding.edits:
         saved["edits"] = [{"setting": edit.setting, "value": edit.value} for edit in finding.edits]
+    if finding.public_texts:
+        saved["public_texts"] = dict(finding.public_texts)
     return saved
 
 
@@ -82,15 +84,19 @@ def _read_finding(saved: Saved) -> Finding:
         excerpts=tuple(map(_read_excerpt, saved["excerpts"])),
         can_be_ignored=saved["can_be_ignored"],
         edits=tuple(Edit(edit["setting"], edit["value"]) for edit in saved.get("edits", ())),
+        public_texts=tuple(saved.get("public_texts", {}).items()),
     )
 
 
 def _write_skipped(entry: Skipped) -> dict[str, Any]:
-    return {"code": entry.code, "reason": entry.reason, "crashed": entry.crashed}
+    saved = {"code": entry.code, "reason": entry.reason, "crashed": entry.crashed}
+    if entry.public_reason:
+        saved["public_reason"] = entry.public_reason
+    return saved
 
 
 def _read_skipped(saved: Saved) -> Skipped:
-    return Skipped(saved["code"], saved["reason"], saved["crashed"])
+    return Skipped(saved["code"], saved["reason"], saved["crashed"], saved.get("public_reason", ""))
 
 
 def _write_excerpt(excerpt: Excerpt) -> dict[str, Any]:

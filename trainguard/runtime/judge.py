@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from trainguard.checks.support.wording import listed
@@ -66,6 +66,16 @@ class Judge:
             raise
         except Exception as error:
             self.ledger.note_crash(part, error)
+
+    @contextmanager
+    def keeping_private(self) -> Iterator[None]:
+        """For errors that are raised by other code than this judge, which does not know its options."""
+        try:
+            yield
+        except TrainGuardError as error:
+            if self.options.excerpts:
+                raise
+            raise error.without_excerpts() from None
 
     def look(self, part: str, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
         """Read facts and run their checks, safely."""
@@ -152,7 +162,7 @@ class Judge:
         self.say_findings(hit.finding for hit in warnings)
 
     def _shown(self, finding: Finding) -> Finding:
-        return finding if self.options.excerpts else replace(finding, excerpts=())
+        return finding if self.options.excerpts else finding.without_excerpts()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

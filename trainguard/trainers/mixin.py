@@ -136,7 +136,8 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         report = audit_batch(inputs, model, tokenizer_of(self), ignore=options.ignore)
         causes = (found for found in report.errors if "zero-loss-denominator" in CHECKS[found.code].explains)
         if fatal := list(filter(options.stops_at, causes)):
-            raise TrainGuardError(fatal, report)
+            error = TrainGuardError(fatal, report)
+            raise error if options.excerpts else error.without_excerpts()
 
     def _read_result(self, loss: Any, model: Any, inputs: Any, origin: Origin, *, reads_value: bool) -> Iterable[Facts]:
         yield read_loss(loss, self.args.n_gpu, origin)

@@ -83,6 +83,7 @@ class SFTGuardMixin(GuardMixin):
         def judge_markers(facts: Facts) -> None:
             self._construction_judge.look("reading-the-markers", lambda: [facts])
             # With no marker there are no labels to go on with, whatever the guard's options say.
-            require(facts)
+            with self._construction_judge.keeping_private():
+                require(facts)
 
         return mask_and_judge(dataset, tokenizer, judge_markers, **self._markers)

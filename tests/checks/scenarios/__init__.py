@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,15 +35,16 @@ class Scenario:
     def path(self):
         return f"{self.topic}/{self.name}"
 
-    def play(self):
+    def play(self, **options):
         """The report, and whether the run was stopped."""
-        guard = TrainGuard()
+        guard = TrainGuard(**options)
         set_seed(0)
         try:
             result = self.run(guard)
             if hasattr(result, "train"):
                 result.train()
         except TrainGuardError as error:
+            print(error, file=sys.stderr)
             return error.report, True
         return (result, not result.ok) if isinstance(result, Report) else (guard.report, False)
 

@@ -14,6 +14,7 @@ from trainguard.adapters.data_files.limits import is_too_deep
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.facts.base import Task
+from trainguard.privacy import private
 
 TASKS = {"sft": Task.CAUSAL, "kto": Task.KTO, "dpo": Task.PAIRS, "reward": Task.REWARD, "grpo": Task.ONLINE}
 
@@ -62,7 +63,7 @@ class MissingCell(Exception):
 
 
 class BadRow(Exception):
-    """The text says what is wrong with it, and quotes none of it."""
+    """The text says what is wrong with it, and marks as private whatever it quotes."""
 
 
 @dataclass
@@ -83,9 +84,8 @@ class Examples:
         self.columns = tuple(map(str, record.cells))
         for wanted, given in self.mapping.items():
             if plain_name(given) not in map(plain_name, self.columns):
-                raise UnreadableInput(
-                    f"{record}: there is no column {given!r} for {wanted}; the columns are {', '.join(self.columns)}"
-                )
+                columns = private(", ".join(self.columns))
+                raise UnreadableInput(f"{record}: there is no column {given!r} for {wanted}; the columns are {columns}")
         names = set(self._renamed(record))
         # A lone prompt column is more often half of a misnamed pair than a GRPO dataset.
         fitting = (
@@ -201,7 +201,8 @@ class Examples:
             return turn
         keys = {plain_name(key): value for key, value in turn.items()}
         if not ({"role", "from"} & keys.keys() and {"content", "value", "tool_calls"} & keys.keys()):
-            raise BadRow(f'a message in {column} needs "role" and "content", and has {", ".join(map(repr, turn))}')
+            keys_given = private(", ".join(map(repr, turn)))
+            raise BadRow(f'a message in {column} needs "role" and "content", and has {keys_given}')
         speaker, content = keys.pop("from", None), keys.pop("value", keys.get("content"))
         role = keys.get("role") if speaker is None else _ROLES.get(str(speaker), speaker)
         if not isinstance(role, str) or (content is None and not keys.get("tool_calls")):

@@ -22,6 +22,7 @@ from trainguard.adapters.data_files.csv_rows import csv_rows
 from trainguard.adapters.data_files.json_rows import json_rows
 from trainguard.adapters.data_files.limits import lines
 from trainguard.adapters.paths import UnreadableInput, expand
+from trainguard.privacy import private
 
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow)(\.gz)?$", re.IGNORECASE)
 _BOMS = (
@@ -170,5 +171,5 @@ def _as_unreadable(path: Path) -> Iterator[None]:
         raise
     except (OSError, EOFError, zlib.error, ValueError, KeyError, NotImplementedError) as error:
         raise UnreadableInput(
-            f"{path}: {getattr(error, 'strerror', None) or f'the file is damaged or cut short ({error})'}"
+            f"{path}: {getattr(error, 'strerror', None) or f'the file is damaged or cut short ({private(error)})'}"
         ) from None

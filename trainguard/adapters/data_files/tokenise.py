@@ -24,6 +24,7 @@ from trainguard.adapters.tokenizer.row_text import Text, render_row
 from trainguard.adapters.tokenizer.vocabulary import bulk_encoder
 from trainguard.facts.base import IGNORE_INDEX
 from trainguard.facts.ragged import Ragged, offsets_of
+from trainguard.privacy import private
 
 Encoder = Callable[[list[str], bool], list[list[int]]]
 
@@ -154,7 +155,7 @@ class Tokeniser:
         try:
             return Item(example, render_row(self.tokenizer, example))
         except Exception as error:  # a template can raise anything
-            raise BadRow(f"the chat template raised {type(error).__name__}: {str(error)[:200]}") from None
+            raise BadRow(f"the chat template raised {type(error).__name__}: {private(str(error)[:200])}") from None
 
     def _batch(self, encode: Encoder, items: Sequence[Item]) -> Any:
         columns = _stored_columns(items) if not items[0].texts else self._encoded_columns(encode, items)
