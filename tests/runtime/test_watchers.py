@@ -8,7 +8,8 @@ from tests import kit
 from trainguard import Problem, TrainGuard, TrainGuardError, check
 from trainguard.facts.base import Facts
 from trainguard.runtime import watch
-from trainguard.runtime.watchers.base import CannotLook, Phase, Watcher
+from trainguard.runtime.run import CannotLook
+from trainguard.runtime.watchers.base import Phase, Watcher
 
 SETTINGS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
 

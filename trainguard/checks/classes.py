@@ -8,12 +8,11 @@ from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.needs import (
     LABELS,
-    MODELS_OWN_LOSS,
     need,
     rows_at_least,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import ENOUGH_ROWS, listed, of_all
+from trainguard.checks.support.wording import ENOUGH_ROWS, info_if, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.batches import TargetFacts
@@ -91,7 +90,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         fix,
         evidence=f"out of range in {of_all(len(found), len(values))}",
         rows=targets.numbers[found],
-        severity=Severity.INFO if targets.model.custom_loss else None,
+        severity=info_if(targets.model.custom_loss),
         edits=edits,
     )
 
@@ -103,16 +102,17 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     tasks=_CLASSES,
     batches=True,
     crashes=crashes.WRONG_TARGET_SHAPE,
-    needs=[_NUM_LABELS, MODELS_OWN_LOSS],
+    needs=[_NUM_LABELS],
 )
 def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     """The labels' dtype or shape does not suit the problem type.
 
     With no `problem_type`, transformers takes integers for one class a row, floats for multi-label, and `num_labels=1`
-    for regression. Under a custom loss this is not judged.
+    for regression. Regression on whole numbers trains, so that is info, and so is any of this under a custom loss;
+    it becomes the error if the loss then crashes.
     """
     size, kind, wanted = _outputs(targets), targets.kind, _problem_type(targets)
-    width = int(np.prod(targets.values.shape[1:]))
+    width, doubt = int(np.prod(targets.values.shape[1:])), targets.model.unknown_loss
     whole = kind != "float" or bool(np.all(np.nan_to_num(targets.values) % 1 == 0))
     how = f'problem_type is "{wanted}"' if targets.model.problem_type else f"from that the model assumes {wanted}"
     if wanted.startswith("single"):
@@ -127,6 +127,8 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
         return None
     else:
         fix = "cast the labels to float"
+        if wanted == "regression":
+            doubt = "mse_loss converts integers itself"
         if width == 1:
             fix += f", or set num_labels={int(targets.values.max(initial=1)) + 1} if they are classes"
     shape = f"one {kind}" if width == 1 else f"{width} {kind} values"
@@ -134,6 +136,7 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
         "the labels do not suit the model's loss",
         f"each label is {shape} and num_labels={size}; {how}",
         fix,
+        severity=info_if(doubt),
     )
 
 
@@ -183,7 +186,7 @@ def targets_not_finite(targets: TargetFacts) -> Problem | None:
         "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
         f"filter out these rows, or fill in their {targets.column}",
         rows=targets.numbers[found],
-        severity=Severity.INFO if targets.model.custom_loss else None,
+        severity=info_if(targets.model.custom_loss),
     )
 
 
@@ -203,7 +206,7 @@ def single_class(targets: TargetFacts) -> Problem | None:
         f"the data has a single class: all {len(values):,} labels are {values[0].tolist()}",
         "a slice was taken from a file that is sorted by class, or the label mapping gives one value",
         "shuffle before taking a subset, and count the labels after mapping them",
-        severity=Severity.WARNING if is_sample or targets.model.custom_loss else None,
+        severity=Severity.WARNING if is_sample or targets.model.unknown_loss else None,
     )
 
 

@@ -13,11 +13,12 @@ from trainguard.checks.support.needs import (
     LABELS,
 )
 from trainguard.checks.support.registry import Problem, Skip, check
-from trainguard.checks.support.wording import listed, of_all
+from trainguard.checks.support.wording import info_if, listed, of_all, quoted
 from trainguard.facts.base import Task
 from trainguard.facts.batches import BatchFacts, CollationFacts, ColumnFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
+from trainguard.privacy import private
 
 _SUPERVISED = [task for task in Task if task.is_supervised]
 _LABEL_LIKE = re.compile(r"label|class|target|tag|categor|sentiment|score|rating|^y$", re.IGNORECASE)
@@ -40,7 +41,7 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
         "no column is an input of the model",
         "the rows are not tokenised, and Trainer removes each column that the model's forward() does not name",
         "tokenise the dataset first; if the collator does that, set remove_unused_columns=False",
-        evidence=f"the columns are {listed(facts.columns, 12)}",
+        evidence=f"the columns are {private(listed(facts.columns, 12))}",
     )
 
 
@@ -57,26 +58,28 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
 def labels_missing(batch: BatchFacts) -> Problem | None:
     """Batches have no labels, so the model returns no loss.
 
-    Usually the label column has another name, and Trainer removed it as unused.
+    Usually the label column has another name, and Trainer removed it as unused. A custom loss may need no labels, so
+    there it is info unless the step crashes for lack of them.
     """
     if {"labels", "shift_labels"} & set(batch.keys):
         return None
-    if batch.model.custom_loss:
-        raise Skip(batch.model.custom_loss)
-    evidence = f"a batch holds {listed(batch.keys, 8)}"
+    severity = info_if(batch.model.unknown_loss)
+    evidence = f"a batch holds {private(listed(batch.keys, 8))}"
     likely = [name for name in batch.removed_columns if _LABEL_LIKE.search(name)]
     if batch.task in (Task.CLASSES, Task.TAGS) and not likely:
         likely = list(batch.removed_columns[-1:])
     if likely:
-        cause = f"remove_unused_columns removed {listed(batch.removed_columns, 8)}, which forward() does not name"
-        return Problem("batches have no labels", cause, f'dataset.rename_column("{likely[0]}", "labels")', evidence)
+        removed = private(listed(batch.removed_columns, 8))
+        cause = f"remove_unused_columns removed {removed}, which forward() does not name"
+        fix = f'dataset.rename_column({private(quoted(likely[0]))}, "labels")'
+        return Problem("batches have no labels", cause, fix, evidence, severity=severity)
     fix = {
         Task.CAUSAL: "add a labels column, or use DataCollatorForLanguageModeling(tokenizer, mlm=False)",
         Task.MASKED: "use DataCollatorForLanguageModeling(tokenizer)",
         Task.SEQ2SEQ: "tokenise with tokenizer(source, text_target=target)",
     }.get(batch.task, "add a labels column")
     cause = f"neither the dataset nor the collator {batch.collator} gives labels"
-    return Problem("batches have no labels", cause, fix, evidence)
+    return Problem("batches have no labels", cause, fix, evidence, severity=severity)
 
 
 @check("labels-not-padded", Severity.ERROR, crashes=crashes.NOT_COLLATED)

@@ -6,7 +6,7 @@ from trainguard.checks.support.needs import (
     TOKEN_TABLE,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import listed
+from trainguard.checks.support.wording import info_if, listed
 from trainguard.checks.vocabulary import past_the_table, size_of_input_table
 from trainguard.edits import Edit
 from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
@@ -44,6 +44,7 @@ def prompt_embeddings_wrong_width(prompt: PromptFacts) -> Problem | None:
         f"inputs_embeds has shape {list(shape)}, and the model needs [batch, length, {width}]",
         "the embeddings come from another model or projector" if len(shape) == 3 else "a dimension is missing or extra",
         f"project them to width {width}" if len(shape) == 3 else "reshape them; one prompt needs .unsqueeze(0)",
+        severity=info_if(prompt.model.custom_inputs),
     )
 
 
@@ -59,10 +60,11 @@ def prompt_mask_mismatch(prompt: PromptFacts) -> Problem | None:
         f"attention_mask has shape {list(mask)}, and the prompt {list(shape[:2])}",
         "the prompt was extended or cut after its mask was made",
         f"pass a mask of shape {list(shape[:2])}",
+        severity=info_if(prompt.model.custom_inputs),
     )
 
 
-@check("prompt-id-out-of-range", Severity.ERROR, needs=[TOKEN_TABLE])
+@check("prompt-id-out-of-range", Severity.ERROR, needs=[TOKEN_TABLE], explains=["lookup-out-of-range"])
 def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
     """A prompt holds an id with no row in the embedding table."""
     if prompt.id_range is None:
@@ -73,7 +75,9 @@ def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
         return None
     token = high if too_high else low
     return Problem(
-        f"token id {token} is outside the embedding table of {size:,} rows", *past_the_table(token, size, None)
+        f"token id {token} is outside the embedding table of {size:,} rows",
+        *past_the_table(token, size, None),
+        severity=info_if(model.custom_inputs),
     )
 
 
@@ -81,8 +85,8 @@ def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
 def generation_too_long(prompt: PromptFacts) -> Problem | None:
     """The prompt plus `max_new_tokens` is longer than the model's learned positions.
 
-    The last new token is never fed back, and needs no position. Inside a training run it is info while the prompt
-    itself fits, since generation may stop in time; `generation-past-positions` stops the step that does not.
+    The last new token is never fed back, and needs no position. It is info while the prompt and `min_new_tokens` fit,
+    since generation may stop in time; `generation-past-positions` stops the step that does not.
     """
     model = prompt.model
     limit = model.decoder_position_limit or model.position_limit
@@ -91,8 +95,10 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
     source = (prompt.embeds_shape or prompt.ids_shape or (0, 0))[1:2]
     if model.decoder_position_limit and model.position_limit and source and source[0] > model.position_limit:
         message = f"the input has {source[0]:,} tokens, and the encoder has only {model.position_limit:,} positions"
-        return Problem(message, "its positions are a learned table", f"truncate with max_length={model.position_limit}")
+        fix = f"truncate with max_length={model.position_limit}"
+        return Problem(message, "its positions are a learned table", fix, severity=info_if(model.custom_inputs))
     room = limit - prompt.prompt_positions + 1
+    may_fit = max(prompt.min_new_tokens, 1) <= room
     if (prompt.max_new_tokens or 1) <= room:
         return None
     return Problem(
@@ -102,14 +108,18 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
         f"set max_new_tokens={room}, or shorten the prompt"
         if room > 0
         else f"shorten the prompt to under {limit} tokens",
-        severity=Severity.INFO if prompt.in_training and room > 0 else None,
+        severity=Severity.INFO if may_fit or model.custom_inputs else None,
         edits=[Edit("max_new_tokens", room)] if room > 0 else [],
     )
 
 
-@check("generation-past-positions", Severity.ERROR, explains=["generation-too-long"])
+@check("generation-past-positions", Severity.ERROR, explains=["generation-too-long", "lookup-out-of-range"])
 def generation_past_positions(step: DecodingFacts) -> Problem | None:
-    """The next step of generation would index past the learned position table."""
+    """The next step of generation would index past the learned position table.
+
+    It is read from the position ids of the pass, or else confirmed at the lookup itself, since some generation makes
+    extra passes or starts again from position 0.
+    """
     limit = step.model.decoder_position_limit or step.model.position_limit
     if limit is None:
         raise NotApplicable
@@ -119,6 +129,7 @@ def generation_past_positions(step: DecodingFacts) -> Problem | None:
         f"generation reached position {step.positions:,}, and the model has only {limit:,} positions",
         f"{step.model.name} looks positions up in a learned table",
         f"allow at most {step.step} new tokens (max_new_tokens, max_completion_length), or shorten the prompts",
+        severity=Severity.INFO if step.positions_are_counted or step.model.custom_inputs else None,
     )
 
 

@@ -155,7 +155,7 @@ def beta_zero(facts: ObjectiveFacts) -> Problem | None:
     """`beta` is 0 or negative in a preference loss, which multiplies or divides the margin by it.
 
     In GRPO and RLOO, beta=0 only turns the KL term off, and is fine. Where a supervised term still trains, as in ORPO
-    and CPO, the preference is lost all the same.
+    and CPO, the preference is lost all the same. A subclass with its own loss gets a warning.
     """
     if facts.beta is None:
         raise NotApplicable
@@ -166,5 +166,6 @@ def beta_zero(facts: ObjectiveFacts) -> Problem | None:
         f"beta={facts.beta:g} {'removes' if facts.beta == 0 else 'reverses'} the preference in the loss",
         f"{facts.trainer} scales the whole margin by beta; it is not a KL weight that 0 turns off",
         f"set {edit}",
+        severity=Severity.WARNING if facts.own_loss else None,
         edits=[edit],
     )

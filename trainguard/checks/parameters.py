@@ -21,7 +21,7 @@ _SMALLEST_FLOAT16 = 6e-8
 _READABLE_OPTIMIZER = need(
     "the optimizer",
     lambda facts: facts.outside_optimizer is not None,
-    "the optimizer is not built yet, or holds sharded copies of the weights",
+    "the optimizer is not built yet, or may hold copies of the weights",
 )
 
 
@@ -89,13 +89,13 @@ def head_frozen(facts: ParameterFacts) -> Problem | None:
 
 @check("weights-get-no-gradient", Severity.WARNING)
 def weights_get_no_gradient(facts: GradientFacts) -> Problem | None:
-    """Trainable weights get no gradient at all on the first step.
+    """Trainable weights are used by the forward pass of the first step, and get no gradient at all.
 
-    A warning from a third of the trainable tensors; info below that, since many models carry a part that a task does
-    not use. Experts, poolers, cross-attention and the encoders of other modalities are left out. A gradient of zero,
-    as LoRA's A has at first, is a gradient.
+    A warning from a third of the trainable tensors; info below that, since many models compute a part that a task does
+    not use. A module that is never called, or only under no_grad, is left out by design. A gradient of zero, as LoRA's
+    A has at first, is a gradient.
     """
-    if not (missing := facts.without_gradient):
+    if not (missing := facts.cut_off):
         return None
     cause, fix = "the loss does not depend on them", "use them in the forward pass with no detach(), or freeze them"
     edits = []
@@ -193,11 +193,13 @@ def fp16_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are float16, under Adam or a loss scaler.
 
     Adam's epsilon and squared gradients underflow to 0, so the first update divides by zero; a loss scaler refuses such
-    weights. Fused Adam divides in float32 and only stores its state in float16, and gets a warning.
+    weights. Fused Adam divides in float32 and only stores its state in float16, and gets a warning. Where only some
+    weights are float16, it is info until the first backward pass has reached them.
     """
     underflows = facts.adam_epsilon is not None and facts.adam_epsilon < _SMALLEST_FLOAT16
     if not facts.float16 or not (underflows or facts.has_loss_scaler):
         return None
+    severity = Severity.WARNING if facts.adam_is_fused and not facts.has_loss_scaler else None
     return Problem(
         f"{of_all(len(facts.float16), len(facts.trainable), 'trainable tensor')} are float16",
         "the loss scaler cannot unscale float16 gradients"
@@ -205,5 +207,5 @@ def fp16_weights(facts: ParameterFacts) -> Problem | None:
         else "Adam's squared gradients underflow to 0 in float16, and dividing by them blows the weights up",
         "keep the trainable weights in float32 (dtype=torch.float32, no .half()) and set fp16=True or bf16=True",
         evidence=listed(facts.float16),
-        severity=Severity.WARNING if facts.adam_is_fused and not facts.has_loss_scaler else None,
+        severity=severity if facts.float16_is_updated else Severity.INFO,
     )

@@ -12,10 +12,11 @@ from trainguard.checks.support.needs import (
     need,
 )
 from trainguard.checks.support.registry import Problem, check
-from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.checks.support.wording import NEARLY_ALL, counted, info_if, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.preference import RolloutFacts, SamplingFacts
 from trainguard.findings import Excerpt, Severity
+from trainguard.privacy import private
 
 _ROUNDS, _GROUPS, _GROUPS_AT_THE_END = 8, 32, 4
 _PROMPTS_TO_MEET_EVERY_TASK = 256
@@ -49,7 +50,10 @@ def _values(rollouts: RolloutFacts) -> str:
 
 @check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"])
 def greedy_sampling(facts: SamplingFacts) -> Problem | None:
-    """Sampling is greedy, so a group is one completion several times and every advantage is 0."""
+    """Sampling is greedy, so a group is one completion several times and every advantage is 0.
+
+    Where the user's own code makes the rollouts it is info, and `completions-identical` measures the outcome.
+    """
     if facts.greedy_setting is None:
         return None
     greedy, edit = facts.greedy_setting
@@ -57,6 +61,7 @@ def greedy_sampling(facts: SamplingFacts) -> Problem | None:
         "sampling is greedy, so all completions of a prompt are identical",
         f"{greedy} leaves one choice for each token",
         f"set {edit}",
+        severity=info_if(facts.own_rollouts),
         edits=[edit],
     )
 
@@ -68,7 +73,10 @@ def greedy_sampling(facts: SamplingFacts) -> Problem | None:
     needs=[_KNOWN_COLUMNS],
 )
 def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
-    """A reward function requires an argument that is neither a dataset column nor given by the trainer."""
+    """A reward function requires an argument that is neither a dataset column nor given by the trainer.
+
+    A `rollout_func` or an override may supply more arguments, so there it is info unless the call crashes.
+    """
     if not facts.unmatched:
         return None
     function, (argument, *_) = next(iter(facts.unmatched.items()))
@@ -78,14 +86,15 @@ def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
         edits = [Edit("remove_unused_columns", False)]
         cause, fix = "remove_unused_columns=True removes that column", f"set {edits[0]}"
     elif near := difflib.get_close_matches(argument, [*set(facts.columns) - {"prompt"}, "prompts", "completions"], n=1):
-        fix = f"rename the argument to {near[0]}"
+        fix = f"rename the argument to {private(near[0])}"
     else:
         fix = f"add a column named {argument} to the dataset"
     return Problem(
         f"the reward function {function} asks for {argument}, which matches no column",
         cause,
         fix,
-        evidence=f"the dataset's columns are {listed(facts.columns, 12)}",
+        evidence=f"the dataset's columns are {private(listed(facts.columns, 12))}",
+        severity=info_if(facts.own_rollouts),
         edits=edits,
     )
 

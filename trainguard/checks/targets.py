@@ -148,8 +148,8 @@ def padding_trained(rows: RowFacts) -> Problem | None:
     """
     if not (padding := int(rows.detail.pad_targets.sum())):
         return None
-    if rows.model.custom_loss:
-        raise Skip(rows.model.custom_loss)
+    if rows.model.unknown_loss:
+        raise Skip(rows.model.unknown_loss)
     targets, found = int(rows.counts.supervised.sum()), np.flatnonzero(rows.detail.pad_targets)
     return Problem(
         f"{padding / targets:.0%} of the loss is on padding",
@@ -228,8 +228,8 @@ def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
     visible = batch.structure.visible_targets
     if not visible:
         return None
-    if batch.model.custom_loss:
-        raise Skip(batch.model.custom_loss)
+    if batch.model.unknown_loss:
+        raise Skip(batch.model.unknown_loss)
     return Problem(
         "the attention mask lets the model see future tokens",
         "a 4D attention_mask is used as it is, in place of the causal mask",
@@ -247,8 +247,8 @@ def decoder_inputs_equal_labels(batch: BatchFacts) -> Problem | None:
     """
     if batch.structure.decoder_targets < _ENOUGH_TARGETS / 2 or batch.structure.decoder_copy_share < NEARLY_ALL:
         return None
-    if batch.model.custom_loss:
-        raise Skip(batch.model.custom_loss)
+    if batch.model.unknown_loss:
+        raise Skip(batch.model.unknown_loss)
     return Problem(
         "the decoder is given the very tokens that it must predict",
         "decoder_input_ids equal the labels, where they should be the labels shifted right by one",

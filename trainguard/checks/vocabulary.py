@@ -12,12 +12,14 @@ from trainguard.checks.support.needs import (
     TOKENIZER,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
-from trainguard.checks.support.wording import LABELLED, listed, of_all
+from trainguard.checks.support.wording import LABELLED, counted, info_if, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
+from trainguard.facts.batches import LookupFacts
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
+from trainguard.privacy import private
 
 _ROWS_READ = 32
 
@@ -64,6 +66,7 @@ def size_of_input_table(model: ModelFacts) -> int:
         "ignore-value-wrong",
         "prompt-id-out-of-range",
         "end-of-turn-not-a-stop",
+        "lookup-out-of-range",
     ],
     batches=True,
     eval_sets=True,
@@ -74,7 +77,8 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     """A token id has no row in the embedding table.
 
     On CUDA that is a device-side assert, after which the process is unusable. Padding that only the collator adds
-    counts too. A multimodal model's image and audio placeholders are exempt.
+    counts too. A multimodal model's image and audio placeholders are exempt. Where the user's own code stands between
+    the batch and the table, this is info until the lookup itself confirms it.
     """
     size, counts = size_of_input_table(rows.model), rows.counts
     if counts.id_max.max(initial=0) < size and (rows.model.is_multimodal or counts.id_min.min(initial=0) >= 0):
@@ -89,6 +93,7 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
         *past_the_table(token, size, rows.tokenizer),
         evidence=f"such ids are in {of_all(len(found), len(rows))}",
         rows=rows.numbers[found],
+        severity=info_if(rows.model.custom_inputs),
     )
 
 
@@ -123,7 +128,7 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
         fix,
         evidence=f"such labels are in {of_all(len(found), len(rows))}",
         rows=rows.numbers[found],
-        severity=Severity.INFO if rows.model.custom_loss else None,
+        severity=info_if(rows.model.custom_loss),
         edits=edits,
     )
 
@@ -148,11 +153,19 @@ def tokenizer_mismatch(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("position-overflow", Severity.ERROR, batches=True, eval_sets=True, crashes=crashes.TOO_LONG)
+@check(
+    "position-overflow",
+    Severity.ERROR,
+    batches=True,
+    eval_sets=True,
+    crashes=crashes.TOO_LONG,
+    explains=["lookup-out-of-range"],
+)
 def position_overflow(rows: RowFacts) -> Problem | None:
     """A row is longer than the model's table of learned positions.
 
     On CUDA that is a device-side assert. Rotary, ALiBi and relative positions have no table, and are not judged.
+    Where the user's own code stands between the batch and the table, this is info until the lookup itself confirms it.
     """
     model, counts = rows.model, rows.counts
     sides = [("tokens", counts.positions, model.position_limit)]
@@ -172,9 +185,30 @@ def position_overflow(rows: RowFacts) -> Problem | None:
                 f"truncate with {rows.truncation.setting}={limit}, or filter out these rows",
                 evidence=f"too long: {of_all(len(found), len(rows))}",
                 rows=rows.numbers[found],
+                severity=info_if(model.custom_inputs),
                 edits=[Edit(rows.truncation.setting, limit)],
             )
     return None
+
+
+@check("lookup-out-of-range", Severity.ERROR, batches=True, eval_sets=True)
+def lookup_out_of_range(lookup: LookupFacts) -> Problem | None:
+    """An index is about to reach an embedding table that has no such row.
+
+    It is measured at the lookup, before the device can assert, and so holds for any table: tokens, positions, segments
+    or a second vocabulary. Lookups are watched on each batch that has a higher or lower value, or a longer row, than
+    any before it, and on each that another check suspects.
+    """
+    if not lookup.is_out_of_range:
+        return None
+    index = lookup.bad_index
+    cause = "the model computes these indices itself, as it does positions"
+    fix = f"keep them from 0 to {lookup.rows - 1:,}; if they are positions, shorten the rows"
+    if lookup.source:
+        source = private(lookup.source)
+        cause = f"the batch holds that value in {source}"
+        fix = f"keep {source} from 0 to {lookup.rows - 1:,}, or leave it out if the model has no use for it"
+    return Problem(f"index {index} is outside {lookup.table}, which has {counted(lookup.rows, 'row')}", cause, fix)
 
 
 @check("untrained-tokens-frozen", Severity.WARNING, needs=[TOKENIZER])

@@ -14,6 +14,7 @@ from trainguard.checks.support.registry import NotApplicable, Problem, Skip, che
 from trainguard.checks.support.wording import (
     LABELLED,
     NEARLY_ALL,
+    info_if,
     of_all,
     quoted,
 )
@@ -101,5 +102,5 @@ def ignore_value_wrong(rows: RowFacts) -> Problem | None:
         f"the loss ignores only -100, and takes {value} for a class index: an IndexError, or a device-side assert",
         f"mask with -100 in place of {value}",
         rows=rows.numbers[wrong],
-        severity=Severity.INFO if rows.model.custom_loss else None,
+        severity=info_if(rows.model.custom_loss),
     )

@@ -53,6 +53,27 @@ class CollationFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class LookupFacts(Facts):
+    """The range of the indices that are about to reach one embedding table."""
+
+    table: str
+    rows: int
+    low: int
+    high: int
+    is_token_table: bool = False
+    # The tensor of the batch that holds the bad index, if one does.
+    source: str = ""
+
+    @property
+    def is_out_of_range(self) -> bool:
+        return self.low < 0 or self.high >= self.rows
+
+    @property
+    def bad_index(self) -> int:
+        return self.high if self.high >= self.rows else self.low
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TargetFacts(Facts):
     """One target for each row: a class, a score, a KTO label, or a vector of them.
 

@@ -22,8 +22,7 @@ class PromptFacts(Facts):
     # Positions that the decoder's prompt takes, and the most tokens that may follow it.
     prompt_positions: int = 0
     max_new_tokens: int | None = None
-    # Inside a training run an overrun that may never happen is no reason to stop.
-    in_training: bool = False
+    min_new_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,6 +36,8 @@ class DecodingFacts(Facts):
     # The length of the prompt, where it was given as embeddings.
     prompt_embeds_length: int | None = None
     positions: int = 0
+    # Whether `positions` follows from the number of passes alone, and was not read from the inputs.
+    positions_are_counted: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -81,6 +81,13 @@ class ModelFacts:
     causal_edit: Edit | None = None
     packing_edit: Edit | None = None
     uses_flash_attention: bool = False
+    # Measured on the first micro-batch. Unusual rows may still be treated in another way.
+    labels_reach_own_loss: bool = False
+
+    @property
+    def unknown_loss(self) -> str:
+        """`custom_loss`, until a step has shown that the labels reach the model's own loss all the same."""
+        return "" if self.labels_reach_own_loss else self.custom_loss
 
     @property
     def cold_ids(self) -> Mapping[int, str]:

@@ -88,6 +88,8 @@ class ObjectiveFacts(Facts):
     # Trainable tensors that the reference model holds too.
     shared_with_reference: tuple[str, ...] = ()
     has_adapter: bool = False
+    # Names the code that may give these settings another meaning, if there is any.
+    own_loss: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -102,6 +104,8 @@ class SamplingFacts(Facts):
     columns: tuple[str, ...] = ()
     removed_columns: tuple[str, ...] = ()
     unmatched: Mapping[str, tuple[str, ...]] | None = None
+    # Names the code that may sample in another way or supply more arguments, if there is any.
+    own_rollouts: str = ""
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class ParameterFacts(Facts):
     adam_epsilon: float | None = None
     adam_is_fused: bool = False
     has_loss_scaler: bool = False
+    # Whether each of `float16` is known to get a gradient. A teacher under no_grad gets none.
+    float16_is_updated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,7 +58,8 @@ class GradientFacts(Facts):
     """Trainable tensors that the first backward passes did not reach."""
 
     trainable: tuple[str, ...]
-    without_gradient: tuple[str, ...]
+    # Those that the forward pass used. One that is never called, or only under no_grad, is left out by design.
+    cut_off: tuple[str, ...]
     reentrant_checkpointing: bool = False
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,14 +13,16 @@ import torch
 from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.model.generation import read_decoding, read_logits, read_prompt
+from trainguard.adapters.model.lookups import watching_lookups
 from trainguard.adapters.protocols import GenerativeModel, Model
 from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.generation import PromptFacts
 from trainguard.facts.model import ModelFacts
-from trainguard.findings import Report
+from trainguard.findings import Report, Severity
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge, Options
+from trainguard.runtime.lookups import Examine, LookupJudge, suspects_among
 from trainguard.runtime.wraps import Wraps
 
 
@@ -29,9 +31,8 @@ class GenerationCheck:
     """Where the facts of generate() go. `guard_generation` yields one, whose `report` covers the calls so far."""
 
     judge: Judge
-    examine: Callable[[Callable[[], Iterable[Facts]]], list[Hit]]
+    examine: Examine
     origin: Callable[[], Origin]
-    in_training: bool
 
     @property
     def report(self) -> Report:
@@ -49,7 +50,7 @@ def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[Gene
         raise TypeError(f"guard_generation needs a model, not {type(model).__name__}")
     wraps, judge = Wraps(), Judge(Options(ignore=known_codes(ignore)))
     examine = partial(judge.look, "reading-generation")
-    check = GenerationCheck(judge, examine, lambda: Origin(detail="generate()"), in_training=False)
+    check = GenerationCheck(judge, examine, lambda: Origin(detail="generate()"))
     if not watch_generation(model, wraps, check):
         raise ValueError(f"{type(model).__name__} has no generate(), and holds no model that has")
     try:
@@ -80,28 +81,32 @@ def _generate(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    call = _Call(model, check)
-    call.judge(lambda: call.read_arguments(model_facts(), args, kwargs))
-    before = model.register_forward_pre_hook(call.before_forward, with_kwargs=True)
-    with before, model.register_forward_hook(call.after_forward):
+    with ExitStack() as hooks:
+        call = _Call(model, check, hooks)
+        call.judge(lambda: call.read_arguments(model_facts(), args, kwargs))
+        hooks.enter_context(model.register_forward_pre_hook(call.before_forward, with_kwargs=True))
+        hooks.enter_context(model.register_forward_hook(call.after_forward))
         return generate(*args, **kwargs)
 
 
 class _Call:
     """One call of generate(). A compiled decoding step is left alone, since a check inside would break its graph."""
 
-    def __init__(self, model: GenerativeModel, check: GenerationCheck) -> None:
-        self._model, self._check = model, check
+    def __init__(self, model: GenerativeModel, check: GenerationCheck, hooks: ExitStack) -> None:
+        self._model, self._check, self._hooks = model, check, hooks
         self._prompt: PromptFacts | None = None
+        self._lookups: LookupJudge | None = None
         self._passes = 0
 
     def judge(self, read: Callable[[], Facts | None]) -> None:
         hits = self._check.examine(lambda: [] if (facts := read()) is None else [facts])
-        self._check.judge.decide_alone(hits)
+        doubtful = [hit for hit in suspects_among(hits) if hit.finding.severity is Severity.INFO]
+        self._check.judge.decide_alone([hit for hit in hits if hit not in doubtful])
+        if doubtful:
+            self._confirm_at_lookups(doubtful)
 
     def read_arguments(self, model: ModelFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PromptFacts:
-        origin, in_training = self._check.origin(), self._check.in_training
-        self._prompt = read_prompt(self._model, model, args, kwargs, origin, in_training=in_training)
+        self._prompt = read_prompt(self._model, model, args, kwargs, self._check.origin())
         return self._prompt
 
     def before_forward(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -112,3 +117,10 @@ class _Call:
         if not is_compiling() and (prompt := self._prompt) is not None:
             self.judge(lambda: read_logits(output, self._passes, prompt.origin))
             self._passes += 1
+
+    def _confirm_at_lookups(self, suspects: list[Hit]) -> None:
+        """From here to the end of the call."""
+        if self._lookups is None:
+            self._lookups = LookupJudge(self._check.judge, self._check.examine, self._check.origin())
+            self._hooks.enter_context(watching_lookups(self._model, self._lookups))
+        self._lookups.suspects = suspects

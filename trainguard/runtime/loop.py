@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -133,12 +134,16 @@ class Loop:
         batch.inputs = dict(inputs) if hasattr(inputs, "keys") else inputs
         run.current = batch
         try:
-            batch.loss = loss = original(*args, **kwargs)
+            with ExitStack() as hooks:
+                self._watch.watch_pass(batch, hooks)
+                batch.loss = loss = original(*args, **kwargs)
         except TrainGuardError:
             raise
         except Exception as error:
             losses = [] if self._last_loss is None else [self._last_loss]
-            self._judge.explain(error, [*batch.hits, *self._judge.look("reading-the-loss", lambda: losses)])
+            self._judge.explain(
+                error, [*self.run.doubts, *batch.hits, *self._judge.look("reading-the-loss", lambda: losses)]
+            )
             raise
         finally:
             run.current = self._last_loss = None
@@ -160,7 +165,11 @@ class Loop:
     def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_skipped:  # there is no gradient to unscale
             return torch.tensor(math.nan)
-        self.run.grad_norm = original(*args, **kwargs)
+        try:
+            self.run.grad_norm = original(*args, **kwargs)
+        except Exception as error:  # a loss scaler unscales in here
+            self._judge.explain(error, self.run.doubts)
+            raise
         return self.run.grad_norm
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

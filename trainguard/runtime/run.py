@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.frameworks.profile import MethodNames
+from trainguard.adapters.model.lookups import is_compiled
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.setup import Setup
-from trainguard.facts.base import Origin, Task
+from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge
+
+
+class CannotLook(Exception):
+    """Raised by a watcher that cannot read its facts from this run. Its text is the reason."""
 
 
 @dataclass(eq=False)
@@ -46,6 +52,10 @@ class Run:
     removed_columns: tuple[str, ...] = ()
     # Why the labels of some train rows were not judged before step 1, or "".
     unscanned_because: str = ""
+    # Its hits about the run as a whole that did not stop it. One of them may explain a crash.
+    doubts: list[Hit] = field(default_factory=list)
+    # What the scan read, while the first step may still show how its labels reach the loss.
+    scanned: list[Facts] = field(default_factory=list)
 
     # From the loop.
     first_step: int = 0
@@ -63,6 +73,15 @@ class Run:
     @property
     def methods(self) -> MethodNames:
         return kind_of(self.trainer).methods
+
+    @cached_property
+    def can_hook(self) -> bool:
+        """Whether hooks can go on the model without changing what is compiled."""
+        return not (getattr(self.trainer.args, "torch_compile", False) or is_compiled(self.trainer.model))
+
+    def require_hooks(self) -> None:
+        if not self.can_hook:
+            raise CannotLook("the model is compiled, and a hook would change its graph")
 
     @property
     def step(self) -> int:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
 
 from trainguard.adapters.trainer.setup import read_setup
 from trainguard.ledger.hits import Hit
-from trainguard.runtime.run import Run
+from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers import WATCHERS
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
@@ -24,6 +26,7 @@ def set_up(run: Run) -> list[Hit]:
     watch = Watch(run, [Phase.SETUP])
     hits = watch.look(Phase.SETUP)
     watch.note_gaps()
+    run.doubts = [hit for hit in hits if not hit.split]
     run.judge.ledger.overview.lines["time"] = f"checked in {time.perf_counter() - started:.2f} s before step 1"
     return hits
 
@@ -39,11 +42,16 @@ class Watch:
             with run.judge.safely(cls.__name__):
                 if cls.phase in phases and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
+        self._hooking = [one for one in self.watchers if type(one).watch_pass is not Watcher.watch_pass]
 
     def attach(self, wraps: Wraps) -> None:
         for watcher in self.watchers:
             with self._run.judge.safely(type(watcher).__name__):
                 watcher.attach(wraps)
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        for watcher in self._hooking:
+            watcher.examine(partial(_with_no_facts, watcher.watch_pass, batch, hooks))
 
     def look(self, phase: Phase) -> list[Hit]:
         self._phases_seen.add(phase)
@@ -62,3 +70,8 @@ class Watch:
                 self._run.judge.ledger.run([watcher.gap(watcher.why_missing)])
             elif watcher.phase.is_in_every_run:
                 self._run.judge.ledger.run([watcher.gap(if_never_called)])
+
+
+def _with_no_facts(hook: Callable[[MicroBatch, ExitStack], None], batch: MicroBatch, hooks: ExitStack) -> tuple[()]:
+    hook(batch, hooks)
+    return ()

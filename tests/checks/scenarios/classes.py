@@ -2,7 +2,7 @@ import torch
 import transformers as hf
 
 from tests import kit
-from tests.checks.scenarios import error, healthy, warning
+from tests.checks.scenarios import error, healthy, info, warning
 from tests.kit import facts, ids, tokenizer, trainer
 
 TOK = tokenizer()
@@ -56,7 +56,7 @@ def multi_label_as_integers(guard):
     return classify(guard, lambda index: [index % 2, 1, 0], num_labels=3, problem_type="multi_label_classification")
 
 
-@error("label-type-mismatch", "set num_labels=5")
+@info("label-type-mismatch", "set num_labels=5")
 def regression_on_integers(guard):
     return classify(guard, lambda index: index % 5, num_labels=1)
 

@@ -79,7 +79,7 @@ def generation_that_just_fills_the_table(guard):
 def a_callback_generates_past_the_table(guard):
     class Sampler(hf.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
-            model.generate(torch.full((1, 60), 9), max_new_tokens=20, min_new_tokens=20)
+            model.generate(torch.full((1, 60), 9), max_new_tokens=20, suppress_tokens=[TOK.eos_token_id])
 
     built = kit.trainer(guard, model=kit.gpt2(TOK, n_positions=64))
     built.add_callback(Sampler())

@@ -127,7 +127,7 @@ def float16_under_sgd(guard):
     return trainer(guard, model=llama(TOK).half(), optim="sgd")
 
 
-@healthy(skipped=["weights-get-no-gradient"])
+@healthy("weights-get-no-gradient")
 def layers_dropped_at_random(guard):
     sizes = {
         "hidden_size": 16,

@@ -234,7 +234,7 @@ def cyclic_schedule_that_starts_from_zero(guard):
     return trainer(guard, model=model, extra={"optimizers": (optimizer, cyclic)})
 
 
-@healthy(skipped=["labels-missing"])
+@healthy(noted=["labels-missing"])
 def distillation_with_no_labels(guard):
     class Distiller(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):

@@ -238,7 +238,7 @@ def targets_become_unknown(guard):
     return seq2seq(guard, [{**one, "labels": [TOK.unk_token_id] * 3 + one["labels"]} for one in translations()])
 
 
-@healthy("token-id-out-of-range", "weights-get-no-gradient", stack="mid")
+@healthy("token-id-out-of-range", noted=["weights-get-no-gradient"], stack="mid")
 def vision_language_batches(guard):
     tok = tokenizer()
     tok.add_tokens(["<image>"], special_tokens=True)

@@ -38,6 +38,8 @@ class MethodNames:
     loop: str = "_inner_training_loop"
     fetch_step: str = "get_batch_samples"
     training_step: str = "training_step"
+    # The others that a training batch passes through.
+    batch_path: tuple[str, ...] = ("compute_loss", "_prepare_inputs", "_prepare_input")
     prediction_step: str = "prediction_step"
     train_loader: str = "get_train_dataloader"
     eval_loader: str = "get_eval_dataloader"

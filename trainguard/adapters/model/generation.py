@@ -33,8 +33,6 @@ def read_prompt(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     origin: Origin,
-    *,
-    in_training: bool,
 ) -> PromptFacts:
     given = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
     ids = next((one for one in given if isinstance(one, torch.Tensor) and not one.is_floating_point()), None)
@@ -61,7 +59,9 @@ def read_prompt(
         max_new_tokens=_max_new_tokens(
             kwargs, config or model.generation_config, positions if _has_two_stacks(model) else width
         ),
-        in_training=in_training,
+        min_new_tokens=kwargs.get("min_new_tokens")
+        or getattr(config or model.generation_config, "min_new_tokens", 0)
+        or 0,
     )
 
 
@@ -80,14 +80,10 @@ def read_decoding(
         prompt.prompt_positions + step,
         prompt.model.decoder_position_limit or prompt.model.position_limit,
     )
-    # Guidance and assisted decoding make extra passes, so near the limit the count is confirmed on the inputs.
-    if (
-        limit
-        and positions > limit
-        and isinstance(real := kwargs.get(f"{prefix}position_ids"), torch.Tensor)
-        and real.numel()
-    ):
-        positions = int(real.max()) + 1
+    # Guidance makes extra passes and long audio restarts, so past the limit the count of passes proves nothing.
+    real, are_counted = kwargs.get(f"{prefix}position_ids"), True
+    if limit and positions > limit and isinstance(real, torch.Tensor) and real.numel():
+        positions, are_counted = int(real.max()) + 1, False
     return DecodingFacts(
         origin=prompt.origin,
         model=prompt.model,
@@ -96,6 +92,7 @@ def read_decoding(
         embeds_length=_length(kwargs.get(f"{prefix}inputs_embeds")),
         prompt_embeds_length=prompt.embeds_shape[1] if prompt.embeds_shape and not prefix else None,
         positions=positions,
+        positions_are_counted=are_counted,
     )
 
 

@@ -28,6 +28,21 @@ _PLAIN_KEYS = (
 _NEXT_IS_OPEN = "next_is_open"
 
 
+@dataclass(frozen=True)
+class Extent:
+    """The lowest and highest value of an integer tensor, and the length of its rows."""
+
+    low: int
+    high: int
+    length: int
+
+    def holds(self, other: Extent) -> bool:
+        return self.low <= other.low and self.high >= other.high and self.length >= other.length
+
+    def widened(self, other: Extent) -> Extent:
+        return Extent(min(self.low, other.low), max(self.high, other.high), max(self.length, other.length))
+
+
 @dataclass(eq=False)
 class Collated:
     """A batch on the host: one `Sequences` for each side of a row, and its targets."""
@@ -36,6 +51,8 @@ class Collated:
     sides: list[Sequences] = field(default_factory=list)
     targets: Targets | None = None
     structure: BatchStructure = field(default_factory=BatchStructure)
+    # Of each tensor that may index a table.
+    extents: dict[str, Extent] = field(default_factory=dict)
 
     def __len__(self) -> int:
         if self.sides:
@@ -49,12 +66,17 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
     layout, target = preference_layout(batch), target_name(batch, task)
     names = [name for side in layout[1] for name in side.names] if layout else list(_PLAIN_KEYS)
     wanted = {name: batch[name] for name in (*names, *map(mask_name, names), target) if name and name in batch}
+    indices = [name for name, value in batch.items() if _may_be_indices(str(name), value)]
+    wanted.update({name: batch[name] for name in indices})
     if getattr(wanted.get("attention_mask"), "ndim", 2) == 4:
         mask = torch.as_tensor(wanted.pop("attention_mask"))[:, 0].diagonal(1, -2, -1)
         wanted[_NEXT_IS_OPEN] = mask > -1 if mask.is_floating_point() else mask != 0
     arrays = to_host(wanted)
 
     collated = Collated(tuple(map(str, batch)))
+    for name in indices:
+        if (array := arrays.get(name)) is not None:
+            collated.extents[name] = Extent(int(array.min()), int(array.max()), array.shape[-1])
     if target in arrays and arrays[target].ndim:
         ids = arrays.get("input_ids")
         choices = ids.shape[1] if ids is not None and ids.ndim == 3 else None
@@ -79,6 +101,13 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
         # A speech or image model has tokens only in its labels.
         collated.sides = [Sequences(Ragged.of([()] * len(matrices["labels"])), Ragged.of_matrix(matrices["labels"]))]
     return collated
+
+
+def _may_be_indices(name: str, value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.dtype not in (torch.int64, torch.int32) or "mask" in name:
+        return False
+    # Larger ones are images or segmentation maps, which would be costly to copy.
+    return bool(value.numel()) and (value.ndim in (1, 2) or (value.ndim > 2 and name.endswith("_ids")))
 
 
 def to_host(values: Mapping[str, Any]) -> dict[str, Array]:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainguard.adapters import compat
-from trainguard.adapters.frameworks import definitions_of, framework_of, kind_of, overrides_of
-from trainguard.adapters.model.architecture import CACHE_OFF, base_model
+from trainguard.adapters.frameworks import definitions_of, framework_of, is_library_code, kind_of, overrides_of
+from trainguard.adapters.model.architecture import CACHE_OFF, base_model, read_model
 from trainguard.adapters.protocols import Trainer
 from trainguard.edits import Edit
 from trainguard.facts.base import Origin, Task
@@ -29,12 +29,6 @@ class _Code:
     variables_read: frozenset[str]
     stores_items: bool
     passes_on: bool
-
-    @property
-    def leaves_the_loss_to_the_model(self) -> bool:
-        """It takes the parent's loss or the model's, and computes none from the logits."""
-        words = self.names | self.strings
-        return "logits" not in words and ("loss" in words or any("compute_loss" in name for name in self.names))
 
     @staticmethod
     def of(function: Any) -> _Code:
@@ -70,21 +64,39 @@ def _overrides(trainer: Trainer, method: str) -> list[_Code]:
     return [_Code.of(one) for one in overrides_of(trainer, method)]
 
 
-def under_trainer(model: ModelFacts, trainer: Trainer) -> ModelFacts:
+def under_trainer(model: ModelFacts, trainer: Trainer, task: Task) -> ModelFacts:
     """The model's facts, corrected for what the trainer does to a batch and to its loss."""
-    losses = _overrides(trainer, "compute_loss")
-    everything = [*losses, *_overrides(trainer, "training_step"), *_overrides(trainer, "_prepare_inputs")]
-    if any("input_ids" in code.strings and code.stores_items for code in everything):
-        model = replace(model, input_size=None, position_limit=None)
-    uses_model_loss = all(code.leaves_the_loss_to_the_model for code in losses)
-    if getattr(trainer, "compute_loss_func", None) is not None:
-        return replace(model, custom_loss="the loss is a custom compute_loss_func")
-    if not uses_model_loss or any({"labels", "label"} & (code.strings | code.names) for code in everything):
-        return replace(model, custom_loss=f"{type(trainer).__name__} computes its own loss")
-
-    turns_cache_off = kind_of(trainer).turns_cache_off or any("use_cache" in code.strings for code in losses)
-    if turns_cache_off and model.packing_edit == CACHE_OFF:
+    if kind_of(trainer).turns_cache_off and model.packing_edit == CACHE_OFF:
         model = replace(model, ignores_packing="", packing_edit=None)
+    if task.is_supervised:
+        model = _under_stock_loss(model, trainer)
+    else:
+        # A preference trainer computes its own loss, which shifts, whatever the model's would do.
+        model = replace(model, custom_loss="", unshifted_loss="")
+    if own_code := own_code_before_model(trainer):
+        model = replace(model, custom_inputs=own_code)
+        return replace(model, custom_loss=own_code) if task.is_supervised else model
+    if getattr(trainer, "compute_loss_func", None) is not None and task.is_supervised:
+        return replace(model, custom_loss="the loss is a custom compute_loss_func")
+    return model
+
+
+def own_code_before_model(trainer: Trainer) -> str:
+    """Names the user's code that a batch passes on its way to the model, or is "". It may do anything to the batch."""
+    methods = kind_of(trainer).methods
+    for name in (*methods.batch_path, methods.training_step, methods.fetch_step):
+        if overrides_of(trainer, name):
+            return f"{type(trainer).__name__} has its own {name}"
+    hooks = getattr(trainer.model, "_forward_pre_hooks", {}).values()
+    return "the model has a forward pre-hook" if not all(map(is_library_code, hooks)) else ""
+
+
+def has_stock_model_loss(trainer: Trainer) -> bool:
+    """Whether the model's own loss is a stock one, whatever the trainer's code then does with it."""
+    return not read_model(trainer.model).custom_loss
+
+
+def _under_stock_loss(model: ModelFacts, trainer: Trainer) -> ModelFacts:
     if kind_of(trainer).task is Task.CAUSAL and _sft_computes_its_own_loss(trainer):
         return replace(model, unshifted_loss="", custom_loss="")
     if getattr(trainer, "label_smoother", None) is not None and model.task is Task.CAUSAL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from trainguard.adapters.compat import has_lazy_transform
+from trainguard.adapters.frameworks import overrides_of
 from trainguard.adapters.model.architecture import peft_configs
 from trainguard.adapters.protocols import OnlineTrainer, Trainer
 from trainguard.adapters.rows.setup import Setup
@@ -48,6 +50,7 @@ def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:
             name for name, one in trainer.model.named_parameters() if one.requires_grad and _storage(one) in held
         ),
         has_adapter=bool(peft_configs(trainer.model)),
+        own_loss=_own_method(trainer, "loss"),
     )
 
 
@@ -74,7 +77,21 @@ def read_sampling(trainer: OnlineTrainer) -> SamplingFacts:
         columns=tuple(columns or ()),
         removed_columns=tuple(name for name in columns or () if kept is not None and name not in kept),
         unmatched=unmatched if is_known else None,
+        own_rollouts=_own_rollouts(trainer),
     )
+
+
+def _own_rollouts(trainer: OnlineTrainer) -> str:
+    if any(getattr(trainer, name, None) for name in ("rollout_func", "environment_factory")):
+        return "the rollouts come from the user's own code"
+    return _own_method(trainer, "generate|reward")
+
+
+def _own_method(trainer: Trainer, pattern: str) -> str:
+    """Says which method with such a name is the user's own, or is ""."""
+    names = (name for name in dir(type(trainer)) if re.search(pattern, name) and callable(getattr(type(trainer), name)))
+    own = next((name for name in names if overrides_of(trainer, name)), None)
+    return f"{type(trainer).__name__} has its own {own}" if own else ""
 
 
 def _unmatched(function: Any, supplied: set[str]) -> tuple[str, ...]:

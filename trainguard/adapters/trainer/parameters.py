@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,19 +13,16 @@ import torch
 from trainguard.adapters.model.architecture import base_model, peft_configs
 from trainguard.adapters.protocols import Model, Trainer
 from trainguard.facts.base import Array, Origin, Task
-from trainguard.facts.training import GradientFacts, ParameterFacts
+from trainguard.facts.training import ParameterFacts
 
 _HEADS = ("classifier", "score", "pre_classifier", "classification_head", "qa_outputs")
-_OFTEN_UNUSED = re.compile(
-    r"expert|pooler|encoder_attn|crossattention|vision|visual|audio|image|multi_?modal|mask_token|masked_spec"
-)
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 256
 
 
 def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> ParameterFacts:
     model, args = trainer.model, trainer.args
     named = dict(model.named_parameters())
-    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    trainable = trainable_weights(model)
     optimizer = inner_optimizer(trainer.optimizer)
     # These keep flattened or float32 copies of the weights, and step on those.
     keeps_copies = bool(getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False))
@@ -47,15 +45,21 @@ def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> Param
         frozen_new_head=_frozen_new_head(base_model(model)),
         on_meta=tuple(name for name in on_meta if name in trainable or not devices),
         devices=tuple(sorted(devices)),
-        data_parallel_ranks=1 if keeps_copies else args.world_size,
+        data_parallel_ranks=1 if keeps_copies or _may_split_replicas() else args.world_size,
         float16=tuple(by_dtype[torch.float16]),
         bfloat16=tuple(by_dtype[torch.bfloat16]),
         bfloat16_sample=_sample(by_dtype[torch.bfloat16], trainable),
         learning_rate=peak_learning_rate(trainer),
         adam_epsilon=epsilon,
         adam_is_fused=fused,
+        float16_is_updated=len(by_dtype[torch.float16]) == len(trainable),
         has_loss_scaler=loss_scaler(trainer) is not None,
     )
+
+
+def _may_split_replicas() -> bool:
+    """Accelerate's own switch for data-parallel copies of a model that is spread over devices."""
+    return os.environ.get("ACCELERATE_BYPASS_DEVICE_MAP", "false").lower() == "true"
 
 
 def read_meta_weights(model: Model) -> list[ParameterFacts]:
@@ -64,26 +68,6 @@ def read_meta_weights(model: Model) -> list[ParameterFacts]:
     on_meta = tuple(name for name, parameter in named.items() if parameter.is_meta)
     facts = ParameterFacts(origin=Origin(detail="the model"), total=len(named), trainable=tuple(named), on_meta=on_meta)
     return [facts] if on_meta else []
-
-
-def read_gradients(trainer: Trainer, task: Task, origin: Origin) -> GradientFacts | None:
-    """None where gradients are not kept on the parameters, as under DeepSpeed, FSDP1 or a layer-wise optimizer."""
-    named = trainer.model.named_parameters()
-    trainable = {name: one for name, one in named if one.requires_grad and not _OFTEN_UNUSED.search(name)}
-    if getattr(trainer, "is_fsdp_enabled", False) or all(one.grad is None for one in trainer.model.parameters()):
-        return None
-    config = getattr(base_model(trainer.model), "config", None)
-    # LayerDrop skips layers at random, so one step says nothing.
-    if any(getattr(config, f"{stack}layerdrop", 0) for stack in ("", "encoder_", "decoder_")):
-        return None
-    checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in trainer.model.modules())
-    return GradientFacts(
-        task=task,
-        origin=origin,
-        trainable=tuple(trainable),
-        without_gradient=tuple(name for name, one in trainable.items() if one.grad is None),
-        reentrant_checkpointing=any(getattr(one, "keywords", {}).get("use_reentrant") for one in checkpointing),
-    )
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -121,6 +105,10 @@ def peak_learning_rate(trainer: Trainer) -> float | None:
     return peak if peak or scheduler is None or hasattr(scheduler, "lr_lambdas") else None
 
 
+def trainable_weights(model: Model) -> dict[str, Any]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def local_shard(tensor: Any) -> Any:
     """This rank's part of a distributed tensor. Reading the whole would be a collective call."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
@@ -142,7 +130,9 @@ def _outside(optimizer: Any, trainable: Mapping[str, Any]) -> tuple[str, ...] | 
     if type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "DummyOptim") or not hasattr(optimizer, "param_groups"):
         return None
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    return tuple(name for name, parameter in trainable.items() if id(parameter) not in held)
+    outside = tuple(name for name, parameter in trainable.items() if id(parameter) not in held)
+    # An optimizer of another class may step on copies and write them back. Whether weights move is measured later.
+    return None if outside and not type(optimizer).__module__.startswith(("torch.optim.", "transformers.")) else outside
 
 
 def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters import compat
@@ -23,8 +22,7 @@ def read_setup(trainer: Trainer) -> Setup:
     tokenizer = None if live is None else read_tokenizer(live)
     model = read_model(trainer.model, tokenizer)
     task = _task(trainer, model.task)
-    # A preference trainer computes its own loss, which shifts, whatever the model's would do.
-    model = under_trainer(model, trainer) if task.is_supervised else replace(model, custom_loss="", unshifted_loss="")
+    model = under_trainer(model, trainer, task)
     return Setup(
         task=task,
         model=model,

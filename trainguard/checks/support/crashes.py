@@ -43,7 +43,11 @@ TOO_LONG = (
     Crash(RuntimeError, r"transformers\.models\.", "size of (the )?tensor|out of bounds for dimension"),
     Crash(ValueError, r"transformers\.models\.", "length"),
 )
-WRONG_TARGET_SHAPE = (Crash(ValueError, _LOSS, "size"), Crash(RuntimeError, _LOSS))
+WRONG_TARGET_SHAPE = (
+    Crash(ValueError, _LOSS, "size"),
+    Crash(RuntimeError, _LOSS),
+    Crash(RuntimeError, r"torch\.autograd\.", "Found dtype"),
+)
 NO_GRADIENT = (Crash(RuntimeError, r"torch\.autograd\.", "does not require grad"),)
 NO_ROWS = (
     Crash(ValueError, r"torch\.utils\.data\.sampler\.", "num_samples"),

@@ -37,6 +37,11 @@ def warning_by_share(affected: int, total: int, share: float = 0.1) -> Severity:
     return Severity.WARNING if severity_by_share(affected, total, share).weight else Severity.INFO
 
 
+def info_if(doubt: str) -> Severity | None:
+    """Info where there is a reason to doubt a finding, and else the check's own severity."""
+    return Severity.INFO if doubt else None
+
+
 def counted(count: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
     return f"{count:,} {noun if count == 1 else plural}"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from enum import Enum
 
 from trainguard.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.findings import TrainGuardError
 from trainguard.ledger.account import crash_reason
 from trainguard.ledger.hits import Hit
-from trainguard.runtime.run import Run
+from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.wraps import Wraps
 
 
@@ -28,10 +29,6 @@ class Phase(Enum):
     @property
     def is_in_every_run(self) -> bool:
         return self not in (Phase.RESUME, Phase.EVALUATION, Phase.SAVE, Phase.EPOCH)
-
-
-class CannotLook(Exception):
-    """Raised by a watcher that cannot read its facts from this run. Its text is the reason."""
 
 
 class Watcher:
@@ -60,6 +57,9 @@ class Watcher:
     def attach(self, wraps: Wraps) -> None:
         """Wrap any methods that it needs to see. The wraps come off when the run ends."""
 
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        """Put any hooks on the model for this micro-batch's forward and backward pass. They come off after it."""
+
     def look(self) -> Iterable[Facts]:
         """The facts of this moment."""
         return ()
@@ -80,6 +80,8 @@ class Watcher:
             facts = [self._unavailable(self.gives, crash_reason(error), crashed=True)]
         if not facts:
             return []
+        if self.phase is Phase.SETUP and self.run.is_live and self.run.setup.model.custom_loss:
+            self.run.scanned += facts
         for one in facts:
             self._given.update(one.kinds if isinstance(one, Unavailable) else [type(one)])
         judge = self.run.judge

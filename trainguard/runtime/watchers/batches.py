@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainguard.adapters.dataset.collator_rule import describe
+from trainguard.adapters.model.lookups import watching_lookups
 from trainguard.adapters.rows.batch import read_batch
 from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch, structure_facts
 from trainguard.adapters.trainer.splits import TRAIN, eval_setup
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
+from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
@@ -60,15 +62,18 @@ class EvalBatches(Watcher):
         wraps.add(self.run.trainer, self.run.methods.prediction_step, self._prediction_step)
 
     def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run, inputs = self.run, kwargs["inputs"] if "inputs" in kwargs else args[1]
+        detail = f"a batch after step {run.step - 1:,}"
+        origin = Origin("eval_dataset", detail, _scope(run), is_eval=True, name_row=_row_of_batch)
+        hits = self.examine(lambda: self._read(inputs, origin))
         # A user's callback may evaluate on one rank alone, so there is no vote here.
-        self.run.judge.decide_alone(
-            self.examine(lambda: self._read(kwargs["inputs"] if "inputs" in kwargs else args[1]))
-        )
-        return original(*args, **kwargs)
+        run.judge.decide_alone(hits)
+        if not (suspects := suspects_among(hits)) or not run.can_hook:
+            return original(*args, **kwargs)
+        with watching_lookups(run.trainer.model, LookupJudge(run.judge, self.examine, origin, suspects)):
+            return original(*args, **kwargs)
 
-    def _read(self, inputs: Any) -> list[Facts]:
-        detail = f"a batch after step {self.run.step - 1:,}"
-        origin = Origin("eval_dataset", detail, _scope(self.run), is_eval=True, name_row=_row_of_batch)
+    def _read(self, inputs: Any, origin: Origin) -> list[Facts]:
         return facts_of_batch(self._setup, read_batch(inputs, self._setup.task, self._setup.truncation), origin)
 
 
@@ -85,4 +90,8 @@ def _has_targets(batch: MicroBatch, facts: list[Facts]) -> bool | None:
     if facts and facts[0].task is Task.CLASSES and targets is not None and targets.kind == "int":
         return bool((targets.values != IGNORE_INDEX).any())
     rows = next((one for one in facts if isinstance(one, RowFacts) and one.has_labels), None)
-    return None if rows is None else bool(rows.counts.supervised.any())
+    if rows is not None:
+        return bool(rows.counts.supervised.any())
+    # Under any objective, labels that are all ignored are no target.
+    labels = batch.collated.extents.get("labels")
+    return False if labels is not None and labels.low == labels.high == IGNORE_INDEX else None

@@ -15,5 +15,5 @@ class Generation(Watcher):
 
     def attach(self, wraps: Wraps) -> None:
         run = self.run
-        check = GenerationCheck(run.judge, self.examine, lambda: run.at_step("generate() at step {}"), in_training=True)
+        check = GenerationCheck(run.judge, self.examine, lambda: run.at_step("generate() at step {}"))
         watch_generation(run.trainer.model, wraps, check)

@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
 
-from trainguard.adapters.trainer.parameters import read_gradients
-from trainguard.facts.base import Facts
+import torch
+
+from trainguard.adapters.trainer.gradients import ModuleCalls, keeps_gradients, read_gradients
+from trainguard.adapters.trainer.parameters import read_parameters, trainable_weights
+from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.training import GradientFacts
-from trainguard.runtime.watchers.base import CannotLook, Phase, Watcher
+from trainguard.runtime.run import CannotLook, MicroBatch, Run
+from trainguard.runtime.watchers.base import Phase, Watcher
 
 
 class Gradients(Watcher):
     phase = Phase.STEP
     gives = (GradientFacts,)
-    _has_looked = False
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._calls = ModuleCalls()
+        self._has_looked = False
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        if not self._has_looked and self.run.can_hook:
+            self._calls.attach(self.run.trainer.model, hooks)
 
     def look(self) -> Iterable[Facts]:
         if self._has_looked:
             return []
         self._has_looked, run = True, self.run
-        facts = read_gradients(run.trainer, run.task, run.at_step("step {}, before the optimizer step"))
-        if facts is None:
-            raise CannotLook("the gradients are not kept on the parameters, or LayerDrop skips layers at random")
-        return [facts]
+        if not keeps_gradients(run.trainer):
+            raise CannotLook("the gradients are not kept on the parameters")
+        origin = run.at_step("step {}, before the optimizer step")
+        reached = read_gradients(run.trainer.model, self._calls, run.task, origin)
+        if not self._calls.at_all:
+            reason = "the model is compiled, or its forward pass cannot be seen"
+            return [Unavailable(kinds=self.gives, reason=reason), *self._float16_reached(origin)]
+        return [reached, *self._float16_reached(origin)]
+
+    def _float16_reached(self, origin: Origin) -> list[Facts]:
+        weights = trainable_weights(self.run.trainer.model).items()
+        reached = tuple(name for name, weight in weights if weight.dtype is torch.float16 and weight.grad is not None)
+        if not reached:
+            return []
+        facts = read_parameters(self.run.trainer, self.run.task, is_prepared=True)
+        return [replace(facts, origin=origin, float16=reached, float16_is_updated=True)]
