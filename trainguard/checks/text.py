@@ -248,7 +248,7 @@ def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
     held_out = facts.held_out
     if held_out.model.is_multimodal:
         raise NotApplicable
-    shared = np.isin(held_out.detail.row_hash, facts.train.detail.row_hash) & (held_out.counts.length > 2)
+    shared = facts.is_in_train & (held_out.counts.length > 2)
     if held_out.task in (Task.PAIRS, Task.REWARD):
         shared = np.logical_and(*shared.reshape(2, -1))
     found, total = np.flatnonzero(shared), len(shared)

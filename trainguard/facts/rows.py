@@ -150,6 +150,11 @@ class RowFacts(Facts):
         """The same rows before the collator, where the collator changes them."""
         return self.read_stored()
 
+    @cached_property
+    def sorted_row_hashes(self) -> Array:
+        """Sorted once, so that each eval set costs only a search for its own rows."""
+        return np.sort(self.detail.row_hash)
+
     @property
     def stop_ids(self) -> frozenset[int]:
         return stop_ids_of(self.model, self.tokenizer)
@@ -165,6 +170,12 @@ class OverlapFacts(Facts):
 
     train: RowFacts
     held_out: RowFacts
+
+    @property
+    def is_in_train(self) -> Array:
+        """For each eval row, whether the train set has a row with the same tokens."""
+        known, wanted = self.train.sorted_row_hashes, self.held_out.detail.row_hash
+        return np.asarray(known.searchsorted(wanted, "right") > known.searchsorted(wanted, "left"))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
