@@ -139,7 +139,12 @@ def test_kto_labels_are_judged_before_any_row_is_tokenised(monkeypatch):
 def test_ignore_allows_one_kto_class(label):
     trainer = kit.kto(TrainGuard(ignore=["kto-one-class"]), kit.kto_rows(lambda index: label), GuardedKTOTrainer)
     assert trainer.train().global_step == 2 and trainer.guard.report.ok
-    assert "len" not in trl.KTOTrainer.__init__.__globals__
+    assert list(trainer.train_dataset["label"]) == [label] * 24
+
+
+def test_one_kto_class_may_be_one_row():
+    trainer = kit.kto(TrainGuard(ignore=["kto-one-class"]), kit.kto_rows(n=1), GuardedKTOTrainer)
+    assert list(trainer.train_dataset["label"]) == [True]
 
 
 @kit.needs("new")

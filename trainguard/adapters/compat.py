@@ -69,14 +69,14 @@ def kto_needs_bool(trainer: Trainer) -> bool:
     return hasattr(trainer, "get_batch_loss_metrics")
 
 
-def kto_divides_by_class_sizes(trainer_class: type) -> Callable[..., Any] | None:
-    """The constructor, if it is TRL 0.8's, which divides by each class's size in its advice on the weights."""
+def kto_divides_by_class_sizes(trainer_class: type) -> bool:
+    """TRL 0.8's constructor divides by each class's size, in its advice on the weights."""
     for parent in trainer_class.__mro__:
         constructor = vars(parent).get("__init__")
         names = getattr(getattr(constructor, "__code__", None), "co_varnames", ())
         if "des_weight_lower_bound" in names and "num_desirable" not in names:
-            return constructor
-    return None
+            return True
+    return False
 
 
 def preparation_drops_rows(trainer: Trainer) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -54,14 +55,29 @@ class KTOGuardMixin(GuardMixin):
 
     def _construct(self, given: Arguments) -> None:
         counts = self._given_classes
-        namespace = _dividing_namespace(type(self)) if counts and not (counts.desirable and counts.undesirable) else {}
-        # One class was allowed. TRL 0.8 would still divide by the other's size, in its advice on the weights, so it
-        # gets the clamp that later versions have, for the length of this call.
-        namespace["len"] = lambda sized: max(len(sized), is_arrow_dataset(sized))
-        try:
+        has_one_class = counts is not None and not (counts.desirable and counts.undesirable)
+        if has_one_class and compat.kto_divides_by_class_sizes(type(self)):
+            self._construct_with_both_classes(given)
+        else:
             super()._construct(given)
-        finally:
-            del namespace["len"]
+
+    def _construct_with_both_classes(self, given: Arguments) -> None:
+        """Show the constructor one row under the absent label, then give that row its own label back.
+
+        An added row would change TRL's shuffle, and with it the pairs that estimate the KL term.
+        """
+        dataset = given.get("train_dataset")
+        label = ArrowSource(dataset).cells(0)["label"]
+        shown = dataset if len(dataset) > 1 else dataset.select([0, 0])
+        given.set("train_dataset", _with_column(shown, "label", [not label] + [bool(label)] * (len(shown) - 1)))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"\s*You have different amounts of desirable")
+            super()._construct(given)
+        prepared = self.train_dataset if len(dataset) > 1 else self.train_dataset.select([0])
+        for name in ("label", "KL_label"):
+            if name in prepared.column_names:
+                prepared = _with_column(prepared, name, [label] * len(prepared))
+        self.train_dataset: Any = prepared
 
     def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
         yield from super()._read_prepared(raw)
@@ -87,10 +103,8 @@ class KTOGuardMixin(GuardMixin):
         return replace(counts, **{name: value})
 
 
-def _dividing_namespace(cls: type) -> dict[str, Any]:
-    """The globals of a parent constructor that divides by unclamped class sizes, or a dict that nothing reads."""
-    constructor = compat.kto_divides_by_class_sizes(cls)
-    return {} if constructor is None else constructor.__globals__
+def _with_column(dataset: Any, name: str, values: list[Any]) -> Any:
+    return dataset.remove_columns(name).add_column(name, values)
 
 
 def _read_classes(trainer: Trainer, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
