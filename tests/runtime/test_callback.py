@@ -1,9 +1,10 @@
 """Options, output, and the kinds of dataset that the scan reads."""
 
+import itertools
 import pickle
 import subprocess
 import sys
-import time
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -24,14 +25,13 @@ def rows_with_bad_id(index=13):
 
 
 class Indexed(torch.utils.data.Dataset):
-    def __init__(self, rows, pause=0.0):
-        self.rows, self.pause = rows, pause
+    def __init__(self, rows):
+        self.rows = rows
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, index):
-        time.sleep(self.pause)
         return {name: torch.tensor(values) for name, values in self.rows[index].items()}
 
 
@@ -72,10 +72,12 @@ def test_each_eval_set_is_scanned():
     assert finding.where.startswith('eval_dataset["hard"]') and finding.rows == (13,)
 
 
-def test_a_slow_dataset_is_sampled_and_says_so():
-    trainer = kit.trainer(TrainGuard(scan_seconds=0.01), Indexed(kit.chat_rows(TOK, 300), pause=0.001))
-    report = audit(trainer)
-    assert "a sample of 256 rows" in report.summary[0] and "256 of 300" in report.skipped[-1].reason
+def test_a_slow_dataset_is_sampled_and_says_so(monkeypatch):
+    # On this clock each row takes a second, and half of scan_seconds goes to reading the rows.
+    clock = SimpleNamespace(monotonic=itertools.count().__next__)
+    monkeypatch.setattr("trainguard.adapters.dataset.forked.time", clock)
+    report = audit(kit.trainer(TrainGuard(scan_seconds=604), Indexed(kit.chat_rows(TOK, 400))))
+    assert "a sample of 300 rows" in report.summary[0] and "300 of 400" in report.skipped[-1].reason
 
 
 def test_a_collator_that_repairs_unusual_rows_is_believed():

@@ -20,14 +20,14 @@ PAD = hf.DataCollatorForSeq2Seq(TOK, padding="max_length", max_length=48)
 
 
 class OnSecondRank:
-    """A collator that goes wrong on rank 1, on its third call. The iterator keeps it from being run early."""
+    """A collator that goes wrong on rank 1, on its third call. It behaves when a forked child runs it early."""
 
     def __init__(self, spoil):
-        self.spoil, self.calls = spoil, iter(range(999))
+        self.spoil, self.calls, self.process = spoil, iter(range(999)), os.getpid()
 
     def __call__(self, rows):
         batch = PAD(rows)
-        if next(self.calls) == 2 and RANK == 1:
+        if next(self.calls) == 2 and RANK == 1 and os.getpid() == self.process:
             self.spoil(batch)
         return batch
 

@@ -1,16 +1,21 @@
-"""Run the real collator on a few rows, inside the sandbox, and find the rule that it follows."""
+"""Run the real collator on a few rows without changing the run, and find the rule that it follows."""
 
 from __future__ import annotations
 
 import traceback
 from collections.abc import Collection, Generator, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from trainguard.adapters.dataset.collator_rule import CollatorRule, candidate_rules, collator_name
-from trainguard.adapters.dataset.isolation import copy_row, sandbox
+from trainguard.adapters.dataset.forked import TimeBudget, Unsafe, run_forked
+from trainguard.adapters.dataset.light_rows import light_row
+from trainguard.adapters.dataset.pure_code import copy_of_stock_collator
+from trainguard.adapters.dataset.random_state import RandomState
 from trainguard.adapters.dataset.sources import Source, python_getter
 from trainguard.adapters.rows.batch import Collated, read_batch
 from trainguard.adapters.rows.layout import Getter, target_name
@@ -41,27 +46,68 @@ class Probe:
     """Some rows before and after the collator."""
 
     positions: Array
-    get: Getter
-    stored_targets: Targets | None
+    light_rows: list[dict[str, Any]]
     batch: Collated
+
+    @cached_property
+    def get(self) -> Getter:
+        return python_getter(self.light_rows)
 
 
 class CollatorCrashed(Exception):
-    def __init__(self, rows: list[Any], error: Exception) -> None:
-        self.rows, self.error = rows, error
+    def __init__(self, light_rows: list[dict[str, Any]], error: Exception, error_type: str) -> None:
+        super().__init__(error_type)
+        self.light_rows, self.error, self.error_type = light_rows, error, error_type
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling a user's exception would run their code, so it travels as the nearest built-in one."""
+        built_in = next(cls for cls in type(self.error).__mro__ if cls.__module__ == "builtins")
+        text = f"{self.error} {self.error.__cause__ or ''}".strip()
+        error: Exception = RuntimeError(text)
+        with suppress(TypeError):  # a few take more than a text
+            error = built_in(text)
+        return CollatorCrashed, (self.light_rows, error, self.error_type)
 
 
-def collate(setup: Setup, split: Split, source: Source, groups: Iterable[Array]) -> Generator[Probe, None, None]:
-    """Raises Unsafe or CollatorCrashed. The collator's state is put back when the iterator ends or is closed."""
-    with sandbox(split.collator):
+def collate(
+    setup: Setup, split: Split, source: Source, groups: Iterable[Array], budget: TimeBudget, share: float = 1.0
+) -> Generator[Probe, None, None]:
+    """Collate each group of positions. Raises Unsafe or CollatorCrashed. Close the iterator if you leave it early.
+
+    The user's code runs in a forked process, for at most this share of the budget.
+    """
+    stock = None if source.runs_user_code else copy_of_stock_collator(split.collator)
+    collator = split.collator if stock is None else stock
+
+    def produce() -> Generator[Probe | CollatorCrashed, None, None]:
         for positions in groups:
-            stored = source.rows(positions.tolist(), split.kept)
-            try:
-                batch = split.collator([copy_row(row) for row in stored])
-            except Exception as error:
-                raise CollatorCrashed(stored, error) from None
-            collated = read_batch(batch, setup.task, setup.truncation)
-            yield Probe(positions, python_getter(stored), _targets_of(stored, setup.task), collated)
+            yield _collate_group(setup, collator, source, positions, split.kept)
+
+    results = run_forked(produce, budget, share) if stock is None else produce()
+    random_state = RandomState()
+    try:
+        with closing(results):
+            for result in results:
+                if isinstance(result, CollatorCrashed):
+                    raise result
+                yield result
+    finally:
+        random_state.restore()
+
+
+def _collate_group(
+    setup: Setup, collator: Any, source: Source, positions: Array, kept: Collection[str] | None
+) -> Probe | CollatorCrashed:
+    try:
+        rows = source.rows(positions.tolist(), kept)
+        light_rows = [light_row(row) for row in rows]
+    except Exception as error:
+        raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+    try:
+        batch = collator(rows)
+    except Exception as error:
+        return CollatorCrashed(light_rows, error, type(error).__name__)
+    return Probe(positions, light_rows, read_batch(batch, setup.task, setup.truncation))
 
 
 def fitting_rule(
@@ -69,7 +115,7 @@ def fitting_rule(
 ) -> CollatorRule | None:
     """The simplest rule that gives every probed batch, or None."""
     batches = [probe.batch for probe in probes]
-    if not all(setup.task is Task.KTO or _same_targets(probe) for probe in probes):
+    if not all(setup.task is Task.KTO or _same_targets(probe, setup.task) for probe in probes):
         return None
     if not any(batch.sides for batch in batches):
         return None if batches[0].targets is None else CollatorRule(())
@@ -121,8 +167,8 @@ def _targets_of(rows: Sequence[Any], task: Task) -> Targets | None:
     return Targets.of_values(column, [row.get(column) for row in rows]) if column else None
 
 
-def _same_targets(probe: Probe) -> bool:
-    stored, real = probe.stored_targets, probe.batch.targets
+def _same_targets(probe: Probe, task: Task) -> bool:
+    stored, real = _targets_of(probe.light_rows, task), probe.batch.targets
     if stored is None or real is None:
         return stored is real
     if real.choices:

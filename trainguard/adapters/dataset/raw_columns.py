@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import datasets
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainguard.adapters.compat import has_lazy_transform
-from trainguard.adapters.dataset.isolation import sandbox
+from trainguard.adapters.dataset.forked import TimeBudget, Unsafe, run_forked
 from trainguard.adapters.dataset.sources import ArrowSource, spread
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.rows.layout import preference_layout
@@ -22,6 +23,7 @@ from trainguard.facts.rows import RoleFacts
 
 _MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _FORMATTED_ROWS = 16
+_FORMATTING_SECONDS = 5.0
 _MOST_ROLES = 32
 
 
@@ -145,15 +147,17 @@ def _positions(source: ArrowSource, flags_by_table_row: Array) -> Array:
 
 def _bad_formatting(source: ArrowSource, function: Callable[[Any], Any]) -> tuple[str, int] | None:
     positions: Sequence[int] = spread(len(source), _FORMATTED_ROWS).tolist()
+
+    def find_bad_results() -> Iterator[tuple[str, int]]:
+        # The trainer is about to raise the same exception, with the user's own traceback.
+        with suppress(Exception):
+            for position, row in zip(positions, source.rows(positions), strict=True):
+                result = function(row)
+                if not isinstance(result, str):
+                    yield ("None" if result is None else f"a {type(result).__name__}"), position
+
     try:
-        with sandbox(function):
-            results = [function(row) for row in source.rows(positions)]
-    except Exception:
-        # It is unsafe to run early, or the trainer is about to raise the same with the user's own traceback.
+        bad_results = list(run_forked(find_bad_results, TimeBudget(_FORMATTING_SECONDS)))
+    except Unsafe:
         return None
-    kinds = (
-        ("None" if result is None else f"a {type(result).__name__}", row)
-        for result, row in zip(results, positions, strict=True)
-        if not isinstance(result, str)
-    )
-    return next(kinds, None)
+    return bad_results[0] if bad_results else None

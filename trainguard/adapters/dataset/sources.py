@@ -1,21 +1,16 @@
-"""Datasets that can be read early: Arrow tables in place, and lists and torch datasets row by row."""
+"""What the scan asks of a dataset, and how an Arrow table gives it in place."""
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
-import torch
 
-from trainguard.adapters.compat import has_lazy_transform
-from trainguard.adapters.dataset.isolation import Unsafe, copy_row, sandbox
 from trainguard.adapters.rows.layout import Getter
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array
@@ -23,8 +18,9 @@ from trainguard.facts.ragged import Ragged
 
 # Small enough that a chunk's arrays stay in the CPU's cache, and large enough to hide the cost of each NumPy call.
 CHUNK_TOKENS = 1 << 18
-_PYTHON_CHUNK_ROWS = 256
-_FIRST_ROWS = 4
+CHUNK_ROWS = 256
+# Fewer rows say too little about a dataset. The live checks judge as many together.
+SMALLEST_SAMPLE = 256
 # Below this share of its table, a selection is cheaper to gather than to scan in place.
 _SPARSE_SELECTION = 0.1
 
@@ -38,13 +34,15 @@ class Source(ABC):
     # The rows that `chunks` gives in all, and the place among them of each position (None: the same).
     scanned_rows: int
     order: Array | None = None
+    # If so, `rows` may be called only in a forked process.
+    runs_user_code = False
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @abstractmethod
     def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
-        """Copies of rows, as the collator would get them."""
+        """Rows as the collator would get them, which it is free to edit."""
 
     @abstractmethod
     def chunks(self, sized_by: str | None, part: int = 0, parts: int = 1) -> Iterator[tuple[Getter, int]]:
@@ -53,27 +51,11 @@ class Source(ABC):
     @abstractmethod
     def targets(self, column: str) -> Targets | None: ...
 
-    def cells(self, position: int) -> Mapping[str, Any]:
-        (row,) = self.rows([position])
-        return row if isinstance(row, Mapping) else {}
+    @abstractmethod
+    def cells(self, position: int) -> Mapping[str, Any]: ...
 
-    def getter(self, positions: Sequence[int]) -> Getter:
-        return python_getter(self.rows(positions))
-
-
-def open_source(dataset: Any, seconds: float) -> Source:
-    """Raises Unsafe for data that reading would use up or change."""
-    if isinstance(dataset, datasets.Dataset):
-        if has_lazy_transform(dataset):
-            raise Unsafe("has a lazy transform, which is never run early")
-        return ArrowSource(dataset)
-    is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
-    if is_stream or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise Unsafe("is a stream, which is never read early")
-    try:
-        return PythonSource(dataset, seconds)
-    except Unsafe as reason:
-        raise Unsafe(f"is not read early, because {reason}") from None
+    @abstractmethod
+    def getter(self, positions: Sequence[int]) -> Getter: ...
 
 
 def spread(size: int, most: int) -> Array:
@@ -152,8 +134,8 @@ class ArrowSource(Source):
     def chunks(self, sized_by: str | None, part: int = 0, parts: int = 1) -> Iterator[tuple[Getter, int]]:
         start, stop = self.scanned_rows * part // parts, self.scanned_rows * (part + 1) // parts
         if self._gathers:
-            for first in range(start, stop, _PYTHON_CHUNK_ROWS):
-                positions = range(first, min(first + _PYTHON_CHUNK_ROWS, stop))
+            for first in range(start, stop, CHUNK_ROWS):
+                positions = range(first, min(first + CHUNK_ROWS, stop))
                 yield self.getter(positions), len(positions)
             return
         pending: list[Any] = []
@@ -191,46 +173,3 @@ class ArrowSource(Source):
 def _joined(batches: list[Any]) -> tuple[Getter, int]:
     table = batches[0] if len(batches) == 1 else pa.Table.from_batches(batches)
     return cache(partial(arrow_column, table)), table.num_rows
-
-
-class PythonSource(Source):
-    """A list or a torch dataset. One that is too slow to read within `seconds` is sampled evenly."""
-
-    def __init__(self, dataset: Any, seconds: float) -> None:
-        self.dataset, self.total = dataset, len(dataset)
-        self._is_data = type(dataset) in (list, tuple)
-        with sandbox(None if self._is_data else dataset) as snapshot:
-            started = time.perf_counter()
-            first = [dataset[index] for index in range(min(self.total, _FIRST_ROWS))]
-            per_row = (time.perf_counter() - started) / _FIRST_ROWS
-            if snapshot.changed():
-                raise Unsafe("reading a row changes it")
-        self.columns = tuple(first[0]) if first and isinstance(first[0], Mapping) else ()
-        self.numbers = spread(self.total, max(_PYTHON_CHUNK_ROWS, int(seconds / max(per_row, 1e-9))))
-        self.scanned_rows = len(self.numbers)
-
-    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
-        rows = map(copy_row, self._read(positions))
-        return [
-            {name: cell for name, cell in row.items() if name in kept}
-            if kept is not None and isinstance(row, dict)
-            else row
-            for row in rows
-        ]
-
-    def chunks(self, sized_by: str | None, part: int = 0, parts: int = 1) -> Iterator[tuple[Getter, int]]:
-        for rows in self._pages(len(self) * part // parts, len(self) * (part + 1) // parts):
-            yield python_getter(rows), len(rows)
-
-    def targets(self, column: str) -> Targets | None:
-        return Targets.of_values(column, [row.get(column) for rows in self._pages(0, len(self)) for row in rows])
-
-    def _pages(self, start: int, stop: int) -> Iterator[list[Any]]:
-        # Each sandbox copies the dataset's lists, so a large dataset is read in fewer, longer pages.
-        size = _PYTHON_CHUNK_ROWS if self._is_data else max(_PYTHON_CHUNK_ROWS, min(4096, self.total // 256))
-        for first in range(start, stop, size):
-            yield self._read(range(first, min(first + size, stop)))
-
-    def _read(self, positions: Sequence[int]) -> list[Any]:
-        with sandbox(None if self._is_data else self.dataset):
-            return [self.dataset[int(self.numbers[position])] for position in positions]

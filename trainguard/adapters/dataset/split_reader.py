@@ -11,8 +11,8 @@ import numpy as np
 
 from trainguard.adapters.dataset.collator_probe import CollatorCrashed, Probe, Split, collate, crash_facts, fitting_rule
 from trainguard.adapters.dataset.collator_rule import CollatorRule, collator_name, describe, stored_rule
-from trainguard.adapters.dataset.isolation import Unsafe
-from trainguard.adapters.dataset.sources import Source, spread
+from trainguard.adapters.dataset.forked import OutOfTime, TimeBudget, Unsafe
+from trainguard.adapters.dataset.sources import SMALLEST_SAMPLE, Source, spread
 from trainguard.adapters.dataset.table_scan import Chunks, TableScan
 from trainguard.adapters.progress import progress
 from trainguard.adapters.rows.layout import target_name
@@ -33,13 +33,15 @@ _PROBE_ROWS = 16
 _RANDOM_MASK_ROWS = 256
 _MOST_COLLATED_TOKENS = 4_000_000
 _STRIDE = 64
+# Of the time that is left. The rest is for a look at the longest row.
+_COLLATING_SHARE = 0.8
 
 
 class SplitReader:
     """Reads one dataset. The constructor probes the collator, `scan` reads a rank's share, and `facts` joins them."""
 
-    def __init__(self, setup: Setup, split: Split, source: Source, seconds: float, *, show_progress: bool) -> None:
-        self.setup, self.split, self.source, self._seconds = setup, split, source, seconds
+    def __init__(self, setup: Setup, split: Split, source: Source, budget: TimeBudget, *, show_progress: bool) -> None:
+        self.setup, self.split, self.source, self._budget = setup, split, source, budget
         if split.is_indexed_by_trainer and source.order is not None:
             source.numbers = source.order
         self.columns = tuple(name for name in source.columns if split.kept is None or name in split.kept)
@@ -50,6 +52,7 @@ class SplitReader:
         self._rule: CollatorRule | None = None
         self._probes: list[Probe] = []
         self._crash: list[Facts] = []
+        self._collator_can_run = True
         if len(source) and (self.columns or not source.columns):
             first = np.arange(min(len(source), split.batch_size, _PROBE_ROWS))
             self._probe(np.concatenate([first, spread(len(source), _PROBE_ROWS)]))
@@ -70,7 +73,8 @@ class SplitReader:
         if found is None and self._probes:
             found = self._by_collating()
         if found is None:
-            found = self._ids_alone(may_be_truncated=True) if len(self.source) else []
+            # A collator that was not run may repair the stored ids, so they prove nothing.
+            found = self._ids_alone(may_be_truncated=True) if len(self.source) and self._collator_can_run else []
         task, origin = self.setup.task, self.split.origin
         columns = ColumnFacts(task=task, origin=origin, columns=self.source.columns, kept=self.columns)
         return [columns, *found, *self._crash, *self._probe_facts()]
@@ -80,7 +84,7 @@ class SplitReader:
         size = min(self.split.batch_size, _PROBE_ROWS)
         groups = np.split(positions, range(size, len(positions), size))
         try:
-            self._probes += collate(self.setup, self.split, self.source, groups)
+            self._probes += collate(self.setup, self.split, self.source, groups, self._budget)
         except (Unsafe, CollatorCrashed) as failure:
             self._block(failure)
             return
@@ -90,9 +94,10 @@ class SplitReader:
         name, self._probes, self._rule = self.split.origin.split, [], None
         if isinstance(failure, Unsafe):
             self.blocked = f"the collator is not run early on {name}, because {failure}"
+            self._collator_can_run = False
         else:
-            self.blocked = f"the collator raised {type(failure.error).__name__} on rows of {name}"
-            self._crash = crash_facts(self.setup, self.split, failure.error, failure.rows, self.source)
+            self.blocked = f"the collator raised {failure.error_type} on rows of {name}"
+            self._crash = crash_facts(self.setup, self.split, failure.error, failure.light_rows, self.source)
 
     def _by_rule(self, rule: CollatorRule, chunks: Chunks | None) -> list[Facts] | None:
         source, sides = self.source, self.table_scan.sides(rule, chunks)
@@ -123,8 +128,8 @@ class SplitReader:
                 if sum(len(probe.positions) for probe in probes) == len(self.source)
                 else self._ids_alone(may_be_truncated=self._truncates())
             )
-        except CollatorCrashed as crash:
-            self._block(crash)
+        except (Unsafe, CollatorCrashed) as failure:
+            self._block(failure)
             return None
         sample = Sample()
         for probe in probes:
@@ -141,28 +146,36 @@ class SplitReader:
         # Every 64th batch first and then those between, so that work that is cut short is spread over the data.
         starts = (start for offset in range(_STRIDE) for start in range(offset * size, total, _STRIDE * size))
         groups = (np.arange(start, min(start + size, total)) for start in starts)
-        probes, rows, tokens, deadline = [], 0, 0, time.perf_counter() + self._seconds
+        probes: list[Probe] = []
+        rows = tokens = 0
+        # A stock collator runs in this process, where only this loop watches the time.
+        deadline = time.monotonic() + self._budget.seconds * _COLLATING_SHARE
         with (
-            closing(collate(self.setup, self.split, self.source, groups)) as batches,
+            closing(collate(self.setup, self.split, self.source, groups, self._budget, _COLLATING_SHARE)) as batches,
             progress(most_rows, self.split.origin.split, show=self.table_scan.show_progress) as bar,
         ):
-            for probe in batches:
-                probes.append(replace(probe, get=lambda _: None))
-                rows, tokens = (
-                    rows + len(probe.positions),
-                    tokens + sum(len(side.ids.values) for side in probe.batch.sides),
-                )
-                bar.update(len(probe.positions))
-                if rows >= most_rows or tokens > _MOST_COLLATED_TOKENS or time.perf_counter() > deadline:
-                    break
+            try:
+                for probe in batches:
+                    probes.append(replace(probe, light_rows=[]))
+                    rows += len(probe.positions)
+                    tokens += sum(len(side.ids.values) for side in probe.batch.sides)
+                    bar.update(len(probe.positions))
+                    if rows >= most_rows or tokens > _MOST_COLLATED_TOKENS or time.monotonic() > deadline:
+                        break
+            except OutOfTime:
+                if rows < SMALLEST_SAMPLE:
+                    raise
         return sorted(probes, key=lambda probe: int(probe.positions[0]))
 
     def _truncates(self) -> bool:
-        """Whether the collator shortens the longest row."""
+        """Whether the collator may shorten the longest row."""
         if not self.table_scan.stored_sides:
             return True
         lengths = self.table_scan.stored_sides[0].counts.length
-        (probe,) = collate(self.setup, self.split, self.source, [np.array([lengths.argmax()])])
+        try:
+            (probe,) = collate(self.setup, self.split, self.source, [np.array([lengths.argmax()])], self._budget)
+        except OutOfTime:
+            return True
         return not probe.batch.sides or bool(probe.batch.sides[0].ids.lengths.max(initial=0) < lengths.max())
 
     def _ids_alone(self, *, may_be_truncated: bool) -> list[Facts]:
@@ -179,7 +192,7 @@ class SplitReader:
         origin, total = self.split.origin, self.source.total
         coverage = f"all {total:,} rows" if rows_read == total else f"a sample of {rows_read:,} of {total:,} rows"
         if rows_read < total:
-            self.blocked = f"the labels of {origin.split} cannot all be read in time, so {coverage} was checked"
+            self.blocked = f"the labels of {origin.split} cannot all be read early, so {coverage} was checked"
         scope = Scope.WHOLE if rows_read == total else Scope.SAMPLE
         return replace(origin, detail=f"{coverage}, {origin.detail}", scope=scope)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from trainguard.adapters.dataset.isolation import RandomState
+from trainguard.adapters.dataset.random_state import RandomState
 from trainguard.adapters.protocols import Trainer
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from trainguard.adapters.dataset.collator_probe import CollatorCrashed, collate
 from trainguard.adapters.dataset.collator_rule import stored_rule
-from trainguard.adapters.dataset.isolation import Unsafe
-from trainguard.adapters.dataset.sources import open_source
+from trainguard.adapters.dataset.forked import TimeBudget, Unsafe
+from trainguard.adapters.dataset.python_sources import open_source
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.row_facts import (
     row_facts,
@@ -20,6 +21,7 @@ from trainguard.adapters.tokenizer.row_text import render_row
 from trainguard.adapters.tokenizer.vocabulary import encode
 from trainguard.adapters.trainer.setup import read_setup
 from trainguard.adapters.trainer.splits import train_split
+from trainguard.facts.base import Array
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.rows import RowFacts
 
@@ -27,16 +29,19 @@ from trainguard.facts.rows import RowFacts
 def view_of_trainer(trainer: Trainer, row: int) -> tuple[RowFacts, list[int]]:
     """The row is collated with those after it, so that its padding is the real one. Of a pair, the chosen side."""
     setup, split = read_setup(trainer), train_split(trainer, None)
+    budget = TimeBudget(math.inf)
+
+    def batch_numbers(total: int) -> Array:
+        return (row + np.arange(min(split.batch_size, total))) % max(total, 1)
+
     try:
-        source = open_source(split.dataset, float("1e9"))
-        if not 0 <= row < len(source):
-            raise IndexError(f"the train set has rows 0 to {len(source) - 1}, not {row}")
-        positions = (row + np.arange(min(split.batch_size, len(source)))) % len(source)
-        (probe,) = collate(setup, split, source, [positions])
+        source = open_source(split.dataset, budget, batch_numbers)
+        if not 0 <= row < source.total:
+            raise IndexError(f"the train set has rows 0 to {source.total - 1}, not {row}")
+        positions = source.numbers.searchsorted(batch_numbers(source.total))
+        (probe,) = collate(setup, split, source, [positions], budget)
     except Unsafe as reason:
-        raise ValueError(
-            f"this row cannot be shown without changing the run: the data or its collator {reason}"
-        ) from None
+        raise ValueError(f"this row cannot be shown without changing the run: {reason}") from None
     except CollatorCrashed as crash:
         raise crash.error from None
     if not probe.batch.sides:
@@ -49,7 +54,7 @@ def view_of_trainer(trainer: Trainer, row: int) -> tuple[RowFacts, list[int]]:
         candidates.append(rule.apply(probe.get)[0].without_padding().ids.row(0).tolist() if rule else [])
     with suppress(Exception):
         if (tokenizer := setup.live_tokenizer) is not None:
-            text = render_row(tokenizer, source.cells(row), setup.text_field)[0]
+            text = render_row(tokenizer, source.cells(int(positions[0])), setup.text_field)[0]
             candidates += encode(tokenizer, [text.whole], add_special_tokens=not text.is_chat)
     is_cut = len(kept) == setup.truncation.max_length or setup.truncation.max_length is None
     cut_off = max(

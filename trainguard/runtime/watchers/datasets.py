@@ -8,9 +8,10 @@ from functools import partial
 
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
-from trainguard.adapters.dataset.isolation import Unsafe
+from trainguard.adapters.dataset.forked import TimeBudget, Unsafe
+from trainguard.adapters.dataset.python_sources import open_source
 from trainguard.adapters.dataset.raw_columns import read_roles
-from trainguard.adapters.dataset.sources import ArrowSource, open_source
+from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.split_reader import SplitReader
 from trainguard.adapters.dataset.table_scan import Chunks
 from trainguard.adapters.trainer.splits import TRAIN, eval_setup, eval_splits, train_split
@@ -78,13 +79,13 @@ class Datasets(Watcher):
         if dropped and dropped.dropped and dropped.dropped == dropped.given and setup.task is Task.CAUSAL:
             # The rows themselves tell why they are masked.
             split, dropped = replace(split, dataset=whole_table(split.dataset)), None
-        seconds = run.judge.options.scan_seconds
+        budget = TimeBudget(run.judge.options.scan_seconds)
         try:
-            source = open_source(split.dataset, seconds)
+            source = open_source(split.dataset, budget)
         except Unsafe as reason:
-            return [self._unread(origin, f"{origin.split} {reason}")]
+            return [self._unread(origin, f"{origin.split} is not read early, because {reason}")]
         show_progress = run.judge.prints and not run.judge.options.quiet
-        self._readers[origin.split] = SplitReader(setup, split, source, seconds, show_progress=show_progress)
+        self._readers[origin.split] = SplitReader(setup, split, source, budget, show_progress=show_progress)
         return [dropped]
 
     def _scan_together(self) -> dict[str, Chunks]:

@@ -1,0 +1,135 @@
+"""Open a dataset for the scan. A list is read in place, and a torch dataset once, in a forked process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from trainguard.adapters.compat import has_lazy_transform
+from trainguard.adapters.dataset.forked import OutOfTime, TimeBudget, Unsafe, run_forked
+from trainguard.adapters.dataset.light_rows import bytes_held, light_row
+from trainguard.adapters.dataset.pure_code import copy_row, is_plain_data
+from trainguard.adapters.dataset.sources import CHUNK_ROWS, SMALLEST_SAMPLE, ArrowSource, Source, python_getter
+from trainguard.adapters.rows.layout import Getter
+from trainguard.adapters.rows.targets import Targets
+
+# Given a dataset's length, the numbers of the rows to read.
+RowChoice = Callable[[int], Iterable[int]]
+
+MOST_SNAPSHOT_BYTES = 256 << 20
+# The rest of the time is for the collator, which reads its rows again.
+_SNAPSHOT_SHARE = 0.5
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+def spread_order(total: int) -> Iterator[int]:
+    """Every row number once. Steps of the golden ratio keep any first part of them spread over the whole range."""
+    given: set[int] = set()
+    steps = (int(turn * _GOLDEN_RATIO % 1 * total) for turn in range(total))
+    # The steps miss a few rows, which come last.
+    for number in chain(steps, range(total)):
+        if number not in given:
+            given.add(number)
+            yield number
+
+
+def open_source(dataset: Any, budget: TimeBudget, choose_rows: RowChoice = spread_order) -> Source:
+    """Raises Unsafe for data that cannot be read without changing the run. `choose_rows` is for a torch dataset."""
+    if isinstance(dataset, datasets.Dataset):
+        if has_lazy_transform(dataset):
+            raise Unsafe("it has a lazy transform")
+        if type(dataset).__getitem__ is datasets.Dataset.__getitem__:
+            return ArrowSource(dataset)
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
+    if is_stream or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise Unsafe("it is a stream")
+    if type(dataset) in (list, tuple) and is_plain_data(dataset):
+        return ListSource(dataset)
+    return SnapshotSource(dataset, budget, choose_rows)
+
+
+class ListSource(Source):
+    """Rows of plain data in memory."""
+
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._rows = rows
+        self.total = self.scanned_rows = len(rows)
+        self.numbers = np.arange(len(rows))
+        self.columns = tuple(self.cells(0)) if rows else ()
+
+    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
+        return [copy_row(_only(self._rows[position], kept)) for position in positions]
+
+    def cells(self, position: int) -> Mapping[str, Any]:
+        row = self._rows[position]
+        return row if isinstance(row, Mapping) else {}
+
+    def getter(self, positions: Sequence[int]) -> Getter:
+        return python_getter([self._rows[position] for position in positions])
+
+    def chunks(self, sized_by: str | None, part: int = 0, parts: int = 1) -> Iterator[tuple[Getter, int]]:
+        stop = len(self) * (part + 1) // parts
+        for first in range(len(self) * part // parts, stop, CHUNK_ROWS):
+            positions = range(first, min(first + CHUNK_ROWS, stop))
+            yield self.getter(positions), len(positions)
+
+    def targets(self, column: str) -> Targets | None:
+        return Targets.of_values(column, [self.cells(position).get(column) for position in range(len(self))])
+
+
+class SnapshotSource(ListSource):
+    """Light copies of a torch dataset's rows: all of them, or a sample where time or memory runs out."""
+
+    runs_user_code = True
+
+    def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
+        total, rows = _take_snapshot(dataset, budget, choose_rows)
+        numbers = sorted(rows)
+        super().__init__([rows[number] for number in numbers])
+        self._dataset, self.total, self.numbers = dataset, total, np.array(numbers, np.int64)
+
+    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
+        """The collator needs the real rows, with their images."""
+        return [copy_row(_only(self._dataset[int(self.numbers[position])], kept)) for position in positions]
+
+
+def _take_snapshot(dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> tuple[int, dict[int, Any]]:
+    """The dataset's length, and the rows that were read, by number."""
+
+    def read() -> Iterator[Any]:
+        try:
+            total = len(dataset)
+            yield total
+            for number in map(int, choose_rows(total)):
+                yield number, light_row(dataset[number])
+        except Exception as error:
+            raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+
+    rows: dict[int, Any] = {}
+    held = 0
+    with closing(run_forked(read, budget, _SNAPSHOT_SHARE)) as results:
+        total = next(results)
+        try:
+            for number, row in results:
+                rows[number] = row
+                held += bytes_held(row)
+                if held > MOST_SNAPSHOT_BYTES and len(rows) >= SMALLEST_SAMPLE:
+                    break
+        except OutOfTime:
+            if len(rows) < SMALLEST_SAMPLE:
+                raise
+    return total, rows
+
+
+def _only(row: Any, kept: Collection[str] | None) -> Any:
+    """The row as Trainer leaves it, which removes unused columns only from a dict."""
+    if kept is None or not isinstance(row, dict):
+        return row
+    return {name: cell for name, cell in row.items() if name in kept}
