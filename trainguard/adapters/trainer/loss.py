@@ -88,6 +88,8 @@ def own_code_before_model(trainer: Trainer) -> str:
         if overrides_of(trainer, name):
             return f"{type(trainer).__name__} has its own {name}"
     hooks = getattr(trainer.model, "_forward_pre_hooks", {}).values()
+    # FSDP gathers its shards in such a hook, and leaves the batch's values alone.
+    hooks = [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")]
     return "the model has a forward pre-hook" if not all(map(is_library_code, hooks)) else ""
 
 
