@@ -97,6 +97,9 @@ class Judge:
             return self._act(self.ranks.pool(news), cause, all_ranks_stop=False)
         return self._act(self.ranks.pool(news), cause, skippable_step, all_ranks_stop=True)
 
+    def has_skipped(self, step: int) -> bool:
+        return step in self._skipped_steps
+
     def defer(self, hits: Sequence[Hit]) -> None:
         """For a point that not every rank reaches, where the run can go on until the next vote."""
         if self.ranks.size == 1:
