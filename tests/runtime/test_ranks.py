@@ -83,7 +83,7 @@ def test_the_scan_is_sharded_and_its_finding_is_shared(played):
 
 
 def test_the_crashed_rank_keeps_its_own_exception(played, assert_snapshot):
-    assert_snapshot(snapshots.RANK_CRASHED, [played[0][0]["collator-crash"]["error"].split("\n\n")[1]])
+    assert_snapshot(snapshots.OF_TWO_RANKS["rank-crashed"], [played[0][0]["collator-crash"]["error"].split("\n\n")[1]])
     assert [rank["collator-crash"]["cause"] for rank in played[0]] == ["None", "KeyError('lost column')"]
 
 

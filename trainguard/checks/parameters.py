@@ -15,7 +15,7 @@ from trainguard.edits import Edit
 from trainguard.facts.training import GradientFacts, ParameterFacts
 from trainguard.findings import Severity
 
-_NO_PROGRESS = ["no-learning-signal", "weights-get-no-gradient", "loss-detached"]
+_NO_PROGRESS = ["no-learning-signal", "weights-get-no-gradient", "loss-detached", "loss-reaches-no-weight"]
 _BFLOAT16_BITS = 8
 _SMALLEST_FLOAT16 = 6e-8
 _READABLE_OPTIMIZER = need(
@@ -52,7 +52,12 @@ def nothing_trainable(facts: ParameterFacts) -> Problem | None:
     )
 
 
-@check("optimizer-misses-weights", Severity.ERROR, explains=_NO_PROGRESS, needs=[_READABLE_OPTIMIZER])
+@check(
+    "optimizer-misses-weights",
+    Severity.ERROR,
+    explains=["weights-not-updated", *_NO_PROGRESS],
+    needs=[_READABLE_OPTIMIZER],
+)
 def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are not in the optimizer.
 
@@ -157,7 +162,7 @@ def model_split_under_ddp(facts: ParameterFacts) -> Problem | None:
     )
 
 
-@check("bf16-updates-lost", Severity.WARNING)
+@check("bf16-updates-lost", Severity.WARNING, explains=["updates-vanish"])
 def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
     """Weights are trained in bfloat16 at a rate so low that most updates round away.
 

@@ -11,9 +11,11 @@ from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import counted
 from trainguard.edits import Edit
 from trainguard.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
+from trainguard.facts.updates import RateFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
+_FEWEST_IDLE_STEPS = 4
 _KNOWN_RATE = need(
     "the learning rate",
     lambda plan: plan.learning_rate is not None,
@@ -63,7 +65,12 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
     return None
 
 
-@check("learning-rate-zero", Severity.ERROR, explains=["warmup-covers-run", "no-learning-signal"], needs=[_KNOWN_RATE])
+@check(
+    "learning-rate-zero",
+    Severity.ERROR,
+    explains=["warmup-covers-run", "no-learning-signal", "learning-rate-stays-zero"],
+    needs=[_KNOWN_RATE],
+)
 def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
     """The peak learning rate is 0 in every parameter group. A warm-up that starts from 0 is fine."""
     assert plan.learning_rate is not None
@@ -73,6 +80,38 @@ def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
         f"the learning rate is {plan.learning_rate:g}, so no weight will change",
         "a small rate was rounded or read as an integer on its way to the optimizer",
         "set learning_rate, for example 2e-5 for a full fine-tune or 2e-4 for LoRA",
+    )
+
+
+@check("learning-rate-stays-zero", Severity.WARNING, explains=["updates-vanish"])
+def learning_rate_stays_zero(rates: RateFacts) -> Problem | None:
+    """The rate that is really applied is 0 in every parameter group, for a long stretch of the run.
+
+    A rate under 1e-5 of the highest so far counts as 0. A warning from a tenth of the planned steps, and at least 4,
+    which no decay, restart or warm-up spends there. A late start may be meant, so a rate that has not risen yet gets
+    twice as long. An error at the end of a run in which it never rose. A stock schedule is judged before step 1.
+    """
+    has_risen = rates.highest_rate > 0 or rates.idle_from > 1
+    enough = max(_FEWEST_IDLE_STEPS, rates.planned_steps / 10) * (1 if has_risen else 2)
+    was_useless = rates.is_last and not has_risen and rates.idle_steps >= max(rates.planned_steps, _FEWEST_IDLE_STEPS)
+    if rates.idle_steps < enough and not was_useless:
+        return None
+    planned = f"{rates.planned_steps:,}"
+    if rates.scheduler_steps is not None and rates.scheduler_steps < rates.planned_steps:
+        cause = f"the scheduler was made for {counted(rates.scheduler_steps, 'step')}, and the run has {planned}"
+        fix = f"make it with num_training_steps={rates.planned_steps}, or let Trainer make it"
+    elif has_risen:
+        cause = f"the scheduler ({rates.scheduler}) was sized in epochs or for a shorter run, or is stepped too often"
+        fix = f"size it for {planned} steps, and leave scheduler.step() to Trainer, which calls it after every step"
+    else:
+        cause = f"the scheduler ({rates.scheduler}) gives a factor of 0, is never stepped, or steps another optimizer"
+        fix = "make it from the optimizer that trains, and pass both as optimizers=(optimizer, scheduler)"
+    stretch = f"{'will be' if rates.is_forecast else 'has been'} 0 for {rates.idle_steps:,} of {planned} steps"
+    return Problem(
+        f"the learning rate {stretch}, from step {rates.idle_from:,} on",
+        cause,
+        fix,
+        severity=Severity.ERROR if was_useless else None,
     )
 
 

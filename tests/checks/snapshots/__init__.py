@@ -6,8 +6,11 @@ from trainguard.cli.explain import reference
 
 FOLDER = Path(__file__).parent
 REFERENCE = FOLDER.parents[2] / "docs" / "checks.md"
-# It needs two processes, so it is not among the scenarios.
-RANK_CRASHED = "ranks/collator_crash"
+# These checks need two processes, so their runs are in tests/runtime/test_ranks.py and not among the scenarios.
+OF_TWO_RANKS = {
+    "rank-crashed": "ranks/collator_crash",
+    "replicas-diverge": "ranks/forward_bypasses_ddp",
+}
 
 
 def read(name):
@@ -33,7 +36,7 @@ def reference_with_examples():
     """The example of a check is the finding of its first scenario."""
     from tests.checks.scenarios import SCENARIOS
 
-    examples = {"rank-crashed": read(RANK_CRASHED).strip()}
+    examples = {code: read(name).strip() for code, name in OF_TWO_RANKS.items()}
     for scenario in SCENARIOS:
         if scenario.severity is not None:
             (code,) = scenario.codes
