@@ -10,6 +10,7 @@ REFERENCE = FOLDER.parents[2] / "docs" / "checks.md"
 OF_TWO_RANKS = {
     "rank-crashed": "ranks/collator_crash",
     "replicas-diverge": "ranks/forward_bypasses_ddp",
+    "ranks-repeat-rows": "ranks/loader_not_split",
 }
 
 

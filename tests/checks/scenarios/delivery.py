@@ -1,0 +1,135 @@
+import torch
+import transformers as hf
+
+from tests import kit
+from tests.checks.scenarios import healthy, warning
+from tests.kit import chat_rows, facts, tokenizer, trainer
+
+TOK = tokenizer()
+PAD = hf.DataCollatorForSeq2Seq(TOK)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class SplitStream(Stream):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter(self.rows[worker.id :: worker.num_workers])
+
+
+class InOrder(hf.Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def collated_by(guard, collator):
+    return trainer(guard, chat_rows(TOK, 48), collator=collator, per_device_train_batch_size=8)
+
+
+def labelled(guard, labels, wrap=kit.stream, **settings):
+    rows = [
+        {**TOK(question), "label": label} for (question, _, _), label in zip(facts(len(labels)), labels, strict=True)
+    ]
+    settings = {"per_device_train_batch_size": 8, "max_steps": len(labels) // 8, **settings}
+    model = kit.bert(TOK, num_labels=max(labels) + 1)
+    return trainer(guard, wrap(rows), model=model, collator=hf.DataCollatorWithPadding(TOK), **settings)
+
+
+@warning("collator-loses-rows", "at most 4 of 8 rows")
+def collator_takes_every_other_row(guard):
+    def collate(rows):
+        return PAD(rows[::2])
+
+    return collated_by(guard, collate)
+
+
+@warning("collator-loses-rows", "at most 1 of 8 rows")
+def collator_repeats_its_last_row(guard):
+    return collated_by(guard, lambda rows: PAD([rows[-1] for _ in rows]))
+
+
+@warning("collator-loses-rows", "at most 1 of 8 rows")
+def collator_returns_inside_its_loop(guard):
+    def collate(rows):
+        for row in rows:
+            return PAD([row])
+        return None
+
+    return collated_by(guard, collate)
+
+
+@warning("collator-loses-rows", "dataset.filter()")
+def collator_filters_most_rows(guard):
+    return collated_by(guard, lambda rows: PAD([row for row in rows if sum(row["input_ids"]) % 2] or rows))
+
+
+@healthy("collator-loses-rows")
+def collator_filters_a_rare_row(guard):
+    bad = chat_rows(TOK, 48)[5]["input_ids"]
+    return collated_by(guard, lambda rows: PAD([row for row in rows if row["input_ids"] != bad]))
+
+
+@healthy("collator-loses-rows", stack="mid")
+def own_collator_flattens_its_rows(guard):
+    flatten = hf.DataCollatorWithFlattening()
+    model = kit.llama(TOK, use_cache=False)
+    return trainer(guard, model=model, collator=lambda rows: flatten(rows), per_device_train_batch_size=4)
+
+
+@healthy("collator-loses-rows")
+def own_collator_meets_duplicate_rows(guard):
+    rows = [row for row in chat_rows(TOK, 24) for _ in range(2)]
+    return trainer(guard, rows, collator=lambda rows: PAD(rows), per_device_train_batch_size=4)
+
+
+@warning("workers-repeat-rows", "dataloader_num_workers=1")
+def workers_each_read_the_whole_stream(guard):
+    return trainer(guard, Stream(chat_rows(TOK)), dataloader_num_workers=2, max_steps=8)
+
+
+@healthy("workers-repeat-rows")
+def workers_split_a_tiny_stream_for_several_epochs(guard):
+    return trainer(guard, SplitStream(chat_rows(TOK, 8)), dataloader_num_workers=2, max_steps=12)
+
+
+@healthy("workers-repeat-rows")
+def workers_split_a_stream_of_few_distinct_rows(guard):
+    return trainer(guard, SplitStream(chat_rows(TOK, 3) * 12), dataloader_num_workers=2, max_steps=12)
+
+
+@warning("rows-sorted-by-label", "does not shuffle a stream")
+def stream_holds_one_class_after_another(guard):
+    return labelled(guard, [0] * 32 + [1] * 32 + [2] * 32)
+
+
+@warning("rows-sorted-by-label", "sorted")
+def sorted_stream_first_looks_like_a_single_class(guard):
+    return labelled(guard, [0] * 288 + [1] * 96, per_device_train_batch_size=32, max_steps=12)
+
+
+@warning("rows-sorted-by-label", "before step 1", "random sampler")
+def sorted_table_read_in_order(guard):
+    return labelled(guard, [0] * 48 + [1] * 48, wrap=list, cls=InOrder, max_steps=2)
+
+
+@warning("rows-sorted-by-label", "stream", stack="new")
+def kto_stream_with_its_desirable_rows_first(guard):
+    return kit.kto(
+        guard, kit.stream(kit.kto_rows(lambda index: index < 24, 48)), per_device_train_batch_size=4, max_steps=12
+    )
+
+
+@healthy("rows-sorted-by-label")
+def sorted_table_that_the_sampler_shuffles(guard):
+    return labelled(guard, [0] * 48 + [1] * 48, wrap=list)
+
+
+@healthy("rows-sorted-by-label")
+def stream_with_a_clump_of_a_rare_class(guard):
+    return labelled(guard, [0] * 54 + [1] * 10 + [0] * 96)
