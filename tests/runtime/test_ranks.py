@@ -18,6 +18,7 @@ HEALTHY = [
     "healthy-stream",
     "healthy-uneven-streams",
     "healthy-mixin",
+    "healthy-tiny-dataset",
     *(["fsdp-healthy"] if kit.has_stack("new") else []),
     # Last, since the ranks then count their guarded runs differently.
     "healthy-guard-on-one-rank",
@@ -31,6 +32,15 @@ FAULTS = {
     **({"fsdp-nan-loss": "non-finite-loss", "fsdp-bad-id": "token-id-out-of-range"} if kit.has_stack("new") else {}),
 }
 SKIPS = {"skipped-id": "token-id-out-of-range", "skipped-loss": "non-finite-loss"}
+
+# The code of each run's warning, and some words of its cause.
+WARNINGS = {
+    "forward-bypasses-ddp": ("replicas-diverge", "self.model"),
+    "edit-on-first-rank": ("replicas-diverge", "code on some ranks"),
+    "loader-not-split": ("ranks-repeat-rows", "get_train_dataloader"),
+    "workers-repeat": ("workers-repeat-rows", "each worker"),
+}
+COMPARISONS = {"replicas-diverge", "ranks-repeat-rows"}
 
 
 def launch(folder, *arguments):
@@ -49,7 +59,8 @@ def launch(folder, *arguments):
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    output, status = launch(folder, "-m", "tests.runtime.two_ranks", "bad-row", *SKIPS, *FAULTS, *HEALTHY)
+    runs = ["bad-row", "guard-crashes", *WARNINGS, *SKIPS, *FAULTS, *HEALTHY]
+    output, status = launch(folder, "-m", "tests.runtime.two_ranks", *runs)
     assert status == 0, output[-6000:]
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)], output, folder
 
@@ -74,6 +85,38 @@ def test_a_bad_step_on_one_rank_is_skipped_on_both(played, name):
     first, second = (rank[name] for rank in played[0])
     assert (first["error"], first["findings"], first["finite"]) == (None, [SKIPS[name]], True)
     assert first["weights"] == second["weights"] != played[0][0]["healthy"]["weights"]
+
+
+@pytest.mark.parametrize("name", WARNINGS)
+def test_ranks_that_differ_or_repeat_each_other_are_named_once(played, name):
+    first, second = (rank[name] for rank in played[0])
+    code, words = WARNINGS[name]
+    assert (first["error"], first["findings"], first["crashed"]) == (None, [code], [])
+    assert first["texts"] == second["texts"] and words in first["texts"][0]
+
+
+@pytest.mark.parametrize("name", ["forward-bypasses-ddp", "loader-not-split"])
+def test_the_text_of_a_comparison_between_ranks(played, name, assert_snapshot):
+    code, _ = WARNINGS[name]
+    assert_snapshot(snapshots.OF_TWO_RANKS[code], played[0][0][name]["texts"])
+
+
+@pytest.mark.parametrize("name", ["healthy", "healthy-stream", "healthy-tiny-dataset"])
+def test_healthy_ranks_are_compared_and_pass(played, name):
+    assert set(played[0][0][name]["passed"]) >= COMPARISONS
+
+
+@kit.needs("new")
+def test_shards_are_watched_and_never_compared(played):
+    for rank in played[0]:
+        assert "replicas-diverge" in rank["fsdp-healthy"]["skipped"]
+        assert {"updates-vanish", "weights-not-updated"} <= set(rank["fsdp-healthy"]["passed"])
+
+
+@pytest.mark.parametrize("name", ["guard-crashes", "healthy-guard-on-one-rank"])
+def test_a_rank_that_cannot_be_read_leaves_the_comparisons_skipped(played, name):
+    first = played[0][0][name]
+    assert set(first["skipped"]) >= COMPARISONS and first["weights"] == played[0][0]["healthy"]["weights"]
 
 
 def test_the_scan_is_sharded_and_its_finding_is_shared(played):
@@ -107,7 +150,7 @@ def test_a_guard_on_one_rank_says_that_it_judges_alone(played):
 
 
 def test_only_rank_zero_prints(played):
-    assert played[1].count("trainguard: after step 4") == len(HEALTHY) + len(SKIPS)
+    assert played[1].count("trainguard: after step 4") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"])
 
 
 @kit.needs("new")

@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -39,6 +41,28 @@ class Restartable(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         return iter(self.rows)
+
+
+class BypassesDdp(hf.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(self.model, inputs, *args, **kwargs)
+
+
+class UnsplitLoader(hf.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, batch_size=2, collate_fn=PAD)
+
+
+class ShrinksOnFirstRank(hf.Trainer):
+    def training_step(self, *args, **kwargs):
+        loss = super().training_step(*args, **kwargs)
+        if RANK == 0 and self.state.global_step == 2:
+            self.model.transformer.ln_f.weight.data *= 0.5
+        return loss
+
+
+def unreadable(*args):
+    raise RuntimeError("unreadable")
 
 
 def bad_id(batch):
@@ -76,6 +100,12 @@ RUNS = {
     },
     "healthy-guard-on-one-rank": dict,
     "healthy-mixin": lambda: {"cls": GuardedTrainer},
+    "healthy-tiny-dataset": lambda: {"rows": kit.chat_rows(TOK, 2)},
+    "forward-bypasses-ddp": lambda: {"cls": BypassesDdp},
+    "edit-on-first-rank": lambda: {"cls": ShrinksOnFirstRank},
+    "loader-not-split": lambda: {"cls": UnsplitLoader},
+    "workers-repeat": lambda: {"rows": Restartable(kit.chat_rows(TOK, 48)), "dataloader_num_workers": 2},
+    "guard-crashes": dict,
     "bad-row": lambda: {"rows": with_bad_row(40)},
     "bad-id": lambda: {"collator": OnSecondRank(bad_id)},
     "bad-id-stream": lambda: {"rows": kit.stream(with_bad_row(10))},
@@ -116,6 +146,9 @@ def play(name, guard):
         "finite": bool(flat.isfinite().all()),
         "crashed": crashed,
         "findings": findings,
+        "texts": [str(finding) for finding in guard.report.warnings] if guard else [],
+        "passed": guard.report.passed if guard else [],
+        "skipped": [entry.code for entry in guard.report.skipped] if guard else [],
     }
 
 
@@ -130,7 +163,11 @@ def main():
             else TrainGuard(skip_steps=int("skipped" in name), excerpts="private" not in name)
         )
         arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name else 60
-        results[name] = {**play(name, guard), "largest_scan": max(sizes, default=0)}
+        with ExitStack() as patches:
+            if name == "guard-crashes" and RANK == 1:
+                patches.enter_context(patch("trainguard.runtime.watchers.updates.sample_weights", unreadable))
+                patches.enter_context(patch("trainguard.runtime.watchers.repeats.hash_rows", unreadable))
+            results[name] = {**play(name, guard), "largest_scan": max(sizes, default=0)}
         if "healthy" in name:
             results[name]["unguarded"] = play(name, None)["weights"]
     Path(f"rank{RANK}.json").write_text(json.dumps(results))
