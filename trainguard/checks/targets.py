@@ -262,24 +262,36 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     """Examples that share a row attend to each other.
 
     Outside flash attention, transformers separates them only when `position_ids` restart, there is no 2D attention
-    mask, and no cache is in use. Documents that are simply joined by EOS, as in pretraining, give no finding.
+    mask, and no cache is in use. Recurrent, state-space and convolution layers obey no mask: they restart only in GPU
+    kernels that are told the boundaries. Documents that are simply joined by EOS, as in pretraining, give no finding.
     """
     # Unsloth's attention separates the examples by packed_seq_lengths.
-    if batch.structure.examples_per_row < 2 or batch.structure.has_custom_mask or "packed_seq_lengths" in batch.keys:
+    if batch.structure.examples_per_row < 2 or "packed_seq_lengths" in batch.keys:
         return None
-    model, edit = batch.model, None
-    if not batch.structure.marks_boundaries:
-        edit = Edit("return_position_ids", True)
+    model, edits = batch.model, []
+    if model.state_crosses_examples:
+        cause, fix = model.ignores_packing, "do not pack: give each example a row of its own"
+    elif missing := [key for key in model.packing_keys if key not in batch.keys]:
+        options = {"seq_idx": "return_seq_idx", "cu_seq_lens_q": "return_flash_attn_kwargs"}
+        edits = [Edit(options[key], True) for key in missing]
+        cause = f"the recurrent layers of {model.name} restart at each example only if given {' and '.join(missing)}"
+        fix = f"use DataCollatorWithFlattening({', '.join(map(str, edits))}), or do not pack"
+    elif batch.structure.has_custom_mask:
+        return None
+    elif model.ignores_packing and not model.packing_edit:
+        cause, fix = model.ignores_packing, "do not pack: give each example a row of its own"
+    elif not batch.structure.marks_boundaries:
+        edits = [Edit("return_position_ids", True)]
         cause = f"{batch.collator} joins the examples and gives no position_ids to mark their boundaries"
-        fix = f"set {edit} on the collator"
+        fix = f"set {edits[0]} on the collator"
     elif model.uses_flash_attention:
         return None
     elif batch.structure.has_padding_mask:
         cause = "with a 2D attention_mask, restarts in position_ids are ignored"
         fix = "drop attention_mask from the batch"
-    elif model.ignores_packing:
-        cause, edit = model.ignores_packing, model.packing_edit
-        fix = f"set {edit}, or do not pack" if edit else "do not pack"
+    elif model.packing_edit:
+        edits = [model.packing_edit]
+        cause, fix = model.ignores_packing, f"set {edits[0]}, or do not pack"
     else:
         return None
     return Problem(
@@ -287,7 +299,7 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
         cause,
         fix,
         evidence=f"a row holds {batch.structure.examples_per_row} examples",
-        edits=[edit] if edit else [],
+        edits=edits,
     )
 
 

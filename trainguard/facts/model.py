@@ -80,6 +80,10 @@ class ModelFacts:
     shift_edit: Edit | None = None
     causal_edit: Edit | None = None
     packing_edit: Edit | None = None
+    # Whether ignores_packing is about recurrent or convolution layers, which no attention mask reaches.
+    state_crosses_examples: bool = False
+    # Where kernels can restart such layers at each example, the keys of a batch that they need for it.
+    packing_keys: tuple[str, ...] = ()
     uses_flash_attention: bool = False
 
     @property

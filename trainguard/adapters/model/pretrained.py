@@ -39,7 +39,7 @@ def load_model_facts(given: Any, tokenizer: TokenizerFacts, *, trust_remote_code
     from trainguard.adapters.model.architecture import read_model
 
     if isinstance(given, torch.nn.Module):
-        return replace(read_model(given, tokenizer), custom_loss="")
+        return replace(read_model(given, tokenizer), custom_loss="", custom_inputs="")
     is_name = isinstance(given, str | os.PathLike)
     with suppress(OSError, ValueError, KeyError, AttributeError, ImportError):
         config = AutoConfig.from_pretrained(given, trust_remote_code=trust_remote_code) if is_name else given
@@ -47,6 +47,6 @@ def load_model_facts(given: Any, tokenizer: TokenizerFacts, *, trust_remote_code
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(given) if is_name else model.generation_config
-        return replace(read_model(model, tokenizer), custom_loss="")
+        return replace(read_model(model, tokenizer), custom_loss="", custom_inputs="")
     end_of_turn = tokenizer.chat.end_of_turn_id if tokenizer.chat else None
     return ModelFacts(task=Task.CAUSAL, stop_ids=frozenset([] if end_of_turn is None else [end_of_turn]))
