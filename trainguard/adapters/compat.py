@@ -6,6 +6,7 @@ names that TRL's versions give to token columns are data, and are in `rows/layou
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -61,7 +62,44 @@ def save_checkpoint(trainer: Trainer) -> None:
     trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None), **extra)
 
 
+def came_from_pretrained(model: Any) -> bool | None:
+    """Whether from_pretrained made it, and not a config. None before transformers 5, whose loader leaves no mark."""
+    if "_weight_conversions" in vars(model):
+        return True
+    return False if importlib.util.find_spec("transformers.core_model_loading") else None
+
+
+def is_marked_as_loaded(weight: Any) -> bool:
+    """Recent loaders mark each weight that they fill, however they renamed or converted it. A copy loses the mark."""
+    return bool(getattr(weight, "_is_hf_initialized", False))
+
+
 # TRL
+
+
+def unlogged_metrics(trainer: Trainer) -> Mapping[str, list[Any]]:
+    """Each training figure's values since the last log. The stores are defaultdicts, which a lookup would change."""
+    store = getattr(trainer, "_stored_metrics", None) or getattr(trainer, "_metrics", None) or {}
+    return store.get("train") or {}
+
+
+def reward_scale(trainer: Any) -> float:
+    """The factor from a log-ratio to the logged reward. TRL 0.24's DPOTrainer adds up the rewards of all its losses."""
+    if hasattr(trainer, "_stored_metrics") and isinstance(getattr(trainer, "loss_type", None), list):
+        weights = trainer.loss_weights or [1.0] * len(trainer.loss_type)
+        rewarding = sum(weight for name, weight in zip(trainer.loss_type, weights, strict=True) if name != "sft")
+        return float(trainer.beta * (rewarding or 1))
+    return float(trainer.beta)
+
+
+def averages_logps(trainer: Trainer) -> bool:
+    """Up to TRL 0.24, DPOTrainer gives IPO's log-likelihoods as means over the tokens, and not as sums."""
+    return hasattr(trainer, "_stored_metrics") and "ipo" in getattr(trainer, "loss_type", ())
+
+
+def precomputes_reference(trainer: Trainer) -> bool:
+    """The setting is on the trainer in TRL 0.8, and on its arguments since."""
+    return any(getattr(owner, "precompute_ref_log_probs", False) for owner in (trainer, trainer.args))
 
 
 def kto_needs_bool(trainer: Trainer) -> bool:

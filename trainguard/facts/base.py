@@ -25,6 +25,7 @@ class Task(Enum):
     PAIRS = "preference pairs"
     REWARD = "reward modelling"
     ONLINE = "online RL"
+    DISTILLATION = "distillation"
     OTHER = "unknown objective"
 
     @property

@@ -27,6 +27,7 @@ _KTO = TrainerKind(Task.KTO, columns=(("prompt", "completion", "label"), *_PAIR_
 _ONLINE = TrainerKind(
     Task.ONLINE, columns=(("prompt",),), settings=_SETTINGS, known_by=("reward_funcs", "num_generations")
 )
+_DISTILLATION = TrainerKind(Task.DISTILLATION, settings=_SETTINGS)
 
 PROFILE = Profile(
     "TRL",
@@ -40,6 +41,13 @@ PROFILE = Profile(
         "KTOTrainer": _KTO,
         "GRPOTrainer": _ONLINE,
         "RLOOTrainer": _ONLINE,
+        "GKDTrainer": _DISTILLATION,
+        "GOLDTrainer": _DISTILLATION,
+        "DistillationTrainer": _DISTILLATION,
+        "ServerDistillationTrainer": _DISTILLATION,
+        "AsyncDistillationTrainer": _DISTILLATION,
+        "IWOPDTrainer": _DISTILLATION,
+        "SDFTTrainer": _DISTILLATION,
     },
     fallback=TrainerKind(settings=_SETTINGS),
 )

@@ -1,0 +1,96 @@
+import torch
+import transformers as hf
+from peft import PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from tests import kit
+from tests.checks.scenarios import error, healthy, warning
+
+
+def saved(model, tok=None, folder="checkpoint", **options):
+    """Other weights than a new model of the same seed would draw."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim > 1:
+                weight.normal_(std=0.02)
+    model.save_pretrained(folder, **options)
+    (tok or kit.tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def with_keys(rename, folder="checkpoint"):
+    """A model from a checkpoint whose keys were changed. A key that is renamed to None is left out."""
+    path = f"{saved(kit.llama(kit.tokenizer()), folder=folder)}/model.safetensors"
+    tensors = {rename(key): value.clone() for key, value in load_file(path).items() if rename(key)}
+    save_file(tensors, path, metadata={"format": "pt"})
+    return hf.LlamaForCausalLM.from_pretrained(folder)
+
+
+def other_tokenizer():
+    return kit.tokenizer().train_new_from_iterator(
+        [kit.FILLER[::-1]] + [" ".join(one)[::-1] for one in kit.facts()], 480
+    )
+
+
+@error("checkpoint-not-loaded", 'removeprefix("module.")')
+def saved_through_a_parallel_wrapper(guard):
+    return kit.trainer(guard, model=with_keys(lambda key: f"module.{key}"))
+
+
+@warning("checkpoint-not-loaded", "merge_and_unload")
+def saved_with_the_adapters_layers(guard):
+    return kit.trainer(guard, model=with_keys(lambda key: key.replace("q_proj.", "q_proj.base_layer.")))
+
+
+@warning("checkpoint-not-loaded", "saved in part")
+def saved_without_some_weights(guard):
+    return kit.trainer(guard, model=with_keys(lambda key: None if "mlp" in key else key))
+
+
+@healthy("checkpoint-not-loaded", "checkpoint-vocabulary-differs")
+def sharded_checkpoint_with_a_new_layer_and_a_new_token(guard):
+    tok = kit.tokenizer()
+    model = hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(tok), max_shard_size="20KB"), num_hidden_layers=2)
+    tok.add_tokens(["<tide>"])
+    model.resize_token_embeddings(len(tok))
+    return kit.trainer(guard, tok=tok, model=model)
+
+
+@healthy("checkpoint-not-loaded", "checkpoint-vocabulary-differs")
+def new_model_and_tokenizer_on_a_saved_config(guard):
+    config = hf.AutoConfig.from_pretrained(saved(kit.llama(kit.tokenizer()), other_tokenizer()))
+    return kit.trainer(guard, model=hf.AutoModelForCausalLM.from_config(config))
+
+
+@healthy("checkpoint-not-loaded")
+def prefixed_weights_copied_in_by_the_script(guard):
+    model = with_keys(lambda key: f"module.{key}")
+    tensors = load_file("checkpoint/model.safetensors")
+    model.load_state_dict({key.removeprefix("module."): value for key, value in tensors.items()})
+    return kit.trainer(guard, model=model)
+
+
+@warning("checkpoint-vocabulary-differs", 'from_pretrained("checkpoint")')
+def tokenizer_numbers_its_tokens_differently(guard):
+    folder = saved(kit.llama(kit.tokenizer()), other_tokenizer())
+    return kit.trainer(guard, model=hf.LlamaForCausalLM.from_pretrained(folder))
+
+
+def on_a_saved_adapter(guard, rename):
+    tok = kit.tokenizer()
+    get_peft_model(kit.llama(tok), kit.lora()).save_pretrained("adapter")
+    path = "adapter/adapter_model.safetensors"
+    save_file({rename(key): value + 0.01 for key, value in load_file(path).items()}, path)
+    model = PeftModel.from_pretrained(kit.llama(tok), "adapter")
+    model.get_output_embeddings().requires_grad_(True)
+    return kit.trainer(guard, model=model)
+
+
+@warning("adapter-not-loaded", '"default"')
+def adapter_saved_from_a_model_wrapped_twice(guard):
+    return on_a_saved_adapter(guard, lambda key: f"base_model.model.{key}")
+
+
+@healthy("adapter-not-loaded")
+def head_trained_on_a_frozen_adapter(guard):
+    return on_a_saved_adapter(guard, lambda key: key)

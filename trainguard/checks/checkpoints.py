@@ -1,0 +1,137 @@
+"""Checkpoints: weights that were not loaded, and ids that mean other tokens than those the weights were trained on."""
+
+from __future__ import annotations
+
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import listed, quoted
+from trainguard.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role, SavedAdapterFacts
+from trainguard.findings import Severity
+from trainguard.privacy import private
+
+_MOST_WEIGHTS = 0.75
+_SOME_IDS, _MANY_IDS = 0.05, 0.25
+# What PEFT adds to the keys of the layers that it adapts.
+_ADAPTED = ".base_layer."
+
+
+@check("checkpoint-not-loaded", Severity.ERROR, explains=["new-head-never-trained"])
+def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
+    """The model names a checkpoint, and its weights are random instead of that checkpoint's.
+
+    `from_pretrained` only logs the keys that it does not find. Up to 48 matrices of the base model are compared with
+    the local or cached files, by name and by a few rows. It is an error when three quarters were not loaded, since the
+    run then starts from nothing. Fewer are a warning if the checkpoint holds them under a longer key, or was saved from
+    this very architecture and lacks them. A new head or new layers, converted or resized weights, weights that were
+    trained or drawn anew since, and a model that is built from a config are all fine.
+    """
+    lost = [*facts.left_behind, *facts.absent]
+    is_mostly_random = len(lost) >= max(_MOST_WEIGHTS * facts.compared, 1)
+    if not (is_mostly_random or facts.left_behind or (facts.absent and facts.should_be_whole)):
+        return None
+    cause, fix = _why_not_loaded(facts)
+    return Problem(
+        f"{'the' if is_mostly_random else 'some'} weights of {facts.role.value} were not loaded, and are random",
+        cause,
+        fix,
+        evidence=f"{len(lost)} of {facts.compared} matrices compared are not from {private(facts.checkpoint)}: "
+        + listed(lost, 2),
+        severity=None if is_mostly_random else Severity.WARNING,
+    )
+
+
+def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
+    if any(_ADAPTED in key for key in facts.left_behind.values()):
+        return (
+            "the checkpoint was saved with PEFT's layers still in the model, so their keys have base_layer in them",
+            "call merge_and_unload() on the PEFT model, and save what it returns",
+        )
+    is_other_class = facts.saved_as not in ("", facts.model)
+    for name, key in facts.left_behind.items():
+        if key.endswith(name):
+            prefix = private(quoted(key.removesuffix(name)))
+            return (
+                f"the checkpoint's keys start with {prefix}, as they do when a compiled or wrapped model is saved",
+                f"save the inner model, or rename each key with key.removeprefix({prefix})",
+            )
+        if not is_other_class:
+            return (
+                f"the checkpoint stores {name} as {private(key)}, as it does when a wrapped model is saved",
+                "save the inner model, or rename the keys to the model's own",
+            )
+    if is_other_class:
+        return (
+            f"the checkpoint was saved from {facts.saved_as}, whose weights have other names than {facts.model}'s",
+            f"load it with {facts.saved_as}, or with the Auto class for the task",
+        )
+    return (
+        "the checkpoint does not have these weights: it was saved in part, or under other names",
+        "save the whole model again with save_pretrained, or load the checkpoint that this one was trained from",
+    )
+
+
+@check("new-head-never-trained", Severity.WARNING)
+def new_head_never_trained(facts: LoadedWeightFacts) -> Problem | None:
+    """A reward model, a teacher or a reference has a head that is not in its checkpoint, so its outputs are random.
+
+    The run never trains such a model. A head that the script may have trained first is fine: the base must still be
+    exactly the checkpoint's, with no adapter and no part frozen.
+    """
+    if facts.role is Role.POLICY:
+        raise NotApplicable
+    if not facts.new_head:
+        return None
+    return Problem(
+        f"{facts.role.value} has a new, random head, which nothing trains",
+        f"{private(facts.checkpoint)} was saved from {facts.saved_as or 'another class'}, "
+        f"and does not have {listed(facts.new_head)}",
+        f"give a checkpoint that was trained and saved as {facts.model}",
+    )
+
+
+@check("checkpoint-vocabulary-differs", Severity.ERROR, explains=["tokenizer-mismatch"])
+def checkpoint_vocabulary_differs(facts: CheckpointVocabularyFacts) -> Problem | None:
+    """The tokenizer's ids mean other tokens than they do in the tokenizer that is saved with the model.
+
+    Up to 1,024 ids are compared, and added tokens are left out. It is a warning from 5% of them, which leaves room for
+    renamed reserved tokens. For a teacher, a reference or a reward model, which cannot learn the new ids, it is an
+    error from a quarter: unrelated tokenizers may still share their alphabet. Embeddings that were made anew or moved
+    to fit the tokenizer are fine, and so is a teacher that has a tokenizer of its own. Where the user's own code feeds
+    the other model, this is info.
+    """
+    share = len(facts.differing) / facts.compared
+    if share < _SOME_IDS or not facts.keeps_embeddings:
+        return None
+    checkpoint = private(quoted(facts.checkpoint))
+    number, (given, saved) = list(facts.differing.items())[len(facts.differing) // 2]
+    fix = {
+        Role.POLICY: f"load the tokenizer with AutoTokenizer.from_pretrained({checkpoint})",
+        Role.REFERENCE: "load the reference from the same checkpoint as the policy",
+        Role.TEACHER: "use a teacher with the student's tokenizer, or TRL's GOLDTrainer with use_uld_loss=True",
+        Role.REWARD: f"give AutoTokenizer.from_pretrained({checkpoint}) for it in reward_processing_classes",
+    }[facts.role]
+    severity = Severity.ERROR if share >= _MANY_IDS and facts.role is not Role.POLICY else Severity.WARNING
+    return Problem(
+        f"{facts.role.value} was trained with another tokenizer, so it reads these ids as other tokens",
+        f"id {number} is {private(quoted(str(given)))} in this run, and {private(quoted(saved))} in the vocabulary "
+        f"of {checkpoint}",
+        fix,
+        evidence=f"{len(facts.differing):,} of {facts.compared:,} ids compared differ",
+        severity=severity if facts.reads_these_ids else Severity.INFO,
+    )
+
+
+@check("adapter-not-loaded", Severity.WARNING)
+def adapter_not_loaded(facts: SavedAdapterFacts) -> Problem | None:
+    """A LoRA adapter was loaded for inference, and is as empty as a new one: all its B matrices are 0.
+
+    PEFT only warns when the saved keys do not match. An adapter that is loaded with `is_trainable=True` cannot be told
+    from a new one, and is not judged.
+    """
+    if not facts.empty:
+        return None
+    return Problem(
+        f"the adapter {listed(map(quoted, facts.empty))} of {facts.role.value} is empty, and changes nothing",
+        "its saved keys did not match this model's, or it was saved before it was trained",
+        "load it onto the class that it was trained on, and save adapters from the model itself and not from a "
+        "compiled or twice wrapped one",
+    )

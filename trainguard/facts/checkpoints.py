@@ -1,0 +1,62 @@
+"""What is known of a model beside the checkpoint that it names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from trainguard.facts.base import Facts
+
+
+class Role(Enum):
+    """What a model is for in a run. All but the policy stay as they are."""
+
+    POLICY = "the model"
+    REFERENCE = "the reference model"
+    TEACHER = "the teacher"
+    REWARD = "the reward model"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoadedWeightFacts(Facts):
+    """Where a model's weight matrices came from. The head is all that stands outside its base model."""
+
+    role: Role
+    model: str
+    checkpoint: str
+    # The class that saved the checkpoint, if its config says so.
+    saved_as: str = ""
+    # How many matrices of the base model were compared.
+    compared: int = 0
+    # Those that are stored under another key, and do not hold its values: the key by the matrix's name.
+    left_behind: Mapping[str, str] = field(default_factory=dict)
+    # Those that the checkpoint does not have.
+    absent: tuple[str, ...] = ()
+    # Whether the checkpoint was saved from this class with this shape, and has no tensor that could stand for them.
+    should_be_whole: bool = False
+    # Matrices of the head that the checkpoint does not have, where nothing shows that they were trained since.
+    new_head: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CheckpointVocabularyFacts(Facts):
+    """A sample of ids, as read by the tokenizer that feeds a model and by its checkpoint's own."""
+
+    role: Role
+    checkpoint: str
+    compared: int
+    # Each id that differs: its token in the run, and in the checkpoint.
+    differing: Mapping[int, tuple[str, str]]
+    # Whether the model's embeddings for such ids are still the checkpoint's.
+    keeps_embeddings: bool
+    # Whether the model certainly gets this tokenizer's ids, which the user's own code need not give it.
+    reads_these_ids: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SavedAdapterFacts(Facts):
+    """The LoRA adapters that are in use and were loaded for inference, and those of them that change nothing."""
+
+    role: Role
+    empty: tuple[str, ...]
