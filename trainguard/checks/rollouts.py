@@ -14,12 +14,14 @@ from trainguard.checks.support.needs import (
 from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, info_if, listed, of_all
 from trainguard.edits import Edit
-from trainguard.facts.preference import RolloutFacts, SamplingFacts
+from trainguard.facts.preference import RewardHistory, RolloutFacts, SamplingFacts
 from trainguard.findings import Excerpt, Severity
 from trainguard.privacy import private
 
 _ROUNDS, _GROUPS, _GROUPS_AT_THE_END = 8, 32, 4
 _PROMPTS_TO_MEET_EVERY_TASK = 256
+_GROUPS_TO_GIVE_UP = 256
+_ROUNDS_TO_LEARN = 50
 
 
 def _settled(rollouts: RolloutFacts, groups: int, rounds: int) -> bool:
@@ -37,6 +39,17 @@ _KNOWN_COLUMNS = need(
     "the columns", lambda facts: facts.unmatched is not None, "the columns of the train set are not known"
 )
 _KNOWN_LENGTH = need("the number of prompts", lambda facts: facts.prompts is not None, "a stream has no length")
+
+
+def _is_mastered(rollouts: RolloutFacts) -> bool:
+    """Whether every completion of the flat streak got the best reward of the run, which earlier ones missed."""
+    return rollouts.lowest_total < rollouts.highest_total == rollouts.lowest_in_streak
+
+
+def _has_met_every_task(rollouts: RolloutFacts) -> bool:
+    """Whether a reward that applies to only some prompts has had its chance."""
+    epoch = min(rollouts.prompts or _PROMPTS_TO_MEET_EVERY_TASK, _PROMPTS_TO_MEET_EVERY_TASK)
+    return rollouts.groups >= (min(epoch, _GROUPS) if rollouts.is_last else epoch)
 
 
 def _example(rollouts: RolloutFacts) -> list[Excerpt]:
@@ -129,11 +142,7 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
     """
     silent = [reward.name for reward in rollouts.rewards if not reward.scored]
     everything = len(silent) == len(rollouts.rewards)
-    if everything:
-        due = _settled(rollouts, rollouts.groups, rollouts.rounds)
-    else:
-        epoch = min(rollouts.prompts or _PROMPTS_TO_MEET_EVERY_TASK, _PROMPTS_TO_MEET_EVERY_TASK)
-        due = rollouts.groups >= (min(epoch, _GROUPS) if rollouts.is_last else epoch)
+    due = _settled(rollouts, rollouts.groups, rollouts.rounds) if everything else _has_met_every_task(rollouts)
     if not silent or not (due or rollouts.is_last):
         return None
     return Problem(
@@ -146,13 +155,16 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
     )
 
 
-@check("completions-cut-off", Severity.ERROR, explains=["rewards-flat"], needs=[_ENOUGH_GROUPS])
+@check(
+    "completions-cut-off", Severity.ERROR, explains=["rewards-flat", "completions-identical"], needs=[_ENOUGH_GROUPS]
+)
 def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     """Completions reach `max_completion_length` before they end.
 
-    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them. A warning
-    from 90%, since the model is then never rewarded for an ending; info from half. The end of a shorter run gives the
-    warning only if they are masked or the rewards are flat.
+    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them, or when
+    95% do and no reward has varied inside a group in 256 groups, or in a whole run of 32. A warning from 90%, since the
+    model is then never rewarded for an ending; info from half. The end of a shorter run gives the warning only if they
+    are masked or the rewards are flat.
     """
     share = rollouts.cut_off / max(rollouts.completions, 1)
     if share < 0.5:
@@ -160,6 +172,7 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
     is_certain = flat or rollouts.masks_truncated or rollouts.groups >= _GROUPS
     severity = Severity.WARNING if share >= NEARLY_ALL and is_certain else Severity.INFO
+    taught_nothing = flat and rollouts.groups >= (_GROUPS if rollouts.is_last else _GROUPS_TO_GIVE_UP)
     cause = "they are scored with no ending"
     if flat:
         cause += (
@@ -174,13 +187,16 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
         f"raise max_completion_length, to {max(4 * (limit or 0), 256)} for a start, "
         "and check that the model emits its EOS token",
         excerpts=_example(rollouts),
-        severity=Severity.ERROR if share >= 0.95 and rollouts.masks_truncated else severity,
+        severity=Severity.ERROR if share >= 0.95 and (rollouts.masks_truncated or taught_nothing) else severity,
     )
 
 
 @check("completions-identical", Severity.WARNING, explains=["rewards-flat"], needs=[_ENOUGH_GROUPS])
 def completions_identical(rollouts: RolloutFacts) -> Problem | None:
-    """The completions in each group are the same text, for 32 groups and 8 rounds in a row."""
+    """The completions in each group are the same text, for 32 groups and 8 rounds in a row.
+
+    It is info if they all get the best reward of the run, since the task is then mastered.
+    """
     if not _settled(rollouts, rollouts.clone_streak, rollouts.flat_rounds):
         return None
     return Problem(
@@ -188,6 +204,7 @@ def completions_identical(rollouts: RolloutFacts) -> Problem | None:
         "sampling is nearly greedy, or the policy has collapsed, so no completion can be preferred",
         "raise temperature, top_p or top_k",
         excerpts=_example(rollouts),
+        severity=Severity.INFO if _is_mastered(rollouts) else None,
     )
 
 
@@ -196,7 +213,8 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
     """The reward does not vary inside any group, step after step, so every advantage is 0.
 
     Some flat groups are normal with a pass-or-fail reward. A warning after 32 groups and 8 rounds in a row, or at the
-    end of a run of 4 groups or more that had no other kind.
+    end of a run of 4 groups or more that had no other kind. It is info if the reward has risen to the best of the run
+    and stays there, since the task is then mastered.
     """
     if not any(reward.scored for reward in rollouts.rewards) or not _settled(
         rollouts, rollouts.flat_streak, rollouts.flat_rounds
@@ -210,15 +228,47 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
         f"with no variance inside a group the advantages are 0: {_values(rollouts)}",
         fix,
         excerpts=_example(rollouts),
+        severity=Severity.INFO if _is_mastered(rollouts) else None,
     )
+
+
+@check("reward-never-pays", Severity.WARNING, explains=["reward-never-varies"], needs=[_ENOUGH_GROUPS])
+def reward_never_pays(rollouts: RolloutFacts) -> Problem | None:
+    """One of several reward functions has given every completion the same score, of 0 or less, while others teach.
+
+    A hard test may be passed only late, so it is judged after 256 groups and 50 rounds, or at the end of a run of 32
+    groups. A reward that is mastered is above 0, and is fine. So is a penalty that stays at 0: a function with a
+    negative weight, one that is named as a penalty, or one whose source can give a negative score.
+    """
+    has_waited = rollouts.groups >= _GROUPS_TO_GIVE_UP and rollouts.rounds >= _ROUNDS_TO_LEARN
+    is_due = has_waited or (rollouts.is_last and rollouts.groups >= _GROUPS)
+    unpaid = tuple(filter(_has_never_paid, rollouts.rewards))
+    if not (is_due and unpaid and any(reward.has_varied for reward in rollouts.rewards)):
+        return None
+    fix = "call it on this completion; if it is right, the model never gets there, and needs partial credit or SFT"
+    if rollouts.chat_completions:
+        fix += '. Here a completion is a list of messages: its text is completion[0]["content"]'
+    return Problem(
+        f"the reward function {listed(reward.name for reward in unpaid)} has never paid, so it teaches nothing",
+        f"no completion meets its test: {_values(replace(rollouts, rewards=unpaid))} every time",
+        fix,
+        evidence=f"{counted(rollouts.completions, 'completion')} so far",
+        excerpts=_example(rollouts),
+    )
+
+
+def _has_never_paid(reward: RewardHistory) -> bool:
+    if reward.weight <= 0 or reward.scored < _GROUPS or reward.lowest != reward.highest:
+        return False
+    return reward.highest < 0 or (reward.highest == 0 and not reward.may_be_penalty)
 
 
 @check("reward-never-varies", Severity.INFO, needs=[_ENOUGH_GROUPS])
 def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     """One of several reward functions has never differed inside a group, for 32 groups and 8 rounds.
 
-    It then teaches nothing. That is only info, because a penalty that is never incurred looks the same as a test that
-    is never passed.
+    It then teaches nothing. That is only info, because it may be mastered, or be a penalty that is never incurred.
+    `reward-never-pays` judges the rest.
     """
     idle = tuple(reward for reward in rollouts.rewards if reward.scored and not reward.has_varied)
     if not idle or not any(reward.has_varied for reward in rollouts.rewards):

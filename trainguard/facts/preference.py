@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -117,6 +118,10 @@ class RewardHistory:
     scored: int = 0
     has_varied: bool = False
     last_value: float = 0.0
+    highest: float = -math.inf
+    lowest: float = math.inf
+    # A guess, from its name and its source.
+    may_be_penalty: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -130,6 +135,10 @@ class RolloutFacts(Facts):
     flat_streak: int = 0
     flat_rounds: int = 0
     clone_streak: int = 0
+    # The range of the total reward in all rounds, and its lowest in the flat streak.
+    highest_total: float = -math.inf
+    lowest_total: float = math.inf
+    lowest_in_streak: float = math.inf
     completions: int = 0
     cut_off: int = 0
     max_completion_length: int | None = None

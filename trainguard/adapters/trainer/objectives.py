@@ -16,6 +16,7 @@ from trainguard.adapters.frameworks import overrides_of
 from trainguard.adapters.model.architecture import peft_configs
 from trainguard.adapters.protocols import OnlineTrainer, Trainer
 from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.trainer.penalties import may_be_penalty
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.setup import column_names
 from trainguard.adapters.trainer.splits import kept_columns
@@ -120,7 +121,12 @@ class RolloutHistory:
         self._ends = {*stop_ids_of(setup.model, setup.tokenizer), pad_id}
         self.facts = RolloutFacts(
             task=Task.ONLINE,
-            rewards=tuple(map(RewardHistory, trainer.reward_func_names, weights)),
+            rewards=tuple(
+                RewardHistory(name, weight, may_be_penalty=may_be_penalty(name, function))
+                for name, weight, function in zip(
+                    trainer.reward_func_names, weights, trainer.reward_funcs, strict=False
+                )
+            ),
             prompts=length_of(trainer.train_dataset),
             max_completion_length=getattr(trainer.args, "max_completion_length", None),
             masks_truncated=bool(getattr(trainer.args, "mask_truncated_completions", False)),
@@ -146,6 +152,9 @@ class RolloutHistory:
             flat_streak=so_far.flat_streak + groups if is_flat else 0,
             flat_rounds=so_far.flat_rounds + 1 if is_flat else 0,
             clone_streak=so_far.clone_streak + groups if are_clones else 0,
+            highest_total=max(so_far.highest_total, float(totals.max())),
+            lowest_total=min(so_far.lowest_total, float(totals.min())),
+            lowest_in_streak=min(so_far.lowest_in_streak, float(totals.min())) if is_flat else np.inf,
             completions=so_far.completions + len(completion_ids),
             cut_off=so_far.cut_off + sum(len(ids) >= limit and ids[-1] not in self._ends for ids in completion_ids),
             chat_completions=is_chat,
@@ -163,4 +172,6 @@ def _updated(history: RewardHistory, scores: Any) -> RewardHistory:
         scored=history.scored + len(given),
         has_varied=history.has_varied or varies,
         last_value=float(given[-1]) if len(given) else history.last_value,
+        highest=float(given.max(initial=history.highest)),
+        lowest=float(given.min(initial=history.lowest)),
     )

@@ -1,0 +1,62 @@
+from tests import kit
+from tests.checks.scenarios import error, healthy, warning
+from tests.checks.scenarios.rollouts import length, online
+
+SMALL = {"per_device_train_batch_size": 8, "max_completion_length": 8}
+
+
+def near_twins():
+    return kit.pairs([(question, good + " Yes.", good + " Yet.") for question, good, _ in kit.facts()])
+
+
+@warning("chosen-likelihood-collapsed", "set learning_rate=1e-06", stack="mid")
+def dpo_at_a_ruinous_rate(guard):
+    return kit.dpo(guard, near_twins(), learning_rate=0.3, max_steps=20)
+
+
+@healthy("chosen-likelihood-collapsed", stack="mid")
+def dpo_with_a_mild_fall(guard):
+    return kit.dpo(guard, near_twins(), learning_rate=3e-3, max_steps=12)
+
+
+@warning("policy-degenerated", "set learning_rate=1e-06", stack="mid")
+def policy_rambles_at_a_ruinous_rate(guard):
+    def shortness(completion_ids, **_):
+        return [-float(len(ids)) for ids in completion_ids]
+
+    return online(guard, shortness, learning_rate=0.3, max_steps=20, **SMALL)
+
+
+@healthy("policy-degenerated", "reward-never-pays", noted=["reward-never-varies"], stack="mid")
+def mastered_reward_and_unused_penalty(guard):
+    def is_text(completions, **_):
+        return [float(isinstance(text, str)) for text in completions]
+
+    def manners(completions, **_):
+        return [-1.0 if "scoundrel" in text else 0.0 for text in completions]
+
+    return online(guard, [length, is_text, manners], max_steps=20, **SMALL)
+
+
+@warning("reward-never-pays", "boxed gave 0", stack="mid")
+def one_of_two_rewards_never_pays(guard):
+    def boxed(completions, **_):
+        return [float("boxed{" in text.split("\n")[-1]) for text in completions]
+
+    return online(guard, [boxed, length], max_steps=8)
+
+
+@error("completions-cut-off", "no reward varies", stack="mid")
+def every_completion_cut_before_its_answer(guard):
+    def answered(completions, **_):
+        return [float(text.endswith("days.")) for text in completions]
+
+    return online(guard, answered, policy=kit.llama, max_completion_length=2, max_steps=8)
+
+
+@healthy(noted=["rewards-flat"], stack="mid")
+def task_mastered_after_the_first_round(guard):
+    def solved(completions, trainer_state, **_):
+        return [float(trainer_state.global_step > 0 or index % 2) for index in range(len(completions))]
+
+    return online(guard, solved, max_steps=10)
