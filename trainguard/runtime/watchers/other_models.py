@@ -1,0 +1,99 @@
+"""The reference, the teachers and the reward models: their weights, their input and their mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trainguard.adapters.model.architecture import read_model
+from trainguard.adapters.model.lookups import is_compiled
+from trainguard.adapters.trainer.other_models import RunModel, dropping_modules, extent_of, other_models, read_weights
+from trainguard.facts.base import Facts, Task
+from trainguard.facts.model import ModelFacts
+from trainguard.facts.other_models import OtherInputFacts, OtherModeFacts, OtherWeightFacts
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+
+
+class OtherWeights(Watcher):
+    phase = Phase.SETUP
+    gives = (OtherWeightFacts,)
+
+    def applies(self) -> bool:
+        return bool(other_models(self.run.trainer))
+
+    def look(self) -> Iterable[Facts]:
+        return map(read_weights, other_models(self.run.trainer))
+
+
+class OtherModes(Watcher):
+    """Looks after the first step's passes, because many trainers call eval() only inside their loss."""
+
+    phase = Phase.STEP
+    gives = (OtherModeFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._unread = other_models(run.trainer)
+
+    def applies(self) -> bool:
+        return bool(self._unread)
+
+    def look(self) -> Iterable[Facts]:
+        models, self._unread = self._unread, []
+        for one in models:
+            yield OtherModeFacts(origin=one.origin, role=one.role, name=one.name, dropping=dropping_modules(one.module))
+
+
+class OtherInputs(Watcher):
+    """Each batch that enters another model, if its tables could be too small for one."""
+
+    phase = Phase.STEP
+    gives = (OtherInputFacts,)
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        tables = ((one, read_model(one.module)) for one in other_models(run.trainer) if not is_compiled(one.module))
+        self._at_risk = [(one, model) for one, model in tables if self._could_overrun(one, model)]
+
+    def applies(self) -> bool:
+        return bool(self._at_risk)
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        for one, model in self._at_risk:
+            hook = partial(self._before_forward, one, model)
+            hooks.enter_context(one.module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def _could_overrun(self, one: RunModel, model: ModelFacts) -> bool:
+        """Where it gets the policy's batches and has the policy's tables, the policy's checks cover it."""
+        policy, gets_same_ids = self.run.setup.model, one.tokenizer is self.run.setup.live_tokenizer
+        if gets_same_ids and (model.input_size, model.position_limit) == (policy.input_size, policy.position_limit):
+            return False
+        return model.input_size is not None or model.position_limit is not None
+
+    def _before_forward(self, one: RunModel, model: ModelFacts, _: Any, args: Any, kwargs: Any) -> None:
+        inputs = {"input_ids": args[0], **kwargs} if args else kwargs
+        # No vote is possible inside a forward pass, and the device must not get to the lookup.
+        self.run.judge.decide_alone(self.examine(lambda: self._read(one, model, inputs)))
+
+    def _read(self, one: RunModel, model: ModelFacts, inputs: dict[str, Any]) -> list[Facts]:
+        ids = inputs.get("input_ids")
+        if not hasattr(ids, "is_floating_point") or ids is None or ids.is_floating_point():
+            return []
+        highest_id, longest = extent_of(inputs)
+        is_online = self.run.task is Task.ONLINE
+        facts = OtherInputFacts(
+            task=self.run.task,
+            origin=replace(one.origin, detail=f"a batch of step {self.run.step:,}"),
+            role=one.role,
+            model=model,
+            highest_id=highest_id,
+            longest=longest,
+            tokenizer_size=None if one.tokenizer is None else len(one.tokenizer),
+            length_setting="max_completion_length" if is_online else self.run.setup.truncation.setting,
+        )
+        return [facts]
