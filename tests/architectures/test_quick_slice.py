@@ -46,8 +46,6 @@ _ONE_OF_EACH_KIND = [
     "classes/tapas",
     "tags/roberta",
 ]
-# Attending both ways, these are healthy masked models, and no check tells that their labels are the next tokens.
-_KNOWN_FAILURES = {"causal/xlm": ["sees ahead"], "causal/flaubert": ["sees ahead"]}
 _ARCHITECTURES = {str(one): one for one in tiny.architectures()}
 
 
@@ -55,7 +53,7 @@ def assert_guard_agrees(architecture, only=None):
     results = trials.run_trials(architecture, only)
     failed = [result for result in results if result.verdict not in (trials.Verdict.QUIET, trials.Verdict.CAUGHT)]
     assert results
-    assert [result.trial for result in failed] == _KNOWN_FAILURES.get(str(architecture), []), failed
+    assert not failed
 
 
 @pytest.mark.parametrize("name", _ONE_OF_EACH_KIND)

@@ -200,7 +200,8 @@ def model_sees_ahead(rows: RowFacts) -> Problem | None:
     collator masks nothing: an error when 99% of them are in plain view, where the usual share is 10%.
     """
     targets = _targets(rows)
-    if rows.task is Task.CAUSAL:
+    are_next_tokens = targets >= _ENOUGH_TARGETS and rows.detail.shifted.sum() >= NEARLY_ALL * targets
+    if rows.task is Task.CAUSAL or (rows.model.causal_edit and are_next_tokens):
         if (edit := rows.model.causal_edit) is None:
             return None
         cause = f"{rows.model.name} attends to later tokens, as its config has {rows.model.sees_ahead}"
@@ -290,6 +291,8 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
         cause = "with a 2D attention_mask, restarts in position_ids are ignored"
         fix = "drop attention_mask from the batch"
     elif model.packing_edit:
+        if model.custom_inputs:  # that code may pass the setting to each call itself
+            raise Skip(model.custom_inputs)
         edits = [model.packing_edit]
         cause, fix = model.ignores_packing, f"set {edits[0]}, or do not pack"
     else:
