@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
 _DOCUMENT_TOKENS = 512
+_BLOCKS_COMPARED = 32
+_SHARED_BY_A_TEMPLATE = 0.25
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
 _SOME_ANSWERS = rows_at_least(
     1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
@@ -42,6 +45,16 @@ def _is_plain_text(rows: RowFacts) -> bool:
     """Documents that are trained whole, where running past a block's end is normal."""
     whole = rows.counts.supervised >= rows.counts.length - 1
     return rows.task is Task.CAUSAL and bool(whole.mean() >= NEARLY_ALL) and not rows.detail.questions.any()
+
+
+def _are_blocks(rows: RowFacts) -> bool:
+    """Whether the rows were cut from one stream. Rows of one template may have one length too, but line up."""
+    full = np.flatnonzero(rows.counts.length == rows.counts.length.max())
+    if not _is_plain_text(rows) or len(full) < NEARLY_ALL * len(rows):
+        return False
+    tokens = [rows.fetch(int(index)).ids.values for index in full[:_BLOCKS_COMPARED]]
+    shares = [(first == second).mean() for first, second in pairwise(tokens) if len(first) == len(second)]
+    return not shares or bool(np.mean(shares) < _SHARED_BY_A_TEMPLATE)
 
 
 def _problem(
@@ -172,16 +185,15 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
 def no_stop_token(rows: RowFacts) -> Problem | None:
     """No EOS token follows the answers.
 
-    Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info for pretraining blocks of
-    one length and for one-token answers, where the model is not meant to stop by itself.
+    Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info where the model is not
+    meant to stop by itself: for one-token answers, and for pretraining blocks, which have one length and share under a
+    quarter of their tokens position by position.
     """
     endless, total = _endless(rows)
     found = np.flatnonzero(endless)
     if len(found) < NEARLY_ALL * total or not len(found):
         return None
-    lengths = rows.counts.length
-    blocks = _is_plain_text(rows) and (lengths == lengths.max()).mean() >= NEARLY_ALL and lengths.max() % 8 == 0
-    intended = blocks or rows.truncation.packing or rows.counts.supervised.max() == 1
+    intended = _are_blocks(rows) or rows.truncation.packing or rows.counts.supervised.max() == 1
     tokenizer = rows.tokenizer
     eos = tokenizer.eos_id if tokenizer and tokenizer.eos_id is not None else min(rows.stop_ids)
     cause = f"the labels do not end with the EOS token {token_name(tokenizer, eos)}"

@@ -94,7 +94,14 @@ def no_eos_after_a_seq2seq_target(guard):
 @healthy("packed-examples-attend", noted=["no-stop-token"])
 def pretraining_blocks_with_no_eos(guard):
     text = ids(TOK, " ".join(" ".join(one) for one in facts(40)))
-    return trainer(guard, [{"input_ids": text[at : at + 32], "labels": text[at : at + 32]} for at in range(0, 640, 32)])
+    return trainer(guard, [{"input_ids": text[at : at + 31], "labels": text[at : at + 31]} for at in range(0, 620, 31)])
+
+
+@warning("no-stop-token", "append tokenizer.eos_token")
+def sentences_of_one_template_and_one_length(guard):
+    opening = ids(TOK, kit.FILLER)[:13]
+    texts = [[*opening, 100 + index, 200 + index, 50] for index in range(24)]
+    return trainer(guard, [{"input_ids": text, "labels": text} for text in texts])
 
 
 @warning("double-bos", "add_special_tokens=False")
