@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from trainguard.adapters.model.architecture import base_model, read_model
+from trainguard.adapters.model.forward import has_own_forward
 from trainguard.adapters.rows.batch import read_batch
 from trainguard.adapters.rows.layout import preference_layout
 from trainguard.adapters.rows.row_facts import (
@@ -70,6 +71,9 @@ def _setup(model: Any, processing_class: Any) -> Setup:
     if _setups.get(model, (None,))[0] != key:
         tokenizer = None if live is None else read_tokenizer(live)
         facts = read_model(model, tokenizer)
+        if has_own_forward(base):
+            # The caller vouches that this is the model's input, and no later lookup could confirm a bad id.
+            facts = replace(facts, custom_inputs="")
         _setups[model] = (key, Setup(facts.task, facts, tokenizer, live))
     return _setups[model][1]
 

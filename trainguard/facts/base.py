@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 IGNORE_INDEX = -100
+# A fault in every row of a sample this large is a fault of the dataset.
+CONCLUSIVE_ROWS = 256
 
 
 class Task(Enum):

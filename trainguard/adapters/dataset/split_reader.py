@@ -25,7 +25,7 @@ from trainguard.adapters.rows.row_facts import (
 )
 from trainguard.adapters.rows.sample import Sample
 from trainguard.adapters.rows.setup import Setup
-from trainguard.facts.base import Array, Facts, Origin, Scope, Task
+from trainguard.facts.base import CONCLUSIVE_ROWS, Array, Facts, Origin, Scope, Task
 from trainguard.facts.batches import CollationFacts, ColumnFacts
 from trainguard.facts.rows import RowFacts
 
@@ -194,7 +194,9 @@ class SplitReader:
         if rows_read < total:
             self.blocked = f"the labels of {origin.split} cannot all be read early, so {coverage} was checked"
         scope = Scope.WHOLE if rows_read == total else Scope.SAMPLE
-        return replace(origin, detail=f"{coverage}, {origin.detail}", scope=scope)
+        return replace(
+            origin, detail=f"{coverage}, {origin.detail}", scope=scope, is_conclusive=rows_read >= CONCLUSIVE_ROWS
+        )
 
     def _probe_facts(self) -> list[Facts]:
         """The probed batches themselves, for what only the collator adds, such as padding."""

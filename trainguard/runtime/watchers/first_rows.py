@@ -9,13 +9,12 @@ from trainguard.adapters.dataset.collator_rule import describe
 from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch
 from trainguard.adapters.rows.sample import Sample
 from trainguard.adapters.trainer.splits import TRAIN
-from trainguard.facts.base import Facts, Origin, Scope, Unavailable
+from trainguard.facts.base import CONCLUSIVE_ROWS, Facts, Origin, Scope, Unavailable
 from trainguard.facts.preference import KtoClassFacts
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
-_SAMPLE_ROWS = 256
 _SAMPLE_TOKENS = 2_000_000
 
 
@@ -41,7 +40,7 @@ class FirstRows(Watcher):
         self._last_step = self.run.step
         for batch in self.run.micro_batches:
             sample.add(batch.collated)
-        is_full = sample.rows >= _SAMPLE_ROWS or sample.tokens >= _SAMPLE_TOKENS
+        is_full = sample.rows >= CONCLUSIVE_ROWS or sample.tokens >= _SAMPLE_TOKENS
         return self._read(sample, is_final=is_full) if is_full or sample.rows >= 2 * self._rows_judged else []
 
     def finish(self) -> Iterable[Facts]:
