@@ -43,7 +43,9 @@ def assert_snapshot(request):
         text = "\n".join(f"{finding}\n" for finding in findings)
         if request.config.getoption("--update-snapshots"):
             snapshots.write(name, text)
-        assert text == snapshots.read(name), "if the change is meant, run tests/run --update-snapshots"
+        assert snapshots.comparable(name, text) == snapshots.comparable(name, snapshots.read(name)), (
+            "if the change is meant, run tests/run --update-snapshots"
+        )
 
     return compare
 

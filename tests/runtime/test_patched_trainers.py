@@ -102,7 +102,7 @@ def test_a_patched_forward_that_returns_no_logits():
         model,
     )
     kit.trainer(guard, model=model).train()
-    assert not guard.report.findings and {"labels-shifted-twice", "non-finite-loss"} <= set(guard.report.passed)
+    assert not guard.report.findings and {"loss-teaches-wrong-position", "non-finite-loss"} <= set(guard.report.passed)
 
 
 def test_with_no_trainer_to_find_the_checks_before_step_one_still_run():

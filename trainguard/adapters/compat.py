@@ -51,11 +51,6 @@ def has_loss_scaling_switch(trainer: Trainer) -> bool:
     return hasattr(trainer, "loss_is_scaled_for_ga")
 
 
-def declared_loss_scaling(trainer: Trainer) -> bool | None:
-    """Whether the trainer says that its loss is a share of the accumulated batch. None where it does not say."""
-    return getattr(trainer, "loss_is_scaled_for_ga", None)
-
-
 def save_checkpoint(trainer: Trainer) -> None:
     """The trainer's own checkpoint of the current step."""
     extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}

@@ -14,7 +14,7 @@ _SOME_IDS, _MANY_IDS = 0.05, 0.25
 _ADAPTED = ".base_layer."
 
 
-@check("checkpoint-not-loaded", Severity.ERROR, explains=["new-head-never-trained"])
+@check("checkpoint-not-loaded", Severity.ERROR, explains=["new-head-never-trained", "model-misreads-input"])
 def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
     """The model names a checkpoint, and its weights are random instead of that checkpoint's.
 
@@ -88,7 +88,7 @@ def new_head_never_trained(facts: LoadedWeightFacts) -> Problem | None:
     )
 
 
-@check("checkpoint-vocabulary-differs", Severity.ERROR, explains=["tokenizer-mismatch"])
+@check("checkpoint-vocabulary-differs", Severity.ERROR, explains=["tokenizer-mismatch", "model-misreads-input"])
 def checkpoint_vocabulary_differs(facts: CheckpointVocabularyFacts) -> Problem | None:
     """The tokenizer's ids mean other tokens than they do in the tokenizer that is saved with the model.
 

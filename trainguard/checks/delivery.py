@@ -124,7 +124,7 @@ def ranks_repeat_rows(loaded: RankBatchFacts) -> Problem | None:
 @check(
     "rows-sorted-by-label",
     Severity.WARNING,
-    explains=["single-class", "kto-one-class", "kto-imbalance"],
+    explains=["single-class", "kto-one-class", "kto-imbalance", "loss-climbs"],
     needs=[_TWO_STRETCHES],
 )
 def rows_sorted_by_label(order: LabelOrderFacts) -> Problem | None:

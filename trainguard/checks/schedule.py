@@ -129,27 +129,6 @@ def warmup_covers_run(plan: ScheduleFacts) -> Problem | None:
     )
 
 
-@check("loss-ignores-accumulation", Severity.WARNING)
-def loss_ignores_accumulation(plan: ScheduleFacts) -> Problem | None:
-    """A custom loss does not use `num_items_in_batch`, and Trainer assumes that it does.
-
-    Trainer then skips its own division by the accumulation steps. Judged from the function's bytecode: it neither reads
-    the argument, nor passes it on, nor refers to the accumulation steps.
-    """
-    if plan.accumulation < 2 or not plan.unscaled_loss:
-        return None
-    fix = "divide the summed loss by num_items_in_batch"
-    if plan.has_scaling_switch:
-        fix += ", or set loss_is_scaled_for_ga = False on the trainer"
-    elif plan.unscaled_loss != "compute_loss_func":
-        fix += ", or set trainer.model_accepts_loss_kwargs = False"
-    return Problem(
-        f"the loss and its gradients are {plan.accumulation} times too large",
-        f"{plan.unscaled_loss} ignores num_items_in_batch, so {plan.accumulation} accumulated means are added up",
-        fix,
-    )
-
-
 @check(
     "stream-exhausted",
     Severity.ERROR,

@@ -73,7 +73,7 @@ def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
 @check(
     "rows-identical",
     Severity.WARNING,
-    explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels"],
+    explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels", "predictions-collapsed"],
     tasks=_TEXTUAL,
     needs=[_ENOUGH_TO_COMPARE],
 )

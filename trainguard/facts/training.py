@@ -23,7 +23,7 @@ class ScheduleFacts(Facts):
     total_steps: int | None = None
     warmup_steps: int = 0
     learning_rate: float | None = None
-    # The loss function that returns a mean where the trainer expects a share of the accumulated batch.
+    # A released field that is always empty. `AccumulationFacts` has the measurement.
     unscaled_loss: str = ""
     has_scaling_switch: bool = False
 

@@ -65,6 +65,13 @@ class Run:
     current: MicroBatch | None = None
     # Before clipping. None where the trainer has computed none.
     grad_norm: Any = None
+    # The true loss of the step in progress, once it is read; None if it had no target or is not finite.
+    step_loss: float | None = None
+    # The sum and the count of those.
+    loss_total: float = 0.0
+    losses_counted: int = 0
+    # How many times a step's loss holds the mean cross-entropy, where the first step has shown that.
+    weight_of_loss: float | None = None
 
     @property
     def task(self) -> Task:
@@ -78,6 +85,11 @@ class Run:
     def can_hook(self) -> bool:
         """Whether hooks can go on the model without changing what is compiled."""
         return not (getattr(self.trainer.args, "torch_compile", False) or is_compiled(self.trainer.model))
+
+    @property
+    def can_hook_one_pass(self) -> bool:
+        """Whether hooks also see each batch whole. DataParallel splits it between threads."""
+        return self.can_hook and self.trainer.args.n_gpu <= 1
 
     def require_hooks(self) -> None:
         if not self.can_hook:

@@ -1,5 +1,6 @@
 """The whole text of each scenario's findings, as TOPIC/NAME.txt. The check reference takes its examples from here."""
 
+import re
 from pathlib import Path
 
 from trainguard.cli.explain import reference
@@ -12,6 +13,14 @@ OF_TWO_RANKS = {
     "replicas-diverge": "ranks/forward_bypasses_ddp",
     "ranks-repeat-rows": "ranks/loader_not_split",
 }
+
+
+# These runs train long or fast enough for one CPU's rounding to change their figures.
+_UNSTABLE_TOPICS = ("curve/", "drift/", "first_predictions/")
+
+
+def comparable(name, text):
+    return re.sub(r"-?\d[\d.,]*(e[+-]\d+)?", "#", text) if name.startswith(_UNSTABLE_TOPICS) else text
 
 
 def read(name):

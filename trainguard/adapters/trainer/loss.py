@@ -1,13 +1,8 @@
-"""Read what a trainer's own loss code does, from its bytecode, without running it."""
+"""Read whose code computes a trainer's loss, and what a known one does with the labels."""
 
 from __future__ import annotations
 
-import dis
-import inspect
-import re
-import types
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters import compat
@@ -18,50 +13,6 @@ from trainguard.edits import Edit
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.training import LossFacts
-
-
-@dataclass(frozen=True)
-class _Code:
-    """What a function mentions, in itself and in the functions nested in it."""
-
-    names: frozenset[str]
-    strings: frozenset[str]
-    variables_read: frozenset[str]
-    stores_items: bool
-    passes_on: bool
-
-    @staticmethod
-    def of(function: Any) -> _Code:
-        function = inspect.unwrap(getattr(function, "func", function))
-        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-        steps = [step for one in _nested(code) for step in dis.get_instructions(one)] if code else []
-        loads = (step.argval for step in steps if re.search("LOAD_(FAST|DEREF|CLOSURE)", step.opname))
-        variables = frozenset(name for load in loads for name in (load if isinstance(load, tuple) else [load]))
-        extra = [
-            one.name
-            for one in inspect.signature(function).parameters.values()
-            if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
-        ]
-        return _Code(
-            names=frozenset(name for one in _nested(code) for name in one.co_names) if code else frozenset(),
-            strings=frozenset(
-                step.argval for step in steps if step.opname == "LOAD_CONST" and isinstance(step.argval, str)
-            ),
-            variables_read=variables,
-            stores_items=any(step.opname == "STORE_SUBSCR" for step in steps),
-            passes_on=code is None or bool(variables.intersection(extra)),
-        )
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _overrides(trainer: Trainer, method: str) -> list[_Code]:
-    return [_Code.of(one) for one in overrides_of(trainer, method)]
 
 
 def under_trainer(model: ModelFacts, trainer: Trainer, task: Task) -> ModelFacts:
@@ -126,23 +77,13 @@ def _smoothing_fault(trainer: Trainer) -> str:
     )
 
 
-def unscaled_loss(trainer: Trainer, task: Task) -> str:
-    """The name of a custom loss that ignores `num_items_in_batch` while Trainer relies on it, or ""."""
-    function, declared = getattr(trainer, "compute_loss_func", None), compat.declared_loss_scaling(trainer)
-    overrides = _overrides(trainer, "compute_loss")
-    assumed = function is not None or (getattr(trainer, "model_accepts_loss_kwargs", False) and task.is_supervised)
-    if not (assumed if declared is None else declared) or not compat.fetches_whole_steps(trainer):
-        return ""
-    if _overrides(trainer, "training_step") or _overrides(trainer, "get_batch_samples"):
-        return ""
-    name, code = (
-        ("compute_loss_func", _Code.of(function))
-        if function is not None
-        else (f"{type(trainer).__name__}.compute_loss", next(iter(overrides), None))
-    )
-    if code is None or code.passes_on or "num_items_in_batch" in code.variables_read:
-        return ""
-    return "" if any("accum" in word.lower() for word in code.names | code.variables_read) else name
+def name_of_own_loss(trainer: Trainer) -> str:
+    if getattr(trainer, "compute_loss_func", None) is not None:
+        return "compute_loss_func"
+    for method in ("compute_loss", kind_of(trainer).methods.training_step):
+        if overrides_of(trainer, method):
+            return f"{type(trainer).__name__}.{method}"
+    return f"{type(base_model(trainer.model)).__name__}.forward"
 
 
 def read_loss(loss: Any, replicas: int, origin: Origin) -> LossFacts:

@@ -8,7 +8,6 @@ from typing import Any
 
 from trainguard.adapters import compat
 from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.trainer.loss import unscaled_loss
 from trainguard.adapters.trainer.parameters import peak_learning_rate
 from trainguard.adapters.trainer.splits import has_own_train_loader, train_batch_size
 from trainguard.facts.base import Origin, Task
@@ -47,7 +46,6 @@ def read_schedule(trainer: Trainer, loader: Any, task: Task) -> ScheduleFacts:
         total_steps=total,
         warmup_steps=_warmup_steps(trainer, total or 0),
         learning_rate=peak_learning_rate(trainer),
-        unscaled_loss=unscaled_loss(trainer, task) if args.gradient_accumulation_steps > 1 else "",
         has_scaling_switch=compat.has_loss_scaling_switch(trainer),
     )
 

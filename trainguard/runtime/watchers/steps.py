@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -32,6 +33,11 @@ class Steps(Watcher):
         )
         for batch, loss in zip(done, step.losses, strict=True):
             batch.loss = loss
+        loss = sum(step.losses)
+        run.step_loss = loss if math.isfinite(loss) and any(had is not False for had in step.had_targets) else None
+        if run.step_loss is not None:
+            run.loss_total += run.step_loss
+            run.losses_counted += 1
         yield step
 
     def finish(self) -> Iterable[Facts]:

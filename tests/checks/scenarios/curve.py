@@ -1,0 +1,125 @@
+"""Runs that lose what they knew, and bumpy ones that do not."""
+
+import random
+
+import torch
+import transformers as hf
+
+from tests import kit
+from tests.checks.scenarios import healthy, info, warning
+from tests.checks.scenarios.first_predictions import classify, pretrained_language_model, reviews
+from tests.checks.scenarios.teaching import language, next_token
+from tests.kit import loss_changed, tokenizer
+
+TOK = tokenizer()
+
+
+@warning("loss-climbs", "learning_rate=2e-05")
+def rate_far_too_high(guard):
+    return kit.trainer(guard, model=pretrained_language_model(), learning_rate=2.0, max_steps=14)
+
+
+@warning("loss-climbs", "guessing costs")
+def rate_far_too_high_under_an_own_loss(guard):
+    return language(guard, next_token, learning_rate=2.0, max_steps=8)
+
+
+@warning("loss-climbs", "a lower learning_rate")
+def loss_of_unknown_scale_blows_up(guard):
+    cls = loss_changed(lambda loss, step: loss * (3 if step < 14 else 300))
+    return kit.trainer(guard, cls=cls, learning_rate=1e-4, max_steps=26)
+
+
+@healthy("loss-climbs")
+def a_spike_that_passes(guard):
+    return kit.trainer(guard, cls=loss_changed(lambda loss, step: loss * (50 if 5 < step < 11 else 1)), max_steps=14)
+
+
+@healthy("loss-climbs")
+def unlearning_raises_the_loss_on_purpose(guard):
+    model = pretrained_language_model()
+    return language(
+        guard, lambda logits, batch: -next_token(logits, batch), model=model, learning_rate=0.1, max_steps=14
+    )
+
+
+def new_classifier():
+    return kit.bert(TOK, initializer_range=0.2)
+
+
+@warning("predictions-collapsed", "learning_rate=2e-05")
+def classifier_gives_one_answer(guard):
+    return classify(
+        guard, coin_flips(), new_classifier(), learning_rate=0.3, max_steps=50, lr_scheduler_type="constant"
+    )
+
+
+class FirstTokenClassifier(torch.nn.Module):
+    def __init__(self, position):
+        super().__init__()
+        self.body, self.head, self.position = kit.llama(TOK, hf.LlamaModel), torch.nn.Linear(16, 2), position
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.body(input_ids).last_hidden_state[:, self.position])
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+def pooled_at(guard, position):
+    def collate(rows):
+        batch = hf.DataCollatorWithPadding(TOK)(rows)
+        return {name: batch[name] for name in ("input_ids", "labels")}
+
+    return kit.trainer(
+        guard,
+        reviews(),
+        model=FirstTokenClassifier(position),
+        collator=collate,
+        per_device_train_batch_size=8,
+        max_steps=8,
+    )
+
+
+@warning("predictions-collapsed", "pool the last real token")
+def causal_model_pooled_at_its_first_token(guard):
+    return pooled_at(guard, 0)
+
+
+@healthy("predictions-collapsed")
+def causal_model_pooled_at_its_last_token(guard):
+    return pooled_at(guard, -1)
+
+
+def coin_flips(n=64, seed=0):
+    rng = random.Random(seed)
+    return [{**TOK(question), "label": rng.randrange(2)} for question, _, _ in kit.facts(n, seed)]
+
+
+@healthy("predictions-collapsed", "loss-climbs")
+def labels_that_cannot_be_learnt(guard):
+    return classify(guard, coin_flips(), new_classifier(), learning_rate=1e-3, max_steps=30)
+
+
+def evaluated(guard, rows, held_out, **settings):
+    return classify(
+        guard,
+        rows,
+        new_classifier(),
+        held_out=held_out,
+        **{"learning_rate": 1e-2, "max_steps": 40, "eval_strategy": "steps", "eval_steps": 5, **settings},
+    )
+
+
+@warning("eval-loss-rises", "keep checkpoint-")
+def rows_learnt_by_heart(guard):
+    return evaluated(guard, coin_flips(16), coin_flips(32, seed=1), save_strategy="steps", save_steps=5)
+
+
+@info("eval-loss-rises", "overfitting")
+def rows_learnt_by_heart_and_the_best_is_loaded(guard):
+    settings = {"save_strategy": "steps", "save_steps": 5, "load_best_model_at_end": True}
+    return evaluated(guard, coin_flips(16), coin_flips(32, seed=1), **settings)
+
+
+@healthy("eval-loss-rises")
+def eval_loss_that_falls_too(guard):
+    return evaluated(guard, reviews(), reviews(n=16, seed=1))

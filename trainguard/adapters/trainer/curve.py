@@ -1,0 +1,42 @@
+"""What a trainer's losses have to be read against."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import torch
+
+from trainguard.adapters.frameworks import overrides_of
+from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.trainer.schedule import length_of
+from trainguard.adapters.trainer.splits import has_own_train_loader
+from trainguard.facts.base import Task
+
+
+def loss_of_guessing(setup: Setup) -> float | None:
+    """The cross-entropy of a uniform guess. None for regression, and for an objective that is not known."""
+    model = setup.model
+    if setup.task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ):
+        return math.log(model.output_size) if model.output_size else None
+    if setup.task is Task.REWARD or model.problem_type == "multi_label_classification":
+        return math.log(2)
+    has_classes = setup.task in (Task.CLASSES, Task.TAGS) and model.problem_type != "regression"
+    return math.log(model.num_labels) if has_classes and model.num_labels and model.num_labels > 1 else None
+
+
+def shuffles_rows(trainer: Trainer) -> bool:
+    """Whether each stretch of steps is a random sample of the train set."""
+    dataset, args = trainer.train_dataset, trainer.args
+    if isinstance(dataset, torch.utils.data.IterableDataset) or length_of(dataset) is None:
+        return False
+    is_ordered = (
+        getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "random") != "random"
+    )
+    return not (is_ordered or has_own_train_loader(trainer) or overrides_of(trainer, "_get_train_sampler"))
+
+
+def saved_steps(trainer: Trainer) -> tuple[int, ...]:
+    names = (path.name.removeprefix("checkpoint-") for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
+    return tuple(sorted(int(name) for name in names if name.isdigit()))

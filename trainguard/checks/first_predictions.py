@@ -1,0 +1,85 @@
+"""First predictions: a pretrained model that is confident and wrong before it has learnt anything."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trainguard.checks.support.needs import need
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import listed, quoted
+from trainguard.facts.base import Array
+from trainguard.facts.teaching import FirstClassFacts, FirstTokenFacts
+from trainguard.findings import Severity
+from trainguard.privacy import private
+
+_DISTINCT_TOKENS = 16
+_CONFIDENT = 0.8
+_A_FEW = 6
+
+
+def _ordinary(facts: FirstTokenFacts) -> Array:
+    """A model cannot be expected to predict tokens that were added to its vocabulary."""
+    tokenizer = facts.tokenizer
+    if tokenizer is None:
+        return np.ones(len(facts.targets), bool)
+    return np.asarray((facts.targets < tokenizer.base_size) & ~np.isin(facts.targets, list(tokenizer.special_ids)))
+
+
+_ENOUGH_TEXT = need(
+    f"{_DISTINCT_TOKENS} different tokens in the first step",
+    lambda facts: len(np.unique(facts.targets[_ordinary(facts)])) >= _DISTINCT_TOKENS,
+    "the first step had too little text to tell",
+)
+
+
+@check("model-misreads-input", Severity.WARNING, explains=["loss-climbs"], needs=[_ENOUGH_TEXT])
+def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
+    """A pretrained language model is sure of its predictions, and they are hardly better than guessing.
+
+    Judged before the first update, on the median over a sample of the text. It is a warning when the loss is 80% of
+    that of guessing and 3 above the entropy, while the entropy is under 70% of it. A model whose norm layers are as
+    they were made has never been trained, and is not judged.
+    """
+    model, ordinary = facts.model, _ordinary(facts)
+    if model.is_multimodal or model.virtual_tokens or not model.output_size:
+        raise NotApplicable
+    guessing = math.log(model.output_size)
+    loss, entropy = (float(np.median(values[ordinary])) for values in (facts.losses, facts.entropies))
+    is_confident_and_wrong = entropy < 0.7 * guessing and loss > max(0.8 * guessing, entropy + 3)
+    if not is_confident_and_wrong:
+        return None
+    return Problem(
+        "the model cannot read its input: it is confident and wrong from the start",
+        "the ids come from another tokenizer, or the weights, the config or the attention mask were changed or damaged",
+        "tokenise the data again with the checkpoint's own tokenizer, and load the model with its own config",
+        evidence=f"its median loss is {loss:.1f}, where it expects {entropy:.1f} and guessing costs {guessing:.1f}",
+    )
+
+
+@check("classes-in-another-order", Severity.WARNING)
+def classes_in_another_order(facts: FirstClassFacts) -> Problem | None:
+    """A classifier that is trained already knows these classes under other numbers than the labels give them.
+
+    It must then unlearn them, and id2label names them wrongly afterwards. A warning when two classes, each predicted
+    confidently 6 times or more, have one other label in 80% of those. A new head is never that confident.
+    """
+    is_confident = facts.confidence >= _CONFIDENT
+    labelled_as = {}
+    for predicted in np.unique(facts.predicted[is_confident]).tolist():
+        labels, counts = np.unique(facts.wanted[is_confident & (facts.predicted == predicted)], return_counts=True)
+        if counts.max() >= max(_A_FEW, 0.8 * counts.sum()) and labels[counts.argmax()] != predicted:
+            labelled_as[predicted] = int(labels[counts.argmax()])
+    if len(set(labelled_as.values())) < 2:
+        return None
+    pairs = (
+        f"its class {number} ({private(quoted(facts.class_names.get(number, '')))}) has the label {label}"
+        for number, label in labelled_as.items()
+    )
+    return Problem(
+        "the model is confident and wrong from the start: its classes are numbered in another order than the labels",
+        "the labels were numbered without the checkpoint's label2id",
+        "number them by model.config.label2id, as dataset.align_labels_with_mapping does",
+        evidence=listed(pairs),
+    )

@@ -1,0 +1,185 @@
+"""What the loss teaches: the gradient on the logits shows it, whatever code computes the loss."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainguard.checks.support.lessons import (
+    A_FEW,
+    ALL_BUT_A_FEW,
+    ENOUGH,
+    gather,
+    labelled,
+    tokens_ahead,
+    wanted_by,
+    with_labels,
+)
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import counted, listed, of_all
+from trainguard.facts.base import IGNORE_INDEX, Task
+from trainguard.facts.teaching import NOTHING, Lesson, TeachingFacts
+from trainguard.findings import Severity
+from trainguard.privacy import private
+
+_WRONG_OFFSETS = {
+    0: "to copy its own token",
+    -1: "to copy the token before it",
+    2: "the token two ahead, and not the next one",
+    3: "the token three ahead, and not the next one",
+}
+
+
+def _times_taught(lessons: Sequence[Lesson], offset: int) -> tuple[int, int]:
+    """How often the token at this offset is taught, and how often that could be told from teaching the next token."""
+    matches = chances = 0
+    for lesson in lessons:
+        token, following = tokens_ahead(lesson, offset), tokens_ahead(lesson, 1)
+        # Ascent from the next token raises whichever token the model likes best, and that may be its own.
+        can_tell = (
+            (lesson.toward != NOTHING) & (lesson.away != following) & (token != IGNORE_INDEX) & (token != following)
+        )
+        matches += int((can_tell & (lesson.toward == token)).sum())
+        chances += int(can_tell.sum())
+    return matches, chances
+
+
+@check(
+    "loss-teaches-wrong-position",
+    Severity.ERROR,
+    explains=["loss-ignores-mask", "loss-skips-targets", "loss-teaches-other-targets", "loss-climbs"],
+)
+def loss_teaches_wrong_position(facts: TeachingFacts) -> Problem | None:
+    """The loss teaches a position a token of the input that is not the next one: the labels are shifted wrongly.
+
+    The gradient on the logits says which token each position is pulled toward. It is an error when 95% of 12 or more
+    positions are taught their own token, the one before it, or one two or three ahead. Where the model is not known to
+    make one plain pass, as an autoencoder or a multi-token head does not, it is a warning. Distillation pulls toward no
+    single token, and unlearning pushes away from one, so both pass.
+    """
+    lessons = [lesson for lesson in facts.lessons if lesson.ids is not None and lesson.taught.any()]
+    if not lessons:
+        raise NotApplicable
+    is_plain = all(lesson.is_plain_pass for lesson in lessons)
+    for offset, lesson_taught in _WRONG_OFFSETS.items():
+        matches, chances = _times_taught(lessons, offset)
+        if matches < max(ENOUGH, ALL_BUT_A_FEW * chances):
+            continue
+        if facts.task is Task.MASKED:
+            # Moving its labels by one is a known way to train an encoder, and noise may be added after the lookup.
+            return _nothing_is_masked(matches, chances) if offset == 0 and is_plain else None
+        is_certain = is_plain and facts.task is not Task.OTHER and (offset <= 0 or facts.has_stock_forward)
+        return Problem(
+            f"the loss teaches each position {lesson_taught}",
+            *_why_misplaced(facts.task, offset),
+            evidence=f"the gradient on the logits says so at {of_all(matches, chances, 'position')}",
+            severity=None if is_certain else Severity.WARNING,
+        )
+    return None
+
+
+def _nothing_is_masked(matches: int, chances: int) -> Problem:
+    return Problem(
+        "the loss teaches each position to copy its own token",
+        "the tokens that are trained are not hidden from the model",
+        "replace them by the mask token in input_ids, as DataCollatorForLanguageModeling(tokenizer, mlm=True) does",
+        evidence=f"the gradient on the logits says so at {of_all(matches, chances, 'position')}",
+        severity=Severity.WARNING,
+    )
+
+
+def _why_misplaced(task: Task, offset: int) -> tuple[str, str]:
+    if task is Task.SEQ2SEQ:
+        if offset > 0:
+            return (
+                "the decoder's input is shifted already, and the loss shifts again",
+                "compare logits with labels as they are",
+            )
+        return (
+            "the decoder is given the labels as they are, or the loss shifts them back",
+            "let the model build decoder_input_ids from the labels, and compare logits with labels as they are",
+        )
+    shift_once = "compare logits[:, :-1] with labels[:, 1:]"
+    if offset > 0:
+        return (
+            "the labels are shifted more than once: in the data or the collator, and again in the loss",
+            f"shift once: keep labels[i] equal to input_ids[i], and {shift_once}",
+        )
+    return "nothing shifts the labels" if offset == 0 else "the loss shifts the labels the wrong way", shift_once
+
+
+@check("loss-teaches-other-targets", Severity.WARNING, explains=["loss-skips-targets", "loss-ignores-mask"])
+def loss_teaches_other_targets(facts: TeachingFacts) -> Problem | None:
+    """The loss is a plain cross-entropy toward other targets than the labels of those rows and positions.
+
+    A warning when a third of 12 or more targets are not their own label, and they are the batch's labels in another
+    order, or the classes are swapped one for one. Merged classes, pseudo-labels, mixup and ascent are fine.
+    """
+    lessons = [lesson for lesson in with_labels(facts) if lesson.has_even_weight]
+    if facts.task is Task.MASKED:  # see loss-teaches-wrong-position
+        raise NotApplicable
+    is_aimed = gather(lessons, lambda lesson: lesson.toward != NOTHING)
+    wanted, toward = (gather(lessons, read)[is_aimed] for read in (wanted_by, lambda lesson: lesson.toward))
+    wrong = int((wanted != toward).sum())
+    if len(wanted) < ENOUGH or wrong < max(A_FEW, len(wanted) / 3):
+        return None
+    evidence = f"{of_all(wrong, len(wanted), 'target')} are pulled toward something other than their label"
+    swaps = set(zip(wanted.tolist(), toward.tolist(), strict=True))
+    is_one_for_one = len(swaps) == len(set(wanted.tolist())) == len(set(toward.tolist())) > 1
+    # Labels that are numbered from 1, and moved into range by the loss, do not hold every class that is taught.
+    if is_one_for_one and set(wanted.tolist()) == set(toward.tolist()) and len(wanted) >= 4 * len(swaps):
+        pairs = listed(f"{label} as {taught}" for label, taught in sorted(swaps) if label != taught)
+        return Problem(
+            f"the loss teaches the classes under each other's numbers: {private(pairs)}",
+            "it flips or renumbers the labels, while evaluation and id2label use the original numbers",
+            "give the loss the labels as they are; renumber them in the dataset if they need it",
+            evidence,
+        )
+    if all(map(_teaches_its_labels_somewhere, lessons)):
+        return Problem(
+            "the loss teaches the batch's labels at the wrong rows or positions",
+            "the logits and the labels are flattened, transposed, sorted or sliced in different ways",
+            "reshape both alike, as in cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1))",
+            evidence,
+        )
+    return None
+
+
+def _teaches_its_labels_somewhere(lesson: Lesson) -> bool:
+    taught = Counter(lesson.toward[lesson.toward != NOTHING].tolist())
+    labels = Counter(wanted_by(lesson)[labelled(lesson)].tolist())
+    # A shift loses a label at the edge of each row.
+    return (taught & labels).total() >= 0.9 * max(
+        taught.total(), labels.total() - len(lesson.taught) * (lesson.taught.shape[1] > 1)
+    )
+
+
+@check("loss-ignores-scores", Severity.WARNING, explains=["predictions-collapsed"])
+def loss_ignores_scores(facts: TeachingFacts) -> Problem | None:
+    """A head with one output is taught the same thing for every row, whatever that row's own label is.
+
+    Predictions of shape [rows, 1] against labels of shape [rows] are broadcast, so that each is compared with all
+    labels. A warning when the gradient follows the order of the predictions alone, in 12 pairs of rows or more where
+    the labels should have reversed it.
+    """
+    if not facts.score_lessons:
+        raise NotApplicable
+    reversals = 0
+    for lesson in facts.score_lessons:
+        by_prediction, by_error, by_gradient = (
+            np.sign(np.subtract.outer(values, values))
+            for values in (lesson.predicted, lesson.predicted - lesson.wanted, lesson.gradient)
+        )
+        if (by_gradient * by_prediction < 0).any():
+            return None
+        reversals += int(((by_prediction > 0) & (by_gradient > 0) & (by_error < 0)).sum())
+    if reversals < ENOUGH:
+        return None
+    return Problem(
+        "the loss does not teach each row its own label, so the model learns one value for all",
+        "logits of shape [rows, 1] are broadcast against labels of shape [rows], or the labels are not used",
+        "give both the same shape, as in loss(logits.squeeze(-1), labels)",
+        evidence=f"the gradient ignored the labels in all {counted(reversals, 'pair')} of rows where they matter",
+    )

@@ -1,0 +1,69 @@
+"""How a run goes over time: its loss, its eval loss, and whether its predictions depend on the input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainguard.facts.base import Facts
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The losses of some steps in a row. `low` is one that four fifths of them reach."""
+
+    first_step: int
+    last_step: int
+    median: float
+    low: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CurveFacts(Facts):
+    """The training loss: of the first step, and of the first, the best and the latest stretch after it."""
+
+    start: float
+    first: Stretch
+    best: Stretch
+    latest: Stretch
+    # The loss of a uniform guess. None where the loss is not known to be a mean cross-entropy.
+    guessing: float | None
+    # Whether any stretch is a fair sample of the data, and whether even one step is.
+    is_shuffled: bool
+    has_large_steps: bool
+    learning_rate: float | None
+    has_adapter: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SpreadFacts(Facts):
+    """How much the input of a classifier's head differs between rows, as a share of its size."""
+
+    at_start: float
+    # Of the latest watched steps, the newest last.
+    latest: tuple[float, ...]
+    loss_at_start: float
+    loss: float
+    learning_rate: float | None
+    has_adapter: bool
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`train_loss` is the mean since the evaluation before it, or None if none was seen."""
+
+    step: int
+    loss: float
+    train_loss: float | None
+    # The user's own metrics.
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EvalCurveFacts(Facts):
+    """Every evaluation of one eval set so far. `name` is its loss's key in the log."""
+
+    name: str
+    evaluations: tuple[Evaluation, ...]
+    # Whether the run will go back to its best checkpoint, or stop early, by itself.
+    keeps_best: bool
+    saved_steps: tuple[int, ...]

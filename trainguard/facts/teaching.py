@@ -1,0 +1,113 @@
+"""What the first passes show: what the loss teaches, and what the model predicts before it has learnt."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainguard.facts.base import IGNORE_INDEX, Array, Facts
+from trainguard.facts.model import ModelFacts, TokenizerFacts
+
+NOTHING = -1
+
+
+def ids_ahead(ids: Array, offset: int) -> Array:
+    """For each position, the value `offset` places later, or -100 past either end."""
+    sources = np.arange(ids.shape[1]) + offset
+    is_inside = (sources >= 0) & (sources < ids.shape[1])
+    return np.where(is_inside, ids.take(sources, axis=1, mode="clip"), IGNORE_INDEX)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Lesson:
+    """The gradient on one call of the model's head. Each array is rows by positions; a classifier has one position."""
+
+    classes: int
+    # Whether the gradient is other than 0.
+    taught: Array
+    # The one token or class that the gradient raises, and the one that it lowers as much, or NOTHING.
+    toward: Array
+    away: Array
+    # How far the gradient is from summing to 0 over the classes, as a share of its size.
+    imbalance: Array
+    # The factor that a cross-entropy would need to give this gradient. NaN where the logits were not sampled.
+    weight: Array
+    # Whether that factor is the same everywhere, as it is for a plain cross-entropy.
+    has_even_weight: bool
+    # The tokens that the model read, where its head predicts tokens.
+    ids: Array | None = None
+    # What the batch's labels ask of each position, or -100. None where they cannot be lined up with this call.
+    wanted: Array | None = None
+    # Positions that the attention mask hides.
+    padding: Array | None = None
+    # Whether the model's forward made one lookup and one call of its head, so that `ids` are surely what it read.
+    is_plain_pass: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreLesson:
+    """The gradient on a head with one output. Each array has a value for each row."""
+
+    predicted: Array
+    wanted: Array
+    gradient: Array
+
+
+@dataclass(frozen=True)
+class LossGraph:
+    """The operations between the model's last matrix product and the loss."""
+
+    # An activation whose result goes into a loss that applies its own: "softmax" or "sigmoid", and that loss's name.
+    activation: str = ""
+    activated_loss: str = ""
+    # What nll_loss is given, if no logarithm is taken anywhere: "logits" or "probabilities".
+    nll_input: str = ""
+    # Whether the logits reach the loss only through a softmax, with nothing but reshaping before it.
+    is_all_softmax: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TeachingFacts(Facts):
+    """The lessons of the first micro-batches."""
+
+    model: ModelFacts
+    tokenizer: TokenizerFacts | None
+    lessons: tuple[Lesson, ...]
+    score_lessons: tuple[ScoreLesson, ...]
+    graph: LossGraph
+    # Whether the model's forward is the framework's, whoever computes the loss.
+    has_stock_forward: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AccumulationFacts(Facts):
+    """The weight of each micro-batch's mean loss in one optimizer step. They should add up to 1."""
+
+    # Empty where a stock model is given the step's count of targets, and weighs its loss itself.
+    weights: tuple[float, ...]
+    micro_batches: int
+    loss_name: str
+    has_scaling_switch: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FirstTokenFacts(Facts):
+    """A pretrained language model's predictions before its first update. Each array has a value for each target."""
+
+    model: ModelFacts
+    tokenizer: TokenizerFacts | None
+    targets: Array
+    losses: Array
+    entropies: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FirstClassFacts(Facts):
+    """A classifier's first predictions. Each array has a value for each target."""
+
+    wanted: Array
+    predicted: Array
+    confidence: Array
+    class_names: Mapping[int, str]

@@ -1,0 +1,144 @@
+"""The first micro-batches: what the loss teaches, how strongly, and what the model predicts at the start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from trainguard.adapters import compat
+from trainguard.adapters.model.forward import has_own_forward
+from trainguard.adapters.model.parts import base_model, setting
+from trainguard.adapters.model.past_training import has_been_trained
+from trainguard.adapters.passes.lessons import first_classes, first_tokens, lessons_of, weight_of_mean
+from trainguard.adapters.passes.loss_graph import read_loss_graph
+from trainguard.adapters.passes.probe import PassProbe
+from trainguard.adapters.trainer.loss import name_of_own_loss
+from trainguard.adapters.trainer.parameters import loss_scaler
+from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.teaching import (
+    AccumulationFacts,
+    FirstClassFacts,
+    FirstTokenFacts,
+    Lesson,
+    LossGraph,
+    ScoreLesson,
+    TeachingFacts,
+)
+from trainguard.runtime.run import CannotLook, MicroBatch, Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
+
+_WATCHED_BATCHES = 16
+
+
+class Teaching(Watcher):
+    phase = Phase.STEP
+    why_missing = "the loss does not go through logits that the guard can see"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._has_own_loss = bool(run.setup.model.custom_loss)
+        accumulates = run.trainer.args.gradient_accumulation_steps > 1
+        self.gives = (TeachingFacts, AccumulationFacts) if accumulates else (TeachingFacts,)
+        # What a stock loss teaches is known, so it leaves no gap if it cannot be seen.
+        self.is_occasional = not self._has_own_loss
+        self._batches_watched = 0
+        self._was_pretrained = False
+        self._probes: list[PassProbe] = []
+        self._earlier_probes: list[PassProbe] = []
+        self._lessons: list[Lesson] = []
+        self._score_lessons: list[ScoreLesson] = []
+        self._graph: LossGraph | None = None
+
+    def applies(self) -> bool:
+        return self.run.task.is_supervised or self.run.task is Task.OTHER
+
+    def attach(self, wraps: Wraps) -> None:
+        if self._has_own_loss:
+            wraps.add(self.run.trainer.accelerator, "backward", self._backward)
+
+    def _backward(self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._graph is None:
+            self._graph = LossGraph()
+            with self.run.judge.safely("reading-the-loss"):
+                self._graph = read_loss_graph(loss)
+        return original(loss, *args, **kwargs)
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        run = self.run
+        if self._batches_watched >= _WATCHED_BATCHES or not isinstance(batch.inputs, Mapping):
+            return
+        self._batches_watched += 1
+        if not self._has_own_loss and not run.can_hook_one_pass:
+            return
+        run.require_hooks()
+        if not run.can_hook_one_pass:
+            raise CannotLook("DataParallel splits each batch between threads")
+        self._probes.append(PassProbe(run.trainer.model, run.task, batch.inputs))
+        self._probes[-1].attach(hooks)
+
+    def look(self) -> Iterable[Facts]:
+        probes, self._probes = self._probes, []
+        if not probes:
+            return []
+        for probe in probes:
+            probe.observer.raise_any_failure()
+        origin = Origin(detail=f"the batches up to step {self.run.step:,}, before its optimizer step")
+        facts = [*self._teaching(probes, origin), *self._first_predictions(probes, origin)]
+        if self._batches_watched >= _WATCHED_BATCHES:
+            self._earlier_probes, self._lessons, self._score_lessons = [], [], []
+        return facts
+
+    def _teaching(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
+        run, scaler = self.run, loss_scaler(self.run.trainer)
+        loss_scale = 1.0 if scaler is None else float(scaler.get_scale())
+        has_stock_forward = not has_own_forward(base_model(run.trainer.model))
+        weights = []
+        for probe in probes:
+            lessons = lessons_of(probe, loss_scale)
+            self._lessons += lessons
+            self._score_lessons += probe.score_lessons
+            weights.append(weight_of_mean(probe, lessons, loss_scale, has_stock_forward=has_stock_forward))
+        if self._lessons or self._score_lessons:
+            yield TeachingFacts(
+                task=run.task,
+                origin=origin,
+                model=run.setup.model,
+                tokenizer=run.setup.tokenizer,
+                lessons=tuple(self._lessons),
+                score_lessons=tuple(self._score_lessons),
+                graph=self._graph or LossGraph(),
+                has_stock_forward=has_stock_forward,
+            )
+        known = tuple(weight for weight in weights if weight is not None)
+        # DeepSpeed scales the loss by a factor of its own.
+        is_scaled = getattr(run.trainer, "is_deepspeed_enabled", False) and run.trainer.args.fp16
+        leaves_it_to_model = has_stock_forward and all(probe.share_weights for probe in probes)
+        if self._has_own_loss and len(probes) > 1 and not is_scaled and (leaves_it_to_model or len(known) > 1):
+            yield AccumulationFacts(
+                task=run.task,
+                origin=origin,
+                weights=() if leaves_it_to_model else known,
+                micro_batches=len(run.micro_batches),
+                loss_name=name_of_own_loss(run.trainer),
+                has_scaling_switch=compat.has_loss_scaling_switch(run.trainer),
+            )
+        if not self._earlier_probes and len(known) == len(probes) and not is_scaled:
+            run.weight_of_loss = sum(known) * len(run.micro_batches) / len(probes)
+
+    def _first_predictions(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
+        run, is_first_step = self.run, not self._earlier_probes
+        self._earlier_probes += probes
+        base = base_model(run.trainer.model)
+        if is_first_step:
+            self._was_pretrained = not run.first_step and has_been_trained(base)
+        if not self._was_pretrained:
+            return
+        if run.task in (Task.CAUSAL, Task.MASKED) and is_first_step and (arrays := first_tokens(probes)):
+            yield FirstTokenFacts(
+                task=run.task, origin=origin, model=run.setup.model, tokenizer=run.setup.tokenizer, **arrays
+            )
+        if run.task in (Task.CLASSES, Task.TAGS) and (arrays := first_classes(self._earlier_probes)):
+            names = setting(base, "id2label") or {}
+            yield FirstClassFacts(task=run.task, origin=origin, class_names=names, **arrays)

@@ -1,0 +1,98 @@
+"""The true loss of every step, and the eval loss beside it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from transformers import EarlyStoppingCallback
+
+from trainguard.adapters.curves import LossCurve, read_evaluations
+from trainguard.adapters.model.parts import peft_configs
+from trainguard.adapters.trainer.curve import loss_of_guessing, saved_steps, shuffles_rows
+from trainguard.adapters.trainer.parameters import peak_learning_rate
+from trainguard.adapters.trainer.splits import train_batch_size
+from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.curve import CurveFacts, EvalCurveFacts
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+
+_ROWS_IN_A_LARGE_STEP = 8
+
+
+class TrainingCurve(Watcher):
+    phase = Phase.STEP
+    gives = (CurveFacts,)
+    why_missing = "the run took too few steps to tell"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._curve = LossCurve()
+
+    def applies(self) -> bool:
+        """A preference or RL loss is relative to the policy itself, and has checks of its own."""
+        return self.run.task not in (Task.PAIRS, Task.KTO, Task.ONLINE)
+
+    def look(self) -> Iterable[Facts]:
+        loss = self.run.step_loss
+        if loss is None:
+            return []
+        return [self._facts()] if self._curve.add(self.run.step, loss) else []
+
+    def finish(self) -> Iterable[Facts]:
+        return [self._facts()] if self._curve.close() else []
+
+    def _facts(self) -> CurveFacts:
+        run, trainer, curve = self.run, self.run.trainer, self._curve
+        assert curve.start is not None
+        accumulation = trainer.args.gradient_accumulation_steps
+        latest = curve.stretches["latest"]
+        return CurveFacts(
+            task=run.task,
+            origin=Origin(detail=f"steps {latest.first_step:,} to {latest.last_step:,}"),
+            start=curve.start,
+            guessing=self._guessing(accumulation),
+            is_shuffled=shuffles_rows(trainer),
+            has_large_steps=train_batch_size(trainer) * accumulation >= _ROWS_IN_A_LARGE_STEP,
+            learning_rate=peak_learning_rate(trainer),
+            has_adapter=bool(peft_configs(trainer.model)),
+            **curve.stretches,
+        )
+
+    def _guessing(self, accumulation: int) -> float | None:
+        """On the scale of this run's loss, where that is known or was measured."""
+        model, weight, guessing = self.run.setup.model, self.run.weight_of_loss, loss_of_guessing(self.run.setup)
+        if guessing is None or weight is None:
+            return None if model.unknown_loss else guessing
+        for expected in (1, accumulation):
+            if math.isclose(weight, expected, rel_tol=0.25):
+                return expected * guessing
+        return None if model.custom_loss else guessing
+
+
+class EvalCurve(Watcher):
+    phase = Phase.EVALUATION
+    gives = (EvalCurveFacts,)
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._train_losses: dict[int, float] = {}
+        self._earlier = (0.0, 0)
+
+    def look(self) -> Iterable[Facts]:
+        run, trainer = self.run, self.run.trainer
+        total, count = run.loss_total - self._earlier[0], run.losses_counted - self._earlier[1]
+        if count:
+            self._train_losses[trainer.state.global_step] = total / count
+            self._earlier = run.loss_total, run.losses_counted
+        stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
+        for name, evaluations in read_evaluations(trainer.state.log_history, self._train_losses).items():
+            yield EvalCurveFacts(
+                task=run.task,
+                origin=Origin(detail=f"the evaluations up to step {trainer.state.global_step:,}"),
+                name=name,
+                evaluations=tuple(evaluations),
+                keeps_best=stops_early or bool(trainer.args.load_best_model_at_end),
+                saved_steps=saved_steps(trainer),
+            )
