@@ -193,6 +193,7 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
     Severity.ERROR,
     explains=["non-finite-loss", "non-finite-gradients"],
     crashes=[Crash(ValueError, r"torch\.amp\.|torch\.cuda\.amp\.", "unscale FP16")],
+    is_never_meant=True,
 )
 def fp16_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are float16, under Adam or a loss scaler.

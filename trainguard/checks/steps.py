@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from trainguard.checks.support import crashes
 from trainguard.checks.support.crashes import Crash
@@ -30,16 +31,17 @@ _GRADIENT_NORM = need(
 )
 
 
-def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
+def _not_finite(step: StepFacts, message: str, other_cause: str) -> Problem:
     found = step.find_non_finite()
-    if names := found.get("inputs"):
-        return f"the batch holds NaN or inf in {private(listed(names))}", "filter out or repair those rows"
     if names := found.get("weights"):
-        return (
-            f"weights were NaN or inf before this step: {listed(names)}",
-            "start from a checkpoint with finite weights",
+        cause = f"weights were NaN or inf before this step: {listed(names)}"
+        return Problem(message, cause, "start from a checkpoint with finite weights", outlasts_step=True)
+    if names := found.get("inputs"):
+        return Problem(
+            message, f"the batch holds NaN or inf in {private(listed(names))}", "filter out or repair those rows"
         )
-    return otherwise, "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
+    fix = "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
+    return Problem(message, other_cause, fix)
 
 
 @check(
@@ -48,6 +50,7 @@ def _source(step: StepFacts, otherwise: str) -> tuple[str, str]:
     explains=["non-finite-gradients", "loss-scaler-stuck"],
     needs=[_LOSSES],
     spoils_step=True,
+    is_never_meant=True,
 )
 def non_finite_loss(step: StepFacts) -> Problem | None:
     """The loss is NaN or infinite. Trainer's log hides that as 0, or as the mean of earlier steps.
@@ -60,15 +63,15 @@ def non_finite_loss(step: StepFacts) -> Problem | None:
     bad = next(loss for loss in step.losses if not math.isfinite(loss))
     harmless = step.grad_norm is not None and step.grad_norm == 0 and not any(step.had_targets)
     before = "" if step.last_good_loss is None else f"; the step before had {step.last_good_loss:.4g}"
-    return Problem(
-        f"the loss is {bad}, which is not finite",
-        *_source(step, "the inputs and weights are finite, so the forward pass or the loss overflowed or divided by 0"),
+    cause = "the inputs and weights are finite, so the forward pass or the loss overflowed or divided by 0"
+    return replace(
+        _not_finite(step, f"the loss is {bad}, which is not finite", cause),
         evidence=f"micro-batch losses: {listed((f'{loss:.4g}' for loss in step.losses), 8)}{before}",
         severity=Severity.INFO if harmless else None,
     )
 
 
-@check("non-finite-gradients", Severity.ERROR, needs=[_GRADIENT_NORM], spoils_step=True)
+@check("non-finite-gradients", Severity.ERROR, needs=[_GRADIENT_NORM], spoils_step=True, is_never_meant=True)
 def non_finite_gradients(step: StepFacts) -> Problem | None:
     """The gradient norm is NaN or infinite, and the optimizer step would spread that to the weights.
 
@@ -80,7 +83,7 @@ def non_finite_gradients(step: StepFacts) -> Problem | None:
     cause = "the backward pass overflowed, or took the derivative of a sqrt, log or norm at 0"
     if False in step.had_targets:
         cause = "a batch had no target, and the loss divided by their count"
-    return Problem(f"the gradient norm is {step.grad_norm}, which is not finite", *_source(step, cause))
+    return _not_finite(step, f"the gradient norm is {step.grad_norm}, which is not finite", cause)
 
 
 @check("loss-scaler-stuck", Severity.ERROR)

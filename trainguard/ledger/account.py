@@ -67,6 +67,14 @@ class Ledger:
         before, self._hits = self._hits, without_symptoms([*self._hits, *hits])
         return [hit.finding for hit in self._reported() if hit not in before]
 
+    def add_rows(self, repeats: Sequence[Hit]) -> None:
+        """Let the recorded finding of each of these codes name their rows too."""
+        for repeat in repeats:
+            self._hits = [
+                known.with_rows_of(repeat) if known.finding.code == repeat.finding.code else known
+                for known in self._hits
+            ]
+
     def culprits(self, error: BaseException, hits: Sequence[Hit]) -> list[Hit]:
         """Those hits that account for a crash, as errors."""
         return [

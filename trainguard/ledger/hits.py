@@ -24,6 +24,7 @@ class Hit:
     scope: Scope = Scope.WHOLE
     # Whether it is at most a warning unless all ranks find it.
     needs_every_rank: bool = False
+    outlasts_step: bool = False
 
     def covers(self, other: Hit) -> bool:
         """Whether `other` would only repeat this finding, or name one of its symptoms."""
@@ -38,10 +39,22 @@ class Hit:
     def spoils_only_this_step(self) -> bool:
         """Whether the run would be sound without the optimizer step in progress."""
         is_training_batch = self.scope.is_batch and not self.is_eval
-        return is_training_batch or CHECKS[self.finding.code].spoils_step
+        return not self.outlasts_step and (is_training_batch or CHECKS[self.finding.code].spoils_step)
 
     def with_finding(self, **changes: Any) -> Hit:
         return replace(self, finding=replace(self.finding, **changes))
+
+    def with_rows_of(self, other: Hit) -> Hit:
+        """The same hit with the other's rows added. Places in a batch mean nothing outside it, and are not added."""
+        mine, theirs = self.finding, other.finding
+        added = [
+            (row, place)
+            for row, place in zip(theirs.rows, theirs.places, strict=True)
+            if row not in mine.rows and not place.startswith("batch")
+        ]
+        return self.with_finding(
+            rows=(*mine.rows, *(row for row, _ in added)), places=(*mine.places, *(place for _, place in added))
+        )
 
     def located(self, place: str) -> Hit:
         """The same hit, with more said about where it is."""
@@ -65,10 +78,11 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
         where=str(origin),
         places=tuple(map(origin.name_row, rows)),
         excerpts=tuple(problem.excerpts),
+        can_be_ignored=not check.is_never_meant,
         edits=tuple(problem.edits),
         public_texts=tuple((name, hidden(text)) for name, text in texts.items() if hidden(text) != text),
     )
-    return Hit(finding, origin.split, origin.is_eval, origin.scope)
+    return Hit(finding, origin.split, origin.is_eval, origin.scope, outlasts_step=problem.outlasts_step)
 
 
 def without_symptoms(hits: Iterable[Hit]) -> list[Hit]:

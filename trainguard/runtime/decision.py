@@ -9,6 +9,8 @@ from enum import Enum
 from trainguard.findings import Finding
 from trainguard.ledger.hits import Hit
 
+_STREAK = 3
+
 
 class Action(Enum):
     GO = "go"
@@ -32,3 +34,22 @@ def decide(hits: Sequence[Hit], stops_at: Callable[[Finding], bool], *, can_skip
     if can_skip and all(hit.spoils_only_this_step for hit in reasons):
         return Decision(Action.SKIP, tuple(reasons))
     return Decision(Action.STOP, tuple(reasons))
+
+
+def way_past(step: int | None, skipped_steps: Sequence[int]) -> str:
+    """What to do about a bad step, which a resume would only repeat. `step` is None if it cannot be skipped."""
+    if step is None:
+        return "A resume meets the same batch again, so repair or replace its rows first."
+    if list(skipped_steps[-_STREAK:]) == list(range(step - _STREAK, step)):
+        return (
+            f"The {_STREAK} steps before this one were skipped too, so skipping more will hardly help. "
+            "Mend the cause, or resume from an earlier checkpoint with a lower learning rate."
+        )
+    return (
+        "A resume meets the same batch again. Repair its rows, or leave the step out with "
+        f"TrainGuard(skip_steps={len(skipped_steps) + 1}) or more."
+    )
+
+
+class StepAbandoned(Exception):
+    """Leaves a forward pass that must not go on, in a step that is skipped."""

@@ -14,7 +14,7 @@ from trainguard.findings import Finding, Report, Severity, TrainGuardError
 from trainguard.ledger.account import Ledger
 from trainguard.ledger.hits import Hit
 from trainguard.render import terminal, text
-from trainguard.runtime.decision import Action, decide
+from trainguard.runtime.decision import Action, decide, way_past
 from trainguard.runtime.ranks import Ranks
 
 _SKIPPED_STEPS_NAMED = 20
@@ -153,6 +153,9 @@ class Judge:
         error = TrainGuardError([self._shown(hit.finding) for hit in decision.reasons], self.report)
         if self.before_stop is not None:
             error = self.before_stop(error, all_ranks_stop=all_ranks_stop)
+        if self.before_stop is not None and all(hit.spoils_only_this_step for hit in decision.reasons):
+            notes = [*error.notes, way_past(skippable_step, self._skipped_steps)]
+            error = TrainGuardError(error.findings, error.report, error.checkpoint, notes)
         raise error from cause
 
     def _note_skip(self, reasons: Sequence[Hit], step: int) -> None:
@@ -161,6 +164,7 @@ class Judge:
         tally = f"{len(self._skipped_steps)} of skip_steps={self.options.skip_steps}"
         warnings = [hit.with_finding(severity=Severity.WARNING).located(f"skipped ({tally})") for hit in reasons]
         self.ledger.record(warnings)
+        self.ledger.add_rows(warnings)
         self.ledger.overview.lines["skips"] = f"steps skipped: {listed(self._skipped_steps, _SKIPPED_STEPS_NAMED)}"
         self.say_findings(hit.finding for hit in warnings)
 

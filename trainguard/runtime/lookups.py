@@ -10,6 +10,8 @@ from trainguard.facts.base import Facts, Origin
 from trainguard.facts.batches import LookupFacts
 from trainguard.findings import Severity
 from trainguard.ledger.hits import Hit
+from trainguard.runtime.batch_rows import among_rows
+from trainguard.runtime.decision import Action, StepAbandoned
 from trainguard.runtime.judge import Judge
 
 Examine = Callable[[Callable[[], Iterable[Facts]]], list[Hit]]
@@ -32,6 +34,9 @@ class LookupJudge:
     origin: Origin
     suspects: Sequence[Hit] = ()
     extents: Mapping[str, Extent] = field(default_factory=dict)
+    # For a training batch: its rows, and its step if that can be left out.
+    numbers: Iterable[int] = ()
+    skippable_step: int | None = None
 
     def __call__(self, read: Callable[[], LookupFacts]) -> None:
         seen: list[LookupFacts] = []
@@ -41,8 +46,14 @@ class LookupJudge:
             seen.append(replace(lookup, origin=self.origin, source=self._source_of(lookup)))
             return seen
 
-        if hits := self.examine(read_in_context):
-            self.judge.decide_alone([*self._confirmed_by(seen[0]), *hits])
+        if not (found := self.examine(read_in_context)):
+            return
+        hits = [*self._confirmed_by(seen[0]), *(among_rows(hit, self.numbers) for hit in found)]
+        # Inside a forward pass the ranks cannot vote, so only a run of one process can skip from here.
+        if self.skippable_step is None or not self.judge.ranks.is_whole_run:
+            self.judge.decide_alone(hits)
+        elif self.judge.decide(hits, skippable_step=self.skippable_step) is Action.SKIP:
+            raise StepAbandoned
 
     def _source_of(self, lookup: LookupFacts) -> str:
         holders = (name for name, extent in self.extents.items() if lookup.bad_index in (extent.low, extent.high))

@@ -12,13 +12,16 @@ import torch
 from trainguard.adapters import compat
 from trainguard.adapters.trainer.checkpoint import LastGoodStep
 from trainguard.adapters.trainer.loss import read_loss
-from trainguard.adapters.trainer.parameters import loss_scaler, steps_inside_backward
+from trainguard.adapters.trainer.parameters import loss_scaler
+from trainguard.facts.base import Array, Task
 from trainguard.facts.training import LossFacts
 from trainguard.findings import TrainGuardError
 from trainguard.ledger.hits import Hit
-from trainguard.runtime.decision import Action
+from trainguard.runtime.batch_rows import with_rows_of_batch, with_rows_of_step
+from trainguard.runtime.decision import Action, StepAbandoned
 from trainguard.runtime.loader_crashes import explain_loader_crash
 from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.stop import save_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch
 from trainguard.runtime.watchers.base import Phase
@@ -40,7 +43,7 @@ class Loop:
         self._wraps = Wraps(on_error=self._on_error)
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
-        self._can_skip = not steps_inside_backward(run.trainer)
+        self._tap = SamplerTap()
         self._replicas = run.trainer.args.n_gpu
         # The step in progress.
         self._unjudged: list[MicroBatch] = []
@@ -57,6 +60,10 @@ class Loop:
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         add(trainer.optimizer, "step", self._optimizer_step)
         self._watch.attach(self._wraps)
+        # An online trainer trains on what it generates from a batch, over several steps.
+        if self.run.task is not Task.ONLINE:
+            with self._judge.safely("naming-the-rows"):
+                self._tap.attach(trainer, self.run.loader, self._wraps)
 
     def close(self) -> None:
         self._wraps.remove()
@@ -72,7 +79,10 @@ class Loop:
     def judge_step(self) -> None:
         if not self._is_judged and not self._is_skipped:
             self._is_judged = True
-            self._decide(self._watch.look(Phase.STEP))
+            hits = self._watch.look(Phase.STEP)
+            with self._judge.safely("naming-the-rows"):
+                hits = with_rows_of_step(self.run, hits)
+            self._decide(hits)
 
     def end_step(self) -> None:
         self._forget_step()
@@ -117,7 +127,7 @@ class Loop:
             except Exception as error:
                 explain_loader_crash(self.run, error, can_vote=True)
                 raise
-            self._read_batch(inputs)
+            self._read_batch(inputs, self._tap.take())
             if len(self._unjudged) == wanted:
                 self._judge_batches()
             yield inputs
@@ -126,7 +136,8 @@ class Loop:
         run, inputs = self.run, kwargs["inputs"] if "inputs" in kwargs else args[1]
         batch = next((one for one in run.micro_batches if one.inputs is inputs and one.loss is None), None)
         if batch is None:
-            batch = self._read_batch(inputs)
+            # Where whole steps are fetched, a batch that is new here was made by the user's code.
+            batch = self._read_batch(inputs, None if compat.fetches_whole_steps(self._trainer) else self._tap.take())
             self._judge_batches()
         if self._is_skipped:
             return torch.tensor(math.nan, device=self._trainer.args.device)
@@ -137,6 +148,9 @@ class Loop:
             with ExitStack() as hooks:
                 self._watch.watch_pass(batch, hooks)
                 batch.loss = loss = original(*args, **kwargs)
+        except StepAbandoned:
+            self._is_skipped = True
+            return torch.tensor(math.nan, device=self._trainer.args.device)
         except TrainGuardError:
             raise
         except Exception as error:
@@ -185,11 +199,16 @@ class Loop:
 
     # Their parts
 
-    def _read_batch(self, inputs: Any) -> MicroBatch:
-        batch = MicroBatch(inputs)
-        self.run.micro_batches.append(batch)
-        self.run.batches_seen += 1
+    def _read_batch(self, inputs: Any, positions: Array | None) -> MicroBatch:
+        run, batch = self.run, MicroBatch(inputs)
+        run.micro_batches.append(batch)
+        run.batches_seen += 1
+        with self._judge.safely("naming-the-rows"):
+            batch.numbers = positions if positions is None or run.row_numbers is None else run.row_numbers[positions]
         batch.hits = self._watch.look(Phase.BATCH)
+        if batch.hits:
+            with self._judge.safely("naming-the-rows"):
+                batch.hits = with_rows_of_batch(run, batch)
         self._unjudged.append(batch)
         return batch
 
@@ -199,7 +218,7 @@ class Loop:
             self._decide([hit for batch in batches for hit in batch.hits])
 
     def _decide(self, hits: list[Hit]) -> None:
-        action = self._judge.decide(hits, skippable_step=self.run.step if self._can_skip else None)
+        action = self._judge.decide(hits, skippable_step=self.run.skippable_step)
         self._is_skipped = action is Action.SKIP
 
     def _mark(self) -> None:

@@ -13,7 +13,8 @@ from trainguard.adapters.model.lookups import is_compiled
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.setup import Setup
-from trainguard.facts.base import Facts, Origin, Task
+from trainguard.adapters.trainer.parameters import steps_inside_backward
+from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge
@@ -28,6 +29,8 @@ class MicroBatch:
     """One batch from the loader, and what is known of it so far."""
 
     inputs: Any
+    # The numbers of its rows in the user's dataset, where the loader has an index.
+    numbers: Array | None = None
     collated: Collated = field(default_factory=Collated)
     hits: list[Hit] = field(default_factory=list)
     # Whether it gives the loss anything; None where that is not known.
@@ -50,6 +53,8 @@ class Run:
     setup: Setup = field(default_factory=lambda: Setup(Task.OTHER, ModelFacts()))
     train_split: Split | None = None
     removed_columns: tuple[str, ...] = ()
+    # Where the trainer has dropped some train rows: the user's number for each row that is left.
+    row_numbers: Array | None = None
     # Why the labels of some train rows were not judged before step 1, or "".
     unscanned_because: str = ""
     # Its hits about the run as a whole that did not stop it. One of them may explain a crash.
@@ -99,6 +104,15 @@ class Run:
     def step(self) -> int:
         """The number of the optimizer step in progress, from 1."""
         return int(self.trainer.state.global_step) + 1
+
+    @property
+    def skippable_step(self) -> int | None:
+        """The same number, or None where the optimizer steps inside the backward pass, too early to be left out."""
+        return self.step if self._can_skip else None
+
+    @cached_property
+    def _can_skip(self) -> bool:
+        return not steps_inside_backward(self.trainer)
 
     def at_step(self, what: str = "step {}") -> Origin:
         return Origin(detail=what.format(f"{self.step:,}"))

@@ -67,6 +67,7 @@ class Wraps:
     def __init__(self, on_error: Callable[[], None] = lambda: None) -> None:
         self._wraps: list[Wrap] = []
         self._on_error = on_error
+        self._undo: list[Callable[[], None]] = []
 
     def add(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
         """Wrap the method. Return False if the object has none of that name."""
@@ -75,9 +76,15 @@ class Wraps:
             self._wraps.append(Wrap(owner, name, partial(self._call, around)))
         return exists
 
+    def on_removal(self, undo: Callable[[], None]) -> None:
+        """For a change that is no wrap, and ends with them."""
+        self._undo.append(undo)
+
     def remove(self) -> None:
         while self._wraps:
             self._wraps.pop().remove()
+        while self._undo:
+            self._undo.pop()()
 
     def _call(self, around: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:

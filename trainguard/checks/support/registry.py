@@ -30,6 +30,8 @@ class Problem:
     excerpts: Sequence[Excerpt] = ()
     severity: Severity | None = None
     edits: Sequence[Edit] = ()
+    # True where leaving out the step would not help, though the check's findings are mostly about one step.
+    outlasts_step: bool = False
 
 
 class Skip(Exception):
@@ -55,6 +57,7 @@ class Check:
     crashes: tuple[Crash, ...]
     needs: tuple[Need, ...]
     spoils_step: bool
+    is_never_meant: bool
 
     @property
     def doc(self) -> str:
@@ -95,6 +98,7 @@ def check(
     crashes: str | Iterable[Crash] | None = None,
     needs: Iterable[Need] = (),
     spoils_step: bool = False,
+    is_never_meant: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Register a function from facts to a `Problem` or None. Its argument's annotation says which facts it reads.
 
@@ -108,6 +112,7 @@ def check(
         crashes: The crashes that its finding explains. A string is a regular expression for "ExceptionType: text".
         needs: What it cannot look without. If one is missing, it is listed as skipped.
         spoils_step: Whether its finding is about one optimizer step, which `skip_steps` may then leave out.
+        is_never_meant: Whether its finding leaves out the hint on `ignore`, which would let NaN into the weights.
     """
     if not isinstance(code, str) or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", code):
         raise ValueError(f"a check code is a kebab-case name such as 'rows-too-short', not {code!r}")
@@ -129,6 +134,7 @@ def check(
             crashes=(Crash(BaseException, ANYWHERE, crashes),) if isinstance(crashes, str) else tuple(crashes or ()),
             needs=tuple(needs),
             spoils_step=spoils_step,
+            is_never_meant=is_never_meant,
         )
         return function
 

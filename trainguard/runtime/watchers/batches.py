@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters.dataset.collator_rule import describe
@@ -13,6 +14,7 @@ from trainguard.adapters.trainer.splits import TRAIN, eval_setup
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
+from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
@@ -38,9 +40,11 @@ class TrainingBatches(Watcher):
 
     def look(self) -> Iterable[Facts]:
         run, batch = self.run, self.run.micro_batches[-1]
-        origin = Origin(TRAIN, f"a batch of step {run.step:,}", _scope(run), name_row=_row_of_batch)
         batch.collated = collated = read_batch(batch.inputs, run.task, run.setup.truncation)
-        facts = facts_of_batch(run.setup, collated, origin, provenance=self._provenance)
+        origin, numbers = Origin(TRAIN, f"a batch of step {run.step:,}", _scope(run)), numbers_in_order(run, batch)
+        if numbers is None:
+            origin = replace(origin, name_row=_row_of_batch)
+        facts = facts_of_batch(run.setup, collated, origin, numbers, self._provenance)
         batch.has_targets = _has_targets(batch, facts)
         if collated.keys and run.batches_seen <= _STRUCTURES_READ:
             name = self._provenance.collator.name

@@ -116,6 +116,8 @@ class Datasets(Watcher):
         if origin.is_eval:
             return [*found, self._overlap(origin, found)]
         run.removed_columns = reader.removed_columns
+        if reader.split.is_indexed_by_trainer:
+            run.row_numbers = reader.source.order
         if isinstance(reader.source, ArrowSource):
             found.append(read_roles(reader.source, run.setup.live_tokenizer, run.task, origin))
         return found

@@ -36,8 +36,15 @@ class Lookups(Watcher):
             return
         run.require_hooks()
         origin = Origin(TRAIN, f"a batch of step {run.step:,}", Scope.UNSCANNED_BATCH)
-        judge = LookupJudge(run.judge, self.examine, origin, suspects, extents)
+        numbers = () if batch.numbers is None else batch.numbers
+        judge = LookupJudge(run.judge, self.examine, origin, suspects, extents, numbers, run.skippable_step)
         hooks.enter_context(watching_lookups(run.trainer.model, judge))
+        hooks.push(self._forget_if_abandoned)
+
+    def _forget_if_abandoned(self, kind: type[BaseException] | None, *_: object) -> None:
+        """The extents of a batch that overran a table vouch for nothing."""
+        if kind is not None:
+            self._seen = {}
 
     def _widen(self, extents: dict[str, Extent]) -> bool:
         """Add a batch's extents to those seen, and return whether any grew."""
