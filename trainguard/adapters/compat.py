@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import datasets
+import safetensors.torch
 import torch
 import transformers
 
@@ -72,6 +74,76 @@ def came_from_pretrained(model: Any) -> bool | None:
 def is_marked_as_loaded(weight: Any) -> bool:
     """Recent loaders mark each weight that they fill, however they renamed or converted it. A copy loses the mark."""
     return bool(getattr(weight, "_is_hf_initialized", False))
+
+
+# Saving, in transformers, PEFT and safetensors
+
+
+def unwrapped_for_saving(trainer: Trainer) -> Any:
+    """The model whose class decides how Trainer saves. transformers 4.41 does not look inside torch.compile."""
+    model: Any = trainer.model
+    sees_through_compile = "keep_torch_compile" in inspect.signature(trainer.accelerator.unwrap_model).parameters
+    if sees_through_compile and "_orig_mod" in model._modules:
+        model = model._orig_mod
+    return (
+        model.module if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel) else model
+    )
+
+
+def move_generation_settings(config: Any, generation_config: Any) -> None:
+    """What save_pretrained does first in transformers 4.45 to 4.57."""
+    if hasattr(config, "_get_non_default_generation_parameters"):
+        for name, value in config._get_non_default_generation_parameters().items():
+            setattr(generation_config, name, value)
+            setattr(config, name, None)
+
+
+def refused_generation_settings(config: Any) -> dict[str, Any]:
+    """transformers 5 refuses to save a model's config that has any."""
+    return dict(config._get_generation_parameters()) if hasattr(config, "_get_generation_parameters") else {}
+
+
+def refuses_tie(model: Any, tied: Mapping[str, Any]) -> bool:
+    """Whether save_pretrained raises on these entries of one tensor. Before transformers 5 it cannot be asked."""
+    utils = transformers.modeling_utils
+    if not hasattr(utils, "remove_tied_weights_from_state_dict"):
+        declared = utils._get_tied_weight_keys(model)
+        return sum(not any(re.search(pattern, key) for pattern in declared) for key in tied) > 1
+    try:
+        utils.remove_tied_weights_from_state_dict(dict(tied), model)
+    except RuntimeError:
+        return True
+    return False
+
+
+def tensors_that_share_memory(tensors: Mapping[str, Any]) -> list[set[str]]:
+    """By the private test of safetensors' save_file, which has no public one."""
+    return list(safetensors.torch._find_shared_tensors(dict(tensors)))
+
+
+def saves_contiguous_copies(model: Any) -> bool:
+    """transformers 4.41 and PEFT 0.11 hand their tensors to safetensors as they are."""
+    owner = next(cls for cls in reversed(type(model).__mro__) if "save_pretrained" in vars(cls))
+    return "contiguous" in inspect.unwrap(vars(owner)["save_pretrained"]).__code__.co_names
+
+
+def loader_ties_whatever_is_stored() -> bool:
+    """transformers 5 leaves two weights untied if the checkpoint has different values for them."""
+    return importlib.util.find_spec("transformers.core_model_loading") is None
+
+
+def peft_reads_local_config() -> bool:
+    """To notice resized embeddings. PEFT 0.11 looks for the base's config on the Hub alone."""
+    from peft import get_peft_model_state_dict
+
+    return "os" in inspect.unwrap(get_peft_model_state_dict).__code__.co_names
+
+
+def peft_unties_on_merge() -> bool:
+    from peft.tuners.tuners_utils import BaseTuner
+
+    merge = getattr(BaseTuner, "_unload_and_optionally_merge", None)
+    return merge is not None and "tie_word_embeddings" in inspect.unwrap(merge).__code__.co_names
 
 
 # TRL
