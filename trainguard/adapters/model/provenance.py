@@ -79,6 +79,10 @@ class Provenance:
             new_head=new_head if new_head and self._is_untrained(body) else (),
         )
 
+    def not_loaded(self, names: Iterable[str]) -> list[str]:
+        """Those of these matrices that did not come from the checkpoint. Empty if that cannot be told."""
+        return [name for name in names if self._is_missing(name)] if self.is_comparable else []
+
     def vocabulary(self, tokenizer: Tokenizer, *, reads_these_ids: bool) -> CheckpointVocabularyFacts | None:
         """None if the checkpoint has no tokenizer to compare with."""
         saved, added = saved_vocabulary(self._checkpoint.folder), tokenizer.added_tokens_decoder
