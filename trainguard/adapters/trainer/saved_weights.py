@@ -1,0 +1,129 @@
+"""Read what a save plan loses, what it misnames, and what safetensors would refuse of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from trainguard.adapters import compat
+from trainguard.adapters.frameworks import is_library_code
+from trainguard.adapters.model.checkpoint_files import Checkpoint, checkpoint_folder
+from trainguard.adapters.model.parts import base_model, peft_configs
+from trainguard.adapters.model.provenance import Provenance
+from trainguard.adapters.model.weight_samples import matrices_of, unwrapped_name
+from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.save_plan import SavePlan, is_peft_model, memory_of
+from trainguard.facts.checkpoints import Role
+from trainguard.facts.saving import SavedWeightFacts, Saves, Wrapper
+
+# The child in which each kind of wrapper keeps the model.
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
+
+
+def read_saved_weights(trainer: Trainer, plan: SavePlan, saves: Saves) -> SavedWeightFacts:
+    wrapper = _wrapper(plan) or _second_peft_wrapper(plan)
+    left_out = {} if wrapper else {name: plan.trained[name] for name in plan.left_out()}
+    random = _random_and_left_out(plan) if plan.is_adapter and not wrapper else {}
+    uses_safetensors = getattr(trainer.args, "save_safetensors", True)
+    return SavedWeightFacts(
+        saves=saves,
+        is_adapter=plan.is_adapter,
+        trained=len(plan.trained),
+        left_out=tuple(unwrapped_name(name).removeprefix("base_model.model.") for name in left_out),
+        random_and_left_out=tuple(random),
+        modules_to_save=_modules_to_save(plan, [*left_out.values(), *random.values()]) if plan.is_adapter else (),
+        wrapper=wrapper,
+        shared=_refused_as_shared(plan) if uses_safetensors else (),
+        not_contiguous=_refused_as_not_contiguous(plan) if uses_safetensors else (),
+        is_plain_module=plan.saver is None,
+        can_save_as_pickle=hasattr(trainer.args, "save_safetensors"),
+    )
+
+
+def _wrapper(plan: SavePlan) -> Wrapper | None:
+    """A plain module is loaded by the user's own code, so its keys are not judged."""
+    base = base_model(plan.model)
+    if not (plan.is_adapter or isinstance(base, PreTrainedModel)):
+        return None
+    for place, module in plan.model.named_modules():
+        if (child := _WRAPPERS.get(type(module).__name__)) is None:
+            continue
+        start = f"{place}.{child}.".lstrip(".")
+        key = next((key for key in plan.tensors if start in key), None)
+        empties_adapter = not place and plan.is_adapter and not plan.tensors
+        if key or empties_adapter:
+            is_inside_own_class = not is_library_code(type(base)) and any(one is module for one in base.modules())
+            return Wrapper(kind=type(module).__name__, place=place, example_key=key, may_be_rebuilt=is_inside_own_class)
+    return None
+
+
+def _second_peft_wrapper(plan: SavePlan) -> Wrapper | None:
+    if not is_peft_model(plan.saver) or not is_peft_model(inner := plan.saver.get_base_model()):
+        return None
+    key = next((key for key in plan.tensors if "base_model.model.base_model.model." in key), None)
+    is_stack = len({*plan.saver.peft_config, *inner.peft_config}) > 1
+    return (
+        Wrapper(kind="PeftModel", place="base_model.model", example_key=key, may_be_rebuilt=is_stack) if key else None
+    )
+
+
+def _random_and_left_out(plan: SavePlan) -> dict[str, Any]:
+    """The frozen part of a new head. Where no part of it is trained, `head-frozen` says so."""
+    base = base_model(plan.model)
+    if not isinstance(base, PreTrainedModel) or not base.name_or_path:
+        return {}
+    in_body = {id(weight) for weight in base.base_model.parameters()}
+    head = {name: weight for name, weight in base.named_parameters() if id(weight) not in in_body}
+    frozen = {
+        id(weight)
+        for name, weight in head.items()
+        if not weight.requires_grad and ".original_module." not in name and not plan.keys_of(name, weight)
+    }
+    is_trained = any(weight.requires_grad for weight in head.values())
+    if not frozen or not is_trained or (folder := checkpoint_folder(base)) is None:
+        return {}
+    candidates = {name: weight for name, weight in matrices_of(base).items() if id(weight) in frozen}
+    with ExitStack() as files:
+        provenance = Provenance(base, Checkpoint(folder, files), Role.POLICY)
+        return {name: candidates[name] for name in provenance.not_loaded(candidates)}
+
+
+def _modules_to_save(plan: SavePlan, weights: Sequence[Any]) -> tuple[str, ...]:
+    """Empty if one of the weights is in no module that PEFT could copy: an adapted layer, or one that holds others."""
+    lost = {id(weight) for weight in weights}
+    modules = dict(base_model(plan.model).named_modules())
+    owners = [name for name, one in modules.items() if any(id(own) in lost for own in one.parameters(recurse=False))]
+    if not owners or any(name != unwrapped_name(name) or any(modules[name].children()) for name in owners):
+        return ()
+    # PEFT matches by the end of a name, so a short one is used only if it matches nothing else.
+    endings = {name.rpartition(".")[2] for name in owners}
+    others = modules.keys() - set(owners)
+    safe = {ending for ending in endings if not any(name.endswith(ending) for name in others)}
+    names = [name.rpartition(".")[2] if name.rpartition(".")[2] in safe else name for name in owners]
+    earlier = [name for config in peft_configs(plan.saver) for name in getattr(config, "modules_to_save", None) or ()]
+    return tuple(dict.fromkeys([*sorted(earlier), *names]))
+
+
+def _refused_as_shared(plan: SavePlan) -> tuple[tuple[str, ...], ...]:
+    if is_peft_model(plan.saver):  # it writes a copy of each
+        return ()
+    tensors = {key: one for key, one in plan.tensors.items() if memory_of(one) is not None}
+    if plan.saver is None:
+        groups = compat.tensors_that_share_memory(tensors)
+        return tuple(sorted(tuple(sorted(group)) for group in groups if len(group) > 1))
+    by_memory: dict[Hashable, dict[str, Any]] = {}
+    for key, tensor in tensors.items():
+        by_memory.setdefault(memory_of(tensor), {})[key] = tensor
+    tied = (group for group in by_memory.values() if len(group) > 1)
+    return tuple(tuple(sorted(group)) for group in tied if compat.refuses_tie(plan.saver, group))
+
+
+def _refused_as_not_contiguous(plan: SavePlan) -> tuple[str, ...]:
+    if plan.saver is not None and compat.saves_contiguous_copies(plan.saver):
+        return ()
+    dense = {key: one for key, one in plan.tensors.items() if torch.is_tensor(one) and memory_of(one) is not None}
+    return tuple(key for key, tensor in dense.items() if not tensor.is_contiguous())
