@@ -1,0 +1,279 @@
+"""transformers 4.41 cannot load a random state under this torch, so these runs need the mid stack."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers as hf
+from peft import get_peft_model
+from safetensors.torch import load_file, save_file
+
+from tests import kit
+from tests.checks import scenarios
+from tests.checks.scenarios.saving import llama, with_unfrozen
+
+error, warning, healthy = (partial(one, stack="mid") for one in (scenarios.error, scenarios.warning, scenarios.healthy))
+
+SETTINGS = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
+CHECKPOINT = "out/checkpoint-4"
+ALL = (
+    "resume-has-no-steps",
+    "resume-not-finite",
+    "resume-weights-differ",
+    "resume-overrides-setting",
+    "resume-changes-data",
+    "resume-without-optimizer",
+)
+
+
+def first_run(**settings):
+    kit.trainer(None, **{**SETTINGS, **settings}).train()
+
+
+def resume(guard, checkpoint=CHECKPOINT, *, callback=None, **settings):
+    trainer = kit.trainer(guard, **{**SETTINGS, **settings})
+    if callback:
+        trainer.add_callback(callback)
+    trainer.train(resume_from_checkpoint=checkpoint)
+
+
+def rewrite(checkpoint, change):
+    path = f"{checkpoint}/model.safetensors"
+    tensors = change({key: tensor.clone() for key, tensor in load_file(path).items()})
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def ruin(checkpoint):
+    rewrite(checkpoint, lambda tensors: {key: tensor * torch.nan for key, tensor in tensors.items()})
+
+
+def rows(count):
+    return kit.chat_rows(kit.tokenizer(), count)
+
+
+def own_optimizer(make):
+    model = llama()
+    return {"model": model, "extra": {"optimizers": (make(list(model.parameters())), None)}}
+
+
+@healthy(*ALL)
+def plain_resume(guard):
+    first_run()
+    resume(guard)
+
+
+@healthy(*ALL)
+def adapter_resumed_in_its_third_epoch_with_uneven_accumulation(guard):
+    settings = {"rows": rows(13), "gradient_accumulation_steps": 3, "max_steps": 10}
+    first_run(model=get_peft_model(llama(), kit.lora(modules_to_save=["norm"])), **settings)
+    resume(guard, "out/checkpoint-8", model=get_peft_model(llama(), kit.lora(modules_to_save=["norm"])), **settings)
+
+
+@healthy(*ALL)
+def stream_resumed_in_bfloat16(guard):
+    first_run(rows=kit.stream(rows(24)), learning_rate=0.01)
+    resume(guard, rows=kit.stream(rows(24)), learning_rate=0.01, model=llama().bfloat16())
+
+
+# Steps remain
+
+
+@error("resume-has-no-steps", "max_steps=12")
+def all_steps_are_done(guard):
+    first_run()
+    resume(guard, True)
+
+
+@error("resume-has-no-steps", "num_train_epochs=3")
+def one_more_epoch_asked_as_one_epoch(guard):
+    first_run(rows=rows(4), max_steps=-1, num_train_epochs=2)
+    resume(guard, rows=rows(4), max_steps=-1, num_train_epochs=1)
+
+
+@healthy(*ALL)
+def finished_run_extended(guard):
+    first_run(rows=rows(4), max_steps=-1, num_train_epochs=2)
+    resume(guard, rows=rows(4), max_steps=-1, num_train_epochs=3)
+
+
+# The weights
+
+
+@error("resume-not-finite", 'resume_from_checkpoint="out/checkpoint-2"')
+def two_latest_checkpoints_are_nan(guard):
+    first_run()
+    ruin("out/checkpoint-4")
+    ruin("out/checkpoint-6")
+    resume(guard, True, max_steps=8)
+
+
+@error("resume-not-finite", "optimizer state")
+def moments_are_nan(guard):
+    first_run()
+    state = torch.load(f"{CHECKPOINT}/optimizer.pt")
+    state["state"][0]["exp_avg"].fill_(torch.nan)
+    torch.save(state, f"{CHECKPOINT}/optimizer.pt")
+    resume(guard)
+
+
+@error("resume-weights-differ", "_orig_mod.")
+def checkpoint_of_a_compiled_model(guard):
+    first_run()
+    rewrite(CHECKPOINT, lambda tensors: {f"_orig_mod.{key}": tensor for key, tensor in tensors.items()})
+    resume(guard)
+
+
+@warning("resume-weights-differ", "lm_head.weight")
+def checkpoint_without_the_head(guard):
+    first_run()
+    rewrite(CHECKPOINT, lambda tensors: {key: tensor for key, tensor in tensors.items() if "lm_head" not in key})
+    resume(guard)
+
+
+def mixtral():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    return hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=480, num_hidden_layers=1, num_local_experts=2, **sizes))
+
+
+@warning("resume-weights-differ", 'from_pretrained("out/checkpoint-4")', stack="new")
+def experts_saved_in_their_original_layout(guard):
+    first_run(model=mixtral())
+    resume(guard, model=mixtral())
+
+
+@healthy("resume-weights-differ")
+def experts_converted_by_from_pretrained_first(guard):
+    first_run(model=mixtral())
+    resume(guard, model=hf.MixtralForCausalLM.from_pretrained(CHECKPOINT))
+
+
+@healthy("resume-weights-differ")
+def experts_converted_from_a_copy_of_the_checkpoint(guard):
+    first_run(model=mixtral())
+    resume(guard, model=hf.MixtralForCausalLM.from_pretrained(shutil.copytree(CHECKPOINT, "copy")))
+
+
+@error("resume-weights-differ", "is of a whole model")
+def adapter_resumed_from_a_whole_model(guard):
+    first_run(save_only_model=True)
+    resume(guard, model=get_peft_model(llama(), kit.lora()))
+
+
+@warning("trained-weights-not-saved", "modules_to_save")
+def unfrozen_norms_are_one_finding_on_a_resume(guard):
+    first_run(model=with_unfrozen("norm"))
+    resume(guard, model=with_unfrozen("norm"))
+
+
+@warning("resume-weights-differ", "global_step is 0")
+def callback_draws_the_head_again(guard):
+    class NewHead(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            torch.nn.init.normal_(model.lm_head.weight, std=0.02)
+
+    first_run()
+    trainer = kit.trainer(NewHead(), **SETTINGS)
+    trainer.add_callback(guard)
+    trainer.train(resume_from_checkpoint=CHECKPOINT)
+
+
+# Settings
+
+
+@warning("resume-overrides-setting", "ignores learning_rate=0.0001, weight_decay=0.1", "learning_rate=0.001")
+def lower_rate_and_more_decay(guard):
+    first_run()
+    resume(guard, learning_rate=1e-4, weight_decay=0.1)
+
+
+@warning("resume-overrides-setting", "ignores lr=0.0002")
+def lower_rate_in_the_users_own_optimizer(guard):
+    first_run(**own_optimizer(partial(torch.optim.AdamW, lr=5e-4)))
+    resume(guard, **own_optimizer(partial(torch.optim.AdamW, lr=2e-4)))
+
+
+@warning("resume-overrides-setting", '"save_steps": 1', "trainer_state.json")
+def more_frequent_saves(guard):
+    first_run()
+    resume(guard, save_steps=1)
+
+
+@healthy("resume-overrides-setting")
+def groups_with_rates_of_their_own(guard):
+    def make(weights):
+        return torch.optim.AdamW([{"params": weights[:4], "lr": 2e-4}, {"params": weights[4:], "lr": 2e-4}])
+
+    first_run(**own_optimizer(make))
+    resume(guard, **own_optimizer(make))
+
+
+@healthy("resume-overrides-setting")
+def new_rate_put_in_force_by_a_later_callback(guard):
+    class SetRate(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, optimizer, lr_scheduler, **kwargs):
+            lr_scheduler.base_lrs = [args.learning_rate] * len(optimizer.param_groups)
+
+    first_run()
+    resume(guard, learning_rate=1e-4, callback=SetRate())
+
+
+@healthy("resume-overrides-setting")
+def new_kind_of_schedule_which_does_apply(guard):
+    first_run(save_steps=0.3)
+    resume(guard, lr_scheduler_type="cosine", save_steps=0.3, max_steps=12)
+
+
+# Data
+
+
+@warning("resume-changes-data", "another size", "was epoch 0.333, and is now epoch 0.167")
+def twice_as_many_rows(guard):
+    first_run()
+    resume(guard, rows=rows(48))
+
+
+@warning("resume-changes-data", "set gradient_accumulation_steps=1")
+def more_accumulation(guard):
+    first_run()
+    resume(guard, gradient_accumulation_steps=2)
+
+
+@warning("resume-changes-data", "gradient_accumulation_steps was 1 and is 2")
+def more_accumulation_on_a_stream(guard):
+    first_run(rows=kit.stream(rows(48)))
+    resume(guard, rows=kit.stream(rows(48)), gradient_accumulation_steps=2)
+
+
+@healthy(noted=["resume-changes-data"], stack="new")
+def half_the_batch_and_twice_the_accumulation(guard):
+    first_run()
+    resume(guard, per_device_train_batch_size=1, gradient_accumulation_steps=2)
+
+
+@healthy(noted=["resume-changes-data"])
+def new_rows_from_their_start(guard):
+    first_run()
+    resume(guard, rows=rows(48), ignore_data_skip=True)
+
+
+# The optimizer
+
+
+@warning("resume-without-optimizer", "save_only_model=True")
+def checkpoint_of_the_model_alone(guard):
+    first_run(save_only_model=True)
+    resume(guard)
+
+
+@warning("resume-without-optimizer", "lacks optimizer.pt")
+def optimizer_deleted_to_save_space(guard):
+    first_run()
+    Path(CHECKPOINT, "optimizer.pt").unlink()
+    resume(guard, learning_rate=1e-4)
+
+
+@healthy("resume-without-optimizer")
+def optimizer_that_keeps_no_state(guard):
+    first_run(optim="sgd")
+    resume(guard, optim="sgd")

@@ -1,0 +1,96 @@
+"""Read whether a resumed model holds its checkpoint's weights, and whether those are finite."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainguard.adapters.frameworks import overrides_of
+from trainguard.adapters.model.parts import base_model
+from trainguard.adapters.model.run_folder import CheckpointFolder, last_good_checkpoint
+from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.parameters import inner_optimizer, local_shard, trainable_weights
+from trainguard.adapters.trainer.save_plan import SavePlan
+from trainguard.adapters.trainer.stored_weights import StoredWeights
+from trainguard.facts.resuming import ResumedValueFacts, ResumedWeightFacts
+
+# In all. A run that has blown up has NaN everywhere, and a lone NaN shows in the first loss.
+_VALUES_READ = 2**24
+
+
+def read_resumed_weights(trainer: Trainer, folder: CheckpointFolder) -> ResumedWeightFacts:
+    plan = SavePlan(trainer)
+    with folder.tensors() as tensors:
+        stored = StoredWeights(plan, folder, tensors)
+        weights, unfound = stored.compare(), stored.unfound()
+        # A resume loads by exact keys, but from_pretrained or the user's own code may have converted them first.
+        is_built_from_it = not plan.is_adapter and _is_built_from(plan.model, folder)
+        loaded = set(unfound).difference(weights.absent) if is_built_from_it else stored.with_values_elsewhere(unfound)
+    lost = tuple(name for name in unfound if name not in loaded)
+    sizes = {name: weight.numel() for name, weight in plan.trained.items()}
+    is_overridden = bool(overrides_of(trainer, "_load_from_checkpoint"))
+    return ResumedWeightFacts(
+        weights=weights,
+        lost=lost,
+        lost_share=sum(sizes[name] for name in lost) / max(sum(sizes.values()), 1),
+        converted=len(loaded),
+        may_load_otherwise=is_overridden or bool(weights.absent and folder.other_tensor_files()),
+    )
+
+
+def _is_built_from(model: Any, folder: CheckpointFolder) -> bool:
+    name = getattr(base_model(model), "name_or_path", "")
+    return bool(name) and Path(name).resolve() == folder.path.resolve()
+
+
+def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedValueFacts | None:
+    """None if this rank holds none of the trained weights."""
+    weights = {name: one for name, one in trainable_weights(trainer.model).items() if _has_values(one)}
+    if not weights:
+        return None
+    share = _VALUES_READ // len(weights)
+    samples = {name: _some_rows(weight, share) for name, weight in weights.items()}
+    bad = [name for name, sample in samples.items() if not sample.isfinite().all()]
+    nan = [name for name in bad if samples[name].isnan().any()]
+    state = getattr(inner_optimizer(trainer.optimizer), "state", None) or {}
+    nan_state = [
+        name
+        for name, weight in weights.items()
+        if any(_has_values(one) and _some_rows(one, share).isnan().any() for one in state.get(weight, {}).values())
+    ]
+    good = None
+    if bad or nan_state:
+        before = trainer.state.global_step - 1
+        good = last_good_checkpoint(folder.path.parent, up_to_step=before, except_for=untrained_keys(trainer.model))
+    return ResumedValueFacts(
+        checkpoint=str(folder.path),
+        nan_weights=tuple(nan),
+        infinite_weights=tuple(name for name in bad if name not in nan),
+        nan_optimizer_state=tuple(nan_state),
+        is_one_vector=len(nan) == 1 and weights[nan[0]].ndim < 2,
+        last_good=None if good is None else str(good.path),
+    )
+
+
+def untrained_keys(model: Any) -> set[str]:
+    """A frozen weight or a buffer may be infinite by design, or hold packed codes. Running statistics do learn."""
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    return frozen | {name for name, _ in model.named_buffers() if ".running_" not in name}
+
+
+def _has_values(tensor: Any) -> bool:
+    if not torch.is_tensor(tensor) or tensor.is_meta or not tensor.is_floating_point():
+        return False
+    local = local_shard(tensor.detach())
+    return bool(
+        type(local) is torch.Tensor and local.layout is torch.strided and local.element_size() > 1 and local.numel()
+    )
+
+
+def _some_rows(tensor: Any, values: int) -> Any:
+    """Evenly spaced rows with about so many values, as a view."""
+    rows = torch.atleast_1d(local_shard(tensor.detach()))
+    return rows[:: math.ceil(rows.numel() / max(values, 1))]

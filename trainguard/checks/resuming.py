@@ -1,0 +1,250 @@
+"""Resuming: a run that does not continue its checkpoint's run, or not as it was asked to."""
+
+from __future__ import annotations
+
+import math
+
+from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.wording import counted, listed, of_all, quoted
+from trainguard.edits import Edit
+from trainguard.facts.resuming import (
+    Change,
+    OverriddenSettingFacts,
+    ResumedValueFacts,
+    ResumedWeightFacts,
+    ResumeFacts,
+)
+from trainguard.facts.saving import WeightComparison
+from trainguard.findings import Severity
+from trainguard.privacy import private
+
+# Packing and batching by length change the number of batches a little from one start to the next.
+_SAME_POSITION = 0.02
+_MOST_VALUES = 0.75
+_ALL_SETTINGS = 8
+
+
+def _new_run_from(checkpoint: str) -> str:
+    return f"load the weights from {private(quoted(checkpoint))} and call train() without resume_from_checkpoint"
+
+
+def _described(changes: tuple[Change, ...]) -> str:
+    return listed((f"{one.setting} was {one.saved} and is {one.asked}" for one in changes), _ALL_SETTINGS)
+
+
+@check("resume-has-no-steps", Severity.ERROR, explains=["resume-changes-data", "resume-without-optimizer"])
+def resume_has_no_steps(run: ResumeFacts) -> Problem | None:
+    """The checkpoint has taken all the steps that this run plans, so there is nothing left to train.
+
+    `num_train_epochs` and `max_steps` count from the start of the first run. Trainer returns normally, after one step
+    at most.
+    """
+    if run.steps_done < run.steps_planned:
+        return None
+    if run.max_steps > 0 or not run.steps_per_epoch:
+        edit, more = Edit("max_steps", run.steps_done + run.steps_planned), f"{run.steps_planned:,}"
+    else:
+        total = math.ceil(run.steps_done / run.steps_per_epoch) + run.epochs
+        edit, more = Edit("num_train_epochs", int(total) if total == int(total) else total), f"{run.epochs:g}"
+    return Problem(
+        "the checkpoint has finished this run already, so nothing is left to train",
+        f"{private(run.checkpoint)} is at step {run.steps_done:,}, and {edit.setting} counts from step 0",
+        f"set {edit} to train {more} more, or {_new_run_from(run.checkpoint)}",
+        evidence=f"{counted(run.steps_done, 'step')} done, of {run.steps_planned:,} planned",
+        edits=[edit],
+    )
+
+
+@check(
+    "resume-not-finite",
+    Severity.ERROR,
+    explains=["non-finite-loss", "non-finite-gradients", "resume-weights-differ"],
+)
+def resume_not_finite(facts: ResumedValueFacts) -> Problem | None:
+    """The checkpoint's trained weights or their optimizer state hold NaN: the run was ruined before it was saved.
+
+    About 16 million values are read, spread over all tensors. The earlier checkpoints are then read in full, to name
+    the last whose weights are finite. Infinities alone may be a mask, and one vector may be unused, so those are a
+    warning.
+    """
+    names = facts.nan_weights or facts.nan_optimizer_state or facts.infinite_weights
+    if not names:
+        return None
+    is_certain = facts.nan_optimizer_state or (facts.nan_weights and not facts.is_one_vector)
+    what = "weights that are" if facts.nan_weights or not facts.nan_optimizer_state else "an optimizer state that is"
+    if facts.last_good:
+        fix = (
+            f"resume from the last finite one: trainer.train(resume_from_checkpoint={private(quoted(facts.last_good))})"
+        )
+    else:
+        fix = "start the run again: no earlier checkpoint beside it was found to be finite"
+    return Problem(
+        f"{private(facts.checkpoint)} holds {what} not finite",
+        "the run had blown up before this checkpoint was written, and Trainer saves whatever it has",
+        fix,
+        evidence=listed(names),
+        severity=None if is_certain else Severity.WARNING,
+    )
+
+
+@check("resume-weights-differ", Severity.ERROR, explains=["resume-without-optimizer"])
+def resume_weights_differ(facts: ResumedWeightFacts) -> Problem | None:
+    """The step count and the optimizer were restored, and the trained weights were not.
+
+    Trainer loads only the keys that match exactly, and logs the others. Every trained weight is looked up by its key,
+    and a few rows of about 50 are compared. It is an error if the checkpoint has three quarters of the trained values
+    under other keys, and they were not loaded. Other lost weights are a warning. It is info if your own code loads, or
+    changes the values slightly afterwards.
+    """
+    weights = facts.weights
+    checkpoint = private(weights.checkpoint)
+    if facts.lost:
+        is_certain = facts.lost_share >= _MOST_VALUES and not weights.absent
+        cause, fix = _why_not_resumed(weights)
+        return Problem(
+            f"the resume left {of_all(len(facts.lost), weights.trained, 'trained tensor')} unloaded from {checkpoint}",
+            cause,
+            fix,
+            evidence=listed(facts.lost),
+            severity=Severity.INFO if facts.may_load_otherwise else None if is_certain else Severity.WARNING,
+        )
+    if weights.differing:
+        return Problem(
+            f"the weights are not those of {checkpoint}",
+            "a callback, a hook or an override changed them after the checkpoint was loaded",
+            "let code that initialises weights run only when state.global_step is 0",
+            evidence=f"{len(weights.differing)} of {weights.sampled} compared differ: {listed(weights.differing)}",
+            severity=Severity.WARNING if weights.unrelated and not facts.may_load_otherwise else Severity.INFO,
+        )
+    if not weights.sampled and not facts.converted:
+        raise Skip("the checkpoint stores the weights in another form")
+    return None
+
+
+def _why_not_resumed(weights: WeightComparison) -> tuple[str, str]:
+    if weights.holds_adapter != weights.is_adapter:
+        kinds = ("an adapter", "has none") if weights.holds_adapter else ("a whole model", "trains an adapter")
+        return (
+            f"the checkpoint is of {kinds[0]}, and this run {kinds[1]}",
+            f"build the model as the first run did, or {_new_run_from(weights.checkpoint)}",
+        )
+    if weights.misnamed:
+        name, key = next(iter(weights.misnamed.items()))
+        return (
+            f"it stores {name} as {private(key)}, and a resume loads only keys that match exactly",
+            "wrap, compile and name the model as the first run did, or rename the checkpoint's keys",
+        )
+    if not weights.absent:
+        return (
+            "it stores them under other keys or in another layout, which only from_pretrained converts",
+            f"load the model with from_pretrained({private(quoted(weights.checkpoint))}), and then resume as before",
+        )
+    return (
+        "the checkpoint does not hold them, so they start again from their first values",
+        "build the model as the first run did; under PEFT, name every trained layer in the adapter's config",
+    )
+
+
+@check("resume-overrides-setting", Severity.WARNING)
+def resume_overrides_setting(facts: OverriddenSettingFacts) -> Problem | None:
+    """A setting was changed for the resume, and the checkpoint's value is in force instead.
+
+    The optimizer's state brings back its learning rate, weight decay, betas and epsilon. The trainer's state brings
+    back `save_steps`, `eval_steps` and `logging_steps`, and in transformers 4 the batch size. The values in force are
+    read at the first step, so a callback that sets them again is fine.
+    """
+    if not facts.overridden:
+        return None
+    edits = [Edit(one.setting, one.saved) for one in facts.overridden]
+    asked = listed((Edit(one.setting, one.asked) for one in facts.overridden), _ALL_SETTINGS)
+    in_state = [one for one in facts.overridden if one.setting.endswith("_steps")]
+    if len(in_state) == len(facts.overridden):
+        values = listed(f'"{one.setting}": {one.asked}' for one in in_state)
+        to_apply = f"write {values} in the checkpoint's trainer_state.json"
+    else:
+        to_apply = _new_run_from(facts.checkpoint)
+    return Problem(
+        f"the resume ignores {asked}",
+        f"the checkpoint brings back {listed(edits, _ALL_SETTINGS)}",
+        f"for the new value, {to_apply}; to go on as before, set {listed(edits, _ALL_SETTINGS)}",
+        edits=edits,
+    )
+
+
+@check("resume-changes-data", Severity.WARNING)
+def resume_changes_data(run: ResumeFacts) -> Problem | None:
+    """The data, the batch size, the accumulation or the number of devices has changed, so rows are skipped or repeated.
+
+    Trainer finds its place in the data from the step count alone. That place is compared with the epoch that the
+    checkpoint recorded; for a stream, the rows in a step are compared. A change that keeps the rows in a step, a new
+    seed, and any change under `ignore_data_skip=True` are info. Other rows of the same number cannot be seen.
+    """
+    changes = run.batch_changes or ()
+    keeps_step_size = math.prod(one.saved for one in changes) == math.prod(one.asked for one in changes)
+    if run.epochs_assumed is None or run.epochs_done is None:
+        if run.batch_changes is None:
+            raise Skip("the data is a stream, and the checkpoint's arguments could not be read")
+        has_moved, evidence = not keeps_step_size, ""
+    else:
+        tolerance = max(run.epochs_tolerance, _SAME_POSITION * run.epochs_done)
+        has_moved = abs(run.epochs_assumed - run.epochs_done) > tolerance
+        evidence = f"step {run.steps_done:,} was epoch {run.epochs_done:.3g}, and is now epoch {run.epochs_assumed:.3g}"
+    # Another split of the same rows can round an epoch to another number of steps.
+    if has_moved and not (changes and keeps_step_size):
+        edits = [Edit(one.setting, one.saved) for one in changes if one.setting != "devices"]
+        return Problem(
+            "the resume goes on from another place in the data, so rows are skipped or repeated",
+            _why_moved(run),
+            f"{_way_back(changes, edits)}, or {_new_run_from(run.checkpoint)}",
+            evidence=evidence,
+            severity=Severity.INFO if run.ignores_data_skip else None,
+            edits=edits if len(edits) == len(changes) else (),
+        )
+    if run.seed_change:
+        changes = (*changes, run.seed_change)
+    if not changes:
+        return None
+    return Problem(
+        "the resumed run does not draw its batches as the first one did",
+        _described(changes),
+        "set these back, if the run is to equal an uninterrupted one",
+        severity=Severity.INFO,
+    )
+
+
+def _why_moved(run: ResumeFacts) -> str:
+    if run.batch_changes:
+        changed = _described(run.batch_changes)
+    elif run.batch_changes is None:
+        changed = "the train set, the batch size, the accumulation or the number of devices has changed"
+    else:
+        changed = "the train set has another size than the checkpoint's run had"
+    return f"{changed}, and Trainer finds its place from the step count alone"
+
+
+def _way_back(changes: tuple[Change, ...], edits: list[Edit]) -> str:
+    if not changes:
+        return "resume with the data and the batches of the first run"
+    if len(edits) == len(changes):
+        return f"set {listed(edits)}"
+    return "keep batch size x accumulation x devices as it was"
+
+
+@check("resume-without-optimizer", Severity.WARNING)
+def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
+    """The checkpoint has no optimizer and scheduler state, so both start anew while the step count goes on.
+
+    Trainer says nothing of it. The warm-up is repeated, and the rate has not finished its decay when the run ends.
+    """
+    if run.starts_optimizer_anew is None:
+        raise Skip("DeepSpeed loads its own state")
+    if not run.starts_optimizer_anew:
+        return None
+    return Problem(
+        f"the optimizer and the learning rate schedule start anew at step {run.steps_done:,}",
+        f"{private(run.checkpoint)} was written with save_only_model=True"
+        if run.was_saved_without_optimizer
+        else f"{private(run.checkpoint)} lacks optimizer.pt or scheduler.pt, and Trainer loads both or neither",
+        "resume from a checkpoint that has both files, which takes save_only_model=False, "
+        f"or {_new_run_from(run.checkpoint)}",
+    )

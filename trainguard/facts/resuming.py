@@ -1,0 +1,78 @@
+"""What is known of a run that starts from a checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainguard.facts.base import Facts
+from trainguard.facts.saving import WeightComparison
+
+
+@dataclass(frozen=True)
+class Change:
+    """A setting that has another value in the checkpoint than this run asks for."""
+
+    setting: str
+    saved: Any
+    asked: Any
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResumeFacts(Facts):
+    """Where the checkpoint stands, and where this run takes that to be."""
+
+    checkpoint: str
+    steps_done: int
+    steps_planned: int
+    # The arguments. max_steps is below 1 where the epochs decide.
+    max_steps: int
+    epochs: float
+    # None for a stream, and so is `epochs_assumed`.
+    steps_per_epoch: int | None
+    # The epochs that were done; and that this run's loader would have done in as many steps, give or take.
+    epochs_done: float | None
+    epochs_assumed: float | None
+    epochs_tolerance: float = 0.0
+    ignores_data_skip: bool = False
+    # The settings that decide which rows a step gets. None if the checkpoint's arguments could not be read.
+    batch_changes: tuple[Change, ...] | None = ()
+    seed_change: Change | None = None
+    # Whether the optimizer and the schedule start anew, with no files to load. None under DeepSpeed.
+    starts_optimizer_anew: bool | None = False
+    was_saved_without_optimizer: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OverriddenSettingFacts(Facts):
+    """The settings whose saved value is in force at the first step."""
+
+    checkpoint: str
+    overridden: tuple[Change, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResumedWeightFacts(Facts):
+    """The model after the checkpoint was loaded."""
+
+    weights: WeightComparison
+    # The trained weights that got no values from it, and their share of all trained values.
+    lost: tuple[str, ...] = ()
+    lost_share: float = 0.0
+    # How many got its values from keys that are not their own.
+    converted: int = 0
+    # Whether the user's own code takes part in the load, or the checkpoint has files that only such code reads.
+    may_load_otherwise: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResumedValueFacts(Facts):
+    """Trained weights, and those whose optimizer state, came back with values that are not finite."""
+
+    checkpoint: str
+    nan_weights: tuple[str, ...] = ()
+    infinite_weights: tuple[str, ...] = ()
+    nan_optimizer_state: tuple[str, ...] = ()
+    is_one_vector: bool = False
+    # The latest earlier checkpoint whose weights are all finite.
+    last_good: str | None = None

@@ -1,0 +1,70 @@
+"""A run that starts from a checkpoint: whether it continues that checkpoint's run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from trainguard.adapters.model.run_folder import CheckpointFolder
+from trainguard.adapters.paths import UnreadableInput
+from trainguard.adapters.trainer.overridden_settings import overridden_settings
+from trainguard.adapters.trainer.resume import read_resume, resumed_from
+from trainguard.adapters.trainer.resumed_weights import read_resumed_values, read_resumed_weights
+from trainguard.adapters.trainer.save_plan import SHARDED, is_sharded
+from trainguard.facts.base import Facts, Origin, Unavailable
+from trainguard.facts.resuming import OverriddenSettingFacts, ResumedValueFacts, ResumedWeightFacts, ResumeFacts
+from trainguard.runtime.run import CannotLook, Run
+from trainguard.runtime.watchers.base import Phase, Watcher
+
+_ORIGIN = Origin(detail="the resume")
+
+
+def _checkpoint_of(run: Run) -> CheckpointFolder:
+    if (folder := resumed_from(run.trainer)) is None:
+        raise CannotLook("the folder that the run resumes from is not known")
+    return folder
+
+
+class Resuming(Watcher):
+    phase = Phase.RESUME
+    gives = (ResumeFacts, ResumedValueFacts, ResumedWeightFacts)
+
+    def look(self) -> Iterable[Facts]:
+        return [replace(facts, task=self.run.task, origin=_ORIGIN) for facts in self._read(_checkpoint_of(self.run))]
+
+    def _read(self, folder: CheckpointFolder) -> Iterator[Facts]:
+        trainer = self.run.trainer
+        yield read_resume(trainer, self.run.loader, folder)
+        yield read_resumed_values(trainer, folder) or Unavailable(kinds=(ResumedValueFacts,), reason=SHARDED)
+        yield self._weights(folder)
+
+    def _weights(self, folder: CheckpointFolder) -> Facts:
+        if is_sharded(self.run.trainer):
+            return Unavailable(kinds=(ResumedWeightFacts,), reason=SHARDED)
+        try:
+            return read_resumed_weights(self.run.trainer, folder)
+        except UnreadableInput:
+            return Unavailable(kinds=(ResumedWeightFacts,), reason="the checkpoint has no safetensors that can be read")
+
+
+class OverriddenSettings(Watcher):
+    """It waits for the first step, because a callback that runs after the guard may put the new values in force."""
+
+    phase = Phase.STEP
+    gives = (OverriddenSettingFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._has_looked = False
+
+    def applies(self) -> bool:
+        return bool(self.run.trainer.state.global_step)
+
+    def look(self) -> Iterable[Facts]:
+        if self._has_looked:
+            return
+        self._has_looked, folder = True, _checkpoint_of(self.run)
+        changes = overridden_settings(self.run.trainer, folder)
+        yield OverriddenSettingFacts(
+            task=self.run.task, origin=_ORIGIN, checkpoint=str(folder.path), overridden=changes
+        )
