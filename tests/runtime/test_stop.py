@@ -72,17 +72,41 @@ def test_a_checkpoint_and_a_record_of_an_earlier_run_are_not_replaced():
     assert Path(first.checkpoint, "model.safetensors").read_bytes() == before
 
 
-def test_ruined_weights_are_not_saved():
+def ruined_after(step, **settings):
     class Vandal(hf.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
-            if state.global_step == 3:
+            if state.global_step == step:
                 model.lm_head.weight.data.fill_(torch.nan)
 
-    trainer = build(TrainGuard())
+    trainer = build(TrainGuard(), **settings)
     trainer.add_callback(Vandal())
-    error = stopped(trainer)
-    assert error.checkpoint is None and checkpoints() == ["checkpoint-2"]
+    return stopped(trainer)
+
+
+def test_ruined_weights_are_not_saved():
+    error = ruined_after(3)
+    assert error.checkpoint == "out/checkpoint-2" and checkpoints() == ["checkpoint-2"]
     assert "No checkpoint was written" in str(error)
+
+
+def test_a_nan_checkpoint_is_not_called_good():
+    error = ruined_after(4, save_total_limit=2)
+    assert error.checkpoint == "out/checkpoint-2" and "Do not resume from step 4" in str(error)
+    assert "checkpoint-4" not in str(error)
+
+
+def test_no_checkpoint_is_named_if_the_only_one_is_nan():
+    error = ruined_after(4, save_total_limit=1)
+    assert error.checkpoint is None and "resume_from_checkpoint" not in str(error)
+
+
+@kit.needs("mid")
+def test_a_resume_that_is_refused_is_not_offered_again():
+    ruined_after(4, save_total_limit=2)
+    for checkpoint, max_steps, good in (("out/checkpoint-4", 8, "out/checkpoint-2"), ("out/checkpoint-2", 2, None)):
+        with pytest.raises(TrainGuardError) as caught:
+            build(TrainGuard(), max_steps=max_steps).train(resume_from_checkpoint=checkpoint)
+        assert caught.value.checkpoint == good and "last good one" not in str(caught.value)
 
 
 def test_the_saved_batch_replays_the_step():

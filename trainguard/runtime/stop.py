@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.adapters import compat
+from trainguard.adapters.model.run_folder import last_good_checkpoint
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batch
 from trainguard.adapters.trainer.parameters import non_finite_names, trainable_weights
+from trainguard.adapters.trainer.resumed_weights import untrained_keys
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import MicroBatch, Run
@@ -65,7 +67,7 @@ class StopRecord:
         notes = [f"The report could not be saved: {failure}" if failure else f"The {saved} in {self.folder}"]
         checkpoint = None
         if saves_checkpoints(self._trainer):
-            checkpoint, note = self._checkpoint(saved_step)
+            checkpoint, note = self._checkpoint_after(error, saved_step)
             if note:
                 notes.append(note)
         return TrainGuardError(error.findings, error.report, str(checkpoint) if checkpoint else None, notes)
@@ -105,18 +107,42 @@ class StopRecord:
                 self.folder / f"step{self._suffix}.safetensors", {f"{index}/": one for index, one in enumerate(batches)}
             )
 
+    def _checkpoint_after(self, error: TrainGuardError, saved_step: int) -> tuple[Path | None, str]:
+        """Where the resume itself is at fault, the same resume is no way forward."""
+        codes = {finding.code for finding in error.findings}
+        if "resume-not-finite" in codes:
+            return self._last_finite(saved_step - 1)[0], ""
+        if self._step == saved_step and any(code.startswith("resume-") for code in codes):
+            return None, ""
+        return self._checkpoint(saved_step)
+
+    def _last_finite(self, up_to_step: int) -> tuple[Path | None, str]:
+        """An existing checkpoint, whose weights are all read before it is named."""
+        untrained = untrained_keys(self._trainer.model)
+        found = last_good_checkpoint(self._run_folder, up_to_step=up_to_step, except_for=untrained)
+        if found is None:
+            return None, "No earlier checkpoint was found to have finite weights."
+        resume = f"trainer.train(resume_from_checkpoint={str(found.path)!r})"
+        return found.path, f"The last checkpoint with finite weights is that of step {found.step}. Resume with {resume}"
+
     def _checkpoint(self, saved_step: int) -> tuple[Path | None, str]:
         name = f"checkpoint-{self._step}"
         final, staged = self._run_folder / name, self.folder / name
         resume = f"Step {self._step} was the last good one. Resume with trainer.train(resume_from_checkpoint={{!r}})"
         if self._step == saved_step:
+            if self._step and (failure := self._attempt(self._refuse_bad_weights)):
+                earlier, note = self._last_finite(saved_step - 1)
+                return earlier, f"Do not resume from step {self._step}: {failure}. {note}"
             return (final, resume.format(str(final))) if self._step and final.exists() else (None, "")
         if not self._all_ranks_stop:
             return None, "No checkpoint was written, because the other ranks did not stop at the same point."
         # One of that name from an earlier run is not replaced.
         is_taken = any(self._ranks.gather(final.exists()))
         write = partial(self._write_staged, staged if is_taken else final)
-        if failure := self._attempt(self._refuse_bad_weights) or self._attempt(write):
+        if failure := self._attempt(self._refuse_bad_weights):
+            earlier, note = self._last_finite(saved_step)
+            return earlier, f"No checkpoint was written: {failure}. {note}"
+        if failure := self._attempt(write):
             shutil.rmtree(staged, ignore_errors=True)
             return None, f"No checkpoint was written, and the earlier ones are untouched: {failure}"
         if not is_taken and self._trainer.args.local_process_index == 0:
