@@ -80,7 +80,9 @@ def resume_not_finite(facts: ResumedValueFacts) -> Problem | None:
         fix = "start the run again: no earlier checkpoint beside it was found to be finite"
     return Problem(
         f"{private(facts.checkpoint)} holds {what} not finite",
-        "the run had blown up before this checkpoint was written, and Trainer saves whatever it has",
+        "the run had blown up before this checkpoint was written, and Trainer saves whatever it has"
+        if facts.nan_weights or facts.nan_optimizer_state
+        else "they overflowed in training or when they were converted, unless they are infinite by design",
         fix,
         evidence=listed(names),
         severity=None if is_certain else Severity.WARNING,
@@ -133,6 +135,11 @@ def _why_not_resumed(weights: WeightComparison) -> tuple[str, str]:
         return (
             f"it stores {name} as {private(key)}, and a resume loads only keys that match exactly",
             "wrap, compile and name the model as the first run did, or rename the checkpoint's keys",
+        )
+    if not weights.absent and weights.is_adapter:
+        return (
+            "its adapter is on other layers than this run's",
+            "use the target_modules and modules_to_save of the checkpoint's adapter_config.json",
         )
     if not weights.absent:
         return (

@@ -97,10 +97,16 @@ def _why_refused(refusal: Refusal) -> tuple[str, str, tuple[Edit, ...]]:
     if refusal.edits and refusal.culprits:
         moves = (f"model.generation_config.{edit}; del model.config.{edit.setting}" for edit in refusal.edits)
         return f"it holds settings for generation: {fields}", f"move them: {private('; '.join(moves))}", ()
-    if refusal.edits:
+    if refusal.edits == (Edit("do_sample", True),):
         return (
             "it has settings for sampling, and do_sample is not True",
             f"set {what}.{refusal.edits[0]}, or set the sampling settings to None",
+            refusal.edits,
+        )
+    if refusal.edits:
+        return (
+            f"its validation refuses {listed(edit.setting for edit in refusal.edits)} beside the other settings",
+            f"set {'; '.join(f'{what}.{edit}' for edit in refusal.edits)}, and pass such values to generate()",
             refusal.edits,
         )
     if refusal.culprits:

@@ -160,6 +160,12 @@ def adapter_resumed_from_a_whole_model(guard):
     resume(guard, model=get_peft_model(llama(), kit.lora()))
 
 
+@error("resume-weights-differ", "target_modules")
+def adapter_moved_to_other_layers(guard):
+    first_run(model=get_peft_model(llama(), kit.lora()))
+    resume(guard, model=get_peft_model(llama(), kit.lora(target_modules=["k_proj", "o_proj"])))
+
+
 @warning("trained-weights-not-saved", "modules_to_save")
 def unfrozen_norms_are_one_finding_on_a_resume(guard):
     first_run(model=with_unfrozen("norm"))

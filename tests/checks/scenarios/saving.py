@@ -83,6 +83,13 @@ def temperature_without_sampling(guard):
     return saving(guard, sampling_without_do_sample())
 
 
+@error("config-not-saveable", "model.generation_config.length_penalty=", stack="mid")
+def length_penalty_without_beams(guard):
+    model = llama()
+    model.generation_config.length_penalty = 2.0
+    return saving(guard, model)
+
+
 @warning("config-not-saveable", "a save would crash", stack="mid")
 def bad_config_and_a_script_that_saves_later(guard, wants_the_model=False):
     trainer = kit.trainer(guard, model=sampling_without_do_sample())

@@ -60,9 +60,23 @@ def _of_model_config(config: Any) -> Refusal | None:
 
 def _of_generation_config(config: Any) -> Refusal | None:
     refusal = None if config is None else _of_json("model.generation_config", config, vars(config))
-    if refusal and _error_of(_save, stand_in_for(config, do_sample=True)) is None:
+    if refusal is None or refusal.culprits:
+        return refusal
+    if _accepts(config, {"do_sample": True}):
         return replace(refusal, edits=(Edit("do_sample", True),))
-    return refusal
+    # Reset every field that the error names, and then take back each reset that is not needed.
+    defaults = vars(type(config)())
+    resets = {name: value for name, value in defaults.items() if f"`{name}`" in refusal.error}
+    if not _accepts(config, resets):
+        return refusal
+    for name in list(resets):
+        if _accepts(config, others := {key: value for key, value in resets.items() if key != name}):
+            resets = others
+    return replace(refusal, edits=tuple(Edit(name, value) for name, value in resets.items()))
+
+
+def _accepts(config: Any, changes: Mapping[str, Any]) -> bool:
+    return _error_of(_save, stand_in_for(config, **changes)) is None
 
 
 def _of_tokenizer(trainer: Trainer) -> Refusal | None:
