@@ -38,8 +38,18 @@ def processing_class_among(get: Callable[[str], Any]) -> Any:
 
 
 def evaluates_during_training(args: Any) -> bool:
+    return eval_strategy(args) != "no" or bool(getattr(args, "eval_on_start", False))
+
+
+def eval_strategy(args: Any) -> str:
+    """ "no", "steps" or "epoch"."""
     strategy = getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", "no")
-    return strategy != "no" or bool(getattr(args, "eval_on_start", False))
+    return str(getattr(strategy, "value", strategy))
+
+
+def compares_metrics_after_each_evaluation(trainer: Trainer) -> bool:
+    """Older trainers look up metric_for_best_model only when they save at the step of an evaluation."""
+    return hasattr(trainer, "_determine_best_metric")
 
 
 def fetches_whole_steps(trainer: Trainer) -> bool:

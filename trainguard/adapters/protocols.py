@@ -63,6 +63,7 @@ class Trainer(Protocol):
 
     args: Any
     state: Any
+    control: Any
     model: Model
     model_wrapped: Model
     accelerator: Any
@@ -72,8 +73,12 @@ class Trainer(Protocol):
     train_dataset: Any
     eval_dataset: Any
     data_collator: Any
+    compute_metrics: Any
+    label_names: list[str]
     _signature_columns: list[str] | None
 
+    def evaluate(self) -> Any: ...
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None: ...
     def _set_signature_columns_if_needed(self) -> None: ...
     def _get_output_dir(self, trial: Any) -> str: ...
     def _save_checkpoint(self, model: Model, trial: Any, **options: Any) -> None: ...

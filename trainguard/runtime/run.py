@@ -45,6 +45,7 @@ class Run:
     loader: Any = None
     # Whether the training loop will be watched too, which it is not in an audit.
     is_live: bool = False
+    is_rehearsal: bool = False
 
     # From the set-up.
     setup: Setup = field(default_factory=lambda: Setup(Task.OTHER, ModelFacts()))
@@ -57,6 +58,9 @@ class Run:
     # What the scan read, while the first step may still show how its labels reach the loss.
     scanned: list[Facts] = field(default_factory=list)
 
+    # What the scan read of the eval sets, until the plan for evaluating has been judged.
+    eval_facts: list[Facts] = field(default_factory=list)
+
     # From the loop.
     first_step: int = 0
     batches_seen: int = 0
@@ -65,6 +69,8 @@ class Run:
     current: MicroBatch | None = None
     # Before clipping. None where the trainer has computed none.
     grad_norm: Any = None
+    # The hits of the latest evaluation. One of them may explain a crash in it, or in the save after it.
+    eval_suspects: list[Hit] = field(default_factory=list)
 
     @property
     def task(self) -> Task:
@@ -87,6 +93,13 @@ class Run:
     def step(self) -> int:
         """The number of the optimizer step in progress, from 1."""
         return int(self.trainer.state.global_step) + 1
+
+    def name_evaluation(self, *, is_prediction: bool = False) -> str:
+        """Where the evaluation in progress is, for a finding."""
+        if self.is_rehearsal:
+            return "the rehearsal before step 1"
+        name = "predict()" if is_prediction else "evaluate()"
+        return f"{name} after step {self.step - 1:,}" if self.is_live else name
 
     def at_step(self, what: str = "step {}") -> Origin:
         return Origin(detail=what.format(f"{self.step:,}"))

@@ -101,8 +101,15 @@ class StandingWrap:
         vars(owner)[name] = self
 
     def _trainer(self) -> Any:
-        caller = find_caller(lambda one: vars(one).get(self._name) is self)
+        caller = find_caller(self._is_on)
         return self._owner() if caller is None else caller
+
+    def _is_on(self, owner: Any) -> bool:
+        """Also where it lies beneath later wraps."""
+        method = vars(owner).get(self._name)
+        while method is not self and isinstance(method, Wrap | StandingWrap):
+            method = method._earlier
+        return method is self
 
     def _original(self, trainer: Any) -> Any:
         return self._earlier or getattr(type(trainer), self._name).__get__(trainer)

@@ -41,6 +41,10 @@ class MethodNames:
     # The others that a training batch passes through.
     batch_path: tuple[str, ...] = ("compute_loss", "_prepare_inputs", "_prepare_input")
     prediction_step: str = "prediction_step"
+    # Called by evaluate() and predict(), around all of their batches.
+    evaluation_loop: str = "evaluation_loop"
+    # Called after each step and each epoch, to log, evaluate and save where these are due.
+    after_step: str = "_maybe_log_save_evaluate"
     train_loader: str = "get_train_dataloader"
     eval_loader: str = "get_eval_dataloader"
     prepare_dataset: str = "_prepare_dataset"

@@ -57,6 +57,7 @@ NO_COLUMNS = (
     Crash(ValueError, r"transformers\.trainer\._remove_unused_columns"),
     Crash(IndexError, r"datasets\.formatting\.", "out of bounds for size 0"),
 )
+MISSING_METRIC = (Crash(KeyError, r"transformers\.trainer\.", "eval_"),)
 # These are raised in the user's or a kernel's own loss, so only their type and text are known.
 EMPTY_LOSS = (
     Crash(ZeroDivisionError, ANYWHERE),

@@ -9,6 +9,7 @@ from typing import Any
 from trainguard.facts.base import Scope
 
 TOO_FEW_ROWS = "there are too few rows to tell"
+NO_EVALUATION_YET = "only an evaluation shows it"
 
 
 @dataclass(frozen=True)

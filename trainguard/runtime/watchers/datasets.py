@@ -114,6 +114,7 @@ class Datasets(Watcher):
         if reader.blocked:
             found.append(self._unread(origin, reader.blocked))
         if origin.is_eval:
+            run.eval_facts += [facts for facts in found if facts is not None]
             return [*found, self._overlap(origin, found)]
         run.removed_columns = reader.removed_columns
         if isinstance(reader.source, ArrowSource):
