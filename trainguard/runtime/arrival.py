@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import time
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -16,12 +18,26 @@ _runs = itertools.count()
 
 
 class Arrival:
-    """This rank's note in the store that the ranks share, saying that it guards the run which is starting."""
+    """This rank's note in the store that the ranks share, saying that it guards the run which is starting.
 
-    def __init__(self) -> None:
+    `at` makes another such note, for a later point of the run that not every rank may reach.
+    """
+
+    def __init__(self, key: str | None = None) -> None:
         self._store = dist.distributed_c10d._get_default_store()
-        self._key = f"trainguard/{next(_runs)}"
-        self._store.add(f"{self._key}/guards", 1)
+        self._key = key or f"trainguard/{next(_runs)}"
+        self.is_first = self._store.add(f"{self._key}/guards", 1) == 1
+
+    def at(self, point: str) -> Arrival:
+        return Arrival(f"{self._key}/{point}")
+
+    def say_done(self) -> None:
+        self._store.set(f"{self._key}/done", "")
+
+    def wait_until_done(self, seconds: float) -> None:
+        """Until another rank has called `say_done`, or the time is over, or the store has gone with its host."""
+        with suppress(RuntimeError):
+            self._store.wait([f"{self._key}/done"], timedelta(seconds=seconds))
 
     @staticmethod
     def announce(args: Any) -> Arrival | None:

@@ -18,6 +18,7 @@ from trainguard.findings import TrainGuardError
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.decision import Action
 from trainguard.runtime.loader_crashes import explain_loader_crash
+from trainguard.runtime.rescue import Rescue
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.stop import save_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch
@@ -40,6 +41,7 @@ class Loop:
         self._wraps = Wraps(on_error=self._on_error)
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
+        self._rescue = Rescue(run, lambda: self._saved_step)
         self._can_skip = not steps_inside_backward(run.trainer)
         self._replicas = run.trainer.args.n_gpu
         # The step in progress.
@@ -57,6 +59,7 @@ class Loop:
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         add(trainer.optimizer, "step", self._optimizer_step)
         self._watch.attach(self._wraps)
+        self._rescue.attach(self._wraps)
 
     def close(self) -> None:
         self._wraps.remove()
@@ -94,6 +97,7 @@ class Loop:
 
     def explain(self, error: Exception) -> None:
         """For a crash that has left the loop. Older loops fetch their batches outside any wrap."""
+        self._rescue.after_leaving_the_loop(error)
         if not compat.fetches_whole_steps(self._trainer):
             explain_loader_crash(self.run, error, can_vote=False)
 

@@ -21,8 +21,11 @@ _groups: list[tuple[Any, Any]] = []
 class Ranks:
     """The processes that vote together. `Ranks()` is this process alone, and `join` finds the others."""
 
-    def __init__(self, rank: int = 0, size: int = 1, group: Any = None, *, is_apart: bool = False) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, group: Any = None, *, is_apart: bool = False, arrival: Arrival | None = None
+    ) -> None:
         self.rank, self.size, self._group, self.is_apart = rank, size, group, is_apart
+        self._arrival = arrival
 
     @staticmethod
     def join(args: Any, arrival: Arrival | None) -> Ranks:
@@ -30,11 +33,15 @@ class Ranks:
         if arrival is None:
             return Ranks()
         if not arrival.have_all_arrived():
-            return Ranks(dist.get_rank(), is_apart=True)
+            return Ranks(dist.get_rank(), is_apart=True, arrival=arrival)
         if not _groups or _groups[0][0] is not dist.group.WORLD:
             timeout = timedelta(seconds=args.ddp_timeout)
             _groups[:] = [(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout))]
-        return Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1])
+        return Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1], arrival=arrival)
+
+    def arrive_at(self, point: str) -> Arrival | None:
+        """Note that this rank has reached a point that others may not. It is no collective. None in one process."""
+        return None if self._arrival is None else self._arrival.at(point)
 
     @property
     def is_whole_run(self) -> bool:

@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.adapters import compat
+from trainguard.adapters.model.weights_file import write_weights
 from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.trainer.checkpoint import saves_checkpoints, write_batch
+from trainguard.adapters.trainer.checkpoint import is_complete, saves_checkpoints, write_batch
+from trainguard.adapters.trainer.metrics import without_unstorable
+from trainguard.adapters.trainer.parallelism import holds_whole_model
 from trainguard.adapters.trainer.parameters import non_finite_names, trainable_weights
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
@@ -69,6 +72,40 @@ class StopRecord:
             if note:
                 notes.append(note)
         return TrainGuardError(error.findings, error.report, str(checkpoint) if checkpoint else None, notes)
+
+    def rescue(self, saved_step: int) -> tuple[Path | None, str]:
+        """After a crash: a whole checkpoint, or else the weights alone. Returns the checkpoint, and a note."""
+        checkpoint, note = self._checkpoint_or_weights(saved_step)
+        begun = self._run_folder / f"checkpoint-{self._step}"
+        if begun.is_dir() and begun != checkpoint and not is_complete(begun):
+            note += f" (the crash left {begun} incomplete: remove it before resume_from_checkpoint=True)"
+        return checkpoint, note
+
+    def _checkpoint_or_weights(self, saved_step: int) -> tuple[Path | None, str]:
+        checkpoint, note = self._checkpoint(saved_step)
+        if checkpoint is not None or self._step == saved_step:
+            return checkpoint, note
+        folder = self.folder / f"weights-{self._step}"
+        if failure := self._attempt(partial(self._write_weights, folder)):
+            shutil.rmtree(folder, ignore_errors=True)
+            return None, f"Step {self._step} could not be saved, and the earlier checkpoints are untouched: {failure}"
+        why = "a whole checkpoint could not be written" if self._all_ranks_stop else "not every rank stopped here"
+        return None, f"The weights of step {self._step} are in {folder}, without the optimizer, because {why}."
+
+    def write_report(self, error: TrainGuardError) -> str:
+        """For a rank that may be alone. Returns a note."""
+        try:
+            self._write_evidence(error, (), -1)
+        except Exception as failure:
+            return f"The report could not be saved: {type(failure).__name__}: {failure}"
+        return f"The report is in {self.folder}"
+
+    def _write_weights(self, folder: Path) -> None:
+        if not holds_whole_model(self._trainer):
+            raise ValueError("no single rank holds the whole model")
+        self._refuse_bad_weights()
+        if self._ranks.rank == 0:
+            write_weights(self._trainer.model, folder)
 
     def _free_name(self) -> str:
         name, attempt = f"trainguard-stop-{self._step}", 1
@@ -135,6 +172,7 @@ class StopRecord:
         wraps = Wraps()
         wraps.add(self._trainer, "_get_output_dir", lambda *_, **__: str(self.folder))
         wraps.add(self._trainer, "_push_from_checkpoint", lambda *_, **__: None)
+        wraps.add(self._trainer, "save_model", self._save_model_or_fail_together)
         # If this step is the best so far, Trainer records the place where it is staged as the best checkpoint.
         wraps.add(self._trainer.state, "save_to_json", partial(self._save_state, destination))
         try:
@@ -142,8 +180,23 @@ class StopRecord:
         finally:
             wraps.remove()
 
+    def _save_model_or_fail_together(self, save_model: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Only the first rank writes the model. If that fails, the others must not go on to the trainer's barrier."""
+        try:
+            save_model(*args, **kwargs)
+        except Exception:
+            self._ranks.gather(True)
+            raise
+        if any(self._ranks.gather(False)):
+            raise OSError("another rank could not write the model")
+
     def _save_state(self, destination: Path, save_to_json: Callable[[str], None], path: str) -> None:
         state = self._trainer.state
         if state.best_model_checkpoint == str(self.folder / destination.name):
             state.best_model_checkpoint = str(destination)
-        save_to_json(path)
+        # A metric that JSON cannot hold may be the very reason for the stop.
+        logs, state.log_history = state.log_history, [without_unstorable(entry) for entry in state.log_history]
+        try:
+            save_to_json(path)
+        finally:
+            state.log_history = logs

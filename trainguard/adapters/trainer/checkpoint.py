@@ -17,6 +17,12 @@ def saves_checkpoints(trainer: Trainer) -> bool:
     return bool(trainer.args.save_strategy != "no") and hasattr(trainer, "_save_checkpoint")
 
 
+def is_complete(checkpoint: Path) -> bool:
+    """Trainer writes its state last."""
+    state = checkpoint / "trainer_state.json"
+    return state.is_file() and state.stat().st_size > 0
+
+
 class LastGoodStep:
     """The random generators, and the running statistics that a forward pass updates by itself."""
 

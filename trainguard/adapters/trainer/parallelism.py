@@ -45,6 +45,11 @@ def ranks_hold_replicas(trainer: Trainer) -> bool:
     return not (has_shards or is_sharded or getattr(model, "_device_mesh", None) is not None)
 
 
+def holds_whole_model(trainer: Trainer) -> bool:
+    """Whether this process can run and save the model without any other."""
+    return trainer.accelerator.distributed_type.name == "NO" or ranks_hold_replicas(trainer)
+
+
 def ddp_wrapper(trainer: Trainer) -> Any | None:
     modules = trainer.model_wrapped.modules()
     return next((one for one in modules if isinstance(one, torch.nn.parallel.DistributedDataParallel)), None)
