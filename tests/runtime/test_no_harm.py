@@ -26,6 +26,7 @@ from trainguard.runtime.wraps import StandingWrap, Wrap
 
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
+STANDING = ["_inner_training_loop", "evaluation_loop"]
 TIMINGS = ("runtime", "per_second", "step_time")
 
 
@@ -283,7 +284,7 @@ def test_other_errors_pass_untouched_and_no_wrap_is_left(error, added_later):
     except BaseException as raised:
         caught = raised
     assert caught is error and getattr(caught, "__cause__", None) is None
-    assert wraps_on(trainer) == before == ([] if added_later else ["_inner_training_loop"])
+    assert wraps_on(trainer) == before == ([] if added_later else STANDING)
 
 
 @pytest.mark.parametrize("added_later", [False, True])
@@ -310,7 +311,7 @@ def test_training_twice_and_one_guard_on_two_trainers():
         broken.train()
     for _ in range(2):
         assert healthy.train().global_step == 4
-        assert not guard.report.findings and wraps_on(healthy) == ["_inner_training_loop"]
+        assert not guard.report.findings and wraps_on(healthy) == STANDING
     broken.train_dataset = kit.table(kit.chat_rows(TOK))
     assert broken.train().global_step == 2
 

@@ -33,7 +33,11 @@ def run(
         from trainguard.runtime.launcher import Launch
 
         launch = Launch(
-            dry_run=dry_run, fail_on=fail_on, skip_steps=skip_steps, ignore=ignore or (), excerpts=not no_excerpts
+            dry_run=dry_run,
+            fail_on=fail_on,
+            skip_steps=skip_steps,
+            ignore=ignore or (),
+            excerpts=not no_excerpts,
         )
     try:
         launch.run(target, arguments, is_module=is_module)
@@ -42,9 +46,9 @@ def run(
     except SystemExit as ending:
         if ending.code and launch.stop is None:
             raise
-    if launch.stop is None and not launch.has_trained:
-        output.refuse("nothing was checked, because the script did not call train() on a Trainer")
-    report = launch.guards[-1].report if launch.stop is None else launch.stop.report
+    if launch.stop is None and not launch.has_run:
+        output.refuse("nothing was checked, because the script did not train, evaluate or predict with a Trainer")
+    report = launch.report if launch.stop is None else launch.stop.report
     if os.environ.get("RANK", "0") == "0":
         output.write_page(report, html)
     if launch.stop is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from trainguard.ledger.account import Ledger
 from trainguard.render import text
 from trainguard.runtime.arrival import Arrival
 from trainguard.runtime.judge import Judge, Options
+from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
@@ -82,7 +84,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._judge: Judge | None = None
         self._loop: Loop | None = None
         self._arrival: Arrival | None = None
-        self._is_inside_train = self._has_begun = False
+        self._is_inside_train = self._has_begun = self._is_evaluating = False
+        # The latest account that a lone evaluate() or predict() goes on with, and whose it is.
+        self._account: tuple[weakref.ref[Trainer], Ledger] | None = None
 
     @property
     def report(self) -> Report:
@@ -91,7 +95,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and none of the run."""
-        return {**vars(self), "_judge": None, "_loop": None, "_arrival": None}
+        return {**vars(self), "_judge": None, "_loop": None, "_arrival": None, "_account": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -103,10 +107,14 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             self.wrap_train(trainer)
 
     def wrap_train(self, trainer: Trainer) -> None:
-        """Stay around the training loop, to explain crashes that precede the first event and to clean up after any."""
-        name = kind_of(trainer).methods.loop
-        if hasattr(trainer, name):
-            StandingWrap(trainer, name, self._train)
+        """Stay around the training loop, to explain crashes that precede the first event and to clean up after any.
+
+        And around the evaluation loop, since no event precedes an evaluate() or a predict() outside training.
+        """
+        methods = kind_of(trainer).methods
+        for name, around in ((methods.loop, self._train), (methods.evaluation_loop, self._evaluate)):
+            if hasattr(trainer, name):
+                StandingWrap(trainer, name, around)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
@@ -119,6 +127,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             judge.ledger.note_gap("ranks-stop-together", "not every rank has a guard, so each judges alone")
         loader = kwargs.get("train_dataloader")
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
+        self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)
         judge.decide(set_up(run))
         if trainer is None:
             Watch(run, LIVE_PHASES).note_gaps("the trainer was not found, so nothing is checked after step 1 begins")
@@ -195,6 +204,21 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         finally:
             self._is_inside_train, self._arrival = False, None
             self._close()
+
+    def _evaluate(self, trainer: Trainer, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # During a run, its own watchers follow the evaluation.
+        if self._is_inside_train or self._is_evaluating or self._loop is not None or not self._is_on(trainer):
+            return loop(*args, **kwargs)
+        owner, earlier = self._account or (lambda: None, None)
+        judge = self.new_judge(trainer.args, earlier if owner() is trainer else None)
+        self._is_evaluating = True
+        try:
+            output = evaluate_alone(Run(trainer, judge), loop, *args, **kwargs)
+        finally:
+            self._is_evaluating = False
+        # Not after a stop, so that a call with the fault mended starts without its finding.
+        self._account = (weakref.ref(trainer), judge.ledger)
+        return output
 
     def _explain_early_crash(self, trainer: Trainer, error: Exception) -> None:
         judge = self.new_judge(trainer.args, account_of_construction(trainer))

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from trainguard.adapters.frameworks import kind_of
-from trainguard.findings import TrainGuardError
+from trainguard.findings import Report, TrainGuardError
 from trainguard.runtime.callback import TrainGuard, guard_of
 from trainguard.runtime.wraps import StandingWrap
 
@@ -30,7 +30,13 @@ class Launch:
         self.guards: list[TrainGuard] = []
         # Kept because a script may catch the error, and a stop must still give exit status 1.
         self.stop: TrainGuardError | None = None
-        self.has_trained = False
+        self.has_run = False
+        self._trained: TrainGuard | None = None
+
+    @property
+    def report(self) -> Report:
+        """That of the latest trainer that trained, or else of the latest that was built."""
+        return (self._trained or self.guards[-1]).report
 
     def run(self, target: str, arguments: Sequence[str], *, is_module: bool) -> None:
         """As `python target arguments` would, or `python -m target arguments`."""
@@ -55,13 +61,9 @@ class Launch:
             Trainer.__init__, (sys.argv, sys.path[:]) = constructor, before
 
     def _attach(self, trainer: Any) -> None:
-        def train(_: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.has_trained = True
-            try:
-                return original(*args, **kwargs)
-            except TrainGuardError as error:
-                self.stop = error
-                raise
+        def train(trainer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._trained = guard
+            return self._keep_stop(trainer, original, *args, **kwargs)
 
         guard = guard_of(trainer)
         if guard is None:
@@ -72,6 +74,15 @@ class Launch:
             trainer.add_callback(_EndBeforeStepOne())
         self.guards.append(guard)
         StandingWrap(trainer, kind_of(trainer).methods.loop, train)
+        StandingWrap(trainer, kind_of(trainer).methods.evaluation_loop, self._keep_stop)
+
+    def _keep_stop(self, _: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.has_run = True
+        try:
+            return original(*args, **kwargs)
+        except TrainGuardError as error:
+            self.stop = error
+            raise
 
 
 class _EndBeforeStepOne(TrainerCallback):  # type: ignore[misc]

@@ -1,0 +1,36 @@
+"""Guard an evaluate() or a predict() that is called outside train()."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from trainguard.adapters.trainer.setup import read_setup
+from trainguard.findings import TrainGuardError
+from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers.batches import EvalBatches
+from trainguard.runtime.watchers.evaluation_passes import EvaluationPasses
+from trainguard.runtime.watchers.generation import Generation
+from trainguard.runtime.wraps import Wraps
+
+
+def evaluate_alone(run: Run, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the trainer's evaluation loop. A script may do so on one rank alone, so each rank judges by itself."""
+    judge, wraps = run.judge, Wraps()
+    if run.trainer.args.world_size > 1:
+        judge.ranks = Ranks(run.trainer.args.process_index, is_apart=True)
+    with judge.safely("reading-the-model"):
+        run.setup = read_setup(run.trainer)
+    for watcher in (EvalBatches, Generation):
+        with judge.safely(watcher.__name__):
+            watcher(run).attach(wraps)
+    try:
+        return EvaluationPasses(run).follow(loop, *args, **kwargs)
+    except TrainGuardError:
+        raise
+    except Exception as error:
+        judge.explain(error, run.eval_suspects)
+        raise
+    finally:
+        wraps.remove()
