@@ -20,6 +20,7 @@ def run(
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     fail_on: Annotated[str, typer.Option(help="error, warning or never.", metavar="LEVEL")] = "error",
     skip_steps: Annotated[int, typer.Option(help="Steps with a bad batch, loss or gradient to skip.", metavar="N")] = 0,
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Try evaluating and saving before step 1.")] = False,
     ignore: output.Ignore = None,
     html: output.Html = None,
     no_excerpts: output.NoExcerpts = False,
@@ -36,6 +37,7 @@ def run(
             dry_run=dry_run,
             fail_on=fail_on,
             skip_steps=skip_steps,
+            rehearse=rehearse,
             ignore=ignore or (),
             excerpts=not no_excerpts,
         )

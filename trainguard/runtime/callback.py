@@ -24,6 +24,7 @@ from trainguard.runtime.judge import Judge, Options
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.rehearsal import rehearse
 from trainguard.runtime.run import Run
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
 from trainguard.runtime.wraps import StandingWrap, find_caller
@@ -48,6 +49,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         save_on_stop: Whether a stop in mid-run writes its report, its batch and the last good checkpoint.
         scan_seconds: The time allowed for a dataset that must be read through Python code. Past it, a sample is read.
         skip_steps: How many steps with a bad batch, loss or gradient may be left out. The next one stops the run.
+        rehearse: Whether to try evaluating and saving before step 1. That runs your metric code on two batches.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         save_on_stop: bool = True,
         scan_seconds: float = 30.0,
         skip_steps: int = 0,
+        rehearse: bool = False,
     ) -> None:
         if fail_on not in ("error", "warning", "never"):
             raise ValueError(f'fail_on is "error", "warning" or "never", not {fail_on!r}')
@@ -76,6 +79,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                 save_on_stop=save_on_stop,
                 scan_seconds=scan_seconds,
                 skip_steps=skip_steps,
+                rehearse=rehearse,
             )
         )
 
@@ -132,6 +136,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         if trainer is None:
             Watch(run, LIVE_PHASES).note_gaps("the trainer was not found, so nothing is checked after step 1 begins")
         else:
+            if self.options.rehearse:
+                rehearse(run, self)
             with judge.safely("attaching"):
                 self._loop = Loop(run, closes_on_crash=not self._is_inside_train)
                 self._loop.attach()

@@ -31,6 +31,7 @@ class Options:
     save_on_stop: bool = True
     scan_seconds: float = 30.0
     skip_steps: int = 0
+    rehearse: bool = False
 
     def stops_at(self, finding: Finding) -> bool:
         return self.fail_on != "never" and finding.severity.weight >= Severity(self.fail_on).weight

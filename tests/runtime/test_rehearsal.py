@@ -1,0 +1,167 @@
+"""A rehearsal leaves the run as it was."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from peft import get_peft_model
+
+from tests import kit
+from tests.adapters.test_data_files import saved
+from tests.checks.scenarios.rollouts import online
+from tests.cli.test_commands import call
+from tests.runtime.test_no_harm import SETUPS, TOK, Augmented, assert_same, build, explode, outcome
+from tests.runtime.test_rescue import raising
+from trainguard import TrainGuard, TrainGuardError
+
+EVALUATES = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2}
+SAVES = {"save_strategy": "steps", "save_steps": 2}
+REHEARSED = {"evaluation-crashes", "saving-crashes"}
+
+
+def random_metric(given):
+    return {"noise": torch.rand(()).item(), "rows": len(given.label_ids)}
+
+
+def evaluated(guard, setup="dropout", metrics=random_metric, **settings):
+    parts = {"held_out": kit.chat_rows(TOK, 6, 1), "extra": {"compute_metrics": metrics}, **EVALUATES, **SAVES}
+    return build(guard, setup, **{**parts, **settings})
+
+
+def files(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+
+
+def assert_unchanged(make, passed=REHEARSED):
+    guard = TrainGuard(rehearse=True)
+    hf.set_seed(0)
+    plain = outcome(make(None, output_dir="plain"))
+    hf.set_seed(0)
+    assert_same(plain, outcome(make(guard)))
+    assert passed <= set(guard.report.passed) and not guard.report.crashed and not kit.codes(guard.report.findings)
+    assert files("out") == files("plain")
+
+
+@pytest.mark.parametrize("setup", [name for name in SETUPS if "stream" not in name and "evaluation" not in name])
+def test_weights_logs_generators_and_files_are_identical(setup):
+    assert_unchanged(lambda guard, **settings: evaluated(guard, setup, **settings))
+
+
+@pytest.mark.parametrize("held_out", [Augmented, lambda: kit.stream(kit.chat_rows(TOK, 6, 1))], ids=["own", "stream"])
+def test_other_kinds_of_eval_set(held_out):
+    assert_unchanged(lambda guard, **settings: evaluated(guard, held_out=held_out(), **settings))
+
+
+def test_an_eval_set_that_can_be_read_once_is_left_alone():
+    def make(guard, **settings):
+        return evaluated(guard, held_out=kit.OneShot(kit.chat_rows(TOK, 6, 1)), max_steps=2, **settings)
+
+    assert_unchanged(make, passed={"saving-crashes"})
+
+
+def preference(make, rows):
+    def with_eval_set(guard, **settings):
+        return make(guard, extra={"eval_dataset": kit.table(rows)}, **settings)
+
+    return with_eval_set
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda guard, **settings: kit.sft(guard, held_out=kit.chats(6, 1), **settings),
+        lambda guard, **settings: kit.sft(
+            guard, held_out=kit.chats(6, 1), extra={"peft_config": kit.lora()}, **settings
+        ),
+        preference(kit.dpo, kit.pairs(kit.facts(6, 1))),
+    ],
+    ids=["SFT", "SFT with LoRA", "DPO"],
+)
+def test_trls_stored_metrics_are_identical(make):
+    assert_unchanged(lambda guard, **settings: make(guard, **EVALUATES, **SAVES, **settings))
+
+
+@kit.needs("mid")
+def test_online_training_is_identical():
+    def make(guard, **settings):
+        trainer = online(guard, **SAVES, **settings)
+        trainer.eval_dataset = trainer.train_dataset.select(range(2))
+        return trainer
+
+    assert_unchanged(make)
+
+
+@kit.needs("mid")
+def test_a_resumed_run_is_identical_and_keeps_its_checkpoints():
+    settings = {"load_best_model_at_end": True, "save_total_limit": 2}
+    runs = []
+    for guard, folder in ((None, "plain"), (TrainGuard(rehearse=True), "out")):
+        evaluated(None, output_dir=folder, **settings).train()
+        resumed = evaluated(guard, output_dir=folder, max_steps=6, **settings)
+        runs.append(outcome(resumed, resume_from_checkpoint=True))
+    assert_same(*runs)
+    assert files("out") == files("plain")
+
+
+def test_callbacks_see_nothing_and_the_metric_sees_two_batches():
+    events, sizes = [], []
+
+    class Listens(hf.TrainerCallback):
+        def on_log(self, args, state, control, **kwargs):
+            events.append(state.global_step)
+
+        on_evaluate = on_save = on_prediction_step = on_log
+
+    trainer = evaluated(TrainGuard(rehearse=True), metrics=lambda given: sizes.append(len(given.label_ids)) or {})
+    trainer.add_callback(Listens())
+    trainer.train()
+    assert sizes == [4, 6, 6] and 0 not in events
+
+
+def test_dynamic_rope_forgets_a_long_eval_row():
+    def make(guard, **settings):
+        model = kit.llama(TOK, max_position_embeddings=8, rope_scaling={"type": "dynamic", "factor": 2.0})
+        held_out = [kit.row(kit.ids(TOK, kit.FILLER), kit.ids(TOK, "Yes.<|im_end|>"))]
+        return kit.trainer(guard, model=get_peft_model(model, kit.lora()), held_out=held_out, **settings)
+
+    assert_unchanged(make)
+
+
+def test_a_crash_stops_before_step_one_with_its_cause_and_leaves_no_file():
+    error = LookupError("my private text")
+    trainer = evaluated(TrainGuard(rehearse=True, excerpts=False), metrics=raising(error))
+    with pytest.raises(TrainGuardError, match="evaluation-crashes") as caught:
+        trainer.train()
+    assert caught.value.__cause__ is error and "private" not in str(caught.value)
+    assert trainer.state.global_step == 0 and not files("out")
+
+
+def test_a_metric_that_needs_a_later_callback_is_only_a_warning():
+    class Starts(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            self.scale = 1.0
+
+    guard, later = TrainGuard(rehearse=True), Starts()
+    trainer = evaluated(guard, metrics=lambda given: {"scale": later.scale})
+    trainer.add_callback(later)
+    assert trainer.train().global_step == 4 and guard.report.ok
+
+
+@pytest.mark.parametrize("part", ["first_rows", "load_in_a_child", "sandboxed"])
+def test_a_crash_in_the_rehearsals_own_code_is_recorded_and_training_goes_on(part, monkeypatch):
+    monkeypatch.setattr(f"trainguard.runtime.rehearsal.{part}", explode)
+    guard = TrainGuard(rehearse=True)
+    assert_same(outcome(evaluated(None)), outcome(evaluated(guard)))
+    assert guard.report.crashed == ("rehearsing",) and guard.report.ok
+
+
+@pytest.mark.parametrize(("metric", "status"), [("{}", 0), ("given.labels", 1)])
+def test_the_run_command_rehearses_in_a_dry_run(metric, status):
+    script = (
+        f"from tests.runtime.test_rehearsal import evaluated\nevaluated(None, metrics=lambda given: {metric}).train()"
+    )
+    result = call("run", "--dry-run", "--rehearse", saved("train.py", script))
+    assert result.exit_code == status and ("error[evaluation-crashes]" in result.output) == bool(status)
+    assert not files("out")

@@ -1,0 +1,259 @@
+"""Try evaluating and saving before step 1, and leave the run as it was."""
+
+from __future__ import annotations
+
+import shutil
+import sysconfig
+import traceback
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainguard.adapters import compat
+from trainguard.adapters.trainer.checkpoint import saves_checkpoints
+from trainguard.adapters.trainer.eval_sample import can_be_sampled, first_rows, is_no_longer_than
+from trainguard.adapters.trainer.evaluation_plan import will_evaluate
+from trainguard.adapters.trainer.metrics import has_own_callback, has_own_code, later_callbacks_have_set_up
+from trainguard.adapters.trainer.parallelism import holds_whole_model
+from trainguard.adapters.trainer.perfect_predictions import with_perfect_predictions
+from trainguard.adapters.trainer.read_back import read_back
+from trainguard.adapters.trainer.sandbox import load_in_a_child, sandboxed
+from trainguard.facts.base import Facts, Origin, Unavailable
+from trainguard.facts.rehearsal import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
+from trainguard.findings import Severity, TrainGuardError
+from trainguard.ledger.hits import Hit
+from trainguard.runtime.judge import Judge, is_out_of_memory
+from trainguard.runtime.run import Run
+from trainguard.runtime.watchers.evaluation_passes import EvaluationPasses
+from trainguard.runtime.watchers.evaluation_results import EvaluationResults
+from trainguard.runtime.wraps import Wraps
+
+_BATCHES = 2
+_LONGEST_ERROR = 500
+# These depend on which rows were drawn, or on how well the model does. The real evaluations judge them.
+_NOT_FROM_A_REHEARSAL = ("metric-not-finite", "generation-cuts-targets", "eval-rows-left-out")
+# These rest on the metrics as they are logged, which a callback may change first.
+_OF_THE_LOGGED_METRICS = ("best-metric-missing", "metric-cannot-be-stored", "evaluation-scores-nothing")
+
+
+def rehearse(run: Run, guard: object) -> None:
+    """Raise TrainGuardError if the run would crash later. Every rank must call this."""
+    judge = run.judge
+    for part, kind in ((_Rehearsal.evaluate, RehearsedEvaluationFacts), (_Rehearsal.save, RehearsedSaveFacts)):
+        outcome = _Outcome()
+        try:
+            with judge.safely("rehearsing"):
+                rehearsal = _Rehearsal(run, guard)
+                reason = rehearsal.why_not()
+                outcome = rehearsal.skip(reason, kind) if reason else part(rehearsal)
+        except _RanksLeftWaiting as waiting:
+            raise waiting.crash from None
+        judge.decide(outcome.hits, outcome.error)
+
+
+class _RanksLeftWaiting(BaseException):
+    """The user's crash on this rank has left others in a collective. It is no Exception, to pass `safely`."""
+
+    def __init__(self, crash: Exception) -> None:
+        self.crash = crash
+
+
+@dataclass
+class _Outcome:
+    hits: list[Hit] = field(default_factory=list)
+    error: Exception | None = None
+    # Why the same code may not crash once the model is trained, or "".
+    doubt: str = ""
+
+
+class _Collector(Judge):
+    """Keeps the hits that the watchers pass on, so that they can be weighed when the attempt is over."""
+
+    def __init__(self, judge: Judge) -> None:
+        super().__init__(judge.options, prints=False)
+        self.hits: list[Hit] = []
+
+    def defer(self, hits: Sequence[Hit]) -> None:
+        self.hits += hits
+
+
+class _Rehearsal:
+    def __init__(self, run: Run, guard: object) -> None:
+        self._run, self._trainer, self._judge = run, run.trainer, run.judge
+        self._origin = Origin(detail="the rehearsal before step 1")
+        self._callbacks_may_edit = has_own_callback(run.trainer, "on_evaluate", "on_log")
+        self._callbacks_are_ready = later_callbacks_have_set_up(run.trainer, guard)
+
+    def why_not(self) -> str:
+        if self._judge.ranks.is_apart:
+            return "not every rank has a guard, so nothing is rehearsed"
+        if not holds_whole_model(self._trainer):
+            return "the model is sharded, and an early pass could change how it trains"
+        return ""
+
+    def skip(self, reason: str, kind: type[Facts]) -> _Outcome:
+        self._judge.ledger.run([Unavailable(kinds=(kind,), reason=reason)])
+        return _Outcome()
+
+    # Evaluating
+
+    def evaluate(self) -> _Outcome:
+        trainer, ranks = self._trainer, self._judge.ranks
+        dataset, rows = trainer.eval_dataset, _BATCHES * trainer.args.eval_batch_size * trainer.args.world_size
+        if dataset is None:
+            return _Outcome()
+        if not can_be_sampled(dataset) or has_own_code(trainer, self._run.methods.eval_loader):
+            reason = "the eval rows come from your own stream or loader, which a rehearsal could use up"
+            return self.skip(reason, RehearsedEvaluationFacts)
+        outcome = self._try_evaluating("sample", first_rows(dataset, rows))
+        # Two batches may lack a class, or the row that a metric is named after.
+        if any(ranks.gather(self._needs_all_rows(outcome))) and not is_no_longer_than(dataset, rows):
+            outcome = self._try_evaluating("whole", dataset)
+        return self._weigh_evaluation(outcome)
+
+    def _needs_all_rows(self, outcome: _Outcome) -> bool:
+        if outcome.error is None:
+            return any(hit.finding.code == "best-metric-missing" for hit in outcome.hits)
+        return not self._culprits(outcome.error, outcome.hits)
+
+    def _try_evaluating(self, name: str, dataset: Any) -> _Outcome:
+        trainer, collector, wraps = self._trainer, _Collector(self._judge), Wraps()
+        run = replace(self._run, judge=collector, is_rehearsal=True, eval_suspects=[])
+        outcome = _Outcome()
+        with sandboxed(trainer):
+            try:
+                trainer.eval_dataset = dataset
+                load_in_a_child(trainer)
+                # A schedule-free optimizer moves the weights when it is put into evaluation mode.
+                wraps.add(trainer.optimizer, "eval", lambda _: None)
+                for watcher in (EvaluationPasses, EvaluationResults):
+                    watcher(run).attach(wraps)
+                if trainer.compute_metrics is not None:
+                    wraps.add(trainer, "compute_metrics", partial(self._metrics, outcome))
+                outcome.error = self._attempt(name, trainer.evaluate)
+            finally:
+                wraps.remove()
+        for part in collector.report.crashed:
+            self._judge.ledger.note_gap(part, "it crashed in the rehearsal")
+        hits = collector.hits if outcome.error is None else [*collector.hits, *run.eval_suspects]
+        outcome.hits = [hit for hit in hits if hit.finding.code not in _NOT_FROM_A_REHEARSAL]
+        return outcome
+
+    def _metrics(self, outcome: _Outcome, compute_metrics: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """If it crashes, find out whether it would for a model that has learned its task."""
+        try:
+            return compute_metrics(*args, **kwargs)
+        except Exception as error:
+            tokenizer = self._run.setup.tokenizer
+            with suppress(Exception):
+                perfect = with_perfect_predictions(args[0], tokenizer.pad_id if tokenizer else None)
+                if perfect is not None:
+                    compute_metrics(perfect, *args[1:], **kwargs)
+                    outcome.doubt = "it works on perfect predictions, so training may cure it"
+                elif isinstance(error, ArithmeticError):
+                    outcome.doubt = "it may depend on the untrained model's predictions"
+            raise
+
+    def _weigh_evaluation(self, outcome: _Outcome) -> _Outcome:
+        error, hits = outcome.error, outcome.hits
+        if error is not None and "forked subprocess" in str(error):
+            return self.skip("the eval rows are made on the GPU, which a worker cannot use", RehearsedEvaluationFacts)
+        if self._callbacks_may_edit:
+            hits = [hit for hit in hits if hit.finding.code not in _OF_THE_LOGGED_METRICS]
+        is_scheduled = will_evaluate(self._trainer)
+        if error is not None and not (hits := self._culprits(error, hits)):
+            doubt = outcome.doubt
+            if not self._callbacks_are_ready:
+                doubt = doubt or "a callback after the guard has yet to start, and it may set up what is missing"
+            if not is_scheduled:
+                doubt = doubt or "the run schedules no evaluation"
+            hits = self._look(RehearsedEvaluationFacts(origin=self._origin, failure=_failure(error, doubt)))
+        elif error is None:
+            self._look(RehearsedEvaluationFacts(origin=self._origin))
+        return _Outcome(hits if is_scheduled else [_at_most_a_warning(hit) for hit in hits], error)
+
+    # Saving
+
+    def save(self) -> _Outcome:
+        trainer, ranks = self._trainer, self._judge.ranks
+        # On the disk that the checkpoints will use, and under a name that push_to_hub leaves out.
+        parent = Path(trainer.args.output_dir) / "_trainguard"
+        folder = parent / f"rehearsal-{ranks.gather(uuid.uuid4().hex[:8])[0]}"
+        is_written, doubt = False, "" if saves_checkpoints(trainer) else "the run saves no checkpoint by itself"
+        try:
+            with sandboxed(trainer):
+                error = self._attempt("save", partial(self._write, folder))
+            if not any(ranks.gather(error is not None)) and trainer.args.should_save:
+                is_written, doubt = True, "your own code may load it in another way"
+                error = self._read(folder)
+            ranks.gather(None)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # it is not empty
+                parent.rmdir()
+        if error is not None and not doubt and (culprits := self._culprits(error, self._run.doubts)):
+            return _Outcome(culprits, error)
+        failure = None if error is None else _failure(error, doubt)
+        facts = RehearsedSaveFacts(origin=self._origin, failure=failure, is_written=is_written)
+        return _Outcome(self._look(facts), error)
+
+    def _write(self, folder: Path) -> None:
+        trainer = self._trainer
+        # TRL writes a model card there too.
+        trainer.args.output_dir = str(folder)
+        trainer.state.best_model_checkpoint = None
+        folder.mkdir(parents=True, exist_ok=True)
+        if saves_checkpoints(trainer):
+            compat.save_checkpoint(trainer)
+        else:
+            trainer.save_model(str(folder / "checkpoint-0"), _internal_call=True)
+
+    def _read(self, folder: Path) -> Exception | None:
+        with sandboxed(self._trainer):
+            try:
+                for checkpoint in folder.rglob("checkpoint-*"):
+                    read_back(self._trainer, checkpoint)
+            except Exception as error:
+                return error
+        return None
+
+    # Their parts
+
+    def _attempt(self, name: str, act: Callable[[], object]) -> Exception | None:
+        """Return what it raises. If the other ranks are then left in a collective, the crash has to end the run."""
+        crash = None
+        try:
+            act()
+        except TrainGuardError:
+            raise
+        except Exception as error:
+            crash = error
+        arrival = self._judge.ranks.arrive_at(f"rehearsal/{name}")
+        if crash is not None and arrival is not None and not arrival.have_all_arrived():
+            raise _RanksLeftWaiting(crash)
+        return crash
+
+    def _culprits(self, error: Exception, hits: Sequence[Hit]) -> list[Hit]:
+        return [] if is_out_of_memory(error) else self._judge.ledger.culprits(error, hits)
+
+    def _look(self, facts: Facts) -> list[Hit]:
+        return self._judge.ledger.run([facts])
+
+
+def _at_most_a_warning(hit: Hit) -> Hit:
+    return hit.with_finding(severity=Severity.WARNING) if hit.finding.severity is Severity.ERROR else hit
+
+
+def _failure(error: Exception, doubt: str) -> Failure:
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/")
+    frame = next((one for one in reversed(frames) if not one.filename.startswith(libraries)), frames[-1])
+    place = f"{Path(frame.filename).name}, in {frame.name}: {frame.line}"
+    # An error from a loader's worker holds that worker's whole traceback, with the cause last.
+    text = str(error).strip()
+    text = text.splitlines()[-1] if "DataLoader worker" in text else text
+    return Failure(type(error).__name__, text[:_LONGEST_ERROR], place, doubt)
