@@ -5,6 +5,7 @@ import transformers as hf
 
 from tests import kit
 from tests.checks.scenarios.classes import classify
+from tests.checks.scenarios.evaluation import PICKS_THE_BEST, classifier, translator, wrapped
 from tests.checks.scenarios.masking import long_prompts
 from tests.checks.scenarios.rollouts import online
 from trainguard import Edit, TrainGuard, audit
@@ -30,6 +31,12 @@ def case(build, stack="old", **settings):
         case(kit.trainer, warmup_steps=100),
         case(kit.kto, desirable_weight=5.0),
         case(kit.kto, beta=0.0),
+        case(wrapped, label_names=None),
+        case(lambda guard, **settings: translator(guard, repeat=3, **settings), generation_max_length=4),
+        case(
+            lambda guard, **settings: classifier(guard, metric_for_best_model="accuracy", **PICKS_THE_BEST, **settings),
+            greater_is_better=False,
+        ),
         case(online, "mid", top_k=1),
     ],
 )

@@ -47,6 +47,13 @@ def eval_strategy(args: Any) -> str:
     return str(getattr(strategy, "value", strategy))
 
 
+def evaluates_after_the_last_step(args: Any) -> bool:
+    """Recent versions do so even where that step is no multiple of eval_steps."""
+    state = transformers.TrainerState(global_step=1, max_steps=1, eval_steps=2)
+    control = transformers.DefaultFlowCallback().on_step_end(args, state, transformers.TrainerControl())
+    return bool(control.should_evaluate)
+
+
 def compares_metrics_after_each_evaluation(trainer: Trainer) -> bool:
     """Older trainers look up metric_for_best_model only when they save at the step of an evaluation."""
     return hasattr(trainer, "_determine_best_metric")

@@ -83,13 +83,11 @@ def evaluation_scores_nothing(facts: EvalLabelFacts) -> Problem | None:
 
 
 def _metrics_skipped(facts: EvalLabelFacts) -> Problem:
-    message, choice = "compute_metrics is never called", facts.choice
-    needs_metrics = choice is not None and not choice.key.endswith("_loss") and not facts.has_own_scoring
-    severity = _error_if_required(choice if needs_metrics else None)
+    message = "compute_metrics is never called"
     if facts.is_loss_only:
         edit = Edit("prediction_loss_only", False)
         cause = "prediction_loss_only=True discards the predictions"
-        return Problem(message, cause, f"set {edit}", severity=severity, edits=[edit])
+        return Problem(message, cause, f"set {edit}", edits=[edit])
     cause = "Trainer calls it only if prediction_step returns both predictions and labels, and this one does not"
     fix = "return (loss, logits, labels) from prediction_step, or compute the metric in a callback's on_evaluate"
     return Problem(message, cause, fix, severity=Severity.INFO if facts.has_own_scoring else Severity.WARNING)

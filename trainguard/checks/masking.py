@@ -29,7 +29,14 @@ from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.findings import Severity
 
-_SYMPTOMS = ["no-supervised-tokens", "no-learning-signal", "no-steps", "zero-loss-denominator", "pairs-identical"]
+_SYMPTOMS = [
+    "no-supervised-tokens",
+    "no-learning-signal",
+    "no-steps",
+    "zero-loss-denominator",
+    "pairs-identical",
+    "metric-not-finite",
+]
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
 _TOKENS_BEFORE_ANSWER = 10
 

@@ -11,7 +11,7 @@ from trainguard.checks.support.needs import NO_EVALUATION_YET, need
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, quoted
 from trainguard.edits import Edit
-from trainguard.facts.evaluation import BestMetricFacts, MetricCallFacts, MetricFacts, MetricTrendFacts
+from trainguard.facts.evaluation import BestMetricFacts, MetricCallFacts, MetricChoice, MetricFacts, MetricTrendFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
@@ -91,6 +91,7 @@ def metrics_not_a_dict(call: MetricCallFacts) -> Problem | None:
     "metric-cannot-be-stored",
     Severity.ERROR,
     explains=["best-metric-missing"],
+    eval_sets=True,
     crashes=[Crash(TypeError, r"json\.encoder\.")],
 )
 def metric_cannot_be_stored(facts: MetricFacts) -> Problem | None:
@@ -110,7 +111,7 @@ def metric_cannot_be_stored(facts: MetricFacts) -> Problem | None:
     )
 
 
-@check("metric-not-finite", Severity.WARNING)
+@check("metric-not-finite", Severity.WARNING, eval_sets=True)
 def metric_not_finite(facts: MetricFacts) -> Problem | None:
     """The eval loss or a metric is NaN or infinite.
 
@@ -206,7 +207,7 @@ def best_metric_backwards(facts: MetricTrendFacts) -> Problem | None:
         edits.append(Edit("greater_is_better", greater))
         misled += choice.followers
     if choice.plateau_mode not in (None, _mode(greater)):
-        edits.append(Edit("lr_scheduler_kwargs", {"mode": _mode(greater)}))
+        edits.append(_plateau_edit(choice, _mode(greater)))
         misled.append("the learning-rate scheduler")
     if not edits:
         return None
@@ -222,6 +223,12 @@ def best_metric_backwards(facts: MetricTrendFacts) -> Problem | None:
 
 def _mode(greater_is_better: bool) -> str:
     return "max" if greater_is_better else "min"
+
+
+def _plateau_edit(choice: MetricChoice, mode: str) -> Edit:
+    if choice.plateau_options is None:
+        return Edit("mode", mode)
+    return Edit("lr_scheduler_kwargs", {**choice.plateau_options, "mode": mode})
 
 
 def _direction(facts: MetricTrendFacts) -> tuple[bool | None, str]:
@@ -249,5 +256,5 @@ def _settings_disagree(facts: MetricTrendFacts) -> Problem | None:
     return Problem(
         f"the learning-rate scheduler and {choice.followers[0]} read {choice.key} in opposite directions",
         f'the scheduler has mode="{choice.plateau_mode}", and greater_is_better is {choice.greater_is_better}',
-        f'set lr_scheduler_kwargs={{"mode": "{mode}"}}, or else greater_is_better={not choice.greater_is_better}',
+        f"set {_plateau_edit(choice, mode)}, or else greater_is_better={not choice.greater_is_better}",
     )

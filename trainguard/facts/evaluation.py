@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from trainguard.facts.base import Array, Facts
 
@@ -22,6 +23,8 @@ class MetricChoice:
     plateau_mode: str | None = None
     # Whether the trainer will certainly look the metric up, and so crash without it.
     is_required: bool = False
+    # Its lr_scheduler_kwargs. None for a scheduler that the user built.
+    plateau_options: Mapping[str, Any] | None = None
 
     @property
     def key(self) -> str:

@@ -171,6 +171,18 @@ def bare_logits_that_nothing_reads(guard):
     return classifier(guard, None, cls=own_loss(lambda loss, outputs: (loss, outputs.logits)))
 
 
+@healthy("predictions-do-not-match-rows")
+def bare_logits_with_a_prediction_step_to_match(guard):
+    @torch.no_grad()
+    def prediction_step(model, inputs, *args, **kwargs):
+        labels = inputs["labels"]
+        return *built.compute_loss(model, inputs, return_outputs=True), labels
+
+    built = classifier(guard, cls=own_loss(lambda loss, outputs: (loss, outputs.logits)))
+    built.prediction_step = prediction_step
+    return built
+
+
 @healthy()
 def each_batch_reduced_to_a_count(guard):
     extra = {"preprocess_logits_for_metrics": lambda logits, labels: (logits.argmax(-1) == labels).sum()[None]}

@@ -107,6 +107,11 @@ def eval_targets_hold_nan_in_a_stream(guard):
     return classifier(guard, None, rows=scores, held_out=held_out, model=kit.bert(TOK, num_labels=1))
 
 
+@warning("response-marker-not-found")
+def nan_loss_of_a_masked_eval_set_is_no_second_finding(guard):
+    return kit.trainer(guard, held_out=kit.masked(kit.chat_rows(TOK, 4, 1)), **EACH_STEP)
+
+
 @healthy(noted=["metric-not-finite"])
 def score_of_an_absent_class(guard):
     return classifier(guard, also(iou_of_rare=math.nan), metric_for_best_model="accuracy", **SAVES)
@@ -115,6 +120,11 @@ def score_of_an_absent_class(guard):
 @error("best-metric-missing", "no compute_metrics", "before step 1")
 def best_model_by_a_metric_that_nothing_computes(guard):
     return classifier(guard, None, metric_for_best_model="f1", **PICKS_THE_BEST)
+
+
+@error("best-metric-missing", "before step 1", stack="new")
+def missing_at_the_only_evaluation_after_the_last_step(guard):
+    return classifier(guard, None, metric_for_best_model="f1", eval_steps=500)
 
 
 @error("best-metric-missing", 'metric_for_best_model="eval_accuracy"', "after step 1")
@@ -178,9 +188,9 @@ def early_stopping_on_falling_accuracy(guard):
     return built
 
 
-@warning("best-metric-backwards", "'mode': 'max'")
+@warning("best-metric-backwards", "{'patience': 3, 'mode': 'max'}")
 def plateau_waits_for_accuracy_to_fall(guard):
-    return classifier(guard, metric_for_best_model="accuracy", **PLATEAU)
+    return classifier(guard, metric_for_best_model="accuracy", lr_scheduler_kwargs={"patience": 3}, **PLATEAU)
 
 
 @warning("best-metric-backwards", "opposite directions")

@@ -70,13 +70,16 @@ class EvaluationPass:
         self._gives_loss |= loss is not None
         if predictions is None or not self._rows_of_batch or self._mismatch is not None:
             return []
+        shapes = shapes_of(predictions)
+        # Seen in the result too, since code that replaces prediction_step may take the outputs as they are.
+        is_cut = shapes != shapes_of(outputs)
         facts = PredictionFacts(
             origin=self.origin,
             rows=self._rows_of_batch,
-            shapes=shapes_of(predictions),
+            shapes=shapes,
             source="the model or prediction_step",
-            cut_tensor=tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else None,
-            cut_only_item=isinstance(outputs, tuple | list) and len(outputs) == 1,
+            cut_tensor=tuple(outputs.shape) if is_cut and isinstance(outputs, torch.Tensor) else None,
+            cut_only_item=is_cut and isinstance(outputs, tuple | list) and len(outputs) == 1,
         )
         if not facts.has_one_for_each_row:
             self._mismatch = facts

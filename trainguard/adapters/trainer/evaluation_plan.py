@@ -39,7 +39,7 @@ def read_evaluation_plan(trainer: Trainer, scanned: Sequence[Facts]) -> Iterator
     labels = _labels(trainer, scanned, choice)
     yield labels
     if has_own_code(trainer, "compute_loss") and has_stock_prediction_step(trainer):
-        is_asked = bool(labels.gives_loss) and not _generates(trainer)
+        is_asked = bool(labels.gives_loss) and will_evaluate(trainer) and not _generates(trainer)
         yield LossCallFacts(origin=_BEFORE_TRAINING, takes_return_outputs=not is_asked or _takes_outputs(trainer))
     yield from _coverage(trainer, choice)
     if _generates(trainer):
@@ -80,8 +80,9 @@ def will_evaluate(trainer: Trainer) -> bool:
     args, strategy = trainer.args, compat.eval_strategy(trainer.args)
     if strategy == "no" or args.eval_delay:
         return False
-    steps = trainer.state.max_steps or args.max_steps
-    return bool(strategy == "epoch" or args.eval_steps < 1 or trainer.state.global_step + args.eval_steps <= steps)
+    if strategy == "epoch" or args.eval_steps < 1 or compat.evaluates_after_the_last_step(args):
+        return True
+    return bool(trainer.state.global_step + args.eval_steps <= (trainer.state.max_steps or args.max_steps))
 
 
 def _generates(trainer: Trainer) -> bool:

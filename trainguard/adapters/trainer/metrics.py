@@ -37,7 +37,15 @@ def read_choice(trainer: Trainer, *, will_evaluate: bool = True) -> MetricChoice
     mode = _plateau_mode(trainer)
     is_read = compat.compares_metrics_after_each_evaluation(trainer) or args.load_best_model_at_end or bool(mode)
     is_required = will_evaluate and is_read and not has_own_code(trainer, *_METHODS_THAT_READ_METRICS)
-    return MetricChoice(args.metric_for_best_model, bool(args.greater_is_better), tuple(followers), mode, is_required)
+    is_from_args = args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+    return MetricChoice(
+        name=args.metric_for_best_model,
+        greater_is_better=bool(args.greater_is_better),
+        followers=tuple(followers),
+        plateau_mode=mode,
+        is_required=bool(is_required),
+        plateau_options=dict(args.lr_scheduler_kwargs or {}) if is_from_args else None,
+    )
 
 
 def _plateau_mode(trainer: Trainer) -> str | None:

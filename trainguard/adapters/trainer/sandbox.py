@@ -49,7 +49,7 @@ class _Snapshot:
                 for name, value in contents.items():
                     if name not in container or container[name] is not value:
                         container[name] = value
-            else:
+            elif list(map(id, container)) != list(map(id, contents)):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(contents)
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from trainguard.adapters.trainer.evaluation_pass import EvaluationPass
-from trainguard.adapters.trainer.evaluation_plan import has_stock_prediction_step
+from trainguard.adapters.trainer.evaluation_plan import eval_set_names, has_stock_prediction_step
 from trainguard.adapters.trainer.metrics import (
     has_own_code,
     read_choice,
@@ -16,6 +16,7 @@ from trainguard.adapters.trainer.metrics import (
     read_metric_result,
     read_metrics,
 )
+from trainguard.adapters.trainer.splits import named_eval_sets
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.evaluation import (
     EvalCoverageFacts,
@@ -117,11 +118,18 @@ class EvaluationPasses(Watcher):
     def _read_end(self, record: EvaluationPass, output: Any, prefix: str) -> Iterable[Facts]:
         yield from record.finish()
         if metrics := getattr(output, "metrics", None):
-            facts = read_metrics(self.run.trainer, metrics, prefix, record.origin)
+            facts = read_metrics(self.run.trainer, metrics, prefix, self._with_split(record.origin, prefix))
             choice = read_choice(self.run.trainer) if self.run.is_live else None
             # Outside training, step 0 is any model that was loaded.
             is_untrained = facts.is_untrained and self.run.is_live
             yield replace(facts, is_prediction=record.is_prediction, choice=choice, is_untrained=is_untrained)
+
+    def _with_split(self, origin: Origin, prefix: str) -> Origin:
+        """Name the scanned eval set that has this prefix, so that a finding about its rows can explain a NaN."""
+        trainer = self.run.trainer
+        prefixes = [f"eval_{name}" for name in eval_set_names(trainer)] or ["eval"]
+        splits = dict(zip(prefixes, named_eval_sets(trainer.eval_dataset), strict=False))
+        return replace(origin, split=splits[prefix], is_eval=True) if self.run.is_live and prefix in splits else origin
 
     def _suspect(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
         """Keep the hits in case of a crash. They are reported only if they explain one."""
