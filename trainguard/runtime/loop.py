@@ -20,6 +20,7 @@ from trainguard.ledger.hits import Hit
 from trainguard.runtime.batch_rows import with_rows_of_batch, with_rows_of_step
 from trainguard.runtime.decision import Action, StepAbandoned
 from trainguard.runtime.loader_crashes import explain_loader_crash
+from trainguard.runtime.rescue import Rescue
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.stop import save_stop
@@ -44,6 +45,7 @@ class Loop:
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
         self._tap = SamplerTap()
+        self._rescue = Rescue(run, lambda: self._saved_step)
         self._replicas = run.trainer.args.n_gpu
         # The step in progress.
         self._unjudged: list[MicroBatch] = []
@@ -64,6 +66,7 @@ class Loop:
         if self.run.task is not Task.ONLINE:
             with self._judge.safely("naming-the-rows"):
                 self._tap.attach(trainer, self.run.loader, self._wraps)
+        self._rescue.attach(self._wraps)
 
     def close(self) -> None:
         self._wraps.remove()
@@ -104,6 +107,7 @@ class Loop:
 
     def explain(self, error: Exception) -> None:
         """For a crash that has left the loop. Older loops fetch their batches outside any wrap."""
+        self._rescue.after_leaving_the_loop(error)
         if not compat.fetches_whole_steps(self._trainer):
             explain_loader_crash(self.run, error, can_vote=False)
 
