@@ -14,6 +14,7 @@ from trainguard.findings import Coverage, Excerpt, Finding, Report, Severity, Sk
 if TYPE_CHECKING:
     from trainguard.audits.batch import audit_batch
     from trainguard.audits.data_files import audit_data
+    from trainguard.audits.saved_run import audit_run
     from trainguard.audits.token_files import audit_tokens
     from trainguard.audits.trainer import audit, show
     from trainguard.checks.support.needs import Need
@@ -54,6 +55,7 @@ _MODULES = {
     "audits.batch": "audit_batch",
     "audits.trainer": "audit show",
     "audits.data_files": "audit_data",
+    "audits.saved_run": "audit_run",
     "audits.token_files": "audit_tokens",
     "runtime.callback": "TrainGuard",
     "runtime.generation": "guard_generation",
@@ -93,6 +95,7 @@ __all__ = [
     "audit",
     "audit_batch",
     "audit_data",
+    "audit_run",
     "audit_tokens",
     "check",
     "guard_generation",

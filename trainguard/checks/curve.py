@@ -37,7 +37,8 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
 
     For a language model: by half and by 1.5, to over 55% of the loss of guessing, or to 1.5 past guessing; on shuffled
     rows also to 2.5 times its start and 2 above it. For a classifier: to twice its start, and half again the loss of
-    guessing. A loss of unknown scale must grow tenfold. A spike that passes within a few steps is no finding.
+    guessing. A loss of unknown scale must grow tenfold, or in a saved log to 2.5 times its best and 2
+    above it. A spike that passes within a few steps is no finding.
     """
     if (before := _level_left_behind(facts)) is None:
         return None
@@ -55,14 +56,20 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
 def _level_left_behind(facts: CurveFacts) -> float | None:
     now, guessing, start = facts.latest.low, facts.guessing, facts.start
     early = min(facts.first.median, start) if facts.has_large_steps else facts.first.median
+    lowest = min(start, facts.best.median)
     if guessing is None:
+        if facts.is_from_a_log and lowest > 0 and now > max(2.5 * lowest, lowest + 2, 0.55 * early):
+            return lowest
         # A loss that starts near 0 may be ramped up, or be the distance from a copy of the model.
         if now > 10 * max(abs(facts.first.median), 1):
             return facts.first.median
         return start if now > (20 if facts.has_large_steps else 100) * max(abs(start), 1) else None
     if facts.task not in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ):
         return start if now > max(2 * start, 1.5 * guessing) else None
-    lowest = min(start, facts.best.median)
+    if lowest > guessing + 1:
+        # The loss is on a larger scale than a mean cross-entropy, so only its ratio counts.
+        level = lowest if facts.has_large_steps else facts.best.median
+        return level if now > 1.5 * level else None
     if now > max(lowest + 1.5, min(1.5 * lowest, guessing), 0.55 * guessing):
         return lowest
     return early if facts.is_shuffled and now > max(2.5 * early, early + 2) else None

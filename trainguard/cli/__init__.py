@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from trainguard.cli import data, demo, explain, run, tokens
+from trainguard.cli import data, demo, doctor, explain, run, tokens
 
 app = typer.Typer(
     help="Find out why a fine-tuning run would fail, before it does. Exit status: 0 no error found, 1 errors found, "
@@ -22,6 +22,7 @@ app.command("check")(data.check)
 app.command("show")(data.show)
 app.command("tokens")(tokens.tokens)
 app.command("run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(run.run)
+app.command("doctor")(doctor.doctor)
 app.command("explain")(explain.explain)
 
 

@@ -45,6 +45,7 @@ def check(
     instruction_marker: Marker = None,
     chat_template: Template = None,
     split: SplitName = None,
+    fail_on: output.FailOn = output.Level.ERROR,
     ignore: output.Ignore = None,
     as_json: output.Json = False,
     html: output.Html = None,
@@ -68,7 +69,7 @@ def check(
             trust_remote_code=trust_remote_code,
             **settings,
         )
-    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts)
+    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on)
 
 
 def show(

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -13,6 +14,14 @@ from trainguard.adapters.paths import UnreadableInput
 from trainguard.findings import Report
 from trainguard.render import terminal, text
 
+
+class Level(str, Enum):
+    ERROR = "error"
+    WARNING = "warning"
+    NEVER = "never"
+
+
+FailOn = Annotated[Level, typer.Option(help="The severity that gives exit status 1.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
 Html = Annotated[Path | None, typer.Option(help="Also write the report as one self-contained page.", metavar="FILE")]
 Ignore = Annotated[list[str] | None, typer.Option(help="Leave out a check. Can be repeated.", metavar="CODE")]
@@ -71,7 +80,7 @@ def require_page_path(html: Path | None) -> None:
 
 
 def finish(
-    report: Report, html: Path | None, *, as_json: bool, no_excerpts: bool, shows_preview: bool = False
+    report: Report, html: Path | None, *, as_json: bool, no_excerpts: bool, fail_on: Level, shows_preview: bool = False
 ) -> NoReturn:
     report = report.without_excerpts() if no_excerpts else report
     if as_json:
@@ -82,4 +91,5 @@ def finish(
             lines += [[], [(f"{text.printable(excerpt.label)} starts: ", "label"), *text.excerpt_line(excerpt)]]
         terminal.write(lines, sys.stdout)
     write_page(report, html)
-    raise typer.Exit(0 if report.ok else ERRORS_FOUND)
+    failing = {Level.ERROR: report.errors, Level.WARNING: report.errors + report.warnings, Level.NEVER: ()}
+    raise typer.Exit(ERRORS_FOUND if failing[fail_on] else 0)

@@ -30,6 +30,7 @@ def tokens(
     tokenizer: Annotated[
         str | None, typer.Option(help="Decode a sample, and take the vocabulary from it.", metavar="NAME")
     ] = None,
+    fail_on: output.FailOn = output.Level.ERROR,
     ignore: output.Ignore = None,
     as_json: output.Json = False,
     html: output.Html = None,
@@ -69,4 +70,4 @@ def tokens(
                 f"{remote[0]} is not a local file; download the files, and give their paths on the command line"
             )
         report = audit_tokens(**settings, tokenizer=tokenizer, trust_remote_code=trust_remote_code, ignore=ignore or ())
-    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, shows_preview=True)
+    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on, shows_preview=True)

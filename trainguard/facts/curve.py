@@ -32,6 +32,7 @@ class CurveFacts(Facts):
     has_large_steps: bool
     learning_rate: float | None
     has_adapter: bool
+    is_from_a_log: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -52,6 +52,10 @@ class Overview:
             elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
                 self._read_classes(facts)
 
+    def show_losses(self, losses: list[tuple[int, float]]) -> None:
+        """Draw these steps and losses, thinned out evenly."""
+        self._losses = losses[:: len(losses) // _LOSS_POINTS + 1]
+
     def _add_loss(self, step: int, loss: float) -> None:
         """Keep every n-th loss, and double n whenever the list is full, so that memory does not grow."""
         if math.isfinite(loss) and step % self._loss_stride == 0:

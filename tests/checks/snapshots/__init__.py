@@ -16,7 +16,7 @@ OF_TWO_RANKS = {
 
 
 # These runs train long or fast enough for one CPU's rounding to change their figures.
-_UNSTABLE_TOPICS = ("curve/", "drift/", "first_predictions/")
+_UNSTABLE_TOPICS = ("curve/", "drift/", "first_predictions/", "saved_runs/")
 
 
 def comparable(name, text):

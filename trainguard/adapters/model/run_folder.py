@@ -72,7 +72,7 @@ class CheckpointFolder:
 
     def state(self) -> dict[str, Any]:
         """The contents of trainer_state.json."""
-        return _read_json(self.path / _STATE)
+        return read_json(self.path / _STATE)
 
     @property
     def has_optimizer_state(self) -> bool:
@@ -85,11 +85,13 @@ class CheckpointFolder:
         if (self.path / _MODEL).is_file():
             return [self.path / _MODEL]
         if (index := self.path / f"{_MODEL}.index.json").is_file():
-            shards = _read_json(index).get("weight_map")
+            shards = read_json(index).get("weight_map")
             if not isinstance(shards, dict):
                 raise UnreadableInput(f"{private(index)}: it has no weight_map")
             return [self.path / name for name in sorted(set(map(str, shards.values())))]
-        return [*self.path.glob(_ADAPTER), *sorted(self.path.glob(f"*/{_ADAPTER}"))]
+        # A further adapter is in a subfolder of its name. A run's checkpoints are no part of its final model.
+        further = sorted(path for path in self.path.glob(f"*/{_ADAPTER}") if "checkpoint" not in path.parent.name)
+        return [*self.path.glob(_ADAPTER), *further]
 
     def other_tensor_files(self) -> list[Path]:
         """Files that may hold weights too, and are not read: pickles, shards, and those of the user's own code."""
@@ -150,12 +152,12 @@ def _open_safetensors(path: Path) -> Any:
         raise UnreadableInput(f"{private(path)}: the file is cut or damaged ({private(error)})") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UnreadableInput(f"{private(path)}: no such file")
     try:
         content = json.loads(path.read_bytes())
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, RecursionError) as error:
         raise UnreadableInput(f"{private(path)}: the file is cut or damaged ({private(error)})") from error
     if not isinstance(content, dict):
         raise UnreadableInput(f"{private(path)}: it holds no JSON object")

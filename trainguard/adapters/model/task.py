@@ -51,6 +51,10 @@ def task_of(model: Model) -> Task:
     return task
 
 
+def task_of_class_name(name: str) -> Task:
+    return next((task for pattern, task in _TASK_BY_NAME.items() if re.search(pattern, name)), Task.OTHER)
+
+
 def mappings_of(model: Model) -> list[str]:
     """The mappings that list the model's class, or else the nearest of its bases."""
     for cls in type(model).__mro__:
@@ -74,11 +78,8 @@ def _mapped_task(model: Model) -> Task | None:
 
 
 def _named_task(model: Model) -> Task:
-    for cls in type(model).__mro__:
-        for pattern, task in _TASK_BY_NAME.items():
-            if re.search(pattern, cls.__name__):
-                return task
-    return Task.OTHER
+    tasks = (task_of_class_name(cls.__name__) for cls in type(model).__mro__)
+    return next((task for task in tasks if task is not Task.OTHER), Task.OTHER)
 
 
 def _entries(mapping: str) -> dict[str, str | tuple[str, ...]]:

@@ -74,3 +74,12 @@ def raise_the_limit(
     edit = Edit(truncation.setting, full.longest)
     sampled = f" in the {full.sampled:,} rows measured" if full.sampled else ""
     return f"set {edit}, which keeps {keeps}{sampled}", [edit]
+
+
+def go_back_to(checkpoint: str) -> str:
+    """The start of a fix for a run whose end is lost. `checkpoint` is empty if none is good."""
+    return (
+        f"keep {checkpoint}"
+        if checkpoint
+        else "no good checkpoint is in this folder: use an earlier copy, or train again"
+    )

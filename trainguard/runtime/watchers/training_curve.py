@@ -56,6 +56,7 @@ class TrainingCurve(Watcher):
             has_large_steps=train_batch_size(trainer) * accumulation >= _ROWS_IN_A_LARGE_STEP,
             learning_rate=peak_learning_rate(trainer),
             has_adapter=bool(peft_configs(trainer.model)),
+            is_from_a_log=False,
             **curve.stretches,
         )
 

@@ -1,0 +1,1 @@
+"""Read a finished or dead run from its folder, with no trainer."""
