@@ -135,8 +135,8 @@ def tensors_that_share_memory(tensors: Mapping[str, Any]) -> list[set[str]]:
 
 def saves_contiguous_copies(model: Any) -> bool:
     """transformers 4.41 and PEFT 0.11 hand their tensors to safetensors as they are."""
-    owner = next(cls for cls in reversed(type(model).__mro__) if "save_pretrained" in vars(cls))
-    return "contiguous" in inspect.unwrap(vars(owner)["save_pretrained"]).__code__.co_names
+    saves = [vars(cls)["save_pretrained"] for cls in type(model).__mro__ if "save_pretrained" in vars(cls)]
+    return any("contiguous" in inspect.unwrap(save).__code__.co_names for save in saves)
 
 
 def loader_ties_whatever_is_stored() -> bool:

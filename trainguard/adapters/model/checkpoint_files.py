@@ -21,6 +21,8 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 def checkpoint_folder(model: Any) -> Path | None:
     """The folder that the model's `name_or_path` stands for. Nothing is downloaded."""
     name = str(model.name_or_path)
+    if not name:
+        return None
     if Path(name).is_dir():
         return Path(name)
     # The name of a folder that is gone is no valid name on the Hub.
