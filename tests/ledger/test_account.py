@@ -22,7 +22,7 @@ def test_an_unused_guard_says_that_nothing_was_checked():
 
 def test_only_a_full_check_says_that_there_is_no_problem():
     guard = TrainGuard(ignore=["double-bos"])
-    kit.trainer(guard).train()
+    kit.trainer(guard, max_steps=8).train()
     assert guard.report.coverage is Coverage.FULL
     assert verdict(guard.report) == f"no problem found; {len(guard.report.passed)} checks passed, 1 ignored"
 

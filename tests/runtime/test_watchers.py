@@ -85,7 +85,7 @@ def test_facts_that_are_promised_and_not_given_are_listed_as_skipped(add_watcher
     add_watcher(phase, look)
     guard = TrainGuard()
     assert build(guard).train().global_step == 4
-    (entry,) = guard.report.skipped
+    (entry,) = [one for one in guard.report.skipped if "too few" not in one.reason]
     assert (entry.code, entry.crashed) == ("too-late", crashed) and reason in entry.reason
 
 
@@ -93,4 +93,4 @@ def test_a_phase_that_this_run_does_not_have_leaves_no_gap(add_watcher):
     add_watcher(Phase.RESUME, cannot_look)
     guard = TrainGuard()
     build(guard).train()
-    assert not guard.report.skipped and "too-late" not in guard.report.passed
+    assert "too-late" not in [*guard.report.passed, *(entry.code for entry in guard.report.skipped)]

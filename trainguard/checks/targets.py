@@ -32,7 +32,7 @@ def _targets(rows: RowFacts) -> int:
 @check(
     "labels-shifted-twice",
     Severity.ERROR,
-    explains=["labels-unrelated", "answer-not-attended", *_STOPPING],
+    explains=["labels-unrelated", "answer-not-attended", "loss-teaches-wrong-position", *_STOPPING],
     tasks=[Task.CAUSAL],
     batches=True,
     needs=[LABELS, MODELS_OWN_LOSS],
@@ -59,7 +59,13 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("labels-never-shifted", Severity.ERROR, tasks=[Task.CAUSAL], needs=[LABELS, MODELS_OWN_LOSS])
+@check(
+    "labels-never-shifted",
+    Severity.ERROR,
+    explains=["loss-teaches-wrong-position"],
+    tasks=[Task.CAUSAL],
+    needs=[LABELS, MODELS_OWN_LOSS],
+)
 def labels_never_shifted(rows: RowFacts) -> Problem | None:
     """Nothing shifts the labels, so the model learns to copy its input.
 

@@ -200,8 +200,8 @@ def guarded_trainer_meets_an_empty_micro_batch_among_others(guard):
 def own_mean_divides_by_the_count_of_an_empty_batch(guard):
     class OwnMean(GuardedTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
-            is_target = inputs["labels"] >= 0
-            return (model(inputs["input_ids"]).logits.logsumexp(-1) * is_target).sum() / is_target.sum()
+            is_target = inputs["labels"][:, 1:] >= 0
+            return (model(inputs["input_ids"]).logits[:, :-1].logsumexp(-1) * is_target).sum() / is_target.sum()
 
     rows = chat_rows(TOK, 12)
     return trainer(guard, [*rows[1:], *masked(rows[:1])], cls=OwnMean, per_device_train_batch_size=1, max_steps=12)
