@@ -112,3 +112,9 @@ def test_the_step_past_the_budget_stops_the_run(budget, stops, capsys):
 def test_a_fault_of_the_whole_run_is_not_skipped():
     with pytest.raises(TrainGuardError, match="learning-rate-zero"):
         kit.trainer(TrainGuard(skip_steps=9), learning_rate=0.0).train()
+
+
+def test_a_skip_of_the_last_step_lets_the_run_finish():
+    guard = TrainGuard(skip_steps=1)
+    assert kit.trainer(guard, cls=kit.nan_at(3), max_steps=3).train().global_step == 3
+    assert guard.report.ok and kit.codes(guard.report.warnings) == ["non-finite-loss"]

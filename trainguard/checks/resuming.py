@@ -59,6 +59,7 @@ def resume_has_no_steps(run: ResumeFacts) -> Problem | None:
     "resume-not-finite",
     Severity.ERROR,
     explains=["non-finite-loss", "non-finite-gradients", "resume-weights-differ"],
+    is_never_meant=True,
 )
 def resume_not_finite(facts: ResumedValueFacts) -> Problem | None:
     """The checkpoint's trained weights or their optimizer state hold NaN: the run was ruined before it was saved.

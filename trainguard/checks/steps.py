@@ -58,6 +58,8 @@ def non_finite_loss(step: StepFacts) -> Problem | None:
     A batch with no target has a NaN loss and harmless gradients, and is exempt. A loss scaler skips such a step, so
     under one it is an error only from 3 steps in a row.
     """
+    if step.is_last:  # it was judged before the optimizer, and may have been skipped
+        raise NotApplicable
     if not step.bad_loss_streak or (step.loss_scale is not None and step.bad_loss_streak < _SCALED_BAD_LOSSES):
         return None
     bad = next(loss for loss in step.losses if not math.isfinite(loss))
@@ -78,6 +80,8 @@ def non_finite_gradients(step: StepFacts) -> Problem | None:
     Under a loss scaler an overflow is normal: the step is skipped.
     """
     assert step.grad_norm is not None
+    if step.is_last:
+        raise NotApplicable
     if math.isfinite(step.grad_norm) or step.loss_scale is not None:
         return None
     cause = "the backward pass overflowed, or took the derivative of a sqrt, log or norm at 0"
