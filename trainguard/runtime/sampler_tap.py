@@ -52,7 +52,7 @@ class SamplerTap:
             return
         self._expects_pass, waiting = False, self._waiting
         # A resume draws the batches that were trained on before, and drops them.
-        skipper = find_caller(lambda one: isinstance(one, SkipBatchSampler))
+        skipper = find_caller(lambda one: isinstance(one, SkipBatchSampler), "__iter__")
         dropped = 0 if skipper is None else skipper.skip_batches
         for number, positions in enumerate(batches):
             if number >= dropped:

@@ -134,11 +134,14 @@ class StandingWrap:
         return (getattr, (self._owner(), self._name)) if self._earlier is None else (_itself, (self._earlier,))
 
 
-def find_caller(is_wanted: Callable[[Any], bool]) -> Any | None:
-    """The nearest object up the call stack whose method is running, and which passes the test."""
+def find_caller(is_wanted: Callable[[Any], bool], method: str | None = None) -> Any | None:
+    """The nearest object up the call stack whose method is running, and which passes the test.
+
+    Name the method if there may be no such object: each frame that is read keeps a copy of its variables alive.
+    """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_argcount:
+        if frame.f_code.co_argcount and method in (None, frame.f_code.co_name):
             caller = frame.f_locals.get(frame.f_code.co_varnames[0])
             if hasattr(caller, "__dict__") and is_wanted(caller):
                 return caller

@@ -6,7 +6,7 @@ import copy
 import dis
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from types import FrameType, FunctionType
 
@@ -29,7 +29,7 @@ _NOT_A_MODEL = re.compile("tok|processor|config|data", re.IGNORECASE)
 
 def read_saves(trainer: Trainer) -> Saves:
     frames = _calling_frames()
-    uses = [use for frame in frames for use in _uses_ahead(frame, trainer)]
+    uses = [use for frame in frames for use in _uses_ahead(frame)]
     names = {name for _, name in uses}
     callers = [owner for owner, name in uses if name in _CALLS]
     return Saves(
@@ -91,7 +91,7 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _uses_ahead(frame: FrameType, trainer: Trainer) -> list[tuple[str, str]]:
+def _uses_ahead(frame: FrameType) -> list[tuple[str, str]]:
     """Each watched `owner.name` in the rest of this function, and in the functions that the rest of it names."""
     helpers = {
         name: function.__code__
@@ -101,18 +101,21 @@ def _uses_ahead(frame: FrameType, trainer: Trainer) -> list[tuple[str, str]]:
     }
     if not helpers and not _WATCHED.intersection(frame.f_code.co_names):
         return []
-    ahead = [one for one in dis.get_instructions(frame.f_code) if one.offset > frame.f_lasti]
+    instructions = list(dis.get_instructions(frame.f_code))
+    ahead = [one for one in instructions if one.offset > frame.f_lasti]
     called = {one.argval for one in ahead if one.opcode in dis.hasname}.intersection(helpers)
-    its_names = {name for name, value in {**frame.f_globals, **frame.f_locals}.items() if value is trainer}
+    # Reading f_locals would leave a copy of them on the frame, and that would outlive a `del trainer`.
+    behind = [one for one in instructions if one.offset <= frame.f_lasti]
+    its_names = [owner for owner, _ in _uses_in(behind, {"train"})][-1:]
     uses = [("trainer" if owner in its_names else owner, name) for owner, name in _uses_in(ahead)]
     return uses + [use for name in called for use in _uses_in(dis.get_instructions(helpers[name]))]
 
 
-def _uses_in(instructions: Iterable[dis.Instruction]) -> list[tuple[str, str]]:
+def _uses_in(instructions: Iterable[dis.Instruction], names: Collection[str] = _WATCHED) -> list[tuple[str, str]]:
     """The instruction before one that loads an attribute has loaded its owner."""
     named = (one for one in instructions if one.opname != "EXTENDED_ARG")
     return [
         (str(before.argval), one.argval)
         for before, one in pairwise(named)
-        if one.opname in ("LOAD_ATTR", "LOAD_METHOD") and one.argval in _WATCHED
+        if one.opname in ("LOAD_ATTR", "LOAD_METHOD") and one.argval in names
     ]
