@@ -178,3 +178,12 @@ def transcript_past_the_decoders_positions(guard):
 @healthy("position-overflow")
 def transcripts_that_fit(guard):
     return speech(guard, 16)
+
+
+@error("token-id-out-of-range", stack="mid")
+def bad_id_under_an_adapter_with_trainable_tokens(guard):
+    from peft import get_peft_model
+
+    tok = kit.tokenizer()
+    model = get_peft_model(kit.llama(tok), kit.lora(trainable_token_indices=[7]))
+    return kit.trainer(guard, [*kit.chat_rows(tok), kit.row([9999], [7])], model=model)

@@ -38,7 +38,7 @@ def peft_configs(model: Model) -> list[Any]:
 def inner_layer(module: Any) -> Any:
     """The layer inside PEFT's wrappers."""
     for name in ("original_module", "token_adapter", "base_layer"):
-        if name in getattr(module, "_modules", ()):
+        if getattr(module, "_modules", {}).get(name) is not None:
             return inner_layer(module._modules[name])
     return module
 
