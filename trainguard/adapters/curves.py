@@ -39,8 +39,9 @@ class LossCurve:
         if len(self._open) < (self._size if self.stretches else min(self._size, _SHORTEST_STRETCH)):
             return False
         steps, losses = zip(*self._open, strict=True)
-        low = sorted(losses)[len(losses) // 5]
-        latest, self._open = Stretch(steps[0], steps[-1], float(np.median(losses)), low), []
+        ordered = sorted(losses)
+        low, high = ordered[len(losses) // 5], ordered[-max(len(losses) // 4, 2)]
+        latest, self._open = Stretch(steps[0], steps[-1], float(np.median(losses)), low, high), []
         best = min(self.stretches.get("best", latest), latest, key=lambda stretch: stretch.median)
         self.stretches = {"first": self.stretches.get("first", latest), "best": best, "latest": latest}
         return True

@@ -35,10 +35,11 @@ def _rate_remedy(facts: CurveFacts | SpreadFacts, other_cause: str) -> tuple[str
 def loss_climbs(facts: CurveFacts) -> Problem | None:
     """The training loss has risen far above where it was, in four fifths of 12 steps in a row.
 
-    For a language model: by half and by 1.5, to over 55% of the loss of guessing, or to 1.5 past guessing; on shuffled
-    rows also to 2.5 times its start and 2 above it. For a classifier: to twice its start, and half again the loss of
-    guessing. A loss of unknown scale must grow tenfold, or in a saved log to 2.5 times its best and 2
-    above it. A spike that passes within a few steps is no finding.
+    For a language model: by half and by 1.5, to over 55% of the loss of guessing; on shuffled rows also to 2.5 times
+    its start and 2 above it. A rise by 1.5 in half of the steps is enough if a quarter of them are worse than guessing.
+    For a classifier: to twice its start, and half again the loss of guessing. A loss of unknown scale must grow
+    tenfold, or in a saved log to 2.5 times its best and 2 above it. A spike that passes within a few steps is no
+    finding.
     """
     if (before := _level_left_behind(facts)) is None:
         return None
@@ -71,6 +72,9 @@ def _level_left_behind(facts: CurveFacts) -> float | None:
         level = lowest if facts.has_large_steps else facts.best.median
         return level if now > 1.5 * level else None
     if now > max(lowest + 1.5, min(1.5 * lowest, guessing), 0.55 * guessing):
+        return lowest
+    # The loss of a wrecked model soon falls again, as it learns how common each token is.
+    if lowest < 0.75 * guessing and facts.latest.high > 1.1 * guessing and facts.latest.median > lowest + 1.5:
         return lowest
     return early if facts.is_shuffled and now > max(2.5 * early, early + 2) else None
 

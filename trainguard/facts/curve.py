@@ -9,12 +9,13 @@ from trainguard.facts.base import Facts
 
 @dataclass(frozen=True)
 class Stretch:
-    """The losses of some steps in a row. `low` is one that four fifths of them reach."""
+    """The losses of some steps in a row. `low` is one that four fifths of them reach, and `high` a quarter."""
 
     first_step: int
     last_step: int
     median: float
     low: float
+    high: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

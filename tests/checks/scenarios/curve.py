@@ -123,3 +123,10 @@ def rows_learnt_by_heart_and_the_best_is_loaded(guard):
 @healthy("eval-loss-rises")
 def eval_loss_that_falls_too(guard):
     return evaluated(guard, reviews(), reviews(n=16, seed=1))
+
+
+@warning("loss-climbs", "guessing costs")
+def far_past_guessing_and_then_half_way_back(guard):
+    added = {**dict.fromkeys(range(2, 6), 12), **dict.fromkeys(range(6, 10), 2)}
+    cls = loss_changed(lambda loss, step: loss + added.get(step, 0))
+    return kit.trainer(guard, model=pretrained_language_model(), cls=cls, learning_rate=1e-5, max_steps=14)
