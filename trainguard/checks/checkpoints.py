@@ -45,6 +45,11 @@ def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
             "the checkpoint was saved with PEFT's layers still in the model, so their keys have base_layer in them",
             "call merge_and_unload() on the PEFT model, and save what it returns",
         )
+    if facts.other_family:
+        return (
+            f"the checkpoint is of a {private(facts.other_family)} model, whose weights {facts.model} does not find",
+            f"load it with {facts.saved_as + ', or with ' if facts.saved_as else ''}the Auto class for the task",
+        )
     is_other_class = facts.saved_as not in ("", facts.model)
     for name, key in facts.left_behind.items():
         if key.endswith(name):
@@ -67,6 +72,42 @@ def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
         "the checkpoint does not have these weights: it was saved in part, or under other names",
         "save the whole model again with save_pretrained, or load the checkpoint that this one was trained from",
     )
+
+
+@check("loaded-weights-wiped", Severity.WARNING, explains=["model-misreads-input"])
+def loaded_weights_wiped(facts: LoadedWeightFacts) -> Problem | None:
+    """The checkpoint was loaded, and its matrices were then drawn anew, while its norm layers were left.
+
+    A warning where the run builds on what the model knows: it is part of a larger module, has a new head, or is partly
+    frozen. Otherwise it may be new pretraining, and is info.
+    """
+    if not facts.was_wiped:
+        return None
+    return Problem(
+        f"the pretrained weights of {facts.role.value} were initialised again, and are random",
+        "an initialiser ran over the whole model after from_pretrained, as apply() or a wrapper's init_weights() does",
+        "apply it to the new layers alone; to train from nothing, build the model from its config",
+        evidence=f"its matrices are unrelated to those in {private(facts.checkpoint)}, and its norms are the same",
+        severity=None if facts.is_built_upon else Severity.INFO,
+    )
+
+
+@check("token-embeddings-not-loaded", Severity.WARNING, explains=["model-misreads-input"])
+def token_embeddings_not_loaded(facts: CheckpointVocabularyFacts) -> Problem | None:
+    """The token embeddings are random, though the tokenizer and the other weights are the checkpoint's.
+
+    A new table for a new tokenizer is fine.
+    """
+    if facts.new_table is None or len(facts.differing) >= _SOME_IDS * facts.compared:
+        return None
+    rows, saved_rows = facts.new_table
+    cause, fix = "the table was replaced or initialised after loading", "keep its rows, and initialise only new ones"
+    if rows != saved_rows:
+        cause = (
+            f"it has {rows:,} rows and the checkpoint {saved_rows:,}, and ignore_mismatched_sizes drops such a weight"
+        )
+        fix = f"load it without vocab_size, and then call model.resize_token_embeddings({rows})"
+    return Problem(f"the token embeddings of {facts.role.value} were not loaded, and are random", cause, fix)
 
 
 @check("new-head-never-trained", Severity.WARNING)

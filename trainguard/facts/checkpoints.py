@@ -27,6 +27,8 @@ class LoadedWeightFacts(Facts):
     checkpoint: str
     # The class that saved the checkpoint, if its config says so.
     saved_as: str = ""
+    # The checkpoint's model_type, where that is not the model's.
+    other_family: str = ""
     # How many matrices of the base model were compared.
     compared: int = 0
     # Those that are stored under another key, and do not hold its values: the key by the matrix's name.
@@ -37,6 +39,10 @@ class LoadedWeightFacts(Facts):
     should_be_whole: bool = False
     # Matrices of the head that the checkpoint does not have, where nothing shows that they were trained since.
     new_head: tuple[str, ...] = ()
+    # Whether the matrices were loaded and then drawn anew, while a norm layer still has the checkpoint's values.
+    was_wiped: bool = False
+    # Whether it is a part of a larger module, has a new head or is partly frozen, all of which build on what it knows.
+    is_built_upon: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,6 +56,8 @@ class CheckpointVocabularyFacts(Facts):
     differing: Mapping[int, tuple[str, str]]
     # Whether the model's embeddings for such ids are still the checkpoint's.
     keeps_embeddings: bool
+    # Whether the rest of the model is the checkpoint's and its token table is not: then that table's rows in each.
+    new_table: tuple[int, int] | None = None
     # Whether the model certainly gets this tokenizer's ids, which the user's own code need not give it.
     reads_these_ids: bool
 

@@ -4,7 +4,7 @@ from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from tests import kit
-from tests.checks.scenarios import error, healthy, warning
+from tests.checks.scenarios import error, healthy, info, warning
 
 
 def saved(model, tok=None, folder="checkpoint", **options):
@@ -94,3 +94,38 @@ def adapter_saved_from_a_model_wrapped_twice(guard):
 @healthy("adapter-not-loaded")
 def head_trained_on_a_frozen_adapter(guard):
     return on_a_saved_adapter(guard, lambda key: key)
+
+
+def wiped(cls):
+    model = kit.llama(kit.tokenizer())
+    torch.nn.init.normal_(model.model.norm.weight, mean=1, std=0.1)
+    model = cls.from_pretrained(saved(model))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            module.weight.data.normal_(std=0.02)
+    return model
+
+
+@warning("loaded-weights-wiped", "new layers alone")
+def initialiser_run_over_the_base_of_an_adapter(guard):
+    return kit.trainer(guard, model=get_peft_model(wiped(hf.LlamaForCausalLM), kit.lora()))
+
+
+@info("loaded-weights-wiped", "initialised again")
+def initialiser_run_over_a_whole_model(guard):
+    return kit.trainer(guard, model=wiped(hf.LlamaForCausalLM))
+
+
+@warning("token-embeddings-not-loaded", "resize_token_embeddings(512)")
+def vocabulary_size_overridden_when_loading(guard):
+    folder = saved(kit.llama(kit.tokenizer()))
+    return kit.trainer(
+        guard, model=hf.LlamaForCausalLM.from_pretrained(folder, vocab_size=512, ignore_mismatched_sizes=True)
+    )
+
+
+@healthy("token-embeddings-not-loaded", "loaded-weights-wiped")
+def new_embeddings_for_a_new_tokenizer_on_loaded_layers(guard):
+    tok, model = other_tokenizer(), hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(kit.tokenizer())))
+    model.get_input_embeddings().weight.data.normal_(std=0.02)
+    return kit.trainer(guard, tok=tok, model=model)

@@ -26,6 +26,8 @@ from trainguard.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeight
 _MATRICES_COMPARED = 48
 _KEYS_TRIED = 8
 _IDS_COMPARED = 1024
+# A new norm or bias has one value throughout, and brief training leaves it within rounding of that.
+_TRAINED_SPREAD = 0.01
 
 
 def pretrained_parts(model: Any) -> list[Any]:
@@ -55,11 +57,13 @@ class Provenance:
     def is_comparable(self) -> bool:
         return bool(self._matrices and self._keys)
 
-    def weights(self) -> LoadedWeightFacts:
+    def weights(self, *, is_a_part: bool) -> LoadedWeightFacts:
+        """`is_a_part` says that the model stands inside a module of the user's own."""
         in_base = {id(weight) for weight in self._model.base_model.parameters()}
         body = spread([name for name, one in self._matrices.items() if id(one) in in_base], _MATRICES_COMPARED)
         head = [name for name, one in self._matrices.items() if id(one) not in in_base]
         missing = [name for name in body if self._is_missing(name)]
+        has_new_head = any(map(self._is_missing, head))
         if self._is_built_from_config(body):
             missing, head = [], []
         left_behind = {name: key for name in missing if (key := self._wrapped_key(name))}
@@ -72,11 +76,14 @@ class Provenance:
             model=type(self._model).__name__,
             checkpoint=str(self._model.name_or_path),
             saved_as=next(iter(self._checkpoint.config.get("architectures") or ()), ""),
+            other_family=self._other_family(),
             compared=len(body),
             left_behind=left_behind,
             absent=absent,
             should_be_whole=self._should_be_whole(),
             new_head=new_head if new_head and self._is_untrained(body) else (),
+            was_wiped=self._was_wiped(body),
+            is_built_upon=is_a_part or has_new_head or not all(one.requires_grad for one in self._matrices.values()),
         )
 
     def not_loaded(self, names: Iterable[str]) -> list[str]:
@@ -98,6 +105,7 @@ class Provenance:
             compared=len(ids),
             differing=differing,
             keeps_embeddings=not differing or self._keeps_embeddings(spread(list(differing), _KEYS_TRIED)),
+            new_table=self._new_table(),
             reads_these_ids=reads_these_ids,
         )
 
@@ -149,9 +157,35 @@ class Provenance:
 
     def _is_certainly_loaded(self, body: Iterable[str]) -> bool:
         """Whether from_pretrained made it. Where that leaves no mark, only it gives a checkpoint to another family."""
+        return bool(compat.came_from_pretrained(self._model) or self._stored(body) or self._other_family())
+
+    def _other_family(self) -> str:
         family = self._checkpoint.config.get("model_type", self._model.config.model_type)
-        is_marked = compat.came_from_pretrained(self._model)
-        return bool(is_marked or self._stored(body) or family != self._model.config.model_type)
+        return "" if family == self._model.config.model_type else str(family)
+
+    def _was_wiped(self, body: Iterable[str]) -> bool:
+        stored = self._stored(body)
+        if not stored or 4 * sum(are_related(*pair) for pair in stored) > len(stored):
+            return False
+        vectors = (one for one in self._model.parameters() if one.ndim == 1 and is_readable(one))
+        pairs = [
+            self._samples(one, key) for one in spread(list(vectors), _MATRICES_COMPARED) if (key := self._key_of(one))
+        ]
+        return any(
+            len(saved) > 1 and saved.float().std() > _TRAINED_SPREAD and are_equal(mine, saved) for mine, saved in pairs
+        )
+
+    def _new_table(self) -> tuple[int, int] | None:
+        table = self._table()
+        if table is None or (key := self._key_of(table)) is None or are_related(*self._samples(table, key)):
+            return None
+        others = self._stored(spread([name for name, one in self._matrices.items() if one is not table], _KEYS_TRIED))
+        is_rest_loaded = 2 * sum(are_related(*pair) for pair in others) > len(others)
+        return (len(table), self._checkpoint.shapes[key][0]) if is_rest_loaded else None
+
+    def _table(self) -> Any | None:
+        tables = [weight for weight in self._model.get_input_embeddings().parameters() if weight.ndim == 2]
+        return next((one for one in self._matrices.values() if any(one is weight for weight in tables)), None)
 
     def _should_be_whole(self) -> bool:
         saved, config = self._checkpoint.config, self._model.config
@@ -173,8 +207,7 @@ class Provenance:
         return all(torch.equal(mine.cpu(), saved.to(mine.dtype)) for mine, saved in self._stored(body))
 
     def _keeps_embeddings(self, ids: Iterable[int]) -> bool:
-        tables = [weight for weight in self._model.get_input_embeddings().parameters() if weight.ndim == 2]
-        table = next((one for one in self._matrices.values() if any(one is weight for weight in tables)), None)
+        table = self._table()
         if table is None or (key := self._key_of(table)) is None:
             return compat.came_from_pretrained(self._model) is True and self._role is not Role.POLICY
         shape = min(tuple(table.shape), self._checkpoint.shapes[key])

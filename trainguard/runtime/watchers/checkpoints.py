@@ -9,6 +9,7 @@ from typing import Any
 
 from trainguard.adapters.model.architecture import read_model
 from trainguard.adapters.model.checkpoint_files import Checkpoint, checkpoint_folder
+from trainguard.adapters.model.parts import base_model
 from trainguard.adapters.model.provenance import Provenance, pretrained_parts, read_saved_adapters
 from trainguard.adapters.trainer.other_models import RunModel, other_models, policy_of
 from trainguard.facts.base import Facts, Unavailable
@@ -48,7 +49,7 @@ class Checkpoints(Watcher):
             return
         provenance = Provenance(part, Checkpoint(folder, files), one.role)
         if provenance.is_comparable:
-            yield provenance.weights()
+            yield provenance.weights(is_a_part=part is not base_model(one.module))
         else:
             reason = f"the weights of {one.role.value} are sharded, or its checkpoint has none that can be read"
             yield Unavailable(kinds=(LoadedWeightFacts,), reason=reason)
