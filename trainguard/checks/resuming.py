@@ -8,11 +8,13 @@ from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import counted, listed, of_all, quoted
 from trainguard.edits import Edit
 from trainguard.facts.resuming import (
+    BestModelFacts,
     Change,
     OverriddenSettingFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
+    UnusedCheckpointFacts,
 )
 from trainguard.facts.saving import WeightComparison
 from trainguard.findings import Severity
@@ -255,4 +257,50 @@ def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
         else f"{private(run.checkpoint)} lacks optimizer.pt or scheduler.pt, and Trainer loads both or neither",
         "resume from a checkpoint that has both files, which takes save_only_model=False, "
         f"or {_new_run_from(run.checkpoint)}",
+    )
+
+
+@check("resume-rescales-adapter", Severity.WARNING)
+def resume_rescales_adapter(run: ResumeFacts) -> Problem | None:
+    """The adapter's weights come from the checkpoint and its scale from this run, so all that it learnt is rescaled."""
+    if not run.adapter_changes:
+        return None
+    edits = [Edit(one.setting, one.saved) for one in run.adapter_changes]
+    return Problem(
+        "the resumed adapter is scaled differently from the one that was trained",
+        f"{_described(run.adapter_changes)}, and a resume does not read the checkpoint's adapter_config.json",
+        f"set {listed(edits)} in the adapter's config",
+        edits=edits,
+    )
+
+
+@check("resume-not-passed-to-train", Severity.WARNING)
+def resume_not_passed_to_train(facts: UnusedCheckpointFacts) -> Problem | None:
+    """The training arguments name a checkpoint to resume from, and the run starts at step 0 all the same."""
+    if not facts.checkpoint:
+        return None
+    return Problem(
+        f"the run starts from step 0, and does not resume from {private(facts.checkpoint)}",
+        "Trainer does not read resume_from_checkpoint from its arguments; the script has to pass it on",
+        "call trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)",
+    )
+
+
+@check("best-model-not-loaded", Severity.WARNING)
+def best_model_not_loaded(facts: BestModelFacts) -> Problem | None:
+    """After `load_best_model_at_end`, some trained weights are still those of the last step.
+
+    Trainer loads only the keys that match exactly, and logs the others. The weights are compared as for a resume.
+    """
+    loaded, weights = facts.loaded, facts.loaded.weights
+    if not loaded.lost:
+        if not weights.sampled and not loaded.converted:
+            raise Skip("the checkpoint stores the weights in another form")
+        return None
+    return Problem(
+        f"the best checkpoint was not loaded into {of_all(len(loaded.lost), weights.trained, 'trained tensor')}",
+        "it lacks them, or stores them under other keys than the model's own; they keep the last step's values",
+        f"use from_pretrained({private(quoted(weights.checkpoint))}) in place of trainer.model",
+        evidence=listed(loaded.lost),
+        severity=Severity.INFO if loaded.may_load_otherwise else None,
     )

@@ -41,6 +41,8 @@ class ResumeFacts(Facts):
     # Whether the optimizer and the schedule start anew, with no files to load. None under DeepSpeed.
     starts_optimizer_anew: bool | None = False
     was_saved_without_optimizer: bool = False
+    # The settings that scale the adapter's output.
+    adapter_changes: tuple[Change, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,3 +78,17 @@ class ResumedValueFacts(Facts):
     is_one_vector: bool = False
     # The latest earlier checkpoint whose weights are all finite.
     last_good: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UnusedCheckpointFacts(Facts):
+    """A run that starts at step 0. `checkpoint` is the existing one that its arguments name to resume from, or ""."""
+
+    checkpoint: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BestModelFacts(Facts):
+    """The model after load_best_model_at_end, beside the best checkpoint."""
+
+    loaded: ResumedWeightFacts

@@ -24,6 +24,7 @@ ALL = (
     "resume-overrides-setting",
     "resume-changes-data",
     "resume-without-optimizer",
+    "resume-rescales-adapter",
 )
 
 
@@ -283,3 +284,46 @@ def optimizer_deleted_to_save_space(guard):
 def optimizer_that_keeps_no_state(guard):
     first_run(optim="sgd")
     resume(guard, optim="sgd")
+
+
+@warning("resume-rescales-adapter", "lora_alpha=8")
+def adapter_resumed_with_another_alpha(guard):
+    first_run(model=get_peft_model(llama(), kit.lora(lora_alpha=8)))
+    resume(guard, model=get_peft_model(llama(), kit.lora(lora_alpha=64)))
+
+
+@warning("resume-not-passed-to-train", "trainer.args.resume_from_checkpoint")
+def checkpoint_named_only_in_the_arguments(guard):
+    first_run()
+    return kit.trainer(guard, resume_from_checkpoint=CHECKPOINT)
+
+
+@healthy("resume-not-passed-to-train")
+def first_start_of_a_script_that_resumes_if_it_can(guard):
+    return kit.trainer(guard, resume_from_checkpoint=True)
+
+
+# The best model
+
+
+def keeping_the_first(guard, model):
+    picks = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "score",
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+    }
+    extra = {"compute_metrics": lambda given: {"score": 1.0}}
+    return kit.trainer(
+        guard, model=model, held_out=kit.chat_rows(kit.tokenizer(), 2, 1), extra=extra, **picks, **SETTINGS
+    )
+
+
+@warning("best-model-not-loaded", "from_pretrained", stack="new")
+def best_experts_saved_in_their_original_layout(guard):
+    return keeping_the_first(guard, mixtral())
+
+
+@healthy("best-model-not-loaded")
+def best_adapter_loaded(guard):
+    return keeping_the_first(guard, get_peft_model(llama(), kit.lora()))

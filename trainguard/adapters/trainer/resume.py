@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainguard.adapters.model.run_folder import CheckpointFolder
+from trainguard.adapters.model.parts import peft_configs
+from trainguard.adapters.model.run_folder import CheckpointFolder, checkpoints_of, read_json
 from trainguard.adapters.model.saved_arguments import saved_arguments
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer
@@ -54,7 +55,25 @@ def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder) -> Resu
         seed_change=seed_changes[0] if seed_changes else None,
         starts_optimizer_anew=_starts_optimizer_anew(trainer, folder),
         was_saved_without_optimizer=bool(saved.get("save_only_model")),
+        adapter_changes=_adapter_changes(trainer, folder),
     )
+
+
+def checkpoint_named_in(args: Any) -> str:
+    """The one that `resume_from_checkpoint` among the training arguments stands for, if it exists."""
+    asked = args.resume_from_checkpoint
+    if str(asked).lower() == "true":
+        return next((str(one.path) for one in reversed(checkpoints_of(Path(args.output_dir)))), "")
+    is_checkpoint = isinstance(asked, str | os.PathLike) and (Path(asked) / "trainer_state.json").is_file()
+    return str(asked) if is_checkpoint else ""
+
+
+def _adapter_changes(trainer: Trainer, folder: CheckpointFolder) -> tuple[Change, ...]:
+    configs, path = peft_configs(trainer.model), folder.path / "adapter_config.json"
+    if len(configs) != 1 or not path.is_file():
+        return ()
+    now = {name: getattr(configs[0], name) for name in ("lora_alpha", "use_rslora") if hasattr(configs[0], name)}
+    return _changes(read_json(path), now)
 
 
 def _epochs_in(steps: int, batches: int, accumulation: int) -> tuple[float, float]:

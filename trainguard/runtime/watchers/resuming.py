@@ -8,11 +8,17 @@ from dataclasses import replace
 from trainguard.adapters.model.run_folder import CheckpointFolder
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.trainer.overridden_settings import overridden_settings
-from trainguard.adapters.trainer.resume import read_resume, resumed_from
+from trainguard.adapters.trainer.resume import checkpoint_named_in, read_resume, resumed_from
 from trainguard.adapters.trainer.resumed_weights import read_resumed_values, read_resumed_weights
 from trainguard.adapters.trainer.save_plan import SHARDED, is_sharded
 from trainguard.facts.base import Facts, Origin, Unavailable
-from trainguard.facts.resuming import OverriddenSettingFacts, ResumedValueFacts, ResumedWeightFacts, ResumeFacts
+from trainguard.facts.resuming import (
+    OverriddenSettingFacts,
+    ResumedValueFacts,
+    ResumedWeightFacts,
+    ResumeFacts,
+    UnusedCheckpointFacts,
+)
 from trainguard.runtime.run import CannotLook, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
@@ -68,3 +74,18 @@ class OverriddenSettings(Watcher):
         yield OverriddenSettingFacts(
             task=self.run.task, origin=_ORIGIN, checkpoint=str(folder.path), overridden=changes
         )
+
+
+class UnusedCheckpoint(Watcher):
+    phase = Phase.SETUP
+    gives = (UnusedCheckpointFacts,)
+
+    def applies(self) -> bool:
+        """Only the call of train() shows whether it was passed on."""
+        trainer = self.run.trainer
+        return bool(self.run.is_live and trainer.args.resume_from_checkpoint and not trainer.state.global_step)
+
+    def look(self) -> Iterable[Facts]:
+        trainer = self.run.trainer
+        checkpoint = "" if resumed_from(trainer) else checkpoint_named_in(trainer.args)
+        yield UnusedCheckpointFacts(task=self.run.task, origin=_ORIGIN, checkpoint=checkpoint)
