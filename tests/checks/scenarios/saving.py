@@ -406,3 +406,10 @@ def own_save_puts_the_head_in_a_second_file(guard):
         torch.save(model.lm_head.state_dict(), f"{folder}/head.pt")
 
     return saving(guard, llama(), cls=writing(without_the_head, save_head))
+
+
+@warning("new-weights-not-saved", "pooler.dense")
+def pooler_that_a_masked_checkpoint_lacks(guard):
+    folder = saved(kit.bert(kit.tokenizer(), hf.BertForMaskedLM))
+    model = hf.BertForSequenceClassification.from_pretrained(folder)
+    return classifying(guard, get_peft_model(model, kit.lora(task_type="SEQ_CLS", target_modules=["query"])))

@@ -14,9 +14,11 @@ from trainguard.adapters.frameworks import is_library_code
 from trainguard.adapters.model.checkpoint_files import Checkpoint, checkpoint_folder
 from trainguard.adapters.model.parts import base_model, peft_configs
 from trainguard.adapters.model.provenance import Provenance
+from trainguard.adapters.model.task import task_of
 from trainguard.adapters.model.weight_samples import matrices_of, unwrapped_name
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.save_plan import SavePlan, is_peft_model, memory_of
+from trainguard.facts.base import Task
 from trainguard.facts.checkpoints import Role
 from trainguard.facts.saving import SavedWeightFacts, Saves, Wrapper
 
@@ -72,12 +74,15 @@ def _second_peft_wrapper(plan: SavePlan) -> Wrapper | None:
 
 
 def _random_and_left_out(plan: SavePlan) -> dict[str, Any]:
-    """The frozen part of a new head. Where no part of it is trained, `head-frozen` says so."""
+    """The frozen part of a new head, its pooler included. Where no part of it is trained, `head-frozen` says so."""
     base = base_model(plan.model)
     if not isinstance(base, PreTrainedModel) or not base.name_or_path:
         return {}
     in_body = {id(weight) for weight in base.base_model.parameters()}
     head = {name: weight for name, weight in base.named_parameters() if id(weight) not in in_body}
+    # The head of a sequence classifier reads the base model's pooler, which a masked model's checkpoint lacks.
+    if task_of(base) is Task.CLASSES:
+        head |= {name: weight for name, weight in base.named_parameters() if ".pooler." in name}
     frozen = {
         id(weight)
         for name, weight in head.items()
