@@ -125,3 +125,22 @@ def test_a_removed_guard_is_silent():
 def test_the_run_command_guards_a_script_that_only_evaluates(metric, status):
     script = f"from tests.checks.scenarios.evaluation import *\nclassifier(None, lambda given: {metric}).evaluate()"
     assert call("run", saved("score.py", script)).exit_code == status
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_weights_that_are_not_finite_are_named(call):
+    guard = TrainGuard()
+    trainer = classifier(guard)
+    trainer.model.classifier.weight.data.fill_(torch.nan)
+    CALLS[call](trainer)
+    (found,) = guard.report.warnings
+    assert "classifier.weight" in found.cause
+
+
+def test_a_limit_that_the_call_gives_is_mended_in_the_call():
+    guard = TrainGuard()
+    translator(guard, repeat=3, generation_max_length=128).evaluate(max_length=4)
+    (edit,) = guard.report.warnings[0].edits
+    assert edit.setting == "max_length"
+    translator(guard := TrainGuard(), repeat=3, generation_max_length=128).evaluate(max_length=edit.value)
+    assert not guard.report.findings

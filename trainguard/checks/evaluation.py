@@ -157,6 +157,7 @@ def predictions_do_not_match_rows(facts: PredictionFacts) -> Problem | None:
     Trainer takes the first item of the outputs for the loss, and cuts it off. If `compute_loss` returns bare logits,
     that is the first row of every batch, which is an error. Other counts can be meant, as with several generations for
     each row or a summary of each batch. They are info, and become the error if the metrics then crash on a shape.
+    It is a warning where `preprocess_logits_for_metrics` reduces over the rows and keeps the classes.
     """
     if facts.cut_tensor is not None and facts.cut_tensor[:1] == (facts.rows,):
         return Problem(
@@ -177,7 +178,7 @@ def predictions_do_not_match_rows(facts: PredictionFacts) -> Problem | None:
         f"the predictions for {counted(facts.rows, 'row')} have shape {listed(facts.shapes)}",
         f"{facts.source} does not keep the rows as the first dimension",
         "keep one item for each row: reduce with argmax(dim=-1), and use squeeze(-1) in place of squeeze()",
-        severity=Severity.INFO,
+        severity=Severity.WARNING if facts.lost_in_preprocessing else Severity.INFO,
     )
 
 
@@ -216,7 +217,7 @@ def generation_cuts_targets(facts: GenerationRoomFacts) -> Problem | None:
     return Problem(
         f"evaluation stops generating before the end of {of_all(cut, len(lengths), 'target')}",
         cause,
-        f"set {edit}",
+        f"pass {edit} to that call" if facts.is_an_argument else f"set {edit}",
         f"the longest target has {int(lengths.max()):,} tokens, and the median {int(np.median(lengths)):,}",
         severity=severity,
         edits=[edit],

@@ -123,6 +123,13 @@ def metric_not_finite(facts: MetricFacts) -> Problem | None:
     if not bad:
         return None
     evidence = listed(f"{private(name)} is {facts.numbers[name]}" for name in bad)
+    if facts.weights_not_finite:
+        return Problem(
+            "the eval loss is not finite",
+            f"the model's weights hold NaN or inf: {listed(facts.weights_not_finite)}",
+            "load a checkpoint with finite weights; `trainguard doctor OUTPUT_DIR` names the last one",
+            evidence,
+        )
     if facts.loss_key in bad:
         return Problem(
             "the eval loss is not finite",

@@ -80,6 +80,8 @@ class PredictionFacts(Facts):
     # What compute_loss returned as the outputs, where Trainer took its first item for the loss and cut it off.
     cut_tensor: Shape | None = None
     cut_only_item: bool = False
+    # Whether preprocess_logits_for_metrics took away the first dimension of the logits, and gave indices.
+    lost_in_preprocessing: bool = False
 
     @property
     def has_one_for_each_row(self) -> bool:
@@ -97,6 +99,8 @@ class GenerationRoomFacts(Facts):
     setting: str = "generation_max_length"
     counted_beside: int = 1
     is_default: bool = False
+    # Whether the setting is an argument of evaluate() or predict().
+    is_an_argument: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -135,6 +139,8 @@ class MetricFacts(Facts):
     loss_key: str = "eval_loss"
     is_prediction: bool = False
     is_untrained: bool = False
+    # Looked for only where the loss is not finite.
+    weights_not_finite: tuple[str, ...] = ()
     # Whether a checkpoint will certainly try to store them.
     will_be_stored: bool = False
     choice: MetricChoice | None = None

@@ -248,3 +248,9 @@ def large_eval_set_reduced_to_ids(guard):
 @healthy("eval-logits-exceed-memory")
 def every_logit_of_a_small_eval_set(guard):
     return trainer(guard, held_out=kit.chat_rows(TOK, 4, 1), extra={"compute_metrics": accuracy}, **EACH_STEP)
+
+
+@warning("predictions-do-not-match-rows", "preprocess_logits_for_metrics")
+def argmax_over_the_rows_with_a_metric_that_does_not_crash(guard):
+    extra = {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(0)}
+    return classifier(guard, lambda given: {"ones": float(given.predictions.mean())}, extra=extra)

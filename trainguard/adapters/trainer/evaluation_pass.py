@@ -37,6 +37,8 @@ class EvaluationPass:
         self._rows_seen = self._rows_of_batch = 0
         self._gives_loss = False
         self._outputs_of_loss: Any = None
+        # What the joined predictions would look like if each batch's were reduced over its rows.
+        self._shape_without_rows: tuple[int, ...] | None = None
         self._mismatch: PredictionFacts | None = None
         self._room: GenerationRoomFacts | None = None
         self._target_lengths: list[Any] = []
@@ -71,6 +73,8 @@ class EvaluationPass:
         if predictions is None or not self._rows_of_batch or self._mismatch is not None:
             return []
         shapes = shapes_of(predictions)
+        if len(shapes) == 1 and len(shapes[0]) > 1:
+            self._shape_without_rows = (self.batches * shapes[0][1], *shapes[0][2:])
         # Seen in the result too, since code that replaces prediction_step may take the outputs as they are.
         is_cut = shapes != shapes_of(outputs)
         facts = PredictionFacts(
@@ -90,6 +94,8 @@ class EvaluationPass:
         ids = kwargs.get("decoder_input_ids") if has_two_stacks(model) else (*args, kwargs.get("input_ids"))[0]
         prompt = ids.shape[-1] if isinstance(ids, torch.Tensor) else 1
         room = read_room(getattr(model, "generation_config", None), kwargs, prompt)
+        if room.setting == "generation_max_length" and self._is_limited_by_the_call(kwargs):
+            room = replace(room, setting="max_length", is_an_argument=True)
         # A model's own generate(), such as Whisper's, may count in another way. Its output then shows more room.
         if isinstance(generated, torch.Tensor) and generated.shape[-1] - prompt > (room.room or 0):
             room = replace(room, room=generated.shape[-1] - prompt, is_default=False)
@@ -98,6 +104,10 @@ class EvaluationPass:
             beside = max(room.counted_beside, self._room.counted_beside)
             room = replace(max(self._room, room, key=lambda one: one.room or 0), counted_beside=beside)
         self._room = room
+
+    def _is_limited_by_the_call(self, passed: Mapping[str, Any]) -> bool:
+        """An argument of evaluate() or predict() wins over the trainer's setting."""
+        return passed.get("max_length") not in (None, self._trainer.args.generation_max_length)
 
     def read_given_to_metrics(self, given: Any) -> list[Facts]:
         """`given` is the EvalPrediction. The batches were right so far, so a mismatch here is of the code between."""
@@ -108,7 +118,17 @@ class EvaluationPass:
             return []
         preprocesses = getattr(self._trainer, "preprocess_logits_for_metrics", None) is not None
         source = "preprocess_logits_for_metrics" if preprocesses else "the model or prediction_step"
-        return [PredictionFacts(origin=self.origin, rows=len(labels), shapes=shapes_of(predictions), source=source)]
+        shapes = shapes_of(predictions)
+        is_reduced_over_rows = shapes == (self._shape_without_rows,) and "int" in str(getattr(predictions, "dtype", ""))
+        return [
+            PredictionFacts(
+                origin=self.origin,
+                rows=len(labels),
+                shapes=shapes,
+                source=source,
+                lost_in_preprocessing=preprocesses and is_reduced_over_rows,
+            )
+        ]
 
     def finish(self) -> Iterator[Facts]:
         """The facts of the pass as a whole."""

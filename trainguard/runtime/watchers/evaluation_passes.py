@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from trainguard.adapters.trainer.metrics import (
     read_metrics,
 )
 from trainguard.adapters.trainer.splits import named_eval_sets
+from trainguard.adapters.trainer.steps import find_non_finite
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.evaluation import (
     EvalCoverageFacts,
@@ -102,7 +104,7 @@ class EvaluationPasses(Watcher):
     ) -> Any:
         given = args[0] if args else None
         record.has_called_metrics = True
-        self._suspect(lambda: record.read_given_to_metrics(given))
+        self._judge(lambda: record.read_given_to_metrics(given))
         try:
             result = original(*args, **kwargs)
         except Exception as error:
@@ -122,6 +124,8 @@ class EvaluationPasses(Watcher):
             choice = read_choice(self.run.trainer) if self.run.is_live else None
             # Outside training, step 0 is any model that was loaded.
             is_untrained = facts.is_untrained and self.run.is_live
+            if not math.isfinite(facts.numbers.get(facts.loss_key, 0)):
+                facts = replace(facts, weights_not_finite=find_non_finite(self.run.trainer.model, ())["weights"])
             yield replace(facts, is_prediction=record.is_prediction, choice=choice, is_untrained=is_untrained)
 
     def _with_split(self, origin: Origin, prefix: str) -> Origin:
