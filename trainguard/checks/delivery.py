@@ -74,7 +74,7 @@ def collator_loses_rows(collated: CollatedRowsFacts) -> Problem | None:
 
 @check("workers-repeat-rows", Severity.WARNING, explains=["ranks-repeat-rows"], needs=[_ROUNDS_OF_WORKERS])
 def workers_repeat_rows(stream: WorkerFacts) -> Problem | None:
-    """Each loader worker yields the whole stream, so every batch is trained on once for each worker.
+    """Each loader worker yields the same rows, so every batch is trained on once for each worker.
 
     Workers take turns, so with N of them N - 1 of every N batches then repeat the one before. A warning from 80% of
     that, if a worker's own batches differ from each other: otherwise the data itself is tiny or repetitive.
@@ -84,10 +84,15 @@ def workers_repeat_rows(stream: WorkerFacts) -> Problem | None:
     if repeated < 0.8 * (workers - 1) / workers or _shared(batches, batches[workers:]) > _REPETITIVE:
         return None
     edit = Edit("dataloader_num_workers", 1)
+    cause = "each worker runs its own copy of the IterableDataset, and __iter__ does not split the rows among them"
+    other_fix = "yield only every num_workers-th row, from torch.utils.data.get_worker_info().id"
+    if not stream.is_stream:
+        cause = "__getitem__ does not go by its index, and each worker has its own copy of the generator or the cursor"
+        other_fix = "choose the row by the index, or draw with the random module's functions, which each worker seeds"
     return Problem(
         f"the {workers} loader workers deliver the same rows, so each batch is trained on {workers} times",
-        "each worker runs its own copy of the IterableDataset, and __iter__ does not split the rows among them",
-        f"set {edit}, or yield only every num_workers-th row, from torch.utils.data.get_worker_info().id",
+        cause,
+        f"set {edit}, or {other_fix}",
         evidence=f"{repeated:.0%} of the rows were in the batch before",
         edits=[edit],
     )

@@ -22,10 +22,11 @@ class CollatedRowsFacts(Facts):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WorkerFacts(Facts):
-    """The first batches of a stream that several worker processes read in turn."""
+    """The first batches of a dataset that several worker processes read in turn."""
 
     workers: int
     batches: BatchHashes
+    is_stream: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,3 +1,5 @@
+import random
+
 import torch
 import transformers as hf
 
@@ -133,3 +135,29 @@ def sorted_table_that_the_sampler_shuffles(guard):
 @healthy("rows-sorted-by-label")
 def stream_with_a_clump_of_a_rare_class(guard):
     return labelled(guard, [0] * 54 + [1] * 10 + [0] * 96)
+
+
+class Drawn(torch.utils.data.Dataset):
+    def __init__(self, generator):
+        self.rows, self.generator = chat_rows(TOK, 256), generator
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.generator.choice(self.rows)
+
+
+def drawn_by(guard, generator):
+    settings = {"dataloader_num_workers": 2, "per_device_train_batch_size": 4, "max_steps": 8}
+    return trainer(guard, Drawn(generator), as_table=False, **settings)
+
+
+@warning("workers-repeat-rows", "own copy of the generator")
+def workers_draw_from_copies_of_one_generator(guard):
+    return drawn_by(guard, random.Random(0))
+
+
+@healthy("workers-repeat-rows")
+def workers_draw_from_their_own_seeds(guard):
+    return drawn_by(guard, random)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from trainguard.adapters.frameworks import is_library_code
+from trainguard.adapters.trainer.curve import shuffles_rows
 from trainguard.adapters.trainer.delivery import hash_rows, is_dispatched, is_stream, worker_count
 from trainguard.adapters.trainer.parallelism import ranks_share_batches
 from trainguard.adapters.trainer.splits import TRAIN, has_own_train_loader
@@ -24,13 +26,17 @@ class Repeats(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.gives = ()
-        # The workers of an indexed dataset are told which rows to read.
-        if is_stream(run.loader) and worker_count(run.loader) > 1:
+        if worker_count(run.loader) > 1 and (is_stream(run.loader) or self._reads_rows_by_own_code()):
             self.gives += (WorkerFacts,)
         if not run.judge.ranks.is_whole_run:
             self.gives += (RankBatchFacts,)
         self._batches: list[tuple[int, ...]] = []
         self._steps_seen = 0
+
+    def _reads_rows_by_own_code(self) -> bool:
+        """Its __getitem__ may draw at random. A sampler of the user's own may repeat batches on purpose."""
+        trainer = self.run.trainer
+        return not is_library_code(type(trainer.train_dataset)) and shuffles_rows(trainer)
 
     def applies(self) -> bool:
         return bool(self.gives)
@@ -71,7 +77,15 @@ class Repeats(Watcher):
         if WorkerFacts in self.gives:
             dealt = tuple(batch for turn in zip(*ranks, strict=False) for batch in turn)
             batches = dealt if is_dispatched(run.loader) else tuple(self._batches)
-            facts.append(WorkerFacts(task=run.task, origin=origin, workers=worker_count(run.loader), batches=batches))
+            facts.append(
+                WorkerFacts(
+                    task=run.task,
+                    origin=origin,
+                    workers=worker_count(run.loader),
+                    batches=batches,
+                    is_stream=is_stream(run.loader),
+                )
+            )
         if RankBatchFacts in self.gives:
             facts.append(
                 RankBatchFacts(
