@@ -13,6 +13,8 @@ from trainguard.findings import Severity
 # Nats a token, and the factor on the loss, by which the chosen answers must both have fallen.
 _FALL, _FALL_WITHOUT_REFERENCE, _FACTOR = 1.5, 3.0, 2.0
 _FAR_DIVERGENCE, _EXPLODED_DIVERGENCE = 2.0, 10.0
+# The mean length of completions that are the EOS token alone.
+_EMPTY = 1.2
 # The highest of the usual rates.
 _RATE, _ADAPTER_RATE = 1e-6, 1e-5
 
@@ -81,6 +83,9 @@ def policy_degenerated(facts: PolicyFacts) -> Problem | None:
         f"the reward favours such completions, or beta={facts.beta:g} does too little to hold the policy back",
         "read the latest completions and their rewards, then restart from an earlier checkpoint with a higher beta",
     )
+    if facts.latest.length < _EMPTY and _is_above(facts.latest, facts.start, 2):
+        cause, edits = "the reward pays more for an empty completion than for an answer", []
+        fix = "give an empty completion the lowest reward, and lower the weight of any penalty on length"
     return Problem(
         f"the policy has degenerated: {symptom}",
         cause,
@@ -99,7 +104,7 @@ def _breakdown(facts: PolicyFacts) -> str:
     start, best, latest = facts.start, facts.best, facts.latest
     if latest.divergence > _EXPLODED_DIVERGENCE:
         return f"its KL divergence from the reference is {latest.divergence:.3g} a token"
-    if latest.length < 1.2 and start.length > 4:
+    if latest.length < _EMPTY and start.length > 4:
         return f"its completions are empty, and had {start.length:.0f} tokens at the start"
     fall = best.reward - latest.reward
     is_large = fall > max(best.reward_spread / 2, 0.75 * (best.reward - facts.first.reward))

@@ -17,6 +17,7 @@ from trainguard.findings import Severity
 
 _NO_PROGRESS = ["no-learning-signal", "weights-get-no-gradient", "loss-detached", "loss-reaches-no-weight"]
 _BFLOAT16_BITS = 8
+_STRONGEST_DECAY = 20
 _SMALLEST_FLOAT16 = 6e-8
 _READABLE_OPTIMIZER = need(
     "the optimizer",
@@ -102,7 +103,10 @@ def weights_get_no_gradient(facts: GradientFacts) -> Problem | None:
     """
     if not (missing := facts.cut_off):
         return None
-    cause, fix = "the loss does not depend on them", "use them in the forward pass with no detach(), or freeze them"
+    cause, fix = (
+        "the loss does not depend on them",
+        "use them in the forward pass with no detach() or no_grad, or freeze them",
+    )
     edits = []
     if facts.reentrant_checkpointing:
         edits = [Edit("gradient_checkpointing_kwargs", {"use_reentrant": False})]
@@ -185,6 +189,25 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
             f"sampled from {counted(len(facts.bfloat16), 'tensor')}; the median weight needs {np.median(half_gap):.1e}"
         ),
         severity=None if stuck >= NEARLY_ALL else Severity.INFO,
+    )
+
+
+@check("weight-decay-erases-weights", Severity.WARNING, explains=["loss-climbs", "predictions-collapsed"])
+def weight_decay_erases_weights(facts: ParameterFacts) -> Problem | None:
+    """AdamW's weight decay is so strong that the weights cannot keep what they know.
+
+    Adam adds at most the rate to a weight in a step, and decay takes the rate times `weight_decay` of it. So no weight
+    can stay above 1 / `weight_decay`. A warning above 20, which holds every weight under 0.05.
+    """
+    if facts.weight_decay <= _STRONGEST_DECAY or not facts.learning_rate:
+        return None
+    edit = Edit("weight_decay", 0.01)
+    return Problem(
+        f"weight_decay={facts.weight_decay:g} shrinks the weights faster than they can learn",
+        "it is a factor, usually 0 to 0.1, and not a number of steps or a percentage",
+        f"set {edit}",
+        evidence=f"at the peak rate each step takes {facts.weight_decay * facts.learning_rate:.2%} off every weight",
+        edits=[edit],
     )
 
 

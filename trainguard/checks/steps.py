@@ -11,7 +11,7 @@ from trainguard.checks.support.needs import (
     need,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import counted, listed
+from trainguard.checks.support.wording import counted, listed, wake_the_adapter
 from trainguard.facts.base import Task
 from trainguard.facts.training import LossFacts, StepFacts
 from trainguard.findings import Severity
@@ -115,9 +115,10 @@ def loss_scaler_stuck(step: StepFacts) -> Problem | None:
 def no_learning_signal(step: StepFacts) -> Problem | None:
     """The gradients, or the loss, stay exactly 0.
 
-    A warning after 8 steps in a row, since a margin loss can be met in full and a weight can be ramped up from 0. An
-    error when the gradients have been 0 since step 1 for 64 steps, or for all of a shorter run of 3 or more. Steps with
-    no target count only from 64 in a row. Online RL has flat steps by nature, and has its own checks.
+    A warning after 8 steps in a row, since a weight can be ramped up from 0. An error when the gradients have been 0
+    since step 1 for 64 steps, or for all of a shorter run of 3 or more. It is info where the loss had first fallen to a
+    quarter of its start, as a margin loss does that is met in full. Steps with no target count only from 64 in a row.
+    Online RL has flat steps by nature, and has its own checks.
     """
     if step.task is Task.ONLINE:
         raise NotApplicable
@@ -128,14 +129,23 @@ def no_learning_signal(step: StepFacts) -> Problem | None:
         return None
     no_gradient = step.zero_gradient_streak == streak
     cause = "the loss is multiplied by 0, saturated, or does not depend on the trainable weights"
+    fix, severity = "check the labels, masks and weights that go into the loss on one batch", Severity.WARNING
     if had_no_target:
         cause = "the batches have no target: every label is masked (-100)"
+    elif step.idle_adapter is not None:
+        cause, fix = wake_the_adapter(step.idle_adapter)
+    elif step.zero_loss_streak == streak and _has_faded(step):
+        cause, severity = "the loss has fallen to 0, as one with a margin does once every row meets it", Severity.INFO
     return Problem(
         f"the {'gradient norm' if no_gradient else 'loss'} was exactly 0 for {counted(streak, 'step')} in a row",
         cause,
-        "check the labels, masks and weights that go into the loss on one batch",
-        severity=None if no_gradient and is_certain else Severity.WARNING,
+        fix,
+        severity=None if no_gradient and is_certain else severity,
     )
+
+
+def _has_faded(step: StepFacts) -> bool:
+    return bool(step.first_loss and step.last_nonzero_loss and 0 < step.last_nonzero_loss < step.first_loss / 4)
 
 
 @check("zero-loss-denominator", Severity.ERROR)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from trainguard.checks.support.needs import need
 from trainguard.checks.support.registry import Problem, check
-from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
+from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all, wake_the_adapter
 from trainguard.edits import Edit
 from trainguard.facts.updates import ReplicaFacts, UpdateFacts
 from trainguard.findings import Severity
@@ -57,7 +57,9 @@ def loss_reaches_no_weight(updates: UpdateFacts) -> Problem | None:
     is_certain = updates.never_had_gradient and len(set(losses)) >= _STREAK
     if not is_certain and len(losses) < _LONG_STREAK:
         return None
-    if updates.gradients_were_cleared:
+    if updates.idle_adapter is not None:
+        cause, fix = wake_the_adapter(updates.idle_adapter)
+    elif updates.gradients_were_cleared:
         cause = "the gradients are cleared after the backward pass, before the optimizer sees them"
         fix = "remove that call of zero_grad(); Trainer clears the gradients after each step"
     else:

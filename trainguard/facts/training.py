@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 
 from trainguard.facts.base import Array, Facts
 
@@ -46,6 +47,8 @@ class ParameterFacts(Facts):
     bfloat16: tuple[str, ...] = ()
     bfloat16_sample: Array | None = None
     learning_rate: float | None = None
+    # The highest of any group, for an optimizer that shrinks each weight by the rate times this.
+    weight_decay: float = 0.0
     adam_epsilon: float | None = None
     adam_is_fused: bool = False
     has_loss_scaler: bool = False
@@ -75,6 +78,14 @@ class LossFacts(Facts):
     denominator_name: str = "the number of supervised tokens"
 
 
+class IdleAdapter(Enum):
+    """Why an adapter takes no part in the forward pass."""
+
+    MERGED = "merged"
+    DISABLED = "disabled"
+    SCALED_BY_ZERO = "scaled by zero"
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepFacts(Facts):
     """One optimizer step before it is taken. A streak counts steps in a row, this one included."""
@@ -93,6 +104,11 @@ class StepFacts(Facts):
     zero_gradient_streak: int = 0
     zero_loss_streak: int = 0
     last_good_loss: float | None = None
+    # The first and the latest step's loss, of those that were finite and not 0.
+    first_loss: float | None = None
+    last_nonzero_loss: float | None = None
+    # Looked for only in a step that has no gradient.
+    idle_adapter: IdleAdapter | None = None
     # Names of what is not finite, by kind ("weights", "inputs"). It sweeps the model, so it is read only on a fault.
     find_non_finite: Callable[[], Mapping[str, tuple[str, ...]]] = field(default=dict)
 

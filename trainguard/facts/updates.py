@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trainguard.facts.base import Facts
+from trainguard.facts.training import IdleAdapter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,6 +25,7 @@ class UpdateFacts(Facts):
     never_had_gradient: bool = False
     # Whether the latest of those steps still had gradients when they were clipped.
     gradients_were_cleared: bool = False
+    idle_adapter: IdleAdapter | None = None
 
     # Steps in which some weight had a gradient other than 0, and the tensors whose own was 0 in all of them.
     steps_with_gradient: int = 0

@@ -144,3 +144,29 @@ def layers_dropped_at_random(guard):
 @healthy("bf16-updates-lost")
 def bfloat16_at_a_rate_that_shows(guard):
     return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=2e-4)
+
+
+@warning("weight-decay-erases-weights", "weight_decay=0.01")
+def weight_decay_given_as_a_number_of_steps(guard):
+    return trainer(guard, weight_decay=500)
+
+
+@healthy("weight-decay-erases-weights")
+def strong_weight_decay_as_in_grokking(guard):
+    return trainer(guard, weight_decay=3.0)
+
+
+@warning("weights-get-no-gradient", "no_grad")
+def adapter_inside_a_module_that_runs_it_under_no_grad(guard):
+    class Probe(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = get_peft_model(llama(TOK, hf.LlamaModel), lora(task_type=None))
+            self.head = torch.nn.Linear(16, 2)
+
+        def forward(self, input_ids, attention_mask, labels):
+            with torch.no_grad():
+                features = self.body(input_ids, attention_mask).last_hidden_state.mean(dim=1)
+            return {"loss": torch.nn.functional.cross_entropy(self.head(features), labels)}
+
+    return classifier(guard, Probe())

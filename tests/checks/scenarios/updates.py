@@ -228,3 +228,20 @@ def schedule_that_never_rises(guard):
 @healthy("learning-rate-stays-zero", *MOVES)
 def restarts_that_each_reach_zero(guard):
     return scheduled(guard, lambda step: (0, 1, 0.5, 0)[step % 4], max_steps=12)
+
+
+@warning("no-learning-signal", "lora_alpha is 0")
+def adapter_scaled_by_zero_in_mid_run(guard):
+    def silence(model):
+        for module in model.modules():
+            if hasattr(module, "lora_B"):
+                module.scaling["default"] = 0.0
+
+    return after({2}, silence, trainer(guard, model=get_peft_model(llama(TOK), lora()), max_steps=12))
+
+
+@warning("loss-reaches-no-weight", "unmerge_adapter()")
+def adapter_merged_for_an_export_and_left_so(guard):
+    model = get_peft_model(llama(TOK), lora())
+    model.enable_input_require_grads()
+    return after({2}, lambda model: model.merge_adapter(), trainer(guard, model=model, max_steps=14))

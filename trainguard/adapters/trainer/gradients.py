@@ -46,7 +46,9 @@ def read_gradients(model: Model, calls: ModuleCalls, task: Task, origin: Origin)
     checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in model.modules())
     is_reentrant = any(getattr(function, "keywords", {}).get("use_reentrant") for function in checkpointing)
     # A part under no_grad is a teacher or a frozen encoder, unless it was given an adapter or is checkpointed.
-    meant_to_learn = calls.at_all if is_reentrant or peft_configs(model) else calls.with_gradients
+    adapter = [weight for name, weight in trainable.items() if "lora_" in name]
+    has_idle_adapter = bool(adapter) and all(weight.grad is None for weight in adapter)
+    meant_to_learn = calls.at_all if is_reentrant or peft_configs(model) or has_idle_adapter else calls.with_gradients
     missing = [name for name, weight in trainable.items() if weight.grad is None]
     return GradientFacts(
         task=task,

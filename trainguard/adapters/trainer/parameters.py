@@ -50,6 +50,7 @@ def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> Param
         bfloat16=tuple(by_dtype[torch.bfloat16]),
         bfloat16_sample=_sample(by_dtype[torch.bfloat16], trainable),
         learning_rate=peak_learning_rate(trainer),
+        weight_decay=_decoupled_decay(optimizer, args) if epsilon is not None else 0.0,
         adam_epsilon=epsilon,
         adam_is_fused=fused,
         float16_is_updated=len(by_dtype[torch.float16]) == len(trainable),
@@ -149,9 +150,21 @@ def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:
     return None, False
 
 
-def _frozen_new_head(model: Model) -> tuple[str, ...]:
+def _decoupled_decay(optimizer: Any, args: Any) -> float:
+    if optimizer is None:
+        return float(args.weight_decay)
+    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.AdamW) else ()
+    return max((float(group["weight_decay"]) for group in groups if group["params"]), default=0.0)
+
+
+def has_new_head(model: Model) -> bool:
+    """Whether its checkpoint, if it has one, was saved from another class."""
     saved_as = getattr(getattr(model, "config", None), "architectures", None) or ()
-    if any(cls.__name__ in saved_as for cls in type(model).__mro__):
+    return not any(cls.__name__ in saved_as for cls in type(model).__mro__)
+
+
+def _frozen_new_head(model: Model) -> tuple[str, ...]:
+    if not has_new_head(model):
         return ()
     heads = {name: list(module.parameters()) for name, module in model.named_children() if name in _HEADS}
     frozen = [name for name, weights in heads.items() if weights and not any(one.requires_grad for one in weights)]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trainguard.adapters.model.idle_adapters import idle_adapter
 from trainguard.adapters.protocols import Model, Trainer
 from trainguard.adapters.trainer.parameters import local_shard, loss_scaler, non_finite_names
 from trainguard.facts.base import Origin, Task
@@ -42,6 +43,8 @@ class StepHistory:
         )
         overflows = grad_norm is not None and not math.isfinite(grad_norm)
         last_loss = sum(before.losses) if before.losses else math.nan
+        loss = sum(step_losses)
+        nonzero_loss = loss if loss and math.isfinite(loss) else before.last_nonzero_loss
         self.last = replace(
             before,
             origin=origin,
@@ -56,6 +59,9 @@ class StepHistory:
             zero_gradient_streak=before.zero_gradient_streak + 1 if grad_norm == 0 else 0,
             zero_loss_streak=before.zero_loss_streak + 1 if step_losses and not any(step_losses) else 0,
             last_good_loss=last_loss if math.isfinite(last_loss) else before.last_good_loss,
+            first_loss=before.first_loss or nonzero_loss,
+            last_nonzero_loss=nonzero_loss,
+            idle_adapter=idle_adapter(self._trainer.model) if grad_norm == 0 else None,
             find_non_finite=dict,
         )
         # Frozen weights that gave a finite loss once are not what has changed.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from trainguard.adapters.model.idle_adapters import idle_adapter
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer, peak_learning_rate
 from trainguard.adapters.trainer.weight_sample import TensorSample, WeightSample
@@ -56,7 +57,7 @@ class UpdateHistory:
     """`first` is the sample of the first step of this call of train()."""
 
     def __init__(self, trainer: Trainer, task: Task, first: WeightSample) -> None:
-        self._first = first
+        self._first, self._model = first, trainer.model
         optimizer = inner_optimizer(trainer.optimizer)
         self._is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         self._configured_rate = peak_learning_rate(trainer) or 0.0
@@ -101,7 +102,10 @@ class UpdateHistory:
         elif loss != 0:  # a loss of 0 is the usual stand-in for a batch with nothing to learn from
             losses = (*self.facts.losses_without_gradient, loss)
             self.facts = replace(
-                self.facts, losses_without_gradient=losses, gradients_were_cleared=bool(before.grad_norm)
+                self.facts,
+                losses_without_gradient=losses,
+                gradients_were_cleared=bool(before.grad_norm),
+                idle_adapter=idle_adapter(self._model),
             )
 
     def _note_zero_gradients(self, changes: Mapping[str, _Change]) -> None:

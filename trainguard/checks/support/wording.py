@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from trainguard.edits import Edit
 from trainguard.facts.base import Origin, Scope, Task
 from trainguard.facts.rows import FullLengths, Truncation
+from trainguard.facts.training import IdleAdapter
 from trainguard.findings import Severity
 
 # A share says nothing about fewer rows than this.
@@ -83,3 +84,18 @@ def go_back_to(checkpoint: str) -> str:
         if checkpoint
         else "no good checkpoint is in this folder: use an earlier copy, or train again"
     )
+
+
+def wake_the_adapter(reason: IdleAdapter) -> tuple[str, str]:
+    """The cause and the fix."""
+    return {
+        IdleAdapter.MERGED: (
+            "the adapter is merged into the base weights, so the forward pass leaves it out",
+            "call model.unmerge_adapter() after each merge_adapter(), or merge only when training has ended",
+        ),
+        IdleAdapter.DISABLED: ("the adapter is turned off", "call model.enable_adapter_layers() before training"),
+        IdleAdapter.SCALED_BY_ZERO: (
+            "lora_alpha is 0, so the adapter's output is multiplied by 0",
+            "set lora_alpha to r, or to twice r",
+        ),
+    }[reason]
