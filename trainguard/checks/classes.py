@@ -202,8 +202,9 @@ def single_class(targets: TargetFacts) -> Problem | None:
     values, is_sample = _labelled(targets), targets.origin.scope is Scope.SAMPLE
     if (values != values[0]).any():
         return None
+    subject = "the rows that were read have" if is_sample else "the data has"
     return Problem(
-        f"the data has a single class: all {len(values):,} labels are {values[0].tolist()}",
+        f"{subject} a single class: all {len(values):,} labels are {values[0].tolist()}",
         "a slice was taken from a file that is sorted by class, or the label mapping gives one value",
         "shuffle before taking a subset, and count the labels after mapping them",
         severity=Severity.WARNING if is_sample or targets.model.unknown_loss else None,

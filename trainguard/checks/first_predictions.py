@@ -10,7 +10,7 @@ from trainguard.checks.support.needs import need
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, quoted
 from trainguard.facts.base import Array
-from trainguard.facts.teaching import FirstClassFacts, FirstTokenFacts
+from trainguard.facts.teaching import AttendedTokenFacts, FirstClassFacts, FirstTokenFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
@@ -55,6 +55,26 @@ def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
         "the ids come from another tokenizer, or the weights, the config or the attention mask were changed or damaged",
         "tokenise the data again with the checkpoint's own tokenizer, and load the model with its own config",
         evidence=f"its median loss is {loss:.1f}, where it expects {entropy:.1f} and guessing costs {guessing:.1f}",
+    )
+
+
+@check(
+    "attention-mask-inverted",
+    Severity.WARNING,
+    explains=["answer-not-attended", "model-misreads-input", "predictions-collapsed"],
+)
+def attention_mask_inverted(facts: AttendedTokenFacts) -> Problem | None:
+    """The attention mask hides all of the text, and shows at most the padding.
+
+    A warning when the first step's mask hides 6 different tokens or more, and shows one at most.
+    """
+    if facts.attended > 1 or facts.hidden < _A_FEW:
+        return None
+    return Problem(
+        "the model cannot read its input: attention_mask hides all of the text",
+        "the mask is inverted or all 0; transformers attends where it is 1, unlike torch's key_padding_mask",
+        "set attention_mask to 1 on real tokens and 0 on padding",
+        evidence=f"it hides {facts.hidden:,} different tokens, and shows {facts.attended}",
     )
 
 

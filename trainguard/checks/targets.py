@@ -20,6 +20,7 @@ from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
+_TAUGHT_WRONGLY = ("loss-teaches-wrong-position", "loss-teaches-other-targets", "loss-skips-targets")
 _STOPPING = ["no-stop-token", "stop-token-masked", "stop-token-truncated", "end-of-turn-not-a-stop", "mask-inverted"]
 # Fewer targets than this can agree with a pattern by chance.
 _ENOUGH_TARGETS = 8
@@ -32,7 +33,7 @@ def _targets(rows: RowFacts) -> int:
 @check(
     "labels-shifted-twice",
     Severity.ERROR,
-    explains=["labels-unrelated", "answer-not-attended", "loss-teaches-wrong-position", *_STOPPING],
+    explains=["labels-unrelated", "answer-not-attended", *_TAUGHT_WRONGLY, *_STOPPING],
     tasks=[Task.CAUSAL],
     batches=True,
     needs=[LABELS, MODELS_OWN_LOSS],
@@ -62,7 +63,7 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
 @check(
     "labels-never-shifted",
     Severity.ERROR,
-    explains=["loss-teaches-wrong-position"],
+    explains=_TAUGHT_WRONGLY,
     tasks=[Task.CAUSAL],
     needs=[LABELS, MODELS_OWN_LOSS],
 )

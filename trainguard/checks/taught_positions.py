@@ -81,8 +81,15 @@ def _is_deep_in_padding(lesson: Lesson) -> Array:
 
 def _is_trained_as_a_target(lesson: Lesson, task: Task) -> Array:
     if _predicts_next(lesson, task):
-        return np.asarray(lesson.toward == tokens_ahead(lesson, 1))
+        return np.asarray((lesson.toward == tokens_ahead(lesson, 1)) | _is_taught_a_filler(lesson))
     return np.asarray((lesson.toward != NOTHING) & lesson.has_even_weight)
+
+
+def _is_taught_a_filler(lesson: Lesson) -> Array:
+    """Where each -100 was replaced by one id, all masked positions are pulled toward that."""
+    is_masked = (wanted_by(lesson) == IGNORE_INDEX) & (lesson.toward != NOTHING)
+    has_filler = lesson.has_even_weight and len(np.unique(lesson.toward[is_masked])) == 1
+    return np.asarray(is_masked & has_filler)
 
 
 def _usual_weight(lesson: Lesson) -> float:

@@ -110,7 +110,11 @@ def _why_misplaced(task: Task, offset: int) -> tuple[str, str]:
     return "nothing shifts the labels" if offset == 0 else "the loss shifts the labels the wrong way", shift_once
 
 
-@check("loss-teaches-other-targets", Severity.WARNING, explains=["loss-skips-targets", "loss-ignores-mask"])
+@check(
+    "loss-teaches-other-targets",
+    Severity.WARNING,
+    explains=["loss-skips-targets", "loss-ignores-mask", "loss-teaches-away-from-labels"],
+)
 def loss_teaches_other_targets(facts: TeachingFacts) -> Problem | None:
     """The loss is a plain cross-entropy toward other targets than the labels of those rows and positions.
 
@@ -156,6 +160,30 @@ def _teaches_its_labels_somewhere(lesson: Lesson) -> bool:
     )
 
 
+@check(
+    "loss-teaches-away-from-labels",
+    Severity.WARNING,
+    explains=["predictions-collapsed", "loss-climbs"],
+    tasks=[Task.CLASSES, Task.TAGS],
+)
+def loss_teaches_away_from_labels(facts: TeachingFacts) -> Problem | None:
+    """The loss makes each row's own class less likely, in a new head that has nothing to unlearn.
+
+    A warning when that holds for 95% of 24 or more targets. A classifier that was trained before may be unlearning.
+    """
+    lessons = with_labels(facts)
+    has_target = gather(lessons, lambda lesson: labelled(lesson) & lesson.taught)
+    lowered = int(gather(lessons, lambda lesson: lesson.away == wanted_by(lesson))[has_target].sum())
+    if not facts.has_new_head or lowered < max(2 * ENOUGH, ALL_BUT_A_FEW * has_target.sum()):
+        return None
+    return Problem(
+        "the loss teaches the model to avoid each row's label",
+        "its sign is reversed: it minimises the label's log-probability, and not the negative of that",
+        "negate the loss",
+        evidence=f"the gradient lowers the labelled class for {of_all(lowered, int(has_target.sum()), 'target')}",
+    )
+
+
 @check("loss-ignores-scores", Severity.WARNING, explains=["predictions-collapsed"])
 def loss_ignores_scores(facts: TeachingFacts) -> Problem | None:
     """A head with one output is taught the same thing for every row, whatever that row's own label is.
@@ -168,6 +196,8 @@ def loss_ignores_scores(facts: TeachingFacts) -> Problem | None:
         raise NotApplicable
     reversals = 0
     for lesson in facts.score_lessons:
+        if not np.isfinite([lesson.predicted, lesson.wanted, lesson.gradient]).all():
+            continue
         by_prediction, by_error, by_gradient = (
             np.sign(np.subtract.outer(values, values))
             for values in (lesson.predicted, lesson.predicted - lesson.wanted, lesson.gradient)

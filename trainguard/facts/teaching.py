@@ -79,6 +79,8 @@ class TeachingFacts(Facts):
     graph: LossGraph
     # Whether the model's forward is the framework's, whoever computes the loss.
     has_stock_forward: bool
+    # Whether a pretrained body has got a head that is still to be trained.
+    has_new_head: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -111,3 +113,11 @@ class FirstClassFacts(Facts):
     predicted: Array
     confidence: Array
     class_names: Mapping[int, str]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttendedTokenFacts(Facts):
+    """How many different tokens the attention mask of a step shows, and how many it hides."""
+
+    attended: int
+    hidden: int

@@ -111,3 +111,31 @@ def labels_numbered_as_the_checkpoint_does(guard):
 @healthy("classes-in-another-order")
 def trained_head_on_another_task(guard):
     return classify(guard, [{**one, "label": index // 2 % 2} for index, one in enumerate(reviews())])
+
+
+def masked_by(guard, mask_of):
+    def collate(rows):
+        batch = hf.DataCollatorWithPadding(TOK)(rows)
+        return {**batch, "attention_mask": mask_of(batch["attention_mask"])}
+
+    return kit.trainer(guard, reviews(), model=_classifier(), collator=collate, **LARGE_STEP)
+
+
+@warning("attention-mask-inverted", "1 on real tokens")
+def mask_marks_the_padding(guard):
+    return masked_by(guard, lambda mask: 1 - mask)
+
+
+@healthy("attention-mask-inverted")
+def mask_hides_half_of_the_text_as_noise(guard):
+    return masked_by(guard, lambda mask: mask * (torch.arange(mask.shape[1]) % 2 == 0))
+
+
+@healthy()
+def loss_on_hidden_states_leaves_the_head_unused(guard):
+    class Matching(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return model(inputs["input_ids"], output_hidden_states=True).hidden_states[-1].var(dim=0).mean()
+
+    rows = renumbered(kit.chat_rows(TOK))
+    return kit.trainer(guard, rows, model=pretrained_language_model(), cls=Matching, **LARGE_STEP)

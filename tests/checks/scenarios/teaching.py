@@ -7,6 +7,7 @@ from peft import get_peft_model
 
 from tests import kit
 from tests.checks.scenarios import error, healthy, warning
+from tests.checks.scenarios.first_predictions import classify, pretrained_language_model, reviews
 from tests.checks.scenarios.schedule import scaled
 from tests.checks.scenarios.targets import shifted
 from tests.kit import facts, ids, tokenizer
@@ -324,3 +325,29 @@ def own_loss_on_a_compiled_model(guard):
     model = torch.compile(kit.llama(TOK), backend="eager")
     with torch.compiler.set_stance("force_eager"):
         language(guard, next_token, model=model, remove_unused_columns=False).train()
+
+
+@warning(MASK, "replaced by a real id")
+def masked_labels_clamped_to_zero(guard):
+    return language(guard, lambda logits, batch: entropy(logits[:, :-1], batch["labels"][:, 1:].clamp(min=0)))
+
+
+ASCENT = with_loss(lambda logits, batch: -entropy(logits, batch["labels"]))
+
+
+@warning("loss-teaches-away-from-labels", "negate the loss")
+def new_head_under_a_loss_without_its_minus(guard):
+    pretrained_language_model()
+    model = hf.LlamaForSequenceClassification.from_pretrained("checkpoint")
+    return classify(guard, reviews(), model, cls=ASCENT)
+
+
+@healthy("loss-teaches-away-from-labels")
+def trained_classifier_unlearns(guard):
+    return classify(guard, reviews(), cls=ASCENT)
+
+
+@healthy(noted=["no-learning-signal"])
+def margin_loss_that_is_met_in_full(guard):
+    hinge = with_loss(lambda logits, batch: F.multi_margin_loss(logits, batch["labels"]))
+    return classify(guard, reviews(), kit.bert(TOK, initializer_range=0.2), cls=hinge, learning_rate=5e-3, max_steps=60)

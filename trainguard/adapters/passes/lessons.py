@@ -83,7 +83,8 @@ def weight_of_mean(
 def first_tokens(probes: Sequence[PassProbe]) -> dict[str, Array]:
     """The arrays of `FirstTokenFacts`, or nothing if no prediction was seen."""
     parts = [(one.targets, one.losses, one.entropies) for probe in probes for one in probe.fused_scores]
-    for sample in (call.sample for probe in probes for call in probe.calls):
+    # Logits that the loss does not use, as when it matches hidden states, need not mean anything.
+    for sample in (call.sample for probe in probes for call in probe.calls if call.gradient is not None):
         known = sample.targets != IGNORE_INDEX
         parts.append((sample.targets[known], sample.loss[known], sample.entropy[known]))
     return _joined(("targets", "losses", "entropies"), parts)

@@ -14,7 +14,7 @@ from trainguard.adapters.passes.lessons import first_classes, first_tokens, less
 from trainguard.adapters.passes.loss_graph import read_loss_graph
 from trainguard.adapters.passes.probe import PassProbe
 from trainguard.adapters.trainer.loss import name_of_own_loss
-from trainguard.adapters.trainer.parameters import loss_scaler
+from trainguard.adapters.trainer.parameters import has_new_head, loss_scaler
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.teaching import (
     AccumulationFacts,
@@ -93,7 +93,8 @@ class Teaching(Watcher):
     def _teaching(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
         run, scaler = self.run, loss_scaler(self.run.trainer)
         loss_scale = 1.0 if scaler is None else float(scaler.get_scale())
-        has_stock_forward = not has_own_forward(base_model(run.trainer.model))
+        base = base_model(run.trainer.model)
+        has_stock_forward = not has_own_forward(base)
         weights = []
         for probe in probes:
             lessons = lessons_of(probe, loss_scale)
@@ -110,6 +111,7 @@ class Teaching(Watcher):
                 score_lessons=tuple(self._score_lessons),
                 graph=self._graph or LossGraph(),
                 has_stock_forward=has_stock_forward,
+                has_new_head=not run.first_step and has_been_trained(base) and has_new_head(base),
             )
         known = tuple(weight for weight in weights if weight is not None)
         # DeepSpeed scales the loss by a factor of its own.
