@@ -1,5 +1,7 @@
 """A rehearsal leaves the run as it was."""
 
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -165,3 +167,31 @@ def test_the_run_command_rehearses_in_a_dry_run(metric, status):
     result = call("run", "--dry-run", "--rehearse", saved("train.py", script))
     assert result.exit_code == status and ("error[evaluation-crashes]" in result.output) == bool(status)
     assert not files("out")
+
+
+def test_a_metric_that_reads_what_the_collator_noted_is_no_crash():
+    noted, pad = [], hf.DataCollatorForSeq2Seq(TOK)
+
+    def collate(rows):
+        noted.append(len(rows))
+        return pad(rows)
+
+    guard = TrainGuard(rehearse=True)
+    evaluated(guard, metrics=lambda given: {"rows": noted[-1]}, collator=collate).train()
+    assert "evaluation-crashes" in guard.report.passed
+
+
+@pytest.mark.parametrize("needs", ["threads", "processes"])
+def test_a_collator_that_cannot_run_in_a_fork_is_left_alone(needs):
+    pad, guard = hf.DataCollatorForSeq2Seq(TOK), TrainGuard(rehearse=True, scan_seconds=0.5)
+
+    def collate(rows):
+        if needs == "threads":
+            return pad(threads.submit(list, rows).result())
+        with multiprocessing.Pool(1) as processes:
+            return pad(processes.map(dict, rows))
+
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(int).result()
+        assert evaluated(guard, collator=collate).train().global_step == 4
+    assert not kit.codes(guard.report.findings) and "evaluation-crashes" in {one.code for one in guard.report.skipped}

@@ -21,7 +21,7 @@ from trainguard.adapters.trainer.metrics import has_own_callback, has_own_code, 
 from trainguard.adapters.trainer.parallelism import holds_whole_model
 from trainguard.adapters.trainer.perfect_predictions import with_perfect_predictions
 from trainguard.adapters.trainer.read_back import read_back
-from trainguard.adapters.trainer.sandbox import load_in_a_child, sandboxed
+from trainguard.adapters.trainer.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_patience
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.rehearsal import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
 from trainguard.findings import Severity, TrainGuardError
@@ -113,21 +113,29 @@ class _Rehearsal:
         # Two batches may lack a class, or the row that a metric is named after.
         if any(ranks.gather(self._needs_all_rows(outcome))) and not is_no_longer_than(dataset, rows):
             outcome = self._try_evaluating("whole", dataset)
+        # The metric may read what the dataset or the collator has noted, and that has stayed in the worker.
+        if any(ranks.gather(self._would_stop_unexplained(outcome))):
+            outcome = self._try_evaluating("unforked", dataset, in_a_child=False)
         return self._weigh_evaluation(outcome)
+
+    def _would_stop_unexplained(self, outcome: _Outcome) -> bool:
+        return outcome.error is not None and self._needs_all_rows(outcome) and not self._doubt_about(outcome)
 
     def _needs_all_rows(self, outcome: _Outcome) -> bool:
         if outcome.error is None:
             return any(hit.finding.code == "best-metric-missing" for hit in outcome.hits)
-        return not self._culprits(outcome.error, outcome.hits)
+        return not is_caused_by_the_fork(outcome.error) and not self._culprits(outcome.error, outcome.hits)
 
-    def _try_evaluating(self, name: str, dataset: Any) -> _Outcome:
+    def _try_evaluating(self, name: str, dataset: Any, *, in_a_child: bool = True) -> _Outcome:
         trainer, collector, wraps = self._trainer, _Collector(self._judge), Wraps()
         run = replace(self._run, judge=collector, is_rehearsal=True, eval_suspects=[])
         outcome = _Outcome()
         with sandboxed(trainer):
             try:
                 trainer.eval_dataset = dataset
-                load_in_a_child(trainer)
+                if in_a_child:
+                    load_in_a_child(trainer)
+                    wraps.add(trainer, self._run.methods.eval_loader, self._patient_loader)
                 # A schedule-free optimizer moves the weights when it is put into evaluation mode.
                 wraps.add(trainer.optimizer, "eval", lambda _: None)
                 for watcher in (EvaluationPasses, EvaluationResults):
@@ -142,6 +150,9 @@ class _Rehearsal:
         hits = collector.hits if outcome.error is None else [*collector.hits, *run.eval_suspects]
         outcome.hits = [hit for hit in hits if hit.finding.code not in _NOT_FROM_A_REHEARSAL]
         return outcome
+
+    def _patient_loader(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return with_patience(original(*args, **kwargs), self._judge.options.scan_seconds)
 
     def _metrics(self, outcome: _Outcome, compute_metrics: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """If it crashes, find out whether it would for a model that has learned its task."""
@@ -160,21 +171,25 @@ class _Rehearsal:
 
     def _weigh_evaluation(self, outcome: _Outcome) -> _Outcome:
         error, hits = outcome.error, outcome.hits
-        if error is not None and "forked subprocess" in str(error):
-            return self.skip("the eval rows are made on the GPU, which a worker cannot use", RehearsedEvaluationFacts)
+        if is_caused_by_the_fork(error):
+            reason = "a forked worker could not make the eval rows: they need the GPU, threads, processes or more time"
+            return self.skip(reason, RehearsedEvaluationFacts)
         if self._callbacks_may_edit:
             hits = [hit for hit in hits if hit.finding.code not in _OF_THE_LOGGED_METRICS]
         is_scheduled = will_evaluate(self._trainer)
         if error is not None and not (hits := self._culprits(error, hits)):
-            doubt = outcome.doubt
-            if not self._callbacks_are_ready:
-                doubt = doubt or "a callback after the guard has yet to start, and it may set up what is missing"
-            if not is_scheduled:
-                doubt = doubt or "the run schedules no evaluation"
+            doubt = self._doubt_about(outcome)
             hits = self._look(RehearsedEvaluationFacts(origin=self._origin, failure=_failure(error, doubt)))
         elif error is None:
             self._look(RehearsedEvaluationFacts(origin=self._origin))
         return _Outcome(hits if is_scheduled else [_at_most_a_warning(hit) for hit in hits], error)
+
+    def _doubt_about(self, outcome: _Outcome) -> str:
+        if outcome.doubt:
+            return outcome.doubt
+        if not self._callbacks_are_ready:
+            return "a callback after the guard has yet to start, and it may set up what is missing"
+        return "" if will_evaluate(self._trainer) else "the run schedules no evaluation"
 
     # Saving
 

@@ -97,6 +97,19 @@ def _holders_of_state(trainer: Trainer) -> list[Any]:
     ]
 
 
+def with_patience(loader: Any, seconds: float) -> Any:
+    """The same loader, which now raises if a worker takes longer for a batch. A fork has none of the user's threads."""
+    inner = getattr(loader, "base_dataloader", loader)
+    if getattr(inner, "num_workers", 0):
+        inner.timeout = seconds
+    return loader
+
+
+def is_caused_by_the_fork(error: Exception | None) -> bool:
+    signs = ("forked subprocess", "DataLoader timed out", "daemonic processes")
+    return any(sign in str(error) for sign in signs)
+
+
 def load_in_a_child(trainer: Trainer) -> None:
     """Inside the sandbox: run the dataset and the collator in a forked worker, so that their own state stays as it is.
 
