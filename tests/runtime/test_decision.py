@@ -118,3 +118,22 @@ def test_a_skip_of_the_last_step_lets_the_run_finish():
     guard = TrainGuard(skip_steps=1)
     assert kit.trainer(guard, cls=kit.nan_at(3), max_steps=3).train().global_step == 3
     assert guard.report.ok and kit.codes(guard.report.warnings) == ["non-finite-loss"]
+
+
+def test_steps_are_skipped_where_nothing_may_stop_the_run():
+    cls = kit.loss_changed(lambda loss, step: loss * torch.nan if step in (2, 4) else loss)
+    trainer = kit.trainer(TrainGuard(skip_steps=2, fail_on="never"), cls=cls, max_steps=5)
+    assert trainer.train().global_step == 5 and all(one.isfinite().all() for one in trainer.model.parameters())
+
+
+@kit.needs("mid")
+def test_a_callback_that_reads_gradients_is_not_called_without_any():
+    norms = []
+
+    class Norms(hf.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            norms.append(torch.stack([one.grad.norm() for one in model.parameters()]).norm())
+
+    trainer = kit.trainer(TrainGuard(skip_steps=1), kit.stream(with_bad_ids(3, [1])), max_steps=3, **STEADY)
+    trainer.add_callback(Norms())
+    assert trainer.train().global_step == 3 and len(norms) == 2

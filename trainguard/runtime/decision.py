@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from trainguard.findings import Finding
+from trainguard.findings import Finding, Severity
 from trainguard.ledger.hits import Hit
 
 _STREAK = 3
@@ -29,11 +29,11 @@ class Decision:
 def decide(hits: Sequence[Hit], stops_at: Callable[[Finding], bool], *, can_skip: bool) -> Decision:
     """Every hit counts, also one that the report holds already: a fault is no less harmful the second time."""
     reasons = sorted((hit for hit in hits if stops_at(hit.finding)), key=lambda hit: -hit.finding.severity.weight)
-    if not reasons:
-        return Decision(Action.GO)
-    if can_skip and all(hit.spoils_only_this_step for hit in reasons):
-        return Decision(Action.SKIP, tuple(reasons))
-    return Decision(Action.STOP, tuple(reasons))
+    # Under fail_on="never" nothing stops the run, and a bad step is still left out on request.
+    spoilers = reasons or [hit for hit in hits if hit.finding.severity is Severity.ERROR and hit.spoils_only_this_step]
+    if can_skip and spoilers and all(hit.spoils_only_this_step for hit in spoilers):
+        return Decision(Action.SKIP, tuple(spoilers))
+    return Decision(Action.STOP, tuple(reasons)) if reasons else Decision(Action.GO)
 
 
 def way_past(step: int | None, skipped_steps: Sequence[int]) -> str:

@@ -93,10 +93,14 @@ class Judge:
         """
         hits, self._deferred = [*self._deferred, *hits], []
         # A repeat that changes nothing is not worth sending to the other ranks.
-        news = [hit for hit in hits if self.ledger.is_new(hit) or self.options.stops_at(hit.finding)]
+        news = [hit for hit in hits if self.ledger.is_new(hit) or self._may_interrupt(hit)]
         if self.ranks.is_apart:  # the other ranks would neither skip the step nor stop with this one
             return self._act(self.ranks.pool(news), cause, all_ranks_stop=False)
         return self._act(self.ranks.pool(news), cause, skippable_step, all_ranks_stop=True)
+
+    def _may_interrupt(self, hit: Hit) -> bool:
+        may_skip = hit.finding.severity is Severity.ERROR and len(self._skipped_steps) < self.options.skip_steps
+        return may_skip or self.options.stops_at(hit.finding)
 
     def has_skipped(self, step: int) -> bool:
         return step in self._skipped_steps

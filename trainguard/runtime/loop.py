@@ -61,6 +61,8 @@ class Loop:
         add(trainer.accelerator, "backward", self._backward)
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         add(trainer.optimizer, "step", self._optimizer_step)
+        for event in ("on_pre_optimizer_step", "on_optimizer_step"):
+            add(trainer.callback_handler, event, self._optimizer_event)
         self._watch.attach(self._wraps)
         # An online trainer trains on what it generates from a batch, over several steps.
         if self.run.task is not Task.ONLINE:
@@ -189,6 +191,10 @@ class Loop:
             self._judge.explain(error, self.run.doubts)
             raise
         return self.run.grad_norm
+
+    def _optimizer_event(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Callbacks read the gradients here, and a step that was skipped for its batch has none."""
+        return self._trainer.control if self._is_skipped and not self._is_judged else original(*args, **kwargs)
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.judge_step()  # some loops never fire on_pre_optimizer_step
