@@ -192,3 +192,12 @@ def test_packed_codes_that_read_as_nan_are_neither_blamed_nor_a_reason_not_to_sa
     trainer.model.codes = torch.nn.Parameter(codes, requires_grad=False)
     error = stopped(trainer)
     assert codes.isnan().all() and "codes" not in str(error) and error.checkpoint == "out/checkpoint-1"
+
+
+@kit.needs("mid")
+def test_a_stop_at_the_first_step_of_a_resume_names_the_checkpoint_that_it_came_from():
+    build(None, output_dir="elsewhere", max_steps=2).train()
+    build(None, max_steps=2, seed=1).train()
+    with pytest.raises(TrainGuardError) as caught:
+        build(TrainGuard(), cls=kit.nan_at(3)).train(resume_from_checkpoint="elsewhere/checkpoint-2")
+    assert caught.value.checkpoint == "elsewhere/checkpoint-2"

@@ -90,7 +90,7 @@ class Rescue:
         trainer, ranks = self._run.trainer, self._run.judge.ranks
         arrival = ranks.arrive_at("rescue") if saves_checkpoints(trainer) else None
         are_together = ranks.is_whole_run or (arrival is not None and not ranks.is_apart and arrival.have_all_arrived())
-        record = StopRecord(trainer, ranks, all_ranks_stop=are_together)
+        record = StopRecord(self._run, all_ranks_stop=are_together)
         if not saves_checkpoints(trainer):
             return _Saved(record)
         if are_together:

@@ -15,11 +15,11 @@ from typing import Any
 from trainguard.adapters import compat
 from trainguard.adapters.model.run_folder import last_good_checkpoint
 from trainguard.adapters.model.weights_file import write_weights
-from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.checkpoint import is_complete, saves_checkpoints, write_batch
 from trainguard.adapters.trainer.metrics import without_unstorable
 from trainguard.adapters.trainer.parallelism import holds_whole_model
 from trainguard.adapters.trainer.parameters import non_finite_names, trainable_weights
+from trainguard.adapters.trainer.resume import resumed_from
 from trainguard.adapters.trainer.resumed_weights import untrained_keys
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
@@ -33,7 +33,7 @@ def save_stop(run: Run, error: TrainGuardError, saved_step: int, *, all_ranks_st
     `saved_step` is the latest step that is on disk already, or that the run began with.
     """
     batches = [one for one in run.micro_batches if hasattr(one.inputs, "keys")] if run.judge.options.excerpts else []
-    record = StopRecord(run.trainer, run.judge.ranks, all_ranks_stop=all_ranks_stop)
+    record = StopRecord(run, all_ranks_stop=all_ranks_stop)
     return record.write(error, [one.inputs for one in batches], _offender(run, batches), saved_step)
 
 
@@ -51,7 +51,8 @@ def _offender(run: Run, batches: Sequence[MicroBatch]) -> int:
 class StopRecord:
     """Writes one stop's files. A failure to write becomes a note, so that a full disk does not hide the finding."""
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, *, all_ranks_stop: bool) -> None:
+    def __init__(self, run: Run, *, all_ranks_stop: bool) -> None:
+        trainer, ranks, self._first_step = run.trainer, run.judge.ranks, run.first_step
         self._trainer, self._all_ranks_stop = trainer, all_ranks_stop
         self._suffix = f"-rank{ranks.rank}" if not ranks.is_whole_run else ""
         # A rank that stops alone cannot wait for the others.
@@ -170,7 +171,10 @@ class StopRecord:
             if self._step and (failure := self._attempt(self._refuse_bad_weights)):
                 earlier, note = self._last_finite(saved_step - 1)
                 return earlier, f"Do not resume from step {self._step}: {failure}. {note}"
-            return (final, resume.format(str(final))) if self._step and final.exists() else (None, "")
+            # A checkpoint of this name in output_dir may be another run's.
+            source = resumed_from(self._trainer)
+            path = source.path if source is not None and self._step == self._first_step else final
+            return (path, resume.format(str(path))) if self._step and path.exists() else (None, "")
         if not self._all_ranks_stop:
             return None, "No checkpoint was written, because the other ranks did not stop at the same point."
         # One of that name from an earlier run is not replaced.
