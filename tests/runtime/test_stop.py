@@ -11,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 from tests import kit
+from tests.checks.scenarios.updates import after, ruin
 from trainguard import Report, TrainGuard, TrainGuardError
 
 TOK = kit.tokenizer()
@@ -76,7 +77,8 @@ def ruined_after(step, **settings):
     class Vandal(hf.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
             if state.global_step == step:
-                model.lm_head.weight.data.fill_(torch.nan)
+                # Too little for the sample that is read before a save.
+                model.lm_head.weight.data[7] = torch.nan
 
     trainer = build(TrainGuard(), **settings)
     trainer.add_callback(Vandal())
@@ -201,3 +203,9 @@ def test_a_stop_at_the_first_step_of_a_resume_names_the_checkpoint_that_it_came_
     with pytest.raises(TrainGuardError) as caught:
         build(TrainGuard(), cls=kit.nan_at(3)).train(resume_from_checkpoint="elsewhere/checkpoint-2")
     assert caught.value.checkpoint == "elsewhere/checkpoint-2"
+
+
+def test_a_nan_update_does_not_rotate_the_last_good_checkpoint_away():
+    error = stopped(after({4}, ruin, build(TrainGuard())))
+    assert kit.codes(error.findings) == ["update-not-finite"]
+    assert checkpoints() == ["checkpoint-2"] and error.checkpoint == "out/checkpoint-2"

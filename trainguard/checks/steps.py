@@ -47,7 +47,7 @@ def _not_finite(step: StepFacts, message: str, other_cause: str) -> Problem:
 @check(
     "non-finite-loss",
     Severity.ERROR,
-    explains=["non-finite-gradients", "loss-scaler-stuck"],
+    explains=["non-finite-gradients", "loss-scaler-stuck", "update-not-finite"],
     needs=[_LOSSES],
     spoils_step=True,
     is_never_meant=True,
@@ -73,7 +73,14 @@ def non_finite_loss(step: StepFacts) -> Problem | None:
     )
 
 
-@check("non-finite-gradients", Severity.ERROR, needs=[_GRADIENT_NORM], spoils_step=True, is_never_meant=True)
+@check(
+    "non-finite-gradients",
+    Severity.ERROR,
+    explains=["update-not-finite"],
+    needs=[_GRADIENT_NORM],
+    spoils_step=True,
+    is_never_meant=True,
+)
 def non_finite_gradients(step: StepFacts) -> Problem | None:
     """The gradient norm is NaN or infinite, and the optimizer step would spread that to the weights.
 

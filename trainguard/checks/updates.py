@@ -8,7 +8,7 @@ from trainguard.checks.support.needs import need
 from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all, wake_the_adapter
 from trainguard.edits import Edit
-from trainguard.facts.updates import ReplicaFacts, UpdateFacts
+from trainguard.facts.updates import FiniteWeightFacts, ReplicaFacts, UpdateFacts
 from trainguard.findings import Severity
 
 _STREAK = 3
@@ -173,6 +173,22 @@ def _why_updates_vanish(updates: UpdateFacts) -> tuple[str, str, list[Edit]]:
         "look for code that clears the gradients or restores the weights around optimizer.step(), "
         "and at the optimizer's epsilon; plain SGD needs a far higher rate than Adam",
         [],
+    )
+
+
+@check("update-not-finite", Severity.ERROR, is_never_meant=True)
+def update_not_finite(facts: FiniteWeightFacts) -> Problem | None:
+    """The last update has turned weights into NaN, though its loss and its gradients were finite.
+
+    A sample of each trained tensor is read before each checkpoint, which would rotate a good one away, and at the end.
+    """
+    if not facts.ruined:
+        return None
+    return Problem(
+        f"{counted(len(facts.ruined), 'trained tensor')} became NaN in the optimizer step",
+        "the optimizer divided by 0 or overflowed, or a callback wrote to the weights",
+        "keep the trainable weights and the optimizer's state in float32, and its epsilon above 0",
+        evidence=listed(facts.ruined),
     )
 
 

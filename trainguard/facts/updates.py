@@ -81,3 +81,10 @@ class ReplicaFacts(Facts):
     rates_differ: bool
     differed_at_first: bool
     has_ddp_wrapper: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FiniteWeightFacts(Facts):
+    """The tensors that the optimizer has updated, and of which most values are now NaN."""
+
+    ruined: tuple[str, ...]

@@ -245,3 +245,19 @@ def adapter_merged_for_an_export_and_left_so(guard):
     model = get_peft_model(llama(TOK), lora())
     model.enable_input_require_grads()
     return after({2}, lambda model: model.merge_adapter(), trainer(guard, model=model, max_steps=14))
+
+
+def ruin(model):
+    model.lm_head.weight.data.fill_(torch.nan)
+
+
+@error("update-not-finite", "lm_head.weight")
+def last_update_leaves_nan(guard):
+    return after({2}, ruin, trainer(guard))
+
+
+@healthy("update-not-finite")
+def unused_weight_that_was_never_initialised(guard):
+    model = llama(TOK)
+    model.spare = torch.nn.Parameter(torch.full((4, 4), torch.nan))
+    return trainer(guard, model=model)

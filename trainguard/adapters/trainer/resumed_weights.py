@@ -14,11 +14,13 @@ from trainguard.adapters.model.run_folder import CheckpointFolder, last_good_che
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer, local_shard, trainable_weights
 from trainguard.adapters.trainer.save_plan import SavePlan
+from trainguard.adapters.trainer.steps import to_floats
 from trainguard.adapters.trainer.stored_weights import StoredWeights
 from trainguard.facts.resuming import ResumedValueFacts, ResumedWeightFacts
 
 # In all. A run that has blown up has NaN everywhere, and a lone NaN shows in the first loss.
 _VALUES_READ = 2**24
+_VALUES_OF_A_WEIGHT = 4096
 
 
 def read_resumed_weights(trainer: Trainer, folder: CheckpointFolder) -> ResumedWeightFacts:
@@ -73,6 +75,15 @@ def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedVa
         is_one_vector=len(nan) == 1 and weights[nan[0]].ndim < 2,
         last_good=None if good is None else str(good.path),
     )
+
+
+def ruined_weights(trainer: Trainer) -> tuple[str, ...]:
+    """A weight that never got an update, or a row that is never looked up, may be NaN and do no harm."""
+    state = getattr(inner_optimizer(trainer.optimizer), "state", None) or {}
+    weights = {name: one for name, one in trainable_weights(trainer.model).items() if _has_values(one)}
+    updated = {name: one for name, one in weights.items() if one in state or (not state and one.ndim > 1)}
+    shares = to_floats([_some_rows(one, _VALUES_OF_A_WEIGHT).isnan().float().mean() for one in updated.values()])
+    return tuple(name for name, share in zip(updated, shares, strict=True) if share and share > 0.5)
 
 
 def untrained_keys(model: Any) -> set[str]:
