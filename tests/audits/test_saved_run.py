@@ -108,6 +108,8 @@ def test_a_final_adapter_that_is_empty(tensors):
         ([2, 1.6, 1.4, 1.3, 3, 7, 7.2, 7.1, 7], [1] * 9, {}, [("loss-climbs", "warning")]),
         ([2, 1.6, 1.4, 9, 1.4, 1.3, 1.2], [1] * 7, {}, []),
         ([2, 1.5, 1, 0.5], [0] * 4, {}, []),
+        ([0.5, 0.2, 0.02, 0, 0, 0], [1, 1, 0.1, 0, 0, 0], {}, []),
+        ([4e-5, 3.6e-5, 3.3e-5, 3e-5, 2.8e-5], [1] * 5, {}, []),
     ],
 )
 def test_logs(losses, norms, others, expected):
@@ -117,7 +119,7 @@ def test_logs(losses, norms, others, expected):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_log_is_judged_or_refused(seed):
     rng = random.Random(seed)
-    values = [0, 1, 2.5, -3, 1e30, 10**400, NAN, math.inf, None, "nan", "text", [], {}, True]
+    values = [0, 1, 2.5, -3, 1e30, 1e308, 10**400, NAN, math.inf, None, "nan", "text", [], {}, True]
     keys = ["step", "step", "loss", "grad_norm", "learning_rate", "eval_loss", "eval_a_loss", "reward"]
     for _ in range(40):
         history = [
@@ -163,3 +165,41 @@ def test_the_command():
     assert "keep checkpoint-12" in Path("page.html").read_text()
     assert call("doctor", "out", "--fail-on", "warning").exit_code == 1
     assert call("doctor", "out", "--fail-on", "warning", "--ignore", "checkpoint-damaged").exit_code == 0
+
+
+def zero_the_end(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("config.json", lambda path: path.write_text('{"archi')),
+        ("tokenizer.json", lambda path: path.write_text("")),
+        ("rng_state.pth", lambda path: path.write_bytes(path.read_bytes()[:500])),
+        ("model.safetensors", zero_the_end),
+        ("model.safetensors", Path.unlink),
+        ("model.safetensors", lambda path: path.rename(path.with_name("model-00001-of-00002.safetensors"))),
+        ("pytorch_model.bin", lambda path: path.symlink_to("gone")),
+    ],
+)
+def test_damage_to_the_latest_checkpoint(name, damage):
+    train(max_steps=8)
+    damage(Path("out/checkpoint-8") / name)
+    report = audit_run("out")
+    assert kit.codes(report.errors) == ["checkpoint-damaged"] and report.figures["keep_step"] == 4
+
+
+@kit.needs("mid")
+def test_the_final_model_of_a_run_that_was_resumed_is_not_the_latest():
+    first = train(max_steps=4)
+    first.save_model(), first.save_state()
+    kit.trainer(None, max_steps=8, save_strategy="steps", save_steps=4).train(resume_from_checkpoint=True)
+    assert audit_run("out").figures["keep_step"] == 8
+
+
+@pytest.mark.parametrize("rate", [0.0, 2.0])
+def test_no_checkpoint_of_a_useless_run_is_called_good(rate):
+    report = judged(model=pretrained_language_model(), learning_rate=rate, max_steps=16)
+    assert "keep_step" not in report.figures and report.summary[-1] == "no checkpoint is worth keeping"

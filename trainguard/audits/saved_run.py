@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,15 @@ from trainguard.facts.curve import CurveFacts, EvalCurveFacts
 from trainguard.facts.drift import ChosenFacts, PolicyFacts
 from trainguard.findings import Report, Severity
 from trainguard.ledger.account import Ledger
+from trainguard.ledger.hits import Hit
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """Saves in the order in which they are worth keeping, and what to say of the first that is good."""
+
+    saves: list[Save]
+    why: str
 
 
 def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
@@ -31,18 +42,24 @@ def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
     there is neither a log nor weights that can be read.
     """
     ledger, run = Ledger(ignore), SavedRun(Path(output_dir).expanduser())
-    candidates, why = run.saves[::-1], "the latest that is good"
+    choices = [_Choice(run.saves[::-1], "the latest that is good")]
     if run.log is None:
         ledger.examine([Unavailable(kinds=(CurveFacts, EvalCurveFacts), reason="no trainer_state.json could be read")])
     else:
         _describe(ledger, run, run.log)
-        candidates, why = _judge_curves(ledger, run, run.log) or (candidates, why)
-    keep = run.first_good(candidates)
-    if keep is None:
-        keep, why = run.first_good(reversed(run.saves)), "the latest that is good"
-    ledger.examine(run.facts(keep.name if keep else ""))
+        choices = _judge_curves(ledger, run, run.log)
+    good = ((run.first_good(choice.saves), choice.why) for choice in choices)
+    keep, why = next(((save, why) for save, why in good if save is not None), (None, ""))
+    hits = ledger.run(run.facts(keep.name if keep else ""))
+    ledger.record(hits)
+    if any(hit.finding.code == "log-shows-no-learning" for hit in ledger.root_causes(hits) if _is_error(hit)):
+        keep = None
     _name_the_one_to_keep(ledger, run, keep, why)
     return ledger.report()
+
+
+def _is_error(hit: Hit) -> bool:
+    return hit.finding.severity is Severity.ERROR
 
 
 def _describe(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
@@ -54,28 +71,26 @@ def _describe(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
     ledger.overview.show_losses([(entry.step, entry.loss) for entry in log.true_losses()])
 
 
-def _judge_curves(ledger: Ledger, run: SavedRun, log: SavedLog) -> tuple[list[Save], str] | None:
-    """Returns the saves that the curves speak for, the best first, and why. None if they favour the latest."""
-    checkpoints = [one for one in reversed(run.saves) if one.is_checkpoint]
-    last_good_step = _judge_training_curve(ledger, run, log)
+def _judge_curves(ledger: Ledger, run: SavedRun, log: SavedLog) -> list[_Choice]:
+    """Returns the ways to choose the save to keep, the best way first."""
+    saves, latest = run.saves[::-1], "the latest that is good"
+    if (last_good_step := _judge_training_curve(ledger, run, log)) is not None:
+        saves = [one for one in saves if one.step is not None and one.step <= last_good_step]
+        latest = "the last from before the loss climbed"
+    checkpoints = [one for one in saves if one.is_checkpoint]
+    choices = [_Choice([one for one in checkpoints if one.name == log.best], "the best by the run's own metric")]
     rising = [facts for facts in eval_curves(run, log) if _has_a_finding(ledger, facts)]
-    if best := [one for one in checkpoints if one.name == log.best]:
-        return best, "the best by the run's own metric"
-    if last_good_step is not None:
-        return [
-            one for one in checkpoints if (one.step or 0) <= last_good_step
-        ], "the last from before the loss climbed"
     if rising:
         steps, losses = zip(*((one.step, one.loss) for one in rising[0].evaluations), strict=True)
         by_loss = sorted(checkpoints, key=lambda one: float(np.interp(one.step or 0, steps, losses)))
-        return by_loss, f"the one with the lowest {rising[0].name}"
-    return None
+        choices.append(_Choice(by_loss, f"the one with the lowest {rising[0].name}"))
+    return [*choices, _Choice(saves, latest)]
 
 
 def _has_a_finding(ledger: Ledger, facts: EvalCurveFacts) -> bool:
     hits = ledger.run([facts])
     ledger.record(hits)
-    return any(hit.finding.severity.weight for hit in hits)
+    return bool(hits) if facts.keeps_best else any(hit.finding.severity.weight for hit in hits)
 
 
 def _judge_training_curve(ledger: Ledger, run: SavedRun, log: SavedLog) -> int | None:
@@ -88,16 +103,19 @@ def _judge_training_curve(ledger: Ledger, run: SavedRun, log: SavedLog) -> int |
     if not stretches:
         ledger.examine([Unavailable(kinds=(CurveFacts,), reason="the log is too short to tell")])
         return None
-    found = [(facts, ledger.run([facts])) for facts in stretches]
-    if not found[-1][1]:
-        # The run has recovered.
-        ledger.record([hit.with_finding(severity=Severity.INFO) for _, hits in found for hit in hits])
+    climbs = [hits for facts in stretches if (hits := ledger.run([facts]))]
+    if not climbs:
         return None
-    ledger.record(found[-1][1])
+    end = stretches[-1]
+    # A run that has recovered is back where it was before.
+    if end.latest.median <= 1.25 * min(end.start, end.best.median) and end.latest.median <= (end.guessing or math.inf):
+        ledger.record([hit.with_finding(severity=Severity.INFO) for hit in climbs[0]])
+        return None
+    ledger.record(climbs[-1])
+    if end.best.median > 1.5 * end.start or end.best.median > 2 * (end.guessing or math.inf):
+        return 0
     # The climb may have begun well before it was large enough for a finding.
-    best = found[-1][0].best
-    climbed_at_once = best.median > 1.5 * found[-1][0].start
-    return 0 if climbed_at_once else max(facts.latest.last_step for facts in stretches if _is_near_best(facts))
+    return max(facts.latest.last_step for facts in stretches if _is_near_best(facts))
 
 
 def _is_near_best(facts: CurveFacts) -> bool:

@@ -22,7 +22,7 @@ def saved_weights_not_finite(facts: RunWeightsFacts) -> Problem | None:
     """The latest saved weights hold a NaN or an infinity, so the model is useless and a resume cannot mend it.
 
     Every value is read, from the latest checkpoint back to the first that is finite. An infinity counts only in a
-    weight, a bias or an adapter, since a stored mask may hold one by design.
+    layer's weight or an adapter, since a stored mask may hold one by design.
     """
     if not facts.not_finite:
         return None
@@ -81,7 +81,7 @@ def saved_weights_never_moved(facts: RunWeightsFacts) -> Problem | None:
 
 @check("checkpoint-damaged", Severity.ERROR)
 def checkpoint_damaged(facts: RunFolderFacts) -> Problem | None:
-    """A checkpoint has a file that is missing, cut or empty.
+    """A checkpoint has a file that is missing, cut, empty or filled with zeros.
 
     It is an error for the latest one, which `resume_from_checkpoint=True` would take, and a warning for an older one.
     """

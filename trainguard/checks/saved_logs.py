@@ -107,7 +107,8 @@ def log_shows_no_learning(facts: LogFacts) -> Problem | None:
 
     It is an error over the whole run, and a warning over its last fifth or more, in at least 3 entries (20 in RL, where
     a loss of 0 is normal). A logged rate or norm of 0 is no finding if the loss fell or the saved weights moved
-    meanwhile, since Trainer logs only the first parameter group's rate, and some optimizers report no norm.
+    meanwhile, since Trainer logs only the first parameter group's rate, and some optimizers report no norm. Nor
+    is a task that was solved: a loss that had faded to a quarter, or a reward that has risen.
     """
     return _no_signal(facts) or _no_rate(facts) or _no_gradient(facts) or _constant_loss(facts)
 
@@ -154,8 +155,12 @@ def _no_signal(facts: LogFacts) -> Problem | None:
         if not is_all_zero:
             return None
         return _idle(facts, idle, "the loss is 0", f"{cause}; or the loss is not finite, since {_FILTER}", _RERUN)
-    if not is_all_zero and facts.task is not Task.ONLINE:
-        cause = "the later rows have no token to learn from, or the model has learnt them by heart"
+    if before := facts.entries[: -len(idle)]:
+        has_faded = facts.task is not Task.ONLINE and 0 < before[-1].loss < before[0].loss / 4
+        if has_faded or facts.has_reward_risen:
+            return None
+        if facts.task is not Task.ONLINE:
+            cause = "the later rows have no token to learn from, or the loss is multiplied by 0"
     return _idle(facts, idle, "the loss and the gradient are 0", cause, _RERUN)
 
 
@@ -172,7 +177,7 @@ def _no_rate(facts: LogFacts) -> Problem | None:
 
 def _no_gradient(facts: LogFacts) -> Problem | None:
     idle = _trailing(facts.entries, lambda entry: entry.gradient_norm == 0)
-    if facts.task is Task.ONLINE or not _matters(facts, idle) or _has_learnt_in(facts, idle):
+    if facts.task is Task.ONLINE or not _matters(facts, idle) or not idle[-1].loss or _has_learnt_in(facts, idle):
         return None
     return Problem(
         f"the gradient norm is 0 from step {idle[0].step:,} to the end, and the loss does not fall",
@@ -183,14 +188,15 @@ def _no_gradient(facts: LogFacts) -> Problem | None:
 
 
 def _constant_loss(facts: LogFacts) -> Problem | None:
-    losses = {round(entry.loss, 4) for entry in facts.entries}
-    if facts.task is Task.ONLINE or len(facts.entries) < _LEAST_EQUAL_LOSSES or len(losses) > 1:
+    loss = facts.entries[0].loss
+    is_constant = all(math.isclose(entry.loss, loss, rel_tol=1e-4) for entry in facts.entries)
+    if facts.task is Task.ONLINE or len(facts.entries) < _LEAST_EQUAL_LOSSES or not is_constant:
         return None
     cause = "the weights do not change, or the loss does not depend on them"
     if facts.task is Task.PAIRS:
         cause = "the chosen and rejected answers are equal after truncation, or the reference is the policy itself"
     return Problem(
-        f"the loss is {losses.pop():g} in all {len(facts.entries):,} entries of the log",
+        f"the loss is {loss:.4g} in all {len(facts.entries):,} entries of the log",
         cause,
         _RERUN,
         severity=Severity.WARNING,

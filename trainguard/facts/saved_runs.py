@@ -30,6 +30,7 @@ class LogFacts(Facts):
     entries: tuple[LogEntry, ...]
     # The step from which the eval loss is not finite to the end, if there is one.
     eval_not_finite_from: int | None
+    has_reward_risen: bool
     # None where the run's arguments were not saved.
     uses_fp16: bool | None
     # The step of the latest weights that were read and are finite, or -1.

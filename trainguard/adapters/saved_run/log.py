@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
-from statistics import fmean
 from typing import Any
 
 from trainguard.adapters.curves import read_evaluations
@@ -49,6 +48,12 @@ class SavedLog:
         return self.step >= self.planned_steps > 0 or any("train_runtime" in record for record in self.history)
 
     @property
+    def has_reward_risen(self) -> bool:
+        """Whether each of the last three rewards is above the mean of the first three."""
+        rewards = [record["reward"] for record in self.history if "reward" in record]
+        return len(rewards) > 5 and min(rewards[-3:]) > sum(rewards[:3]) / 3
+
+    @property
     def not_finite_from(self) -> int | None:
         """The step from which every entry is NaN or infinite, or shows the 0 that Trainer's filter puts there."""
         return _bad_from({one.step: not one.is_finite or self._may_be_filtered(one) for one in self.entries})
@@ -73,7 +78,7 @@ class SavedLog:
             if step in losses:
                 since.append(losses.pop(step))
             if since and any(key.startswith("eval_") for key in record):
-                before[step], since = fmean(since), []
+                before[step], since = sum(since) / len(since), []
         return read_evaluations(self.history, before)
 
     def has_no_rate_after(self, step: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
@@ -19,7 +20,7 @@ _RUNS_SUGGESTED = 3
 
 
 class SavedRun:
-    """`saves` are those of the run that got furthest, the earliest first. The final model comes last."""
+    """`saves` are those of the run that got furthest, the earliest first. One of no known step comes last."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,10 +58,13 @@ class SavedRun:
         # A resume takes the last checkpoint, and a user the final model.
         checkpoints = [one for one in self.saves if one.is_checkpoint]
         latest = [self.saves[-1], *checkpoints[-1:]]
+        damaged = [Damage(one.name, one.damage, one in latest) for one in self.saves if one.damage]
+        if any(one.has_weights for one in checkpoints) and not (checkpoints[-1].has_weights or checkpoints[-1].damage):
+            damaged.append(Damage(checkpoints[-1].name, "it has no weights, and earlier ones have", is_latest=True))
         return RunFolderFacts(
             origin=Origin(detail=str(self.path)),
             latest=self._furthest.name,
-            damaged=tuple(Damage(one.name, one.damage, one in latest) for one in self.saves if one.damage),
+            damaged=tuple(damaged),
             of_other_runs=tuple(one.name for one in self._of_other_runs),
             keep=keep,
         )
@@ -99,6 +103,7 @@ class SavedRun:
             origin=Origin(detail=str(self._furthest.state)),
             entries=self.log.entries,
             eval_not_finite_from=self.log.eval_not_finite_from,
+            has_reward_risen=self.log.has_reward_risen,
             uses_fp16=None if fp16 is None else bool(fp16),
             finite_at=max((one.step for one in finite if one.step is not None), default=-1),
             moved_after=(different[-1].step or 0) if different else -1,
@@ -132,7 +137,11 @@ def _saves_at(path: Path) -> list[Save]:
         return [Save(one.path) for one in checkpoints_of(folder.parent) if (one.step or 0) <= step]
     saves = [Save(one.path) for one in checkpoints_of(folder)]
     final = Save(folder)
-    return [*saves, final] if final.state.exists() or final.has_weights or not saves else saves
+    finals = [final] if final.state.exists() or final.has_weights else []
+    if not final.has_weights:
+        finals += [one for one in map(Save, sorted(folder.glob("final*/"))) if one.has_weights][-1:]
+    # After a resume, the final model of the first run is older than the latest checkpoints.
+    return sorted([*saves, *finals], key=lambda one: math.inf if one.step is None else one.step) or [final]
 
 
 def _holds_no_run(path: Path) -> str:

@@ -8,14 +8,19 @@ import zipfile
 from functools import cached_property
 from pathlib import Path
 
-from trainguard.adapters.model.run_folder import CheckpointFolder, StoredTensors
+import numpy as np
+
+from trainguard.adapters.model.run_folder import CheckpointFolder, StoredTensors, read_json
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.saved_run.log import SavedLog, read_log
 from trainguard.privacy import private
 
 STATE = "trainer_state.json"
 _STARTS_AT_ZERO = re.compile(r"\.lora_(B|E|embedding_A)(\.|$)")
-_IS_LEARNT = re.compile(r"weight|bias$|lora_")
+_IS_LEARNT = re.compile(r"(^|\.)(weight|prompt_embeddings)$|lora_")
+_ARCHIVES = ("*model*.bin", "optimizer.pt", "scheduler.pt", "rng_state*.pth")
+_CONFIGS = ("config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_BYTES_AT_A_TIME = 2**20
 _ZIP_START = b"PK\x03\x04"
 
 
@@ -54,8 +59,8 @@ class Save:
 
     @cached_property
     def damage(self) -> str:
-        """Why it cannot be loaded, or "". Only the files' headers are read."""
-        return self._damage_to_weights() or self._cut_archive() or self.why_no_log
+        """Why it cannot be loaded, or "". The weights' values are not read."""
+        return self._damage_to_weights() or self._damage_to_other_files() or self.why_no_log
 
     @cached_property
     def first_bad_key(self) -> str:
@@ -70,6 +75,8 @@ class Save:
     @cached_property
     def adapter_is_zero(self) -> bool:
         keys = [key for key, shape in self.shapes.items() if _STARTS_AT_ZERO.search(key) and math.prod(shape)]
+        # TRL keeps a frozen copy of the adapter as the reference.
+        keys = [key for key in keys if not key.startswith("ref/")]
         # AdaLoRA's B matrices start at random values, and only its E at 0.
         keys = [key for key in keys if ".lora_E" in key] or keys
         with self.folder.tensors() as stored:
@@ -86,28 +93,55 @@ class Save:
             )
 
     def _damage_to_weights(self) -> str:
+        path = self.folder.path
         try:
-            if not self.folder.weight_files():
+            if not (files := self.folder.weight_files()):
+                shard = next(path.glob("model-*-of-*.safetensors"), None)
                 # People delete the weights of old checkpoints to free the disk, and share a log without them.
-                return ""
+                return "" if shard is None else f"{private(path)}: it has shards, and no model.safetensors.index.json"
             with self.folder.tensors() as stored:
                 shapes = stored.shapes
         except UnreadableInput as error:
             return str(error)
         if not shapes:
-            return f"{private(self.folder.weight_files()[0])}: it holds no tensor"
+            return f"{private(files[0])}: it holds no tensor"
         # ZeRO-3 leaves a tensor of shape (0,) where a weight was not gathered.
-        empty = [key for key, shape in shapes.items() if shape == (0,) and key.endswith("weight")]
-        return f"{private(self.folder.path)}: {empty[0]} is empty" if empty else ""
-
-    def _cut_archive(self) -> str:
-        """torch.save writes a zip archive, whose index is at its end. Nothing in it is unpickled."""
-        for pattern in ("*model*.bin", "optimizer.pt", "scheduler.pt"):
-            for path in sorted(self.folder.path.glob(pattern)):
-                with path.open("rb") as file:
-                    if _ZIP_START.startswith(file.read(4)) and not zipfile.is_zipfile(file):
-                        return f"{private(path)}: the file is cut"
+        if empty := [key for key, shape in shapes.items() if shape == (0,) and key.endswith("weight")]:
+            return f"{private(path)}: {empty[0]} is empty"
+        for file in files:
+            if not file.name.startswith("adapter"):
+                if _ends_in_zeros(file):
+                    return f"{private(file)}: its last quarter is all zeros, as in a copy that did not finish"
+            elif not (config := file.with_name("adapter_config.json")).is_file():
+                return f"{private(config)}: no such file"
         return ""
+
+    def _damage_to_other_files(self) -> str:
+        for path in sorted(path for pattern in _ARCHIVES for path in self.folder.path.glob(pattern)):
+            if reason := _why_archive_is_unreadable(path):
+                return f"{private(path)}: {reason}"
+        try:
+            for name in _CONFIGS:
+                if (self.folder.path / name).is_file():
+                    read_json(self.folder.path / name)
+        except UnreadableInput as error:
+            return str(error)
+        return ""
+
+
+def _why_archive_is_unreadable(path: Path) -> str:
+    """torch.save writes a zip archive, whose index is at its end. Nothing in it is unpickled."""
+    try:
+        with path.open("rb") as file:
+            return "the file is cut" if _ZIP_START.startswith(file.read(4)) and not zipfile.is_zipfile(file) else ""
+    except OSError as error:
+        return str(error.strerror)
+
+
+def _ends_in_zeros(path: Path) -> bool:
+    content = np.memmap(path, np.uint8, mode="r")
+    starts = range(len(content) - len(content) // 4, len(content), _BYTES_AT_A_TIME)
+    return not any(content[start : start + _BYTES_AT_A_TIME].any() for start in starts)
 
 
 def _is_broken(stored: StoredTensors, key: str) -> bool:
