@@ -12,8 +12,9 @@ from trainguard.adapters.trainer.checkpoint import saves_checkpoints
 from trainguard.findings import TrainGuardError
 from trainguard.render import text
 from trainguard.runtime.judge import is_out_of_memory
+from trainguard.runtime.last_checkpoint import LastCheckpoint
 from trainguard.runtime.run import Run
-from trainguard.runtime.stop import StopRecord
+from trainguard.runtime.stop_folder import StopFolder
 from trainguard.runtime.wraps import Wraps
 
 # A callback may call these itself, at any event.
@@ -22,7 +23,7 @@ _RESCUED_METHODS = ("evaluate", "predict", "save_model", "_save_checkpoint")
 
 @dataclass(frozen=True)
 class _Saved:
-    record: StopRecord | None = None
+    folder: StopFolder | None = None
     checkpoint: str | None = None
     note: str = ""
 
@@ -90,24 +91,24 @@ class Rescue:
         trainer, ranks = self._run.trainer, self._run.judge.ranks
         arrival = ranks.arrive_at("rescue") if saves_checkpoints(trainer) else None
         are_together = ranks.is_whole_run or (arrival is not None and not ranks.is_apart and arrival.have_all_arrived())
-        record = StopRecord(self._run, all_ranks_stop=are_together)
+        last = LastCheckpoint(self._run, all_ranks_stop=are_together)
         if not saves_checkpoints(trainer):
-            return _Saved(record)
+            return _Saved(last.folder)
         if are_together:
             # A rank that crashed in on_save may not have heard of the checkpoint that the others know.
-            checkpoint, note = record.rescue(min(ranks.gather(self._saved_step())))
-            return _Saved(record, str(checkpoint) if checkpoint else None, note)
+            checkpoint, note = last.after_crash(min(ranks.gather(self._saved_step())))
+            return _Saved(last.folder, str(checkpoint) if checkpoint else None, note)
         if arrival is not None and not arrival.is_first:
             # The launcher ends every rank as soon as one exits, and the first is still writing.
             arrival.wait_until_done(trainer.args.ddp_timeout)
-            return _Saved(record)
+            return _Saved(last.folder)
         try:
-            checkpoint, note = record.rescue(self._saved_step())
+            checkpoint, note = last.after_crash(self._saved_step())
         finally:
             if arrival is not None:
                 arrival.say_done()
-        return _Saved(record, str(checkpoint) if checkpoint else None, note)
+        return _Saved(last.folder, str(checkpoint) if checkpoint else None, note)
 
     def _with_notes(self, saved: _Saved, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError:
-        notes = [] if saved.record is None else [saved.record.write_report(error), saved.note]
+        notes = [] if saved.folder is None else [saved.folder.write_report(error), saved.note]
         return TrainGuardError(error.findings, error.report, saved.checkpoint, filter(None, notes))

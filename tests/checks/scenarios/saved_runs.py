@@ -124,6 +124,7 @@ def rows_learnt_by_heart(guard):
     "checkpoint-damaged",
     "checkpoints-of-several-runs",
     "loss-climbs",
+    stack="mid",
 )
 def resumed_and_finished(guard):
     train()
