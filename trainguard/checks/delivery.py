@@ -5,10 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from trainguard.checks.support.needs import TOO_FEW_ROWS, need
-from trainguard.checks.support.registry import Problem, check
-from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, counted, of_all
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, counted, listed, of_all
 from trainguard.edits import Edit
-from trainguard.facts.delivery import BatchHashes, CollatedRowsFacts, LabelOrderFacts, RankBatchFacts, WorkerFacts
+from trainguard.facts.delivery import (
+    BatchHashes,
+    CollatedRowsFacts,
+    DrawnRowFacts,
+    EpochLengthFacts,
+    LabelOrderFacts,
+    RankBatchFacts,
+    WorkerFacts,
+)
 from trainguard.findings import Severity
 
 _MANY_LOST = 1 / 3
@@ -70,6 +78,57 @@ def collator_loses_rows(collated: CollatedRowsFacts) -> Problem | None:
         fix,
         rows=collated.numbers[lost],
     )
+
+
+@check("sampler-repeats-rows", Severity.WARNING, explains=["batch-rows-identical", "eval-loss-rises"])
+def sampler_repeats_rows(drawn: DrawnRowFacts) -> Problem | None:
+    """The sampler draws the same few rows again and again, and the rest of the data is never trained on.
+
+    A warning when the first 64 draws or more hold under a tenth as many different rows as they could. Oversampling a
+    rare class leaves far more.
+    """
+    if not drawn.numbers or not drawn.rows:
+        raise NotApplicable
+    distinct = sorted(set(drawn.numbers))
+    if 10 * len(distinct) >= min(drawn.rows, len(drawn.numbers)):
+        return None
+    return Problem(
+        f"the sampler draws only {of_all(len(distinct), drawn.rows)}",
+        "it has too few indices to choose from, as WeightedRandomSampler does with one weight for each class",
+        "give it one weight or index for each row, as in class_weights[labels]",
+        evidence=f"{len(drawn.numbers):,} draws gave only row {listed(distinct)}",
+    )
+
+
+@check("batch-rows-identical", Severity.WARNING, explains=["predictions-collapsed"])
+def batch_rows_identical(drawn: DrawnRowFacts) -> Problem | None:
+    """Each batch from the user's own dataset is one row many times over, though the batches differ from each other."""
+    full = [batch for batch in drawn.batches if len(batch) == drawn.batch_size > 1]
+    if len(full) < _BATCHES_FOR_A_PATTERN:
+        raise NotApplicable
+    if any(len(set(batch)) > 1 for batch in full) or 2 * len(set(full)) <= len(full):
+        return None
+    return Problem(
+        f"each batch holds {drawn.batch_size} copies of one row",
+        "the dataset returns the same dict or buffer for every row, so each row overwrites those before it",
+        "make a new dict, and new arrays, for each row",
+        evidence=f"in all {counted(len(full), 'batch')}",
+    )
+
+
+@check("stream-shorter-than-its-length", Severity.WARNING)
+def stream_shorter_than_its_length(epoch: EpochLengthFacts) -> Problem | None:
+    """An epoch of a stream gives at most three quarters of the batches that its `__len__` promises.
+
+    Trainer plans the steps and the schedule from that length, so the run ends early, before its rate has decayed.
+    """
+    if not 0 < 4 * epoch.delivered <= 3 * epoch.declared:
+        return None
+    cause, fix = "__iter__ filters or packs rows that __len__ counts", "make __len__ count what __iter__ yields"
+    if epoch.workers > 1:
+        cause += ", or the rows are split among the workers twice"
+        fix += "; a stream from `datasets` splits itself among the workers"
+    return Problem(f"an epoch gave {epoch.delivered:,} of the {counted(epoch.declared, 'batch')} it should", cause, fix)
 
 
 @check("workers-repeat-rows", Severity.WARNING, explains=["ranks-repeat-rows"], needs=[_ROUNDS_OF_WORKERS])

@@ -47,3 +47,24 @@ class LabelOrderFacts(Facts):
     changes: int
     rows_per_step: float
     is_stream: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DrawnRowFacts(Facts):
+    """The first batches of a train set that has this many `rows`."""
+
+    rows: int | None
+    # The rows that the sampler drew. Empty for a stream.
+    numbers: tuple[int, ...]
+    batch_size: int
+    # Empty unless the dataset is of the user's own class.
+    batches: BatchHashes
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EpochLengthFacts(Facts):
+    """One whole epoch of a stream that declares its length, in a run that is planned from that length."""
+
+    declared: int
+    delivered: int
+    workers: int

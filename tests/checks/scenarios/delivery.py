@@ -161,3 +161,63 @@ def workers_draw_from_copies_of_one_generator(guard):
 @healthy("workers-repeat-rows")
 def workers_draw_from_their_own_seeds(guard):
     return drawn_by(guard, random)
+
+
+def sampled_by(guard, weights):
+    class Weighted(hf.Trainer):
+        def _get_train_sampler(self, *args):
+            return torch.utils.data.WeightedRandomSampler(weights, 128)
+
+    return trainer(guard, chat_rows(TOK, 128), cls=Weighted, per_device_train_batch_size=8, max_steps=8)
+
+
+@warning("sampler-repeats-rows", "only row 0, 1")
+def sampler_given_a_weight_for_each_class(guard):
+    return sampled_by(guard, [0.7, 1.4])
+
+
+@healthy("sampler-repeats-rows")
+def sampler_that_oversamples_two_rare_rows(guard):
+    return sampled_by(guard, [63.0] * 2 + [1.0] * 126)
+
+
+class Filled(torch.utils.data.Dataset):
+    def __init__(self, new_row):
+        self.rows, self.new_row = chat_rows(TOK, 64), new_row
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        row = self.new_row()
+        row.update(self.rows[index])
+        return row
+
+
+@warning("batch-rows-identical", "new dict")
+def one_dict_for_every_row(guard):
+    shared = {}
+    return trainer(guard, Filled(lambda: shared), as_table=False, per_device_train_batch_size=8, max_steps=8)
+
+
+@healthy("batch-rows-identical")
+def a_dict_for_each_row(guard):
+    return trainer(guard, Filled(dict), as_table=False, per_device_train_batch_size=8, max_steps=8)
+
+
+def declaring(guard, length):
+    class Sized(Stream):
+        def __len__(self):
+            return length
+
+    return trainer(guard, Sized(chat_rows(TOK, 20)), as_table=False, max_steps=-1, num_train_epochs=1)
+
+
+@warning("stream-shorter-than-its-length", "10 of the 20 batches")
+def stream_gives_half_of_its_length(guard):
+    return declaring(guard, 40)
+
+
+@healthy("stream-shorter-than-its-length")
+def stream_that_filters_a_few_rows(guard):
+    return declaring(guard, 22)
