@@ -57,7 +57,10 @@ def loss_reaches_no_weight(updates: UpdateFacts) -> Problem | None:
     is_certain = updates.never_had_gradient and len(set(losses)) >= _STREAK
     if not is_certain and len(losses) < _LONG_STREAK:
         return None
-    if updates.idle_adapter is not None:
+    if updates.is_all_frozen:
+        cause = "every weight was frozen in mid-run, as by a callback that calls requires_grad_(False) to evaluate"
+        fix = "evaluate under torch.no_grad(), or make the weights trainable again afterwards"
+    elif updates.idle_adapter is not None:
         cause, fix = wake_the_adapter(updates.idle_adapter)
     elif updates.gradients_were_cleared:
         cause = "the gradients are cleared after the backward pass, before the optimizer sees them"

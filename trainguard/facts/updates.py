@@ -26,6 +26,7 @@ class UpdateFacts(Facts):
     # Whether the latest of those steps still had gradients when they were clipped.
     gradients_were_cleared: bool = False
     idle_adapter: IdleAdapter | None = None
+    is_all_frozen: bool = False
 
     # Steps in which some weight had a gradient other than 0, and the tensors whose own was 0 in all of them.
     steps_with_gradient: int = 0

@@ -261,3 +261,10 @@ def unused_weight_that_was_never_initialised(guard):
     model = llama(TOK)
     model.spare = torch.nn.Parameter(torch.full((4, 4), torch.nan))
     return trainer(guard, model=model)
+
+
+@warning("loss-reaches-no-weight", "frozen in mid-run")
+def callback_freezes_the_model_and_leaves_it_so(guard):
+    model = get_peft_model(llama(TOK), lora())
+    model.enable_input_require_grads()
+    return after({2}, lambda model: model.requires_grad_(False), trainer(guard, model=model, max_steps=14))

@@ -85,6 +85,9 @@ class UpdateHistory:
             if _is_same_tensor(one, after.tensors.get(name))
         }
         if not changes:
+            if self._first.tensors and not before.tensors and not after.tensors:
+                self.facts = replace(self.facts, origin=origin)
+                self._note_missing_gradients(before, changes, loss)
             return
         self._highest_rate = max(self._highest_rate, before.rate or 0.0)
         self.facts = replace(
@@ -106,6 +109,7 @@ class UpdateHistory:
                 losses_without_gradient=losses,
                 gradients_were_cleared=bool(before.grad_norm),
                 idle_adapter=idle_adapter(self._model),
+                is_all_frozen=not before.tensors,
             )
 
     def _note_zero_gradients(self, changes: Mapping[str, _Change]) -> None:
