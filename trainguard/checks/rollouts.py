@@ -22,6 +22,7 @@ _ROUNDS, _GROUPS, _GROUPS_AT_THE_END = 8, 32, 4
 _PROMPTS_TO_MEET_EVERY_TASK = 256
 _GROUPS_TO_GIVE_UP = 256
 _ROUNDS_TO_LEARN = 50
+_SCORES_OF_A_PROMPT = 8
 
 
 def _settled(rollouts: RolloutFacts, groups: int, rounds: int) -> bool:
@@ -268,11 +269,20 @@ def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     """One of several reward functions has never differed inside a group, for 32 groups and 8 rounds.
 
     It then teaches nothing. That is only info, because it may be mastered, or be a penalty that is never incurred.
+    It is a warning if it has given 8 different scores all the same, since it then scores the prompt.
     `reward-never-pays` judges the rest.
     """
     idle = tuple(reward for reward in rollouts.rewards if reward.scored and not reward.has_varied)
     if not idle or not any(reward.has_varied for reward in rollouts.rewards):
         return None
+    if of_prompt := [reward.name for reward in idle if len(reward.values) >= _SCORES_OF_A_PROMPT]:
+        return Problem(
+            f"the reward function {listed(of_prompt)} differs between prompts, and never between their completions",
+            "it reads the prompt or a column in place of the completion, or gives one score to a whole batch",
+            "compute each score from that row's own completion",
+            excerpts=_example(rollouts),
+            severity=Severity.WARNING,
+        )
     return Problem(
         f"the reward function {listed(reward.name for reward in idle)} has never varied inside a group",
         f"only differences inside a group are learned from, and {_values(replace(rollouts, rewards=idle))}",

@@ -120,6 +120,8 @@ class RewardHistory:
     last_value: float = 0.0
     highest: float = -math.inf
     lowest: float = math.inf
+    # The first few different scores.
+    values: frozenset[float] = frozenset()
     # A guess, from its name and its source.
     may_be_penalty: bool = False
 

@@ -132,3 +132,11 @@ def one_of_two_rewards_is_always_zero(guard):
         return [0.0] * len(completions)
 
     return online(guard, [never, length])
+
+
+@warning("reward-never-varies", "differs between prompts", stack="mid")
+def one_of_two_rewards_scores_the_prompt(guard):
+    def of_the_prompt(prompts, **_):
+        return [float(sum(map(ord, prompt))) for prompt in prompts]
+
+    return online(guard, [of_the_prompt, length], max_steps=8)

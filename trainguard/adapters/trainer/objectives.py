@@ -36,6 +36,8 @@ _SAMPLING_VALUES = {
 }
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
 
+_VALUES_KEPT = 16
+
 
 def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:
     reference = getattr(trainer, "ref_model", None)
@@ -174,4 +176,5 @@ def _updated(history: RewardHistory, scores: Any) -> RewardHistory:
         last_value=float(given[-1]) if len(given) else history.last_value,
         highest=float(given.max(initial=history.highest)),
         lowest=float(given.min(initial=history.lowest)),
+        values=history.values.union(given.tolist()) if len(history.values) < _VALUES_KEPT else history.values,
     )
