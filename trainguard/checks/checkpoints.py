@@ -9,6 +9,7 @@ from trainguard.findings import Severity
 from trainguard.privacy import private
 
 _MOST_WEIGHTS = 0.75
+_MATRICES_OF_A_LAYER = 3
 _SOME_IDS, _MANY_IDS = 0.05, 0.25
 # What PEFT adds to the keys of the layers that it adapts.
 _ADAPTED = ".base_layer."
@@ -21,14 +22,19 @@ def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
     `from_pretrained` only logs the keys that it does not find. Up to 48 matrices of the base model are compared with
     the local or cached files, by name and by a few rows. It is an error when three quarters were not loaded, since the
     run then starts from nothing. Fewer are a warning if the checkpoint holds them under a longer key, or was saved from
-    this very architecture and lacks them. A new head or new layers, converted or resized weights, weights that were
-    trained or drawn anew since, and a model that is built from a config are all fine.
+    this very architecture and lacks them, or if an adapter leaves them frozen. A new head or new layers that are
+    trained, converted or resized weights, weights that were trained or drawn anew since, and a model that is built from
+    a config are all fine.
     """
     lost = [*facts.left_behind, *facts.absent]
     is_mostly_random = len(lost) >= max(_MOST_WEIGHTS * facts.compared, 1)
-    if not (is_mostly_random or facts.left_behind or (facts.absent and facts.should_be_whole)):
+    stay_random = facts.absent_and_frozen >= _MATRICES_OF_A_LAYER and facts.role is Role.POLICY and facts.has_adapter
+    if not (is_mostly_random or stay_random or facts.left_behind or (facts.absent and facts.should_be_whole)):
         return None
     cause, fix = _why_not_loaded(facts)
+    if stay_random and not (is_mostly_random or facts.left_behind or facts.should_be_whole):
+        cause = "the config asks for layers that the checkpoint does not have, and beside an adapter they are frozen"
+        fix = "load the model with the checkpoint's own config, or name the new layers in modules_to_save"
     return Problem(
         f"{'the' if is_mostly_random else 'some'} weights of {facts.role.value} were not loaded, and are random",
         cause,

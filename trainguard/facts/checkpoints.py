@@ -35,6 +35,9 @@ class LoadedWeightFacts(Facts):
     left_behind: Mapping[str, str] = field(default_factory=dict)
     # Those that the checkpoint does not have.
     absent: tuple[str, ...] = ()
+    # How many of those are frozen too. A pooler, which many tasks never use, is not counted.
+    absent_and_frozen: int = 0
+    has_adapter: bool = False
     # Whether the checkpoint was saved from this class with this shape, and has no tensor that could stand for them.
     should_be_whole: bool = False
     # Matrices of the head that the checkpoint does not have, where nothing shows that they were trained since.

@@ -129,3 +129,18 @@ def new_embeddings_for_a_new_tokenizer_on_loaded_layers(guard):
     tok, model = other_tokenizer(), hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(kit.tokenizer())))
     model.get_input_embeddings().weight.data.normal_(std=0.02)
     return kit.trainer(guard, tok=tok, model=model)
+
+
+def with_a_new_layer(**lora):
+    model = hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(kit.tokenizer())), num_hidden_layers=2)
+    return get_peft_model(model, kit.lora(**lora))
+
+
+@warning("checkpoint-not-loaded", "beside an adapter they are frozen")
+def more_layers_than_the_checkpoint_has_under_an_adapter(guard):
+    return kit.trainer(guard, model=with_a_new_layer())
+
+
+@healthy("checkpoint-not-loaded", stack="mid")
+def a_new_layer_that_is_trained_beside_an_adapter(guard):
+    return kit.trainer(guard, model=with_a_new_layer(layers_to_transform=[0], modules_to_save=["layers.1"]))

@@ -80,6 +80,12 @@ class Provenance:
             compared=len(body),
             left_behind=left_behind,
             absent=absent,
+            absent_and_frozen=sum(
+                not self._matrices[name].requires_grad and "pooler" not in name
+                for name in absent
+                if not self._has_a_trained_copy(name)
+            ),
+            has_adapter=self._has_adapter(),
             should_be_whole=self._should_be_whole(),
             new_head=new_head if new_head and self._is_untrained(body) else (),
             was_wiped=self._was_wiped(body),
@@ -148,6 +154,12 @@ class Provenance:
         weights = (self._matrices[name] for name in names)
         return [self._samples(weight, key) for weight in weights if (key := self._key_of(weight))]
 
+    def _has_a_trained_copy(self, name: str) -> bool:
+        """PEFT freezes the original of a module in modules_to_save."""
+        return id(self._matrices[name]) in {
+            id(one) for key, one in self._model.named_parameters() if ".original_module." in key
+        }
+
     def _is_built_from_config(self, body: Iterable[str]) -> bool:
         """Weights that the loader would have found, and that hold other values, were made anew on purpose."""
         if compat.came_from_pretrained(self._model) is False:
@@ -197,11 +209,13 @@ class Provenance:
             and not any(len(self._checkpoint.shapes[key]) > 1 for key in self._spare_keys)
         )
 
+    def _has_adapter(self) -> bool:
+        return any(hasattr(type(module), "adapter_layer_names") for module in self._model.modules())
+
     def _is_untrained(self, body: Iterable[str]) -> bool:
         """Whether its base is as it was loaded, with no sign that an adapter or the head alone was trained on it."""
         frozen = {weight.requires_grad for weight in self._matrices.values()}
-        has_adapter = any(hasattr(type(module), "adapter_layer_names") for module in self._model.modules())
-        if len(frozen) > 1 or has_adapter:
+        if len(frozen) > 1 or self._has_adapter():
             return False
         # Brief training changes a weight by less than rounding does, so the comparison is exact.
         return all(torch.equal(mine.cpu(), saved.to(mine.dtype)) for mine, saved in self._stored(body))
