@@ -44,6 +44,11 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
     if (before := _level_left_behind(facts)) is None:
         return None
     cause, fix, edits = _rate_remedy(facts, "the updates are too large for this model, or the data has changed")
+    if facts.maximises:
+        cause, fix, edits = "the optimizer has maximize=True, so it raises the loss", "remove maximize=True", []
+    elif facts.given_rate and facts.learning_rate and facts.learning_rate > 2 * facts.given_rate:
+        cause = f"the scheduler has raised the learning rate from {facts.given_rate:g} to {facts.learning_rate:.3g}"
+        fix, edits = "cap the scheduler's factor at 1, as in min(1, step / warmup_steps)", []
     guessing = "" if facts.guessing is None else f"; guessing costs {facts.guessing:.3g}"
     return Problem(
         f"the loss has climbed from {before:.3g} to {facts.latest.median:.3g}, so the model is losing what it knew",
@@ -84,8 +89,9 @@ def predictions_collapsed(facts: SpreadFacts) -> Problem | None:
     """A classifier's head gets the same input for every row, so it gives one answer to all.
 
     The spread of that input between rows is measured at growing intervals. It is a warning when it is under a quarter
-    of what it was at the start, three times in a row, and the loss has not fallen by a fifth; or when it is 0 from the
-    start. Predicting the commonest class at first, or failing to learn random labels, leaves the spread alone.
+    of what it was at the start, three times in a row, and the loss has not fallen by a fifth; or when it is under a
+    hundredth, or 0 from the start. Predicting the commonest class at first, or failing to learn random labels, leaves
+    the spread alone.
     """
     if facts.at_start < 1e-5 and len(facts.latest) > 1 and max(facts.latest) < 1e-5:
         return Problem(
@@ -94,7 +100,8 @@ def predictions_collapsed(facts: SpreadFacts) -> Problem | None:
             "pool the last real token, or the mean over attention_mask; check that the rows differ and are attended",
             evidence="the head's input is the same for every row",
         )
-    has_learnt = facts.loss < 0.8 * facts.loss_at_start
+    # A penalty on the weights can make the loss fall while it wipes the features out.
+    has_learnt = facts.loss < 0.8 * facts.loss_at_start and max(facts.latest) > facts.at_start / 100
     if len(facts.latest) < 3 or max(facts.latest) > facts.at_start / 4 or has_learnt:
         return None
     cause, fix, edits = _rate_remedy(facts, "large early updates have wiped out the encoder's features")

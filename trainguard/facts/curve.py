@@ -34,6 +34,9 @@ class CurveFacts(Facts):
     learning_rate: float | None
     has_adapter: bool
     is_from_a_log: bool
+    # The rate before any scheduler changed it, and whether the optimizer was told to maximise.
+    given_rate: float | None
+    maximises: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

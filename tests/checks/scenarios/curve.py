@@ -9,6 +9,7 @@ from tests import kit
 from tests.checks.scenarios import healthy, info, warning
 from tests.checks.scenarios.first_predictions import classify, pretrained_language_model, reviews
 from tests.checks.scenarios.teaching import language, next_token
+from tests.checks.scenarios.updates import optimized, scheduled
 from tests.kit import loss_changed, tokenizer
 
 TOK = tokenizer()
@@ -130,3 +131,16 @@ def far_past_guessing_and_then_half_way_back(guard):
     added = {**dict.fromkeys(range(2, 6), 12), **dict.fromkeys(range(6, 10), 2)}
     cls = loss_changed(lambda loss, step: loss + added.get(step, 0))
     return kit.trainer(guard, model=pretrained_language_model(), cls=cls, learning_rate=1e-5, max_steps=14)
+
+
+@warning("loss-climbs", "remove maximize=True")
+def optimizer_told_to_maximise(guard):
+    def ascending(model):
+        return torch.optim.AdamW(model.parameters(), 0.05, maximize=True)
+
+    return optimized(guard, ascending, model=pretrained_language_model(), max_steps=14)
+
+
+@warning("loss-climbs", "the scheduler has raised")
+def warm_up_that_never_ends(guard):
+    return scheduled(guard, lambda step: 500 * step, model=pretrained_language_model(), max_steps=14)

@@ -45,6 +45,8 @@ def training_curve(run: SavedRun, log: SavedLog) -> list[CurveFacts]:
             learning_rate=rate if isinstance(rate, float) else None,
             has_adapter=folder is not None and (folder / "adapter_config.json").is_file(),
             is_from_a_log=True,
+            given_rate=None,
+            maximises=False,
             **curve.stretches,
         )
 

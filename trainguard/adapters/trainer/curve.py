@@ -10,6 +10,7 @@ import torch
 from trainguard.adapters.frameworks import overrides_of
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.trainer.rates import parameter_groups
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.splits import has_own_train_loader
 from trainguard.facts.base import Task
@@ -40,3 +41,13 @@ def shuffles_rows(trainer: Trainer) -> bool:
 def saved_steps(trainer: Trainer) -> tuple[int, ...]:
     names = (path.name.removeprefix("checkpoint-") for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
     return tuple(sorted(int(name) for name in names if name.isdigit()))
+
+
+def given_rate(trainer: Trainer) -> float | None:
+    rates = [float(group["initial_lr"]) for group in parameter_groups(trainer) if group.get("initial_lr")]
+    # OneCycleLR starts low by design, and names its peak.
+    return None if any("max_lr" in group for group in parameter_groups(trainer)) else max(rates, default=None)
+
+
+def maximises(trainer: Trainer) -> bool:
+    return all(group.get("maximize") for group in parameter_groups(trainer) or [{}])

@@ -9,7 +9,7 @@ from transformers import EarlyStoppingCallback
 
 from trainguard.adapters.curves import LossCurve, read_evaluations
 from trainguard.adapters.model.parts import peft_configs
-from trainguard.adapters.trainer.curve import loss_of_guessing, saved_steps, shuffles_rows
+from trainguard.adapters.trainer.curve import given_rate, loss_of_guessing, maximises, saved_steps, shuffles_rows
 from trainguard.adapters.trainer.parameters import peak_learning_rate
 from trainguard.adapters.trainer.splits import train_batch_size
 from trainguard.facts.base import Facts, Origin, Task
@@ -57,6 +57,8 @@ class TrainingCurve(Watcher):
             learning_rate=peak_learning_rate(trainer),
             has_adapter=bool(peft_configs(trainer.model)),
             is_from_a_log=False,
+            given_rate=given_rate(trainer),
+            maximises=maximises(trainer),
             **curve.stretches,
         )
 
