@@ -40,7 +40,7 @@ def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
 
     Judged before the first update, on the median over a sample of the text. It is a warning when the loss is 80% of
     that of guessing and 3 above the entropy, while the entropy is under 70% of it. A model whose norm layers are as
-    they were made has never been trained, and is not judged.
+    they were made has never been trained, and is not judged. Nor is one with a new token table.
     """
     model, ordinary = facts.model, _ordinary(facts)
     if model.is_multimodal or model.virtual_tokens or not model.output_size:

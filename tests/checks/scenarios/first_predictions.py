@@ -7,6 +7,7 @@ import transformers as hf
 
 from tests import kit
 from tests.checks.scenarios import healthy, warning
+from tests.checks.scenarios.checkpoints import other_tokenizer
 from tests.kit import facts, tokenizer
 
 TOK = tokenizer()
@@ -139,3 +140,11 @@ def loss_on_hidden_states_leaves_the_head_unused(guard):
 
     rows = renumbered(kit.chat_rows(TOK))
     return kit.trainer(guard, rows, model=pretrained_language_model(), cls=Matching, **LARGE_STEP)
+
+
+@healthy("token-embeddings-not-loaded")
+def new_embeddings_for_a_new_tokenizer_have_yet_to_be_learnt(guard):
+    TOK.save_pretrained("checkpoint")
+    tok, model = other_tokenizer(), pretrained_language_model()
+    model.get_input_embeddings().weight.data.normal_(std=0.3)
+    return kit.trainer(guard, tok=tok, model=model, **LARGE_STEP)

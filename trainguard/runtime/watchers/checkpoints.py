@@ -13,7 +13,7 @@ from trainguard.adapters.model.parts import base_model
 from trainguard.adapters.model.provenance import Provenance, pretrained_parts, read_saved_adapters
 from trainguard.adapters.trainer.other_models import RunModel, other_models, policy_of
 from trainguard.facts.base import Facts, Unavailable
-from trainguard.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts
+from trainguard.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role
 from trainguard.runtime.watchers.base import Phase, Watcher
 
 
@@ -55,6 +55,9 @@ class Checkpoints(Watcher):
             yield Unavailable(kinds=(LoadedWeightFacts,), reason=reason)
         if one.tokenizer is None or read_model(part).input_size is None:
             return
-        yield provenance.vocabulary(one.tokenizer, reads_these_ids=one.reads_these_ids) or Unavailable(
+        vocabulary = provenance.vocabulary(one.tokenizer, reads_these_ids=one.reads_these_ids)
+        if vocabulary is not None and one.role is Role.POLICY:
+            self.run.has_new_embeddings = vocabulary.new_table is not None
+        yield vocabulary or Unavailable(
             kinds=(CheckpointVocabularyFacts,), reason=f"the checkpoint of {one.role.value} has no vocabulary file"
         )

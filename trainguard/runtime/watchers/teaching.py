@@ -134,7 +134,7 @@ class Teaching(Watcher):
         self._earlier_probes += probes
         base = base_model(run.trainer.model)
         if is_first_step:
-            self._was_pretrained = not run.first_step and has_been_trained(base)
+            self._was_pretrained = not run.first_step and not run.has_new_embeddings and has_been_trained(base)
         if not self._was_pretrained:
             return
         if run.task in (Task.CAUSAL, Task.MASKED) and is_first_step and (arrays := first_tokens(probes)):
