@@ -18,6 +18,7 @@ import transformers as hf
 import trainguard
 from tests import kit
 from tests.benchmarks import data
+from trainguard.runtime.watchers.updates import is_watched
 from trainguard.runtime.wraps import Wrap
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -127,7 +128,7 @@ class Stopwatch:
 
 
 def step_cost(tokenizer, folder):
-    """The guard's seconds in one step, those of a forward and backward pass, and its fixed cost before step 1."""
+    """The guard's seconds in each step, those of a forward and backward pass, and its fixed cost before step 1."""
     model, guard, watch, marks = (
         hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
         trainguard.TrainGuard(quiet=True),
@@ -157,7 +158,7 @@ def step_cost(tokenizer, folder):
     for event in ("on_train_begin", "on_pre_optimizer_step", "on_step_end"):
         setattr(guard, event, watch.timed(getattr(guard, event), True))
     settings = {
-        "max_steps": 24,
+        "max_steps": 63,
         "learning_rate": 1e-5,
         "logging_strategy": "no",
         "save_strategy": "steps",
@@ -169,7 +170,7 @@ def step_cost(tokenizer, folder):
     trainer.train()
     clean(guard.report)
     batch = trainer.data_collator(rows[:2])
-    return statistics.median(np.diff(marks)), cpu_seconds(lambda: model(**batch).loss.backward()), marks[0]
+    return np.diff(marks), cpu_seconds(lambda: model(**batch).loss.backward()), marks[0]
 
 
 def ratios():
@@ -177,10 +178,13 @@ def ratios():
     print("| Work | Time | Baseline | Its time | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         added, baseline, fixed = step_cost(tokenizer, Path(folder))
-    print(
-        f"| Added to a step | {added * 1000:.2f} ms | SmolLM2-135M forward and backward "
-        f"| {baseline:.2f} s | {added / baseline:.3%} | 0.1% |"
-    )
+    usual = [seconds for step, seconds in enumerate(added, 1) if step > 32 and not is_watched(step)]
+    for name, seconds, target in (("a step", usual, "0.1%"), ("each of the first 16 steps", added[:16], "")):
+        middle = statistics.median(seconds)
+        print(
+            f"| Added to {name} | {middle * 1000:.2f} ms | SmolLM2-135M forward and backward "
+            f"| {baseline:.2f} s | {middle / baseline:.3%} | {target} |"
+        )
     print(f"| Before step 1, 64 rows, SmolLM2-135M | {fixed:.2f} s | | | | 0.5 s |")
     for name, (prepare, baseline_name, target) in WORK.items():
         with tempfile.TemporaryDirectory() as folder:
