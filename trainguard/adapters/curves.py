@@ -12,6 +12,7 @@ import numpy as np
 from trainguard.facts.curve import Evaluation, Stretch
 
 STRETCH = 12
+EVAL_LOSS = re.compile(r"eval_(.+_)?loss")
 _SHORTEST_STRETCH = 5
 _NOT_A_METRIC = re.compile(r"loss$|runtime$|_per_second$|_time$|num_tokens$|entropy$|mean_token_accuracy$")
 
@@ -53,7 +54,7 @@ def read_evaluations(
     """The evaluations in a Trainer's log, by their loss's key. `train_losses` has the mean before each, by step."""
     found: dict[str, dict[int, Evaluation]] = {}
     for entry in log:
-        name = next((key for key in entry if re.fullmatch(r"eval_(.+_)?loss", key)), None)
+        name = next((key for key in entry if EVAL_LOSS.fullmatch(key)), None)
         if name is None or not _is_number(entry[name]) or "step" not in entry:
             continue
         metrics = {

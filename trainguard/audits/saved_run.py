@@ -20,7 +20,6 @@ from trainguard.facts.curve import CurveFacts, EvalCurveFacts
 from trainguard.facts.drift import ChosenFacts, PolicyFacts
 from trainguard.findings import Report, Severity
 from trainguard.ledger.account import Ledger
-from trainguard.ledger.hits import Hit
 
 
 @dataclass(frozen=True)
@@ -48,18 +47,21 @@ def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
     else:
         _describe(ledger, run, run.log)
         choices = _judge_curves(ledger, run, run.log)
-    good = ((run.first_good(choice.saves), choice.why) for choice in choices)
-    keep, why = next(((save, why) for save, why in good if save is not None), (None, ""))
+    keep, why = _choose(run, choices)
     hits = ledger.run(run.facts(keep.name if keep else ""))
     ledger.record(hits)
-    if any(hit.finding.code == "log-shows-no-learning" for hit in ledger.root_causes(hits) if _is_error(hit)):
+    errors = [hit.finding.code for hit in ledger.root_causes(hits) if hit.finding.severity is Severity.ERROR]
+    if "log-shows-no-learning" in errors:
         keep = None
     _name_the_one_to_keep(ledger, run, keep, why)
     return ledger.report()
 
 
-def _is_error(hit: Hit) -> bool:
-    return hit.finding.severity is Severity.ERROR
+def _choose(run: SavedRun, choices: list[_Choice]) -> tuple[Save | None, str]:
+    for choice in choices:
+        if save := run.first_good(choice.saves):
+            return save, choice.why
+    return None, ""
 
 
 def _describe(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:

@@ -63,14 +63,14 @@ class Provenance:
         body = spread([name for name, one in self._matrices.items() if id(one) in in_base], _MATRICES_COMPARED)
         head = [name for name, one in self._matrices.items() if id(one) not in in_base]
         missing = [name for name in body if self._is_missing(name)]
-        has_new_head = any(map(self._is_missing, head))
+        new_head = tuple(name for name in head if self._is_missing(name))
+        is_built_upon = is_a_part or bool(new_head) or not all(one.requires_grad for one in self._matrices.values())
         if self._is_built_from_config(body):
-            missing, head = [], []
+            missing, new_head = [], ()
         left_behind = {name: key for name in missing if (key := self._wrapped_key(name))}
         absent = tuple(name for name in missing if name not in left_behind)
         if absent and not self._is_certainly_loaded(body):
             absent = ()
-        new_head = tuple(name for name in head if self._is_missing(name))
         return LoadedWeightFacts(
             role=self._role,
             model=type(self._model).__name__,
@@ -80,16 +80,12 @@ class Provenance:
             compared=len(body),
             left_behind=left_behind,
             absent=absent,
-            absent_and_frozen=sum(
-                not self._matrices[name].requires_grad and "pooler" not in name
-                for name in absent
-                if not self._has_a_trained_copy(name)
-            ),
+            absent_and_frozen=self._count_frozen(absent),
             has_adapter=self._has_adapter(),
             should_be_whole=self._should_be_whole(),
             new_head=new_head if new_head and self._is_untrained(body) else (),
             was_wiped=self._was_wiped(body),
-            is_built_upon=is_a_part or has_new_head or not all(one.requires_grad for one in self._matrices.values()),
+            is_built_upon=is_built_upon,
         )
 
     def not_loaded(self, names: Iterable[str]) -> list[str]:
@@ -154,11 +150,11 @@ class Provenance:
         weights = (self._matrices[name] for name in names)
         return [self._samples(weight, key) for weight in weights if (key := self._key_of(weight))]
 
-    def _has_a_trained_copy(self, name: str) -> bool:
-        """PEFT freezes the original of a module in modules_to_save."""
-        return id(self._matrices[name]) in {
-            id(one) for key, one in self._model.named_parameters() if ".original_module." in key
-        }
+    def _count_frozen(self, names: Iterable[str]) -> int:
+        """PEFT freezes the original of a module in modules_to_save and trains a copy, so that is not counted."""
+        copied = {id(weight) for name, weight in self._model.named_parameters() if ".original_module." in name}
+        weights = (self._matrices[name] for name in names if "pooler" not in name)
+        return sum(not weight.requires_grad and id(weight) not in copied for weight in weights)
 
     def _is_built_from_config(self, body: Iterable[str]) -> bool:
         """Weights that the loader would have found, and that hold other values, were made anew on purpose."""

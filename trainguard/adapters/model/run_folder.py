@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.privacy import private
 
-_STATE = "trainer_state.json"
+STATE = "trainer_state.json"
 _MODEL, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
 _VALUES_AT_A_TIME = 2**24
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz", ".distcp")
@@ -72,7 +72,7 @@ class CheckpointFolder:
 
     def state(self) -> dict[str, Any]:
         """The contents of trainer_state.json."""
-        return read_json(self.path / _STATE)
+        return read_json(self.path / STATE)
 
     @property
     def has_optimizer_state(self) -> bool:

@@ -75,7 +75,8 @@ def _task_and_guessing(folder: Path) -> tuple[Task, float | None]:
         task = task_of_class_name(str(names[0]))
     choices = None
     if task in (Task.CLASSES, Task.TAGS) and config.get("problem_type") in (None, "single_label_classification"):
-        choices = len(config.get("id2label") or range(2))
+        # A config with the default two labels is saved without them.
+        choices = len(config["id2label"]) if config.get("id2label") else 2
     elif task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ):
         choices = config.get("vocab_size")
         with suppress(ValueError):

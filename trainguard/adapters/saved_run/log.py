@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from trainguard.adapters.curves import read_evaluations
+from trainguard.adapters.curves import EVAL_LOSS, read_evaluations
 from trainguard.adapters.model.run_folder import read_json
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.facts.base import Task
@@ -33,7 +32,7 @@ class SavedLog:
     history: tuple[dict[str, float], ...]
     entries: tuple[LogEntry, ...]
 
-    @property
+    @cached_property
     def objective(self) -> Task | None:
         """What TRL's own figures show. None for a log that has none."""
         keys = {key for record in self.history for key in record}
@@ -62,7 +61,7 @@ class SavedLog:
     def eval_not_finite_from(self) -> int | None:
         is_bad: dict[int, bool] = {}
         for record in self.history:
-            if losses := [value for key, value in record.items() if re.fullmatch(r"eval_(.+_)?loss", key)]:
+            if losses := [value for key, value in record.items() if EVAL_LOSS.fullmatch(key)]:
                 step = int(record["step"])
                 is_bad[step] = is_bad.get(step, False) or not all(map(math.isfinite, losses))
         return _bad_from(is_bad)
@@ -89,11 +88,7 @@ class SavedLog:
         return any(losses.get(entry.step, entry.loss) != entry.loss for entry in self.true_losses())
 
     def _may_be_filtered(self, entry: LogEntry) -> bool:
-        return entry.loss == 0 and entry.gradient_norm is None and self._has_supervised_loss
-
-    @cached_property
-    def _has_supervised_loss(self) -> bool:
-        return self.objective is not Task.ONLINE
+        return entry.loss == 0 and entry.gradient_norm is None and self.objective is not Task.ONLINE
 
 
 def read_log(path: Path) -> SavedLog:

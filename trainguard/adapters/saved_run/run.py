@@ -8,11 +8,11 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from trainguard.adapters.model.run_folder import CheckpointFolder, checkpoints_of
+from trainguard.adapters.model.run_folder import STATE, CheckpointFolder, checkpoints_of
 from trainguard.adapters.model.saved_arguments import saved_arguments
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.saved_run.log import SavedLog
-from trainguard.adapters.saved_run.saves import STATE, Save
+from trainguard.adapters.saved_run.saves import Save
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.facts.saved_runs import Damage, LogFacts, RunFolderFacts, RunWeightsFacts
 
@@ -33,6 +33,7 @@ class SavedRun:
         self._of_other_runs = [one for one in logged if self.log and one.log and one.log.disagrees_with(self.log)]
         self.saves = [one for one in found if one not in self._of_other_runs]
         self._readable = [one for one in self.saves if one.shapes]
+        self._readable_checkpoints = [one for one in self._readable if one.is_checkpoint]
 
     @cached_property
     def arguments(self) -> dict[str, object]:
@@ -74,7 +75,7 @@ class SavedRun:
             reason = "no weights were found in safetensors format, and pickled ones are never opened"
             return Unavailable(kinds=(RunWeightsFacts,), reason=reason)
         latest = self._readable[-1]
-        checkpoints, same = self._same_as_last_checkpoint
+        checkpoints, same = self._readable_checkpoints, self._same_as_last_checkpoint
         # The final model may be a copy of the best checkpoint, so only checkpoints are compared.
         moved = checkpoints[-1] if same and not latest.adapter_is_zero else latest
         return RunWeightsFacts(
@@ -95,8 +96,7 @@ class SavedRun:
         if self.log is None:
             return Unavailable(kinds=(LogFacts,), reason=f"no {STATE} could be read")
         finite = [one for one in self._readable if one not in self._not_finite]
-        checkpoints, same = self._same_as_last_checkpoint
-        different = checkpoints[: -1 - len(same)]
+        different = [one for one in self._readable_checkpoints[:-1] if one not in self._same_as_last_checkpoint]
         fp16 = self.arguments.get("fp16")
         return LogFacts(
             task=self.log.objective or Task.OTHER,
@@ -119,10 +119,10 @@ class SavedRun:
         return list(takewhile(lambda one: one.first_bad_key, latest_first))
 
     @cached_property
-    def _same_as_last_checkpoint(self) -> tuple[list[Save], list[Save]]:
-        """The checkpoints that can be read; and those before the last that equal it, the latest first."""
-        checkpoints = [one for one in self._readable if one.is_checkpoint]
-        return checkpoints, list(takewhile(lambda one: one.has_same_weights(checkpoints[-1]), checkpoints[-2::-1]))
+    def _same_as_last_checkpoint(self) -> list[Save]:
+        """The checkpoints just before the last that equal it, the latest first."""
+        checkpoints = self._readable_checkpoints
+        return list(takewhile(lambda one: one.has_same_weights(checkpoints[-1]), reversed(checkpoints[:-1])))
 
 
 def _saves_at(path: Path) -> list[Save]:

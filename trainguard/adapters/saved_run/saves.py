@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trainguard.adapters.model.run_folder import CheckpointFolder, StoredTensors, read_json
+from trainguard.adapters.model.run_folder import STATE, CheckpointFolder, StoredTensors, read_json
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.saved_run.log import SavedLog, read_log
 from trainguard.privacy import private
 
-STATE = "trainer_state.json"
 _STARTS_AT_ZERO = re.compile(r"\.lora_(B|E|embedding_A)(\.|$)")
 _IS_LEARNT = re.compile(r"(^|\.)(weight|prompt_embeddings)$|lora_")
 _ARCHIVES = ("*model*.bin", "optimizer.pt", "scheduler.pt", "rng_state*.pth")

@@ -44,10 +44,13 @@ def saved_steps(trainer: Trainer) -> tuple[int, ...]:
 
 
 def given_rate(trainer: Trainer) -> float | None:
-    rates = [float(group["initial_lr"]) for group in parameter_groups(trainer) if group.get("initial_lr")]
+    groups = parameter_groups(trainer)
     # OneCycleLR starts low by design, and names its peak.
-    return None if any("max_lr" in group for group in parameter_groups(trainer)) else max(rates, default=None)
+    if any("max_lr" in group for group in groups):
+        return None
+    return max((float(group["initial_lr"]) for group in groups if group.get("initial_lr")), default=None)
 
 
 def maximises(trainer: Trainer) -> bool:
-    return all(group.get("maximize") for group in parameter_groups(trainer) or [{}])
+    groups = parameter_groups(trainer)
+    return bool(groups) and all(group.get("maximize") for group in groups)

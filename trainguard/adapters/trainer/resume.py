@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.adapters.model.parts import peft_configs
-from trainguard.adapters.model.run_folder import CheckpointFolder, checkpoints_of, read_json
+from trainguard.adapters.model.run_folder import STATE, CheckpointFolder, checkpoints_of, read_json
 from trainguard.adapters.model.saved_arguments import saved_arguments
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer
@@ -64,7 +64,7 @@ def checkpoint_named_in(args: Any) -> str:
     asked = args.resume_from_checkpoint
     if str(asked).lower() == "true":
         return next((str(one.path) for one in reversed(checkpoints_of(Path(args.output_dir)))), "")
-    is_checkpoint = isinstance(asked, str | os.PathLike) and (Path(asked) / "trainer_state.json").is_file()
+    is_checkpoint = isinstance(asked, str | os.PathLike) and (Path(asked) / STATE).is_file()
     return str(asked) if is_checkpoint else ""
 
 
