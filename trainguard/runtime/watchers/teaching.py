@@ -44,7 +44,7 @@ class Teaching(Watcher):
         # What a stock loss teaches is known, so it leaves no gap if it cannot be seen.
         self.is_occasional = not self._has_own_loss
         self._batches_watched = 0
-        self._was_pretrained = False
+        self._was_pretrained = self._has_new_head = False
         self._probes: list[PassProbe] = []
         self._earlier_probes: list[PassProbe] = []
         self._lessons: list[Lesson] = []
@@ -85,16 +85,24 @@ class Teaching(Watcher):
         for probe in probes:
             probe.observer.raise_any_failure()
         origin = Origin(detail=f"the batches up to step {self.run.step:,}, before its optimizer step")
+        if not self._earlier_probes:
+            self._note_past_training()
         facts = [*self._teaching(probes, origin), *self._first_predictions(probes, origin)]
         if self._batches_watched >= _WATCHED_BATCHES:
             self._earlier_probes, self._lessons, self._score_lessons = [], [], []
         return facts
 
+    def _note_past_training(self) -> None:
+        """At the first step, since any update makes a model look trained."""
+        run, base = self.run, base_model(self.run.trainer.model)
+        was_trained = not run.first_step and has_been_trained(base)
+        self._was_pretrained = was_trained and not run.has_new_embeddings
+        self._has_new_head = was_trained and has_new_head(base)
+
     def _teaching(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
         run, scaler = self.run, loss_scaler(self.run.trainer)
         loss_scale = 1.0 if scaler is None else float(scaler.get_scale())
-        base = base_model(run.trainer.model)
-        has_stock_forward = not has_own_forward(base)
+        has_stock_forward = not has_own_forward(base_model(run.trainer.model))
         weights = []
         for probe in probes:
             lessons = lessons_of(probe, loss_scale)
@@ -111,7 +119,7 @@ class Teaching(Watcher):
                 score_lessons=tuple(self._score_lessons),
                 graph=self._graph or LossGraph(),
                 has_stock_forward=has_stock_forward,
-                has_new_head=not run.first_step and has_been_trained(base) and has_new_head(base),
+                has_new_head=self._has_new_head,
             )
         known = tuple(weight for weight in weights if weight is not None)
         # DeepSpeed scales the loss by a factor of its own.
@@ -133,8 +141,6 @@ class Teaching(Watcher):
         run, is_first_step = self.run, not self._earlier_probes
         self._earlier_probes += probes
         base = base_model(run.trainer.model)
-        if is_first_step:
-            self._was_pretrained = not run.first_step and not run.has_new_embeddings and has_been_trained(base)
         if not self._was_pretrained:
             return
         if run.task in (Task.CAUSAL, Task.MASKED) and is_first_step and (arrays := first_tokens(probes)):
