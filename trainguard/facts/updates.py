@@ -86,6 +86,6 @@ class ReplicaFacts(Facts):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FiniteWeightFacts(Facts):
-    """The tensors that the optimizer has updated, and of which most values are now NaN."""
+    """The trainable tensors of which most values are NaN now, and were not when the run began."""
 
     ruined: tuple[str, ...]

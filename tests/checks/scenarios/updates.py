@@ -268,3 +268,10 @@ def callback_freezes_the_model_and_leaves_it_so(guard):
     model = get_peft_model(llama(TOK), lora())
     model.enable_input_require_grads()
     return after({2}, lambda model: model.requires_grad_(False), trainer(guard, model=model, max_steps=14))
+
+
+@healthy("update-not-finite")
+def unused_weight_under_an_optimizer_that_keeps_no_state(guard):
+    model = llama(TOK)
+    model.spare = torch.nn.Parameter(torch.full((4, 4), torch.nan))
+    return optimized(guard, lambda model: torch.optim.SGD(model.parameters(), 0.1), model=model, max_steps=2)

@@ -77,13 +77,11 @@ def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedVa
     )
 
 
-def ruined_weights(trainer: Trainer) -> tuple[str, ...]:
-    """A weight that never got an update, or a row that is never looked up, may be NaN and do no harm."""
-    state = getattr(inner_optimizer(trainer.optimizer), "state", None) or {}
+def mostly_nan_weights(trainer: Trainer) -> list[str]:
+    """Among the trainable ones. A few rows that are never looked up may be NaN and do no harm."""
     weights = {name: one for name, one in trainable_weights(trainer.model).items() if _has_values(one)}
-    updated = {name: one for name, one in weights.items() if one in state or (not state and one.ndim > 1)}
-    shares = to_floats([_some_rows(one, _VALUES_OF_A_WEIGHT).isnan().float().mean() for one in updated.values()])
-    return tuple(name for name, share in zip(updated, shares, strict=True) if share and share > 0.5)
+    shares = to_floats([_some_rows(one, _VALUES_OF_A_WEIGHT).isnan().float().mean() for one in weights.values()])
+    return [name for name, share in zip(weights, shares, strict=True) if share and share > 0.5]
 
 
 def untrained_keys(model: Any) -> set[str]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trainguard.adapters.trainer.resumed_weights import ruined_weights
+from trainguard.adapters.trainer.resumed_weights import mostly_nan_weights
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.updates import FiniteWeightFacts
+from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
 
@@ -17,6 +18,11 @@ class FiniteWeights(Watcher):
 
     phase = Phase.END
     gives = (FiniteWeightFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        # An unused weight may never have been initialised. A used one shows in the first loss.
+        self._nan_at_start = set(mostly_nan_weights(run.trainer))
 
     def attach(self, wraps: Wraps) -> None:
         wraps.add(self.run.trainer, "_save_checkpoint", self._before_save)
@@ -28,4 +34,5 @@ class FiniteWeights(Watcher):
 
     def look(self) -> Iterable[Facts]:
         origin = Origin(detail=f"after step {self.run.step - 1:,}")
-        yield FiniteWeightFacts(task=self.run.task, origin=origin, ruined=ruined_weights(self.run.trainer))
+        ruined = tuple(name for name in mostly_nan_weights(self.run.trainer) if name not in self._nan_at_start)
+        yield FiniteWeightFacts(task=self.run.task, origin=origin, ruined=ruined)
