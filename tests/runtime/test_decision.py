@@ -137,3 +137,8 @@ def test_a_callback_that_reads_gradients_is_not_called_without_any():
     trainer = kit.trainer(TrainGuard(skip_steps=1), kit.stream(with_bad_ids(3, [1])), max_steps=3, **STEADY)
     trainer.add_callback(Norms())
     assert trainer.train().global_step == 3 and len(norms) == 2
+
+
+@pytest.mark.filterwarnings("error:Detected call of:UserWarning")
+def test_a_skip_of_the_first_step_draws_no_warning_from_the_scheduler():
+    assert kit.trainer(TrainGuard(skip_steps=1), cls=kit.nan_at(1)).train().global_step == 2

@@ -12,7 +12,7 @@ import torch
 from trainguard.adapters import compat
 from trainguard.adapters.trainer.checkpoint import LastGoodStep
 from trainguard.adapters.trainer.loss import read_loss
-from trainguard.adapters.trainer.parameters import loss_scaler
+from trainguard.adapters.trainer.parameters import inner_optimizer, loss_scaler
 from trainguard.facts.base import Array, Task
 from trainguard.facts.training import LossFacts
 from trainguard.findings import TrainGuardError
@@ -201,6 +201,8 @@ class Loop:
         if not self._is_skipped:
             return original(*args, **kwargs)
         self._last_good.undo_passes()
+        # Else torch warns, after a skip of step 1, that the scheduler steps before the optimizer.
+        inner_optimizer(self._trainer.optimizer)._opt_called = True
         scaler = loss_scaler(self._trainer)
         if scaler is not None and self._is_judged:
             # It has unscaled this step's gradients, and would refuse to do so again before an update.
