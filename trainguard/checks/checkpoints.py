@@ -51,11 +51,6 @@ def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
             "the checkpoint was saved with PEFT's layers still in the model, so their keys have base_layer in them",
             "call merge_and_unload() on the PEFT model, and save what it returns",
         )
-    if facts.other_family:
-        return (
-            f"the checkpoint is of a {private(facts.other_family)} model, whose weights {facts.model} does not find",
-            f"load it with {facts.saved_as + ', or with ' if facts.saved_as else ''}the Auto class for the task",
-        )
     is_other_class = facts.saved_as not in ("", facts.model)
     for name, key in facts.left_behind.items():
         if key.endswith(name):
@@ -64,11 +59,16 @@ def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
                 f"the checkpoint's keys start with {prefix}, as they do when a compiled or wrapped model is saved",
                 f"save the inner model, or rename each key with key.removeprefix({prefix})",
             )
-        if not is_other_class:
+        if not is_other_class and not facts.other_family:
             return (
                 f"the checkpoint stores {name} as {private(key)}, as it does when a wrapped model is saved",
                 "save the inner model, or rename the keys to the model's own",
             )
+    if facts.other_family and not is_other_class:
+        return (
+            f"the checkpoint is of a {private(facts.other_family)} model, whose weights {facts.model} does not find",
+            "load it with the Auto class for the task",
+        )
     if is_other_class:
         return (
             f"the checkpoint was saved from {facts.saved_as}, whose weights have other names than {facts.model}'s",

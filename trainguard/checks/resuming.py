@@ -276,7 +276,10 @@ def resume_rescales_adapter(run: ResumeFacts) -> Problem | None:
 
 @check("resume-not-passed-to-train", Severity.WARNING)
 def resume_not_passed_to_train(facts: UnusedCheckpointFacts) -> Problem | None:
-    """The training arguments name a checkpoint to resume from, and the run starts at step 0 all the same."""
+    """The training arguments name a checkpoint to resume from, and the run starts at step 0 all the same.
+
+    Trainer turns `train(resume_from_checkpoint=False)` into the same call as `train()`, so that is named too.
+    """
     if not facts.checkpoint:
         return None
     return Problem(

@@ -144,3 +144,13 @@ def more_layers_than_the_checkpoint_has_under_an_adapter(guard):
 @healthy("checkpoint-not-loaded", stack="mid")
 def a_new_layer_that_is_trained_beside_an_adapter(guard):
     return kit.trainer(guard, model=with_a_new_layer(layers_to_transform=[0], modules_to_save=["layers.1"]))
+
+
+@error("checkpoint-not-loaded", "is of a bert model", "the Auto class")
+def checkpoint_of_another_family(guard):
+    folder = saved(kit.bert(kit.tokenizer()))
+    # Older checkpoints do not name their class.
+    hf.BertConfig.from_pretrained(folder, architectures=None).save_pretrained(folder)
+    rows = [{**kit.tokenizer()(question), "label": index % 2} for index, (question, _, _) in enumerate(kit.facts())]
+    model = hf.RobertaForSequenceClassification.from_pretrained(folder)
+    return kit.trainer(guard, rows, model=model, collator=hf.DataCollatorWithPadding(kit.tokenizer()))

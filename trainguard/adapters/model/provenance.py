@@ -165,11 +165,14 @@ class Provenance:
 
     def _is_certainly_loaded(self, body: Iterable[str]) -> bool:
         """Whether from_pretrained made it. Where that leaves no mark, only it gives a checkpoint to another family."""
-        return bool(compat.came_from_pretrained(self._model) or self._stored(body) or self._other_family())
+        family = self._checkpoint.config.get("model_type", self._model.config.model_type)
+        is_marked = compat.came_from_pretrained(self._model)
+        return bool(is_marked or self._stored(body) or family != self._model.config.model_type)
 
     def _other_family(self) -> str:
-        family = self._checkpoint.config.get("model_type", self._model.config.model_type)
-        return "" if family == self._model.config.model_type else str(family)
+        """The class's own model_type is compared, since loading may copy the checkpoint's onto the config."""
+        family = self._checkpoint.config.get("model_type", "")
+        return "" if family == type(self._model.config).model_type else str(family)
 
     def _was_wiped(self, body: Iterable[str]) -> bool:
         stored = self._stored(body)
