@@ -1,10 +1,12 @@
 import json
+import os
 
 import pytest
 
 from tests import kit
 from tests.checks import snapshots
 from tests.checks.scenarios import SCENARIOS
+from tests.checks.scenarios.fixes import Fix
 from trainguard import Report
 from trainguard.checks.support.registry import CHECKS
 
@@ -15,7 +17,7 @@ def cases(is_healthy):
 
 
 @pytest.mark.parametrize("scenario", cases(is_healthy=False))
-def test_fault_is_named_once(scenario, assert_snapshot):
+def test_fault_is_named_once_and_its_fix_works(scenario, assert_snapshot):
     report, stopped = scenario.play()
     found = [one for one in report.findings if one.severity != "info" or one.code in scenario.codes]
     assert [(one.code, one.severity) for one in found] == [(scenario.codes[0], scenario.severity)], str(report)
@@ -27,6 +29,19 @@ def test_fault_is_named_once(scenario, assert_snapshot):
         assert words in str(found[0])
     assert not [entry for entry in report.skipped if entry.crashed]
     assert_snapshot(scenario.path, report.findings)
+    if scenario.takes_a_fix:
+        assert_fix_works(scenario, found[0])
+
+
+def assert_fix_works(scenario, finding):
+    os.mkdir("mended")
+    os.chdir("mended")
+    fix = Fix(finding)
+    report, stopped = scenario.play(fix)
+    assert fix.was_used
+    assert not stopped and not kit.codes(report.findings), str(report)
+    assert finding.code not in [one.code for one in report.findings], str(report)
+    assert not report.crashed
 
 
 @pytest.mark.parametrize("scenario", cases(is_healthy=True))

@@ -1,6 +1,7 @@
 """Faulty and healthy runs on real trainers. The suite runs them all, and the benchmark makes a table of them."""
 
 import importlib
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -8,12 +9,16 @@ from dataclasses import dataclass
 
 from transformers import set_seed
 
+from tests.checks.scenarios.fixes import Fix
 from trainguard import Report, TrainGuard, TrainGuardError
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """`run(guard)` returns a trainer to train, a report, or None. `stack` is the oldest that can build it."""
+    """`run` returns a trainer to train, a report, or None. `stack` is the oldest that can build it.
+
+    A healthy scenario is `run(guard)`, and a faulty one `run(guard, fix)`.
+    """
 
     run: Callable
     codes: tuple[str, ...]
@@ -35,12 +40,16 @@ class Scenario:
     def path(self):
         return f"{self.topic}/{self.name}"
 
-    def play(self, **options):
+    @property
+    def takes_a_fix(self):
+        return "fix" in inspect.signature(self.run).parameters
+
+    def play(self, fix=None, **options):
         """The report, and whether the run was stopped."""
         guard = TrainGuard(**options)
         set_seed(0)
         try:
-            result = self.run(guard)
+            result = self.run(guard, fix or Fix()) if self.takes_a_fix else self.run(guard)
             if hasattr(result, "train"):
                 result.train()
         except TrainGuardError as error:

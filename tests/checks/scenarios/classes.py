@@ -27,13 +27,14 @@ def tag(guard, tags):
 
 
 @error("class-out-of-range", "num_labels=4", "row 3")
-def more_classes_than_outputs(guard):
-    return classify(guard, lambda index: index % 4)
+def more_classes_than_outputs(guard, fix):
+    return classify(guard, lambda index: index % 4, **fix.settings())
 
 
 @error("class-out-of-range", "subtract 1")
-def classes_counted_from_one(guard):
-    return classify(guard, lambda index: 1 + index % 3, num_labels=3)
+def classes_counted_from_one(guard, fix):
+    first = 0 if fix.says("subtract 1") else 1
+    return classify(guard, lambda index: first + index % 3, num_labels=3)
 
 
 @error("class-out-of-range", "step 1")
