@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from trainguard.facts.base import Array, Facts
 from trainguard.facts.model import ModelFacts
@@ -39,6 +40,7 @@ class BatchFacts(Facts):
     model: ModelFacts
     keys: tuple[str, ...]
     structure: BatchStructure
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     collator: str = ""
     removed_columns: tuple[str, ...] = ()
 

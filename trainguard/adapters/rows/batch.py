@@ -53,6 +53,8 @@ class Collated:
     structure: BatchStructure = field(default_factory=BatchStructure)
     # Of each tensor that may index a table.
     extents: dict[str, Extent] = field(default_factory=dict)
+    # Of every tensor.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         if self.sides:
@@ -74,6 +76,7 @@ def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
     arrays = to_host(wanted)
 
     collated = Collated(tuple(map(str, batch)))
+    collated.shapes = {str(name): tuple(one.shape) for name, one in batch.items() if isinstance(one, torch.Tensor)}
     for name in indices:
         if (array := arrays.get(name)) is not None:
             collated.extents[name] = Extent(int(array.min()), int(array.max()), array.shape[-1])

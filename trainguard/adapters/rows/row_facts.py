@@ -80,6 +80,7 @@ def structure_facts(
         model=setup.model,
         keys=batch.keys,
         structure=batch.structure,
+        shapes=batch.shapes,
         collator=collator,
         removed_columns=removed_columns,
     )
