@@ -70,6 +70,8 @@ class Origin:
     # For a sample: whether a fault in all its rows settles the matter, because it is large or is all that was trained.
     is_conclusive: bool = False
     name_row: Callable[[int], str] = _row_name
+    # True where the guard itself tokenised the rows, so that no code of the user's built their labels.
+    is_raw_data: bool = False
 
     def __str__(self) -> str:
         return ", ".join(part for part in (self.split, self.detail) if part)
