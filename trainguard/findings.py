@@ -79,6 +79,7 @@ class Finding:
     evidence: str = ""
     cause: str = ""
     fix: str = ""
+    # Every row that it is about, and the first 100,000 of them by name. Printed and saved reports show fewer.
     rows: tuple[int, ...] = ()
     where: str = ""
     places: tuple[str, ...] = ()

@@ -5,7 +5,7 @@ import transformers as hf
 
 import trainguard
 from tests import kit
-from trainguard import Coverage, Need, RowFacts, TrainGuard, audit, check
+from trainguard import Coverage, Need, RowFacts, TrainGuard, audit, audit_data, check
 
 TOK = kit.tokenizer()
 
@@ -72,7 +72,7 @@ def test_the_constructors_checks_stay_in_the_report_of_each_run():
 
 
 def test_the_constructors_crashes_stay_too(monkeypatch):
-    monkeypatch.setattr("trainguard.trainers.mixin.read_raw", lambda *_: 1 / 0)
+    monkeypatch.setattr("trainguard.adapters.trainer.construction.read_raw", lambda *_: 1 / 0)
     trainer = kit.kto(None, cls=trainguard.GuardedKTOTrainer)
     trainer.train()
     assert trainer.guard.report.crashed == ("reading-the-raw-data",)
@@ -82,3 +82,10 @@ def test_the_constructors_crashes_stay_too(monkeypatch):
 def test_a_few_rows_do_not_pass_a_check_of_shares(rows):
     report = audit(kit.trainer(None, kit.chat_rows(TOK, 1) * rows))
     assert "rows-identical: there are too few rows to tell" in map(str, report.skipped)
+
+
+def test_a_finding_holds_every_row_and_a_saved_report_the_first_hundred():
+    rows = [{**one, "chosen": None} if index % 2 else one for index, one in enumerate(kit.pairs(kit.facts(300)))]
+    report = audit_data(rows, kit.tokenizer())
+    assert report.errors[0].rows == tuple(range(1, 300, 2)) and report.errors[0].places[-1] == "row 299"
+    assert report.to_dict()["findings"][0]["rows"] == list(range(1, 200, 2))

@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from trainguard.checks.support.registry import CHECKS, Check, Problem
 from trainguard.facts.base import Origin, Scope
 from trainguard.findings import Finding, Severity
 from trainguard.privacy import hidden, revealed
 
-_MOST_ROWS_LISTED = 100
+# Naming a row takes ten times the time and memory that its number does.
+_MOST_ROWS_NAMED = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,7 @@ class Hit:
         mine, theirs = self.finding, other.finding
         added = [
             (row, place)
-            for row, place in zip(theirs.rows, theirs.places, strict=True)
+            for row, place in zip(theirs.rows, theirs.places, strict=False)
             if row not in mine.rows and not place.startswith("batch")
         ]
         return self.with_finding(
@@ -65,7 +68,7 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
     severity = Severity(problem.severity or check.severity)
     if severity is Severity.ERROR and not origin.is_used:
         severity = Severity.WARNING
-    rows = tuple(dict.fromkeys(int(row) for row in problem.rows[:_MOST_ROWS_LISTED]))
+    rows = tuple(dict.fromkeys(np.asarray(problem.rows, np.int64).tolist()))
     texts = {"message": problem.message, "evidence": problem.evidence, "cause": problem.cause, "fix": problem.fix}
     finding = Finding(
         code=check.code,
@@ -76,7 +79,7 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
         fix=revealed(problem.fix),
         rows=rows,
         where=str(origin),
-        places=tuple(map(origin.name_row, rows)),
+        places=tuple(map(origin.name_row, rows[:_MOST_ROWS_NAMED])),
         excerpts=tuple(problem.excerpts),
         can_be_ignored=not check.is_never_meant,
         edits=tuple(problem.edits),

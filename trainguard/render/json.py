@@ -13,6 +13,7 @@ from trainguard.edits import Edit
 from trainguard.findings import Chart, Excerpt, Finding, Report, Severity, Skipped, Span
 
 SCHEMA_VERSION = 1
+_MOST_ROWS_SAVED = 100
 
 Saved = Mapping[str, Any]
 
@@ -57,9 +58,9 @@ def _write_finding(finding: Finding) -> dict[str, Any]:
         "evidence": finding.evidence,
         "cause": finding.cause,
         "fix": finding.fix,
-        "rows": list(finding.rows),
+        "rows": list(finding.rows[:_MOST_ROWS_SAVED]),
         "where": finding.where,
-        "places": list(finding.places),
+        "places": list(finding.places[:_MOST_ROWS_SAVED]),
         "excerpts": [_write_excerpt(excerpt) for excerpt in finding.excerpts],
         "can_be_ignored": finding.can_be_ignored,
     }

@@ -44,7 +44,7 @@ class DataFile:
         self.setup = replace(self.setup, task=TASKS[examples.task or "sft"])
         task, layout = self.setup.task, examples.layout
         detail = f"all {len(intake.lines):,} rows" if has_rows else ""
-        origin = Origin(self.name, detail, is_eval=self.is_eval, name_row=intake.name_row)
+        origin = Origin(self.name, detail, is_eval=self.is_eval, name_row=intake.name_row, is_raw_data=True)
         facts: list[Facts] = [self._raw(origin), FileFacts(origin=origin, quirks=tuple(examples.quirks.items()))]
         if finder is not None:
             facts.append(finder.facts(origin))
@@ -87,7 +87,7 @@ class DataFile:
                     given=len(source),
                     dropped=len(too_long),
                     truncation=setup.truncation,
-                    numbers=tuple(too_long[:100].tolist()),
+                    numbers=tuple(too_long.tolist()),
                     read_full_lengths=lambda: FullLengths(int(lengths.max())),
                 )
             )

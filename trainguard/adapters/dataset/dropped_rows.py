@@ -46,7 +46,7 @@ def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
         given=len(dataset) + len(rejected),
         dropped=len(rejected),
         truncation=setup.truncation,
-        numbers=tuple(rejected[:100].tolist()),
+        numbers=tuple(rejected.tolist()),
         too_long=bool(len(rejected) and (lengths[rejected] >= limit).mean() >= 0.5),
         read_full_lengths=read_full_lengths,
     )
