@@ -140,6 +140,19 @@ def test_run(arguments, status, finished):
     assert (Path("finished").read_text() if Path("finished").exists() else None) == finished
 
 
+@kit.needs("mid")
+@pytest.mark.parametrize(
+    ("build", "code"),
+    [
+        ('kit.sft(None, [{"question": "Why?", "answer": "So."}])', "columns-missing"),
+        ('kit.kto(None, kit.kto_rows(lambda index: "yes"))', "kto-labels-not-boolean"),
+    ],
+)
+def test_run_checks_the_raw_data_before_a_constructor_crashes_on_it(build, code):
+    result = call("run", saved("train.py", f"from tests import kit\n{build}.train()"))
+    assert result.exit_code == 1 and f"error[{code}]" in result.output
+
+
 def test_run_says_so_when_nothing_trains():
     assert call("run", saved("idle.py", "")).exit_code == 2
 

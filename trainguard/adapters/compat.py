@@ -194,7 +194,7 @@ def kto_needs_bool(trainer: Trainer) -> bool:
 def kto_divides_by_class_sizes(trainer_class: type) -> bool:
     """TRL 0.8's constructor divides by each class's size, in its advice on the weights."""
     for parent in trainer_class.__mro__:
-        constructor = vars(parent).get("__init__")
+        constructor = inspect.unwrap(vars(parent).get("__init__", object))
         names = getattr(getattr(constructor, "__code__", None), "co_varnames", ())
         if "des_weight_lower_bound" in names and "num_desirable" not in names:
             return True

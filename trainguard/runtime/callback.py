@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from trainguard.adapters import compat
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.construction import Arguments
 from trainguard.checks.support.registry import known_codes
 from trainguard.findings import Report, TrainGuardError
 from trainguard.ledger.account import Ledger
@@ -248,6 +249,17 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
 def guard_of(trainer: Trainer) -> TrainGuard | None:
     return next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
+
+
+def put_guard_among(given: Arguments, new_guard: Callable[[], TrainGuard]) -> TrainGuard:
+    """The guard among a constructor's callbacks, or else a new one, which is added to them."""
+    callbacks = [
+        one() if isinstance(one, type) and issubclass(one, TrainGuard) else one for one in given.get("callbacks") or ()
+    ]
+    if not any(isinstance(callback, TrainGuard) for callback in callbacks):
+        callbacks.append(new_guard())
+    given.set("callbacks", callbacks)
+    return next(callback for callback in callbacks if isinstance(callback, TrainGuard))
 
 
 def account_of_construction(trainer: Trainer | None) -> Ledger | None:

@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback
 from trainguard.adapters.frameworks import kind_of
 from trainguard.findings import Report, TrainGuardError
 from trainguard.runtime.callback import TrainGuard, guard_of
+from trainguard.runtime.constructors import checking_raw_data
 from trainguard.runtime.wraps import StandingWrap
 
 
@@ -51,10 +52,11 @@ class Launch:
         Trainer.__init__, sys.argv = construct, [target, *arguments]
         sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(target)))
         try:
-            if is_module:
-                runpy.run_module(target, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(target, run_name="__main__")
+            with checking_raw_data(lambda: TrainGuard(**self._options), self._note_stop):
+                if is_module:
+                    runpy.run_module(target, run_name="__main__", alter_sys=True)
+                else:
+                    runpy.run_path(target, run_name="__main__")
         except DryRunOver:
             pass
         finally:
@@ -81,8 +83,11 @@ class Launch:
         try:
             return original(*args, **kwargs)
         except TrainGuardError as error:
-            self.stop = error
+            self._note_stop(error)
             raise
+
+    def _note_stop(self, error: TrainGuardError) -> None:
+        self.stop = error
 
 
 class _EndBeforeStepOne(TrainerCallback):  # type: ignore[misc]

@@ -11,17 +11,12 @@ from typing import Any
 from trainguard.adapters import compat
 from trainguard.adapters.dataset.raw_columns import is_arrow_dataset
 from trainguard.adapters.dataset.sources import ArrowSource
-from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.rows.row_facts import (
-    facts_of_targets,
-)
-from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.trainer.construction import Arguments, read_kto_classes
 from trainguard.adapters.trainer.splits import TRAIN
-from trainguard.facts.base import Facts, Origin, Task
-from trainguard.facts.model import ModelFacts
+from trainguard.facts.base import Facts, Origin
 from trainguard.facts.preference import KtoClassFacts
 from trainguard.runtime.judge import Judge
-from trainguard.trainers.mixin import Arguments, GuardMixin
+from trainguard.trainers.mixin import GuardMixin
 
 
 class KTOGuardMixin(GuardMixin):
@@ -47,7 +42,7 @@ class KTOGuardMixin(GuardMixin):
     def _read_raw(self, given: Arguments) -> Iterable[Facts]:
         yield from super()._read_raw(given)
         for origin, dataset in given.datasets():
-            for facts in _read_classes(self, dataset, origin, given.get("args")):
+            for facts in read_kto_classes(self, dataset, origin, given.get("args")):
                 if isinstance(facts, KtoClassFacts) and not origin.is_eval:
                     # With no config yet, the weights can be set only after preparation.
                     facts = self._given_classes = self._balanced(facts, given.get("args"))
@@ -79,14 +74,14 @@ class KTOGuardMixin(GuardMixin):
                 prepared = _with_column(prepared, name, [label] * len(prepared))
         self.train_dataset: Any = prepared
 
-    def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
-        yield from super()._read_prepared(raw)
-        given = self._given_classes
+    def _read_prepared(self, given: Arguments, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
+        yield from super()._read_prepared(given, raw)
+        counted = self._given_classes
         if not is_arrow_dataset(self.train_dataset):
             return
-        for facts in _read_classes(self, self.train_dataset, Origin(TRAIN, "after preparation"), self):
+        for facts in read_kto_classes(self, self.train_dataset, Origin(TRAIN, "after preparation"), self):
             if isinstance(facts, KtoClassFacts):
-                before = (given.desirable, given.undesirable) if given else None
+                before = (counted.desirable, counted.undesirable) if counted else None
                 yield self._balanced(replace(facts, given=before, max_length=self.args.max_length), self, self.args)
 
     def _balanced(self, counts: KtoClassFacts, *holders: Any) -> KtoClassFacts:
@@ -105,12 +100,3 @@ class KTOGuardMixin(GuardMixin):
 
 def _with_column(dataset: Any, name: str, values: list[Any]) -> Any:
     return dataset.remove_columns(name).add_column(name, values)
-
-
-def _read_classes(trainer: Trainer, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
-    source = ArrowSource(dataset)
-    if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
-        return []
-    weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
-    setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=compat.kto_needs_bool(trainer))
-    return facts_of_targets(setup, targets, origin, source.numbers)

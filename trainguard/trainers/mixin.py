@@ -2,80 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
-from trainguard.adapters import compat
-from trainguard.adapters.dataset.raw_columns import has_images, is_arrow_dataset, read_raw
-from trainguard.adapters.dataset.sources import ArrowSource
-from trainguard.adapters.dataset.table_scan import text_lengths
-from trainguard.adapters.frameworks import is_library_code, kind_of, overrides_of
-from trainguard.adapters.frameworks.profile import TEXT_COLUMN
 from trainguard.adapters.model.architecture import base_model
-from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
+from trainguard.adapters.trainer.construction import Arguments, read_given_data, read_prepared_data
 from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.parameters import read_meta_weights
-from trainguard.adapters.trainer.setup import read_setup, setting, tokenizer_of
-from trainguard.adapters.trainer.splits import TRAIN, named_eval_sets, skips_preparation
+from trainguard.adapters.trainer.setup import tokenizer_of
 from trainguard.adapters.trainer.steps import find_non_finite
 from trainguard.audits.batch import audit_batch
 from trainguard.checks.support.registry import CHECKS
-from trainguard.facts.base import Facts, Origin, Task
-from trainguard.facts.rows import DroppedFacts
+from trainguard.facts.base import Facts, Origin
 from trainguard.facts.training import StepFacts
 from trainguard.findings import TrainGuardError
-from trainguard.runtime.callback import Construction, TrainGuard
+from trainguard.runtime.callback import Construction, TrainGuard, put_guard_among
 from trainguard.runtime.judge import Judge
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
 else:
     _Parent = object
-
-
-def _parents_of(cls: type) -> tuple[type, ...]:
-    """The classes whose constructors run inside the mixin's, ending with `object`."""
-    return cls.__mro__[cls.__mro__.index(GuardMixin) + 1 :]
-
-
-class Arguments:
-    """A constructor call's arguments by name, whichever way they were passed."""
-
-    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = list(args), dict(kwargs)
-        parents = _parents_of(cls)
-        signatures = (
-            inspect.signature(vars(parent)["__init__"]).parameters for parent in parents if "__init__" in vars(parent)
-        )
-        # A parent that only passes its arguments on does not name them.
-        named: Any = next((one for one in signatures if "train_dataset" in one), {})
-        self._names = [name for name, one in named.items() if one.kind is one.POSITIONAL_OR_KEYWORD][1 : len(args) + 1]
-
-    def get(self, name: str) -> Any:
-        return self.args[self._names.index(name)] if name in self._names else self.kwargs.get(name)
-
-    def setting(self, name: str | None) -> Any:
-        """A setting from the config, or from the call itself, where TRL 0.8 takes it."""
-        return None if name is None else self.get(name) or setting(self.get("args"), name)
-
-    def set(self, name: str, value: Any) -> None:
-        if name in self._names:
-            self.args[self._names.index(name)] = value
-        else:
-            self.kwargs[name] = value
-
-    def datasets(self) -> list[tuple[Origin, Any]]:
-        evals = named_eval_sets(self.get("eval_dataset"))
-        named = {TRAIN: self.get("train_dataset"), **evals}
-        return [
-            (Origin(name, "before preparation", is_eval=name in evals), data)
-            for name, data in named.items()
-            if is_arrow_dataset(data)
-        ]
 
 
 class GuardMixin(_Parent):  # type: ignore[misc]
@@ -88,15 +37,9 @@ class GuardMixin(_Parent):  # type: ignore[misc]
     guard: TrainGuard
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = Arguments(type(self), args, kwargs)
-        callbacks = [
-            one() if isinstance(one, type) and issubclass(one, TrainGuard) else one
-            for one in given.get("callbacks") or ()
-        ]
-        if not any(isinstance(callback, TrainGuard) for callback in callbacks):
-            callbacks.append(TrainGuard())
-        self.guard = next(callback for callback in callbacks if isinstance(callback, TrainGuard))
-        given.set("callbacks", callbacks)
+        classes = type(self).__mro__
+        given = Arguments(classes[classes.index(GuardMixin) + 1 :], args, kwargs)
+        self.guard = put_guard_among(given, TrainGuard)
 
         judge = self._construction_judge = self.guard.new_judge(given.get("args"))
         self._before_preparation(given, judge)
@@ -106,7 +49,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         except (NotImplementedError, RuntimeError) as error:
             judge.explain(error, judge.look("reading-the-model", lambda: read_meta_weights(given.get("model"))))
             raise
-        hits = judge.look("counting-dropped-rows", lambda: self._read_prepared(raw))
+        hits = judge.look("counting-dropped-rows", lambda: self._read_prepared(given, raw))
         judge.decide(hits)
         self._trainguard_construction = Construction(judge.ledger, self.train_dataset)
 
@@ -159,48 +102,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         judge.decide(judge.look("reading-the-raw-data", lambda: self._read_raw(given)))
 
     def _read_raw(self, given: Arguments) -> Iterable[Facts]:
-        kind, args = kind_of(self), given.get("args")
-        # A subclass that prepares the data itself may read other columns.
-        if not kind.columns or overrides_of(self, kind.methods.prepare_dataset):
-            return
-        if skips_preparation(given.setting(kind.settings.preparation)):
-            return
-        formatter = given.get("formatting_func")
-        if formatter is not None and not compat.sft_formats_single_rows(args):
-            return
-        text_column = given.setting(kind.settings.text_column) or "text"
-        layouts = tuple(tuple(text_column if name == TEXT_COLUMN else name for name in one) for one in kind.columns)
-        # A processor has its own template, and so does a config that names one.
-        tokenizer = compat.processing_class_among(given.get)
-        if text_tokenizer(tokenizer) is not tokenizer or getattr(args, "chat_template_path", None):
-            tokenizer = None
-        for origin, dataset in given.datasets():
-            if not has_images(dataset):
-                yield read_raw(dataset, kind.task, origin, layouts, tokenizer, formatter)
+        return read_given_data(self, given)
 
-    def _read_prepared(self, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
-        """How many rows the parent dropped, which only a comparison with the raw data shows exactly."""
-        kind = kind_of(self)
-        constructors = [vars(cls)["__init__"] for cls in _parents_of(type(self))[:-1] if "__init__" in vars(cls)]
-        # The user's own code may leave out rows for any reason.
-        has_own_code = overrides_of(self, kind.methods.prepare_dataset) or not all(map(is_library_code, constructors))
-        if not kind.settings.max_length or not raw or has_own_code:
-            return
-        setup = read_setup(self)
-        prepared = {TRAIN: self.train_dataset, **named_eval_sets(self.eval_dataset)}
-        for origin, dataset in raw:
-            after: Any = prepared.get(origin.split)
-            # Where the table still holds the dropped rows, the scan before step 1 can name them too.
-            if setup.truncation.packing or not is_arrow_dataset(after) or len(after) < len(after.data):
-                continue
-            rows = len(dataset) * (2 if setup.task is Task.KTO and "label" not in dataset.column_names else 1)
-            yield DroppedFacts(
-                task=setup.task,
-                origin=Origin(origin.split, "after preparation", is_eval=origin.is_eval),
-                given=rows,
-                dropped=max(rows - len(after), 0),
-                truncation=setup.truncation,
-                read_full_lengths=lambda data=dataset: text_lengths(
-                    setup, ArrowSource(data).cells, np.arange(len(data))
-                ),  # type: ignore[misc]
-            )
+    def _read_prepared(self, given: Arguments, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
+        return read_prepared_data(self, given, raw)

@@ -11,12 +11,13 @@ from transformers import DataCollatorForSeq2Seq
 from trainguard.adapters import compat
 from trainguard.adapters.dataset.raw_columns import has_images
 from trainguard.adapters.frameworks import kind_of
+from trainguard.adapters.trainer.construction import Arguments
 from trainguard.adapters.trainer.splits import skips_preparation
 from trainguard.facts.base import IGNORE_INDEX, Facts
 from trainguard.invariants.arithmetic import require
 from trainguard.invariants.masking import mask_and_judge
 from trainguard.runtime.judge import Judge
-from trainguard.trainers.mixin import Arguments, GuardMixin
+from trainguard.trainers.mixin import GuardMixin
 
 
 class SFTGuardMixin(GuardMixin):
