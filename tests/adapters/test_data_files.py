@@ -1,12 +1,16 @@
 """audit_data: layouts, the ways in which files are saved, and agreement with TRL."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import os
 from pathlib import Path
 
 import datasets
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +20,7 @@ from tests.kit import assistant, facts, user
 from trainguard import audit_data
 from trainguard.adapters.data_files import json_rows, limits
 from trainguard.adapters.data_files.data_file import main_rows
+from trainguard.adapters.data_files.examples import KNOWN_COLUMNS
 from trainguard.adapters.data_files.records import Records
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.audits.data_files import DataSettings
@@ -37,6 +42,7 @@ def as_csv(rows, **options):
 
 
 def saved(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return name
 
@@ -61,6 +67,13 @@ FORMS = {
     "pretty.jsonl": (lambda: as_lines(KTO_ROWS, indent=1), None),
     "bom-crlf-blank.jsonl": (lambda: "\ufeff" + as_lines(KTO_ROWS, ensure_ascii=False).replace("\n", "\r\n\r\n"), None),
     "packed.jsonl.gz": (lambda: gzip.compress(as_lines(KTO_ROWS).encode()), None),
+    "packed-unnamed.jsonl": (lambda: gzip.compress(as_lines(KTO_ROWS).encode()), None),
+    "packed.jsonl.zst": (lambda: pyarrow.compress(as_lines(KTO_ROWS).encode(), "zstd", asbytes=True), None),
+    "packed.csv.bz2": (lambda: bz2.compress(as_csv(KTO_ROWS).encode()), None),
+    "packed.tsv.xz": (lambda: lzma.compress(as_csv(KTO_ROWS, delimiter="\t").encode()), None),
+    "lines.txt": (lambda: as_lines(KTO_ROWS), None),
+    "spreadsheet.txt": (lambda: as_csv(KTO_ROWS, delimiter="\t").encode("utf-16"), "UTF-16"),
+    "wide-no-bom.csv": (lambda: as_csv(KTO_ROWS).encode("utf-16-le"), "UTF-16"),
     "wide.jsonl": (lambda: as_lines(KTO_ROWS, ensure_ascii=False).encode("utf-16"), "UTF-16"),
     "wide-no-bom.jsonl": (lambda: as_lines(KTO_ROWS).encode("utf-16-be"), "UTF-16"),
     "wrapped.json": (lambda: json.dumps({"version": 1, "data": KTO_ROWS}), 'field="data"'),
@@ -97,7 +110,6 @@ def test_parquet_saved_datasets_folders_and_several_files():
     table, expected = kit.table(KTO_ROWS), sequences(KTO_ROWS)
     table.to_parquet("kto.parquet")
     datasets.DatasetDict(test=table.select([0]), train=table).save_to_disk("saved")
-    Path("parts").mkdir()
     halves = [saved("parts/a.jsonl", as_lines(KTO_ROWS[:9])), saved("parts/b.csv", as_csv(KTO_ROWS[9:]))]
     for data in ("kto.parquet", "saved", "parts", "parts/*", halves, table, table.to_iterable_dataset()):
         assert sequences(data) == expected
@@ -119,6 +131,11 @@ def test_parquet_saved_datasets_folders_and_several_files():
         ("a.csv", "text,Text\na,b\n", "names a column twice"),
         ("a.csv", b"PK\x03\x04rest", "Excel"),
         ("a.jsonl.gz", gzip.compress(as_lines(KTO_ROWS).encode(), mtime=0)[:-30], "damaged or cut short"),
+        ("a.jsonl.zst", pyarrow.compress(as_lines(KTO_ROWS).encode(), "zstd", asbytes=True)[:-30], "cut short"),
+        ("a.jsonl.xz", lzma.compress(b"{}")[:20] + b"damage" * 9, "damaged or cut short"),
+        ("a.csv", "text\ncafe\ncaf\xe9\n".encode("cp1252"), "a.csv:3: byte 0xe9 is not UTF-8"),
+        ("a.txt", "cafe\ncaf\xe9\n".encode("cp1252"), "a.txt:2: byte 0xe9 is not UTF-8"),
+        ("a.csv", bytes(64), "a binary file"),
         ("a.parquet", b"PAR1broken", "damaged or cut short"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
@@ -164,6 +181,156 @@ def test_noise_gives_rows_or_a_clear_error(name, content):
         assert all(isinstance(record.cells, dict) for record in Records({"text"}).read(saved(name, content)))
     except UnreadableInput as error:
         assert name in str(error)
+
+
+def cells(data, **options):
+    return [record.cells for record in Records(KNOWN_COLUMNS, **options).read(data)]
+
+
+@pytest.mark.parametrize(
+    ("above", "rows"),
+    [
+        ("", [{"prompt": "A table", "completion": "Here:\n| Instruction | Input | Output |\n|---|---|---|"}]),
+        ("", [{"question": "A file", "answer": "Here:\nprompt,completion\na,b"}]),
+        ("", [{"question": "What does a .txt file hold?", "answer": "text"}]),
+        ("Export, March\n", [{"prompt": "a", "completion": "b"}]),
+        ("Export, March\n\n", [{"id": "1", "text": "a"}]),
+        ("Exported,2024-03-01\n", [{"id": "1", "text": "a"}]),
+        ("Notes,\n", [{"id": "1", "text": "a"}]),
+        ("Notes\n", [{"text": "a"}]),
+    ],
+)
+def test_the_header_is_told_from_a_title_and_from_a_row(above, rows):
+    assert cells(saved("a.csv", above + as_csv(rows))) == rows
+
+
+@pytest.mark.parametrize("first", ["History", '{"a": 1} is an object.', "[] is empty"])
+def test_a_txt_file_is_text_whatever_its_first_line(first):
+    assert cells(saved("a.txt", f"{first}\nOne, two.\n")) == [{"text": first}, {"text": "One, two."}]
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_file, pyarrow.ipc.new_stream])
+def test_both_arrow_formats_are_read(writer):
+    table = pyarrow.Table.from_pylist(KTO_ROWS)
+    with writer("a.arrow", table.schema) as file:
+        file.write_table(table)
+    assert cells("a.arrow") == KTO_ROWS
+
+
+def test_a_compressed_pipe_is_read():
+    output, entry = os.pipe()
+    os.write(entry, gzip.compress(as_lines(KTO_ROWS).encode()))
+    os.close(entry)
+    assert cells(f"/dev/fd/{output}") == KTO_ROWS
+    os.close(output)
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "read"),
+    [
+        ("0.jsonl 1.jsonl.gz more/2.jsonl LICENSE.txt README.md .old/3.jsonl", None, "0.jsonl 1.jsonl.gz more/2.jsonl"),
+        ("train.jsonl test.jsonl", None, "train.jsonl"),
+        ("train.jsonl test.jsonl", "test", "test.jsonl"),
+        ("train/0.jsonl dev/0.jsonl", "validation", "dev/0.jsonl"),
+        ("data/train-00000-of-00001.jsonl data/test-00000-of-00001.jsonl", None, "data/train-00000-of-00001.jsonl"),
+        ("dev.jsonl test.jsonl", None, "dev.jsonl test.jsonl"),
+        ("rows.jsonl train.py", None, "rows.jsonl"),
+        ("notes.txt", None, "notes.txt"),
+    ],
+)
+@pytest.mark.parametrize("folder", ["folder", ".hidden/run [1]"])
+def test_a_folder_gives_the_files_of_one_split(folder, names, split, read):
+    for name in names.split():
+        saved(f"{folder}/{name}", as_lines([{"text": name}]))
+    records = Records({"text"}, split=split)
+    paths = records.local_paths(folder)
+    assert paths == [Path(folder, name) for name in read.split()] and not records.paths
+    assert [record.cells["text"] for record in records.read(folder)] == read.split() and records.paths == paths
+
+
+def test_a_file_in_no_split_is_read_and_named_and_a_missing_split_is_refused():
+    for name in ("train", "extra"):
+        saved(f"folder/{name}.jsonl", as_lines(KTO_ROWS))
+    report = audit_data("folder", TOK)
+    assert report.figures["rows"] == 48 and "splits leave out extra.jsonl" in str(report)
+    with pytest.raises(UnreadableInput, match="there is no split 'test'; the splits are train"):
+        cells("folder", split="test")
+
+
+def test_rows_in_memory_and_hub_names_have_no_local_paths():
+    assert Records(()).local_paths(KTO_ROWS) == Records(()).local_paths("owner/name") == []
+
+
+BROKEN_LINES = {
+    b'{"text": "b",}': "not valid JSON",
+    b'{"text": "cut': "not valid JSON",
+    b'{"text": "b"': "not valid JSON",
+    b'{"text":': "not valid JSON",
+    b'{"messages": [': "not valid JSON",
+    b"{": "not valid JSON",
+    b'"text": "b"}': "text follows its end",
+    b'{"id": 1}, "text": "b"}': "text follows its end",
+    b"[INFO] saved": "not valid JSON",
+    b"# a comment": "does not start with {",
+    b"[1, 2]": "must be a JSON object",
+    b"null": "must be a JSON object",
+    b'{"text": "caf\xe9"}': "byte 0xe9 is not UTF-8",
+    b'{"text": "\\ud83d"}': "half of a surrogate",
+    b'{"text": ' + b"[" * 70 + b"]" * 70 + b"}": "nested more than 64",
+    b'{"text": ' + b"[" * 5000: "nested more than 64",
+}
+
+
+@pytest.mark.parametrize("block", [3, 1 << 18])
+@pytest.mark.parametrize("broken", BROKEN_LINES, ids=lambda line: repr(line[:16]))
+def test_a_broken_line_costs_only_itself(broken, block, monkeypatch):
+    monkeypatch.setattr(json_rows, "_BLOCK", block)
+    good = b'{"text": "a"}'
+    name = saved("a.jsonl", b"\n".join([broken, good, broken, good, good, broken]))
+    records = list(Records({"text"}, keeps_going=True).read(name))
+    assert [(one.number, one.cells) for one in records if not one.broken] == [(n, {"text": "a"}) for n in (2, 4, 5)]
+    assert [(one.number, one.cells, one.raw) for one in records if BROKEN_LINES[broken] in one.broken] == [
+        (number, {}, broken.decode(errors="backslashreplace")) for number in (1, 3, 6)
+    ]
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=6))
+def test_lines_that_are_cut_anywhere_swallow_no_whole_line(lengths):
+    row = {"messages": [user("a"), {"n": 1}]}
+    written = [json.dumps(row)[:length] for length in lengths]
+    records = Records((), keeps_going=True).read(saved("a.jsonl", "\n".join(written) + "\n"))
+    assert [one.raw or json.dumps(one.cells) for one in records] == written
+
+
+def test_a_broken_csv_row_costs_only_itself():
+    name = saved("a.csv", b'text,id\n"a\nb",1\nc, d,2\ne\ncaf\xe9,4\nf,5\n')
+    records = list(Records({"text"}, keeps_going=True).read(name))
+    assert [(one.number, one.cells.get("text"), one.broken[:9], one.raw) for one in records] == [
+        (2, "a\nb", "", ""),
+        (4, None, "3 cells u", "c, d,2"),
+        (5, None, "1 cells u", "e"),
+        (6, None, "byte 0xe9", "caf\\xe9,4"),
+        (7, "f", "", ""),
+    ]
+    assert all(one.is_from_table for one in records)
+    assert not next(Records(()).read(saved("json.csv", '{"text": "a"}'))).is_from_table
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", '[\n{"text": "a",},\n{"text": "b"}\n]'),
+        ("a.json", '{"data": [{"text": "a",}, {"text": "b"}]}'),
+        ("a.json", '{"data": [\n {"text": "a"},\n {"text": b}\n]}'),
+        ("a.jsonl", '{\n "text": "a",\n}\n{\n "text": "b"\n}'),
+        ("a.csv", 'text,id\n"a,1\nb,2\n'),
+        ("a.jsonl.gz", gzip.compress(as_lines(KTO_ROWS).encode(), mtime=0)[:-30]),
+    ],
+    ids=range(6),
+)
+def test_damage_that_hides_where_rows_end_is_always_refused(name, content):
+    with pytest.raises(UnreadableInput, match=name):
+        cells(saved(name, content), keeps_going=True)
 
 
 LAYOUTS = {

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from trainguard.adapters.data_files.limits import MAX_NESTING, MAX_ROW_CHARACTERS, is_too_deep, require_utf8, too_long
+from trainguard.adapters.data_files.broken_row import BrokenRow, with_invalid_byte
+from trainguard.adapters.data_files.limits import MAX_NESTING, MAX_ROW_CHARACTERS, is_too_deep, too_long
 from trainguard.adapters.paths import UnreadableInput
 
 _BLOCK = 1 << 18
@@ -18,11 +19,37 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 # pandas writes NaN for a missing value.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 _WRAPPERS = ("data", "rows", "train", "examples", "records", "items", "instances", "dataset")
+_WRAPPER = re.compile(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{')
+# The second line of an object that is spread over lines: a key, or an indented item of a list.
+_INNER_LINE = re.compile(r'\s*("[^"\n]*"\s*:|[ \t]\{(.*\},)? *\n)')
+# What may follow a row on its line: nothing, or the next row.
+_NEXT_ROW = re.compile(r"(?:[^\S\n]|\ufeff)*([\n{\[]|$)")
+_ARRAY_OF_ROWS = re.compile(r"\[\s*[\n{\]]")
+_TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
+
+_Row = tuple[int, dict[str, Any]] | BrokenRow
+
+
+def starts_as_json(opening: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*[{\]]|\{\s*["}])', opening))
+
+
+def is_prose(opening: str) -> bool:
+    """Whether the JSON value that opens a text is followed by words, and not by more JSON."""
+    try:
+        _, end = _DECODER.raw_decode(opening.lstrip())
+    except (ValueError, RecursionError):
+        return False
+    return opening.lstrip()[end:].lstrip()[:1] not in ("", "{", "[", ",", "\ufeff")
+
+
+class _NotJson(Exception):
+    """The text at the cursor does not parse, so it is not known where the row ends."""
 
 
 class _Cursor:
     def __init__(self, text: TextIO, path: Path) -> None:
-        self._file, self._path, self._buffer, self._at, self.line = text, path, "", 0, 1
+        self._file, self.path, self._buffer, self._at, self.line = text, path, "", 0, 1
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -36,7 +63,19 @@ class _Cursor:
         self.line += self._buffer.count("\n", self._at, self._at + characters)
         self._at += characters
 
-    def value(self) -> Any:
+    def ahead(self, characters: int) -> str:
+        while len(self._buffer) - self._at < characters and self._fill():
+            pass
+        return self._buffer[self._at : self._at + characters]
+
+    def rest_of_line(self) -> str:
+        """The text up to the next line break. The cursor does not move."""
+        while (end := self._buffer.find("\n", self._at)) < 0 and self._fill():
+            pass
+        return self._buffer[self._at : end if end >= 0 else None]
+
+    def value(self) -> tuple[Any, str]:
+        """Take the next value, and give it with its text."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
@@ -44,63 +83,103 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if not (may_go_on and self._fill()):
-                    line = self.line + self._buffer.count("\n", self._at, error.pos)
-                    later = f" on line {line}" if line > self.line else ""
-                    raise self.error(
-                        "the row is not valid JSON: "
-                        f"{error.msg.removesuffix(' at').removesuffix(' starting').lower()}{later}"
-                    ) from None
+                    raise _NotJson(self._syntax_error(error)) from None
             except RecursionError:
-                raise self.error(f"the row is nested more than {MAX_NESTING} deep") from None
+                raise _NotJson(_TOO_DEEP) from None
             except ValueError:
-                raise self.error("the row holds a number that is too long to read") from None
-        self._check(value, self._buffer[self._at : end])
-        self.advance(end - self._at)
-        return value
+                raise _NotJson("the row holds a number that is too long to read") from None
+        if end - self._at > MAX_ROW_CHARACTERS:
+            raise too_long(self.path, self.line)
+        source = self._buffer[self._at : end]
+        self.advance(len(source))
+        return value, source
 
-    def error(self, cause: str) -> UnreadableInput:
-        return UnreadableInput(f"{self._path}:{self.line}: {cause}")
+    def error(self, cause: object) -> UnreadableInput:
+        return UnreadableInput(f"{self.path}:{self.line}: {cause}")
 
-    def _check(self, value: Any, source: str) -> None:
-        if len(source) > MAX_ROW_CHARACTERS:
-            raise too_long(self._path, self.line)
-        if source.count("[") + source.count("{") > MAX_NESTING and is_too_deep(value):
-            raise self.error(f"the row is nested more than {MAX_NESTING} deep")
-        if _SURROGATE_ESCAPE.search(source):
-            try:
-                json.dumps(value, ensure_ascii=False).encode()
-            except UnicodeEncodeError:
-                raise self.error("the row holds half of a surrogate pair, as when an emoji is cut in two") from None
+    def _syntax_error(self, error: json.JSONDecodeError) -> str:
+        line = self.line + self._buffer.count("\n", self._at, error.pos)
+        cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+        if error.pos == self._at:
+            cause = "it does not start with {"
+        elif cause == "invalid control character" and self._buffer[error.pos] == "\n":
+            cause = "a quote is not closed"
+        return f"the row is not valid JSON: {cause}" + (f" on line {line}" if line > self.line else "")
 
     def _fill(self) -> bool:
         rest = self._buffer[self._at :]
         if len(rest) > MAX_ROW_CHARACTERS:
-            raise too_long(self._path, self.line)
+            raise too_long(self.path, self.line)
         if not (more := self._file.read(max(_BLOCK, len(rest)))):
             return False
-        require_utf8(more, self._path, self.line + rest.count("\n"))
         self._buffer, self._at = rest + more, 0
         return True
 
 
-def json_rows(text: TextIO, path: Path, quirks: dict[str, str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_rows(text: TextIO, path: Path, quirks: dict[str, str]) -> Iterator[_Row]:
     cursor, is_first = _Cursor(text, path), True
     while start := cursor.peek():
-        for line, value in _items(cursor) if start == "[" else [(cursor.line, cursor.value())]:
-            if not isinstance(value, dict):
-                raise UnreadableInput(f"{path}:{line}: a row must be a JSON object, not {type(value).__name__}")
-            is_lone = is_first and start != "[" and not cursor.peek()
-            for row in _unwrapped(value, path, quirks) if is_lone else [value]:
-                yield line, row
+        if is_first and start == "[" and _ARRAY_OF_ROWS.match(cursor.ahead(4096)):
+            yield from _array(cursor)
+            continue
+        rows = _next_rows(cursor)
+        if is_first and len(rows) == 1 and not cursor.peek():
+            rows = _unwrapped(rows[0], path, quirks)
+        yield from rows
         is_first = False
 
 
-def _items(cursor: _Cursor) -> Iterator[tuple[int, Any]]:
+def _next_rows(cursor: _Cursor) -> list[_Row]:
+    """The next object, or the next list of objects. Damage costs the rest of its line, and no more."""
+    line = cursor.line
+    try:
+        value, source = cursor.value()
+    except _NotJson as error:
+        source = cursor.rest_of_line()
+        cursor.advance(len(source))
+        broken = with_invalid_byte(source, line) or BrokenRow(line, str(error), source)
+        if source.rstrip().endswith(("{", "[", ",")) and _INNER_LINE.match(cursor.ahead(4096)):
+            raise broken.refusal(cursor.path) from None
+        return [broken]
+    if cursor.ahead(1) != "\n" and not _NEXT_ROW.match(cursor.ahead(4096)):
+        rest = cursor.rest_of_line()
+        cursor.advance(len(rest))
+        cause = "the row is not valid JSON: text follows its end"
+        return [with_invalid_byte(source + rest, line) or BrokenRow(line, cause, source + rest)]
+    if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        return [_judged(value, source, line)]
+    # The list shares one text, so it is judged as one.
+    whole = _judged({"rows": value}, source, line)
+    return [whole] if isinstance(whole, BrokenRow) else [(line, item) for item in value]
+
+
+def _judged(value: Any, source: str, line: int) -> _Row:
+    """A value that has parsed, as a row, or else what is wrong with it."""
+    if broken := with_invalid_byte(source, line):
+        return broken
+    if source.count("[") + source.count("{") > MAX_NESTING and is_too_deep(value):
+        return BrokenRow(line, _TOO_DEEP, source)
+    if not isinstance(value, dict):
+        return BrokenRow(line, f"a row must be a JSON object, not {type(value).__name__}", source)
+    if _SURROGATE_ESCAPE.search(source):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            return BrokenRow(line, "the row holds half of a surrogate pair, as when an emoji is cut in two", source)
+    return line, value
+
+
+def _array(cursor: _Cursor) -> Iterator[_Row]:
     cursor.advance(1)
     while (start := cursor.peek()) != "]":
         if not start:
             raise cursor.error("the file ends before the array does")
-        yield cursor.line, cursor.value()
+        line = cursor.line
+        try:
+            value, source = cursor.value()
+        except _NotJson as error:
+            raise cursor.error(error) from None
+        yield _judged(value, source, line)
         if cursor.peek() == ",":
             cursor.advance(1)
             if cursor.peek() == "]":
@@ -110,10 +189,15 @@ def _items(cursor: _Cursor) -> Iterator[tuple[int, Any]]:
     cursor.advance(1)
 
 
-def _unwrapped(value: dict[str, Any], path: Path, quirks: dict[str, str]) -> list[dict[str, Any]]:
+def _unwrapped(only: _Row, path: Path, quirks: dict[str, str]) -> list[_Row]:
     """The rows of a file that is one object around a list of them."""
+    if isinstance(only, BrokenRow):
+        if _WRAPPER.search(only.source):
+            raise only.refusal(path)
+        return [only]
+    line, value = only
     for name in _WRAPPERS:
         if isinstance(rows := value.get(name), list) and all(isinstance(row, dict) for row in rows):
             quirks[f'{path.name} keeps its rows under "{name}"'] = f'pass field="{name}"'
-            return rows
-    return [value]
+            return [(line, row) for row in rows]
+    return [only]

@@ -2,52 +2,55 @@
 
 from __future__ import annotations
 
-import codecs
-import gzip
 import io
+import json
+import lzma
 import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 import datasets
+import fsspec.compression
+import pyarrow.dataset
 import pyarrow.parquet
+from datasets.utils.file_utils import MAGIC_NUMBER_TO_COMPRESSION_PROTOCOL
 
 from trainguard.adapters.compat import dataset_script_options
+from trainguard.adapters.data_files.broken_row import BrokenRow, with_invalid_byte
 from trainguard.adapters.data_files.csv_rows import csv_rows
-from trainguard.adapters.data_files.json_rows import json_rows
+from trainguard.adapters.data_files.folders import DATA_SUFFIX, chosen_split, files_in, kind_of
+from trainguard.adapters.data_files.json_rows import is_prose, json_rows, starts_as_json
 from trainguard.adapters.data_files.limits import lines
 from trainguard.adapters.paths import UnreadableInput, expand
 from trainguard.privacy import private
 
-_DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow)(\.gz)?$", re.IGNORECASE)
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_READ = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "zstd-compressed",
-    b"BZh9": "bzip2-compressed",
-    b"\xfd7zX": "xz-compressed",
     b"\x93NUM": "a token file, which `trainguard tokens` reads",
 }
+_WHAT_TO_GIVE = "give JSON Lines, JSON, CSV, TSV or Parquet"
 
 
 @dataclass(frozen=True)
 class Record:
-    """One raw row. `place` and `number` name it: a line of a text file, or a row of anything else."""
+    """One raw row. `place` and `number` name it: a line of a text file, or a row of anything else.
+
+    A row that could not be read has no cells: `broken` says why, and `raw` is its text.
+    """
 
     place: str
     number: int
     cells: Mapping[str, Any]
+    broken: str = ""
+    raw: str = ""
+    # From CSV or TSV, where every cell is a string, or None if it is empty.
+    is_from_table: bool = False
 
     def __str__(self) -> str:
         return self.place + str(self.number)
@@ -60,28 +63,36 @@ class Records:
     known_names: Collection[str]
     trust_remote_code: bool = False
     split: str | None = None
+    # Whether a broken row is given as a record, where the rows after it can still be told apart. Otherwise it raises.
+    keeps_going: bool = False
     # Each way in which `datasets` would differ, with its remedy.
     quirks: dict[str, str] = field(default_factory=dict)
+    # The local files and saved datasets that have been opened.
+    paths: list[Path] = field(default_factory=list)
 
     def read(self, data: Any) -> Iterator[Record]:
-        is_path = isinstance(data, str | os.PathLike)
-        if not is_path and not (isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike)):
+        if not (names := _names(data)):
             yield from self._objects("row ", data)
-            return
-        for name in [data] if is_path else data:
+        for name in names:
             if _is_hub_name(name):
                 yield from self._objects(f"{name} row ", self._from_hub(name))
-                continue
-            for path in expand(name, _in_folder):
+            for path in self.local_paths(name):
+                self.paths.append(path)
                 with _as_unreadable(path):
                     yield from self._file(path)
 
+    def local_paths(self, data: Any) -> list[Path]:
+        """The files and saved datasets that `read` would open. None of them is read."""
+        local = [name for name in _names(data) if not _is_hub_name(name)]
+        return expand(local, self._in_folder) if local else []
+
+    def _in_folder(self, folder: Path) -> list[Path]:
+        with _as_unreadable(folder):
+            return files_in(folder, self.split, self.quirks)
+
     def _objects(self, place: str, rows: Any) -> Iterator[Record]:
         if isinstance(rows, Mapping) and all(hasattr(split, "features") for split in rows.values()):
-            wanted = self.split or ("train" if "train" in rows else next(iter(rows), ""))
-            if wanted not in rows:
-                raise UnreadableInput(f"there is no split {wanted!r}; the splits are {', '.join(rows)}")
-            rows = rows[wanted]
+            rows = chosen_split(rows, self.split)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise TypeError(f"the data must be paths, a Dataset or a list of rows, not {type(rows).__name__}")
         plain = rows.with_format(None) if getattr(rows, "format", {}).get("type") not in (None, "custom") else rows  # type: ignore[attr-defined]
@@ -100,67 +111,90 @@ class Records:
             ) from None
 
     def _file(self, path: Path) -> Iterator[Record]:
-        if path.is_dir() or path.suffix == ".arrow":
-            saved = datasets.load_from_disk(str(path)) if path.is_dir() else datasets.Dataset.from_file(str(path))
-            yield from self._objects(f"{path} row ", saved)
+        place = f"{path} row "
+        if path.is_dir():
+            yield from self._objects(place, datasets.load_from_disk(str(path)))
             return
-        with path.open("rb") as file:
-            raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            start = raw.peek(4096)[:4096]
+        with path.open("rb") as file, _decompressed(file) as content:
+            start = content.peek(4096)[:4096]
             if start[:4] in _NOT_READ:
-                raise UnreadableInput(
-                    f"{path}: this is {_NOT_READ[start[:4]]}; give JSON Lines, JSON, CSV, TSV or Parquet"
-                )
+                raise UnreadableInput(f"{path}: this is {_NOT_READ[start[:4]]}; {_WHAT_TO_GIVE}")
             if start.startswith(b"PAR1"):
-                batches = pyarrow.parquet.ParquetFile(raw).iter_batches(batch_size=256)
-                yield from self._objects(f"{path} row ", (row for batch in batches for row in batch.to_pylist()))
-                return
-            encoding = self._encoding(path, start)
-            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict")
-            for line, cells in self._parser(path, start.decode(encoding, "ignore"))(text):
-                yield Record(f"{path}:", line, cells)
+                yield from self._batches(place, pyarrow.parquet.ParquetFile(content).iter_batches(batch_size=256))
+            elif start.startswith(b"ARROW1"):
+                yield from self._batches(place, pyarrow.dataset.dataset(path, format="ipc").to_batches(batch_size=256))
+            elif kind_of(path) == "arrow":
+                yield from self._objects(place, datasets.Dataset.from_file(str(path)))
+            else:
+                yield from self._text_file(path, content, start)
 
-    def _encoding(self, path: Path, start: bytes) -> str:
-        encoding = next((name for bom, name in _BOMS if start.startswith(bom)), None)
-        if encoding is None and b"\0" in start[:2] and start[:2] != b"\0\0":
-            encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
-        if encoding:
+    def _batches(self, place: str, batches: Iterable[Any]) -> Iterator[Record]:
+        return self._objects(place, (row for batch in batches for row in batch.to_pylist()))
+
+    def _text_file(self, path: Path, content: io.BufferedReader, start: bytes) -> Iterator[Record]:
+        encoding = json.detect_encoding(start)
+        is_utf8 = encoding.startswith("utf-8")
+        opening = start.decode(encoding, "ignore")
+        if opening.count("\0") > 2 + len(opening) // 500:
+            raise UnreadableInput(f"{path}: this is a binary file; {_WHAT_TO_GIVE}")
+        if not is_utf8:
             self.quirks[f"{path.name} is {encoding.upper()}"] = "save it as UTF-8"
-        elif start.count(0) > 2 + len(start) // 500:
-            raise UnreadableInput(f"{path}: this is a binary file; give JSON Lines, JSON, CSV, TSV or Parquet")
-        return encoding or "utf-8-sig"
+        text = io.TextIOWrapper(content, encoding, errors="surrogateescape" if is_utf8 else "strict")
+        form = self._form(path, opening)
+        if form == "table":
+            rows = csv_rows(text, path, self.known_names, self.quirks)
+        else:
+            rows = json_rows(text, path, self.quirks) if form == "json" else _text_rows(text, path)
+        for row in rows:
+            if not isinstance(row, BrokenRow):
+                yield Record(f"{path}:", *row, is_from_table=form == "table")
+            elif self.keeps_going:
+                yield Record(f"{path}:", row.line, {}, row.cause, row.printable_source, is_from_table=form == "table")
+            else:
+                raise row.refusal(path)
 
-    def _parser(self, path: Path, start: str) -> Callable[[TextIO], Iterator[tuple[int, Mapping[str, Any]]]]:
-        found = _DATA_SUFFIX.search(path.name)
-        suffix = found[1].lower() if found else ""
-        looks_like_json = bool(re.match(r'\s*(\[\s*[{\]]|\{\s*["}])', start))
-        if looks_like_json or "json" in suffix:
-            if suffix in ("csv", "tsv"):
+    def _form(self, path: Path, opening: str) -> str:
+        """Whether a text file holds "json", a "table" or plain "text"."""
+        kind = kind_of(path)
+        if "json" in kind or (starts_as_json(opening) and not (kind == "txt" and is_prose(opening))):
+            if kind in ("csv", "tsv"):
                 self.quirks[f"{path.name} holds JSON"] = 'load it with load_dataset("json", ...)'
-            return lambda text: json_rows(text, path, self.quirks)
-        if suffix == "parquet":
+            return "json"
+        if kind == "parquet":
             raise UnreadableInput(f"{path}: not a Parquet file, which starts with PAR1")
-        if suffix == "txt" and not any(
-            name in start.partition("\n")[0].lower().split("\t") for name in self.known_names
-        ):
-            return lambda text: _text_rows(text, path)
-        return lambda text: csv_rows(text, path, self.known_names, self.quirks)
+        # A spreadsheet saves a table with tabs as .txt.
+        first_cells = opening.splitlines()[0].lower().split("\t") if opening else []
+        has_header = len(first_cells) > 1 and any(cell in self.known_names for cell in first_cells)
+        return "text" if kind == "txt" and not has_header else "table"
 
 
-def _text_rows(text: TextIO, path: Path) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(lines(text, path), 1) if line.strip())
+def _decompressed(file: io.BufferedReader) -> io.BufferedReader:
+    """The file's content. Its first bytes name the compression, as they do for `datasets`, whatever its suffix."""
+    start = file.peek(8)
+    codec = next((name for mark, name in MAGIC_NUMBER_TO_COMPRESSION_PROTOCOL.items() if start.startswith(mark)), None)
+    if codec in (None, "zip"):
+        return file
+    # fsspec needs a further package for these two, and pyarrow has no xz.
+    if codec in ("zstd", "lz4"):
+        return io.BufferedReader(pyarrow.input_stream(file, compression=codec))
+    return io.BufferedReader(fsspec.compression.compr[codec](file, mode="rb"))
+
+
+def _text_rows(text: TextIO, path: Path) -> Iterator[tuple[int, dict[str, Any]] | BrokenRow]:
+    for number, line in enumerate(lines(text, path), 1):
+        if line.strip():
+            yield with_invalid_byte(line, number) or (number, {"text": line.rstrip("\n")})
+
+
+def _names(data: Any) -> list[Any]:
+    """The paths and hub names in `data`. There are none if it holds the rows themselves."""
+    given = data if isinstance(data, list | tuple) else [data]
+    return list(given) if given and isinstance(given[0], str | os.PathLike) else []
 
 
 def _is_hub_name(name: Any) -> bool:
-    is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _DATA_SUFFIX.search(name)
+    is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not DATA_SUFFIX.search(name)
     return bool(is_name) and not os.path.exists(name) and not os.path.isdir(name.partition("/")[0])
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
-        return [folder]
-    files = (path for path in folder.iterdir() if _DATA_SUFFIX.search(path.name) and not path.name.startswith("."))
-    return sorted(path for path in files if path.name != "dataset_info.json" and path.suffix != ".txt")
 
 
 @contextmanager
@@ -169,7 +203,7 @@ def _as_unreadable(path: Path) -> Iterator[None]:
         yield
     except UnreadableInput:
         raise
-    except (OSError, EOFError, zlib.error, ValueError, KeyError, NotImplementedError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, ValueError, KeyError, NotImplementedError) as error:
         raise UnreadableInput(
             f"{path}: {getattr(error, 'strerror', None) or f'the file is damaged or cut short ({private(error)})'}"
         ) from None
