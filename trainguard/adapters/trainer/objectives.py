@@ -66,7 +66,7 @@ def _storage(parameter: Any) -> object:
 def read_sampling(trainer: OnlineTrainer) -> SamplingFacts:
     args, columns, kept = trainer.args, column_names(trainer.train_dataset), kept_columns(trainer)
     passed = {name for name in columns or () if kept is None or name in kept} - {"prompt", "completion"}
-    functions = zip(trainer.reward_func_names, trainer.reward_funcs, strict=False)
+    functions = _reward_functions(trainer)
     unmatched = {name: missing for name, function in functions if (missing := _unmatched(function, passed | _SUPPLIED))}
     # A lazy transform may give other columns than the table's.
     is_known = columns is not None and not has_lazy_transform(trainer.train_dataset)
@@ -82,6 +82,13 @@ def read_sampling(trainer: OnlineTrainer) -> SamplingFacts:
         unmatched=unmatched if is_known else None,
         own_rollouts=_own_rollouts(trainer),
     )
+
+
+def _reward_functions(trainer: OnlineTrainer) -> list[tuple[str, Any]]:
+    """Each with its name. XPO and Nash-MD hold their only one by itself, or none where a judge decides."""
+    held: Any = trainer.reward_funcs
+    functions = held if isinstance(held, Sequence) else [held] if held is not None else []
+    return list(zip(getattr(trainer, "reward_func_names", ()), functions, strict=False))
 
 
 def _own_rollouts(trainer: OnlineTrainer) -> str:
@@ -125,9 +132,7 @@ class RolloutHistory:
             task=Task.ONLINE,
             rewards=tuple(
                 RewardHistory(name, weight, may_be_penalty=may_be_penalty(name, function))
-                for name, weight, function in zip(
-                    trainer.reward_func_names, weights, trainer.reward_funcs, strict=False
-                )
+                for (name, function), weight in zip(_reward_functions(trainer), weights, strict=False)
             ),
             prompts=length_of(trainer.train_dataset),
             max_completion_length=getattr(trainer.args, "max_completion_length", None),
