@@ -109,6 +109,8 @@ class Truncation:
     setting: str = "max_length"
     keep_end: bool = False
     packing: bool = False
+    # Whether prompt and answer share the limit, so that a long prompt loses its end and the answer still follows.
+    cuts_prompts: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,8 @@ class RowFacts(Facts):
     read_detail: Callable[[], RowDetail]
     collator: CollatorFacts = CollatorFacts()
     truncation: Truncation = Truncation()
+    # How many of these sequences belong to one row of the dataset, as the two of a preference pair do.
+    sides: int = 1
     # The rest cost time, so they are read only to explain a fault.
     read_cells: Callable[[int], Mapping[str, Any]] = lambda _: {}
     read_stored: Callable[[], RowFacts | None] = lambda: None

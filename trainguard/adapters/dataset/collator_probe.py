@@ -17,7 +17,7 @@ from trainguard.adapters.dataset.light_rows import light_row
 from trainguard.adapters.dataset.pure_code import copy_of_stock_collator
 from trainguard.adapters.dataset.random_state import RandomState
 from trainguard.adapters.dataset.sources import Source, python_getter
-from trainguard.adapters.rows.batch import Collated, read_batch
+from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.layout import Getter, target_name
 from trainguard.adapters.rows.row_facts import (
     facts_of_targets,
@@ -107,7 +107,7 @@ def _collate_group(
         batch = collator(rows)
     except Exception as error:
         return CollatorCrashed(light_rows, error, type(error).__name__)
-    return Probe(positions, light_rows, read_batch(batch, setup.task, setup.truncation))
+    return Probe(positions, light_rows, setup.read_batch(batch))
 
 
 def fitting_rule(

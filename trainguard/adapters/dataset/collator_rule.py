@@ -28,6 +28,8 @@ class CollatorRule:
     keeps_attention_mask: bool = True
     max_length: int | None = None
     keep_end: bool = False
+    # Whether a packed row ends with filler that its attention mask does not mark.
+    has_filler: bool = False
 
     def apply(self, get: Getter) -> list[Sequences]:
         return [self._side(side, get).truncate(self.max_length, keep_end=self.keep_end) for side in self.sides]
@@ -36,6 +38,8 @@ class CollatorRule:
         rows = side.read(get)
         if not self.keeps_attention_mask:
             rows = replace(rows, attended=None)
+        if self.has_filler:
+            rows = _with_filler_hidden(rows, get("position_ids"))
         if rows.labels is None:
             return rows
         values = rows.labels.values
@@ -62,11 +66,21 @@ class CollatorRule:
         return len(expected) == len(collated.sides) and all(_same(mine, real, shifts=shifts) for mine, real in pairs)
 
 
+def _with_filler_hidden(rows: Sequences, positions: Ragged | None) -> Sequences:
+    """The masked run at position 0 that fills a packed row up counts as padding."""
+    if positions is None or rows.labels is None or not (rows.aligned and positions.same_shape(rows.ids)):
+        return rows
+    places = np.arange(1, len(positions.values) + 1)
+    is_used = (positions.values != 0) | (rows.labels.values != IGNORE_INDEX)
+    ends = reduce_spans(np.maximum, np.where(is_used, places, 0), positions.offsets)
+    return replace(rows, attended=rows.ids.like(places <= np.repeat(ends, positions.lengths)))
+
+
 def stored_rule(columns: Collection[str], task: Task) -> CollatorRule | None:
     """The rule that reads the rows as the dataset holds them, or None if it holds no tokens."""
     if layout := preference_layout(columns):
         return CollatorRule(layout[1])
-    has_labels = "labels" in columns and task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.TAGS)
+    has_labels = "labels" in columns and task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.TAGS, Task.KTO)
     return (
         CollatorRule((SideColumns("input_ids", "labels" if has_labels else None),)) if "input_ids" in columns else None
     )
@@ -99,6 +113,8 @@ def candidate_rules(
         yield CollatorRule(
             sides, mask_set, masked_id, keeps_attention_mask=keeps_mask, max_length=limit, keep_end=keep_end
         )
+    if "position_ids" in columns:
+        yield replace(stored, has_filler=True)
 
 
 def collator_name(collator: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.adapters.rows.layout import mask_name, preference_layout, target_name
+from trainguard.adapters.rows.layout import mask_name, preference_layout, target_name, text_column_layout
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.batches import BatchStructure
@@ -62,10 +62,11 @@ class Collated:
         return 0 if self.targets is None else len(self.targets.values)
 
 
-def read_batch(batch: Any, task: Task, truncation: Truncation) -> Collated:
+def read_batch(batch: Any, task: Task, truncation: Truncation, *, has_text_columns: bool = False) -> Collated:
     if not isinstance(batch, Mapping):
         return Collated()
-    layout, target = preference_layout(batch), target_name(batch, task)
+    layout = (task, text_column_layout(batch)) if has_text_columns else preference_layout(batch)
+    target = target_name(batch, task)
     names = [name for side in layout[1] for name in side.names] if layout else list(_PLAIN_KEYS)
     wanted = {name: batch[name] for name in (*names, *map(mask_name, names), target) if name and name in batch}
     indices = [name for name, value in batch.items() if _may_be_indices(str(name), value)]
@@ -142,6 +143,9 @@ def _labels(matrices: Mapping[str, Array], task: Task) -> Array | None:
     if "shift_labels" in matrices and task is Task.CAUSAL:
         shifted = matrices["shift_labels"]
         return np.column_stack([np.full(len(shifted), IGNORE_INDEX), shifted[:, :-1]])
+    if task in (Task.KTO, Task.PAIRS, Task.REWARD):
+        labels = matrices.get("labels")
+        return labels if labels is not None and labels.dtype.kind in "iu" and labels.shape == ids.shape else None
     labels = matrices.get("labels") if task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ, Task.TAGS) else None
     return labels if labels is not None and labels.dtype.kind in "iu" and len(labels) == len(ids) else None
 
@@ -184,10 +188,8 @@ def _example_starts(ids: Array, labels: Array, attended: Array | None, positions
     starts[:, 1:] = positions[:, 1:] <= positions[:, :-1]
     if attended is not None:
         starts[:, 1:] &= attended[:, 1:] & attended[:, :-1]
-    else:
-        # TRL pads a packed row with one more "example": a masked run of one token.
-        filler = np.logical_and.accumulate(((ids == ids[:, -1:]) & (labels == IGNORE_INDEX))[:, ::-1], axis=1)[:, ::-1]
-        filler[:, 0] = False
-        attended = ~np.logical_or.accumulate(filler & starts, axis=1)
-        starts &= attended
-    return starts, attended
+    # A packed row is filled up with a masked run of one token, at whose start the positions restart too.
+    filler = np.logical_and.accumulate(((ids == ids[:, -1:]) & (labels == IGNORE_INDEX))[:, ::-1], axis=1)[:, ::-1]
+    filler[:, 0] = False
+    is_real = ~np.logical_or.accumulate(filler & starts, axis=1)
+    return starts & is_real, is_real if attended is None else attended & is_real

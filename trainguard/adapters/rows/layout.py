@@ -60,13 +60,18 @@ def preference_layout(keys: Collection[str]) -> tuple[Task, tuple[SideColumns, .
     return None
 
 
+def text_column_layout(keys: Collection[str]) -> tuple[SideColumns, ...]:
+    """One sequence for each text column, as an embedding model's collator names them."""
+    return tuple(SideColumns(name) for name in keys if name.endswith("_input_ids"))
+
+
 def mask_name(ids: str) -> str:
     return ids.replace("input_ids", "attention_mask") if "input_ids" in ids else f"{ids}_mask"
 
 
 def target_name(keys: Collection[str], task: Task) -> str | None:
     """The key that holds one target a row. Stock collators rename "label" and "label_ids" to "labels"."""
-    names = {Task.CLASSES: ("label", "label_ids", "labels"), Task.KTO: ("label",)}.get(task, ())
+    names = {Task.CLASSES: ("label", "label_ids", "labels"), Task.KTO: ("label", "kto_tags")}.get(task, ())
     return next((name for name in names if name in keys), None)
 
 

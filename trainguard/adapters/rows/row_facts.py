@@ -20,7 +20,7 @@ from trainguard.facts.rows import CollatorFacts, FullLengths, RowCounts, RowDeta
 
 @dataclass(frozen=True, eq=False)
 class ScannedSide:
-    """The scan of one sequence of each row. A preference pair has two sides, and any other row has one."""
+    """The scan of one sequence of each row. A preference pair has two sides, and most other rows have one."""
 
     counts: RowCounts
     read_detail: Callable[[], RowDetail]
@@ -97,7 +97,9 @@ def facts_of_sides(
     """The facts of rows that are scanned already."""
     each = [row_facts(setup, side, origin, numbers, provenance) for side in sides]
     facts: list[Facts] = list(each)
-    if len(each) == 2:
+    if setup.has_text_columns and each:
+        facts = [_all_sides(each)]
+    elif len(each) == 2:
         chosen, rejected = each
         pairs = PairFacts(
             task=setup.task,
@@ -106,7 +108,7 @@ def facts_of_sides(
             rejected=rejected,
             read_differs_in_full=provenance.read_differs_in_full,
         )
-        facts = [_both_sides(chosen, rejected), pairs]
+        facts = [_all_sides(each), pairs]
     if targets is None or not len(targets.values):
         return facts
     if len(targets.values) != len(numbers):
@@ -167,15 +169,16 @@ def row_facts(
     )
 
 
-def _both_sides(chosen: RowFacts, rejected: RowFacts) -> RowFacts:
-    """Every chosen side and then every rejected one, for the checks that judge a sequence by itself."""
-    pairs = len(chosen)
+def _all_sides(sides: Sequence[RowFacts]) -> RowFacts:
+    """Every row's first side, then every row's second and so on, for the checks that judge a sequence by itself."""
+    first, size = sides[0], len(sides[0])
     return replace(
-        chosen,
-        counts=RowCounts.stack([chosen.counts, rejected.counts]),
-        numbers=np.tile(chosen.numbers, 2),
-        fetch=lambda row: (chosen if row < pairs else rejected).fetch(row % pairs),
-        read_detail=lambda: RowDetail.stack([chosen.detail, rejected.detail]),
-        read_cells=lambda row: chosen.read_cells(row % pairs),
-        read_full_lengths=lambda rows: chosen.read_full_lengths(np.unique(rows % pairs)),
+        first,
+        counts=RowCounts.stack([side.counts for side in sides]),
+        numbers=np.tile(first.numbers, len(sides)),
+        sides=len(sides),
+        fetch=lambda row: sides[row // size].fetch(row % size),
+        read_detail=lambda: RowDetail.stack([side.detail for side in sides]),
+        read_cells=lambda row: first.read_cells(row % size),
+        read_full_lengths=lambda rows: first.read_full_lengths(np.unique(rows % size)),
     )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from trainguard.adapters.protocols import Tokenizer
+from trainguard.adapters.rows.batch import Collated, read_batch
 from trainguard.adapters.rows.scanner import Scanner
 from trainguard.facts.base import Facts, Task
 from trainguard.facts.batches import TargetFacts
@@ -27,6 +29,11 @@ class Setup:
     text_field: str = "text"
     kto_weights: tuple[float, float] = (1.0, 1.0)
     kto_needs_bool: bool = False
+    # Whether each column of a row is a text that is encoded by itself, as for an embedding model.
+    has_text_columns: bool = False
+
+    def read_batch(self, batch: Any) -> Collated:
+        return read_batch(batch, self.task, self.truncation, has_text_columns=self.has_text_columns)
 
     @cached_property
     def scanner(self) -> Scanner:
