@@ -56,11 +56,11 @@ def test_healthy_run_is_quiet(scenario, assert_snapshot):
 
 
 def test_every_snapshot_has_its_scenario():
-    assert snapshots.stored_names() <= {one.path for one in SCENARIOS} | set(snapshots.OF_TWO_RANKS.values())
+    assert snapshots.stored_names() <= {one.path for one in SCENARIOS} | set(snapshots.OUTSIDE_SCENARIOS.values())
 
 
 def test_every_check_has_a_fault_and_a_near_miss():
     built_in = {code for code, check in CHECKS.items() if check.function.__module__.startswith("trainguard.")}
-    built_in -= set(snapshots.OF_TWO_RANKS)
+    built_in -= set(snapshots.OUTSIDE_SCENARIOS)
     assert built_in == {code for one in SCENARIOS if one.severity for code in one.codes}
     assert built_in == {code for one in SCENARIOS if not one.severity for code in one.codes}

@@ -13,6 +13,11 @@ OF_TWO_RANKS = {
     "replicas-diverge": "ranks/forward_bypasses_ddp",
     "ranks-repeat-rows": "ranks/loader_not_split",
 }
+# Only another package can trigger these, so their runs are in tests/frameworks/.
+OF_FRAMEWORKS = {
+    "template-of-another-model": "frameworks/plain_template_on_a_chat_model",
+}
+OUTSIDE_SCENARIOS = {**OF_TWO_RANKS, **OF_FRAMEWORKS}
 
 
 # These runs train long or fast enough for one CPU's rounding to change their figures.
@@ -46,7 +51,7 @@ def reference_with_examples():
     """The example of a check is the finding of its first scenario."""
     from tests.checks.scenarios import SCENARIOS
 
-    examples = {code: read(name).strip() for code, name in OF_TWO_RANKS.items()}
+    examples = {code: read(name).strip() for code, name in OUTSIDE_SCENARIOS.items()}
     for scenario in SCENARIOS:
         if scenario.severity is not None:
             (code,) = scenario.codes

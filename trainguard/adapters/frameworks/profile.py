@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 
 # Stands in `TrainerKind.columns` for the column that the trainer's text setting names.
@@ -28,6 +30,30 @@ class SettingNames:
     text_column: str | None = None
     # A dict that may hold `skip_prepare_dataset`.
     preparation: str | None = None
+    # Its own name for each setting that findings call by transformers' or TRL's name.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """The framework's own way out of a finding, in place of a fix for code that its users do not write."""
+
+    fix: str
+    edits: tuple[Edit, ...] = ()
+    # True for what the framework does by design, which is then info.
+    is_by_design: bool = False
+
+
+@dataclass(frozen=True)
+class Templates:
+    """The chat templates that a framework has of its own. Each turns the messages of a chat into token ids."""
+
+    setting: str
+    # None where the user has named none.
+    chosen: str | None
+    encode: Callable[[list[dict[str, str]]], list[int]]
+    # Those that suit this kind of model, by name.
+    others: Mapping[str, Callable[[list[dict[str, str]]], list[int]]]
 
 
 @dataclass(frozen=True)
@@ -79,6 +105,13 @@ class TrainerKind:
     drops_rows_by_index: bool = False
     # Any trainer that has all these attributes is of this kind, whatever its class is called.
     known_by: tuple[str, ...] = ()
+    # Whether prompt and answer share the length limit, so that a long prompt loses its end.
+    cuts_prompts: bool = False
+    # Each of these takes the trainer. The first gives the object that has the settings as attributes.
+    read_settings: Callable[[Any], Any] = lambda trainer: trainer.args
+    # By check code.
+    read_remedies: Callable[[Any], Mapping[str, Remedy]] = lambda _: {}
+    read_templates: Callable[[Any], Templates | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ def tokenizer_of(trainer: Trainer) -> Tokenizer | None:
 
 
 def truncation_of(trainer: Trainer) -> Truncation:
-    args, names = trainer.args, kind_of(trainer).settings
+    kind = kind_of(trainer)
+    args, names = kind.read_settings(trainer), kind.settings
     if not names.max_length:
         return Truncation()
     name = next((name for name in names.max_length if hasattr(args, name)), names.max_length[-1])
@@ -56,6 +57,7 @@ def truncation_of(trainer: Trainer) -> Truncation:
         setting=name,
         keep_end=setting(args, names.truncation_mode) == "keep_end",
         packing=bool(setting(args, names.packing)),
+        cuts_prompts=kind.cuts_prompts,
     )
 
 
@@ -77,4 +79,5 @@ def _task(trainer: Trainer, model_task: Task) -> Task:
     # An encoder-decoder lays out preference rows in another way, which is not read.
     if model_task is Task.SEQ2SEQ:
         return Task.OTHER
-    return layout[0] if layout else kind.task
+    # A reward model's rows may carry the labels of DPO's, which its loss does not read.
+    return layout[0] if layout and kind.task is not Task.REWARD else kind.task

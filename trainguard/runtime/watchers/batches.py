@@ -8,7 +8,6 @@ from typing import Any
 
 from trainguard.adapters.dataset.collator_rule import describe
 from trainguard.adapters.model.lookups import watching_lookups
-from trainguard.adapters.rows.batch import read_batch
 from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch, structure_facts
 from trainguard.adapters.trainer.splits import TRAIN, eval_setup
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
@@ -16,6 +15,7 @@ from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
+from trainguard.runtime.own_words import InOwnWords
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
@@ -24,7 +24,7 @@ from trainguard.runtime.wraps import Wraps
 _STRUCTURES_READ = 8
 
 
-class TrainingBatches(Watcher):
+class TrainingBatches(InOwnWords, Watcher):
     phase = Phase.BATCH
     scope = Scope.UNSCANNED_BATCH
     why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
@@ -40,7 +40,7 @@ class TrainingBatches(Watcher):
 
     def look(self) -> Iterable[Facts]:
         run, batch = self.run, self.run.micro_batches[-1]
-        batch.collated = collated = read_batch(batch.inputs, run.task, run.setup.truncation)
+        batch.collated = collated = run.setup.read_batch(batch.inputs)
         origin, numbers = Origin(TRAIN, f"a batch of step {run.step:,}", _scope(run)), numbers_in_order(run, batch)
         if numbers is None:
             origin = replace(origin, name_row=_row_of_batch)
@@ -52,7 +52,7 @@ class TrainingBatches(Watcher):
         return facts
 
 
-class EvalBatches(Watcher):
+class EvalBatches(InOwnWords, Watcher):
     phase = Phase.EVALUATION
     scope = Scope.UNSCANNED_BATCH
     is_occasional = True
@@ -78,7 +78,7 @@ class EvalBatches(Watcher):
             return original(*args, **kwargs)
 
     def _read(self, inputs: Any, origin: Origin) -> list[Facts]:
-        return facts_of_batch(self._setup, read_batch(inputs, self._setup.task, self._setup.truncation), origin)
+        return facts_of_batch(self._setup, self._setup.read_batch(inputs), origin)
 
 
 def _scope(run: Run) -> Scope:
