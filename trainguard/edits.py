@@ -12,6 +12,8 @@ class Edit:
 
     setting: str
     value: Any = field(hash=False)
+    # Whether a larger value would do as well.
+    is_minimum: bool = field(default=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.setting}={self.value!r}"

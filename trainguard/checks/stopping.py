@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, token_name
+from trainguard.checks.support.length_limit import IN_THE_CONFIG, with_higher_limit
 from trainguard.checks.support.needs import (
     LABELS,
     STOP_TOKEN,
@@ -15,7 +16,7 @@ from trainguard.checks.support.needs import (
     rows_at_least,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all, raise_the_limit
+from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all
 from trainguard.edits import Edit
 from trainguard.facts.base import Array, Task
 from trainguard.facts.rows import RowFacts
@@ -92,8 +93,10 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
         return None
     token = int(rows.detail.masked_closing_id[found[0]])
     name = token_name(rows.tokenizer, token)
-    by_position = "mask padding by position, as DataCollatorForSeq2Seq does with labels=input_ids"
-    pad_fix = f"give the tokenizer a pad token of its own, or {by_position}"
+    pad_fix = "mask padding by position, with data_collator=DataCollatorForSeq2Seq(tokenizer)"
+    if rows.stored is None or not rows.stored.has_labels:
+        pad_fix += ' and, if the rows have no labels, dataset.map(lambda row: {"labels": row["input_ids"]})'
+    pad_fix += "; or give the tokenizer a pad token of its own"
     if rows.collator.masks_pad_id:
         cause, fix = f"the pad token is the EOS token, and {rows.collator.name} masks every pad id", pad_fix
     elif rows.tokenizer and token == rows.tokenizer.pad_id:
@@ -121,14 +124,18 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
 
     A warning from half the rows; info below that, since a few long rows are normal. Long documents are cut as a matter
     of course, so plain text is judged from 90%, and is info at a limit of 512 tokens or more. Packed or
-    fixed-size blocks are not judged.
+    fixed-size blocks are not judged. A limit that was changed on a built trainer has no effect, and is named as such.
     """
     endless, total = _endless(rows)
     lengths = rows.counts.label_length if rows.task is Task.SEQ2SEQ else rows.counts.length
     longest = int(lengths.max(initial=0))
     is_set = longest == rows.truncation.max_length
     found = np.flatnonzero(endless & (lengths == longest) & ~np.isin(rows.detail.closing_id, _end_ids(rows)))
-    if rows.truncation.packing or not len(found):
+    if rows.truncation.packing:
+        return None
+    if problem := _answers_cut_to_one_size(rows):
+        return problem
+    if not len(found):
         return None
     full = rows.read_full_lengths(found)
     # With no limit on record, rows of one length may just be that long. A chat never ends in mid-turn.
@@ -141,13 +148,30 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
     are_documents = plain and longest >= _DOCUMENT_TOKENS
     loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total and not are_documents
-    fix, edits = raise_the_limit(rows.truncation, full, longest, "these rows whole")
-    if plain:
-        fix += "; or pack the rows"
     has_no_answer = rows.detail.questions[found].all() and not rows.detail.answers[found].any()
     cause = f"truncation at {limit} ends them before the {'answer even begins' if has_no_answer else 'EOS token'}"
-    problem = _problem(rows, found, "the end is cut off", cause, fix, None if loud else Severity.INFO)
-    return replace(problem, edits=edits)
+    problem = _problem(rows, found, "the end is cut off", cause, "", None if loud else Severity.INFO)
+    problem = with_higher_limit(problem, rows, full, longest, "these rows whole")
+    return replace(problem, fix=f"{problem.fix}; or pack the rows") if plain else problem
+
+
+def _answers_cut_to_one_size(rows: RowFacts) -> Problem | None:
+    """Some preference trainers cut the answer by itself, so that the rows end at differing lengths."""
+    endless, total = _endless(rows)
+    size = int(rows.counts.supervised.max())
+    found = np.flatnonzero(endless & (rows.counts.supervised == size))
+    lengths = rows.counts.length[found]
+    if rows.task not in (Task.PAIRS, Task.KTO) or len(np.unique(lengths)) < 2:
+        return None
+    full = rows.read_full_lengths(found)
+    if full is None or full.longest <= lengths.max() + 1:
+        return None
+    cause = f"the trainer cuts each answer at {size:,} tokens, before the EOS token"
+    problem = _problem(rows, found, "the end is cut off", cause, "", None if 2 * len(found) >= total else Severity.INFO)
+    if rows.truncation.max_length is not None and full.longest > rows.truncation.max_length:
+        return with_higher_limit(problem, rows, full, None, "these rows whole")
+    edit = Edit("max_completion_length", None)
+    return replace(problem, fix=f"set {edit}; {IN_THE_CONFIG}", edits=[edit])
 
 
 @check(

@@ -55,6 +55,8 @@ class ModelFacts:
     input_size: int | None = None
     output_size: int | None = None
     position_limit: int | None = None
+    # The length that the config names. A model with no table of positions runs past it, though not well.
+    context_length: int | None = None
     # Positions that prompt tuning takes, which position_limit already leaves out.
     virtual_tokens: int = 0
     decoder_position_limit: int | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -111,6 +111,8 @@ class Truncation:
     packing: bool = False
     # Whether prompt and answer share the limit, so that a long prompt loses its end and the answer still follows.
     cuts_prompts: bool = False
+    # Whether the limit was measured on the collator, and is not the one in the trainer's config.
+    is_collators: bool = False
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,10 @@ class DroppedFacts(Facts):
     # False where the rows were dropped for having no target, though they fit the limit.
     too_long: bool = True
     read_full_lengths: Callable[[], FullLengths | None] = lambda: None
+    # The limit that dropped them, where it was measured. The config may have been changed since.
+    cut_at: int | None = None
+    model: ModelFacts = field(default_factory=ModelFacts)
+    read_cells: Callable[[int], Mapping[str, Any]] = lambda _: {}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

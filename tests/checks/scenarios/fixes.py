@@ -5,15 +5,26 @@ import re
 import warnings
 
 import datasets
+import numpy
+import torch
+import transformers as hf
 
 import trainguard
+from tests import kit
+
+# What a reader of a fix would import.
+_NAMES = {
+    **{module.__name__: module for module in (datasets, json, numpy, torch, trainguard)},
+    "DataCollatorForLanguageModeling": hf.DataCollatorForLanguageModeling,
+    "DataCollatorForSeq2Seq": hf.DataCollatorForSeq2Seq,
+}
 
 
 class Fix:
     """A faulty scenario is run twice: with an empty `Fix`, which is false, and then with the one that it was given.
 
-    The scenario takes the new values from `settings`, runs printed code with `run`, and does what a sentence says
-    under `if fix.says(...)`.
+    The scenario takes the new values from `settings`, runs printed code with `run`, `value` or `dataset`, and does
+    what a sentence says under `if fix.says(...)`.
     """
 
     def __init__(self, finding=None):
@@ -43,11 +54,30 @@ class Fix:
         """The value of the expression that begins with `start` in the printed fix. Only for the second run."""
         assert self.says(start)
         text = self.finding.fix[self.finding.fix.index(start) :]
-        # It ends at the first closing bracket after `start` that leaves valid Python.
-        for closing in re.finditer(r"[)\]}]", text):
+        # It ends at the first closing bracket after `start` that leaves valid Python, and that no method follows.
+        for closing in re.finditer(r"[)\]}](?!\.\w)", text):
             if closing.end() >= len(start) and _is_expression(code := text[: closing.end()]):
-                return eval(code, {"datasets": datasets, "json": json, "trainguard": trainguard, **names})
+                return eval(code, {**_NAMES, **names})
         raise AssertionError(f"no whole expression in {text!r}")
+
+    def value(self, start, faulty, **names):
+        """`faulty` in the first run, and in the second what the printed code gives."""
+        return self.run(start, **names) if self else faulty
+
+    def dataset(self, start, rows, *, changes=(), drops=(), **names):
+        """The rows in the first run, and in the second what the printed code makes of them as `dataset`.
+
+        Nothing may be lost: only the columns in `changes` differ, and only the rows numbered in `drops` are gone.
+        """
+        if not self:
+            return rows
+        mended = self.run(start, dataset=(given := kit.table(rows)), **names)
+
+        def rest(row):
+            return {name: cell for name, cell in row.items() if name not in changes}
+
+        assert list(map(rest, mended)) == [rest(row) for number, row in enumerate(given) if number not in drops]
+        return mended
 
 
 def _is_expression(code):

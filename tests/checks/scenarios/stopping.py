@@ -19,9 +19,11 @@ def long_answers(share):
 
 
 @warning("stop-token-masked", "DataCollatorForLanguageModeling masks every pad id")
-def pad_is_eos_under_the_stock_collator(guard):
+def pad_is_eos_under_the_stock_collator(guard, fix):
     tok = tokenizer(pad_token="<|im_end|>")
-    return trainer(guard, documents(tok), tok=tok, collator=hf.DataCollatorForLanguageModeling(tok, mlm=False))
+    rows = fix.dataset("dataset.map", documents(tok), changes=["labels"])
+    collator = fix.value("DataCollatorForSeq2Seq(", hf.DataCollatorForLanguageModeling(tok, mlm=False), tokenizer=tok)
+    return trainer(guard, rows, tok=tok, collator=collator)
 
 
 def masks_pad_ids(tok):
@@ -34,20 +36,21 @@ def masks_pad_ids(tok):
 
 
 @warning("stop-token-masked", "collate masks every pad id")
-def pad_is_eos_under_a_custom_collator(guard):
+def pad_is_eos_under_a_custom_collator(guard, fix):
     tok = tokenizer(pad_token="<|im_end|>")
-    return trainer(guard, tok=tok, collator=masks_pad_ids(tok))
+    return trainer(guard, tok=tok, collator=fix.value("DataCollatorForSeq2Seq(", masks_pad_ids(tok), tokenizer=tok))
 
 
 @warning("stop-token-masked", "the pad token is the EOS token", "sample")
-def pad_is_eos_in_a_stream(guard):
-    tok = tokenizer(pad_token="<|im_end|>")
+def pad_is_eos_in_a_stream(guard, fix):
+    tok = tokenizer(pad_token="<|pad|>" if fix.says("a pad token of its own") else "<|im_end|>")
     return trainer(guard, kit.stream(chat_rows(tok)), tok=tok, collator=masks_pad_ids(tok), max_steps=4)
 
 
 @warning("stop-token-masked", "ends just before")
-def mask_ends_one_token_early(guard):
-    return trainer(guard, [{**one, "labels": [*one["labels"][:-1], -100]} for one in chat_rows(TOK)])
+def mask_ends_one_token_early(guard, fix):
+    last = TOK.eos_token_id if fix.says("keep <|im_end|> (id 2) in the labels") else -100
+    return trainer(guard, [{**one, "labels": [*one["labels"][:-1], last]} for one in chat_rows(TOK)])
 
 
 @healthy("stop-token-masked", "padding-trained", "double-bos")
@@ -57,8 +60,45 @@ def pad_is_eos_and_bos_with_left_padding(guard):
 
 
 @warning("stop-token-truncated", "max_length=64", "set max_length=", stack="mid")
-def every_answer_runs_past_the_limit(guard):
-    return sft(guard, long_answers(1), max_length=64)
+def every_answer_runs_past_the_limit(guard, fix):
+    return sft(guard, long_answers(1), **fix.settings(max_length=64))
+
+
+@warning("stop-token-truncated", "limit of 64", "max_length=500 was set after the trainer was built", stack="mid")
+def limit_raised_on_the_built_trainer(guard, fix):
+    built = sft(guard, long_answers(1), **fix.settings(max_length=64))
+    if not fix.says("in the config, before the trainer is built"):
+        built.args.max_length = 500
+    return built
+
+
+@warning("stop-token-truncated", "max_length=500 did not cut them", stack="mid")
+def rows_truncated_before_the_trainer_got_them(guard, fix):
+    texts = [{"text": f"{q} {a}{FILLER}<|im_end|>"} for q, a, _ in facts()]
+    limit = fix.settings(max_length=64)
+    return sft(guard, [{**one, **TOK(one["text"], truncation=True, **limit)} for one in texts], max_length=500)
+
+
+@healthy("stop-token-truncated", "answers-truncated-away", stack="mid")
+def limit_lowered_on_the_built_trainer(guard):
+    built = sft(guard, long_answers(1))
+    built.args.max_length = 8
+    return built
+
+
+@warning("stop-token-truncated", "set max_length=100, which is all the model's positions", stack="mid")
+def answers_that_outgrow_the_position_table(guard, fix):
+    answers = [FILLER * (1 if index else 2) for index in range(24)]
+    if fix.says("shorten or split the longer rows"):
+        answers[0] = FILLER
+    rows = [{"prompt": f"Ship {index}?", "completion": answer} for index, answer in enumerate(answers)]
+    return sft(guard, rows, model=kit.gpt2(TOK, n_positions=100), **fix.settings(max_length=64))
+
+
+@warning("stop-token-truncated", "past the 96 positions in the model's config", stack="mid")
+def answers_that_outgrow_a_rotary_model(guard, fix):
+    model = kit.llama(TOK, max_position_embeddings=96)
+    return sft(guard, long_answers(1), model=model, **fix.settings(max_length=64))
 
 
 @healthy(noted=["stop-token-truncated"], stack="mid")
@@ -67,8 +107,11 @@ def a_few_answers_run_past_the_limit(guard):
 
 
 @warning("end-of-turn-not-a-stop", "eos_token_id=[3, 2]")
-def base_model_taught_a_chat_template(guard):
-    return trainer(guard, tok=tokenizer(eos_token="<|bos|>"))
+def base_model_taught_a_chat_template(guard, fix):
+    tok = tokenizer(eos_token="<|bos|>")
+    model = kit.llama(tok)
+    model.generation_config.update(**fix.settings())
+    return trainer(guard, tok=tok, model=model)
 
 
 @healthy("end-of-turn-not-a-stop")
@@ -79,15 +122,19 @@ def end_of_turn_is_in_the_generation_config(guard):
     return trainer(guard, tok=tok, model=model)
 
 
+def ending(fix):
+    return TOK.eos_token if fix.says("append tokenizer.eos_token to each row's text") else ""
+
+
 @warning("no-stop-token", "append tokenizer.eos_token")
-def no_eos_after_the_answer(guard):
-    return trainer(guard, [row(ids(TOK, q), ids(TOK, " " + a)) for q, a, _ in facts()])
+def no_eos_after_the_answer(guard, fix):
+    return trainer(guard, [row(ids(TOK, q), ids(TOK, " " + a + ending(fix))) for q, a, _ in facts()])
 
 
 @warning("no-stop-token")
-def no_eos_after_a_seq2seq_target(guard):
+def no_eos_after_a_seq2seq_target(guard, fix):
     model = kit.t5(TOK)
-    rows = [{"input_ids": ids(TOK, q), "labels": ids(TOK, a)} for q, a, _ in facts()]
+    rows = [{"input_ids": ids(TOK, q), "labels": ids(TOK, a + ending(fix))} for q, a, _ in facts()]
     return trainer(guard, rows, model=model, collator=hf.DataCollatorForSeq2Seq(TOK, model), cls=hf.Seq2SeqTrainer)
 
 
@@ -98,15 +145,16 @@ def pretraining_blocks_with_no_eos(guard):
 
 
 @warning("no-stop-token", "append tokenizer.eos_token")
-def sentences_of_one_template_and_one_length(guard):
+def sentences_of_one_template_and_one_length(guard, fix):
     opening = ids(TOK, kit.FILLER)[:13]
-    texts = [[*opening, 100 + index, 200 + index, 50] for index in range(24)]
+    texts = [[*opening, 100 + index, 200 + index, 50, *ids(TOK, ending(fix))] for index in range(24)]
     return trainer(guard, [{"input_ids": text, "labels": text} for text in texts])
 
 
 @warning("double-bos", "add_special_tokens=False")
-def bos_twice(guard):
-    return trainer(guard, documents(TOK, "<|bos|><|bos|>"), collator=hf.DataCollatorForLanguageModeling(TOK, mlm=False))
+def bos_twice(guard, fix):
+    start = "<|bos|>" if fix.says("remove the BOS from the text") else "<|bos|><|bos|>"
+    return trainer(guard, documents(TOK, start), collator=hf.DataCollatorForLanguageModeling(TOK, mlm=False))
 
 
 @healthy("double-bos")

@@ -27,6 +27,8 @@ def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
     dataset, limit = split.dataset, setup.truncation.max_length
     if not split.is_indexed_by_trainer or not isinstance(dataset, datasets.Dataset) or limit is None:
         return None
+    # The config may have changed since the trainer was built. A preference collator still has the limit of that time.
+    limit = getattr(split.collator, "max_length", None) or limit
     rejected = lengths = np.zeros(0, int)
     if len(dataset) < len(dataset.data):
         source = ArrowSource(whole_table(dataset))
@@ -40,6 +42,12 @@ def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
             return text_lengths(setup, source.cells, rejected)
         return FullLengths(int(lengths.max()))
 
+    too_long = bool(len(rejected) and (lengths[rejected] >= limit).mean() >= 0.5)
+    if setup.task is Task.CAUSAL and len(rejected) and (longest := int(lengths.max())) != limit:
+        # SFTTrainer keeps no record of its limit, but the rows that it cut all end there.
+        full = read_full_lengths() if (lengths[rejected] == longest).mean() >= 0.5 else None
+        too_long, limit = full is not None and full.longest > longest, longest
+
     return DroppedFacts(
         task=setup.task,
         origin=split.origin,
@@ -47,7 +55,10 @@ def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
         dropped=len(rejected),
         truncation=setup.truncation,
         numbers=tuple(rejected.tolist()),
-        too_long=bool(len(rejected) and (lengths[rejected] >= limit).mean() >= 0.5),
+        too_long=too_long,
+        cut_at=limit,
+        model=setup.model,
+        read_cells=lambda row: source.cells(int(rejected[row])),
         read_full_lengths=read_full_lengths,
     )
 

@@ -109,8 +109,9 @@ class SplitReader:
             if self._rule != rule:
                 rule, sides = self._rule, self.table_scan.sides(self._rule)
         column = target_name(self.columns, self.setup.task)
-        limit = rule.max_length or self.setup.truncation.max_length
-        setup = replace(self.setup, truncation=replace(self.setup.truncation, max_length=limit))
+        setup = self.setup
+        if rule.max_length and rule.max_length != setup.truncation.max_length:
+            setup = replace(setup, truncation=replace(setup.truncation, max_length=rule.max_length, is_collators=True))
         collator = describe(self.split.collator, rule, self.table_scan.stored, setup.live_tokenizer)
         provenance = self.table_scan.provenance(rule, np.arange(len(source)), collator)
         targets = source.targets(column) if column else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -98,7 +98,16 @@ def text_lengths(setup: Setup, cells: Callable[[int], Mapping[str, Any]], rows: 
     chosen = rows[spread(len(rows), _ROWS_READ_AGAIN)]
     sampled = len(chosen) if len(chosen) < len(rows) else None
     try:
-        return full_lengths(setup.live_tokenizer, map(cells, chosen), setup.text_field, sampled)
+        full = full_lengths(setup.live_tokenizer, map(cells, chosen), setup.text_field, sampled)
     except Exception:
         # Leftover columns need not be what the trainer tokenised. The finding stands without a length.
         return None
+    if full is not None and _adds_bos(setup, cells(chosen[0])):
+        return replace(full, longest=full.longest + 1)
+    return full
+
+
+def _adds_bos(setup: Setup, row: Mapping[str, Any]) -> bool:
+    """ORPO, CPO and older preference trainers put a BOS before a prompt that has none."""
+    prompt = row.get("prompt_input_ids")
+    return bool(prompt and setup.tokenizer and prompt[0] == setup.tokenizer.bos_id)

@@ -37,6 +37,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         input_size=input_size,
         output_size=vocabulary.output_size(base),
         position_limit=limits.inputs,
+        context_length=getattr(text_config, "max_position_embeddings", None) if limits.inputs is None else None,
         virtual_tokens=limits.virtual_tokens,
         decoder_position_limit=limits.decoder,
         positions_skip_padding=positions.skip_padding(base),

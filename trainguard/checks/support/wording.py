@@ -72,7 +72,7 @@ def raise_the_limit(
         above = f" above {limit:,}" if limit else ""
         unknown = "their full length is not on record"
         return f"raise {truncation.setting}{above} wherever the rows are truncated; {unknown}", []
-    edit = Edit(truncation.setting, full.longest)
+    edit = Edit(truncation.setting, full.longest, is_minimum=True)
     sampled = f" in the {full.sampled:,} rows measured" if full.sampled else ""
     return f"set {edit}, which keeps {keeps}{sampled}", [edit]
 
