@@ -82,7 +82,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         if high >= size:
             fix += f"; set num_labels={high + 1}"
     else:
-        edits = [Edit("num_labels", high + 1)]
+        edits = [Edit("num_labels", high + 1, is_minimum=True)]
         fix = f"load the model with {edits[0]}"
     return Problem(
         f"labels run from {low} to {high}, and the model has classes 0 to {size - 1}",

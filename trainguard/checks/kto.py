@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from trainguard.checks.support import crashes
 from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.length_limit import IN_THE_CONFIG, with_higher_limit
 from trainguard.checks.support.needs import (
     TOO_FEW_ROWS,
     need,
@@ -15,7 +18,7 @@ from trainguard.checks.support.needs import (
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, warning_by_share
 from trainguard.edits import Edit
-from trainguard.facts.base import Scope, Task
+from trainguard.facts.base import Array, Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.preference import KTO_RATIO, KtoClassFacts
 from trainguard.findings import Severity
@@ -25,6 +28,16 @@ _IN_KTO = r"(trl\..*kto|.*Unsloth.*KTO)"
 _CERTAIN_SAMPLE = 256
 _ENOUGH_AT_THE_END = 16
 _TOLERANCE = 1.5
+_OPPOSITES = (
+    ("true", "false"),
+    ("yes", "no"),
+    ("1", "0"),
+    ("desirable", "undesirable"),
+    ("chosen", "rejected"),
+    ("positive", "negative"),
+    ("good", "bad"),
+)
+_CAST = 'cast_column("label", datasets.Value("bool"))'
 
 
 def _has_seen_enough(classes: KtoClassFacts) -> bool:
@@ -58,7 +71,7 @@ def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     values = targets.values
     if targets.kind == "text":
         bad, what = np.ones(len(values), bool), "a string"
-        fix = 'convert them to bool, as in dataset.map(lambda row: {"label": row["label"].lower() == "true"})'
+        fix = _words_to_booleans(values)
     else:
         bad = targets.missing | ((values != 0) & (values != 1))
         if not bad.any():
@@ -66,8 +79,10 @@ def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
         odd = np.unique(values[bad & ~targets.missing])
         what = f"{odd[0]:g}" if len(odd) == 1 else "a score" if len(odd) else "None"
         threshold = 0 if values.min() < 0 else round(float(values.min() + values.max()) / 2, 3)
-        fix = f'convert them to bool, as in dataset.map(lambda row: {{"label": row["label"] > {threshold}}})'
-        fix = fix if len(odd) else "filter out the rows with no label"
+        known = 'dataset.filter(lambda row: row["label"] is not None)' if targets.missing.any() else "dataset"
+        # map() keeps the column's old type, and so needs the cast.
+        convert = f'{known}.map(lambda row: {{"label": row["label"] > {threshold}}}).{_CAST}'
+        fix = f"convert them to bool, as in {convert}" if len(odd) else f"label these rows, or drop them with {known}"
     found = np.flatnonzero(bad)
     shown = [text_excerpt("values", listed(map(repr, np.unique(values[found[:1000]]).tolist()), 6))]
     return Problem(
@@ -79,11 +94,20 @@ def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     )
 
 
+def _words_to_booleans(values: Array) -> str:
+    """The code looks each word up, so that an unexpected one raises and is not taken for False."""
+    words = {word.strip().lower() for word in np.unique(values).tolist()}
+    known = next((pair for pair in _OPPOSITES if words <= set(pair)), None)
+    good, bad = known or ("good", "bad")
+    code = f'dataset.map(lambda row: {{"label": {{"{good}": True, "{bad}": False}}[row["label"].strip().lower()]}})'
+    return f"convert them to bool with {code}" if known else f"give each of your words its bool, as in {code}"
+
+
 def _numbers_for_booleans(targets: TargetFacts) -> Problem:
     return Problem(
         "the labels are 0 and 1, and this version of TRL needs booleans",
         "its KTOTrainer tests `label is True` and `label is False`, so no row reaches the loss",
-        'convert them with dataset.cast_column("label", datasets.Value("bool"))',
+        f"convert them with dataset.{_CAST}",
     )
 
 
@@ -109,9 +133,10 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
     if classes.given and min(classes.given):
         had = classes.given[0] if absent == "desirable" else classes.given[1]
         cause = f"the data had {had:,}, and max_length={classes.max_length} dropped them all"
-        fix = "raise max_length above the length of their prompts"
+        fix = f"raise max_length above the length of their prompts; {IN_THE_CONFIG}"
     elif classes.given is None and classes.max_length and classes.origin.scope is Scope.WHOLE:
         cause += f", or max_length={classes.max_length} dropped the rows that have it"
+        fix += f". If the data has such rows, raise max_length above their length; {IN_THE_CONFIG}"
     return Problem(
         f"KTO has no {absent} rows",
         cause,
@@ -188,22 +213,17 @@ def kto_contradictory_labels(classes: KtoClassFacts) -> Problem | None:
     found = np.flatnonzero(np.isin(hashes, np.intersect1d(hashes[classes.is_desirable], hashes[~classes.is_desirable])))
     if not len(found):
         return None
-    cause, fix = (
+    problem = Problem(
+        f"{of_all(len(found), len(rows))} have the same completion under both labels",
         "the same answer was used for the True and the False row",
         "take the False row from the rejected answer",
-    )
-    edits = []
-    if rows.counts.length[found].min() == rows.truncation.max_length:
-        cause = f"truncation at max_length={rows.truncation.max_length} cuts them off before they differ"
-        if full := rows.read_full_lengths(found):
-            edits = [Edit("max_length", full.longest)]
-        fix = f"set {edits[0]}" if edits else "raise max_length"
-    return Problem(
-        f"{of_all(len(found), len(rows))} have the same completion under both labels",
-        cause,
-        fix,
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
         severity=warning_by_share(len(found), len(rows), 0.25),
-        edits=edits,
     )
+    limit, full = int(rows.counts.length[found].min()), rows.read_full_lengths(found)
+    is_cut = limit == rows.counts.length.max() and full is not None and full.longest > limit + 1
+    if not is_cut and limit != rows.truncation.max_length:
+        return problem
+    problem = replace(problem, cause=f"truncation at {limit:,} tokens cuts them off before they differ")
+    return with_higher_limit(problem, rows, full, limit, "these rows whole")

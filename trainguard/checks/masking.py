@@ -9,6 +9,7 @@ import numpy as np
 
 from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, row_text
+from trainguard.checks.support.length_limit import is_in_force, with_higher_limit
 from trainguard.checks.support.needs import (
     LABELS,
     TOKENIZER,
@@ -21,10 +22,10 @@ from trainguard.checks.support.wording import (
     NEXT_TOKEN,
     of_all,
     quoted,
-    raise_the_limit,
     severity_by_share,
     severity_in,
 )
+from trainguard.edits import Edit
 from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.findings import Severity
@@ -62,6 +63,16 @@ def _severity(rows: RowFacts, masked: int) -> Severity:
     return Severity.WARNING if rows.origin.is_eval and severity is Severity.ERROR else severity
 
 
+def _is_raw_text(rows: RowFacts) -> bool:
+    """Whether no code of the user's made the labels. A file that is tokenised already keeps its attention mask."""
+    return rows.origin.is_raw_data and "attention_mask" not in rows.read_cells(0)
+
+
+def _lack_an_answer(rows: RowFacts, masked: Array) -> bool:
+    """Whether these are chats with no assistant turn."""
+    return bool(rows.detail.questions[masked].all() and not rows.detail.answers[masked].any())
+
+
 def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str = "") -> Problem:
     if len(masked) < len(rows):
         message = f"no token to learn from in {of_all(len(masked), len(rows))}"
@@ -72,6 +83,8 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
     is_long = rows.counts.length[masked[0]] > 4 * _TOKENS_BEFORE_ANSWER
     answer_start = int(rows.detail.answer_start[masked[0]]) if is_long else 0
     labels = "every answer token is gone" if rows.task in (Task.KTO, Task.PAIRS) else "every label is masked (-100)"
+    if _is_raw_text(rows):
+        labels = "no token would be trained"
     return Problem(
         message,
         cause,
@@ -107,6 +120,9 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     """
     if (masked := _masked(rows)) is None:
         return None
+    if _is_raw_text(rows) or _lack_an_answer(rows, masked):
+        fix = "add their answers, or leave these rows out: `trainguard clean` does that, and lists them"
+        return _problem(rows, masked, "these rows have no answer", fix)
     labels = rows.fetch(int(masked[0])).labels
     if labels is not None and len(labels.values) and labels.values[0] != IGNORE_INDEX:
         cause = "the only label is at position 0, which the causal shift drops: nothing comes before it to predict it"
@@ -138,6 +154,8 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     """
     if (masked := _masked(rows)) is None:
         return None
+    if _lack_an_answer(rows, masked) and not rows.collator.response_marker:
+        return None
     assert rows.tokenizer is not None
     tokenizer, given, first = rows.tokenizer, rows.collator.response_marker, int(masked[0])
     text, row = row_text(rows, first), rows.fetch(first)
@@ -152,6 +170,11 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
         return _problem(rows, masked, cause, "set response_template to the text that stands before each answer")
     else:
         return None
+    if _is_raw_text(rows):
+        edit = Edit("response_marker", marker)
+        cause = f"the response marker is not in these rows, where {source} {quoted(marker)}"
+        fix = f"set response_marker={quoted(marker)}, or write all rows with one marker"
+        return replace(_problem(rows, masked, cause, fix), edits=[edit])
     sought = given if given and given in text else marker
     if not _contains(row.ids.values, tokenizer.encode(sought)):
         cause = f"the marker {quoted(sought)} has other tokens in context than alone, so a search for its ids misses it"
@@ -164,6 +187,8 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     fix = (
         f"mask with trainguard.mask_responses(dataset, tokenizer, response_marker={quoted(marker)}), which matches text"
     )
+    if given or (rows.stored is not None and not rows.stored.has_labels):
+        fix += ", and keep those labels with data_collator=DataCollatorForSeq2Seq(tokenizer)"
     return _problem(rows, masked, cause, fix)
 
 
@@ -201,7 +226,8 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     if (masked := _masked(rows)) is None:
         return None
     limit = rows.truncation.max_length
-    is_set = limit is not None and (rows.counts.length[masked] >= limit).mean() >= NEARLY_ALL
+    reach_it = limit is not None and (rows.counts.length[masked] >= limit).mean() >= NEARLY_ALL
+    is_set = reach_it and is_in_force(rows.truncation, int(rows.counts.length[masked].max()))
     if not is_set and (limit := _unrecorded_limit(rows, masked)) is None:
         return None
     if _answers_are_there(rows, masked):
@@ -214,8 +240,8 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     at = f"{rows.truncation.setting}={limit}" if is_set else f"token {limit:,}, where they were truncated"
     evidence = f"{of_all(len(masked), len(rows))} end at {at}, inside the masked prompt"
     of_every_row = rows.read_full_lengths(np.arange(len(rows)))
-    fix, edits = raise_the_limit(rows.truncation, of_every_row, limit, "every answer whole")
-    return replace(_problem(rows, masked, cause, fix, evidence), edits=edits)
+    problem = _problem(rows, masked, cause, "", evidence)
+    return with_higher_limit(problem, rows, of_every_row, limit, "every answer whole")
 
 
 def _unrecorded_limit(rows: RowFacts, masked: Array) -> int | None:
@@ -313,7 +339,6 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     """
     if not facts.dropped:
         return None
-    limit = facts.truncation.max_length
     problem = Problem(
         f"the trainer dropped {of_all(facts.dropped, facts.given)}",
         "these rows have no label to learn from, although they fit the length limit",
@@ -327,5 +352,7 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     if not facts.too_long:
         return problem
     rule = "they are longer than" if facts.task is Task.REWARD else "truncation leaves them no answer at"
-    fix, edits = raise_the_limit(facts.truncation, facts.read_full_lengths(), limit, "them all")
-    return replace(problem, cause=f"{rule} {facts.truncation.setting}={limit}", fix=fix, edits=edits)
+    limit = facts.cut_at or facts.truncation.max_length
+    at = f"{facts.truncation.setting}={limit}" if limit == facts.truncation.max_length else f"{limit:,} tokens"
+    problem = replace(problem, cause=f"{rule} {at}")
+    return with_higher_limit(problem, facts, facts.read_full_lengths(), limit, "them all")

@@ -6,6 +6,7 @@ import numpy as np
 
 from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.length_limit import with_higher_limit
 from trainguard.checks.support.needs import (
     TOKENIZER,
     Need,
@@ -15,7 +16,6 @@ from trainguard.checks.support.wording import (
     counted,
     listed,
     of_all,
-    raise_the_limit,
     severity_in,
     warning_by_share,
 )
@@ -48,10 +48,13 @@ def pairs_identical(pairs: PairFacts) -> Problem | None:
     """
     if not len(found := _identical(pairs)):
         return None
+    fix = 'leave out the ties with dataset.filter(lambda row: row["chosen"] != row["rejected"])'
+    if len(found) == len(pairs.chosen):
+        fix = f"read chosen and rejected from different fields, and then {fix}"
     return Problem(
         f"chosen and rejected are identical in {of_all(len(found), len(pairs.chosen), 'pair')}",
         "both sides were read from the same field, or the same answer was sampled twice",
-        "check the mapping to chosen and rejected, and filter out the pairs whose sides are equal",
+        fix,
         rows=pairs.chosen.numbers[found],
         excerpts=[row_excerpt(pairs.chosen, found[0])],
         severity=_severity(pairs, found),
@@ -76,16 +79,15 @@ def pairs_identical_after_truncation(pairs: PairFacts) -> Problem | None:
         differs = (chosen.counts.length[same] == longest) & (not chosen.stop_ids.intersection(ends))
     if not len(found := same[differs]) or 2 * len(found) < len(same):
         return None
-    fix, edits = raise_the_limit(chosen.truncation, chosen.read_full_lengths(found), limit, "both sides whole")
-    return Problem(
+    problem = Problem(
         f"truncation makes chosen and rejected identical in {of_all(len(found), len(chosen), 'pair')}",
         f"the sides share their first {limit:,} tokens, and {chosen.truncation.setting} cuts them off there",
-        fix,
         rows=chosen.numbers[found],
         excerpts=[row_excerpt(chosen, found[0])],
         severity=_severity(pairs, same),
-        edits=edits,
     )
+    cut_at = limit if (chosen.counts.length[found] == limit).all() else None
+    return with_higher_limit(problem, chosen, chosen.read_full_lengths(found), cut_at, "both sides whole")
 
 
 @check("pair-side-empty", Severity.WARNING, explains=["no-stop-token"], needs=[_PAIR_TOKENIZER])
@@ -108,7 +110,7 @@ def pair_side_empty(pairs: PairFacts) -> Problem | None:
             return Problem(
                 f"the {name} answer is empty in {of_all(len(found), len(judged), 'pair')}{sampled}",
                 f"the step that extracts {name} gave no text",
-                f"check how {name} is read, and filter out the pairs where it is blank",
+                f"read {name} from the field that holds the answer, and filter out the pairs that have none",
                 rows=side.numbers[found],
                 excerpts=[row_excerpt(side, found[0])],
                 severity=None if is_loud else Severity.INFO,

@@ -76,10 +76,11 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     targets, edit = _targets(rows), rows.model.shift_edit
     if not rows.model.unshifted_loss or not targets or rows.counts.mismatched.sum() > (1 - NEARLY_ALL) * targets:
         return None
+    shift = 'shift them yourself, with dataset.map(lambda row: {"labels": [*row["labels"][1:], -100]})'
     return Problem(
         "the labels are never shifted, so each position is trained to repeat its own token",
         rows.model.unshifted_loss,
-        f"set {edit}, or keep the stock class name" if edit else "set labels[i] = input_ids[i + 1]",
+        f"set {edit}, or keep the stock class name" if edit else shift,
         edits=[edit] if edit else [],
     )
 
@@ -158,10 +159,15 @@ def padding_trained(rows: RowFacts) -> Problem | None:
     if rows.model.unknown_loss:
         raise Skip(rows.model.unknown_loss)
     targets, found = int(rows.counts.supervised.sum()), np.flatnonzero(rows.detail.pad_targets)
+    cause = "the labels keep the pad token where they should hold -100"
+    fix = "tokenise without padding and let the collator pad, or set the labels of padding to -100"
+    if rows.stored is not None and rows.stored.has_labels and not rows.stored.detail.pad_targets.any():
+        cause = f"the collator {rows.collator.name} pads the labels with the pad token, where they should hold -100"
+        fix = "pad them with -100, as data_collator=DataCollatorForSeq2Seq(tokenizer) does"
     return Problem(
         f"{padding / targets:.0%} of the loss is on padding",
-        "the labels keep the pad token where they should hold -100",
-        "tokenise without padding and let the collator pad, or set the labels of padding to -100",
+        cause,
+        fix,
         evidence=f"{counted(padding, 'pad target')} in {of_all(len(found), len(rows))}",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
@@ -265,6 +271,12 @@ def decoder_inputs_equal_labels(batch: BatchFacts) -> Problem | None:
     )
 
 
+def _for_the_model(edit: Edit) -> str:
+    """From transformers 5 on, Trainer writes its own use_cache over the model's."""
+    also = ", and in the training arguments if they set it" if edit.setting == "use_cache" else ""
+    return f"{edit} when loading the model{also}"
+
+
 @check("packed-examples-attend", Severity.WARNING, tasks=[Task.CAUSAL], batches=True)
 def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     """Examples that share a row attend to each other.
@@ -292,6 +304,9 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
         edits = [Edit("return_position_ids", True)]
         cause = f"{batch.collator} joins the examples and gives no position_ids to mark their boundaries"
         fix = f"set {edits[0]} on the collator"
+        if model.packing_edit:
+            edits.append(model.packing_edit)
+            fix += f", and {_for_the_model(model.packing_edit)}"
     elif model.uses_flash_attention:
         return None
     elif batch.structure.has_padding_mask:
@@ -301,7 +316,7 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
         if model.custom_inputs:  # that code may pass the setting to each call itself
             raise Skip(model.custom_inputs)
         edits = [model.packing_edit]
-        cause, fix = model.ignores_packing, f"set {edits[0]}, or do not pack"
+        cause, fix = model.ignores_packing, f"set {_for_the_model(edits[0])}; or do not pack"
     else:
         return None
     return Problem(

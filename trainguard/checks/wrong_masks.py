@@ -100,7 +100,8 @@ def ignore_value_wrong(rows: RowFacts) -> Problem | None:
     return Problem(
         f"labels hold the negative value {value} in {of_all(len(wrong), len(rows))}",
         f"the loss ignores only -100, and takes {value} for a class index: an IndexError, or a device-side assert",
-        f"mask with -100 in place of {value}",
+        f"mask with -100 in place of {value}, as in "
+        'dataset.map(lambda row: {"labels": [-100 if label < 0 else label for label in row["labels"]]})',
         rows=rows.numbers[wrong],
         severity=info_if(rows.model.custom_loss),
     )

@@ -34,6 +34,26 @@ def two_turn_rows(is_trained):
     return rows
 
 
+def unless_labelled(fix, faulty, rows):
+    """`faulty`, until the answers of these rows are put in their labels."""
+    return rows if fix.says("keep each answer's token ids in labels") else faulty
+
+
+def trained_words(rows):
+    return [TOK.decode([label for label in one["labels"] if label >= 0]).replace("\n", "") for one in rows]
+
+
+def remasked(fix, rows, expected=None):
+    """The rows, and in the second run what the printed call makes of them. It must train just the answers."""
+    rows = fix.dataset("trainguard.mask_responses(", rows, changes=["labels"], tokenizer=TOK)
+    assert not fix or trained_words(rows) == trained_words(expected or chat_rows(TOK))
+    return rows
+
+
+def collator_or(fix, faulty):
+    return fix.value("DataCollatorForSeq2Seq(", faulty, tokenizer=TOK)
+
+
 def long_prompts(share):
     return [
         {"prompt": [user(FILLER * (index % 4 < share * 4) + q)], "completion": [assistant(a)]}
@@ -42,26 +62,33 @@ def long_prompts(share):
 
 
 @error("no-supervised-tokens", "all 24 rows", "-100")
-def all_masked_with_no_clue(guard):
-    return trainer(guard, masked(plain_rows()))
+def all_masked_with_no_clue(guard, fix):
+    return trainer(guard, unless_labelled(fix, masked(plain_rows()), plain_rows()))
 
 
 @error("no-supervised-tokens", "position 0")
-def only_the_first_label_is_kept(guard):
-    return trainer(
-        guard, [{**one, "labels": one["input_ids"][:1] + one["labels"][1:]} for one in masked(chat_rows(TOK))]
-    )
+def only_the_first_label_is_kept(guard, fix):
+    rows = chat_rows(TOK) if fix.says("a label after position 0") else masked(chat_rows(TOK))
+    return trainer(guard, [{**one, "labels": one["input_ids"][:1] + one["labels"][1:]} for one in rows])
 
 
 @warning("no-supervised-tokens", "6 of 24 rows", "row 0, row 4, row 8")
-def a_quarter_masked(guard):
-    return trainer(guard, [masked([one])[0] if index % 4 == 0 else one for index, one in enumerate(plain_rows())])
+def a_quarter_masked(guard, fix):
+    rows = [masked([one])[0] if index % 4 == 0 else one for index, one in enumerate(plain_rows())]
+    return trainer(guard, unless_labelled(fix, rows, plain_rows()))
 
 
 @warning("no-supervised-tokens", "eval_dataset", "eval_loss is NaN")
-def eval_set_masked(guard):
-    held_out = masked([row(ids(TOK, q), ids(TOK, a + "<|im_end|>")) for q, a, _ in facts(6, seed=1)])
-    return trainer(guard, held_out=held_out, eval_strategy="steps", eval_steps=2)
+def eval_set_masked(guard, fix):
+    rows = [row(ids(TOK, q), ids(TOK, a + "<|im_end|>")) for q, a, _ in facts(6, seed=1)]
+    return trainer(guard, held_out=unless_labelled(fix, masked(rows), rows), eval_strategy="steps", eval_steps=2)
+
+
+@warning("no-supervised-tokens", "12 of 24 rows", "these rows have no answer", "trainguard clean")
+def raw_chats_with_no_answer(guard, fix):
+    turns = 2 if fix.says("add their answers") else 1
+    rows = kit.chats()
+    return trainguard.audit_data([*rows[:12], *({"messages": one["messages"][:turns]} for one in rows[12:])], TOK)
 
 
 @healthy("non-finite-loss", noted=["response-marker-not-found"])
@@ -84,57 +111,59 @@ def masked_lm_on_short_rows(guard):
 
 
 @error("response-marker-not-found", FIX, "It docks")
-def marker_of_another_template(guard):
-    return trainer(
-        guard, [{**one, "labels": after("<start_of_turn>model\n", one["input_ids"])} for one in chat_rows(TOK)]
-    )
+def marker_of_another_template(guard, fix):
+    rows = [{**one, "labels": after("<start_of_turn>model\n", one["input_ids"])} for one in chat_rows(TOK)]
+    return trainer(guard, remasked(fix, rows))
 
 
 @error("response-marker-not-found", FIX, "sample")
-def marker_of_another_template_in_a_stream(guard):
-    return trainer(guard, kit.stream(masked(chat_rows(TOK))), max_steps=6)
+def marker_of_another_template_in_a_stream(guard, fix):
+    return trainer(guard, remasked(fix, kit.stream(masked(chat_rows(TOK)))), max_steps=6)
 
 
 @error("response-marker-not-found", FIX)
-def marker_of_another_template_in_a_custom_collator(guard):
+def marker_of_another_template_in_a_custom_collator(guard, fix):
     pad = hf.DataCollatorForSeq2Seq(TOK)
 
     def collate(rows):
         return pad([{**one, "labels": after("[/INST]", one["input_ids"])} for one in rows])
 
-    return trainer(guard, [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)], collator=collate)
+    rows = [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)]
+    return trainer(guard, remasked(fix, rows), collator=collator_or(fix, collate))
 
 
 @error("response-marker-not-found", FIX, stack="mid")
-def pre_tokenised_rows_with_no_label_in_sft(guard):
-    return sft(guard, masked(chat_rows(TOK)))
+def pre_tokenised_rows_with_no_label_in_sft(guard, fix):
+    return sft(guard, remasked(fix, masked(chat_rows(TOK))))
 
 
 @warning("response-marker-not-found", "other tokens in context", "12 of 24")
-def marker_merges_with_the_answer(guard):
+def marker_merges_with_the_answer(guard, fix):
     texts = [
         f'{q}\nAnswer:"{a}"<|im_end|>' if index % 2 else f"{q}\nAnswer: {a}<|im_end|>"
         for index, (q, a, _) in enumerate(facts())
     ]
-    return trainer(guard, [{"input_ids": ids(TOK, text), "labels": after("Answer:", ids(TOK, text))} for text in texts])
+    rows = [{"input_ids": ids(TOK, text), "labels": after("Answer:", ids(TOK, text))} for text in texts]
+    return trainer(guard, fix.dataset("trainguard.mask_responses(", rows, changes=["labels"], tokenizer=TOK))
 
 
 @error("answers-truncated-away", "max_length=8", "the answers start at token", stack="mid")
-def max_length_ends_inside_every_prompt(guard):
-    return sft(guard, long_prompts(0), max_length=8)
+def max_length_ends_inside_every_prompt(guard, fix):
+    return sft(guard, long_prompts(0), **fix.settings(max_length=8))
 
 
 @error("answers-truncated-away", "token 40", "above 40")
-def the_users_own_code_truncates(guard):
+def the_users_own_code_truncates(guard, fix):
+    limit = 256 if fix.says("raise max_length above 40") else 40
     rows = [chat_row(TOK, FILLER + q, a) for q, a, _ in facts()]
-    return trainer(guard, [{name: values[:40] for name, values in one.items()} for one in rows])
+    return trainer(guard, [{name: values[:limit] for name, values in one.items()} for one in rows])
 
 
 @error("answers-truncated-away", f"set max_length={max(len(one['labels']) for one in chat_rows(TOK))},")
-def the_collator_truncates(guard):
-    pad = hf.DataCollatorForSeq2Seq(TOK)
+def the_collator_truncates(guard, fix):
+    pad, limit = hf.DataCollatorForSeq2Seq(TOK), fix.settings(max_length=9)["max_length"]
     return trainer(
-        guard, collator=lambda rows: pad([{name: values[:9] for name, values in one.items()} for one in rows])
+        guard, collator=lambda rows: pad([{name: values[:limit] for name, values in one.items()} for one in rows])
     )
 
 
@@ -146,8 +175,9 @@ def long_shared_prompts_with_one_word_answers(guard):
 
 
 @error("assistant-mask-empty", "{% generation %}")
-def assistant_mask_of_zeros(guard):
-    return trainer(guard, [{**one, "assistant_masks": [0] * len(one["labels"])} for one in masked(chat_rows(TOK))])
+def assistant_mask_of_zeros(guard, fix):
+    rows = [{**one, "assistant_masks": [0] * len(one["labels"])} for one in masked(chat_rows(TOK))]
+    return trainer(guard, remasked(fix, rows))
 
 
 @healthy("assistant-mask-empty", "collator-masks-everything", "collator-overwrites-mask", "labels-not-padded")
@@ -158,18 +188,26 @@ def assistant_mask_that_marks_the_answer(guard):
 
 
 @error("collator-masks-everything", "the collator wipe")
-def collator_wipes_the_labels(guard):
+def collator_wipes_the_labels(guard, fix):
     def wipe(rows):
         batch = hf.DataCollatorForSeq2Seq(TOK)(rows)
         batch["labels"][batch["attention_mask"] == 1] = -100
         return batch
 
-    return trainer(guard, collator=wipe)
+    return trainer(guard, collator=collator_or(fix, wipe))
 
 
 @warning("rows-dropped", "16 of 32 rows", "row 0, row 1, row 4", "set max_length=", stack="new")
-def sft_drops_half_the_rows(guard):
-    return sft(guard, long_prompts(0.5), max_length=64, shuffle_dataset=True)
+def sft_drops_half_the_rows(guard, fix):
+    return sft(guard, long_prompts(0.5), shuffle_dataset=True, **fix.settings(max_length=64))
+
+
+@warning("rows-dropped", "at 64 tokens", "max_length=500 was set after the trainer was built", stack="new")
+def limit_raised_after_sft_dropped_rows(guard, fix):
+    built = sft(guard, long_prompts(0.5), **fix.settings(max_length=64))
+    if not fix:
+        built.args.max_length = 500
+    return built
 
 
 @healthy("rows-dropped", stack="mid")
@@ -180,12 +218,14 @@ def the_user_selects_rows_after_preparation(guard):
 
 
 @warning("mask-inverted")
-def chat_mask_inverted(guard):
-    return trainer(guard, two_turn_rows([True, False, True, False]))
+def chat_mask_inverted(guard, fix):
+    return trainer(guard, remasked(fix, two_turn_rows([True, False] * 2), two_turn_rows([False, True] * 2)))
 
 
 @warning("mask-inverted")
-def plain_mask_inverted(guard):
+def plain_mask_inverted(guard, fix):
+    if fix.says("put -100 on the prompt and keep the answer's ids"):
+        return trainer(guard, plain_rows())
     flipped = (
         [token if label < 0 else -100 for token, label in zip(*one.values(), strict=True)] for one in plain_rows()
     )
@@ -193,8 +233,8 @@ def plain_mask_inverted(guard):
 
 
 @warning("user-turns-trained", '"<|im_start|>user\\n"')
-def instruction_marker_never_found(guard):
-    return trainer(guard, two_turn_rows([False, True, True, True]))
+def instruction_marker_never_found(guard, fix):
+    return trainer(guard, remasked(fix, two_turn_rows([False, True, True, True]), two_turn_rows([False, True] * 2)))
 
 
 @healthy("user-turns-trained")
@@ -212,8 +252,10 @@ def minus_one(rows):
 
 
 @error("ignore-value-wrong", "in place of -1")
-def masked_with_minus_one(guard):
-    return trainer(guard, minus_one(chat_rows(TOK)))
+def masked_with_minus_one(guard, fix):
+    rows = fix.dataset("dataset.map", minus_one(chat_rows(TOK)), changes=["labels"])
+    assert not fix or list(rows) == chat_rows(TOK)
+    return trainer(guard, rows)
 
 
 @healthy(noted=["ignore-value-wrong"])
@@ -227,8 +269,11 @@ def minus_one_under_a_loss_that_ignores_it(guard):
 
 
 @error("no-model-inputs", "tokenise the dataset", "question")
-def rows_never_tokenised(guard):
-    return trainer(guard, [{"question": q, "answer": a} for q, a, _ in facts()])
+def rows_never_tokenised(guard, fix):
+    rows = kit.table([{"question": q, "answer": a} for q, a, _ in facts()])
+    if fix.says("tokenise the dataset first"):
+        rows = rows.map(lambda one: chat_row(TOK, one["question"], one["answer"]))
+    return trainer(guard, rows)
 
 
 @healthy("no-model-inputs", "labels-missing")
@@ -241,33 +286,34 @@ def collator_tokenises_raw_text(guard):
 
 
 @error("labels-missing", 'rename_column("topic", "labels")')
-def label_column_removed_as_unused(guard):
+def label_column_removed_as_unused(guard, fix):
     rows = [{**TOK(q), "topic": index % 2} for index, (q, _, _) in enumerate(facts())]
+    rows = fix.dataset("dataset.rename_column", rows, changes=["topic", "labels"])
     return trainer(guard, rows, model=kit.bert(TOK), collator=hf.DataCollatorWithPadding(TOK))
 
 
 @error("labels-not-padded", "DataCollatorForSeq2Seq")
-def collator_pads_only_the_inputs(guard):
-    return trainer(guard, collator=hf.DataCollatorWithPadding(TOK))
+def collator_pads_only_the_inputs(guard, fix):
+    return trainer(guard, collator=collator_or(fix, hf.DataCollatorWithPadding(TOK)))
 
 
 @error("labels-not-padded", "DataCollatorForSeq2Seq")
-def collator_pads_only_the_inputs_of_a_stream(guard):
-    return trainer(
-        guard, kit.stream(chat_rows(TOK)), collator=hf.DataCollatorWithPadding(TOK), per_device_train_batch_size=8
-    )
+def collator_pads_only_the_inputs_of_a_stream(guard, fix):
+    collator = collator_or(fix, hf.DataCollatorWithPadding(TOK))
+    return trainer(guard, kit.stream(chat_rows(TOK)), collator=collator, per_device_train_batch_size=8)
 
 
 @warning("collator-overwrites-mask", "DataCollatorForLanguageModeling")
-def collator_rebuilds_the_labels(guard):
-    return trainer(guard, collator=hf.DataCollatorForLanguageModeling(TOK, mlm=False), per_device_train_batch_size=1)
+def collator_rebuilds_the_labels(guard, fix):
+    collator = collator_or(fix, hf.DataCollatorForLanguageModeling(TOK, mlm=False))
+    return trainer(guard, collator=collator, per_device_train_batch_size=1)
 
 
 @info("no-supervised-tokens", "1 of 24 rows", "row 5")
-def one_empty_row(guard):
+def one_empty_row(guard, fix):
     rows = plain_rows()
     rows[5] = masked(rows)[5]
-    return trainer(guard, rows)
+    return trainer(guard, unless_labelled(fix, rows, plain_rows()))
 
 
 @healthy(noted=["no-supervised-tokens"])
@@ -299,5 +345,6 @@ def a_stream_that_starts_with_six_masked_rows(guard):
 
 
 @error("response-marker-not-found", "the first 256 rows loaded, up to step 4")
-def a_long_stream_with_no_target(guard):
-    return trainer(guard, kit.stream(masked(chat_rows(TOK, 400))), per_device_train_batch_size=64, max_steps=900)
+def a_long_stream_with_no_target(guard, fix):
+    rows = remasked(fix, kit.stream(masked(chat_rows(TOK, 400))), chat_rows(TOK, 400))
+    return trainer(guard, rows, per_device_train_batch_size=64, max_steps=6)

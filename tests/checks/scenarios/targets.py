@@ -12,6 +12,10 @@ def shifted():
     return [{**one, "labels": [*one["labels"][1:], -100]} for one in chat_rows(TOK)]
 
 
+def shifted_by_hand(fix):
+    return chat_rows(TOK) if fix.says("do not shift") else shifted()
+
+
 def translations():
     return [{"input_ids": ids(TOK, q), "labels": ids(TOK, a + "<|im_end|>")} for q, a, _ in facts()]
 
@@ -57,13 +61,13 @@ def with_mask(make):
 
 
 @error("labels-shifted-twice", "do not shift")
-def labels_shifted_by_hand(guard):
-    return trainer(guard, shifted())
+def labels_shifted_by_hand(guard, fix):
+    return trainer(guard, shifted_by_hand(fix))
 
 
 @error("labels-shifted-twice")
-def labels_shifted_by_hand_in_a_stream(guard):
-    return trainer(guard, kit.stream(shifted()), max_steps=1)
+def labels_shifted_by_hand_in_a_stream(guard, fix):
+    return trainer(guard, kit.stream(shifted_by_hand(fix)), max_steps=1)
 
 
 @healthy(skipped=["labels-shifted-twice", "labels-unrelated"])
@@ -78,13 +82,16 @@ def shifted_labels_under_a_loss_that_expects_them(guard):
 
 
 @error("labels-never-shifted", "label_smoothing_factor=0", "Renamed")
-def label_smoothing_on_an_unknown_class(guard):
-    return trainer(guard, model=kit.llama(TOK, type("Renamed", (hf.LlamaForCausalLM,), {})), label_smoothing_factor=0.1)
+def label_smoothing_on_an_unknown_class(guard, fix):
+    model = kit.llama(TOK, type("Renamed", (hf.LlamaForCausalLM,), {}))
+    return trainer(guard, model=model, **fix.settings(label_smoothing_factor=0.1))
 
 
 @error("labels-never-shifted", "BartForCausalLM")
-def decoder_that_expects_shifted_labels(guard):
-    return trainer(guard, model=bart_decoder())
+def decoder_that_expects_shifted_labels(guard, fix):
+    rows = fix.dataset("dataset.map", chat_rows(TOK), changes=["labels"])
+    assert not fix or list(rows) == shifted()
+    return trainer(guard, rows, model=bart_decoder())
 
 
 @healthy("labels-never-shifted", "labels-shifted-twice")
@@ -98,17 +105,17 @@ def label_smoothing_on_a_stock_class(guard):
 
 
 @error("labels-unrelated", "differ in length")
-def source_and_target_given_to_a_causal_model(guard):
-    return trainer(guard, translations())
+def source_and_target_given_to_a_causal_model(guard, fix):
+    rows = translations()
+    if fix.says("concatenate prompt and answer"):
+        rows = [kit.row(one["input_ids"], one["labels"]) for one in rows]
+    return trainer(guard, rows)
 
 
 @error("labels-unrelated", "mlm=False")
-def masked_lm_collator_on_a_causal_model(guard):
-    return trainer(
-        guard,
-        [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)],
-        collator=hf.DataCollatorForLanguageModeling(TOK),
-    )
+def masked_lm_collator_on_a_causal_model(guard, fix):
+    rows = [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)]
+    return trainer(guard, rows, collator=hf.DataCollatorForLanguageModeling(TOK, **fix.settings()))
 
 
 @healthy("decoder-inputs-equal-labels", "unknown-tokens-trained")
@@ -126,34 +133,39 @@ def seq2seq_with_generation_in_eval(guard):
 
 
 @error("decoder-inputs-equal-labels", "remove decoder_input_ids")
-def decoder_given_its_targets(guard):
+def decoder_given_its_targets(guard, fix):
     def collate(rows):
         batch = hf.DataCollatorForSeq2Seq(TOK)(rows)
-        return {**batch, "decoder_input_ids": batch["labels"].clamp(min=0)}
+        if not fix.says("remove decoder_input_ids"):
+            batch["decoder_input_ids"] = batch["labels"].clamp(min=0)
+        return batch
 
     return seq2seq(guard, translations(), collate)
 
 
 @warning("padding-trained", "of the loss is on padding")
-def labels_keep_their_padding(guard):
-    return trainer(guard, padded(label=0))
+def labels_keep_their_padding(guard, fix):
+    return trainer(guard, padded(label=-100 if fix.says("set the labels of padding to -100") else 0))
 
 
 @warning("padding-trained")
-def collator_pads_labels_with_the_pad_id(guard):
-    return trainer(guard, collator=hf.DataCollatorForSeq2Seq(TOK, label_pad_token_id=0, pad_to_multiple_of=32))
+def collator_pads_labels_with_the_pad_id(guard, fix):
+    faulty = hf.DataCollatorForSeq2Seq(TOK, label_pad_token_id=0, pad_to_multiple_of=32)
+    return trainer(guard, collator=fix.value("DataCollatorForSeq2Seq(", faulty, tokenizer=TOK))
 
 
 @warning("padding-trained")
-def seq2seq_labels_keep_their_padding(guard):
-    return seq2seq(
-        guard, [{**one, "labels": one["labels"] + [0] * (24 - len(one["labels"]))} for one in translations()]
-    )
+def seq2seq_labels_keep_their_padding(guard, fix):
+    width = 0 if fix.says("tokenise without padding") else 24
+    rows = [{**one, "labels": one["labels"] + [0] * (width - len(one["labels"]))} for one in translations()]
+    return seq2seq(guard, rows)
 
 
 @warning("padding-trained", stack="mid")
-def rows_padded_before_sft(guard):
-    return sft(guard, [{name: one[name] for name in ("input_ids", "attention_mask")} for one in padded(label=0)])
+def rows_padded_before_sft(guard, fix):
+    padding = False if fix.says("tokenise without padding") else "max_length"
+    texts = [kit.render(TOK, one["messages"]) for one in kit.chats()]
+    return sft(guard, [TOK(text, padding=padding, max_length=64) for text in texts])
 
 
 @healthy("padding-trained", "answer-not-attended")
@@ -162,20 +174,22 @@ def rows_padded_with_ignored_labels(guard):
 
 
 @warning("answer-not-attended", "attention_mask to 1")
-def attention_mask_covers_only_the_prompt(guard):
-    return trainer(
-        guard, [{**one, "attention_mask": [int(label < 0) for label in one["labels"]]} for one in chat_rows(TOK)]
-    )
+def attention_mask_covers_only_the_prompt(guard, fix):
+    on_answer = 1 if fix.says("attention_mask to 1 on every real token") else 0
+    rows = [
+        {**one, "attention_mask": [1 if label < 0 else on_answer for label in one["labels"]]} for one in chat_rows(TOK)
+    ]
+    return trainer(guard, rows)
 
 
 @error("model-sees-ahead", "is_decoder=True")
-def encoder_with_a_next_token_head(guard):
-    return trainer(guard, model=kit.bert(TOK, hf.BertLMHeadModel))
+def encoder_with_a_next_token_head(guard, fix):
+    return trainer(guard, model=kit.bert(TOK, hf.BertLMHeadModel, **fix.settings()))
 
 
 @error("model-sees-ahead", "mlm=True")
-def masked_lm_that_masks_nothing(guard):
-    collator = hf.DataCollatorForLanguageModeling(TOK, mlm=False)
+def masked_lm_that_masks_nothing(guard, fix):
+    collator = hf.DataCollatorForLanguageModeling(TOK, **fix.settings(mlm=False))
     return trainer(guard, [TOK(q) for q, _, _ in facts()], model=kit.bert(TOK, hf.BertForMaskedLM), collator=collator)
 
 
@@ -185,8 +199,8 @@ def encoder_made_a_decoder(guard):
 
 
 @error("attention-mask-not-causal", "torch.tril")
-def full_4d_mask(guard):
-    return trainer(guard, collator=with_mask(lambda square: square))
+def full_4d_mask(guard, fix):
+    return trainer(guard, collator=with_mask(torch.tril if fix.says("torch.tril") else lambda square: square))
 
 
 @healthy("attention-mask-not-causal")
@@ -195,15 +209,17 @@ def prefix_that_attends_both_ways(guard):
 
 
 @warning("packed-examples-attend", "use_cache=False", stack="mid")
-def flattened_with_the_cache_on(guard):
-    return trainer(
-        guard, collator=hf.DataCollatorWithFlattening(), **({"use_cache": True} if kit.STACK == "new" else {})
-    )
+def flattened_with_the_cache_on(guard, fix):
+    cache = fix.settings(use_cache=True)
+    model, collator = kit.llama(TOK, **cache), hf.DataCollatorWithFlattening()
+    return trainer(guard, model=model, collator=collator, **(cache if kit.STACK == "new" else {}))
 
 
 @warning("packed-examples-attend", "return_position_ids=True", stack="mid")
-def flattened_with_no_positions(guard):
-    return trainer(guard, collator=hf.DataCollatorWithFlattening(return_position_ids=False))
+def flattened_with_no_positions(guard, fix):
+    settings = fix.settings(return_position_ids=False)
+    collator = hf.DataCollatorWithFlattening(return_position_ids=settings.pop("return_position_ids"))
+    return trainer(guard, model=kit.llama(TOK, **settings), collator=collator)
 
 
 @healthy("packed-examples-attend", stack="mid")
@@ -234,8 +250,15 @@ def padding_free_batch_longer_than_the_position_table(guard):
 
 
 @warning("unknown-tokens-trained", "<|unk|>")
-def targets_become_unknown(guard):
-    return seq2seq(guard, [{**one, "labels": [TOK.unk_token_id] * 3 + one["labels"]} for one in translations()])
+def targets_become_unknown(guard, fix):
+    tok = tokenizer()
+    model, symbol = kit.t5(tok), tok.unk_token_id
+    if fix.says("add tokens and call resize_token_embeddings"):
+        tok.add_tokens(["⚓"])
+        model.resize_token_embeddings(len(tok))
+        symbol = tok.convert_tokens_to_ids("⚓")
+    rows = [{**one, "labels": [symbol] * 3 + one["labels"]} for one in translations()]
+    return trainer(guard, rows, tok=tok, model=model, cls=hf.Seq2SeqTrainer)
 
 
 @healthy("token-id-out-of-range", noted=["weights-get-no-gradient"], stack="mid")
