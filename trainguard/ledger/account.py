@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from trainguard.checks.support.registry import CHECKS, Check, NotApplicable, Skip, known_codes
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.findings import IGNORED, Finding, Report, Severity, Skipped
+from trainguard.ledger.agreement import choose, with_chosen_values
 from trainguard.ledger.hits import Hit, hit_of, without_symptoms
 from trainguard.ledger.overview import Overview
 from trainguard.privacy import hidden, private, revealed
@@ -23,6 +24,8 @@ class Ledger:
         self.ignore = known_codes(ignore)
         self.overview = Overview()
         self._hits: list[Hit] = []
+        # The hits that ask for the largest minimums. Theirs count even if another finding covers them.
+        self._minimums: list[Hit] = []
         self._looked: set[_Look] = set()
         self._not_applicable: set[_Look] = set()
         self._failed: set[str] = set()
@@ -59,13 +62,16 @@ class Ledger:
     def root_causes(self, hits: Sequence[Hit]) -> list[Hit]:
         """Those of these hits that are neither ignored, nor a symptom of another or of an ignored finding."""
         ignored = [known for known in self._hits if known.finding.code in self.ignore]
-        return [hit for hit in without_symptoms([*ignored, *hits]) if hit.finding.code not in self.ignore]
+        roots = [hit for hit in without_symptoms([*ignored, *hits]) if hit.finding.code not in self.ignore]
+        return self._in_agreement(roots, self._largest_minimums(hits))
 
     def record(self, hits: Sequence[Hit]) -> list[Finding]:
         """Add the hits to the report. Returns the findings that it did not hold yet."""
         self._failed.update(hit.finding.code for hit in hits)  # another rank may have found them
         before, self._hits = self._hits, without_symptoms([*self._hits, *hits])
-        return [hit.finding for hit in self._reported() if hit not in before]
+        self._minimums = self._largest_minimums(hits)
+        new = [hit for hit in self._reported() if hit not in before]
+        return [hit.finding for hit in self._in_agreement(new, self._minimums)]
 
     def add_rows(self, repeats: Sequence[Hit]) -> None:
         """Let the recorded finding of each of these codes name their rows too."""
@@ -84,7 +90,8 @@ class Ledger:
         ]
 
     def report(self) -> Report:
-        findings = sorted((hit.finding for hit in self._reported()), key=lambda found: -found.severity.weight)
+        agreed = self._in_agreement(self._reported(), self._minimums)
+        findings = sorted((hit.finding for hit in agreed), key=lambda found: -found.severity.weight)
         answered = self._looked | self._not_applicable
         unmet = {look: entry for look, entry in self._unmet_needs.items() if look not in answered}
         # A crash is listed even where the same check found something elsewhere.
@@ -108,6 +115,20 @@ class Ledger:
     def _reported(self) -> list[Hit]:
         # An ignored hit is kept, so that its symptoms stay quiet too.
         return [hit for hit in self._hits if hit.finding.code not in self.ignore]
+
+    def _largest_minimums(self, hits: Sequence[Hit]) -> list[Hit]:
+        """Of these hits and the earlier ones, those that ask for the largest minimum of a setting."""
+        asking = [
+            hit
+            for hit in (*self._minimums, *hits)
+            if hit.finding.code not in self.ignore and any(edit.is_minimum for edit in hit.finding.edits)
+        ]
+        return [choice.hit for choice in choose(asking).values()]
+
+    def _in_agreement(self, hits: Sequence[Hit], minimums: Sequence[Hit]) -> list[Hit]:
+        """These hits, with the one value for each setting that the whole report gives."""
+        chosen = choose([*self._reported(), *hits, *minimums])
+        return [with_chosen_values(hit, chosen) for hit in hits]
 
     def _plan(self, kind: type[Facts], task: Task, origin: Origin) -> list[Check]:
         key = (kind, task, origin.scope.is_batch, origin.is_eval)
