@@ -100,6 +100,7 @@ def classes_in_another_order(facts: FirstClassFacts) -> Problem | None:
     return Problem(
         "the model is confident and wrong from the start: its classes are numbered in another order than the labels",
         "the labels were numbered without the checkpoint's label2id",
-        "number them by model.config.label2id, as dataset.align_labels_with_mapping does",
+        "number them by model.config.label2id; for a ClassLabel column with the same names, use "
+        'dataset = dataset.align_labels_with_mapping(model.config.label2id, "label")',
         evidence=listed(pairs),
     )

@@ -5,9 +5,11 @@ from __future__ import annotations
 from trainguard.checks.support.lessons import (
     A_FEW,
     gather,
+    plain_cross_entropy,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import of_all
+from trainguard.edits import Edit
 from trainguard.facts.teaching import AccumulationFacts, TeachingFacts
 from trainguard.findings import Severity
 
@@ -48,7 +50,7 @@ def loss_misreads_logits(facts: TeachingFacts) -> Problem | None:
     return Problem(
         "the loss takes its softmax over rows or positions, and not over the classes",
         "the softmax has the wrong dim, or view() stands where the logits need transpose()",
-        "take it over dim=-1, or call cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1))",
+        f"take it over dim=-1, or call {plain_cross_entropy(facts)}",
         evidence=f"the gradient does not sum to 0 over the classes at "
         f"{of_all(int((imbalance > 0.05).sum()), len(imbalance), 'position')}",
     )
@@ -64,12 +66,16 @@ def loss_ignores_accumulation(facts: AccumulationFacts) -> Problem | None:
     if not facts.weights or any(abs(weight - 1) > 0.15 for weight in facts.weights):
         return None
     fix = "divide the summed loss by num_items_in_batch"
+    edits = []
     if facts.has_scaling_switch:
-        fix += ", or set loss_is_scaled_for_ga = False on the trainer"
+        edits = [Edit("loss_is_scaled_for_ga", False)]
     elif facts.loss_name != "compute_loss_func":
-        fix += ", or set trainer.model_accepts_loss_kwargs = False"
+        edits = [Edit("model_accepts_loss_kwargs", False)]
+    if edits:
+        fix += f", or set trainer.{edits[0]}"
     return Problem(
         f"the loss and its gradients are {facts.micro_batches} times too large",
         f"{facts.loss_name} ignores num_items_in_batch, so {facts.micro_batches} accumulated means are added up",
         fix,
+        edits=edits,
     )

@@ -15,6 +15,7 @@ from trainguard.checks.support.lessons import (
     gather,
     labelled,
     padding_of,
+    predicts_next,
     tokens_ahead,
     wanted_by,
     with_labels,
@@ -64,13 +65,9 @@ def loss_ignores_mask(facts: TeachingFacts) -> Problem | None:
     return None
 
 
-def _predicts_next(lesson: Lesson, task: Task) -> bool:
-    return lesson.ids is not None and task not in (Task.MASKED, Task.SEQ2SEQ)
-
-
 def _is_in_reach(lesson: Lesson, task: Task) -> Array:
     """The last token of a row has no next one to be taught."""
-    if _predicts_next(lesson, task):
+    if predicts_next(lesson, task):
         return np.asarray(ids_ahead(padding_of(lesson), 1) == 0)
     return np.ones(lesson.taught.shape, bool)
 
@@ -80,7 +77,7 @@ def _is_deep_in_padding(lesson: Lesson) -> Array:
 
 
 def _is_trained_as_a_target(lesson: Lesson, task: Task) -> Array:
-    if _predicts_next(lesson, task):
+    if predicts_next(lesson, task):
         return np.asarray((lesson.toward == tokens_ahead(lesson, 1)) | _is_taught_a_filler(lesson))
     return np.asarray((lesson.toward != NOTHING) & lesson.has_even_weight)
 

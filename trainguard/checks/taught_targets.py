@@ -13,6 +13,7 @@ from trainguard.checks.support.lessons import (
     ENOUGH,
     gather,
     labelled,
+    plain_cross_entropy,
     tokens_ahead,
     wanted_by,
     with_labels,
@@ -145,7 +146,7 @@ def loss_teaches_other_targets(facts: TeachingFacts) -> Problem | None:
         return Problem(
             "the loss teaches the batch's labels at the wrong rows or positions",
             "the logits and the labels are flattened, transposed, sorted or sliced in different ways",
-            "reshape both alike, as in cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1))",
+            f"reshape both alike, as in {plain_cross_entropy(facts)}",
             evidence,
         )
     return None

@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 import transformers as hf
+from datasets import ClassLabel
 
 from tests import kit
 from tests.checks.scenarios import healthy, warning
@@ -71,14 +72,19 @@ def renumbered(rows):
     ]
 
 
+def tokenised(fix):
+    rows = kit.chat_rows(TOK)
+    return rows if fix.says("tokenise the data again with the checkpoint's own tokenizer") else renumbered(rows)
+
+
 @warning("model-misreads-input", "another tokenizer")
-def ids_of_another_tokenizer(guard):
-    return kit.trainer(guard, renumbered(kit.chat_rows(TOK)), model=pretrained_language_model(), **LARGE_STEP)
+def ids_of_another_tokenizer(guard, fix):
+    return kit.trainer(guard, tokenised(fix), model=pretrained_language_model(), **LARGE_STEP)
 
 
 @warning("model-misreads-input", "another tokenizer", stack="new")
-def ids_of_another_tokenizer_under_a_fused_head(guard):
-    return kit.sft(guard, renumbered(kit.chat_rows(TOK)), model=pretrained_language_model(), **LARGE_STEP)
+def ids_of_another_tokenizer_under_a_fused_head(guard, fix):
+    return kit.sft(guard, tokenised(fix), model=pretrained_language_model(), **LARGE_STEP)
 
 
 @healthy("model-misreads-input")
@@ -100,8 +106,12 @@ def saved_random_weights_that_are_sure_of_themselves(guard):
 
 
 @warning("classes-in-another-order", "label2id")
-def labels_numbered_the_other_way(guard):
-    return classify(guard, reviews(lambda is_good: 1 - is_good))
+def labels_numbered_the_other_way(guard, fix):
+    model = loaded(_classifier(), _classifier_weights())
+    rows = kit.table(reviews(lambda is_good: 1 - is_good)).cast_column("label", ClassLabel(names=["soon", "never"]))
+    if fix:
+        rows = fix.run("dataset.align_labels_with_mapping(", dataset=rows, model=model)
+    return classify(guard, rows, model)
 
 
 @healthy("classes-in-another-order")
@@ -123,8 +133,8 @@ def masked_by(guard, mask_of):
 
 
 @warning("attention-mask-inverted", "1 on real tokens")
-def mask_marks_the_padding(guard):
-    return masked_by(guard, lambda mask: 1 - mask)
+def mask_marks_the_padding(guard, fix):
+    return masked_by(guard, lambda mask: mask if fix.says("1 on real tokens and 0 on padding") else 1 - mask)
 
 
 @healthy("attention-mask-inverted")

@@ -72,29 +72,50 @@ def translation(guard, loss):
     return language(guard, loss, rows, model=model, collator=hf.DataCollatorForSeq2Seq(TOK, model))
 
 
+def shifted_once(fix, faulty):
+    return next_token if fix.says("compare logits[:, :-1] with labels[:, 1:]") else faulty
+
+
+def from_the_labels(fix, faulty):
+    return next_token if fix.says("take the targets from labels, with ignore_index=-100") else faulty
+
+
+def as_printed(fix, start):
+    """The fix's call of a loss function, as a function of the logits and the labels."""
+    return lambda logits, labels: fix.run(
+        start, cross_entropy=F.cross_entropy, loss=F.mse_loss, logits=logits, labels=labels
+    )
+
+
+def printed_cross_entropy(fix, faulty):
+    if not fix:
+        return faulty
+    return lambda logits, batch: as_printed(fix, "cross_entropy(")(logits, batch["labels"])
+
+
 @error(POSITION, "copy its own token", "logits[:, :-1] with labels[:, 1:]")
-def shift_forgotten(guard):
-    return language(guard, unshifted)
+def shift_forgotten(guard, fix):
+    return language(guard, shifted_once(fix, unshifted))
 
 
 @error(POSITION, "two ahead")
-def shifted_in_the_data_and_in_the_loss(guard):
-    return language(guard, next_token, shifted())
+def shifted_in_the_data_and_in_the_loss(guard, fix):
+    return language(guard, next_token, None if fix.says("keep labels[i] equal to input_ids[i]") else shifted())
 
 
 @error(POSITION, "the wrong way")
-def shifted_backwards(guard):
-    return language(guard, lambda logits, batch: entropy(logits[:, 1:], batch["labels"][:, :-1]))
+def shifted_backwards(guard, fix):
+    return language(guard, shifted_once(fix, lambda logits, batch: entropy(logits[:, 1:], batch["labels"][:, :-1])))
 
 
 @error(POSITION, "copy its own token")
-def shift_forgotten_under_an_adapter_and_a_loss_scaler(guard):
-    return scaled(language(guard, unshifted, model=get_peft_model(kit.llama(TOK), kit.lora())))
+def shift_forgotten_under_an_adapter_and_a_loss_scaler(guard, fix):
+    return scaled(language(guard, shifted_once(fix, unshifted), model=get_peft_model(kit.llama(TOK), kit.lora())))
 
 
 @error(POSITION, "shifted already")
-def decoder_labels_shifted_again(guard):
-    return translation(guard, next_token)
+def decoder_labels_shifted_again(guard, fix):
+    return translation(guard, unshifted if fix.says("compare logits with labels as they are") else next_token)
 
 
 class OwnModel(torch.nn.Module):
@@ -107,8 +128,8 @@ class OwnModel(torch.nn.Module):
 
 
 @warning(POSITION, "copy its own token")
-def shift_forgotten_in_a_model_of_no_known_kind(guard):
-    return language(guard, unshifted, model=OwnModel())
+def shift_forgotten_in_a_model_of_no_known_kind(guard, fix):
+    return language(guard, shifted_once(fix, unshifted), model=OwnModel())
 
 
 @healthy(POSITION, MASK, SKIPS, OTHER, LOGITS)
@@ -155,17 +176,25 @@ def distilling_a_teacher_that_leans_to_its_input(guard):
 
 
 @warning(MASK, "take the targets from labels")
-def targets_taken_from_the_ids(guard):
-    return language(guard, lambda logits, batch: entropy(logits[:, :-1], batch["input_ids"][:, 1:]))
+def targets_taken_from_the_ids(guard, fix):
+    return language(
+        guard, from_the_labels(fix, lambda logits, batch: entropy(logits[:, :-1], batch["input_ids"][:, 1:]))
+    )
 
 
 @warning(MASK, "padding")
-def padding_never_masked(guard):
+def padding_never_masked(guard, fix):
     def collate(rows):
         batch = TOK.pad([{"input_ids": one["input_ids"]} for one in rows], padding="max_length", max_length=48)
         return {name: torch.tensor(values) for name, values in batch.items()}
 
-    return language(guard, lambda logits, batch: entropy(logits[:, :-1], batch["input_ids"][:, 1:]), collator=collate)
+    def loss(logits, batch):
+        targets = batch["input_ids"]
+        if fix.says("set the targets to -100 where attention_mask is 0"):
+            targets = targets.masked_fill(batch["attention_mask"] == 0, -100)
+        return entropy(logits[:, :-1], targets[:, 1:])
+
+    return language(guard, loss, collator=collate)
 
 
 def weighted(logits, targets, weights):
@@ -182,27 +211,32 @@ def prompt_trained_at_a_lower_weight(guard):
 
 
 @warning(SKIPS, "the first token of an answer")
-def mask_not_shifted_with_the_labels(guard):
-    return language(guard, lambda logits, batch: weighted(logits, batch["input_ids"], batch["labels"][:, :-1] != -100))
+def mask_not_shifted_with_the_labels(guard, fix):
+    part = slice(1, None) if fix.says("shift the mask exactly as the labels are shifted") else slice(None, -1)
+    return language(guard, lambda logits, batch: weighted(logits, batch["input_ids"], batch["labels"][:, part] != -100))
 
 
 @warning(SKIPS, "the stop token <|im_end|>")
-def stop_token_ignored_as_padding(guard):
+def stop_token_ignored_as_padding(guard, fix):
+    ignored = -100 if fix.says("use ignore_index=-100, and mask padding in the labels") else TOK.eos_token_id
+
     def loss(logits, batch):
-        labels = batch["labels"].masked_fill(batch["labels"] == -100, TOK.eos_token_id)
-        return next_token(logits, {"labels": labels}, ignore_index=TOK.eos_token_id)
+        labels = batch["labels"].masked_fill(batch["labels"] == -100, ignored)
+        return next_token(logits, {"labels": labels}, ignore_index=ignored)
 
     return language(guard, loss)
 
 
 @warning(SKIPS, "class 0", "ignore_index")
-def class_zero_ignored(guard):
-    return classes(guard, lambda logits, labels: entropy(logits, labels, ignore_index=0))
+def class_zero_ignored(guard, fix):
+    ignored = -100 if fix.says("keep ignore_index=-100") else 0
+    return classes(guard, lambda logits, labels: entropy(logits, labels, ignore_index=ignored))
 
 
 @warning(SKIPS, "1 of the 8 rows")
-def only_the_first_row_counts(guard):
-    return classes(guard, lambda logits, labels: entropy(logits[0], labels[0]))
+def only_the_first_row_counts(guard, fix):
+    rows = slice(None) if fix.says("compute the loss over all rows") else 0
+    return classes(guard, lambda logits, labels: entropy(logits[rows], labels[rows]))
 
 
 @healthy(SKIPS, OTHER)
@@ -211,17 +245,24 @@ def only_the_hardest_rows_count(guard):
 
 
 @warning(OTHER, "wrong rows")
-def labels_sorted_and_logits_not(guard):
+def labels_sorted_and_logits_not(guard, fix):
+    if fix:
+        return classes(guard, as_printed(fix, "cross_entropy("))
     return classes(guard, lambda logits, labels: entropy(logits, labels.sort().values))
 
 
 @warning(OTHER, "wrong rows or positions")
-def logits_transposed_and_labels_not(guard):
-    return language(guard, lambda logits, batch: entropy(logits[:, :-1].transpose(0, 1), batch["labels"][:, 1:]))
+def logits_transposed_and_labels_not(guard, fix):
+    def loss(logits, batch):
+        return entropy(logits[:, :-1].transpose(0, 1), batch["labels"][:, 1:])
+
+    return language(guard, printed_cross_entropy(fix, loss))
 
 
 @warning(OTHER, "0 as 1, 1 as 0")
-def two_classes_flipped(guard):
+def two_classes_flipped(guard, fix):
+    if fix.says("give the loss the labels as they are"):
+        return two_classes(guard, entropy)
     return two_classes(guard, lambda logits, labels: entropy(logits, 1 - labels))
 
 
@@ -250,8 +291,8 @@ def mixup_of_the_labels(guard):
 
 
 @warning(SCORES, "squeeze(-1)")
-def scores_broadcast_against_all_labels(guard):
-    return scores(guard, lambda logits, labels: (logits - labels).square().mean())
+def scores_broadcast_against_all_labels(guard, fix):
+    return scores(guard, as_printed(fix, "loss(") if fix else lambda logits, labels: (logits - labels).square().mean())
 
 
 @healthy(SCORES)
@@ -267,33 +308,40 @@ def scores_ranked_in_pairs(guard):
 
 
 @warning(LOGITS, "remove that softmax")
-def softmax_twice(guard):
+def softmax_twice(guard, fix):
+    if fix.says("remove that softmax"):
+        return language(guard, next_token)
     return language(guard, lambda logits, batch: next_token(logits.softmax(-1), batch))
 
 
 @warning(LOGITS, "remove that sigmoid")
-def sigmoid_twice(guard):
-    return classes(
-        guard, lambda logits, labels: F.binary_cross_entropy_with_logits(logits.sigmoid(), F.one_hot(labels, 3).float())
-    )
+def sigmoid_twice(guard, fix):
+    def loss(logits, labels):
+        given = logits if fix.says("remove that sigmoid") else logits.sigmoid()
+        return F.binary_cross_entropy_with_logits(given, F.one_hot(labels, 3).float())
+
+    return classes(guard, loss)
 
 
 @warning(LOGITS, "nll_loss is given logits")
-def nll_with_no_logarithm(guard):
+def nll_with_no_logarithm(guard, fix):
+    if fix.says("apply log_softmax(dim=-1) first"):
+        return classes(guard, lambda logits, labels: F.nll_loss(logits.log_softmax(dim=-1), labels))
     return classes(guard, F.nll_loss)
 
 
 @warning(LOGITS, "not over the classes")
-def softmax_over_the_rows(guard):
-    return classes(guard, lambda logits, labels: F.nll_loss(logits.log_softmax(0), labels))
+def softmax_over_the_rows(guard, fix):
+    dim = -1 if fix.says("take it over dim=-1") else 0
+    return classes(guard, lambda logits, labels: F.nll_loss(logits.log_softmax(dim), labels))
 
 
 @warning(LOGITS, "transpose()")
-def view_in_place_of_transpose(guard):
+def view_in_place_of_transpose(guard, fix):
     def loss(logits, batch):
         return F.cross_entropy(logits[:, :-1].reshape(len(logits), logits.size(-1), -1), batch["labels"][:, 1:])
 
-    return language(guard, loss)
+    return language(guard, printed_cross_entropy(fix, loss))
 
 
 @healthy(LOGITS, OTHER)
@@ -312,12 +360,25 @@ def mean_divided_by_a_constant(guard):
 
 
 @warning("loss-ignores-accumulation", "2 times too large", stack="mid")
-def item_count_read_and_not_used(guard):
+def item_count_read_and_not_used(guard, fix):
     def loss(outputs, labels, num_items_in_batch):
         assert num_items_in_batch > 0
+        if fix.says("divide the summed loss by num_items_in_batch"):
+            return (
+                next_token(outputs.logits, {"labels": labels}, label_smoothing=0.05, reduction="sum")
+                / num_items_in_batch
+            )
         return next_token(outputs.logits, {"labels": labels}, label_smoothing=0.05)
 
     return scaled(kit.trainer(guard, extra={"compute_loss_func": loss}, gradient_accumulation_steps=2))
+
+
+@warning("loss-ignores-accumulation", "or set trainer.", stack="mid")
+def own_mean_loss_under_accumulation(guard, fix):
+    built = language(guard, next_token, gradient_accumulation_steps=2)
+    for name, value in fix.settings().items():
+        setattr(built, name, value)
+    return built
 
 
 @healthy(skipped=[POSITION])
@@ -328,18 +389,21 @@ def own_loss_on_a_compiled_model(guard):
 
 
 @warning(MASK, "replaced by a real id")
-def masked_labels_clamped_to_zero(guard):
-    return language(guard, lambda logits, batch: entropy(logits[:, :-1], batch["labels"][:, 1:].clamp(min=0)))
+def masked_labels_clamped_to_zero(guard, fix):
+    def loss(logits, batch):
+        return entropy(logits[:, :-1], batch["labels"][:, 1:].clamp(min=0))
+
+    return language(guard, from_the_labels(fix, loss))
 
 
 ASCENT = with_loss(lambda logits, batch: -entropy(logits, batch["labels"]))
 
 
 @warning("loss-teaches-away-from-labels", "negate the loss")
-def new_head_under_a_loss_without_its_minus(guard):
+def new_head_under_a_loss_without_its_minus(guard, fix):
     pretrained_language_model()
     model = hf.LlamaForSequenceClassification.from_pretrained("checkpoint")
-    return classify(guard, reviews(), model, cls=ASCENT)
+    return classify(guard, reviews(), model, cls=with_loss(unshifted) if fix.says("negate the loss") else ASCENT)
 
 
 @healthy("loss-teaches-away-from-labels")

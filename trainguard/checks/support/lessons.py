@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trainguard.checks.support.registry import NotApplicable
-from trainguard.facts.base import IGNORE_INDEX, Array
+from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.teaching import Lesson, TeachingFacts, ids_ahead
 
 # Fewer positions can fit a pattern by chance.
@@ -35,6 +35,20 @@ def tokens_ahead(lesson: Lesson, offset: int) -> Array:
 
 def labelled(lesson: Lesson) -> Array:
     return np.asarray((wanted_by(lesson) >= 0) & (wanted_by(lesson) < lesson.classes) & ~padding_of(lesson))
+
+
+def predicts_next(lesson: Lesson, task: Task) -> bool:
+    return lesson.ids is not None and task not in (Task.MASKED, Task.SEQ2SEQ)
+
+
+def plain_cross_entropy(facts: TeachingFacts) -> str:
+    """The right loss for this model, ready to paste."""
+    if not any(predicts_next(lesson, facts.task) for lesson in facts.lessons):
+        return "cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1))"
+    return (
+        "cross_entropy(logits[:, :-1].reshape(-1, logits.size(-1)), labels[:, 1:].reshape(-1)); "
+        "leave out both slices if the labels are shifted already"
+    )
 
 
 def with_labels(facts: TeachingFacts) -> list[Lesson]:
