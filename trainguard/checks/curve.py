@@ -7,28 +7,29 @@ import re
 import numpy as np
 
 from trainguard.checks.support.needs import need
+from trainguard.checks.support.rates import set_usual_rate
 from trainguard.checks.support.registry import Problem, check
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.curve import CurveFacts, EvalCurveFacts, Evaluation, SpreadFacts
 from trainguard.findings import Severity
 
-_USUAL_RATE, _USUAL_ADAPTER_RATE = 2e-5, 2e-4
 _LOWER_IS_BETTER = re.compile(r"err|wer|cer|mse|mae|perplex|ppl|dist")
 
 
 def _rate_remedy(facts: CurveFacts | SpreadFacts, other_cause: str) -> tuple[str, str, list[Edit]]:
     """The cause, the fix and its edit. The rate is the cause if it is far above the usual one."""
-    usual, rate = _USUAL_ADAPTER_RATE if facts.has_adapter else _USUAL_RATE, facts.learning_rate
+    fix, edit = set_usual_rate(facts.rate_setting, has_adapter=facts.has_adapter)
+    usual, rate = edit.value, facts.learning_rate
     if rate is None or rate <= 10 * usual:
         return (
             other_cause,
             "restart from an earlier checkpoint with a lower learning_rate, a warm-up and max_grad_norm=1.0",
             [],
         )
-    edit, trained = Edit("learning_rate", usual), "an adapter" if facts.has_adapter else "all weights"
-    cause = f"learning_rate={rate:g} is {rate / usual:,.0f} times what is usual for fine-tuning {trained}"
-    return cause, f"set {edit}", [edit]
+    trained = "an adapter" if facts.has_adapter else "all weights"
+    cause = f"{edit.setting}={rate:g} is {rate / usual:,.0f} times what is usual for fine-tuning {trained}"
+    return cause, fix, [edit]
 
 
 @check("loss-climbs", Severity.WARNING, explains=["predictions-collapsed", "eval-loss-rises"])
@@ -45,7 +46,8 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
         return None
     cause, fix, edits = _rate_remedy(facts, "the updates are too large for this model, or the data has changed")
     if facts.maximises:
-        cause, fix, edits = "the optimizer has maximize=True, so it raises the loss", "remove maximize=True", []
+        cause, fix = "the optimizer has maximize=True, so it raises the loss", "remove maximize=True"
+        edits = [Edit("maximize", False)]
     elif facts.given_rate and facts.learning_rate and facts.learning_rate > 2 * facts.given_rate:
         cause = f"the scheduler has raised the learning rate from {facts.given_rate:g} to {facts.learning_rate:.3g}"
         fix, edits = "cap the scheduler's factor at 1, as in min(1, step / warmup_steps)", []
@@ -137,16 +139,25 @@ def eval_loss_rises(facts: EvalCurveFacts) -> Problem | None:
     before = next((one.train_loss for one in evaluations if one.step >= best.step and one.train_loss is not None), None)
     if before is None or latest.train_loss is None or latest.train_loss >= before:
         return None
-    fix = f"keep checkpoint-{best.step}" if best.step in facts.saved_steps else f"stop at step {best.step:,}"
-    if best.step == 0:
-        fix = "check that the eval rows are of the same kind as the train rows, and lower learning_rate"
     return Problem(
         f"{facts.name} was best at step {best.step:,}, and has risen since",
         "the model is overfitting: it fits the train rows better and the eval rows worse",
-        f"{fix}; with load_best_model_at_end=True, Trainer goes back to the best checkpoint by itself",
+        _back_to(best.step, facts),
         evidence=f"it went from {best.loss:.3g} to {latest.loss:.3g}, "
         f"while the training loss fell from {before:.3g} to {latest.train_loss:.3g}",
         severity=Severity.INFO if facts.keeps_best or _a_metric_improved(best, latest) else None,
+    )
+
+
+def _back_to(step: int, facts: EvalCurveFacts) -> str:
+    if step == 0:
+        return "check that the eval rows are of the same kind as the train rows, and lower learning_rate"
+    if step not in facts.saved_steps:
+        return f"train again, and stop at step {step:,}; or save at each evaluation, and keep the best checkpoint"
+    if facts.keeps_best:
+        return f"keep checkpoint-{step}; the next run can stop at step {step:,}"
+    return (
+        f"keep checkpoint-{step}; with load_best_model_at_end=True, Trainer goes back to the best checkpoint by itself"
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from trainguard.checks.support.needs import need
+from trainguard.checks.support.rates import set_usual_rate
 from trainguard.checks.support.registry import Problem, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all, wake_the_adapter
 from trainguard.edits import Edit
@@ -59,7 +60,7 @@ def loss_reaches_no_weight(updates: UpdateFacts) -> Problem | None:
         return None
     if updates.is_all_frozen:
         cause = "every weight was frozen in mid-run, as by a callback that calls requires_grad_(False) to evaluate"
-        fix = "evaluate under torch.no_grad(), or make the weights trainable again afterwards"
+        fix = "evaluate under torch.no_grad() in place of freezing, or make the same weights trainable again afterwards"
     elif updates.idle_adapter is not None:
         cause, fix = wake_the_adapter(updates.idle_adapter)
     elif updates.gradients_were_cleared:
@@ -167,7 +168,9 @@ def _why_updates_vanish(updates: UpdateFacts) -> tuple[str, str, list[Edit]]:
         cause = f"their parameter group or the scheduler brings the rate down from {updates.configured_rate:g}"
         return cause, f"give each group a usual rate, {usual}; a LambdaLR function returns a factor, not the rate", []
     if rate < _SMALLEST_USUAL_RATE:
-        return "the learning rate is so small that each update is rounded away", f"raise learning_rate, {usual}", []
+        has_adapter = any("lora_" in name for name in updates.trainable)
+        fix, edit = set_usual_rate(updates.rate_setting, has_adapter=has_adapter)
+        return "the learning rate is so small that each update is rounded away", fix, [edit]
     if updates.is_half_precision:
         cause = "each update is smaller than the spacing of half precision, and is rounded away"
         return cause, "load the model with dtype=torch.float32 and set bf16=True, or raise learning_rate", []
@@ -190,7 +193,8 @@ def update_not_finite(facts: FiniteWeightFacts) -> Problem | None:
     return Problem(
         f"{counted(len(facts.ruined), 'trained tensor')} became NaN in the optimizer step",
         "the optimizer divided by 0 or overflowed, or a callback wrote to the weights",
-        "keep the trainable weights and the optimizer's state in float32, and its epsilon above 0",
+        "keep the trainable weights and the optimizer's state in float32, and its epsilon above 0; "
+        "remove any code that writes NaN to them",
         evidence=listed(facts.ruined),
     )
 

@@ -37,6 +37,8 @@ class CurveFacts(Facts):
     # The rate before any scheduler changed it, and whether the optimizer was told to maximise.
     given_rate: float | None
     maximises: bool
+    # "lr" where the optimizer does not take its rate from the arguments.
+    rate_setting: str = "learning_rate"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,6 +52,8 @@ class SpreadFacts(Facts):
     loss: float
     learning_rate: float | None
     has_adapter: bool
+    # "lr" where the optimizer does not take its rate from the arguments.
+    rate_setting: str = "learning_rate"
 
 
 @dataclass(frozen=True)

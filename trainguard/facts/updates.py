@@ -47,6 +47,8 @@ class UpdateFacts(Facts):
     # Of the latest such step. `rate` is the highest among the tensors that did not move.
     rate: float = 0.0
     configured_rate: float = 0.0
+    # "lr" where the optimizer does not take its rate from the arguments.
+    rate_setting: str = "learning_rate"
     grad_norm: float | None = None
     max_grad_norm: float = 0.0
     is_half_precision: bool = False

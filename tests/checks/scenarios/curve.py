@@ -1,9 +1,11 @@
 """Runs that lose what they knew, and bumpy ones that do not."""
 
 import random
+import re
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 
 from tests import kit
 from tests.checks.scenarios import healthy, info, warning
@@ -11,18 +13,27 @@ from tests.checks.scenarios.first_predictions import classify, pretrained_langua
 from tests.checks.scenarios.teaching import language, next_token
 from tests.checks.scenarios.updates import optimized, scheduled
 from tests.kit import loss_changed, tokenizer
+from trainguard import audit_run
 
 TOK = tokenizer()
 
 
 @warning("loss-climbs", "learning_rate=2e-05")
-def rate_far_too_high(guard):
-    return kit.trainer(guard, model=pretrained_language_model(), learning_rate=2.0, max_steps=14)
+def rate_far_too_high(guard, fix):
+    return kit.trainer(guard, model=pretrained_language_model(), max_steps=14, **fix.settings(learning_rate=2.0))
 
 
 @warning("loss-climbs", "guessing costs")
-def rate_far_too_high_under_an_own_loss(guard):
-    return language(guard, next_token, learning_rate=2.0, max_steps=8)
+def rate_far_too_high_under_an_own_loss(guard, fix):
+    return language(guard, next_token, max_steps=8, **fix.settings(learning_rate=2.0))
+
+
+@warning("loss-climbs", "lr=2e-05")
+def rate_far_too_high_in_the_users_own_optimizer(guard, fix):
+    def adam(model):
+        return torch.optim.AdamW(model.parameters(), **fix.settings(lr=2.0))
+
+    return optimized(guard, adam, model=pretrained_language_model(), max_steps=14)
 
 
 @warning("loss-climbs", "a lower learning_rate")
@@ -49,10 +60,9 @@ def new_classifier():
 
 
 @warning("predictions-collapsed", "learning_rate=2e-05")
-def classifier_gives_one_answer(guard):
-    return classify(
-        guard, coin_flips(), new_classifier(), learning_rate=0.3, max_steps=50, lr_scheduler_type="constant"
-    )
+def classifier_gives_one_answer(guard, fix):
+    settings = fix.settings(learning_rate=0.3, max_steps=50, lr_scheduler_type="constant")
+    return classify(guard, coin_flips(), new_classifier(), **settings)
 
 
 class FirstTokenClassifier(torch.nn.Module):
@@ -81,8 +91,8 @@ def pooled_at(guard, position):
 
 
 @warning("predictions-collapsed", "pool the last real token")
-def causal_model_pooled_at_its_first_token(guard):
-    return pooled_at(guard, 0)
+def causal_model_pooled_at_its_first_token(guard, fix):
+    return pooled_at(guard, -1 if fix.says("pool the last real token") else 0)
 
 
 @healthy("predictions-collapsed")
@@ -110,15 +120,42 @@ def evaluated(guard, rows, held_out, **settings):
     )
 
 
+def overfitting(guard, **settings):
+    return evaluated(
+        guard, coin_flips(16), coin_flips(32, seed=1), **{"save_strategy": "steps", "save_steps": 5, **settings}
+    )
+
+
+def best_step(fix, words):
+    """The step that follows these words in the fix."""
+    assert fix.says(words)
+    return int(re.search(rf"{words}(\d+)", fix.finding.fix)[1])
+
+
+def audit_the_kept_checkpoint(fix):
+    """It must have the lowest eval loss of the whole run."""
+    built = overfitting(None)
+    built.train()
+    lowest = min(entry["eval_loss"] for entry in built.state.log_history if "eval_loss" in entry)
+    kept = f"out/checkpoint-{best_step(fix, 'keep checkpoint-')}"
+    built.model.load_state_dict(load_file(f"{kept}/model.safetensors"))
+    assert built.evaluate()["eval_loss"] == lowest
+    return audit_run(kept)
+
+
 @warning("eval-loss-rises", "keep checkpoint-")
-def rows_learnt_by_heart(guard):
-    return evaluated(guard, coin_flips(16), coin_flips(32, seed=1), save_strategy="steps", save_steps=5)
+def rows_learnt_by_heart(guard, fix):
+    return audit_the_kept_checkpoint(fix) if fix else overfitting(guard)
+
+
+@warning("eval-loss-rises", "save at each evaluation")
+def rows_learnt_by_heart_with_no_checkpoint(guard, fix):
+    return overfitting(guard, save_strategy="no", max_steps=best_step(fix, "stop at step ") if fix else 40)
 
 
 @info("eval-loss-rises", "overfitting")
-def rows_learnt_by_heart_and_the_best_is_loaded(guard):
-    settings = {"save_strategy": "steps", "save_steps": 5, "load_best_model_at_end": True}
-    return evaluated(guard, coin_flips(16), coin_flips(32, seed=1), **settings)
+def rows_learnt_by_heart_and_the_best_is_loaded(guard, fix):
+    return overfitting(guard, load_best_model_at_end=True, max_steps=best_step(fix, "stop at step ") if fix else 40)
 
 
 @healthy("eval-loss-rises")
@@ -134,13 +171,16 @@ def far_past_guessing_and_then_half_way_back(guard):
 
 
 @warning("loss-climbs", "remove maximize=True")
-def optimizer_told_to_maximise(guard):
+def optimizer_told_to_maximise(guard, fix):
     def ascending(model):
-        return torch.optim.AdamW(model.parameters(), 0.05, maximize=True)
+        return torch.optim.AdamW(model.parameters(), 0.05, **fix.settings(maximize=True))
 
     return optimized(guard, ascending, model=pretrained_language_model(), max_steps=14)
 
 
 @warning("loss-climbs", "the scheduler has raised")
-def warm_up_that_never_ends(guard):
-    return scheduled(guard, lambda step: 500 * step, model=pretrained_language_model(), max_steps=14)
+def warm_up_that_never_ends(guard, fix):
+    def factor(step):
+        return fix.run("min(1, ", step=step, warmup_steps=1 / 500) if fix else 500 * step
+
+    return scheduled(guard, factor, model=pretrained_language_model(), max_steps=14)

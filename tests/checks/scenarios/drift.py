@@ -1,6 +1,6 @@
 from tests import kit
 from tests.checks.scenarios import error, healthy, warning
-from tests.checks.scenarios.rollouts import length, online
+from tests.checks.scenarios.rollouts import length, online, talker
 
 SMALL = {"per_device_train_batch_size": 8, "max_completion_length": 8}
 
@@ -10,8 +10,8 @@ def near_twins():
 
 
 @warning("chosen-likelihood-collapsed", "set learning_rate=1e-06", stack="mid")
-def dpo_at_a_ruinous_rate(guard):
-    return kit.dpo(guard, near_twins(), learning_rate=0.3, max_steps=20)
+def dpo_at_a_ruinous_rate(guard, fix):
+    return kit.dpo(guard, near_twins(), max_steps=20, **fix.settings(learning_rate=0.3))
 
 
 @healthy("chosen-likelihood-collapsed", stack="mid")
@@ -20,11 +20,11 @@ def dpo_with_a_mild_fall(guard):
 
 
 @warning("policy-degenerated", "set learning_rate=1e-06", stack="mid")
-def policy_rambles_at_a_ruinous_rate(guard):
+def policy_rambles_at_a_ruinous_rate(guard, fix):
     def shortness(completion_ids, **_):
         return [-float(len(ids)) for ids in completion_ids]
 
-    return online(guard, shortness, learning_rate=0.3, max_steps=20, **SMALL)
+    return online(guard, shortness, max_steps=20, **SMALL, **fix.settings(learning_rate=0.3))
 
 
 @healthy("policy-degenerated", "reward-never-pays", noted=["reward-never-varies"], stack="mid")
@@ -39,19 +39,29 @@ def mastered_reward_and_unused_penalty(guard):
 
 
 @warning("reward-never-pays", "boxed gave 0", stack="mid")
-def one_of_two_rewards_never_pays(guard):
+def one_of_two_rewards_never_pays(guard, fix):
     def boxed(completions, **_):
+        if fix.says("partial credit"):
+            return [len(set(text) & set("boxed{")) / 6 for text in completions]
         return [float("boxed{" in text.split("\n")[-1]) for text in completions]
 
     return online(guard, [boxed, length], max_steps=8)
 
 
-@error("completions-cut-off", "no reward varies", stack="mid")
-def every_completion_cut_before_its_answer(guard):
-    def answered(completions, **_):
-        return [float(text.endswith("days.")) for text in completions]
+def slow_talker(tok):
+    """It ends its turn about one token in fifty."""
+    model = talker(tok)
+    model.lm_head.weight.data[tok.eos_token_id, 0] *= 0.35
+    return model
 
-    return online(guard, answered, policy=kit.llama, max_completion_length=2, max_steps=8)
+
+@error("completions-cut-off", "no reward varies", stack="mid")
+def every_completion_cut_before_its_answer(guard, fix):
+    def answered(completion_ids, **_):
+        return [float(len(ids) > 12) for ids in completion_ids]
+
+    limit = 256 if fix.says("max_completion_length, to 256") else 2
+    return online(guard, answered, policy=slow_talker, max_completion_length=limit, max_steps=8)
 
 
 @healthy(noted=["rewards-flat"], stack="mid")

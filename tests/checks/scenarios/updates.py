@@ -63,25 +63,28 @@ class OnCopies(torch.optim.AdamW):
                 weight.data.copy_(copy)
 
 
-def rewrapped(loss):
-    return loss.detach().requires_grad_()
+def cut_off(fix, after_step=0):
+    if fix.says("drop its requires_grad_()"):
+        return loss_changed(lambda loss, step: loss)
+    return loss_changed(lambda loss, step: loss.detach().requires_grad_() if step > after_step else loss)
 
 
 @error("loss-reaches-no-weight", "requires_grad_()", "step 3")
-def loss_rebuilt_as_a_new_tensor(guard):
-    return trainer(guard, cls=loss_changed(lambda loss, step: rewrapped(loss)), max_steps=6, weight_decay=0.1)
+def loss_rebuilt_as_a_new_tensor(guard, fix):
+    return trainer(guard, cls=cut_off(fix), max_steps=6, weight_decay=0.1)
 
 
 @warning("loss-reaches-no-weight", "8 steps")
-def loss_cut_off_in_mid_run(guard):
-    return trainer(guard, cls=loss_changed(lambda loss, step: rewrapped(loss) if step > 2 else loss), max_steps=12)
+def loss_cut_off_in_mid_run(guard, fix):
+    return trainer(guard, cls=cut_off(fix, after_step=2), max_steps=12)
 
 
 @error("loss-reaches-no-weight", "remove that call of zero_grad()", stack="mid")
-def gradients_cleared_before_the_step(guard):
+def gradients_cleared_before_the_step(guard, fix):
     class Clears(hf.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-            model.zero_grad()
+            if not fix.says("remove that call of zero_grad()"):
+                model.zero_grad()
 
     built = trainer(guard, max_steps=6)
     built.callback_handler.callbacks.insert(0, Clears())
@@ -107,10 +110,10 @@ def optimizer_steps_inside_backward(guard):
 
 
 @warning("gradients-always-zero", "lora_A")
-def adapter_zeroed_on_both_sides(guard):
+def adapter_zeroed_on_both_sides(guard, fix):
     model = get_peft_model(llama(TOK), lora(modules_to_save=["norm"]))
     for name, weight in model.named_parameters():
-        if "lora_A" in name:
+        if "lora_A" in name and not fix.says("leave lora_A at its random start"):
             torch.nn.init.zeros_(weight)
     return trainer(guard, model=model, max_steps=10, weight_decay=0.1)
 
@@ -128,20 +131,29 @@ def unused_module_and_embedding_rows_under_sgd(guard):
 
 
 @warning("weights-not-updated", "unfrozen", "model.layers.0")
-def layers_unfrozen_behind_the_optimizer(guard):
-    return after({2}, torch.nn.Module.requires_grad_, trainer(guard, model=with_frozen_layers(), max_steps=8))
+def layers_unfrozen_behind_the_optimizer(guard, fix):
+    model = with_frozen_layers()
+    optimizer = adam(model) if fix.says("build the optimizer over all weights, the frozen ones too") else None
+    built = trainer(guard, model=model, extra={"optimizers": (optimizer, None)}, max_steps=8)
+    return after({2}, torch.nn.Module.requires_grad_, built)
 
 
 @warning("weights-not-updated", "replaced", "lm_head")
-def head_replaced_late_in_the_run(guard):
+def head_replaced_late_in_the_run(guard, fix):
     def replace(model):
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() / 2)
+        halved = model.lm_head.weight.detach() / 2
+        if fix.says("weight.data.copy_("):
+            model.lm_head.weight.data.copy_(halved)
+        else:
+            model.lm_head.weight = torch.nn.Parameter(halved)
 
     return after({20}, replace, trainer(guard, max_steps=28))
 
 
 @warning("weights-not-updated", "stale copies")
-def copies_never_written_back(guard):
+def copies_never_written_back(guard, fix):
+    if fix.says("create the optimizer from the parameters of this model"):
+        return optimized(guard, adam)
     return optimized(guard, lambda model: OnCopies(model, writes_back=False))
 
 
@@ -161,28 +173,36 @@ def float32_copies_of_bfloat16_weights(guard):
 
 
 @warning("updates-vanish", "max_grad_norm=1.0")
-def clipping_leaves_only_weight_decay(guard):
-    return trainer(guard, max_grad_norm=1e-14, weight_decay=0.1, max_steps=8)
+def clipping_leaves_only_weight_decay(guard, fix):
+    return trainer(guard, weight_decay=0.1, max_steps=8, **fix.settings(max_grad_norm=1e-14))
+
+
+@warning("updates-vanish", "learning_rate=2e-05")
+def rate_so_low_that_updates_are_rounded_away(guard, fix):
+    return trainer(guard, max_steps=8, **fix.settings(learning_rate=2e-15))
 
 
 @warning("updates-vanish", "returns a factor")
-def schedule_returns_the_rate_as_its_factor(guard):
-    return scheduled(guard, lambda step: 1e-7)
+def schedule_returns_the_rate_as_its_factor(guard, fix):
+    factor = 1.0 if fix.says("returns a factor, not the rate") else 1e-7
+    return scheduled(guard, lambda step: factor)
 
 
 @warning("updates-vanish", "model.layers.0", "parameter group")
-def one_group_at_a_mistyped_rate(guard):
+def one_group_at_a_mistyped_rate(guard, fix):
     def groups(model):
-        body = {"params": model.model.parameters(), "lr": 2e-15}
+        body = {"params": model.model.parameters(), "lr": 2e-5 if fix.says("such as 2e-5") else 2e-15}
         return torch.optim.AdamW([body, {"params": model.lm_head.parameters()}], 1e-3)
 
     return optimized(guard, groups)
 
 
 @warning("updates-vanish", "undone")
-def weights_restored_after_each_step(guard):
-    start = kit.weights(llama(TOK))
-    return after(range(9), lambda model: model.load_state_dict(start), trainer(guard, max_steps=8))
+def weights_restored_after_each_step(guard, fix):
+    start, built = kit.weights(llama(TOK)), trainer(guard, max_steps=8)
+    if fix.says("code that clears the gradients or restores the weights"):
+        return built
+    return after(range(9), lambda model: model.load_state_dict(start), built)
 
 
 @healthy(*MOVES, "learning-rate-stays-zero")
@@ -211,13 +231,17 @@ def scaler_holds_the_warmup_at_zero(guard):
 
 
 @warning("learning-rate-stays-zero", "will be 0 for 16 of 20 steps", "num_training_steps=20")
-def stock_schedule_made_for_a_shorter_run(guard):
-    return optimized(guard, adam, lambda optimizer: hf.get_linear_schedule_with_warmup(optimizer, 1, 4), max_steps=20)
+def stock_schedule_made_for_a_shorter_run(guard, fix):
+    steps = 20 if fix.says("num_training_steps=20") else 4
+    return optimized(
+        guard, adam, lambda optimizer: hf.get_linear_schedule_with_warmup(optimizer, 1, steps), max_steps=20
+    )
 
 
 @warning("learning-rate-stays-zero", "StepLR", "sized in epochs")
-def decay_for_each_epoch_applied_at_each_step(guard):
-    return optimized(guard, adam, lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1), max_steps=12)
+def decay_for_each_epoch_applied_at_each_step(guard, fix):
+    steps = 12 if fix.says("size it for 12 steps") else 1
+    return optimized(guard, adam, lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, steps), max_steps=12)
 
 
 @error("learning-rate-stays-zero", "10 of 10 steps")
@@ -231,20 +255,27 @@ def restarts_that_each_reach_zero(guard):
 
 
 @warning("no-learning-signal", "lora_alpha is 0")
-def adapter_scaled_by_zero_in_mid_run(guard):
-    def silence(model):
+def adapter_scaled_by_zero_in_mid_run(guard, fix):
+    def rescale(model):
         for module in model.modules():
             if hasattr(module, "lora_B"):
-                module.scaling["default"] = 0.0
+                rank = module.r["default"]
+                alpha = rank if fix.says("set lora_alpha to r") else 0
+                module.scaling["default"] = alpha / rank
 
-    return after({2}, silence, trainer(guard, model=get_peft_model(llama(TOK), lora()), max_steps=12))
+    return after({2}, rescale, trainer(guard, model=get_peft_model(llama(TOK), lora()), max_steps=12))
 
 
 @warning("loss-reaches-no-weight", "unmerge_adapter()")
-def adapter_merged_for_an_export_and_left_so(guard):
+def adapter_merged_for_an_export_and_left_so(guard, fix):
+    def export(model):
+        model.merge_adapter()
+        if fix:
+            fix.run("model.unmerge_adapter()", model=model)
+
     model = get_peft_model(llama(TOK), lora())
     model.enable_input_require_grads()
-    return after({2}, lambda model: model.merge_adapter(), trainer(guard, model=model, max_steps=14))
+    return after({2}, export, trainer(guard, model=model, max_steps=14))
 
 
 def ruin(model):
@@ -252,8 +283,9 @@ def ruin(model):
 
 
 @error("update-not-finite", "lm_head.weight")
-def last_update_leaves_nan(guard):
-    return after({2}, ruin, trainer(guard))
+def last_update_leaves_nan(guard, fix):
+    built = trainer(guard)
+    return built if fix.says("remove any code that writes NaN to them") else after({2}, ruin, built)
 
 
 @healthy("update-not-finite")
@@ -264,10 +296,16 @@ def unused_weight_that_was_never_initialised(guard):
 
 
 @warning("loss-reaches-no-weight", "frozen in mid-run")
-def callback_freezes_the_model_and_leaves_it_so(guard):
+def callback_freezes_the_model_and_leaves_it_so(guard, fix):
+    def evaluate(model):
+        if not fix.says("evaluate under torch.no_grad() in place of freezing"):
+            model.requires_grad_(False)
+        with torch.no_grad():
+            model(torch.tensor([[7, 8]]))
+
     model = get_peft_model(llama(TOK), lora())
     model.enable_input_require_grads()
-    return after({2}, lambda model: model.requires_grad_(False), trainer(guard, model=model, max_steps=14))
+    return after({2}, evaluate, trainer(guard, model=model, max_steps=14))
 
 
 @healthy("update-not-finite")

@@ -46,6 +46,7 @@ def training_curve(run: SavedRun, log: SavedLog) -> list[CurveFacts]:
             has_adapter=folder is not None and (folder / "adapter_config.json").is_file(),
             is_from_a_log=True,
             given_rate=None,
+            rate_setting="learning_rate",
             maximises=False,
             **curve.stretches,
         )

@@ -10,6 +10,7 @@ import torch
 from trainguard.adapters.frameworks import overrides_of
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.trainer.parameters import inner_optimizer
 from trainguard.adapters.trainer.rates import parameter_groups
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.splits import has_own_train_loader
@@ -49,6 +50,13 @@ def given_rate(trainer: Trainer) -> float | None:
     if any("max_lr" in group for group in groups):
         return None
     return max((float(group["initial_lr"]) for group in groups if group.get("initial_lr")), default=None)
+
+
+def rate_setting(trainer: Trainer) -> str:
+    """An optimizer that the user has built ignores `learning_rate`, and has an `lr` of its own."""
+    rates = [group.get("initial_lr", group.get("lr")) for group in parameter_groups(trainer)]
+    asked = getattr(inner_optimizer(trainer.optimizer), "defaults", {}).get("lr")
+    return "learning_rate" if not rates or trainer.args.learning_rate in (asked, *rates) else "lr"
 
 
 def maximises(trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from trainguard.adapters.model.idle_adapters import idle_adapter
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.curve import rate_setting
 from trainguard.adapters.trainer.parameters import inner_optimizer, peak_learning_rate
 from trainguard.adapters.trainer.weight_sample import TensorSample, WeightSample
 from trainguard.facts.base import Array, Origin, Task
@@ -73,6 +74,7 @@ class UpdateHistory:
             has_learnt=is_resumed,
             never_had_gradient=not is_resumed,
             configured_rate=self._configured_rate,
+            rate_setting=rate_setting(trainer),
             max_grad_norm=trainer.args.max_grad_norm or 0.0,
             optimizer=type(optimizer).__name__,
         )

@@ -9,7 +9,14 @@ from transformers import EarlyStoppingCallback
 
 from trainguard.adapters.curves import LossCurve, read_evaluations
 from trainguard.adapters.model.parts import peft_configs
-from trainguard.adapters.trainer.curve import given_rate, loss_of_guessing, maximises, saved_steps, shuffles_rows
+from trainguard.adapters.trainer.curve import (
+    given_rate,
+    loss_of_guessing,
+    maximises,
+    rate_setting,
+    saved_steps,
+    shuffles_rows,
+)
 from trainguard.adapters.trainer.parameters import peak_learning_rate
 from trainguard.adapters.trainer.splits import train_batch_size
 from trainguard.facts.base import Facts, Origin, Task
@@ -59,6 +66,7 @@ class TrainingCurve(Watcher):
             is_from_a_log=False,
             given_rate=given_rate(trainer),
             maximises=maximises(trainer),
+            rate_setting=rate_setting(trainer),
             **curve.stretches,
         )
 

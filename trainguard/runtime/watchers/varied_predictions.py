@@ -9,6 +9,7 @@ import numpy as np
 
 from trainguard.adapters.model.parts import peft_configs
 from trainguard.adapters.passes.spread import HeadInputs
+from trainguard.adapters.trainer.curve import rate_setting
 from trainguard.adapters.trainer.parameters import peak_learning_rate
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.curve import SpreadFacts
@@ -74,5 +75,6 @@ class VariedPredictions(Watcher):
             loss=(total - total_before) / (count - count_before) if count > count_before else self._loss_at_start,
             learning_rate=peak_learning_rate(run.trainer),
             has_adapter=bool(peft_configs(run.trainer.model)),
+            rate_setting=rate_setting(run.trainer),
         )
         return [facts]
