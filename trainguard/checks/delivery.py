@@ -208,10 +208,10 @@ def rows_sorted_by_label(order: LabelOrderFacts) -> Problem | None:
         return None
     if order.is_stream:
         cause = "Trainer does not shuffle a stream, and its source holds one class after another"
-        fix = "shuffle the source, or call dataset.shuffle(seed=0, buffer_size=N) with N near the number of its rows"
+        fix = "shuffle the source, or use dataset = dataset.shuffle(seed=0, buffer_size=N) with N near its row count"
     else:
         cause = "the sampler does not shuffle, and the dataset holds one class after another"
-        fix = "call dataset.shuffle(seed=0) first, or use a random sampler"
+        fix = "use dataset = dataset.shuffle(seed=0) first, or use a random sampler"
     return Problem(
         "the rows are sorted by their label",
         cause,

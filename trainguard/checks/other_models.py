@@ -62,11 +62,11 @@ def other_model_overrun(facts: OtherInputFacts) -> Problem | None:
         fix = f"lower max_completion_length by {facts.longest - model.position_limit} or more, or shorten the prompts"
     else:
         edits = [Edit(facts.length_setting, model.position_limit)]
-        fix = f"set {edits[0]}"
+        fix = f"set {edits[0]}, which cuts the longer rows"
     return Problem(
         f"a row has {facts.longest:,} tokens, and {role} has only {model.position_limit:,} positions",
         f"{model.name} looks positions up in a learned table, and a longer row indexes past its end",
-        f"{fix}, or use a model with a longer context",
+        f"use a model with a longer context, or {fix}",
         edits=edits,
     )
 

@@ -43,32 +43,43 @@ def labelled(guard, labels, wrap=kit.stream, **settings):
     return trainer(guard, wrap(rows), model=model, collator=hf.DataCollatorWithPadding(TOK), **settings)
 
 
+def losing_rows(guard, fix, collator):
+    return collated_by(guard, (lambda rows: PAD(rows)) if fix.says("build the batch from every row") else collator)
+
+
 @warning("collator-loses-rows", "at most 4 of 8 rows")
-def collator_takes_every_other_row(guard):
+def collator_takes_every_other_row(guard, fix):
     def collate(rows):
         return PAD(rows[::2])
 
-    return collated_by(guard, collate)
+    return losing_rows(guard, fix, collate)
 
 
 @warning("collator-loses-rows", "at most 1 of 8 rows")
-def collator_repeats_its_last_row(guard):
-    return collated_by(guard, lambda rows: PAD([rows[-1] for _ in rows]))
+def collator_repeats_its_last_row(guard, fix):
+    return losing_rows(guard, fix, lambda rows: PAD([rows[-1] for _ in rows]))
 
 
 @warning("collator-loses-rows", "at most 1 of 8 rows")
-def collator_returns_inside_its_loop(guard):
+def collator_returns_inside_its_loop(guard, fix):
     def collate(rows):
         for row in rows:
             return PAD([row])
         return None
 
-    return collated_by(guard, collate)
+    return losing_rows(guard, fix, collate)
 
 
 @warning("collator-loses-rows", "dataset.filter()")
-def collator_filters_most_rows(guard):
-    return collated_by(guard, lambda rows: PAD([row for row in rows if sum(row["input_ids"]) % 2] or rows))
+def collator_filters_most_rows(guard, fix):
+    def is_kept(row):
+        return sum(row["input_ids"]) % 2
+
+    if fix.says("use dataset.filter()"):
+        built = collated_by(guard, lambda rows: PAD(rows))
+        built.train_dataset = built.train_dataset.filter(is_kept)
+        return built
+    return collated_by(guard, lambda rows: PAD([row for row in rows if is_kept(row)] or rows))
 
 
 @healthy("collator-loses-rows")
@@ -91,8 +102,8 @@ def own_collator_meets_duplicate_rows(guard):
 
 
 @warning("workers-repeat-rows", "dataloader_num_workers=1")
-def workers_each_read_the_whole_stream(guard):
-    return trainer(guard, Stream(chat_rows(TOK)), dataloader_num_workers=2, max_steps=8)
+def workers_each_read_the_whole_stream(guard, fix):
+    return trainer(guard, Stream(chat_rows(TOK)), max_steps=8, **fix.settings(dataloader_num_workers=2))
 
 
 @healthy("workers-repeat-rows")
@@ -105,26 +116,36 @@ def workers_split_a_stream_of_few_distinct_rows(guard):
     return trainer(guard, SplitStream(chat_rows(TOK, 3) * 12), dataloader_num_workers=2, max_steps=12)
 
 
+def streamed(fix):
+    def wrap(rows):
+        stream = kit.stream(rows)
+        return fix.run("dataset.shuffle(", dataset=stream, N=len(rows)) if fix else stream
+
+    return wrap
+
+
 @warning("rows-sorted-by-label", "does not shuffle a stream")
-def stream_holds_one_class_after_another(guard):
-    return labelled(guard, [0] * 32 + [1] * 32 + [2] * 32)
+def stream_holds_one_class_after_another(guard, fix):
+    return labelled(guard, [0] * 32 + [1] * 32 + [2] * 32, streamed(fix))
 
 
 @warning("rows-sorted-by-label", "sorted")
-def sorted_stream_first_looks_like_a_single_class(guard):
-    return labelled(guard, [0] * 288 + [1] * 96, per_device_train_batch_size=32, max_steps=12)
+def sorted_stream_first_looks_like_a_single_class(guard, fix):
+    return labelled(guard, [0] * 288 + [1] * 96, streamed(fix), per_device_train_batch_size=32, max_steps=12)
 
 
 @warning("rows-sorted-by-label", "before step 1", "random sampler")
-def sorted_table_read_in_order(guard):
-    return labelled(guard, [0] * 48 + [1] * 48, wrap=list, cls=InOrder, max_steps=2)
+def sorted_table_read_in_order(guard, fix):
+    def wrap(rows):
+        return fix.run("dataset.shuffle(", dataset=kit.table(rows)) if fix else rows
+
+    return labelled(guard, [0] * 48 + [1] * 48, wrap, cls=InOrder, max_steps=2)
 
 
 @warning("rows-sorted-by-label", "stream", stack="new")
-def kto_stream_with_its_desirable_rows_first(guard):
-    return kit.kto(
-        guard, kit.stream(kit.kto_rows(lambda index: index < 24, 48)), per_device_train_batch_size=4, max_steps=12
-    )
+def kto_stream_with_its_desirable_rows_first(guard, fix):
+    rows = streamed(fix)(kit.kto_rows(lambda index: index < 24, 48))
+    return kit.kto(guard, rows, per_device_train_batch_size=4, max_steps=12)
 
 
 @healthy("rows-sorted-by-label")
@@ -148,14 +169,14 @@ class Drawn(torch.utils.data.Dataset):
         return self.generator.choice(self.rows)
 
 
-def drawn_by(guard, generator):
-    settings = {"dataloader_num_workers": 2, "per_device_train_batch_size": 4, "max_steps": 8}
+def drawn_by(guard, generator, **settings):
+    settings = {"dataloader_num_workers": 2, "per_device_train_batch_size": 4, "max_steps": 8, **settings}
     return trainer(guard, Drawn(generator), as_table=False, **settings)
 
 
 @warning("workers-repeat-rows", "own copy of the generator")
-def workers_draw_from_copies_of_one_generator(guard):
-    return drawn_by(guard, random.Random(0))
+def workers_draw_from_copies_of_one_generator(guard, fix):
+    return drawn_by(guard, random.Random(0), **fix.settings())
 
 
 @healthy("workers-repeat-rows")
@@ -172,8 +193,11 @@ def sampled_by(guard, weights):
 
 
 @warning("sampler-repeats-rows", "only row 0, 1")
-def sampler_given_a_weight_for_each_class(guard):
-    return sampled_by(guard, [0.7, 1.4])
+def sampler_given_a_weight_for_each_class(guard, fix):
+    weights = torch.tensor([0.7, 1.4])
+    if fix:
+        weights = fix.run("class_weights[labels]", class_weights=weights, labels=[0, 1] * 64)
+    return sampled_by(guard, weights)
 
 
 @healthy("sampler-repeats-rows")
@@ -195,9 +219,10 @@ class Filled(torch.utils.data.Dataset):
 
 
 @warning("batch-rows-identical", "new dict")
-def one_dict_for_every_row(guard):
+def one_dict_for_every_row(guard, fix):
     shared = {}
-    return trainer(guard, Filled(lambda: shared), as_table=False, per_device_train_batch_size=8, max_steps=8)
+    rows = Filled(dict if fix.says("make a new dict") else lambda: shared)
+    return trainer(guard, rows, as_table=False, per_device_train_batch_size=8, max_steps=8)
 
 
 @healthy("batch-rows-identical")
@@ -214,8 +239,8 @@ def declaring(guard, length):
 
 
 @warning("stream-shorter-than-its-length", "10 of the 20 batches")
-def stream_gives_half_of_its_length(guard):
-    return declaring(guard, 40)
+def stream_gives_half_of_its_length(guard, fix):
+    return declaring(guard, 20 if fix.says("make __len__ count what __iter__ yields") else 40)
 
 
 @healthy("stream-shorter-than-its-length")

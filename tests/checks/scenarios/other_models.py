@@ -12,11 +12,11 @@ from tests.checks.scenarios.rollouts import online
 from tests.kit import dpo, llama
 
 
-def gkd(guard, teacher):
+def gkd(guard, teacher, rows=None, **settings):
     module = importlib.import_module("trl.experimental.gkd") if kit.STACK == "new" else trl
     tok = kit.tokenizer()
-    args = kit.arguments(module.GKDConfig, lmbda=0.0)
-    rows = kit.table(kit.chats())
+    args = kit.arguments(module.GKDConfig, lmbda=0.0, **settings)
+    rows = kit.table(rows or kit.chats())
     return module.GKDTrainer(llama(tok), teacher, args, train_dataset=rows, processing_class=tok, callbacks=[guard])
 
 
@@ -37,8 +37,9 @@ def opinionated(tok):
 
 
 @error("checkpoint-vocabulary-differs", "the teacher", "GOLDTrainer", stack="mid")
-def teacher_with_another_tokenizer(guard):
-    return gkd(guard, teacher_saved_with(other_tokenizer()))
+def teacher_with_another_tokenizer(guard, fix):
+    tok = kit.tokenizer() if fix.says("use a teacher with the student's tokenizer") else other_tokenizer()
+    return gkd(guard, teacher_saved_with(tok))
 
 
 @healthy("checkpoint-vocabulary-differs", "other-model-unusable", "new-head-never-trained", stack="mid")
@@ -52,24 +53,30 @@ def teacher_with_dropout_that_the_trainer_turns_off(guard):
 
 
 @error("other-model-overrun", "max_length=16", stack="mid")
-def teacher_with_a_short_position_table(guard):
-    return gkd(guard, kit.gpt2(kit.tokenizer(), n_positions=16))
+def teacher_with_a_short_position_table(guard, fix):
+    return gkd(guard, kit.gpt2(kit.tokenizer(), n_positions=16), **fix.settings())
 
 
 @error("other-model-overrun", "the reference model", "resize_token_embeddings", stack="mid")
-def reference_with_a_smaller_table(guard):
-    return dpo(guard, models=lambda tok: [llama(tok), llama(tok, vocab_size=300)])
+def reference_with_a_smaller_table(guard, fix):
+    reference = llama(kit.tokenizer(), vocab_size=300)
+    if fix:
+        fix.run("resize_token_embeddings(", resize_token_embeddings=reference.resize_token_embeddings)
+    return dpo(guard, models=lambda tok: [llama(tok), reference])
 
 
 @error("other-model-unusable", "NaN", stack="mid")
-def teacher_from_a_diverged_run(guard):
+def teacher_from_a_diverged_run(guard, fix):
     teacher = llama(kit.tokenizer())
-    teacher.model.norm.weight.data[3] = torch.nan
+    if not fix.says("load an earlier checkpoint"):
+        teacher.model.norm.weight.data[3] = torch.nan
     return gkd(guard, teacher)
 
 
 @warning("new-head-never-trained", "score.weight", stack="mid")
-def language_model_as_reward_model(guard):
+def language_model_as_reward_model(guard, fix):
+    if fix.says("trained and saved as LlamaForSequenceClassification"):
+        return online(guard, saved(llama(kit.tokenizer(), hf.LlamaForSequenceClassification, num_labels=1)))
     return online(guard, saved(llama(kit.tokenizer())))
 
 
@@ -79,13 +86,23 @@ def saved_reward_model(guard):
 
 
 @warning("other-model-drops-out", "trainer.reward_funcs[0].eval()", stack="mid")
-def reward_model_in_training_mode(guard):
-    return online(guard, scorer(attention_dropout=0.1).train())
+def reward_model_in_training_mode(guard, fix):
+    trainer = online(guard, scorer(attention_dropout=0.1).train())
+    if fix:
+        fix.run("trainer.reward_funcs[0].eval()", trainer=trainer)
+    return trainer
 
 
 @warning("reference-not-the-start", "another checkpoint")
-def kto_reference_from_another_stage(guard):
-    return kit.kto(guard, models=lambda tok: [llama(tok), opinionated(tok)])
+def kto_reference_from_another_stage(guard, fix):
+    def models(tok):
+        policy = llama(tok)
+        if fix.says("save the policy as it is now, and load both the policy and the reference from that folder"):
+            policy.save_pretrained("policy")
+            return [hf.LlamaForCausalLM.from_pretrained("policy") for _ in range(2)]
+        return [policy, opinionated(tok)]
+
+    return kit.kto(guard, models=models)
 
 
 @healthy("reference-not-the-start", stack="mid")

@@ -38,9 +38,13 @@ def editing(edit):
     return Editing
 
 
+def tokenised(fix):
+    return chat_rows(TOK) if fix.says("tokenise the data again") else with_id(9999)
+
+
 @error("token-id-out-of-range", "9999", "a batch of step")
-def bad_id_passes_through_an_override(guard):
-    return trainer(guard, with_id(9999), cls=Logging, **EVERY_ROW)
+def bad_id_passes_through_an_override(guard, fix):
+    return trainer(guard, tokenised(fix), cls=Logging, **EVERY_ROW)
 
 
 @healthy("lookup-out-of-range", noted=["token-id-out-of-range"])
@@ -50,15 +54,17 @@ def override_replaces_its_own_placeholder(guard):
 
 
 @error("token-id-out-of-range", "eval_dataset")
-def bad_eval_id_passes_through_an_override(guard):
+def bad_eval_id_passes_through_an_override(guard, fix):
     return trainer(
-        guard, chat_rows(TOK, seed=1), cls=Logging, held_out=with_id(9999), eval_strategy="steps", eval_steps=1
+        guard, chat_rows(TOK, seed=1), cls=Logging, held_out=tokenised(fix), eval_strategy="steps", eval_steps=1
     )
 
 
 @error("position-overflow", "max_length=64")
-def long_row_passes_through_an_override(guard):
-    return trainer(guard, one_long_row(65), model=kit.gpt2(TOK, n_positions=64), cls=Logging, **EVERY_ROW)
+def long_row_passes_through_an_override(guard, fix):
+    limit = 64 if fix.says("max_length=64") else None
+    rows = [{name: values[:limit] for name, values in one.items()} for one in one_long_row(65)]
+    return trainer(guard, rows, model=kit.gpt2(TOK, n_positions=64), cls=Logging, **EVERY_ROW)
 
 
 @healthy("lookup-out-of-range", noted=["position-overflow"])
@@ -76,8 +82,8 @@ def with_segments(guard, last):
 
 
 @error("lookup-out-of-range", "token_type_embeddings", "token_type_ids from 0 to 1")
-def a_third_segment_for_a_model_with_two(guard):
-    return with_segments(guard, last=2)
+def a_third_segment_for_a_model_with_two(guard, fix):
+    return with_segments(guard, last=1 if fix.says("keep token_type_ids from 0 to 1") else 2)
 
 
 @healthy("lookup-out-of-range")
@@ -86,8 +92,8 @@ def two_segments(guard):
 
 
 @error("labels-shifted-twice", "do not shift")
-def shifted_labels_pass_through_an_override(guard):
-    return trainer(guard, shifted(), cls=Logging)
+def shifted_labels_pass_through_an_override(guard, fix):
+    return trainer(guard, chat_rows(TOK) if fix.says("do not shift") else shifted(), cls=Logging)
 
 
 @healthy(skipped=["labels-shifted-twice"])
@@ -101,9 +107,13 @@ def override_that_only_logs(guard):
 
 
 @error("labels-missing", "add a labels column")
-def no_labels_under_an_override_that_needs_them(guard):
+def no_labels_under_an_override_that_needs_them(guard, fix):
     rows = [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)]
-    return trainer(guard, rows, cls=Logging, collator=hf.DataCollatorWithPadding(TOK))
+    collator = hf.DataCollatorWithPadding(TOK)
+    if fix:
+        names = {"DataCollatorForLanguageModeling": hf.DataCollatorForLanguageModeling, "tokenizer": TOK}
+        collator = fix.run("DataCollatorForLanguageModeling(", **names)
+    return trainer(guard, rows, cls=Logging, collator=collator)
 
 
 class WithTeacher(torch.nn.Module):
@@ -129,14 +139,21 @@ def float16_teacher_under_no_grad(guard):
     return trainer(guard, model=WithTeacher(teacher_learns=False), collator=without_mask, optim="adamw_torch")
 
 
+def with_a_teacher_that_learns(guard, fix, **settings):
+    model = WithTeacher(teacher_learns=True)
+    if fix.says("keep the trainable weights in float32"):
+        model.float()
+    return trainer(guard, model=model, collator=without_mask, **settings)
+
+
 @error("fp16-weights", "teacher.model", "step 1")
-def float16_part_that_gets_gradients(guard):
-    return trainer(guard, model=WithTeacher(teacher_learns=True), collator=without_mask, optim="adamw_torch")
+def float16_part_that_gets_gradients(guard, fix):
+    return with_a_teacher_that_learns(guard, fix, optim="adamw_torch", bf16=fix.says("bf16=True"))
 
 
 @error("fp16-weights", "cannot unscale")
-def float16_part_under_a_loss_scaler(guard):
-    return scaled(trainer(guard, model=WithTeacher(teacher_learns=True), collator=without_mask))
+def float16_part_under_a_loss_scaler(guard, fix):
+    return scaled(with_a_teacher_that_learns(guard, fix))
 
 
 @healthy("non-finite-loss")
@@ -183,7 +200,10 @@ def rewarding(guard, supplies):
                 [{**one, **more} for one, more in zip(inputs, extra, strict=True)], *args, **kwargs
             )
 
-    return online(guard, lambda completions, bonus, **_: bonus, cls=Own)
+    def with_bonus(completions, bonus, **_):
+        return [len(text) + more for text, more in zip(completions, bonus, strict=True)]
+
+    return online(guard, with_bonus, cls=Own)
 
 
 @healthy(noted=["reward-argument-unmatched"], stack="mid")
@@ -192,8 +212,11 @@ def override_supplies_a_rewards_argument(guard):
 
 
 @error("reward-argument-unmatched", "bonus", stack="mid")
-def override_supplies_another_argument(guard):
-    return rewarding(guard, "malus")
+def override_supplies_another_argument(guard, fix):
+    built = rewarding(guard, "malus")
+    if fix.says("add a column named bonus"):
+        built.train_dataset = built.train_dataset.add_column("bonus", [float(index) for index in range(40)])
+    return built
 
 
 @healthy("lookup-out-of-range", stack="mid")
@@ -213,5 +236,5 @@ def generous_limit_that_generation_does_not_reach(guard):
 
 
 @warning("beta-zero", stack="mid")
-def beta_of_zero_under_a_subclasss_loss(guard):
-    return kit.dpo(guard, cls=loss_changed(lambda loss, step: loss, trl.DPOTrainer), beta=0.0)
+def beta_of_zero_under_a_subclasss_loss(guard, fix):
+    return kit.dpo(guard, cls=loss_changed(lambda loss, step: loss, trl.DPOTrainer), **fix.settings(beta=0.0))
