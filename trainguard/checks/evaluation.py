@@ -237,6 +237,7 @@ def eval_logits_exceed_memory(facts: KeptLogitFacts) -> Problem | None:
     return Problem(
         f"evaluation would keep {size / 2**30:,.0f} GiB of logits, which is more than there is memory",
         "Trainer keeps all logits until compute_metrics is called",
-        "pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1), and read the predictions as ids",
+        "pass preprocess_logits_for_metrics=lambda logits, labels: "
+        "(logits[0] if isinstance(logits, tuple) else logits).argmax(-1), and read the predictions as ids",
         f"their shape is {facts.shape}: rows, positions and vocabulary",
     )

@@ -34,15 +34,20 @@ def metric_decodes_non_tokens(call: MetricCallFacts) -> Problem | None:
         if not call.can_generate:
             return Problem(message, cause, "decode predictions.argmax(-1), with -100 replaced by the pad id")
         edit = Edit("predict_with_generate", True)
-        return Problem(message, f"{cause}, since predict_with_generate is off", f"set {edit}", edits=[edit])
+        fix = f"set {edit}, and before decoding: {_replace_padding('predictions')}"
+        return Problem(message, f"{cause}, since predict_with_generate is off", fix, edits=[edit])
     if not call.was_given_padding or not call.padded:
         return None
-    lines = (f"{name} = np.where({name} != -100, {name}, tokenizer.pad_token_id)" for name in call.padded)
+    lines = map(_replace_padding, call.padded)
     return Problem(
         "compute_metrics decodes -100, which is no id",
         f"Trainer pads the {' and the '.join(call.padded)} with -100",
         f"leave those positions out, or replace them before decoding: {'; '.join(lines)}",
     )
+
+
+def _replace_padding(name: str) -> str:
+    return f"{name} = np.where({name} != -100, {name}, tokenizer.pad_token_id)"
 
 
 @check(
@@ -190,7 +195,12 @@ def best_metric_missing(facts: BestMetricFacts) -> Problem | None:
         fix = f"return {quoted(ending[1:])} from the trainer's compute_metrics, or choose one of the names above"
         return Problem(message, cause, fix, evidence, severity=severity)
     fix = f"set metric_for_best_model={private(quoted(nearest[0]))}"
-    return Problem(message, cause, fix, evidence, severity=severity, edits=[Edit("metric_for_best_model", nearest[0])])
+    edits = [Edit("metric_for_best_model", nearest[0])]
+    # Trainer would take more of it for better; transformers 4.41 does so even for the loss of a named eval set.
+    if nearest[0].endswith("_loss") or greater_is_better_by_name(nearest[0], ()) is False:
+        edits.append(Edit("greater_is_better", False))
+        fix += f" and {edits[-1]}"
+    return Problem(message, cause, fix, evidence, severity=severity, edits=edits)
 
 
 @check("best-metric-backwards", Severity.WARNING)

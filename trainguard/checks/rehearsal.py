@@ -40,6 +40,6 @@ def saving_crashes(facts: RehearsedSaveFacts) -> Problem | None:
     if facts.failure is None:
         return None
     if facts.is_written:
-        fix = "save the untrained model with trainer.save_model(), and make sure that you can load it"
+        fix = "mend the code that writes that file; to try it, call trainer.save_model() and load the result"
         return _problem("what is saved cannot be read back", facts.failure, fix)
     return _problem("saving crashes", facts.failure, "remove that cause; trainer.save_model() tries the model's part")

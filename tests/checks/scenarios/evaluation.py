@@ -64,28 +64,31 @@ def wrapped(guard, **settings):
 
 
 @warning("evaluation-scores-nothing", 'label_names=["labels"]', "before step 1")
-def forward_does_not_name_its_labels(guard):
-    return wrapped(guard)
+def forward_does_not_name_its_labels(guard, fix):
+    return wrapped(guard, **fix.settings())
 
 
 @error("evaluation-scores-nothing", "before step 1")
-def best_model_by_a_loss_that_is_never_computed(guard):
-    return wrapped(guard, **PICKS_THE_BEST)
+def best_model_by_a_loss_that_is_never_computed(guard, fix):
+    return wrapped(guard, **PICKS_THE_BEST, **fix.settings())
 
 
 @error("evaluation-scores-nothing", "after step 1")
-def no_loss_on_a_stream_that_picks_the_best_model(guard):
-    return wrapped(guard, held_out=kit.stream(labelled(8, 1)), **PICKS_THE_BEST)
+def no_loss_on_a_stream_that_picks_the_best_model(guard, fix):
+    return wrapped(guard, held_out=kit.stream(labelled(8, 1)), **PICKS_THE_BEST, **fix.settings())
 
 
 @warning("evaluation-scores-nothing", "hold no labels")
-def eval_set_without_labels(guard):
-    return classifier(guard, held_out=[TOK(q) for q, _, _ in facts(8, 1)])
+def eval_set_without_labels(guard, fix):
+    rows = kit.table(labelled(8, 1))
+    return classifier(
+        guard, held_out=rows if fix.says("give the eval set its label") else rows.remove_columns("labels")
+    )
 
 
 @warning("evaluation-scores-nothing", "prediction_loss_only=False")
-def metrics_with_the_loss_only(guard):
-    return classifier(guard, prediction_loss_only=True)
+def metrics_with_the_loss_only(guard, fix):
+    return classifier(guard, **fix.settings(prediction_loss_only=True))
 
 
 @healthy("evaluation-scores-nothing")
@@ -107,18 +110,18 @@ def subclass_scores_unlabelled_rows_itself(guard):
 
 
 @warning("eval-rows-left-out", "dataloader_drop_last=False", "predict()")
-def predictions_without_the_last_batch(guard):
-    classifier(guard, dataloader_drop_last=True).predict(kit.table(labelled(9, 1)))
+def predictions_without_the_last_batch(guard, fix):
+    classifier(guard, **fix.settings(dataloader_drop_last=True)).predict(kit.table(labelled(9, 1)))
 
 
 @error("eval-rows-left-out", "all 3 rows", "before step 1")
-def eval_set_smaller_than_a_dropped_batch(guard):
-    return classifier(guard, held_out=labelled(3, 1), dataloader_drop_last=True, **PICKS_THE_BEST)
+def eval_set_smaller_than_a_dropped_batch(guard, fix):
+    return classifier(guard, held_out=labelled(3, 1), **PICKS_THE_BEST, **fix.settings(dataloader_drop_last=True))
 
 
 @info("eval-rows-left-out", "1 of 9 rows")
-def one_eval_row_dropped(guard):
-    return classifier(guard, held_out=labelled(9, 1), dataloader_drop_last=True)
+def one_eval_row_dropped(guard, fix):
+    return classifier(guard, held_out=labelled(9, 1), **fix.settings(dataloader_drop_last=True))
 
 
 @healthy("eval-rows-left-out", "predictions-do-not-match-rows")
@@ -126,18 +129,31 @@ def last_eval_batch_of_one_row(guard):
     return classifier(guard, held_out=labelled(9, 1))
 
 
+def as_printed(fix):
+    return lambda loss, outputs: fix.run("(loss, ", loss=loss, outputs=outputs, logits=outputs.logits)
+
+
+def returning(guard, fix, returned, **settings):
+    return classifier(guard, cls=own_loss(as_printed(fix) if fix else returned), **settings)
+
+
 @error("compute-loss-gives-no-outputs", "if return_outputs else loss")
-def compute_loss_ignores_return_outputs(guard):
-    return classifier(guard, cls=own_loss(lambda loss, outputs: loss))
+def compute_loss_ignores_return_outputs(guard, fix):
+    return returning(guard, fix, lambda loss, outputs: loss)
 
 
 @error("compute-loss-gives-no-outputs", "no such argument", "before step 1")
-def compute_loss_lacks_return_outputs(guard):
+def compute_loss_lacks_return_outputs(guard, fix):
     class Own(hf.Trainer):
         def compute_loss(self, model, inputs, num_items_in_batch=None):
             return model(**inputs).loss
 
-    return classifier(guard, cls=Own)
+    class Mended(hf.Trainer):
+        def compute_loss(self, model, inputs, num_items_in_batch=None, return_outputs=False):
+            outputs = model(**inputs)
+            return as_printed(fix)(outputs.loss, outputs) if return_outputs else outputs.loss
+
+    return classifier(guard, cls=Mended if fix.says("add return_outputs=False to its arguments") else Own)
 
 
 @healthy("compute-loss-gives-no-outputs", "predictions-do-not-match-rows")
@@ -146,23 +162,28 @@ def compute_loss_returns_its_outputs(guard):
 
 
 @error("predictions-do-not-match-rows", "4 rows gave 3 predictions")
-def outputs_are_bare_logits(guard):
-    return classifier(guard, cls=own_loss(lambda loss, outputs: (loss, outputs.logits)))
+def outputs_are_bare_logits(guard, fix):
+    return returning(guard, fix, lambda loss, outputs: (loss, outputs.logits))
 
 
 @error("predictions-do-not-match-rows", "2 rows gave 1 prediction")
-def bare_logits_of_two_rows_and_two_classes(guard):
-    return classifier(guard, cls=own_loss(lambda loss, outputs: (loss, outputs.logits)), per_device_eval_batch_size=2)
+def bare_logits_of_two_rows_and_two_classes(guard, fix):
+    return returning(guard, fix, lambda loss, outputs: (loss, outputs.logits), per_device_eval_batch_size=2)
 
 
 @error("predictions-do-not-match-rows", "no predictions")
-def outputs_are_a_tuple_without_the_loss(guard):
-    return classifier(guard, cls=own_loss(lambda loss, outputs: (loss, (outputs.logits,))))
+def outputs_are_a_tuple_without_the_loss(guard, fix):
+    return returning(guard, fix, lambda loss, outputs: (loss, (outputs.logits,)))
+
+
+def argmax_of_the_logits(fix):
+    dim = -1 if fix.says("reduce with argmax(dim=-1)") else 0
+    return {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(dim)}
 
 
 @error("predictions-do-not-match-rows", "preprocess_logits_for_metrics")
-def argmax_over_the_rows(guard):
-    extra = {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(0)}
+def argmax_over_the_rows(guard, fix):
+    extra = argmax_of_the_logits(fix)
     return classifier(guard, lambda given: {"accuracy": (given.predictions == given.label_ids).mean()}, extra=extra)
 
 
@@ -190,20 +211,20 @@ def each_batch_reduced_to_a_count(guard):
 
 
 @warning("generation-cuts-targets", "default of 20", "generation_max_length=", "before step 1")
-def default_generation_length(guard):
-    return translator(guard, repeat=5)
+def default_generation_length(guard, fix):
+    return translator(guard, repeat=5, **fix.settings())
 
 
 @warning("generation-cuts-targets", "generation_config.max_new_tokens=")
-def max_new_tokens_wins_over_the_argument(guard):
-    model = kit.t5(TOK)
-    model.generation_config.max_new_tokens = 4
+def max_new_tokens_wins_over_the_argument(guard, fix):
+    model, setting = kit.t5(TOK), "model.generation_config.max_new_tokens"
+    model.generation_config.max_new_tokens = fix.settings(**{setting: 4})[setting]
     return translator(guard, repeat=2, model=model, generation_max_length=64)
 
 
 @warning("generation-cuts-targets", "max_new_tokens=", "evaluate()")
-def evaluate_with_too_few_new_tokens(guard):
-    translator(guard, repeat=2).evaluate(max_new_tokens=4)
+def evaluate_with_too_few_new_tokens(guard, fix):
+    translator(guard, repeat=2).evaluate(**fix.settings(max_new_tokens=4))
 
 
 @healthy("generation-cuts-targets")
@@ -236,8 +257,16 @@ def large_logits(**extra):
 
 
 @warning("eval-logits-exceed-memory", "preprocess_logits_for_metrics")
-def every_logit_of_a_large_eval_set(guard):
-    return large_logits()
+def every_logit_of_a_large_eval_set(guard, fix):
+    if not fix:
+        return large_logits()
+    to_ids = fix.run("lambda logits, labels: (logits[0] if isinstance(logits, tuple) else logits).argmax(")
+    extra = {"preprocess_logits_for_metrics": to_ids}
+    # T5 returns its encoder's states beside the logits.
+    for model, rows in ((kit.llama(TOK), kit.chat_rows(TOK, 2)), (kit.t5(TOK), answers(2))):
+        given = trainer(None, model=model, extra=extra).predict(kit.table(rows))
+        assert given.predictions.shape == given.label_ids.shape
+    return large_logits(**extra)
 
 
 @healthy()
@@ -251,6 +280,5 @@ def every_logit_of_a_small_eval_set(guard):
 
 
 @warning("predictions-do-not-match-rows", "preprocess_logits_for_metrics")
-def argmax_over_the_rows_with_a_metric_that_does_not_crash(guard):
-    extra = {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(0)}
-    return classifier(guard, lambda given: {"ones": float(given.predictions.mean())}, extra=extra)
+def argmax_over_the_rows_with_a_metric_that_does_not_crash(guard, fix):
+    return classifier(guard, lambda given: {"ones": float(given.predictions.mean())}, extra=argmax_of_the_logits(fix))

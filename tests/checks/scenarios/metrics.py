@@ -29,20 +29,32 @@ def also(**others):
     return lambda given: {**accuracy(given), **others}
 
 
+def label_ids(fix, given):
+    if not fix:
+        return given.label_ids
+    return fix.run("np.where(label_ids", np=np, label_ids=given.label_ids, tokenizer=TOK)
+
+
 @error("metric-decodes-non-tokens", "np.where(label_ids != -100")
-def labels_decoded_with_their_padding(guard):
-    return translator(guard, decodes(lambda given: given.label_ids), held_out=UNEVEN)
+def labels_decoded_with_their_padding(guard, fix):
+    return translator(guard, decodes(lambda given: label_ids(fix, given)), held_out=UNEVEN)
 
 
 @error("metric-decodes-non-tokens", "predict_with_generate=True")
-def logits_decoded_as_ids(guard):
-    return translator(guard, decodes(lambda given: given.predictions[0]), predict_with_generate=False)
+def logits_decoded_as_ids(guard, fix):
+    def predictions(given):
+        first = given.predictions[0] if isinstance(given.predictions, tuple) else given.predictions
+        return fix.run("np.where(predictions", np=np, predictions=first, tokenizer=TOK) if fix else first
+
+    return translator(guard, decodes(predictions), **fix.settings(predict_with_generate=False))
 
 
 @error("metric-decodes-non-tokens", "-100")
-def padding_looked_up_as_a_name(guard):
+def padding_looked_up_as_a_name(guard, fix):
     names = dict(enumerate(range(len(TOK))))
-    return translator(guard, lambda given: {"n": len([names[one] for one in given.label_ids.flat])}, held_out=UNEVEN)
+    return translator(
+        guard, lambda given: {"n": len([names[one] for one in label_ids(fix, given).flat])}, held_out=UNEVEN
+    )
 
 
 @healthy("metric-decodes-non-tokens", "predictions-are-a-tuple", "metrics-not-a-dict")
@@ -51,8 +63,9 @@ def padding_replaced_before_decoding(guard):
 
 
 @error("predictions-are-a-tuple", "outputs[0]")
-def hidden_states_among_the_predictions(guard):
-    return classifier(guard, model=kit.bert(TOK, output_hidden_states=True))
+def hidden_states_among_the_predictions(guard, fix):
+    extra = {"preprocess_logits_for_metrics": fix.run("lambda outputs, labels: outputs[")} if fix else None
+    return classifier(guard, model=kit.bert(TOK, output_hidden_states=True), extra=extra)
 
 
 @healthy("predictions-are-a-tuple")
@@ -61,24 +74,32 @@ def first_of_the_predictions_taken(guard):
     return classifier(guard, lambda given: {"top": given.predictions[0].max()}, model=model)
 
 
+def as_a_dict(fix):
+    return lambda given: fix.run('{"accuracy"', accuracy=accuracy(given)["accuracy"])
+
+
 @error("metrics-not-a-dict", "type float")
-def metric_returned_bare(guard):
-    return classifier(guard, lambda given: accuracy(given)["accuracy"])
+def metric_returned_bare(guard, fix):
+    return classifier(guard, as_a_dict(fix) if fix else lambda given: accuracy(given)["accuracy"])
 
 
 @error("metrics-not-a-dict", "returns None")
-def metrics_not_returned(guard):
-    return classifier(guard, lambda given: None)
+def metrics_not_returned(guard, fix):
+    return classifier(guard, as_a_dict(fix) if fix else lambda given: None)
+
+
+def with_an_array(fix):
+    return also(confusion=fix.run("value.tolist()", value=np.eye(2)) if fix else np.eye(2))
 
 
 @error("metric-cannot-be-stored", "eval_confusion", "ndarray", "after step 1")
-def array_among_the_metrics(guard):
-    return classifier(guard, also(confusion=np.eye(2)), **SAVES)
+def array_among_the_metrics(guard, fix):
+    return classifier(guard, with_an_array(fix), **SAVES)
 
 
 @info("metric-cannot-be-stored")
-def array_in_a_run_that_never_saves(guard):
-    return classifier(guard, also(confusion=np.eye(2)))
+def array_in_a_run_that_never_saves(guard, fix):
+    return classifier(guard, with_an_array(fix))
 
 
 @healthy("metric-cannot-be-stored", "metric-not-finite")
@@ -96,20 +117,26 @@ def subclass_converts_arrays_as_it_logs(guard):
 
 
 @warning("metric-not-finite", "cannot pick the best model")
-def best_model_by_a_nan(guard):
-    return classifier(guard, also(f1=math.nan), metric_for_best_model="f1", **SAVES)
+def best_model_by_a_nan(guard, fix):
+    f1 = 0.0 if fix.says("handle the empty or constant case") else math.nan
+    return classifier(guard, also(f1=f1), metric_for_best_model="f1", **SAVES)
 
 
 @warning("metric-not-finite", "eval loss")
-def eval_targets_hold_nan_in_a_stream(guard):
+def eval_targets_hold_nan_in_a_stream(guard, fix):
     scores = [{**row, "labels": float(index)} for index, row in enumerate(labelled())]
-    held_out = kit.stream([{**row, "labels": math.nan} for row in labelled(4, 1)])
+    held_out = kit.stream([{**row, "labels": math.nan if row["labels"] else 1.0} for row in labelled(4, 1)])
+    if fix.says("filter out the eval rows that have no label or hold NaN"):
+        held_out = held_out.filter(lambda row: not math.isnan(row["labels"]))
     return classifier(guard, None, rows=scores, held_out=held_out, model=kit.bert(TOK, num_labels=1))
 
 
 @warning("response-marker-not-found")
-def nan_loss_of_a_masked_eval_set_is_no_second_finding(guard):
-    return kit.trainer(guard, held_out=kit.masked(kit.chat_rows(TOK, 4, 1)), **EACH_STEP)
+def nan_loss_of_a_masked_eval_set_is_no_second_finding(guard, fix):
+    held_out = kit.table(kit.masked(kit.chat_rows(TOK, 4, 1)))
+    if fix:
+        held_out = fix.run("trainguard.mask_responses(", dataset=held_out, tokenizer=TOK)
+    return kit.trainer(guard, held_out=held_out, **EACH_STEP)
 
 
 @healthy(noted=["metric-not-finite"])
@@ -117,35 +144,48 @@ def score_of_an_absent_class(guard):
     return classifier(guard, also(iou_of_rare=math.nan), metric_for_best_model="accuracy", **SAVES)
 
 
+def chosen_by(guard, fix, name, **settings):
+    """There is no compute_metrics until the fix asks for one."""
+    metrics = also(**{name: 0.5}) if fix.says(f'return "{name}" from the trainer\'s compute_metrics') else None
+    return classifier(guard, metrics, metric_for_best_model=name, **settings)
+
+
 @error("best-metric-missing", "no compute_metrics", "before step 1")
-def best_model_by_a_metric_that_nothing_computes(guard):
-    return classifier(guard, None, metric_for_best_model="f1", **PICKS_THE_BEST)
+def best_model_by_a_metric_that_nothing_computes(guard, fix):
+    return chosen_by(guard, fix, "f1", **PICKS_THE_BEST)
 
 
 @error("best-metric-missing", "before step 1", stack="new")
-def missing_at_the_only_evaluation_after_the_last_step(guard):
-    return classifier(guard, None, metric_for_best_model="f1", eval_steps=500)
+def missing_at_the_only_evaluation_after_the_last_step(guard, fix):
+    return chosen_by(guard, fix, "f1", eval_steps=500)
 
 
 @error("best-metric-missing", 'metric_for_best_model="eval_accuracy"', "after step 1")
-def best_metric_misspelt(guard):
-    return classifier(guard, metric_for_best_model="acc", **PICKS_THE_BEST)
+def best_metric_misspelt(guard, fix):
+    return classifier(guard, **PICKS_THE_BEST, **fix.settings(metric_for_best_model="acc"))
+
+
+@error("best-metric-missing", '"eval_wer" and greater_is_better=False')
+def misspelt_metric_of_which_less_is_better(guard, fix):
+    return classifier(guard, also(wer=0.5), **PICKS_THE_BEST, **fix.settings(metric_for_best_model="WER"))
 
 
 @error("best-metric-missing", '"eval_near_loss"', "before step 1")
-def loss_of_several_eval_sets(guard):
+def loss_of_several_eval_sets(guard, fix):
     held_out = {"near": kit.table(labelled(4, 1)), "far": kit.table(labelled(4, 2))}
-    return classifier(guard, held_out=held_out, **PICKS_THE_BEST)
+    return classifier(guard, held_out=held_out, **PICKS_THE_BEST, **fix.settings())
 
 
 @error("best-metric-missing", "is a dict")
-def best_metric_is_a_nested_result(guard):
-    return classifier(guard, also(f1={"f1": 0.5}), metric_for_best_model="f1", **PICKS_THE_BEST)
+def best_metric_is_a_nested_result(guard, fix):
+    result = {"f1": 0.5}
+    f1 = result["f1"] if fix.says('take "f1" out of it') else result
+    return classifier(guard, also(f1=f1), metric_for_best_model="f1", **PICKS_THE_BEST)
 
 
 @error("best-metric-missing", "before step 1")
-def plateau_on_a_metric_that_nothing_computes(guard):
-    return classifier(guard, None, metric_for_best_model="fit", **PLATEAU)
+def plateau_on_a_metric_that_nothing_computes(guard, fix):
+    return chosen_by(guard, fix, "fit", **PLATEAU)
 
 
 @healthy("best-metric-missing", "best-metric-backwards")
@@ -177,25 +217,28 @@ def best_model_by_a_figure_that_trl_logs(guard):
 
 
 @warning("best-metric-backwards", "greater_is_better=False", "before step 1")
-def largest_word_error_rate_is_best(guard):
-    return classifier(guard, also(wer=0.5), metric_for_best_model="wer", **PICKS_THE_BEST)
+def largest_word_error_rate_is_best(guard, fix):
+    return classifier(guard, also(wer=0.5), metric_for_best_model="wer", **PICKS_THE_BEST, **fix.settings())
 
 
 @warning("best-metric-backwards", "greater_is_better=True", "early stopping")
-def early_stopping_on_falling_accuracy(guard):
-    built = classifier(guard, metric_for_best_model="accuracy", greater_is_better=False, **PICKS_THE_BEST)
+def early_stopping_on_falling_accuracy(guard, fix):
+    settings = fix.settings(metric_for_best_model="accuracy", greater_is_better=False)
+    built = classifier(guard, **PICKS_THE_BEST, **settings)
     built.add_callback(hf.EarlyStoppingCallback(3))
     return built
 
 
 @warning("best-metric-backwards", "{'patience': 3, 'mode': 'max'}")
-def plateau_waits_for_accuracy_to_fall(guard):
-    return classifier(guard, metric_for_best_model="accuracy", lr_scheduler_kwargs={"patience": 3}, **PLATEAU)
+def plateau_waits_for_accuracy_to_fall(guard, fix):
+    settings = fix.settings(metric_for_best_model="accuracy", lr_scheduler_kwargs={"patience": 3})
+    return classifier(guard, **PLATEAU, **settings)
 
 
 @warning("best-metric-backwards", "opposite directions")
-def plateau_and_best_model_disagree(guard):
-    return classifier(guard, also(fit=0.5), metric_for_best_model="fit", **PLATEAU, **PICKS_THE_BEST)
+def plateau_and_best_model_disagree(guard, fix):
+    settings = {"lr_scheduler_kwargs": fix.run("{'mode'") if fix else {}, **PLATEAU, **PICKS_THE_BEST}
+    return classifier(guard, also(fit=0.5), metric_for_best_model="fit", **settings)
 
 
 def regressor(guard, name, of_error, **settings):
@@ -213,8 +256,8 @@ def regressor(guard, name, of_error, **settings):
 
 
 @warning("best-metric-backwards", "as the eval loss went", "greater_is_better=False")
-def metric_of_unknown_name_falls_with_the_loss(guard):
-    return regressor(guard, "distance", float)
+def metric_of_unknown_name_falls_with_the_loss(guard, fix):
+    return regressor(guard, "distance", float, **fix.settings())
 
 
 @healthy("best-metric-backwards")

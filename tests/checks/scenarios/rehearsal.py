@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -24,27 +25,34 @@ def area_under_curve(given):
 
 
 @error("evaluation-crashes", "AttributeError", "given.labels")
-def metric_reads_a_field_that_is_not_there(guard):
+def metric_reads_a_field_that_is_not_there(guard, fix):
+    if fix.says("mend that line"):
+        return rehearsing(guard, lambda given: {"rows": len(given.label_ids)})
     return rehearsing(guard, lambda given: {"rows": len(given.labels)})
 
 
 @warning("evaluation-crashes", "perfect predictions")
-def metric_divides_by_what_an_untrained_model_lacks(guard):
+def metric_divides_by_what_an_untrained_model_lacks(guard, fix):
     def confident_precision(given):
-        return {"precision": 1 / int((given.predictions[:, 1] > 3).sum()) if not built.state.global_step else 0.0}
+        confident = max(int((given.predictions[:, 1] > 3).sum()), 1 if fix.says("mend that line") else 0)
+        return {"precision": 1 / confident if not built.state.global_step else 0.0}
 
     built = rehearsing(guard, confident_precision)
     return built
 
 
 @error("best-metric-missing", "rehearsal")
-def misspelt_best_metric_is_found_in_the_rehearsal(guard):
-    return rehearsing(guard, metric_for_best_model="acc", save_strategy="steps", load_best_model_at_end=True)
+def misspelt_best_metric_is_found_in_the_rehearsal(guard, fix):
+    settings = fix.settings(metric_for_best_model="acc")
+    return rehearsing(guard, save_strategy="steps", load_best_model_at_end=True, **settings)
 
 
 @error("metric-cannot-be-stored", "rehearsal")
-def array_metric_is_found_in_the_rehearsal(guard):
-    return rehearsing(guard, lambda given: {"scores": given.predictions[0]}, **SAVES)
+def array_metric_is_found_in_the_rehearsal(guard, fix):
+    def first_scores(given):
+        return {"scores": fix.run("value.tolist()", value=given.predictions[0]) if fix else given.predictions[0]}
+
+    return rehearsing(guard, first_scores, **SAVES)
 
 
 @healthy("evaluation-crashes", "saving-crashes")
@@ -65,22 +73,31 @@ class LosesItsHead(hf.Trainer):
         self.model.head.save_pretrained(output_dir)
 
 
+class SavesTheModel(hf.Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.save_pretrained(output_dir)
+
+
+def saving_its_head(fix):
+    return SavesTheModel if fix.says("remove that cause") else LosesItsHead
+
+
 @error("saving-crashes", "AttributeError", "self.model.head")
-def own_save_reads_a_part_that_is_not_there(guard):
-    return rehearsing(guard, cls=LosesItsHead, **SAVES)
+def own_save_reads_a_part_that_is_not_there(guard, fix):
+    return rehearsing(guard, cls=saving_its_head(fix), **SAVES)
 
 
 @warning("saving-crashes", "saves no checkpoint")
-def broken_save_in_a_run_without_checkpoints(guard):
-    return rehearsing(guard, cls=LosesItsHead)
+def broken_save_in_a_run_without_checkpoints(guard, fix):
+    return rehearsing(guard, cls=saving_its_head(fix))
 
 
 @warning("saving-crashes", "cannot be read back")
-def own_save_writes_a_cut_file(guard):
+def own_save_writes_a_cut_file(guard, fix):
     class Cuts(hf.Trainer):
         def _save(self, output_dir=None, state_dict=None):
             super()._save(output_dir, state_dict)
-            with open(f"{output_dir}/model.safetensors", "r+b") as file:
-                file.truncate(100)
+            if not fix.says("mend the code that writes that file"):
+                os.truncate(f"{output_dir}/model.safetensors", 100)
 
     return rehearsing(guard, cls=Cuts, **SAVES)
