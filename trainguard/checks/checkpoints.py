@@ -151,7 +151,7 @@ def checkpoint_vocabulary_differs(facts: CheckpointVocabularyFacts) -> Problem |
     checkpoint = private(quoted(facts.checkpoint))
     number, (given, saved) = list(facts.differing.items())[len(facts.differing) // 2]
     fix = {
-        Role.POLICY: f"load the tokenizer with AutoTokenizer.from_pretrained({checkpoint})",
+        Role.POLICY: f"load AutoTokenizer.from_pretrained({checkpoint}), and tokenise the data with it",
         Role.REFERENCE: "load the reference from the same checkpoint as the policy",
         Role.TEACHER: "use a teacher with the student's tokenizer, or TRL's GOLDTrainer with use_uld_loss=True",
         Role.REWARD: f"give AutoTokenizer.from_pretrained({checkpoint}) for it in reward_processing_classes",

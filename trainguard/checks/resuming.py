@@ -27,7 +27,11 @@ _ALL_SETTINGS = 8
 
 
 def _new_run_from(checkpoint: str) -> str:
-    return f"load the weights from {private(quoted(checkpoint))} and call train() without resume_from_checkpoint"
+    """In the same folder, the new run would overwrite the first one's checkpoints."""
+    return (
+        f"load the weights from {private(quoted(checkpoint))} and call train() without resume_from_checkpoint, "
+        "in a new output_dir"
+    )
 
 
 def _described(changes: tuple[Change, ...]) -> str:
@@ -151,7 +155,8 @@ def _why_not_resumed(weights: WeightComparison) -> tuple[str, str]:
         )
     return (
         "the checkpoint does not hold them, so they start again from their first values",
-        "build the model as the first run did; under PEFT, name every trained layer in the adapter's config",
+        "build the model as the first run did, or resume from a checkpoint that holds them; "
+        "under PEFT, name every trained layer in the adapter's config",
     )
 
 

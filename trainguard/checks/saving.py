@@ -123,7 +123,7 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
     """safetensors will refuse the weights: some share memory in a way that is not declared, or are not contiguous.
 
     The usual case is a language model with tied embeddings inside a plain `nn.Module`, whose state dict Trainer writes
-    as it is. The severity is chosen as for `config-not-saveable`.
+    as it is. The severity is chosen as for `config-not-saveable`. Ties are not judged under your own `_save`.
     """
     if not facts.shared and not facts.not_contiguous:
         _require_stock_save(facts.saves)
@@ -138,15 +138,18 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
             evidence=listed(facts.not_contiguous),
             severity=severity,
         )
+    if facts.saves.override.endswith("._save"):  # as the fix advises
+        raise Skip(f"{facts.saves.override} decides what is saved")
+    # Naming the tie in _tied_weights_keys would save one key, and a load would leave the other weight random.
+    fix = (
+        "override Trainer._save(self, output_dir, state_dict=None) to call "
+        "super()._save(output_dir, {key: one.clone() for key, one in self.model.state_dict().items()})"
+    )
     if facts.is_plain_module:
         cause = "the model is a plain module, so Trainer gives its state dict to safetensors with the ties still in it"
-        fix = (
-            "override Trainer._save(self, output_dir, state_dict=None) to call "
-            "super()._save(output_dir, {key: one.clone() for key, one in self.model.state_dict().items()})"
-        )
     else:
         cause = "the model's class does not declare this tie, so save_pretrained does not know which key to drop"
-        fix = "name the tie in the model's _tied_weights_keys, or give one of them a clone of the weight"
+        fix = f"save through the trainer, and {fix}"
     edits = [Edit("save_safetensors", False)] if facts.can_save_as_pickle else []
     return Problem(
         f"some weights share their memory, so {_when(severity)}",
@@ -224,6 +227,8 @@ def trained_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
             else "freeze them, or name their modules in modules_to_save and not in target_modules, "
             "or save the whole model with model.merge_and_unload().save_pretrained(folder)"
         )
+    if edits and facts.is_resumed:
+        fix += "; that config cannot load the checkpoint, which lacks them, so start the run again, in a new output_dir"
     is_kept_by_merge = facts.is_adapter and saves.calls_merge and not (saves.checkpoints or saves.calls_save_model)
     return Problem(
         f"{of_all(len(facts.left_out), facts.trained, 'trained tensor')} will not be saved",
@@ -272,6 +277,8 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
         name, (here, there) = next(iter(facts.resized_stacks.items()))
         cause = f"{name} has {counted(here, 'layer')}, and the config still gives {there}"
         fix = f"set the config's number of layers to {here}, as in model.config.num_hidden_layers = {here}"
+        if facts.has_layer_types:
+            fix += ", and give model.config.layer_types one entry for each of these layers"
         evidence = ""
     elif facts.reshaped:
         name, (shape, expected) = next(iter(facts.reshaped.items()))
@@ -355,11 +362,13 @@ def checkpoint_differs(facts: WrittenCheckpointFacts) -> Problem | None:
             evidence=listed(weights.unrelated or weights.differing),
         )
     if facts.lost_statistics:
+        edits = [Edit("modules_to_save", list(facts.modules_to_save))] if facts.modules_to_save else []
         return Problem(
             f"{checkpoint} lacks the running statistics that training has changed",
             "batch norm updates them even when it is frozen, and PEFT does not save them",
-            "name these layers in modules_to_save",
+            f"set {edits[0]} in the adapter's config" if edits else "name these layers in modules_to_save",
             evidence=listed(facts.lost_statistics),
+            edits=edits,
             severity=if_missing,
         )
     if weights.differing:

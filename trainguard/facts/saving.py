@@ -87,6 +87,7 @@ class SavedWeightFacts(Facts):
     not_contiguous: tuple[str, ...] = ()
     is_plain_module: bool = False
     can_save_as_pickle: bool = False
+    is_resumed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -103,6 +104,8 @@ class FreshModelFacts(Facts):
     resized_stacks: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # Whether the loader will tie the output layer to the embeddings, which are two tensors here.
     reties_head: bool = False
+    # Whether the config lists the kind of each layer.
+    has_layer_types: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -145,3 +148,5 @@ class WrittenCheckpointFacts(Facts):
     is_stale: bool = False
     # Running statistics that have changed since the start, and that it does not hold.
     lost_statistics: tuple[str, ...] = ()
+    # The value of this setting that would save them, if there is one.
+    modules_to_save: tuple[str, ...] = ()

@@ -33,18 +33,25 @@ def other_tokenizer():
 
 
 @error("checkpoint-not-loaded", 'removeprefix("module.")')
-def saved_through_a_parallel_wrapper(guard):
-    return kit.trainer(guard, model=with_keys(lambda key: f"module.{key}"))
+def saved_through_a_parallel_wrapper(guard, fix):
+    def rename(key):
+        return fix.run("key.removeprefix(", key=f"module.{key}") if fix else f"module.{key}"
+
+    return kit.trainer(guard, model=with_keys(rename))
 
 
 @warning("checkpoint-not-loaded", "merge_and_unload")
-def saved_with_the_adapters_layers(guard):
+def saved_with_the_adapters_layers(guard, fix):
+    if fix.says("call merge_and_unload() on the PEFT model, and save what it returns"):
+        merged = get_peft_model(kit.llama(kit.tokenizer()), kit.lora(target_modules=["q_proj"])).merge_and_unload()
+        return kit.trainer(guard, model=hf.LlamaForCausalLM.from_pretrained(saved(merged)))
     return kit.trainer(guard, model=with_keys(lambda key: key.replace("q_proj.", "q_proj.base_layer.")))
 
 
 @warning("checkpoint-not-loaded", "saved in part")
-def saved_without_some_weights(guard):
-    return kit.trainer(guard, model=with_keys(lambda key: None if "mlp" in key else key))
+def saved_without_some_weights(guard, fix):
+    is_whole = fix.says("save the whole model again")
+    return kit.trainer(guard, model=with_keys(lambda key: key if is_whole or "mlp" not in key else None))
 
 
 @healthy("checkpoint-not-loaded", "checkpoint-vocabulary-differs")
@@ -71,9 +78,12 @@ def prefixed_weights_copied_in_by_the_script(guard):
 
 
 @warning("checkpoint-vocabulary-differs", 'from_pretrained("checkpoint")')
-def tokenizer_numbers_its_tokens_differently(guard):
+def tokenizer_numbers_its_tokens_differently(guard, fix):
     folder = saved(kit.llama(kit.tokenizer()), other_tokenizer())
-    return kit.trainer(guard, model=hf.LlamaForCausalLM.from_pretrained(folder))
+    tok = None
+    if fix.says("tokenise the data with it"):
+        tok = fix.run("AutoTokenizer.from_pretrained(", AutoTokenizer=hf.AutoTokenizer)
+    return kit.trainer(guard, tok=tok, model=hf.LlamaForCausalLM.from_pretrained(folder))
 
 
 def on_a_saved_adapter(guard, rename):
@@ -87,8 +97,9 @@ def on_a_saved_adapter(guard, rename):
 
 
 @warning("adapter-not-loaded", '"default"')
-def adapter_saved_from_a_model_wrapped_twice(guard):
-    return on_a_saved_adapter(guard, lambda key: f"base_model.model.{key}")
+def adapter_saved_from_a_model_wrapped_twice(guard, fix):
+    prefix = "" if fix.says("save adapters from the model itself") else "base_model.model."
+    return on_a_saved_adapter(guard, lambda key: prefix + key)
 
 
 @healthy("adapter-not-loaded")
@@ -96,32 +107,38 @@ def head_trained_on_a_frozen_adapter(guard):
     return on_a_saved_adapter(guard, lambda key: key)
 
 
-def wiped(cls):
+def wiped(fix):
     model = kit.llama(kit.tokenizer())
     torch.nn.init.normal_(model.model.norm.weight, mean=1, std=0.1)
-    model = cls.from_pretrained(saved(model))
-    for module in model.modules():
+    model = hf.LlamaForCausalLM.from_pretrained(saved(model))
+    # This model has no new layer.
+    for module in [] if fix.says("apply it to the new layers alone") else model.modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             module.weight.data.normal_(std=0.02)
     return model
 
 
 @warning("loaded-weights-wiped", "new layers alone")
-def initialiser_run_over_the_base_of_an_adapter(guard):
-    return kit.trainer(guard, model=get_peft_model(wiped(hf.LlamaForCausalLM), kit.lora()))
+def initialiser_run_over_the_base_of_an_adapter(guard, fix):
+    return kit.trainer(guard, model=get_peft_model(wiped(fix), kit.lora()))
 
 
 @info("loaded-weights-wiped", "initialised again")
-def initialiser_run_over_a_whole_model(guard):
-    return kit.trainer(guard, model=wiped(hf.LlamaForCausalLM))
+def initialiser_run_over_a_whole_model(guard, fix):
+    model = wiped(fix)
+    if fix.says("to train from nothing, build the model from its config"):
+        model = hf.AutoModelForCausalLM.from_config(model.config)
+    return kit.trainer(guard, model=model)
 
 
 @warning("token-embeddings-not-loaded", "resize_token_embeddings(512)")
-def vocabulary_size_overridden_when_loading(guard):
+def vocabulary_size_overridden_when_loading(guard, fix):
     folder = saved(kit.llama(kit.tokenizer()))
-    return kit.trainer(
-        guard, model=hf.LlamaForCausalLM.from_pretrained(folder, vocab_size=512, ignore_mismatched_sizes=True)
-    )
+    size = {} if fix.says("load it without vocab_size") else {"vocab_size": 512}
+    model = hf.LlamaForCausalLM.from_pretrained(folder, ignore_mismatched_sizes=True, **size)
+    if fix:
+        fix.run("model.resize_token_embeddings(", model=model)
+    return kit.trainer(guard, model=model)
 
 
 @healthy("token-embeddings-not-loaded", "loaded-weights-wiped")
@@ -131,26 +148,29 @@ def new_embeddings_for_a_new_tokenizer_on_loaded_layers(guard):
     return kit.trainer(guard, tok=tok, model=model)
 
 
-def with_a_new_layer(**lora):
-    model = hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(kit.tokenizer())), num_hidden_layers=2)
+def with_layers(count, **lora):
+    """The checkpoint has one layer."""
+    model = hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(kit.tokenizer())), num_hidden_layers=count)
     return get_peft_model(model, kit.lora(**lora))
 
 
 @warning("checkpoint-not-loaded", "beside an adapter they are frozen")
-def more_layers_than_the_checkpoint_has_under_an_adapter(guard):
-    return kit.trainer(guard, model=with_a_new_layer())
+def more_layers_than_the_checkpoint_has_under_an_adapter(guard, fix):
+    return kit.trainer(guard, model=with_layers(1 if fix.says("with the checkpoint's own config") else 2))
 
 
 @healthy("checkpoint-not-loaded", stack="mid")
 def a_new_layer_that_is_trained_beside_an_adapter(guard):
-    return kit.trainer(guard, model=with_a_new_layer(layers_to_transform=[0], modules_to_save=["layers.1"]))
+    return kit.trainer(guard, model=with_layers(2, layers_to_transform=[0], modules_to_save=["layers.1"]))
 
 
 @error("checkpoint-not-loaded", "is of a bert model", "the Auto class")
-def checkpoint_of_another_family(guard):
+def checkpoint_of_another_family(guard, fix):
     folder = saved(kit.bert(kit.tokenizer()))
     # Older checkpoints do not name their class.
     hf.BertConfig.from_pretrained(folder, architectures=None).save_pretrained(folder)
     rows = [{**kit.tokenizer()(question), "label": index % 2} for index, (question, _, _) in enumerate(kit.facts())]
-    model = hf.RobertaForSequenceClassification.from_pretrained(folder)
-    return kit.trainer(guard, rows, model=model, collator=hf.DataCollatorWithPadding(kit.tokenizer()))
+    cls = hf.AutoModelForSequenceClassification if fix.says("the Auto class") else hf.RobertaForSequenceClassification
+    return kit.trainer(
+        guard, rows, model=cls.from_pretrained(folder), collator=hf.DataCollatorWithPadding(kit.tokenizer())
+    )

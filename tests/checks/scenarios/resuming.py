@@ -1,9 +1,11 @@
 """transformers 4.41 cannot load a random state under this torch, so these runs need the mid stack."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as hf
 from peft import get_peft_model
@@ -37,6 +39,17 @@ def resume(guard, checkpoint=CHECKPOINT, *, callback=None, **settings):
     if callback:
         trainer.add_callback(callback)
     trainer.train(resume_from_checkpoint=checkpoint)
+
+
+def new_run(guard, fix, adapt=lambda model: model, **settings):
+    assert fix.says(f'load the weights from "{CHECKPOINT}" and call train() without resume_from_checkpoint')
+    assert fix.says("in a new output_dir")
+    model = adapt(hf.LlamaForCausalLM.from_pretrained(CHECKPOINT))
+    return kit.trainer(guard, model=model, output_dir="second", **{**SETTINGS, **settings})
+
+
+def as_printed(guard, fix, **settings):
+    fix.run("trainer.train(", trainer=kit.trainer(guard, **{**SETTINGS, **settings}))
 
 
 def rewrite(checkpoint, change):
@@ -81,15 +94,15 @@ def stream_resumed_in_bfloat16(guard):
 
 
 @error("resume-has-no-steps", "max_steps=12")
-def all_steps_are_done(guard):
+def all_steps_are_done(guard, fix):
     first_run()
-    resume(guard, True)
+    resume(guard, True, **fix.settings())
 
 
 @error("resume-has-no-steps", "num_train_epochs=3")
-def one_more_epoch_asked_as_one_epoch(guard):
+def one_more_epoch_asked_as_one_epoch(guard, fix):
     first_run(rows=rows(4), max_steps=-1, num_train_epochs=2)
-    resume(guard, rows=rows(4), max_steps=-1, num_train_epochs=1)
+    resume(guard, rows=rows(4), max_steps=-1, **fix.settings(num_train_epochs=1))
 
 
 @healthy(*ALL)
@@ -102,34 +115,36 @@ def finished_run_extended(guard):
 
 
 @error("resume-not-finite", 'resume_from_checkpoint="out/checkpoint-2"')
-def two_latest_checkpoints_are_nan(guard):
+def two_latest_checkpoints_are_nan(guard, fix):
     first_run()
     ruin("out/checkpoint-4")
     ruin("out/checkpoint-6")
-    resume(guard, True, max_steps=8)
+    return as_printed(guard, fix, max_steps=8) if fix else resume(guard, True, max_steps=8)
 
 
 @error("resume-not-finite", "optimizer state")
-def moments_are_nan(guard):
+def moments_are_nan(guard, fix):
     first_run()
     state = torch.load(f"{CHECKPOINT}/optimizer.pt")
     state["state"][0]["exp_avg"].fill_(torch.nan)
     torch.save(state, f"{CHECKPOINT}/optimizer.pt")
-    resume(guard)
+    return as_printed(guard, fix) if fix else resume(guard)
 
 
 @error("resume-weights-differ", "_orig_mod.")
-def checkpoint_of_a_compiled_model(guard):
+def checkpoint_of_a_compiled_model(guard, fix):
     first_run()
     rewrite(CHECKPOINT, lambda tensors: {f"_orig_mod.{key}": tensor for key, tensor in tensors.items()})
+    if fix.says("rename the checkpoint's keys"):
+        rewrite(CHECKPOINT, lambda tensors: {key.removeprefix("_orig_mod."): one for key, one in tensors.items()})
     resume(guard)
 
 
 @warning("resume-weights-differ", "lm_head.weight")
-def checkpoint_without_the_head(guard):
+def checkpoint_without_the_head(guard, fix):
     first_run()
     rewrite(CHECKPOINT, lambda tensors: {key: tensor for key, tensor in tensors.items() if "lm_head" not in key})
-    resume(guard)
+    resume(guard, "out/checkpoint-2" if fix.says("resume from a checkpoint that holds them") else CHECKPOINT)
 
 
 def mixtral():
@@ -137,10 +152,14 @@ def mixtral():
     return hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=480, num_hidden_layers=1, num_local_experts=2, **sizes))
 
 
+def load_mixtral(fix):
+    return fix.run("from_pretrained(", from_pretrained=hf.MixtralForCausalLM.from_pretrained)
+
+
 @warning("resume-weights-differ", 'from_pretrained("out/checkpoint-4")', stack="new")
-def experts_saved_in_their_original_layout(guard):
+def experts_saved_in_their_original_layout(guard, fix):
     first_run(model=mixtral())
-    resume(guard, model=mixtral())
+    resume(guard, model=load_mixtral(fix) if fix else mixtral())
 
 
 @healthy("resume-weights-differ")
@@ -156,28 +175,38 @@ def experts_converted_from_a_copy_of_the_checkpoint(guard):
 
 
 @error("resume-weights-differ", "is of a whole model")
-def adapter_resumed_from_a_whole_model(guard):
+def adapter_resumed_from_a_whole_model(guard, fix):
     first_run(save_only_model=True)
-    resume(guard, model=get_peft_model(llama(), kit.lora()))
+    if fix:
+        return new_run(guard, fix, lambda model: get_peft_model(model, kit.lora()))
+    return resume(guard, model=get_peft_model(llama(), kit.lora()))
 
 
 @error("resume-weights-differ", "target_modules")
-def adapter_moved_to_other_layers(guard):
+def adapter_moved_to_other_layers(guard, fix):
     first_run(model=get_peft_model(llama(), kit.lora()))
-    resume(guard, model=get_peft_model(llama(), kit.lora(target_modules=["k_proj", "o_proj"])))
+    layers = {"target_modules": ["k_proj", "o_proj"]}
+    if fix.says("use the target_modules and modules_to_save of the checkpoint's adapter_config.json"):
+        config = json.loads(Path(CHECKPOINT, "adapter_config.json").read_text())
+        layers = {name: config[name] for name in ("target_modules", "modules_to_save")}
+    resume(guard, model=get_peft_model(llama(), kit.lora(**layers)))
 
 
 @warning("trained-weights-not-saved", "modules_to_save")
-def unfrozen_norms_are_one_finding_on_a_resume(guard):
+def unfrozen_norms_are_one_finding_on_a_resume(guard, fix):
     first_run(model=with_unfrozen("norm"))
-    resume(guard, model=with_unfrozen("norm"))
+    if fix.says("start the run again, in a new output_dir"):
+        model = get_peft_model(llama(), kit.lora(**fix.settings()))
+        return kit.trainer(guard, model=model, output_dir="second", **SETTINGS)
+    return resume(guard, model=with_unfrozen("norm"))
 
 
 @warning("resume-weights-differ", "global_step is 0")
-def callback_draws_the_head_again(guard):
+def callback_draws_the_head_again(guard, fix):
     class NewHead(hf.TrainerCallback):
         def on_train_begin(self, args, state, control, model, **kwargs):
-            torch.nn.init.normal_(model.lm_head.weight, std=0.02)
+            if not fix.says("only when state.global_step is 0") or state.global_step == 0:
+                torch.nn.init.normal_(model.lm_head.weight, std=0.02)
 
     first_run()
     trainer = kit.trainer(NewHead(), **SETTINGS)
@@ -189,21 +218,21 @@ def callback_draws_the_head_again(guard):
 
 
 @warning("resume-overrides-setting", "ignores learning_rate=0.0001, weight_decay=0.1", "learning_rate=0.001")
-def lower_rate_and_more_decay(guard):
+def lower_rate_and_more_decay(guard, fix):
     first_run()
-    resume(guard, learning_rate=1e-4, weight_decay=0.1)
+    resume(guard, **fix.settings(learning_rate=1e-4, weight_decay=0.1))
 
 
 @warning("resume-overrides-setting", "ignores lr=0.0002")
-def lower_rate_in_the_users_own_optimizer(guard):
+def lower_rate_in_the_users_own_optimizer(guard, fix):
     first_run(**own_optimizer(partial(torch.optim.AdamW, lr=5e-4)))
-    resume(guard, **own_optimizer(partial(torch.optim.AdamW, lr=2e-4)))
+    resume(guard, **own_optimizer(partial(torch.optim.AdamW, **fix.settings(lr=2e-4))))
 
 
 @warning("resume-overrides-setting", '"save_steps": 1', "trainer_state.json")
-def more_frequent_saves(guard):
+def more_frequent_saves(guard, fix):
     first_run()
-    resume(guard, save_steps=1)
+    resume(guard, **fix.settings(save_steps=1))
 
 
 @healthy("resume-overrides-setting")
@@ -235,21 +264,21 @@ def new_kind_of_schedule_which_does_apply(guard):
 
 
 @warning("resume-changes-data", "another size", "was epoch 0.333, and is now epoch 0.167")
-def twice_as_many_rows(guard):
+def twice_as_many_rows(guard, fix):
     first_run()
-    resume(guard, rows=rows(48))
+    return new_run(guard, fix, rows=rows(48)) if fix else resume(guard, rows=rows(48))
 
 
 @warning("resume-changes-data", "set gradient_accumulation_steps=1")
-def more_accumulation(guard):
+def more_accumulation(guard, fix):
     first_run()
-    resume(guard, gradient_accumulation_steps=2)
+    resume(guard, **fix.settings(gradient_accumulation_steps=2))
 
 
 @warning("resume-changes-data", "gradient_accumulation_steps was 1 and is 2")
-def more_accumulation_on_a_stream(guard):
+def more_accumulation_on_a_stream(guard, fix):
     first_run(rows=kit.stream(rows(48)))
-    resume(guard, rows=kit.stream(rows(48)), gradient_accumulation_steps=2)
+    resume(guard, rows=kit.stream(rows(48)), **fix.settings(gradient_accumulation_steps=2))
 
 
 @healthy(noted=["resume-changes-data"], stack="new")
@@ -268,16 +297,16 @@ def new_rows_from_their_start(guard):
 
 
 @warning("resume-without-optimizer", "save_only_model=True")
-def checkpoint_of_the_model_alone(guard):
-    first_run(save_only_model=True)
+def checkpoint_of_the_model_alone(guard, fix):
+    first_run(save_only_model=not fix.says("which takes save_only_model=False"))
     resume(guard)
 
 
 @warning("resume-without-optimizer", "lacks optimizer.pt")
-def optimizer_deleted_to_save_space(guard):
+def optimizer_deleted_to_save_space(guard, fix):
     first_run()
     Path(CHECKPOINT, "optimizer.pt").unlink()
-    resume(guard, learning_rate=1e-4)
+    return new_run(guard, fix, learning_rate=1e-4) if fix else resume(guard, learning_rate=1e-4)
 
 
 @healthy("resume-without-optimizer")
@@ -287,15 +316,16 @@ def optimizer_that_keeps_no_state(guard):
 
 
 @warning("resume-rescales-adapter", "lora_alpha=8")
-def adapter_resumed_with_another_alpha(guard):
+def adapter_resumed_with_another_alpha(guard, fix):
     first_run(model=get_peft_model(llama(), kit.lora(lora_alpha=8)))
-    resume(guard, model=get_peft_model(llama(), kit.lora(lora_alpha=64)))
+    resume(guard, model=get_peft_model(llama(), kit.lora(**fix.settings(lora_alpha=64))))
 
 
 @warning("resume-not-passed-to-train", "trainer.args.resume_from_checkpoint")
-def checkpoint_named_only_in_the_arguments(guard):
+def checkpoint_named_only_in_the_arguments(guard, fix):
     first_run()
-    return kit.trainer(guard, resume_from_checkpoint=CHECKPOINT)
+    settings = {**SETTINGS, "resume_from_checkpoint": CHECKPOINT}
+    return as_printed(guard, fix, **settings) if fix else kit.trainer(guard, **settings)
 
 
 @healthy("resume-not-passed-to-train")
@@ -320,8 +350,14 @@ def keeping_the_first(guard, model):
 
 
 @warning("best-model-not-loaded", "from_pretrained", stack="new")
-def best_experts_saved_in_their_original_layout(guard):
-    return keeping_the_first(guard, mixtral())
+def best_experts_saved_in_their_original_layout(guard, fix):
+    if not fix:
+        return keeping_the_first(guard, mixtral())
+    trainer = keeping_the_first(None, mixtral())
+    trainer.train()
+    best_loss = next(entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry)
+    assert keeping_the_first(guard, load_mixtral(fix)).evaluate()["eval_loss"] == pytest.approx(best_loss, abs=1e-6)
+    return None
 
 
 @healthy("best-model-not-loaded")

@@ -53,6 +53,7 @@ def compare_with_fresh(model: Any, fresh: Any, trained: Mapping[str, Any], saves
         reshaped={key: (shape, places[key]) for key, shape in shapes.items() if places.get(key, shape) != shape},
         resized_stacks={name: (size, theirs[name]) for name, size in mine.items() if theirs.get(name, size) != size},
         reties_head=_has_tied_head(fresh) and not _has_tied_head(model) and compat.loader_ties_whatever_is_stored(),
+        has_layer_types=bool(vars(model.config).get("layer_types")),
     )
 
 

@@ -37,12 +37,13 @@ def read_saved_weights(trainer: Trainer, plan: SavePlan, saves: Saves) -> SavedW
         trained=len(plan.trained),
         left_out=tuple(unwrapped_name(name).removeprefix("base_model.model.") for name in left_out),
         random_and_left_out=tuple(random),
-        modules_to_save=_modules_to_save(plan, [*left_out.values(), *random.values()]) if plan.is_adapter else (),
+        modules_to_save=modules_to_save(plan, [*left_out.values(), *random.values()]) if plan.is_adapter else (),
         wrapper=wrapper,
         shared=_refused_as_shared(plan) if uses_safetensors else (),
         not_contiguous=_refused_as_not_contiguous(plan) if uses_safetensors else (),
         is_plain_module=plan.saver is None,
         can_save_as_pickle=hasattr(trainer.args, "save_safetensors"),
+        is_resumed=trainer.state.global_step > 0,
     )
 
 
@@ -97,11 +98,15 @@ def _random_and_left_out(plan: SavePlan) -> dict[str, Any]:
         return {name: candidates[name] for name in provenance.not_loaded(candidates)}
 
 
-def _modules_to_save(plan: SavePlan, weights: Sequence[Any]) -> tuple[str, ...]:
-    """Empty if one of the weights is in no module that PEFT could copy: an adapted layer, or one that holds others."""
-    lost = {id(weight) for weight in weights}
+def modules_to_save(plan: SavePlan, tensors: Sequence[Any]) -> tuple[str, ...]:
+    """Empty if one of the tensors is in no module that PEFT could copy: an adapted layer, or one that holds others."""
+    lost = {id(tensor) for tensor in tensors}
     modules = dict(base_model(plan.model).named_modules())
-    owners = [name for name, one in modules.items() if any(id(own) in lost for own in one.parameters(recurse=False))]
+    owners = [
+        name
+        for name, one in modules.items()
+        if any(id(own) in lost for own in (*one.parameters(recurse=False), *one.buffers(recurse=False)))
+    ]
     if not owners or any(name != unwrapped_name(name) or any(modules[name].children()) for name in owners):
         return ()
     # PEFT matches by the end of a name, so a short one is used only if it matches nothing else.

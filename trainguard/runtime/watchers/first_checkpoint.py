@@ -12,6 +12,7 @@ from trainguard.adapters.model.run_folder import CheckpointFolder
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.trainer.parameters import trainable_weights
 from trainguard.adapters.trainer.save_plan import SHARDED, SavePlan, is_sharded, memory_of
+from trainguard.adapters.trainer.saved_weights import modules_to_save
 from trainguard.adapters.trainer.saves import read_saves
 from trainguard.adapters.trainer.stored_weights import StoredWeights, sample_of, sampled_names
 from trainguard.facts.base import Facts, Origin
@@ -51,7 +52,8 @@ class FirstCheckpoint(Watcher):
         folder = CheckpointFolder(run_folder / f"checkpoint-{trainer.state.global_step}")
         try:
             with folder.tensors() as tensors:
-                facts = self._read(StoredWeights(SavePlan(trainer), folder, tensors))
+                plan = SavePlan(trainer)
+                facts = self._read(plan, StoredWeights(plan, folder, tensors))
         except UnreadableInput as error:
             raise CannotLook(error.public_text.replace("…", "the checkpoint", 1)) from error
         if (facts.weights.absent or facts.lost_statistics) and folder.other_tensor_files():
@@ -60,20 +62,22 @@ class FirstCheckpoint(Watcher):
             raise CannotLook("the checkpoint stores the weights in another form")
         yield facts
 
-    def _read(self, stored: StoredWeights) -> WrittenCheckpointFacts:
+    def _read(self, plan: SavePlan, stored: StoredWeights) -> WrittenCheckpointFacts:
         weights = stored.compare()
         changed = {
             name: one
             for name, one in self._running_means().items()
             if name in self._at_start and not torch.equal(sample_of(one), self._at_start[name])
         }
+        lost = {name: one for name, one in changed.items() if not stored.key_of(name, one)}
         return WrittenCheckpointFacts(
             task=self.run.task,
             origin=Origin(detail="the first checkpoint"),
             saves=read_saves(self.run.trainer),
             weights=weights,
             is_stale=bool(weights.differing) and all(self._is_stale(name, stored) for name in weights.differing),
-            lost_statistics=tuple(name for name, one in changed.items() if not stored.key_of(name, one)),
+            lost_statistics=tuple(lost),
+            modules_to_save=modules_to_save(plan, list(lost.values())) if lost else (),
         )
 
     def _is_stale(self, name: str, stored: StoredWeights) -> bool:
