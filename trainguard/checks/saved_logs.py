@@ -15,7 +15,7 @@ from trainguard.findings import Severity
 
 _LEAST_ENTRIES, _LEAST_RL_ENTRIES, _LEAST_EQUAL_LOSSES = 3, 20, 5
 _FILTER = "Trainer's logging_nan_inf_filter shows a NaN loss as 0"
-_RERUN = "add TrainGuard() to the next run, which stops at the first such step and names the cause"
+_RERUN = "add TrainGuard() to the next run, which names the cause as soon as it shows"
 
 
 def _trailing(entries: Sequence[LogEntry], is_bad: Callable[[LogEntry], bool]) -> list[LogEntry]:
