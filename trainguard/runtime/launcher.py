@@ -1,95 +1,191 @@
-"""Run an unedited script with the guard on every Trainer that it builds."""
+"""Put the guard on every Trainer that this process builds, and tell `trainguard run` what became of each."""
 
 from __future__ import annotations
 
 import functools
 import os
-import runpy
 import sys
-from collections.abc import Sequence
-from typing import Any
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from transformers import Trainer, TrainerCallback
 
-from trainguard.adapters.frameworks import kind_of
-from trainguard.findings import Report, TrainGuardError
+from trainguard.adapters.frameworks import kind_of, overrides_of
+from trainguard.findings import TrainGuardError
 from trainguard.runtime.callback import TrainGuard, guard_of
 from trainguard.runtime.constructors import checking_raw_data
-from trainguard.runtime.wraps import StandingWrap
+from trainguard.runtime.launch_notes import State, stop_note
+from trainguard.runtime.wraps import StandingWrap, Wraps
+
+if TYPE_CHECKING:
+    from trainguard.runtime.startup._trainguard_process import Process
 
 
-class DryRunOver(BaseException):
-    """Not an Exception, so that the script's own handlers let it pass."""
+class ReportedStop(TrainGuardError):
+    """A stop in a child process. The command prints it, so tracebacks and launchers that quote it stay short."""
+
+    def __str__(self) -> str:
+        codes = ", ".join(finding.code for finding in self.findings)
+        return f"trainguard stopped this process ({codes}); the report follows when the command ends"
 
 
-class Launch:
-    """One run of a script. `options` are those of the guard that each of its trainers gets."""
+@dataclass(eq=False)
+class _Built:
+    """A trainer, and how far it has got."""
 
-    def __init__(self, *, dry_run: bool, **options: Any) -> None:
-        TrainGuard(**options)  # refuses bad options before the script starts
-        self._dry_run, self._options = dry_run, options
-        self.guards: list[TrainGuard] = []
-        # Kept because a script may catch the error, and a stop must still give exit status 1.
-        self.stop: TrainGuardError | None = None
-        self.has_run = False
-        self._trained: TrainGuard | None = None
+    number: int
+    name: str
+    trainer: weakref.ref[Any]
+    guard: TrainGuard
+    state: State = State.BUILT
+    has_trained: bool = False
 
-    @property
-    def report(self) -> Report:
-        """That of the latest trainer that trained, or else of the latest that was built."""
-        return (self._trained or self.guards[-1]).report
 
-    def run(self, target: str, arguments: Sequence[str], *, is_module: bool) -> None:
-        """As `python target arguments` would, or `python -m target arguments`."""
-        constructor = Trainer.__init__
+class Launcher:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._built: list[_Built] = []
+        self._added_guards: weakref.WeakSet[TrainGuard] = weakref.WeakSet()
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        constructor, print_exception = Trainer.__init__, sys.excepthook
 
         @functools.wraps(constructor)
         def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
             constructor(trainer, *args, **kwargs)
             self._attach(trainer)
 
-        before = (sys.argv, sys.path[:])
-        Trainer.__init__, sys.argv = construct, [target, *arguments]
-        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(target)))
+        def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            if isinstance(error, TrainGuardError) and self._note_stop(error):
+                print(ReportedStop(error.findings), file=sys.stderr)
+            else:
+                print_exception(kind, error, traceback)
+
+        Trainer.__init__, sys.excepthook = construct, on_uncaught
         try:
-            with checking_raw_data(lambda: TrainGuard(**self._options), self._note_stop):
-                if is_module:
-                    runpy.run_module(target, run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(target, run_name="__main__")
-        except DryRunOver:
-            pass
+            with checking_raw_data(self._new_guard, self._stop):
+                yield
         finally:
-            Trainer.__init__, (sys.argv, sys.path[:]) = constructor, before
+            Trainer.__init__, sys.excepthook = constructor, print_exception
+            for built in self._built:
+                if built.state is State.IN_OWN_LOOP:
+                    self._note(built, State.FINISHED)
+
+    def follows_own_loop(self) -> bool:
+        """Whether a guard is following a loop of the script's own, as it can if the loop fires events. It is noted."""
+        for built in self._built:
+            if (trainer := built.trainer()) is not None and built.guard.run_of(trainer) is not None:
+                built.has_trained = True
+                self._note(built, State.IN_OWN_LOOP)
+                return True
+        return False
+
+    def _new_guard(self) -> TrainGuard:
+        guard = TrainGuard(**self._process.options)
+        self._added_guards.add(guard)
+        return guard
 
     def _attach(self, trainer: Any) -> None:
-        def train(trainer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self._trained = guard
-            return self._keep_stop(trainer, original, *args, **kwargs)
-
         guard = guard_of(trainer)
         if guard is None:
-            guard = TrainGuard(**self._options)
+            guard = self._new_guard()
             trainer.add_callback(guard)
             guard.wrap_train(trainer)
-        if self._dry_run:
-            trainer.add_callback(_EndBeforeStepOne())
-        self.guards.append(guard)
-        StandingWrap(trainer, kind_of(trainer).methods.loop, train)
-        StandingWrap(trainer, kind_of(trainer).methods.evaluation_loop, self._keep_stop)
+        built = _Built(len(self._built), type(trainer).__name__, weakref.ref(trainer), guard)
+        self._built.append(built)
+        self._note(built, State.BUILT)
+        self._settle_callbacks(trainer, built)
+        methods = kind_of(trainer).methods
+        StandingWrap(trainer, methods.loop, functools.partial(self._train, built))
+        StandingWrap(trainer, methods.evaluation_loop, functools.partial(self._evaluate, built))
 
-    def _keep_stop(self, _: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.has_run = True
+    def _settle_callbacks(self, trainer: Any, built: _Built) -> None:
+        """A script may drop the callbacks after it builds a trainer, or add a guard of its own."""
+        handler = trainer.callback_handler
+        guards = [one for one in handler.callbacks if isinstance(one, TrainGuard)]
+        own = [one for one in guards if one not in self._added_guards]
+        if own:
+            built.guard = own[0]
+            handler.callbacks = [one for one in handler.callbacks if one in own or not isinstance(one, TrainGuard)]
+        elif not guards:
+            handler.callbacks = [*handler.callbacks, built.guard]
+        if self._process.dry_run:
+            others = [one for one in handler.callbacks if not isinstance(one, _EndBeforeStepOne)]
+            handler.callbacks = [*others, _EndBeforeStepOne(lambda: self._end_dry_run(built))]
+
+    def _train(self, built: _Built, trainer: Any, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._settle_callbacks(trainer, built)
+        methods, wraps = kind_of(trainer).methods, Wraps()
+        if self._process.dry_run:
+            # For a trainer that never fires on_train_begin.
+            reason = f"{built.name} was not checked: it reached a step without calling its callbacks"
+            wraps.add(trainer, methods.training_step, lambda *_, **__: self._process.note_gap("events", reason))
+        built.has_trained = True
         try:
-            return original(*args, **kwargs)
-        except TrainGuardError as error:
-            self._note_stop(error)
-            raise
+            with nullcontext() if overrides_of(trainer, methods.loop) else self._process.expecting_steps():
+                return self._follow(built, lambda: loop(*args, **kwargs))
+        finally:
+            wraps.remove()
 
-    def _note_stop(self, error: TrainGuardError) -> None:
-        self.stop = error
+    def _evaluate(self, built: _Built, trainer: Any, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if built.state in (State.RUNNING, State.IN_OWN_LOOP):
+            return loop(*args, **kwargs)
+        self._settle_callbacks(trainer, built)
+        return self._follow(built, lambda: loop(*args, **kwargs))
+
+    def _follow(self, built: _Built, loop: Callable[[], Any]) -> Any:
+        self._note(built, State.RUNNING)
+        try:
+            result = loop()
+        except TrainGuardError as error:
+            self._note(built, State.FINISHED)
+            self._stop(error)
+        except BaseException as error:
+            if built.state is not State.FINISHED:
+                self._note(built, State.CRASHED if isinstance(error, Exception) else State.FINISHED)
+            raise
+        self._note(built, State.FINISHED)
+        return result
+
+    def _end_dry_run(self, built: _Built) -> None:
+        built.has_trained = True
+        self._note(built, State.FINISHED)
+        self._process.end_dry_run()
+
+    def _stop(self, error: TrainGuardError) -> NoReturn:
+        """It is noted here, because a script may catch the error, and a launcher may hide its exit status."""
+        if not self._note_stop(error) or self._process.is_host:
+            raise error
+        if self._process.dry_run:
+            self._process.end_dry_run()
+        raise ReportedStop(error.findings, error.report, error.checkpoint, error.notes) from error.__cause__
+
+    def _note_stop(self, error: TrainGuardError) -> bool:
+        return self._process.note("stop", uuid.uuid4().hex, **stop_note(error))
+
+    def _note(self, built: _Built, state: State) -> None:
+        built.state = state
+        # A note that cannot be written must not end the run.
+        with suppress(Exception):
+            self._process.note(
+                "trainer",
+                built.number,
+                name=built.name,
+                state=state.value,
+                has_trained=built.has_trained,
+                rank=os.environ.get("RANK", "0"),
+                report=built.guard.report.to_dict(),
+            )
 
 
 class _EndBeforeStepOne(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end = end
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        raise DryRunOver
+        self._end()

@@ -1,0 +1,63 @@
+"""The processes that a launch has started, at any depth."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+class Descendants:
+    """`badge` is the file that each guarded process holds open."""
+
+    def __init__(self, badge: Path) -> None:
+        self._badge = str(badge.resolve())
+        self._earlier = set(psutil.Process().children(recursive=True))
+        self._suspects: set[psutil.Process] = set()
+
+    def all(self) -> list[psutil.Process]:
+        """Each parent comes before its children."""
+        return [one for one in psutil.Process().children(recursive=True) if one not in self._earlier]
+
+    def unguarded(self) -> list[psutil.Process]:
+        """Those that have loaded torch without the guard. One look is not enough: a new process looks so at first."""
+        earlier, self._suspects = self._suspects, set(filter(self._is_unguarded, self.all()))
+        return list(earlier & self._suspects)
+
+    def _is_unguarded(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error, OSError):
+            if not any(file.path == self._badge for file in process.open_files()):
+                # psutil's memory_maps also counts every page, which stalls a large process.
+                return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
+        return False
+
+
+def send(signal_number: int, processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signal_number)
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """At once, since a process that is asked to end may save, or go on to its next command."""
+    for process in processes:
+        with suppress(psutil.Error):
+            # The tracker frees the others' shared memory, and then exits by itself.
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def label(process: psutil.Process) -> str:
+    """Its program and script. Its other arguments may hold secrets."""
+    with suppress(psutil.Error, ValueError):
+        program, *arguments = process.cmdline()
+        return " ".join([Path(program).name, *[one for one in arguments if one.endswith(".py")][:1]])
+    return "a process"
