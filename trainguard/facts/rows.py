@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -160,6 +160,17 @@ class RowFacts(Facts):
     def sorted_row_hashes(self) -> Array:
         """Sorted once, so that each eval set costs only a search for its own rows."""
         return np.sort(self.detail.row_hash)
+
+    def as_whole_rows(self) -> RowFacts:
+        """Each row's first side, with a hash of all its sides."""
+        size = len(self) // self.sides
+        first, hashes = np.arange(size), self.detail.row_hash.reshape(self.sides, size)
+        # An odd factor for each side, so that their order counts.
+        factors = 2 * np.arange(self.sides)[:, None] + 1
+        detail = replace(self.detail.take(first), row_hash=(hashes * factors).sum(axis=0))
+        return replace(
+            self, counts=self.counts.take(first), numbers=self.numbers[first], sides=1, read_detail=lambda: detail
+        )
 
     @property
     def stop_ids(self) -> frozenset[int]:

@@ -53,9 +53,10 @@ def _remedied(hit: Hit, remedy: Remedy | None) -> Hit:
     if remedy is None:
         return hit
     finding = hit.finding
+    edits = finding.edits if remedy.fix is None else remedy.edits
     return hit.with_finding(
-        fix=remedy.fix,
-        edits=remedy.edits,
+        fix=remedy.fix or f"set {' and '.join(map(str, edits))}",
+        edits=edits,
         severity=Severity.INFO if remedy.is_by_design else finding.severity,
         public_texts=tuple((field, text) for field, text in finding.public_texts if field != "fix"),
     )

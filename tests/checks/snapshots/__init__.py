@@ -16,6 +16,12 @@ OF_TWO_RANKS = {
 # Only another package can trigger these, so their runs are in tests/frameworks/.
 OF_FRAMEWORKS = {
     "template-of-another-model": "frameworks/plain_template_on_a_chat_model",
+    "text-columns-misread": "frameworks/score_under_another_name",
+    "texts-identical": "frameworks/negative_that_is_the_positive",
+    "in-batch-duplicates": "frameworks/few_answers_for_many_questions",
+    "nothing-to-contrast": "frameworks/one_pair_a_batch",
+    "scores-out-of-range": "frameworks/scores_from_0_to_5",
+    "mismatches-trained-as-matches": "frameworks/labelled_pairs_under_a_ranking_loss",
 }
 OUTSIDE_SCENARIOS = {**OF_TWO_RANKS, **OF_FRAMEWORKS}
 

@@ -31,6 +31,8 @@ from trainguard.facts.rows import RowFacts
 
 _PROBE_ROWS = 16
 _RANDOM_MASK_ROWS = 256
+# Their texts and labels are judged without the collator, and their tokens on every batch.
+_TEXT_COLUMN_ROWS = 1024
 _MOST_COLLATED_TOKENS = 4_000_000
 _STRIDE = 64
 # Of the time that is left. The rest is for a look at the longest row.
@@ -144,6 +146,8 @@ class SplitReader:
     def _collate_many(self) -> list[Probe]:
         total, size = len(self.source), self.split.batch_size
         most_rows = min(total, _RANDOM_MASK_ROWS) if self.setup.task is Task.MASKED else total
+        if self.setup.has_text_columns:
+            most_rows = min(total, _TEXT_COLUMN_ROWS)
         # Every 64th batch first and then those between, so that work that is cut short is spread over the data.
         starts = (start for offset in range(_STRIDE) for start in range(offset * size, total, _STRIDE * size))
         groups = (np.arange(start, min(start + size, total)) for start in starts)

@@ -46,6 +46,7 @@ def _remedies(trainer: Any) -> Mapping[str, Remedy]:
     data = _data_arguments(trainer)
     remedies = {
         "kto-one-class": Remedy("give the kto_tag column of dataset_info.json both true and false rows"),
+        "kto-imbalance": Remedy(),
         "untrained-tokens-frozen": Remedy(
             "name the embedding table and the head in additional_target, as resize_vocab=True does when it is unset"
         ),

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
+from trainguard.facts.text_columns import TextLoss
 
 # Stands in `TrainerKind.columns` for the column that the trainer's text setting names.
 TEXT_COLUMN = "{text}"
@@ -38,7 +39,8 @@ class SettingNames:
 class Remedy:
     """The framework's own way out of a finding, in place of a fix for code that its users do not write."""
 
-    fix: str
+    # None keeps the finding's edits, and offers nothing else.
+    fix: str | None = None
     edits: tuple[Edit, ...] = ()
     # True for what the framework does by design, which is then info.
     is_by_design: bool = False
@@ -54,6 +56,18 @@ class Templates:
     encode: Callable[[list[dict[str, str]]], list[int]]
     # Those that suit this kind of model, by name.
     others: Mapping[str, Callable[[list[dict[str, str]]], list[int]]]
+
+
+@dataclass(frozen=True)
+class TextPlan:
+    """How a trainer reads one dataset whose columns are texts."""
+
+    loss: TextLoss
+    # The first of these that is a column is the label.
+    label_names: tuple[str, ...]
+    draws_at_random: bool
+    # Takes a column's name. Equal texts reach the model alike only from columns with equal views.
+    view_of: Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -107,11 +121,15 @@ class TrainerKind:
     known_by: tuple[str, ...] = ()
     # Whether prompt and answer share the length limit, so that a long prompt loses its end.
     cuts_prompts: bool = False
+    # Whether its loaders obey `remove_unused_columns`.
+    removes_columns: bool = True
     # Each of these takes the trainer. The first gives the object that has the settings as attributes.
     read_settings: Callable[[Any], Any] = lambda trainer: trainer.args
     # By check code.
     read_remedies: Callable[[Any], Mapping[str, Remedy]] = lambda _: {}
     read_templates: Callable[[Any], Templates | None] | None = None
+    # For a trainer whose columns are texts. It also takes the dataset's name, if there are several.
+    read_text_plan: Callable[[Any, str | None], TextPlan | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def read_setup(trainer: Trainer) -> Setup:
         text_field=setting(trainer.args, kind_of(trainer).settings.text_column) or "text",
         kto_weights=(getattr(trainer, "desirable_weight", 1.0), getattr(trainer, "undesirable_weight", 1.0)),
         kto_needs_bool=kind_of(trainer).task is Task.KTO and compat.kto_needs_bool(trainer),
+        has_text_columns=kind_of(trainer).read_text_plan is not None,
     )
 
 
@@ -71,8 +72,8 @@ def column_names(dataset: Any) -> list[str] | None:
 
 def _task(trainer: Trainer, model_task: Task) -> Task:
     kind = kind_of(trainer)
-    if kind.task is Task.ONLINE:
-        return Task.ONLINE
+    if kind.task is Task.ONLINE or kind.read_text_plan is not None:
+        return kind.task
     layout = preference_layout(column_names(trainer.train_dataset) or ())
     if layout is None and kind.loss is Loss.OF_MODEL:
         return model_task

@@ -63,7 +63,8 @@ def train_batch_size(trainer: Trainer) -> int:
 
 def kept_columns(trainer: Trainer) -> Collection[str] | None:
     """The columns that `remove_unused_columns` leaves, or None if it removes none."""
-    if not trainer.args.remove_unused_columns or not hasattr(trainer, "_set_signature_columns_if_needed"):
+    removes = trainer.args.remove_unused_columns and kind_of(trainer).removes_columns
+    if not removes or not hasattr(trainer, "_set_signature_columns_if_needed"):
         return None
     before = trainer._signature_columns
     trainer._set_signature_columns_if_needed()

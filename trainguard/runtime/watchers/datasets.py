@@ -76,6 +76,8 @@ class Datasets(InOwnWords, Watcher):
         setup = eval_setup(run.trainer, run.setup) if origin.is_eval else run.setup
         if split.dataset is None:
             return [self._unread(origin, f"{origin.split} is not set, or comes from a custom data loader")]
+        if isinstance(split.dataset, dict) and setup.has_text_columns:
+            return [self._unread(origin, f"{origin.split} is several datasets, whose tokens are not read early")]
         dropped = read_dropped(setup, split)
         if dropped and dropped.dropped and dropped.dropped == dropped.given and setup.task is Task.CAUSAL:
             # The rows themselves tell why they are masked.
@@ -127,6 +129,9 @@ class Datasets(InOwnWords, Watcher):
     def _overlap(self, origin: Origin, found: list[Facts | None]) -> Facts:
         train, held_out = _whole_rows(self._facts, TRAIN), _whole_rows(found, origin.split)
         if train and held_out:
+            # Retrieval sets share their passages as a matter of course, so only whole rows are compared.
+            if self.run.setup.has_text_columns:
+                train, held_out = train.as_whole_rows(), held_out.as_whole_rows()
             return OverlapFacts(task=self.run.task, origin=held_out.origin, train=train, held_out=held_out)
         reason = f"{origin.split} or the train set was not read in full"
         return Unavailable(task=self.run.task, origin=origin, kinds=(OverlapFacts,), reason=reason)
