@@ -6,6 +6,7 @@ import numpy as np
 
 from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.label_code import cast, cell, column_note, mapped, number_the_names
 from trainguard.checks.support.needs import (
     LABELS,
     need,
@@ -22,6 +23,7 @@ from trainguard.findings import Severity
 _CLASSES = [Task.CLASSES]
 # A shuffled sample of this size with one class leaves under 1% for the others, with 92% confidence.
 _CERTAIN_SAMPLE = 256
+_MOST_CLASSES_WRITTEN = 20
 _NUM_LABELS = need("num_labels", lambda targets: targets.model.num_labels, "the model's num_labels was not found")
 _ENOUGH_CLASSES = rows_at_least(ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda targets: len(_labelled(targets)))
 _ENOUGH_TAGS = rows_at_least(
@@ -72,18 +74,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         return None
     classes = np.unique(values[values != IGNORE_INDEX])
     low, high = int(classes[0]), int(classes[-1])
-    edits = []
-    if low and high - low < size:
-        fix = f"{'add' if low < 0 else 'subtract'} {abs(low)}, so that the classes count from 0"
-    elif low < 0 and high < 0:
-        fix = "use a split that has labels; a negative label usually marks a test set"
-    elif low < 0:
-        fix = "filter out the rows with a negative label, or give them -100"
-        if high >= size:
-            fix += f"; set num_labels={high + 1}"
-    else:
-        edits = [Edit("num_labels", high + 1, is_minimum=True)]
-        fix = f"load the model with {edits[0]}"
+    fix, edits = _bring_into_range(targets, classes.tolist(), size)
     return Problem(
         f"labels run from {low} to {high}, and the model has classes 0 to {size - 1}",
         f"the model was built with num_labels={size}; a label outside it is an IndexError, or a device-side assert",
@@ -93,6 +84,31 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         severity=info_if(targets.model.custom_loss),
         edits=edits,
     )
+
+
+def _bring_into_range(targets: TargetFacts, classes: list[int], size: int) -> tuple[str, list[Edit]]:
+    low, high, label = classes[0], classes[-1], cell(targets)
+    edit = Edit("num_labels", high + 1, is_minimum=True)
+    if low >= 0 and targets.origin.scope is not Scope.WHOLE:
+        # Some rows do not show where the classes begin or end.
+        return f"load the model with {edit}, or more if other rows need it; the classes must count from 0", [edit]
+    if low < 0 and high < 0:
+        return "use a split that has labels; a negative label usually marks a test set", []
+    unless_ignored = f" if {label} != -100 else -100" if (targets.values == IGNORE_INDEX).any() else ""
+    if low and high - low < size:
+        code = mapped(targets, f"{label} {'+' if low < 0 else '-'} {abs(low)}{unless_ignored}")
+        change = f"{'add' if low < 0 else 'subtract'} {abs(low)}"
+        return f"{change}, so that the classes count from 0: dataset{code}{column_note(targets)}", []
+    if low >= 0:
+        return f"load the model with {edit}", [edit]
+    fix = f"if a negative label marks a row with no class, use dataset.filter(lambda row: {label} >= 0)"
+    if high >= size:
+        fix += f" and {edit}"
+    if len(classes) <= _MOST_CLASSES_WRITTEN:
+        code = mapped(targets, f"{classes}.index({label}){unless_ignored}")
+        outputs = f" and give the model {len(classes)} outputs" if len(classes) > size else ""
+        fix += f"; if it is a class, count the classes from 0 with dataset{code}{outputs}"
+    return fix + column_note(targets), []
 
 
 @check(
@@ -113,31 +129,48 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     """
     size, kind, wanted = _outputs(targets), targets.kind, _problem_type(targets)
     width, doubt = int(np.prod(targets.values.shape[1:])), targets.model.unknown_loss
-    whole = kind != "float" or bool(np.all(np.nan_to_num(targets.values) % 1 == 0))
     how = f'problem_type is "{wanted}"' if targets.model.problem_type else f"from that the model assumes {wanted}"
-    if wanted.startswith("single"):
-        if (kind == "int" and width == 1) or (kind == "float" and width == size):
-            return None
-        multi = 'cast them to float, and set problem_type="multi_label_classification"'
-        fix = multi if width > 1 else "cast the labels to integers"
-    elif width != size:
-        regression = "cast the labels to integers" if whole else "load the model with num_labels=1 for regression"
-        fix = regression if width == 1 else f"load the model with num_labels={width}"
-    elif kind == "float":
+    is_single = wanted.startswith("single")
+    if (kind == "float" and width == size) or (is_single and kind == "int" and width == 1):
         return None
-    else:
-        fix = "cast the labels to float"
-        if wanted == "regression":
-            doubt = "mse_loss converts integers itself"
-        if width == 1:
-            fix += f", or set num_labels={int(targets.values.max(initial=1)) + 1} if they are classes"
+    if wanted == "regression" and width == size:
+        doubt = "mse_loss converts integers itself"
+    fix, edits = _suit_the_loss(targets, wanted, size, width)
     shape = f"one {kind}" if width == 1 else f"{width} {kind} values"
     return Problem(
         "the labels do not suit the model's loss",
         f"each label is {shape} and num_labels={size}; {how}",
         fix,
         severity=info_if(doubt),
+        edits=edits,
     )
+
+
+def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> tuple[str, list[Edit]]:
+    """The cast and the settings under which these labels train. Only whole numbers are ever cast to integers."""
+    values = np.nan_to_num(targets.values.astype(float))
+    are_classes = width == 1 and wanted != "regression" and bool(np.all((values % 1 == 0) & (values >= 0)))
+    if are_classes:
+        problem_type, outputs = "single_label_classification", max(size, int(values.max(initial=0)) + 1)
+    elif width == 1 or wanted == "regression":
+        problem_type, outputs = "regression", width
+    else:
+        problem_type, outputs = "multi_label_classification", width
+    steps, edits = [], []
+    if targets.kind != ("int" if are_classes else "float"):
+        name, dtype = ("integers", "int64") if are_classes else ("float", "float32")
+        code = cast(targets, f'Value("{dtype}")', is_list=targets.values.ndim > 1)
+        steps.append(f"cast the labels to {name} with dataset{code}")
+    if outputs != size:
+        edits.append(Edit("num_labels", outputs))
+    if targets.model.problem_type not in (None, problem_type):
+        edits.append(Edit("problem_type", problem_type))
+    if edits:
+        steps.append(f"load the model with {' and '.join(map(str, edits))}")
+    fix = ", and ".join(steps)
+    if wanted == "regression" and width == 1 and targets.kind != "float":
+        fix += f", or set num_labels={int(values.max(initial=1)) + 1} if they are classes"
+    return fix + column_note(targets), edits
 
 
 @check(
@@ -152,14 +185,13 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
     """The labels are strings, and nothing turns them into numbers. `label2id` only names the model's outputs."""
     if targets.kind != "text":
         return None
-    fix = f'number them with dataset.class_encode_column("{targets.column}")'
-    if targets.model.has_label_names:
-        fix = "map each one through model.config.label2id"
+    fix, edits = number_the_names(targets)
     return Problem(
         "the labels are strings, and the loss needs integers",
         "neither Trainer nor the model converts them",
         fix,
         excerpts=[text_excerpt("values", listed(map(repr, np.unique(targets.values[:1000]).tolist()), 6))],
+        edits=edits,
     )
 
 
@@ -181,10 +213,14 @@ def targets_not_finite(targets: TargetFacts) -> Problem | None:
         bad = bad | ~np.isfinite(targets.values).reshape(len(bad), -1).all(axis=1)
     if not len(found := np.flatnonzero(bad)):
         return None
+    is_known = f"{cell(targets)} is not None"
+    if targets.kind == "float":
+        is_known += f" and numpy.isfinite({cell(targets)}).all()"
     return Problem(
         f"the target is NaN, infinite or None in {of_all(len(found), len(bad))}",
         "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
-        f"filter out these rows, or fill in their {targets.column}",
+        f"fill in their {targets.column}, or drop them with dataset.filter(lambda row: {is_known})"
+        + column_note(targets),
         rows=targets.numbers[found],
         severity=info_if(targets.model.custom_loss),
     )

@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import torch
 import transformers as hf
 
@@ -15,14 +18,29 @@ def classify(guard, label, wrap=list, collator=None, **config):
     )
 
 
-def tag(guard, tags):
+def relabelled(fix, expected, **names):
+    """For `wrap`: in the second run, it applies the printed code, which must give these labels."""
+
+    def wrap(rows):
+        rows = fix.dataset("dataset.", rows, changes=["label"], **names)
+        assert not fix or [one["label"] for one in rows] == [expected(index) for index in range(24)]
+        return rows
+
+    return wrap
+
+
+def without(fix, *numbers):
+    return lambda rows: fix.dataset("dataset.filter", rows, drops=numbers)
+
+
+def tag(guard, tags, wrap=list, num_labels=3):
     tokens = [ids(TOK, f"<|bos|>{q}<|im_end|>") for q, _, _ in facts()]
     model, collator = (
-        kit.bert(TOK, hf.BertForTokenClassification, num_labels=3),
+        kit.bert(TOK, hf.BertForTokenClassification, num_labels=num_labels),
         hf.DataCollatorForTokenClassification(TOK),
     )
     return trainer(
-        guard, [{"input_ids": one, "labels": tags(len(one))} for one in tokens], model=model, collator=collator
+        guard, wrap([{"input_ids": one, "labels": tags(len(one))} for one in tokens]), model=model, collator=collator
     )
 
 
@@ -33,13 +51,25 @@ def more_classes_than_outputs(guard, fix):
 
 @error("class-out-of-range", "subtract 1")
 def classes_counted_from_one(guard, fix):
-    first = 0 if fix.says("subtract 1") else 1
-    return classify(guard, lambda index: first + index % 3, num_labels=3)
+    return classify(guard, lambda index: 1 + index % 3, relabelled(fix, lambda index: index % 3), num_labels=3)
+
+
+@error("class-out-of-range", "if it is a class")
+def classes_of_minus_one_and_one(guard, fix):
+    def wrap(rows):
+        return fix.dataset("dataset.map", rows, changes=["label"])
+
+    return classify(guard, lambda index: 2 * (index % 2) - 1, wrap)
+
+
+@error("class-out-of-range", "marks a row with no class")
+def minus_one_for_an_unlabelled_row(guard, fix):
+    return classify(guard, lambda index: -1 if index == 4 else index % 2, without(fix, 4))
 
 
 @error("class-out-of-range", "step 1")
-def class_out_of_range_in_a_stream(guard):
-    return classify(guard, lambda index: 5 * index, kit.stream)
+def class_out_of_range_in_a_stream(guard, fix):
+    return classify(guard, lambda index: 5 * (index % 2), kit.stream, **fix.settings())
 
 
 @healthy("class-out-of-range", "single-class")
@@ -48,18 +78,31 @@ def one_rare_class_and_unlabelled_rows(guard):
 
 
 @error("label-type-mismatch", "cast the labels to integers")
-def classes_as_floats(guard):
-    return classify(guard, lambda index: float(index % 2))
+def classes_as_floats(guard, fix):
+    return classify(guard, lambda index: float(index % 2), relabelled(fix, lambda index: index % 2))
+
+
+@error("label-type-mismatch", "num_labels=3")
+def three_classes_as_floats(guard, fix):
+    return classify(guard, lambda index: index % 3 + 0.0, relabelled(fix, lambda index: index % 3), **fix.settings())
+
+
+@error("label-type-mismatch", "problem_type='regression'")
+def scores_that_a_cast_would_lose(guard, fix):
+    return classify(guard, lambda index: index / 4, **fix.settings(problem_type="single_label_classification"))
 
 
 @error("label-type-mismatch", "cast the labels to float")
-def multi_label_as_integers(guard):
-    return classify(guard, lambda index: [index % 2, 1, 0], num_labels=3, problem_type="multi_label_classification")
+def multi_label_as_integers(guard, fix):
+    def label(index):
+        return [index % 2, 1, 0]
+
+    return classify(guard, label, relabelled(fix, label), num_labels=3, problem_type="multi_label_classification")
 
 
 @info("label-type-mismatch", "set num_labels=5")
-def regression_on_integers(guard):
-    return classify(guard, lambda index: index % 5, num_labels=1)
+def regression_on_integers(guard, fix):
+    return classify(guard, lambda index: index % 5, relabelled(fix, lambda index: index % 5), num_labels=1)
 
 
 @healthy("label-type-mismatch", "class-out-of-range", "targets-not-finite")
@@ -72,14 +115,46 @@ def multi_label(guard):
     return classify(guard, lambda index: [float(index % 2), 1.0, 0.0], num_labels=3)
 
 
-@error("labels-are-strings", "class_encode_column")
-def class_names_as_labels(guard):
-    return classify(guard, lambda index: ["late", "early"][index % 2])
+@error("labels-are-strings", "ClassLabel(names=['early', 'late'])")
+def class_names_as_labels(guard, fix):
+    return classify(guard, lambda index: ["early", "late"][index % 2], relabelled(fix, lambda index: index % 2))
+
+
+@error("labels-are-strings", "for misspelt", "num_labels=3")
+def class_names_with_a_typo_and_a_capital(guard, fix):
+    def label(index):
+        return {0: "erly", 1: "Late "}.get(index) or ["early", "late", "lost"][index % 3]
+
+    return classify(guard, label, relabelled(fix, lambda index: index % 3), **fix.settings())
+
+
+@error("labels-are-strings", "names=['happy', 'unhappy']", "drops 1 blank label")
+def a_rare_class_name_and_a_blank(guard, fix):
+    def wrap(rows):
+        return fix.dataset("dataset.filter", rows, changes=["label"], drops=[5])
+
+    return classify(guard, lambda index: {3: "unhappy", 5: " "}.get(index, "happy"), wrap)
+
+
+@error("labels-are-strings", "label2id")
+def class_names_that_the_model_knows(guard, fix):
+    config = {"label2id": {"late": 0, "early": 1}, "id2label": {0: "late", 1: "early"}}
+    wrap = relabelled(fix, lambda index: index % 2, model=kit.bert(TOK, **config))
+    return classify(guard, lambda index: ["late", "early"][index % 2], wrap, **config)
+
+
+@error("labels-are-strings", 'Value("int64")')
+def class_numbers_as_text(guard, fix):
+    return classify(guard, lambda index: str(index % 12), relabelled(fix, lambda index: index % 12), num_labels=12)
 
 
 @error("labels-are-strings")
-def tag_names_as_labels(guard):
-    return tag(guard, lambda length: ["O"] * length)
+def tag_names_as_labels(guard, fix):
+    def wrap(rows):
+        rows[-1]["labels"][1] = "B-PORT"
+        return fix.dataset("dataset.cast_column", rows, changes=["labels"])
+
+    return tag(guard, lambda length: ["O"] * length, wrap)
 
 
 @healthy("labels-are-strings")
@@ -91,33 +166,44 @@ def collator_numbers_the_class_names(guard):
 
 
 @error("targets-not-finite", "row 19")
-def one_nan_score(guard):
-    return classify(guard, lambda index: torch.nan if index == 19 else index / 4, num_labels=1)
+def one_nan_score(guard, fix):
+    return classify(guard, lambda index: torch.nan if index == 19 else index / 4, without(fix, 19), num_labels=1)
 
 
 @error("targets-not-finite", "row 10")
-def one_missing_class(guard):
-    return classify(guard, lambda index: None if index == 10 else index % 2)
+def one_missing_class(guard, fix):
+    return classify(guard, lambda index: None if index == 10 else index % 2, without(fix, 10))
 
 
 @error("single-class", "all 24 labels are 1")
-def one_class(guard):
-    return classify(guard, lambda index: 1)
+def one_class(guard, fix):
+    classes = [1] * 24 + [0] * 24
+    if fix.says("shuffle before taking a subset"):
+        random.Random(0).shuffle(classes)
+    return classify(guard, lambda index: classes[index])
 
 
 @warning("tags-not-aligned", "word_ids()")
-def one_tag_for_each_word(guard):
-    return tag(guard, lambda length: [0, 1, 2, 0, 0])
+def one_tag_for_each_word(guard, fix):
+    def spread(rows):
+        for one, (question, _, _) in zip(rows, facts(), strict=True):
+            words = [None, *TOK(question).word_ids(), None]
+            starts = [word if word != before else None for before, word in itertools.pairwise([None, *words])]
+            one["labels"] = [-100 if word is None or word >= 5 else one["labels"][word] for word in starts]
+        return rows
+
+    return tag(guard, lambda length: [0, 1, 2, 0, 0], spread if fix.says("with encoding.word_ids()") else list)
 
 
 @error("label-out-of-range", "num_labels=5")
-def tag_past_num_labels(guard):
-    return tag(guard, lambda length: [-100, 4, *[0] * (length - 3), -100])
+def tag_past_num_labels(guard, fix):
+    return tag(guard, lambda length: [-100, 4, *[0] * (length - 3), -100], **fix.settings())
 
 
 @error("single-tag", "every tag is 0")
-def one_tag(guard):
-    return tag(guard, lambda length: [-100, *[0] * (length - 2), -100])
+def one_tag(guard, fix):
+    numbers = {"O": 0, "B-SHIP" if fix.says("check the names in the mapping") else "B-ship": 1}
+    return tag(guard, lambda length: [-100, numbers.get("B-SHIP", 0), *[0] * (length - 3), -100])
 
 
 @healthy("tags-not-aligned", "single-tag")
@@ -134,7 +220,7 @@ def images_with_no_tokenizer(guard):
     return hf.Trainer(hf.ViTForImageClassification(config), kit.arguments(), train_dataset=rows, callbacks=[guard])
 
 
-def choose(guard, label):
+def choose(guard, label, wrap=list):
     def collate(rows):
         ids = torch.tensor([one["input_ids"] for one in rows])
         return {"input_ids": ids, "labels": torch.tensor([one["label"] for one in rows])}
@@ -142,12 +228,12 @@ def choose(guard, label):
     rows = [
         {"input_ids": [[9, 10 + index, choice] for choice in (7, 8, 9)], "label": label(index)} for index in range(12)
     ]
-    return trainer(guard, rows, model=kit.bert(TOK, hf.BertForMultipleChoice), collator=collate)
+    return trainer(guard, wrap(rows), model=kit.bert(TOK, hf.BertForMultipleChoice), collator=collate)
 
 
 @error("class-out-of-range", "subtract 1", "before step 1")
-def choices_counted_from_one(guard):
-    return choose(guard, lambda index: 1 + index % 3)
+def choices_counted_from_one(guard, fix):
+    return choose(guard, lambda index: 1 + index % 3, lambda rows: fix.dataset("dataset.map", rows, changes=["label"]))
 
 
 @healthy("class-out-of-range", "label-type-mismatch")

@@ -16,7 +16,7 @@ from trainguard.adapters.dataset.forked import TimeBudget, Unsafe, run_forked
 from trainguard.adapters.dataset.light_rows import light_row
 from trainguard.adapters.dataset.pure_code import copy_of_stock_collator
 from trainguard.adapters.dataset.random_state import RandomState
-from trainguard.adapters.dataset.sources import Source, python_getter
+from trainguard.adapters.dataset.sources import Source, python_getter, spread
 from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.layout import Getter, target_name
 from trainguard.adapters.rows.row_facts import (
@@ -26,6 +26,8 @@ from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.batches import CollationFacts
+
+_TAGGED_ROWS_READ = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +145,8 @@ def crash_facts(
         )
     ]
     if setup.task is Task.TAGS and labels is None and rows and "labels" in rows[0]:
-        tags = np.ravel(rows[0]["labels"])
+        read = rows if source is None else [source.cells(int(at)) for at in spread(len(source), _TAGGED_ROWS_READ)]
+        tags = np.concatenate([np.ravel(row["labels"]) for row in read])
         return found + facts_of_targets(setup, Targets.of_array("labels", tags), split.origin, np.zeros(len(tags), int))
     targets, numbers = _targets_of(rows, setup.task), np.arange(len(rows))
     if targets is not None and source is not None:

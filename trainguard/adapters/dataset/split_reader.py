@@ -141,7 +141,11 @@ class SplitReader:
         collator = describe(self.split.collator, None, None, self.setup.live_tokenizer)
         provenance = self.table_scan.provenance(None, at, collator) if sample.rows == len(at) else Provenance(collator)
         origin, numbers = self._origin(len(at)), self.source.numbers[at]
-        return ids_alone + facts_of_batch(self.setup, sample.joined(), origin, numbers, provenance)
+        batch = sample.joined()
+        # A fix must name the dataset's column, and the collator may have renamed it.
+        if batch.targets is not None and (column := target_name(self.columns, self.setup.task)):
+            batch = replace(batch, targets=replace(batch.targets, column=column))
+        return ids_alone + facts_of_batch(self.setup, batch, origin, numbers, provenance)
 
     def _collate_many(self) -> list[Probe]:
         total, size = len(self.source), self.split.batch_size

@@ -1,0 +1,92 @@
+"""Code to paste that turns a column of labels into what the loss takes."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections import Counter
+
+from trainguard.checks.support.wording import counted, listed, quoted
+from trainguard.edits import Edit
+from trainguard.facts.base import Scope, Task
+from trainguard.facts.batches import TargetFacts
+from trainguard.privacy import private
+
+_MOST_NAMES_WRITTEN = 40
+_MOST_NAMES_COMPARED = 500
+# A misspelling is at least this many times rarer than the name that it resembles.
+_RARER = 5
+
+
+def cell(targets: TargetFacts) -> str:
+    return f"row[{quoted(targets.column)}]"
+
+
+def mapped(targets: TargetFacts, expression: str) -> str:
+    return f".map(lambda row: {{{quoted(targets.column)}: {expression}}})"
+
+
+def cast(targets: TargetFacts, feature: str, *, is_list: bool = False) -> str:
+    feature = f"datasets.{feature}"
+    return f".cast_column({quoted(targets.column)}, {f'datasets.Sequence({feature})' if is_list else feature})"
+
+
+def column_note(targets: TargetFacts) -> str:
+    """Collators rename the column, so a batch does not show what the dataset calls it."""
+    is_from_batches = targets.origin.scope is not Scope.WHOLE and targets.column == "labels"
+    return '; write "label" if the dataset calls it that' if is_from_batches and targets.task is Task.CLASSES else ""
+
+
+def number_the_names(targets: TargetFacts) -> tuple[str, list[Edit]]:
+    """The fix for labels that are strings. It makes no class of a blank or a misspelling without showing it."""
+    counts = Counter(targets.values.ravel().tolist())
+    is_list = targets.task is Task.TAGS or targets.values.ndim > 1
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in counts):
+        dtype = "float32" if any("." in name for name in counts) else "int64"
+        return f"convert them with dataset{cast(targets, f'Value({quoted(dtype)})', is_list=is_list)}", []
+    code, notes = "dataset", []
+    names = [name for name in counts if name.strip()]
+    if not is_list and len(names) < len(counts):
+        code += f'.filter(lambda row: ({cell(targets)} or "").strip() != "")'
+        notes.append(f"that drops {counted(counts.total() - sum(map(counts.__getitem__, names)), 'blank label')}")
+    if meant := {} if is_list else _misspellings(Counter({name: counts[name] for name in names})):
+        code += mapped(targets, f"{private(repr(meant))}.get({cell(targets)}, {cell(targets)})")
+        notes.append(f"that takes {private(listed(map(repr, meant)))} for misspelt: keep any that is a class")
+        names = [name for name in names if name not in meant]
+    if targets.model.has_label_names:
+        numbered = f"[model.config.label2id[tag] for tag in {cell(targets)}]"
+        code += mapped(targets, numbered if is_list else f"model.config.label2id[{cell(targets)}]")
+        return "; ".join([f"number them with {code}", *notes]), []
+    if len(names) > _MOST_NAMES_WRITTEN and not is_list:
+        code += f".class_encode_column({quoted(targets.column)})"
+        notes.append("each spelling becomes a class, so check dataset.features, and split the data only afterwards")
+    else:
+        code += cast(targets, f"ClassLabel(names={private(sorted(names))})", is_list=is_list)
+        notes.append("check that list, and use the same one for every split")
+    edits = []
+    if len(names) > max(targets.model.num_labels or 0, 1):
+        edits = [Edit("num_labels", len(names), is_minimum=True)]
+        code += f", and load the model with {edits[0]}"
+    return "; ".join([f"number them with {code}", *notes]), edits
+
+
+def _misspellings(counts: Counter[str]) -> dict[str, str]:
+    """Each name that differs from a more common one by case or spaces, or is rare and a slip away from it."""
+    meant: dict[str, str] = {}
+    usual: dict[str, str] = {}
+    for name, count in counts.most_common(_MOST_NAMES_COMPARED):
+        plain = " ".join(name.casefold().split())
+        common = (key for key, other in usual.items() if counts[other] >= _RARER * count and _is_slip(plain, key))
+        if match := plain if plain in usual else next(common, None):
+            meant[name] = usual[match]
+        else:
+            usual[plain] = name
+    return meant
+
+
+def _is_slip(name: str, other: str) -> bool:
+    """Classes often differ by a prefix, a number or their last letter, and those are no slips."""
+    if name[0] != other[0] or name[:-1] == other[:-1] or re.findall(r"\d+", name) != re.findall(r"\d+", other):
+        return False
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, name, other).get_matching_blocks())
+    return len(other) >= 4 and shared == max(len(name), len(other)) - 1
