@@ -129,7 +129,7 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
     present, absent = ("desirable", "undesirable") if classes.desirable else ("undesirable", "desirable")
     value = not classes.desirable
     cause = f"the code that writes the labels never gives {value}"
-    fix = f"add rows with label={value}, and count both labels before training"
+    fix = f"add rows with label={value}, shuffle, and count both labels before training"
     if classes.given and min(classes.given):
         had = classes.given[0] if absent == "desirable" else classes.given[1]
         cause = f"the data had {had:,}, and max_length={classes.max_length} dropped them all"

@@ -1,4 +1,5 @@
 import importlib
+import random
 
 import transformers as hf
 import trl
@@ -35,8 +36,9 @@ def desirable_prompts_are_long():
 def one_class(fix, label):
     """Rows of one label, and in the second run as many more with the other."""
     rows = [one for one in kto_rows(n=48) if one["label"] is label]
-    if fix.says(f"add rows with label={not label}"):
+    if fix.says(f"add rows with label={not label}, shuffle"):
         rows += [one for one in kto_rows(n=48) if one["label"] is not label]
+        random.Random(0).shuffle(rows)
     return rows
 
 

@@ -86,13 +86,13 @@ def limit_lowered_on_the_built_trainer(guard):
     return built
 
 
-@warning("stop-token-truncated", "set max_length=100, which is all the model's positions", stack="mid")
+@warning("stop-token-truncated", "set max_length=110, which is all the model's positions", stack="mid")
 def answers_that_outgrow_the_position_table(guard, fix):
     answers = [FILLER * (1 if index else 2) for index in range(24)]
     if fix.says("shorten or split the longer rows"):
         answers[0] = FILLER
-    rows = [{"prompt": f"Ship {index}?", "completion": answer} for index, answer in enumerate(answers)]
-    return sft(guard, rows, model=kit.gpt2(TOK, n_positions=100), **fix.settings(max_length=64))
+    rows = [{"prompt": f"Ship {index}?", "completion": f" {index}. {answer}"} for index, answer in enumerate(answers)]
+    return sft(guard, rows, model=kit.gpt2(TOK, n_positions=110), **fix.settings(max_length=64))
 
 
 @warning("stop-token-truncated", "past the 96 positions in the model's config", stack="mid")
