@@ -13,8 +13,8 @@ from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.findings import Severity
 
 _CACHE_FIX = (
-    "in prepare_inputs_for_generation, pass inputs_embeds when the cache is None or empty "
-    "(get_seq_length() == 0) and input_ids after that; "
+    "in prepare_inputs_for_generation, read the cache from the argument `cache`, or else from `past_key_values`; "
+    "pass inputs_embeds when the cache is None or empty (get_seq_length() == 0), and after that the new input_ids; "
     "or use the transformers version that the model code was written for"
 )
 
@@ -95,8 +95,9 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
     source = (prompt.embeds_shape or prompt.ids_shape or (0, 0))[1:2]
     if model.decoder_position_limit and model.position_limit and source and source[0] > model.position_limit:
         message = f"the input has {source[0]:,} tokens, and the encoder has only {model.position_limit:,} positions"
-        fix = f"truncate with max_length={model.position_limit}"
-        return Problem(message, "its positions are a learned table", fix, severity=info_if(model.custom_inputs))
+        edit, cause = Edit("max_length", model.position_limit), "its positions are a learned table"
+        fix = f"tokenise the input with truncation=True and {edit}"
+        return Problem(message, cause, fix, severity=info_if(model.custom_inputs), edits=[edit])
     room = limit - prompt.prompt_positions + 1
     may_fit = max(prompt.min_new_tokens, 1) <= room
     if (prompt.max_new_tokens or 1) <= room:

@@ -87,10 +87,12 @@ def head_frozen(facts: ParameterFacts) -> Problem | None:
     if not facts.frozen_new_head:
         return None
     cause, fix = "requires_grad is False on it", f"call model.{facts.frozen_new_head[0]}.requires_grad_(True)"
+    edits = []
     if facts.has_adapter:
+        edits = [Edit("modules_to_save", list(facts.frozen_new_head))]
         cause = "PEFT freezes all but the adapter, unless its config names the task or the head"
-        fix = f'set modules_to_save={list(facts.frozen_new_head)} in LoraConfig, or the task_type (such as "SEQ_CLS")'
-    return Problem(f"the new head is frozen: {listed(facts.frozen_new_head)}", cause, fix)
+        fix = f'set {edits[0]} in LoraConfig, or the task_type (such as "SEQ_CLS")'
+    return Problem(f"the new head is frozen: {listed(facts.frozen_new_head)}", cause, fix, edits=edits)
 
 
 @check("weights-get-no-gradient", Severity.WARNING)

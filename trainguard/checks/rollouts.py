@@ -128,7 +128,8 @@ def too_few_prompts(facts: SamplingFacts) -> Problem | None:
     return Problem(
         "no training step will run: the data is smaller than one generation batch",
         "the sampler drops an incomplete generation batch",
-        f"add prompts, or lower batch size x accumulation x processes to {facts.prompts * facts.generations} or less",
+        f"add prompts, or lower batch size x accumulation x processes to {facts.prompts * facts.generations}, "
+        f"or to a smaller multiple of {facts.generations}",
         evidence=f"{counted(facts.prompts, 'prompt')}, where one generation batch needs {facts.prompts_per_batch} "
         f"at num_generations={facts.generations}",
     )
@@ -181,12 +182,13 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
         )
     if rollouts.masks_truncated:
         cause = "mask_truncated_completions=True takes each of them out of the loss"
+    edit = Edit("max_completion_length", max(4 * (limit or 0), 256), is_minimum=True)
     return Problem(
         f"{of_all(rollouts.cut_off, rollouts.completions, 'completion')} were "
         f"truncated at max_completion_length={limit}",
         cause,
-        f"raise max_completion_length, to {max(4 * (limit or 0), 256)} for a start, "
-        "and check that the model emits its EOS token",
+        f"set {edit} for a start, and check that the model emits its EOS token",
+        edits=[edit],
         excerpts=_example(rollouts),
         severity=Severity.ERROR if share >= 0.95 and (rollouts.masks_truncated or taught_nothing) else severity,
     )
@@ -203,7 +205,7 @@ def completions_identical(rollouts: RolloutFacts) -> Problem | None:
     return Problem(
         f"the completions were identical within each of the last {counted(rollouts.clone_streak, 'group')}",
         "sampling is nearly greedy, or the policy has collapsed, so no completion can be preferred",
-        "raise temperature, top_p or top_k",
+        "raise temperature to 1.0 or more, and raise top_p or top_k if they are set low",
         excerpts=_example(rollouts),
         severity=Severity.INFO if _is_mastered(rollouts) else None,
     )

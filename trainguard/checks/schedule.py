@@ -76,10 +76,12 @@ def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
     assert plan.learning_rate is not None
     if plan.learning_rate > 0:
         return None
+    edit = Edit("learning_rate", 2e-5)
     return Problem(
         f"the learning rate is {plan.learning_rate:g}, so no weight will change",
         "a small rate was rounded or read as an integer on its way to the optimizer",
-        "set learning_rate, for example 2e-5 for a full fine-tune or 2e-4 for LoRA",
+        f"set {edit}, or ten times that for LoRA; an optimizer of your own takes it as lr",
+        edits=[edit],
     )
 
 

@@ -63,11 +63,12 @@ def data_repeats_too_often(plan: TokenFileFacts) -> Problem | None:
     """
     if plan.epochs is None or plan.epochs <= _ABSURD_EPOCHS:
         return None
+    edit = Edit("token_budget", 4 * plan.batches * plan.tokens_per_step)
     return Problem(
         f"the token budget repeats the data {plan.epochs:,.0f} times",
         f"a budget of {plan.token_budget:,} tokens, for an epoch of {plan.batches * plan.tokens_per_step:,}",
-        f"set the budget to {4 * plan.batches * plan.tokens_per_step} tokens "
-        f"({4 * plan.batches:,} steps) for 4 epochs, or add data",
+        f"set {edit} ({4 * plan.batches:,} steps) for 4 epochs, or add data",
+        edits=[edit],
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import token_name
+from trainguard.checks.support.length_limit import where_it_goes
 from trainguard.checks.support.needs import (
     LABELS,
     TOKEN_TABLE,
@@ -118,7 +119,7 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
     cause, fix = past_the_table(label, size, rows.tokenizer)
     edits = []
     if rows.task is Task.TAGS:
-        edits = [Edit("num_labels", label + 1)]
+        edits = [Edit("num_labels", label + 1, is_minimum=True)]
         cause, fix = f"the model was built with num_labels={size}", f"load the model with {edits[0]}"
     elif label in rows.model.placeholder_ids:
         cause, fix = "it is an image or audio placeholder, which the model cannot predict", f"mask id {label} with -100"
@@ -179,14 +180,18 @@ def position_overflow(rows: RowFacts) -> Problem | None:
             message = f"a row has {longest:,} {what}, and the model has only {limit:,} positions"
             if model.virtual_tokens:
                 message += f" left after {model.virtual_tokens} virtual tokens"
+            edit = Edit(rows.truncation.setting, limit)
+            fix = f"truncate {'the labels ' if what == 'labels' else ''}with {edit}, or filter out these rows"
+            if rows.truncation.max_length is not None:
+                fix += f"; {where_it_goes(rows.truncation)}"
             return Problem(
                 message,
                 f"{model.name} looks positions up in a learned table, and a longer row indexes past its end",
-                f"truncate with {rows.truncation.setting}={limit}, or filter out these rows",
+                fix,
                 evidence=f"too long: {of_all(len(found), len(rows))}",
                 rows=rows.numbers[found],
                 severity=info_if(model.custom_inputs),
-                edits=[Edit(rows.truncation.setting, limit)],
+                edits=[edit],
             )
     return None
 
@@ -223,11 +228,13 @@ def untrained_tokens_frozen(rows: RowFacts) -> Problem | None:
         return None
     seen = np.concatenate([rows.fetch(int(index)).ids.values for index in found[:_ROWS_READ]])
     tokens = sorted(set(rows.model.untrained_ids) & {*seen.tolist(), *rows.detail.untrained_id.tolist()})
+    # trainable_token_indices would be cheaper, but TRL's fused head crashes on it where the head is tied to the table.
+    edit = Edit("modules_to_save", [name for name in (rows.model.embedding_name, rows.model.head_name) if name])
     return Problem(
         f"untrained tokens have frozen embeddings: {listed(token_name(rows.tokenizer, token) for token in tokens)}",
         f"{rows.model.untrained_ids[tokens[0]]}, and nothing in this run trains {rows.model.embedding_name}",
-        f'in LoraConfig set modules_to_save=["{rows.model.embedding_name}", "lm_head"]'
-        + (f", or trainable_token_indices={tokens}" if len(tokens) <= _ROWS_READ else ""),
+        f"in LoraConfig set {edit}, beside any modules that it names already",
         evidence=f"they are used in {of_all(len(found), len(rows))}",
         rows=rows.numbers[found],
+        edits=[edit],
     )

@@ -71,6 +71,8 @@ class ModelFacts:
     # Added tokens with a frozen embedding that was never trained, and how that is known.
     untrained_ids: Mapping[int, str] = field(default_factory=dict)
     embedding_name: str = "embed_tokens"
+    # The layer that scores tokens. Empty if the model has none.
+    head_name: str = "lm_head"
     # Each of these holds a reason, and is empty where the statement is false.
     # Code that is not known stands between the batch and the loss; or between the batch and the tables.
     custom_loss: str = ""

@@ -27,8 +27,9 @@ def train_on(guard, model, make_row, **settings):
     return trainer(guard, rows, model=model, collator=hf.default_data_collator, as_table=False, **settings)
 
 
-def packed(guard, model):
-    return trainer(guard, model=model, collator=hf.DataCollatorWithFlattening())
+def packed(guard, model, fix=None):
+    packs = not (fix and fix.says("give each example a row of its own"))
+    return trainer(guard, model=model, collator=hf.DataCollatorWithFlattening() if packs else None)
 
 
 @healthy("model-sees-ahead", stack="new")
@@ -52,8 +53,9 @@ def paligemma_attends_both_ways_only_in_its_prompt(guard):
 
 
 @error("model-sees-ahead", "use_bidirectional_attention=False", stack="new")
-def gemma_set_up_for_embeddings(guard):
-    return trainer(guard, model=hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**TEXT, use_bidirectional_attention=True)))
+def gemma_set_up_for_embeddings(guard, fix):
+    config = hf.Gemma3TextConfig(**TEXT, **fix.settings(use_bidirectional_attention=True))
+    return trainer(guard, model=hf.Gemma3ForCausalLM(config))
 
 
 def idefics(guard, image_token):
@@ -87,8 +89,8 @@ def idefics_id_in_the_second_table(guard):
 
 
 @error("token-id-out-of-range", f"{SIZE + 2} rows", stack="new")
-def idefics_id_past_both_tables(guard):
-    return idefics(guard, SIZE + 2)
+def idefics_id_past_both_tables(guard, fix):
+    return idefics(guard, SIZE + 1 if fix.says("tokenise the data again") else SIZE + 2)
 
 
 def deberta(guard, last_label):
@@ -108,8 +110,8 @@ def deberta_head_is_the_token_table(guard):
 
 
 @error("label-out-of-range", f"{SIZE} outputs", stack="new")
-def deberta_label_past_the_token_table(guard):
-    return deberta(guard, SIZE)
+def deberta_label_past_the_token_table(guard, fix):
+    return deberta(guard, SIZE - 1 if fix.says("tokenise the data again") else SIZE)
 
 
 def tuned_bart(guard, method, *, source, answer):
@@ -140,8 +142,8 @@ def prefix_leaves_the_encoder_all_its_positions(guard):
 
 
 @error("position-overflow", "29 labels", "28 positions")
-def prefix_takes_the_decoders_positions(guard):
-    return tuned_bart(guard, PrefixTuningConfig, source=32, answer=29)
+def prefix_takes_the_decoders_positions(guard, fix):
+    return tuned_bart(guard, PrefixTuningConfig, source=32, answer=fix.settings(max_length=29)["max_length"])
 
 
 @healthy("position-overflow")
@@ -150,8 +152,8 @@ def prompt_leaves_the_decoder_all_its_positions(guard):
 
 
 @error("position-overflow", "29 tokens", "4 virtual tokens")
-def prompt_takes_the_encoders_positions(guard):
-    return tuned_bart(guard, PromptTuningConfig, source=29, answer=8)
+def prompt_takes_the_encoders_positions(guard, fix):
+    return tuned_bart(guard, PromptTuningConfig, source=fix.settings(max_length=29)["max_length"], answer=8)
 
 
 @healthy("token-id-out-of-range", stack="new")
@@ -185,7 +187,7 @@ def csm_labels_stand_for_audio_frames(guard):
 
 
 @warning("packed-examples-attend", "recurrent", "do not pack", stack="new")
-def packing_through_linear_attention(guard):
+def packing_through_linear_attention(guard, fix):
     heads = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
@@ -193,12 +195,12 @@ def packing_through_linear_attention(guard):
         "linear_value_head_dim": 8,
     }
     config = hf.Qwen3_5TextConfig(**TEXT, **heads, layer_types=["linear_attention", "full_attention"])
-    return packed(guard, hf.Qwen3_5ForCausalLM(config))
+    return packed(guard, hf.Qwen3_5ForCausalLM(config), fix)
 
 
 @warning("packed-examples-attend", "convolution", stack="mid")
-def packing_through_short_convolutions(guard):
-    return packed(guard, hf.Lfm2ForCausalLM(hf.Lfm2Config(**TEXT, layer_types=["conv", "full_attention"])))
+def packing_through_short_convolutions(guard, fix):
+    return packed(guard, hf.Lfm2ForCausalLM(hf.Lfm2Config(**TEXT, layer_types=["conv", "full_attention"])), fix)
 
 
 @healthy("packed-examples-attend", stack="mid")
@@ -208,5 +210,5 @@ def hybrid_model_with_only_attention_layers(guard):
 
 
 @warning("packed-examples-attend", "does not read position_ids", stack="new")
-def packing_into_a_model_with_no_positions(guard):
-    return packed(guard, hf.BloomForCausalLM(hf.BloomConfig(vocab_size=SIZE, hidden_size=16, eos_token_id=EOS)))
+def packing_into_a_model_with_no_positions(guard, fix):
+    return packed(guard, hf.BloomForCausalLM(hf.BloomConfig(vocab_size=SIZE, hidden_size=16, eos_token_id=EOS)), fix)

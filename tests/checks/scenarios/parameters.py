@@ -1,3 +1,4 @@
+import accelerate
 import torch
 import transformers as hf
 from peft import PeftModel, get_peft_model
@@ -28,26 +29,34 @@ def mapped(guard, device_map, processes):
 
 
 @error("nothing-trainable", "requires_grad_(True)", stack="mid")
-def frozen_model_in_sft(guard):
-    return sft(guard, model=llama(TOK).requires_grad_(False))
+def frozen_model_in_sft(guard, fix):
+    model = llama(TOK).requires_grad_(False)
+    if fix.says("call requires_grad_(True) on the part to train"):
+        model.lm_head.requires_grad_(True)
+    return sft(guard, model=model)
 
 
 @error("nothing-trainable", "is_trainable=True")
-def adapter_loaded_for_inference(guard):
+def adapter_loaded_for_inference(guard, fix):
     get_peft_model(llama(TOK), lora()).save_pretrained("adapter")
-    return trainer(guard, model=PeftModel.from_pretrained(llama(TOK), "adapter"))
+    names = {"PeftModel": PeftModel, "model": llama(TOK), "path": "adapter"}
+    model = fix.value("PeftModel.from_pretrained(", PeftModel.from_pretrained(llama(TOK), "adapter"), **names)
+    return trainer(guard, model=model)
 
 
 @error("optimizer-misses-weights", "none of the trainable")
-def optimizer_made_before_the_adapter(guard):
+def optimizer_made_before_the_adapter(guard, fix):
     base = llama(TOK)
-    parameters = list(base.parameters())
-    return with_optimizer(guard, get_peft_model(base, lora()), parameters)
+    early = list(base.parameters())
+    model = get_peft_model(base, lora())
+    return with_optimizer(guard, model, model.parameters() if fix.says("create the optimizer last") else early)
 
 
 @warning("optimizer-misses-weights", "lm_head.weight")
-def optimizer_without_the_head(guard):
+def optimizer_without_the_head(guard, fix):
     model = llama(TOK)
+    if fix.says("freeze any weight that is left out on purpose"):
+        model.lm_head.requires_grad_(False)
     return with_optimizer(guard, model, model.model.parameters())
 
 
@@ -60,8 +69,9 @@ def own_optimizer_with_one_idle_group(guard):
 
 
 @warning("head-frozen", "modules_to_save=['classifier']")
-def lora_with_no_task_type(guard):
-    return classifier(guard, get_peft_model(kit.bert(TOK), lora(task_type=None, target_modules=["query"])))
+def lora_with_no_task_type(guard, fix):
+    adapter = lora(task_type=None, target_modules=["query"], **fix.settings())
+    return classifier(guard, get_peft_model(kit.bert(TOK), adapter))
 
 
 @healthy("head-frozen")
@@ -79,27 +89,34 @@ def frozen_backbone(guard):
 
 
 @warning("weights-get-no-gradient", "model.layers.0")
-def body_detached_from_the_loss(guard):
+def body_detached_from_the_loss(guard, fix):
     model = llama(TOK)
-    model.model.norm.register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(),))
+    if not fix.says("with no detach()"):
+        model.model.norm.register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(),))
     return trainer(guard, model=model)
 
 
 @error("weights-on-meta", "device_map=None")
-def weights_offloaded_to_meta(guard):
+def weights_offloaded_to_meta(guard, fix):
     built = trainer(guard)
-    built.model.lm_head.to("meta")
+    if not fix.says("with no offloading"):
+        built.model.lm_head.to("meta")
     return built
 
 
 @error("weights-on-meta")
-def model_never_loaded(guard):
-    return trainer(guard, model=llama(TOK).to("meta"), cls=GuardedTrainer)
+def model_never_loaded(guard, fix):
+    model = llama(TOK).to("meta")
+    if fix.says("load the model with no offloading (device_map=None)"):
+        llama(TOK).save_pretrained("model")
+        model = hf.LlamaForCausalLM.from_pretrained("model", device_map=None)
+    return trainer(guard, model=model, cls=GuardedTrainer)
 
 
 @error("model-split-under-ddp", "local_process_index")
-def device_map_over_two_gpus_with_two_processes(guard):
-    return mapped(guard, {"model": 0, "lm_head": 1}, processes=2)
+def device_map_over_two_gpus_with_two_processes(guard, fix):
+    device_map = fix.value('{"": ', {"model": 0, "lm_head": 1}, accelerate=accelerate)
+    return mapped(guard, device_map, processes=2)
 
 
 @healthy("model-split-under-ddp", "weights-on-meta")
@@ -108,8 +125,9 @@ def device_map_over_two_gpus_with_one_process(guard):
 
 
 @warning("bf16-updates-lost", "dtype=torch.float32")
-def bfloat16_at_a_tiny_rate(guard):
-    return trainer(guard, model=llama(TOK).bfloat16(), learning_rate=5e-7)
+def bfloat16_at_a_tiny_rate(guard, fix):
+    is_mixed = fix.says("dtype=torch.float32 and set bf16=True")
+    return trainer(guard, model=llama(TOK) if is_mixed else llama(TOK).bfloat16(), learning_rate=5e-7, bf16=is_mixed)
 
 
 @healthy(noted=["bf16-updates-lost"])
@@ -118,8 +136,9 @@ def bfloat16_at_a_usual_rate(guard):
 
 
 @error("fp16-weights", "no .half()")
-def float16_under_adam(guard):
-    return trainer(guard, model=llama(TOK).half(), optim="adamw_torch")
+def float16_under_adam(guard, fix):
+    is_mixed = fix.says("no .half()) and set fp16=True or bf16=True")
+    return trainer(guard, model=llama(TOK) if is_mixed else llama(TOK).half(), optim="adamw_torch", bf16=is_mixed)
 
 
 @healthy("fp16-weights")
@@ -147,8 +166,8 @@ def bfloat16_at_a_rate_that_shows(guard):
 
 
 @warning("weight-decay-erases-weights", "weight_decay=0.01")
-def weight_decay_given_as_a_number_of_steps(guard):
-    return trainer(guard, weight_decay=500)
+def weight_decay_given_as_a_number_of_steps(guard, fix):
+    return trainer(guard, **fix.settings(weight_decay=500))
 
 
 @healthy("weight-decay-erases-weights")
@@ -157,7 +176,7 @@ def strong_weight_decay_as_in_grokking(guard):
 
 
 @warning("weights-get-no-gradient", "no_grad")
-def adapter_inside_a_module_that_runs_it_under_no_grad(guard):
+def adapter_inside_a_module_that_runs_it_under_no_grad(guard, fix):
     class Probe(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -165,7 +184,7 @@ def adapter_inside_a_module_that_runs_it_under_no_grad(guard):
             self.head = torch.nn.Linear(16, 2)
 
         def forward(self, input_ids, attention_mask, labels):
-            with torch.no_grad():
+            with torch.set_grad_enabled(fix.says("no detach() or no_grad")):
                 features = self.body(input_ids, attention_mask).last_hidden_state.mean(dim=1)
             return {"loss": torch.nn.functional.cross_entropy(self.head(features), labels)}
 

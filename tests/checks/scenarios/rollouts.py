@@ -1,3 +1,4 @@
+import difflib
 import math
 
 import torch
@@ -42,29 +43,36 @@ def online(guard, rewards=length, prompts=40, policy=talker, name="GRPO", cls=No
     )
 
 
+def too_short(fix):
+    """Settings under which no completion can end before its fourth token, and the limit is 3."""
+    return fix.settings(max_completion_length=3, generation_kwargs={"min_new_tokens": 3})
+
+
 @error("greedy-sampling", "top_k=0", stack="mid")
-def top_k_of_one(guard):
-    return online(guard, top_k=1)
+def top_k_of_one(guard, fix):
+    return online(guard, **fix.settings(top_k=1))
 
 
-@error("greedy-sampling", "do_sample=True", stack="mid")
-def sampling_turned_off_in_rloo(guard):
-    return online(guard, name="RLOO", generation_kwargs={"do_sample": False})
+@error("greedy-sampling", "generation_kwargs={'do_sample': True}", stack="mid")
+def sampling_turned_off_in_rloo(guard, fix):
+    return online(guard, name="RLOO", **fix.settings(generation_kwargs={"do_sample": False}))
 
 
 @warning("completions-identical", stack="mid")
-def temperature_near_zero(guard):
-    return online(guard, temperature=1e-4, max_steps=8)
+def temperature_near_zero(guard, fix):
+    return online(guard, temperature=1.0 if fix.says("raise temperature to 1.0") else 1e-4, max_steps=8)
 
 
 @error("reward-argument-unmatched", "rename the argument to solution", stack="mid")
-def argument_misspelt(guard):
+def argument_misspelt(guard, fix):
+    if fix.says("rename the argument to solution"):
+        return online(guard, lambda completions, solution, **_: length(completions))
     return online(guard, lambda completions, solutions, **_: length(completions))
 
 
 @error("too-few-prompts", "3 prompts", "needs 4", stack="mid")
-def three_prompts(guard):
-    return online(guard, prompts=3)
+def three_prompts(guard, fix):
+    return online(guard, prompts=3, per_device_train_batch_size=12 if fix.says("processes to 12") else 16)
 
 
 @error("reward-always-none", "abstain", stack="mid")
@@ -84,21 +92,25 @@ def one_of_two_rewards_is_nan(guard):
 
 
 @error("completions-cut-off", "mask_truncated_completions", stack="mid")
-def every_completion_cut_and_masked(guard):
-    return online(guard, policy=kit.llama, max_completion_length=3, mask_truncated_completions=True, max_steps=12)
+def every_completion_cut_and_masked(guard, fix):
+    return online(guard, mask_truncated_completions=True, max_steps=8, **too_short(fix))
 
 
 @warning("rewards-flat", "exact gave 0", "completion", stack="mid")
-def reward_never_met(guard):
+def reward_never_met(guard, fix):
     def exact(completions, solution, **_):
-        return [float(text == wanted) for text, wanted in zip(completions, solution, strict=True)]
+        pairs = list(zip(completions, solution, strict=True))
+        if fix.says("needs partial credit"):
+            return [difflib.SequenceMatcher(None, text, wanted).ratio() for text, wanted in pairs]
+        return [float(text == wanted) for text, wanted in pairs]
 
     return online(guard, exact, max_steps=8)
 
 
 @error("nothing-trainable", stack="mid")
-def frozen_policy(guard):
-    return online(guard, policy=lambda tok: talker(tok).requires_grad_(False))
+def frozen_policy(guard, fix):
+    is_trained = fix.says("call requires_grad_(True)")
+    return online(guard, policy=lambda tok: talker(tok).requires_grad_(is_trained))
 
 
 @healthy(
@@ -122,8 +134,8 @@ def rewards_that_abstain_by_task(guard):
 
 
 @warning("completions-cut-off", "max_completion_length=3", stack="mid")
-def every_completion_cut_but_scored(guard):
-    return online(guard, policy=kit.llama, max_completion_length=3, max_steps=8)
+def every_completion_cut_but_scored(guard, fix):
+    return online(guard, max_steps=8, **too_short(fix))
 
 
 @info("reward-never-varies", "never gave 0", stack="mid")
@@ -135,8 +147,9 @@ def one_of_two_rewards_is_always_zero(guard):
 
 
 @warning("reward-never-varies", "differs between prompts", stack="mid")
-def one_of_two_rewards_scores_the_prompt(guard):
-    def of_the_prompt(prompts, **_):
-        return [float(sum(map(ord, prompt))) for prompt in prompts]
+def one_of_two_rewards_scores_the_prompt(guard, fix):
+    def of_the_prompt(prompts, completions, **_):
+        texts = completions if fix.says("from that row's own completion") else prompts
+        return [float(sum(map(ord, text))) for text in texts]
 
     return online(guard, [of_the_prompt, length], max_steps=8)

@@ -1,3 +1,4 @@
+import datasets
 import torch
 import transformers as hf
 
@@ -31,6 +32,15 @@ def gradient_made(value, steps):
     return loss_changed(change)
 
 
+def summed_loss(logits, labels):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
+
+
+def count_of(fix, labels, num_items_in_batch):
+    is_mended = fix.says("divide the summed loss by num_items_in_batch")
+    return num_items_in_batch if is_mended else (labels[:, 1:] >= 0).sum()
+
+
 class MeanLoss(hf.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         return model(**inputs).loss
@@ -42,18 +52,20 @@ def empty_train_set(guard):
 
 
 @error("no-steps", "dataloader_drop_last=False", "at most 5")
-def drop_last_with_epochs(guard):
-    return trainer(guard, chat_rows(TOK, 5), per_device_train_batch_size=8, dataloader_drop_last=True, max_steps=-1)
+def drop_last_with_epochs(guard, fix):
+    settings = fix.settings(dataloader_drop_last=True)
+    return trainer(guard, chat_rows(TOK, 5), per_device_train_batch_size=8, max_steps=-1, **settings)
 
 
 @error("no-steps", "dataloader_drop_last=False")
-def drop_last_with_max_steps(guard):
-    return trainer(guard, chat_rows(TOK, 5), per_device_train_batch_size=8, dataloader_drop_last=True)
+def drop_last_with_max_steps(guard, fix):
+    size = 5 if fix.says("a batch size of at most 5") else 8
+    return trainer(guard, chat_rows(TOK, 5), per_device_train_batch_size=size, dataloader_drop_last=True)
 
 
 @error("no-steps", "num_train_epochs=1")
-def zero_epochs(guard):
-    return trainer(guard, max_steps=-1, num_train_epochs=0)
+def zero_epochs(guard, fix):
+    return trainer(guard, max_steps=-1, **fix.settings(num_train_epochs=0))
 
 
 @healthy("no-steps", "warmup-covers-run")
@@ -63,13 +75,13 @@ def one_full_batch_and_uneven_accumulation(guard):
 
 
 @error("learning-rate-zero")
-def learning_rate_of_zero(guard):
-    return trainer(guard, learning_rate=0.0)
+def learning_rate_of_zero(guard, fix):
+    return trainer(guard, **fix.settings(learning_rate=0.0))
 
 
 @warning("warmup-covers-run", "100 steps, and the run 12", "warmup_steps=1")
-def warmup_copied_from_a_longer_run(guard):
-    return trainer(guard, max_steps=-1, num_train_epochs=1, warmup_steps=100)
+def warmup_copied_from_a_longer_run(guard, fix):
+    return trainer(guard, max_steps=-1, num_train_epochs=1, **fix.settings(warmup_steps=100))
 
 
 @healthy("warmup-covers-run", "learning-rate-zero")
@@ -83,14 +95,19 @@ def warmup_that_a_constant_schedule_ignores(guard):
 
 
 @warning("loss-ignores-accumulation", "3 times too large", stack="mid")
-def mean_loss_under_accumulation(guard):
-    return trainer(guard, cls=MeanLoss, gradient_accumulation_steps=3)
+def mean_loss_under_accumulation(guard, fix):
+    class OwnMean(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs["labels"]
+            return summed_loss(model(**inputs).logits, labels) / count_of(fix, labels, num_items_in_batch)
+
+    return trainer(guard, cls=OwnMean, gradient_accumulation_steps=3)
 
 
 @warning("loss-ignores-accumulation", "compute_loss_func", stack="mid")
-def mean_loss_function_under_accumulation(guard):
+def mean_loss_function_under_accumulation(guard, fix):
     def mean(outputs, labels, num_items_in_batch):
-        return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        return summed_loss(outputs.logits, labels) / count_of(fix, labels, num_items_in_batch)
 
     return trainer(guard, extra={"compute_loss_func": mean}, gradient_accumulation_steps=3)
 
@@ -108,8 +125,10 @@ def mean_loss_declared_as_such(guard):
 
 
 @error("stream-exhausted", "consumed before training")
-def generator_already_spent(guard):
-    return trainer(guard, OneShot([]))
+def generator_already_spent(guard, fix):
+    rows = chat_rows(TOK)
+    names = {"IterableDataset": datasets.IterableDataset, "function": lambda: iter(rows)}
+    return trainer(guard, fix.value("IterableDataset.from_generator(", OneShot([]), **names))
 
 
 @healthy("stream-exhausted")
@@ -128,9 +147,10 @@ def nan_loss(guard):
 
 
 @error("non-finite-loss", "lm_head.weight")
-def nan_weight_in_the_checkpoint(guard):
+def nan_weight_in_the_checkpoint(guard, fix):
     model = kit.llama(TOK)
-    model.lm_head.weight.data[9, 0] = torch.nan
+    if not fix.says("a checkpoint with finite weights"):
+        model.lm_head.weight.data[9, 0] = torch.nan
     return trainer(guard, model=model)
 
 
@@ -145,8 +165,16 @@ def nan_gradient_with_clipping_off(guard):
 
 
 @error("loss-scaler-stuck", "20 steps", "bf16=True")
-def scaler_skips_every_step(guard):
-    return scaled(trainer(guard, cls=gradient_made(torch.inf, range(99)), max_steps=24))
+def scaler_skips_every_step(guard, fix):
+    is_bf16 = fix.says("bf16=True")
+    dtype = torch.bfloat16 if is_bf16 else torch.float16
+
+    def overflowing(loss, step):
+        loss.register_hook(lambda gradient: (gradient * 1e15).to(dtype).float() / 1e15)
+        return loss
+
+    built = trainer(guard, cls=loss_changed(overflowing), max_steps=24, bf16=is_bf16)
+    return built if is_bf16 else scaled(built)
 
 
 @healthy("loss-scaler-stuck", "non-finite-gradients")
@@ -177,8 +205,9 @@ def a_few_steps_with_no_gradient(guard):
 
 
 @error("zero-loss-denominator", "masked_mean")
-def custom_mean_over_nothing(guard):
-    return trainer(guard, cls=loss_changed(lambda loss, step: masked_mean(loss[None], torch.tensor([False]))))
+def custom_mean_over_nothing(guard, fix):
+    mask = torch.tensor([fix.says("correct the mask")])
+    return trainer(guard, cls=loss_changed(lambda loss, step: masked_mean(loss[None], mask)))
 
 
 @healthy("non-finite-loss", "non-finite-gradients", noted=["response-marker-not-found"])
@@ -217,13 +246,17 @@ def custom_mean_over_one_token(guard):
 
 
 @error("loss-not-scalar", "shape [2]")
-def loss_not_reduced(guard):
-    return trainer(guard, cls=loss_changed(lambda loss, step: loss.expand(2)))
+def loss_not_reduced(guard, fix):
+    def per_row(loss, step):
+        return fix.value("trainguard.masked_mean(", loss.expand(2), losses=loss.expand(2), mask=torch.ones(2))
+
+    return trainer(guard, cls=loss_changed(per_row))
 
 
 @error("loss-detached")
-def loss_detached(guard):
-    return trainer(guard, cls=loss_changed(lambda loss, step: loss.detach()))
+def loss_detached(guard, fix):
+    is_mended = fix.says("a differentiable function of the outputs")
+    return trainer(guard, cls=loss_changed(lambda loss, step: loss if is_mended else loss.detach()))
 
 
 @healthy(skipped=["learning-rate-zero"])

@@ -60,15 +60,14 @@ def audit(paths, **settings):
 
 
 @error("too-few-tokens", "8,000 tokens", "4,194,304", "global_batch_size=1 ", "sequence_length=4")
-def olmo_2_settings_on_a_small_file(guard):
-    return audit(dolma(tokens()), sequence_length=4096, global_batch_size=1024)
+def olmo_2_settings_on_a_small_file(guard, fix):
+    return audit(dolma(tokens()), sequence_length=4096, **fix.settings(global_batch_size=1024))
 
 
 @error("too-few-tokens", "4 instances")
-def enough_tokens_but_for_the_remainders(guard):
-    return audit(
-        [dolma(tokens(500), name=f"part-{index}") for index in range(4)], sequence_length=300, global_batch_size=6
-    )
+def enough_tokens_but_for_the_remainders(guard, fix):
+    paths = [dolma(tokens(500), name=f"part-{index}") for index in range(4)]
+    return audit(paths, sequence_length=150 if fix.says("set sequence_length=150") else 300, global_batch_size=6)
 
 
 @healthy(
@@ -79,18 +78,18 @@ def exactly_one_batch_read_four_times(guard):
 
 
 @warning("data-repeats-too-often", "139,509 times")
-def budget_of_a_larger_corpus(guard):
-    return audit(dolma(tokens()), token_budget=10**9)
+def budget_of_a_larger_corpus(guard, fix):
+    return audit(dolma(tokens()), **fix.settings(token_budget=10**9))
 
 
 @error("token-dtype-wrong", "set dtype=uint32")
-def wide_file_read_narrow(guard):
-    return audit(raw(tokens(), "uint32"), dtype="uint16")
+def wide_file_read_narrow(guard, fix):
+    return audit(raw(tokens(), "uint32"), **fix.settings(dtype="uint16"))
 
 
 @error("token-dtype-wrong", "set dtype=uint16", "sidecar")
-def narrow_file_read_wide(guard):
-    return audit(dolma(tokens()), dtype="uint32")
+def narrow_file_read_wide(guard, fix):
+    return audit(dolma(tokens()), **fix.settings(dtype="uint32"))
 
 
 @healthy("token-dtype-wrong", "vocabulary-exceeds-dtype", "token-file-id-out-of-range", "no-document-separator")
@@ -101,30 +100,34 @@ def large_vocabulary_in_a_wide_file(guard):
 
 
 @error("vocabulary-exceeds-dtype", "uint32")
-def large_vocabulary_in_a_narrow_file(guard):
-    return audit(raw(tokens()), vocab_size=100_278, eos_token_id=100_257)
+def large_vocabulary_in_a_narrow_file(guard, fix):
+    dtype = "uint32" if fix.says("tokenise again with dtype uint32") else "uint16"
+    ids = tokens(vocab=100_278, eos=100_257).astype(dtype)
+    return audit(raw(ids, dtype), vocab_size=100_278, eos_token_id=100_257)
 
 
 @error("token-file-id-out-of-range", "shard.bin at token offset 7,001")
-def one_id_past_the_vocabulary(guard):
+def one_id_past_the_vocabulary(guard, fix):
     ids = tokens()
     ids[7001] = 1000
-    return audit(llmc(ids))
+    return audit(llmc(ids), vocab_size=1001 if fix.says("set the vocabulary size to 1001") else 1000)
 
 
 @warning("token-file-empty", "part-1.npy")
-def one_empty_shard(guard):
-    return audit([dolma(tokens()), dolma([], name="part-1")])
+def one_empty_shard(guard, fix):
+    paths = [dolma(tokens()), dolma([], name="part-1")]
+    return audit(paths[:1] if fix.says("remove it from the paths") else paths)
 
 
 @error("token-file-zeros", "all zeros")
-def preallocated_and_never_written(guard):
-    return audit(dolma(np.zeros(8000), described=0))
+def preallocated_and_never_written(guard, fix):
+    return audit(dolma(tokens()) if fix.says("tokenise it again") else dolma(np.zeros(8000), described=0))
 
 
 @error("token-file-zeros", "8,000 zeros", "after token 8,000")
-def never_cut_to_length(guard):
-    return audit(dolma(np.append(tokens(), np.zeros(8000)), described=8000))
+def never_cut_to_length(guard, fix):
+    end = 8000 if fix.says("cut it after token 8,000") else None
+    return audit(dolma(np.append(tokens(), np.zeros(8000))[:end], described=8000))
 
 
 @healthy("token-file-zeros", "token-file-cut")
@@ -133,22 +136,26 @@ def short_zero_padding_in_a_numpy_file(guard):
 
 
 @error("token-file-cut", "its header says 8,000")
-def copy_cut_short(guard):
+def copy_cut_short(guard, fix):
     path = Path(llmc(tokens(), "uint32"))
-    path.write_bytes(path.read_bytes()[:20_001])
+    if not fix.says("copy or write it again"):
+        path.write_bytes(path.read_bytes()[:20_001])
     return audit(path)
 
 
 @error("token-index-disagrees", "sidecar says 5,000")
-def sidecar_of_another_run(guard):
-    return audit(dolma(tokens(), described=5000))
+def sidecar_of_another_run(guard, fix):
+    return audit(dolma(tokens(), described=None if fix.says("write both again in one run") else 5000))
 
 
 @warning("no-document-separator", "documents end with id 500")
-def separator_of_another_tokenizer(guard):
-    return audit(megatron(tokens(eos=500)))
+def separator_of_another_tokenizer(guard, fix):
+    return audit(megatron(tokens(eos=EOS if fix.says("tokenise again with the model's tokenizer") else 500)))
 
 
 @warning("token-file-has-header", "tofile")
-def numpy_header_under_olmo(guard):
-    return audit(numpy_file(tokens()), maps_raw=True)
+def numpy_header_under_olmo(guard, fix):
+    path = numpy_file(tokens())
+    if fix:
+        fix.run("array.tofile(", array=np.load(path), path=path)
+    return audit(path, maps_raw=True)

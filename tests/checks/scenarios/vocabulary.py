@@ -16,47 +16,64 @@ def one_long_row(length):
     return rows
 
 
-def with_new_token(guard, adapter):
+def truncated(fix, rows):
+    limit = fix.settings(max_length=None)["max_length"]
+    return [{name: values[:limit] for name, values in one.items()} for one in rows]
+
+
+def resized(fix, model):
+    if fix:
+        fix.run("model.resize_token_embeddings(", model=model)
+    return model
+
+
+def model_of_another_tokenizer(fix, vocab_size):
+    """The kit has one tokenizer, so it is the model that is made to match."""
+    return kit.llama(TOK, vocab_size=SIZE if fix.says("from the same checkpoint") else vocab_size)
+
+
+def with_new_token(guard, adapter, build=trainer, **config):
     tok = tokenizer()
-    model = kit.llama(tok)
+    model = kit.llama(tok, **config)
     tok.add_tokens(["<eta>"], special_tokens=True)
     model.resize_token_embeddings(len(tok))
-    return trainer(
+    return build(
         guard, [chat_row(tok, q, "<eta>" + a) for q, a, _ in facts()], tok=tok, model=get_peft_model(model, adapter)
     )
 
 
 @error("token-id-out-of-range", f"resize_token_embeddings({SIZE + 1})", "row 21", "before step 1")
-def added_token_in_one_late_row(guard):
+def added_token_in_one_late_row(guard, fix):
     tok, rows = tokenizer(), chat_rows(TOK)
     tok.add_tokens(["<eta>"])
     rows[21] = chat_row(tok, "When?", "<eta>")
-    return trainer(guard, rows, tok=tok, model=kit.llama(TOK))
+    return trainer(guard, rows, tok=tok, model=resized(fix, kit.llama(TOK)))
 
 
 @error("token-id-out-of-range", "the pad token", "before step 1")
-def added_token_used_only_by_the_collator(guard):
+def added_token_used_only_by_the_collator(guard, fix):
     tok = tokenizer()
     tok.add_special_tokens({"pad_token": "[PAD]"})
-    return trainer(guard, tok=tok, model=kit.llama(TOK))
+    return trainer(guard, tok=tok, model=resized(fix, kit.llama(TOK)))
 
 
 @error("token-id-out-of-range", "another model's")
-def tokenizer_of_a_larger_model(guard):
-    return trainer(guard, model=kit.llama(TOK, vocab_size=300))
+def tokenizer_of_a_larger_model(guard, fix):
+    return trainer(guard, model=model_of_another_tokenizer(fix, 300))
 
 
 @error("token-id-out-of-range", "a batch of step 3")
-def bad_id_late_in_a_stream(guard):
+def bad_id_late_in_a_stream(guard, fix):
     rows = chat_rows(TOK)
-    rows[5]["input_ids"][1] = SIZE + 7
+    if not fix.says("tokenise the data again"):
+        rows[5]["input_ids"][1] = SIZE + 7
     return trainer(guard, kit.stream(rows), max_steps=6)
 
 
 @error("token-id-out-of-range", "eval_dataset")
-def bad_id_in_a_streamed_eval_set(guard):
+def bad_id_in_a_streamed_eval_set(guard, fix):
     rows = chat_rows(TOK, 4, seed=1)
-    rows[2]["input_ids"][1] = -100
+    rows[2]["input_ids"][1] = TOK.pad_token_id if fix.says("pad input_ids with the pad token") else -100
     return trainer(guard, held_out=kit.stream(rows), eval_strategy="steps", eval_steps=1)
 
 
@@ -66,23 +83,24 @@ def table_padded_past_the_tokenizer(guard):
 
 
 @error("label-out-of-range", f"label {SIZE + 3}")
-def seq2seq_label_past_the_head(guard):
-    rows = [{"input_ids": kit.ids(TOK, q), "labels": [*kit.ids(TOK, a), SIZE + 3, 2]} for q, a, _ in facts()]
+def seq2seq_label_past_the_head(guard, fix):
+    foreign = [] if fix.says("tokenise the data again") else [SIZE + 3]
+    rows = [{"input_ids": kit.ids(TOK, q), "labels": [*kit.ids(TOK, a), *foreign, 2]} for q, a, _ in facts()]
     return trainer(guard, rows, model=kit.t5(TOK), cls=hf.Seq2SeqTrainer)
 
 
 @warning("tokenizer-mismatch", "4,000 rows")
-def tokenizer_of_a_smaller_model(guard):
-    return trainer(guard, model=kit.llama(TOK, vocab_size=4000))
+def tokenizer_of_a_smaller_model(guard, fix):
+    return trainer(guard, model=model_of_another_tokenizer(fix, 4000))
 
 
 @error("position-overflow", "max_length=64", "row 17")
-def one_token_past_the_position_table(guard):
-    return trainer(guard, one_long_row(65), model=kit.gpt2(TOK, n_positions=64))
+def one_token_past_the_position_table(guard, fix):
+    return trainer(guard, truncated(fix, one_long_row(65)), model=kit.gpt2(TOK, n_positions=64))
 
 
 @error("position-overflow", "max_length=64")
-def roberta_reserves_two_positions(guard):
+def roberta_reserves_two_positions(guard, fix):
     config = hf.RobertaConfig(
         vocab_size=SIZE,
         hidden_size=16,
@@ -92,15 +110,15 @@ def roberta_reserves_two_positions(guard):
         max_position_embeddings=66,
         is_decoder=True,
     )
-    return trainer(guard, one_long_row(65), model=hf.RobertaForCausalLM(config))
+    return trainer(guard, truncated(fix, one_long_row(65)), model=hf.RobertaForCausalLM(config))
 
 
 @error("position-overflow", "max_length=60", "4 virtual tokens")
-def virtual_tokens_take_positions(guard):
+def virtual_tokens_take_positions(guard, fix):
     model = get_peft_model(
         kit.gpt2(TOK, n_positions=64), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     )
-    return trainer(guard, one_long_row(62), model=model)
+    return trainer(guard, truncated(fix, one_long_row(62)), model=model)
 
 
 @healthy("position-overflow")
@@ -121,16 +139,21 @@ def prompt_tuning(guard):
     )
 
 
-@warning("untrained-tokens-frozen", "<eta>", f"trainable_token_indices=[{SIZE}]", stack="mid")
-def new_token_under_lora(guard):
-    return with_new_token(guard, kit.lora())
+@warning("untrained-tokens-frozen", "<eta>", "modules_to_save", stack="mid")
+def new_token_under_lora(guard, fix):
+    return with_new_token(guard, kit.lora(**fix.settings()))
+
+
+@warning("untrained-tokens-frozen", "<eta>", stack="mid")
+def new_token_under_lora_in_sft_with_a_tied_head(guard, fix):
+    return with_new_token(guard, kit.lora(**fix.settings()), kit.sft, tie_word_embeddings=True)
 
 
 @warning("untrained-tokens-frozen", "<|im_start|>", "zero")
-def base_models_blank_chat_token_under_lora(guard):
+def base_models_blank_chat_token_under_lora(guard, fix):
     model = kit.llama(TOK)
     model.get_input_embeddings().weight.data[1] = 0
-    return trainer(guard, model=get_peft_model(model, kit.lora()))
+    return trainer(guard, model=get_peft_model(model, kit.lora(**fix.settings())))
 
 
 @healthy("untrained-tokens-frozen")
@@ -171,8 +194,8 @@ def speech(guard, longest):
 
 
 @error("position-overflow", "17 labels", "row 9")
-def transcript_past_the_decoders_positions(guard):
-    return speech(guard, 17)
+def transcript_past_the_decoders_positions(guard, fix):
+    return speech(guard, fix.settings(max_length=17)["max_length"])
 
 
 @healthy("position-overflow")
@@ -181,9 +204,7 @@ def transcripts_that_fit(guard):
 
 
 @error("token-id-out-of-range", stack="mid")
-def bad_id_under_an_adapter_with_trainable_tokens(guard):
-    from peft import get_peft_model
-
-    tok = kit.tokenizer()
-    model = get_peft_model(kit.llama(tok), kit.lora(trainable_token_indices=[7]))
-    return kit.trainer(guard, [*kit.chat_rows(tok), kit.row([9999], [7])], model=model)
+def bad_id_under_an_adapter_with_trainable_tokens(guard, fix):
+    model = get_peft_model(kit.llama(TOK), kit.lora(trainable_token_indices=[7]))
+    first = 9 if fix.says("tokenise the data again") else 9999
+    return trainer(guard, [*chat_rows(TOK), kit.row([first], [7])], model=model)

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainguard.adapters.model import conventions, positions, vocabulary
 from trainguard.adapters.model.packing import CACHE_OFF, Packing, read_packing
-from trainguard.adapters.model.parts import base_model, name_of, peft_configs, setting, token_table
+from trainguard.adapters.model.parts import base_model, name_of, part_from, peft_configs, setting, token_table
 from trainguard.adapters.model.task import task_of
 from trainguard.adapters.model.untrained_tokens import untrained_ids
 from trainguard.adapters.protocols import Model
@@ -50,6 +50,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         or getattr(base, "main_input_name", "input_ids") != "input_ids",
         untrained_ids=untrained_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
         embedding_name=name_of(embedding, base),
+        head_name=name_of(part_from(base, "get_output_embeddings"), base),
         custom_loss=conventions.custom_loss(base),
         custom_inputs=conventions.custom_inputs(base, task),
         unshifted_loss=conventions.unshifted_loss(base) if task is Task.CAUSAL else "",

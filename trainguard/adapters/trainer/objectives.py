@@ -116,7 +116,9 @@ def _greedy_setting(args: Any) -> tuple[Edit, Edit] | None:
     given = getattr(args, "generation_kwargs", None) or {}
     for name, (greedy, usual) in _SAMPLING_VALUES.items():
         if (value := given.get(name, getattr(args, name, None))) == greedy:
-            return Edit(name, value), Edit(name, usual)
+            # generation_kwargs overrides the config's own settings, and holds some that the config lacks.
+            edit = Edit("generation_kwargs", {**given, name: usual}) if name in given else Edit(name, usual)
+            return Edit(name, value), edit
     return None
 
 
