@@ -64,7 +64,8 @@ def train_batch_size(trainer: Trainer) -> int:
 def kept_columns(trainer: Trainer) -> Collection[str] | None:
     """The columns that `remove_unused_columns` leaves, or None if it removes none."""
     removes = trainer.args.remove_unused_columns and kind_of(trainer).removes_columns
-    if not removes or not hasattr(trainer, "_set_signature_columns_if_needed"):
+    # TRL's PPOTrainer skips Trainer's constructor, and builds its loaders itself.
+    if not removes or not hasattr(trainer, "_signature_columns"):
         return None
     before = trainer._signature_columns
     trainer._set_signature_columns_if_needed()
