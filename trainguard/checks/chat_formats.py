@@ -6,6 +6,7 @@ import numpy as np
 
 from trainguard.checks.support import crashes
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.length_limit import with_higher_limit
 from trainguard.checks.support.needs import LABELS, TOKENIZER
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import (
@@ -15,7 +16,6 @@ from trainguard.checks.support.wording import (
     listed,
     of_all,
     quoted,
-    raise_the_limit,
 )
 from trainguard.edits import Edit
 from trainguard.facts.base import Array, Task
@@ -100,16 +100,14 @@ def prompts_truncated(rows: RowFacts) -> Problem | None:
     if not len(found) or not (is_set or _are_cut_chats(rows, found, chat.instruction_ids[:1])):
         return None
     at = f"{rows.truncation.setting}={limit}" if is_set else f"a limit of {limit:,} tokens"
-    fix, edits = raise_the_limit(rows.truncation, rows.read_full_lengths(found), limit, "these rows whole")
-    return Problem(
+    problem = Problem(
         f"the end of the prompt is cut off in {of_all(len(found), len(rows))}",
         f"truncation at {at} shortens the prompt to make room, so the answer follows an unfinished question",
-        fix,
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
         severity=None if 2 * len(found) >= len(rows) else Severity.INFO,
-        edits=edits,
     )
+    return with_higher_limit(problem, rows, rows.read_full_lengths(found), limit, "these rows whole")
 
 
 def _are_cut_chats(rows: RowFacts, found: Array, opener: tuple[int, ...]) -> bool:

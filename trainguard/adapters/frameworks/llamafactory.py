@@ -61,10 +61,11 @@ def _remedies(trainer: Any) -> Mapping[str, Remedy]:
     if _lacks_added_tokens(trainer):
         resize = _set("resize_vocab", True, "or choose a template whose stop words the model has")
         remedies.update(dict.fromkeys(("token-id-out-of-range", "label-out-of-range"), resize))
-    if getattr(data, "cutoff_len", _DEFAULT_CUTOFF) < _DEFAULT_CUTOFF - 1:
-        # The raw text is gone by now, so the length that would keep every row cannot be measured.
-        default = _set("cutoff_len", _DEFAULT_CUTOFF, "which is the default, or any length that holds your rows")
-        remedies.update(dict.fromkeys(_TRUNCATION_CODES, default))
+    # The raw text is gone by now, so the length that would keep every row cannot be measured.
+    usual = min(_DEFAULT_CUTOFF, getattr(trainer.model.config, "max_position_embeddings", _DEFAULT_CUTOFF))
+    if getattr(data, "cutoff_len", usual) < usual - 1:
+        longer = _set("cutoff_len", usual, "or any length that holds your rows, whose full length is not on record")
+        remedies.update(dict.fromkeys(_TRUNCATION_CODES, longer))
     return remedies
 
 
