@@ -46,6 +46,14 @@ def test_the_max_length_of_a_stop_suits_the_eval_set_too():
     assert not run(max_length=value).findings
 
 
+@pytest.mark.skipif(kit.STACK != "mid", reason="only this TRL cuts DPO's answers by a setting of their own")
+def test_answers_that_dpo_cuts_by_themselves_are_told_that_setting():
+    rows = kit.pairs([(q, good + kit.FILLER, bad + kit.FILLER) for q, good, bad in kit.facts()])
+    (finding,) = audit(kit.dpo(None, rows, max_completion_length=20)).findings
+    assert finding.edits == (Edit("max_completion_length", None),)
+    assert not audit(kit.dpo(None, rows, max_completion_length=None)).findings
+
+
 def test_num_labels_suits_the_eval_set_too():
     def rows(classes, seed):
         return [{**TOK(q), "label": index % classes} for index, (q, _, _) in enumerate(kit.facts(seed=seed))]

@@ -25,7 +25,6 @@ from trainguard.checks.support.wording import (
     severity_by_share,
     severity_in,
 )
-from trainguard.edits import Edit
 from trainguard.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.findings import Severity
@@ -171,10 +170,8 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     else:
         return None
     if _is_raw_text(rows):
-        edit = Edit("response_marker", marker)
         cause = f"the response marker is not in these rows, where {source} {quoted(marker)}"
-        fix = f"set response_marker={quoted(marker)}, or write all rows with one marker"
-        return replace(_problem(rows, masked, cause, fix), edits=[edit])
+        return _problem(rows, masked, cause, "start the answer of every row with the same marker")
     sought = given if given and given in text else marker
     if not _contains(row.ids.values, tokenizer.encode(sought)):
         cause = f"the marker {quoted(sought)} has other tokens in context than alone, so a search for its ids misses it"

@@ -23,8 +23,10 @@ from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
 _DOCUMENT_TOKENS = 512
+_SENTENCE_TOKENS = 8
 _BLOCKS_COMPARED = 32
 _SHARED_BY_A_TEMPLATE = 0.25
+_PREFERENCE = (Task.PAIRS, Task.KTO)
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
 _SOME_ANSWERS = rows_at_least(
     1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
@@ -140,7 +142,10 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     full = rows.read_full_lengths(found)
     # With no limit on record, rows of one length may just be that long. A chat never ends in mid-turn.
     others_stop = len(found) > 1 and (rows.detail.stops_trained[lengths < longest] > 0).any()
-    if not (is_set or others_stop or (full and full.longest > longest + 1) or rows.detail.answers[found].all()):
+    # Preference rows are never blocks of one length.
+    line_up = rows.task in _PREFERENCE and len(found) >= max(ENOUGH_ROWS, NEARLY_ALL * total)
+    is_longer = full is not None and full.longest > longest + 1
+    if not (is_set or others_stop or is_longer or (line_up and full is None) or rows.detail.answers[found].all()):
         return None
     if not is_set and len(found) < total and (endless & (lengths < longest)).sum() > len(found) / 10:
         return None
@@ -161,17 +166,19 @@ def _answers_cut_to_one_size(rows: RowFacts) -> Problem | None:
     size = int(rows.counts.supervised.max())
     found = np.flatnonzero(endless & (rows.counts.supervised == size))
     lengths = rows.counts.length[found]
-    if rows.task not in (Task.PAIRS, Task.KTO) or len(np.unique(lengths)) < 2:
+    if rows.task not in _PREFERENCE or len(np.unique(lengths)) < 2:
         return None
     full = rows.read_full_lengths(found)
-    if full is None or full.longest <= lengths.max() + 1:
+    is_longer = full is not None and full.longest > lengths.max() + 1
+    # DPOTrainer may keep no uncut answer. Whole ones do not all have one size, unless they are a word or two.
+    if not is_longer and (len(found) < max(ENOUGH_ROWS, NEARLY_ALL * total) or size < _SENTENCE_TOKENS):
         return None
     cause = f"the trainer cuts each answer at {size:,} tokens, before the EOS token"
     problem = _problem(rows, found, "the end is cut off", cause, "", None if 2 * len(found) >= total else Severity.INFO)
-    if rows.truncation.max_length is not None and full.longest > rows.truncation.max_length:
+    if full is not None and rows.truncation.max_length is not None and full.longest > rows.truncation.max_length:
         return with_higher_limit(problem, rows, full, None, "these rows whole")
     edit = Edit("max_completion_length", None)
-    return replace(problem, fix=f"set {edit}; {IN_THE_CONFIG}", edits=[edit])
+    return replace(problem, fix=f"set {edit} or, if that is not set, raise max_length; {IN_THE_CONFIG}", edits=[edit])
 
 
 @check(

@@ -91,6 +91,13 @@ def raw_chats_with_no_answer(guard, fix):
     return trainguard.audit_data([*rows[:12], *({"messages": one["messages"][:turns]} for one in rows[12:])], TOK)
 
 
+@warning("response-marker-not-found", "12 of 24 rows", '"Response:"')
+def raw_text_with_two_markers(guard, fix):
+    markers = ["Answer:", "Answer:" if fix.says("every row with the same marker") else "Response:"]
+    rows = [{"text": f"{q}\n{markers[index % 2]} {a}"} for index, (q, a, _) in enumerate(facts())]
+    return trainguard.audit_data(rows, TOK, response_marker="Answer:")
+
+
 @healthy("non-finite-loss", noted=["response-marker-not-found"])
 def one_masked_row_in_a_batch_of_its_own(guard):
     rows = chat_rows(TOK, 12)

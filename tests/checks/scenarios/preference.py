@@ -211,6 +211,14 @@ def dpo_limit_raised_on_the_built_trainer(guard, fix):
     return built
 
 
+@warning("stop-token-truncated", "raise max_length above 48", "after the trainer was built", stack="new")
+def dpo_limit_raised_on_the_built_trainer_of_a_stream(guard, fix):
+    is_mended = fix.says("in the config, before the trainer is built")
+    built = dpo(guard, kit.stream(long_answers()), max_length=500 if is_mended else 48, max_steps=4)
+    built.args.max_length = 500
+    return built
+
+
 @error("rows-dropped", "at 4 tokens", "max_length=500 was set after the trainer was built", stack="new")
 def dpo_limit_raised_after_the_rows_were_dropped(guard, fix):
     built = dpo(guard, **fix.settings(max_length=4))
