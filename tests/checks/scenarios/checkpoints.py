@@ -35,7 +35,7 @@ def other_tokenizer():
 @error("checkpoint-not-loaded", 'removeprefix("module.")')
 def saved_through_a_parallel_wrapper(guard, fix):
     def rename(key):
-        return fix.run("key.removeprefix(", key=f"module.{key}") if fix else f"module.{key}"
+        return fix.value("key.removeprefix(", f"module.{key}", key=f"module.{key}")
 
     return kit.trainer(guard, model=with_keys(rename))
 

@@ -181,6 +181,6 @@ def optimizer_told_to_maximise(guard, fix):
 @warning("loss-climbs", "the scheduler has raised")
 def warm_up_that_never_ends(guard, fix):
     def factor(step):
-        return fix.run("min(1, ", step=step, warmup_steps=1 / 500) if fix else 500 * step
+        return fix.value("min(1, ", 500 * step, step=step, warmup_steps=1 / 500)
 
     return scheduled(guard, factor, model=pretrained_language_model(), max_steps=14)

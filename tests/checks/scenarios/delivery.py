@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import torch
 import transformers as hf
@@ -116,35 +117,32 @@ def workers_split_a_stream_of_few_distinct_rows(guard):
     return trainer(guard, SplitStream(chat_rows(TOK, 3) * 12), dataloader_num_workers=2, max_steps=12)
 
 
-def streamed(fix):
-    def wrap(rows):
-        stream = kit.stream(rows)
-        return fix.run("dataset.shuffle(", dataset=stream, N=len(rows)) if fix else stream
-
-    return wrap
+def streamed(fix, rows):
+    stream = kit.stream(rows)
+    return fix.value("dataset.shuffle(", stream, dataset=stream, N=len(rows))
 
 
 @warning("rows-sorted-by-label", "does not shuffle a stream")
 def stream_holds_one_class_after_another(guard, fix):
-    return labelled(guard, [0] * 32 + [1] * 32 + [2] * 32, streamed(fix))
+    return labelled(guard, [0] * 32 + [1] * 32 + [2] * 32, partial(streamed, fix))
 
 
 @warning("rows-sorted-by-label", "sorted")
 def sorted_stream_first_looks_like_a_single_class(guard, fix):
-    return labelled(guard, [0] * 288 + [1] * 96, streamed(fix), per_device_train_batch_size=32, max_steps=12)
+    return labelled(guard, [0] * 288 + [1] * 96, partial(streamed, fix), per_device_train_batch_size=32, max_steps=12)
 
 
 @warning("rows-sorted-by-label", "before step 1", "random sampler")
 def sorted_table_read_in_order(guard, fix):
     def wrap(rows):
-        return fix.run("dataset.shuffle(", dataset=kit.table(rows)) if fix else rows
+        return fix.value("dataset.shuffle(", rows, dataset=kit.table(rows))
 
     return labelled(guard, [0] * 48 + [1] * 48, wrap, cls=InOrder, max_steps=2)
 
 
 @warning("rows-sorted-by-label", "stream", stack="new")
 def kto_stream_with_its_desirable_rows_first(guard, fix):
-    rows = streamed(fix)(kit.kto_rows(lambda index: index < 24, 48))
+    rows = streamed(fix, kit.kto_rows(lambda index: index < 24, 48))
     return kit.kto(guard, rows, per_device_train_batch_size=4, max_steps=12)
 
 
@@ -195,9 +193,7 @@ def sampled_by(guard, weights):
 @warning("sampler-repeats-rows", "only row 0, 1")
 def sampler_given_a_weight_for_each_class(guard, fix):
     weights = torch.tensor([0.7, 1.4])
-    if fix:
-        weights = fix.run("class_weights[labels]", class_weights=weights, labels=[0, 1] * 64)
-    return sampled_by(guard, weights)
+    return sampled_by(guard, fix.value("class_weights[labels]", weights, class_weights=weights, labels=[0, 1] * 64))
 
 
 @healthy("sampler-repeats-rows")

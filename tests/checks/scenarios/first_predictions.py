@@ -109,8 +109,7 @@ def saved_random_weights_that_are_sure_of_themselves(guard):
 def labels_numbered_the_other_way(guard, fix):
     model = loaded(_classifier(), _classifier_weights())
     rows = kit.table(reviews(lambda is_good: 1 - is_good)).cast_column("label", ClassLabel(names=["soon", "never"]))
-    if fix:
-        rows = fix.run("dataset.align_labels_with_mapping(", dataset=rows, model=model)
+    rows = fix.dataset("dataset.align_labels_with_mapping(", rows, changes=["label"], model=model)
     return classify(guard, rows, model)
 
 

@@ -29,22 +29,20 @@ def also(**others):
     return lambda given: {**accuracy(given), **others}
 
 
-def label_ids(fix, given):
-    if not fix:
-        return given.label_ids
-    return fix.run("np.where(label_ids", np=np, label_ids=given.label_ids, tokenizer=TOK)
+def without_padding(fix, name, ids):
+    return fix.value(f"np.where({name}", ids, np=np, tokenizer=TOK, **{name: ids})
 
 
 @error("metric-decodes-non-tokens", "np.where(label_ids != -100")
 def labels_decoded_with_their_padding(guard, fix):
-    return translator(guard, decodes(lambda given: label_ids(fix, given)), held_out=UNEVEN)
+    return translator(guard, decodes(lambda given: without_padding(fix, "label_ids", given.label_ids)), held_out=UNEVEN)
 
 
 @error("metric-decodes-non-tokens", "predict_with_generate=True")
 def logits_decoded_as_ids(guard, fix):
     def predictions(given):
         first = given.predictions[0] if isinstance(given.predictions, tuple) else given.predictions
-        return fix.run("np.where(predictions", np=np, predictions=first, tokenizer=TOK) if fix else first
+        return without_padding(fix, "predictions", first)
 
     return translator(guard, decodes(predictions), **fix.settings(predict_with_generate=False))
 
@@ -52,9 +50,11 @@ def logits_decoded_as_ids(guard, fix):
 @error("metric-decodes-non-tokens", "-100")
 def padding_looked_up_as_a_name(guard, fix):
     names = dict(enumerate(range(len(TOK))))
-    return translator(
-        guard, lambda given: {"n": len([names[one] for one in label_ids(fix, given).flat])}, held_out=UNEVEN
-    )
+
+    def count_names(given):
+        return {"n": len([names[one] for one in without_padding(fix, "label_ids", given.label_ids).flat])}
+
+    return translator(guard, count_names, held_out=UNEVEN)
 
 
 @healthy("metric-decodes-non-tokens", "predictions-are-a-tuple", "metrics-not-a-dict")
@@ -64,7 +64,7 @@ def padding_replaced_before_decoding(guard):
 
 @error("predictions-are-a-tuple", "outputs[0]")
 def hidden_states_among_the_predictions(guard, fix):
-    extra = {"preprocess_logits_for_metrics": fix.run("lambda outputs, labels: outputs[")} if fix else None
+    extra = {"preprocess_logits_for_metrics": fix.value("lambda outputs, labels: outputs[", None)}
     return classifier(guard, model=kit.bert(TOK, output_hidden_states=True), extra=extra)
 
 
@@ -89,7 +89,7 @@ def metrics_not_returned(guard, fix):
 
 
 def with_an_array(fix):
-    return also(confusion=fix.run("value.tolist()", value=np.eye(2)) if fix else np.eye(2))
+    return also(confusion=fix.value("value.tolist()", np.eye(2), value=np.eye(2)))
 
 
 @error("metric-cannot-be-stored", "eval_confusion", "ndarray", "after step 1")
@@ -133,9 +133,8 @@ def eval_targets_hold_nan_in_a_stream(guard, fix):
 
 @warning("response-marker-not-found")
 def nan_loss_of_a_masked_eval_set_is_no_second_finding(guard, fix):
-    held_out = kit.table(kit.masked(kit.chat_rows(TOK, 4, 1)))
-    if fix:
-        held_out = fix.run("trainguard.mask_responses(", dataset=held_out, tokenizer=TOK)
+    rows = kit.masked(kit.chat_rows(TOK, 4, 1))
+    held_out = fix.dataset("trainguard.mask_responses(", rows, changes=["labels"], tokenizer=TOK)
     return kit.trainer(guard, held_out=held_out, **EACH_STEP)
 
 
@@ -237,7 +236,7 @@ def plateau_waits_for_accuracy_to_fall(guard, fix):
 
 @warning("best-metric-backwards", "opposite directions")
 def plateau_and_best_model_disagree(guard, fix):
-    settings = {"lr_scheduler_kwargs": fix.run("{'mode'") if fix else {}, **PLATEAU, **PICKS_THE_BEST}
+    settings = {"lr_scheduler_kwargs": fix.value("{'mode'", {}), **PLATEAU, **PICKS_THE_BEST}
     return classifier(guard, also(fit=0.5), metric_for_best_model="fit", **settings)
 
 

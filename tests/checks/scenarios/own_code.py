@@ -109,10 +109,7 @@ def override_that_only_logs(guard):
 @error("labels-missing", "add a labels column")
 def no_labels_under_an_override_that_needs_them(guard, fix):
     rows = [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)]
-    collator = hf.DataCollatorWithPadding(TOK)
-    if fix:
-        names = {"DataCollatorForLanguageModeling": hf.DataCollatorForLanguageModeling, "tokenizer": TOK}
-        collator = fix.run("DataCollatorForLanguageModeling(", **names)
+    collator = fix.value("DataCollatorForLanguageModeling(", hf.DataCollatorWithPadding(TOK), tokenizer=TOK)
     return trainer(guard, rows, cls=Logging, collator=collator)
 
 

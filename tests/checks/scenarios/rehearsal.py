@@ -50,7 +50,8 @@ def misspelt_best_metric_is_found_in_the_rehearsal(guard, fix):
 @error("metric-cannot-be-stored", "rehearsal")
 def array_metric_is_found_in_the_rehearsal(guard, fix):
     def first_scores(given):
-        return {"scores": fix.run("value.tolist()", value=given.predictions[0]) if fix else given.predictions[0]}
+        scores = given.predictions[0]
+        return {"scores": fix.value("value.tolist()", scores, value=scores)}
 
     return rehearsing(guard, first_scores, **SAVES)
 

@@ -68,7 +68,7 @@ def eval_set_with_no_target(guard, fix):
     if fix.says("call trainer.evaluate() with TrainGuard(), which names the rows"):
         kit.trainer(guard, held_out=held_out).evaluate()
         (finding,) = (one for one in guard.report.findings if list(one.rows) == [0, 1])
-        held_out = Fix(finding).run("trainguard.mask_responses(", dataset=held_out, tokenizer=TOK)
+        held_out = Fix(finding).dataset("trainguard.mask_responses(", held_out, changes=["labels"], tokenizer=TOK)
     return judged(held_out=held_out, eval_strategy="steps", eval_steps=4)
 
 
