@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from trainguard.edits import Edit
 from trainguard.facts.base import Origin, Scope, Task
-from trainguard.facts.rows import FullLengths, Truncation
 from trainguard.facts.training import IdleAdapter
 from trainguard.findings import Severity
 
@@ -62,19 +60,6 @@ def quoted(text: str) -> str:
 def listed(names: Iterable[object], most: int = 3) -> str:
     items = [str(name) for name in names]
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
-
-
-def raise_the_limit(
-    truncation: Truncation, full: FullLengths | None, limit: int | None, keeps: str
-) -> tuple[str, list[Edit]]:
-    """The fix for a length limit that is too short, and its edit if the rows' full length is known."""
-    if full is None or (limit is not None and full.longest <= limit):
-        above = f" above {limit:,}" if limit else ""
-        unknown = "their full length is not on record"
-        return f"raise {truncation.setting}{above} wherever the rows are truncated; {unknown}", []
-    edit = Edit(truncation.setting, full.longest, is_minimum=True)
-    sampled = f" in the {full.sampled:,} rows measured" if full.sampled else ""
-    return f"set {edit}, which keeps {keeps}{sampled}", [edit]
 
 
 def go_back_to(checkpoint: str) -> str:
