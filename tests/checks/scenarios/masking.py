@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import torch
 import transformers as hf
 
@@ -54,6 +57,11 @@ def collator_or(fix, faulty):
     return fix.value("DataCollatorForSeq2Seq(", faulty, tokenizer=TOK)
 
 
+def audit_file(rows, **options):
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return trainguard.audit_data("rows.jsonl", TOK, **options)
+
+
 def long_prompts(share):
     return [
         {"prompt": [user(FILLER * (index % 4 < share * 4) + q)], "completion": [assistant(a)]}
@@ -88,14 +96,14 @@ def eval_set_masked(guard, fix):
 def raw_chats_with_no_answer(guard, fix):
     turns = 2 if fix.says("add their answers") else 1
     rows = kit.chats()
-    return trainguard.audit_data([*rows[:12], *({"messages": one["messages"][:turns]} for one in rows[12:])], TOK)
+    return audit_file([*rows[:12], *({"messages": one["messages"][:turns]} for one in rows[12:])])
 
 
 @warning("response-marker-not-found", "12 of 24 rows", '"Response:"')
 def raw_text_with_two_markers(guard, fix):
     markers = ["Answer:", "Answer:" if fix.says("every row with the same marker") else "Response:"]
     rows = [{"text": f"{q}\n{markers[index % 2]} {a}"} for index, (q, a, _) in enumerate(facts())]
-    return trainguard.audit_data(rows, TOK, response_marker="Answer:")
+    return audit_file(rows, response_marker="Answer:")
 
 
 @healthy("non-finite-loss", noted=["response-marker-not-found"])
