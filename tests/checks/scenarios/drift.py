@@ -60,8 +60,7 @@ def every_completion_cut_before_its_answer(guard, fix):
     def answered(completion_ids, **_):
         return [float(len(ids) > 12) for ids in completion_ids]
 
-    limit = 256 if fix.says("max_completion_length, to 256") else 2
-    return online(guard, answered, policy=slow_talker, max_completion_length=limit, max_steps=8)
+    return online(guard, answered, policy=slow_talker, max_steps=8, **fix.settings(max_completion_length=2))
 
 
 @healthy(noted=["rewards-flat"], stack="mid")
