@@ -155,6 +155,12 @@ def test_pairs_that_differ_past_the_cutoff(guard, fix):
     train(guard, "dpo", data, **fix.settings(cutoff_len=96))
 
 
+@fault("error", "pairs-identical-after-truncation", "cutoff_len")
+def test_pairs_that_a_tiny_cutoff_leaves_alike(guard, fix):
+    data = rows(right=lambda row, _: "Well, " * 9 + row["right"], wrong=lambda row, _: "Well, " * 9 + row["wrong"])
+    train(guard, "dpo", data, **fix.settings(cutoff_len=16))
+
+
 @fault("error", "pairs-identical", "before step 1")
 def test_reward_pairs_read_from_one_field(guard, fix):
     train(guard, "rm", rows() if fix.says("check the mapping") else rows(wrong=lambda row, _: row["right"]))

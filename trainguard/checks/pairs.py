@@ -27,7 +27,7 @@ from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 
 _CELLS_READ = 64
-_FLAT = ["no-learning-signal", "stop-token-truncated", "no-stop-token"]
+_FLAT = ["no-learning-signal", "prompts-truncated", "stop-token-truncated", "no-stop-token"]
 _PAIR_TOKENIZER = Need(TOKENIZER.what, lambda pairs: TOKENIZER.why_not(pairs.chosen))
 
 
