@@ -80,6 +80,15 @@ def _pretraining_remedies(trainer: Any) -> Mapping[str, Remedy]:
     return {**_remedies(trainer), "stop-token-masked": own_pad}
 
 
+def _reward_remedies(trainer: Any) -> Mapping[str, Remedy]:
+    """Trainer saves only the value head of a model with an adapter, and a callback then adds the adapter."""
+    remedies = dict(_remedies(trainer))
+    if getattr(trainer.model, "is_peft_model", False):
+        later = Remedy("nothing: LLaMA-Factory adds the adapter to the folder after each save", is_by_design=True)
+        remedies.update(dict.fromkeys(("checkpoint-differs", "trained-weights-not-saved"), later))
+    return remedies
+
+
 def _templates(trainer: Any) -> Templates | None:
     chosen = getattr(trainer.data_collator, "template", None)
     if chosen is None:
@@ -127,6 +136,6 @@ PROFILE = Profile(
         "CustomSeq2SeqTrainer": replace(_CHAT, loss=Loss.OF_MODEL),
         "CustomDPOTrainer": replace(_CHAT, task=Task.PAIRS),
         "CustomKTOTrainer": replace(_CHAT, task=Task.KTO),
-        "PairwiseTrainer": replace(_CHAT, task=Task.REWARD),
+        "PairwiseTrainer": replace(_CHAT, task=Task.REWARD, read_remedies=_reward_remedies),
     },
 )

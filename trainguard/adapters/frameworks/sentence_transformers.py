@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trainguard.adapters.frameworks.profile import Profile, SettingNames, TextPlan, TrainerKind
+from trainguard.adapters.frameworks.profile import Profile, Remedy, SettingNames, TextPlan, TrainerKind
 from trainguard.facts.text_columns import Comparison, TextLoss
 
 _MODULES = r"sentence_transformers\."
 # These pass the row on to the loss that they hold.
 _WRAPPERS = r"(MultiVector)?(Matryoshka|Matryoshka2d|AdaptiveLayer|TokenPooling)Loss|(Cached)?SpladeLoss|CSRLoss"
+_WITH_MARGIN = r"(Triplet|Contrastive|MegaBatchMargin)Loss$"
 
 
 def _loss_of(loss: Any) -> TextLoss | None:
@@ -75,10 +77,20 @@ def _for_column(option: Any, dataset_name: str | None, column: str) -> Any:
     return None if isinstance(option, dict) else option
 
 
+def _remedies(trainer: Any) -> Mapping[str, Remedy]:
+    """A loss with a margin is exactly 0 on each batch that meets it, which a pretrained model may do from step 1."""
+    losses = trainer.loss.values() if isinstance(trainer.loss, dict) else [trainer.loss]
+    if not any(re.search(_WITH_MARGIN, type(part).__name__) for loss in losses for part in loss.modules()):
+        return {}
+    harder = "if it stays so, every row meets the margin already: mine harder negatives, or widen the margin"
+    return {"no-learning-signal": Remedy(harder, is_by_design=True)}
+
+
 _ENCODER = TrainerKind(
     settings=SettingNames(max_length=("max_seq_length",)),
     removes_columns=False,
     read_settings=lambda trainer: trainer.model,
+    read_remedies=_remedies,
     read_text_plan=_plan,
 )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainguard.adapters.frameworks.profile import TEXT_COLUMN, Loss, Profile, SettingNames, TrainerKind
+from trainguard.adapters.frameworks.profile import TEXT_COLUMN, Loss, Profile, Remedy, SettingNames, TrainerKind
 from trainguard.facts.base import Task
 
 _SETTINGS = SettingNames(
@@ -28,6 +28,8 @@ _ONLINE = TrainerKind(
     Task.ONLINE, columns=(("prompt",),), settings=_SETTINGS, known_by=("reward_funcs", "num_generations")
 )
 _DISTILLATION = TrainerKind(Task.DISTILLATION, settings=_SETTINGS)
+_POLICY_ALONE = {"checkpoint-differs": Remedy("nothing: it saves the policy without its critic", is_by_design=True)}
+_PPO = TrainerKind(settings=_SETTINGS, read_remedies=lambda _: _POLICY_ALONE)
 
 PROFILE = Profile(
     "TRL",
@@ -41,6 +43,7 @@ PROFILE = Profile(
         "KTOTrainer": _KTO,
         "GRPOTrainer": _ONLINE,
         "RLOOTrainer": _ONLINE,
+        "PPOTrainer": _PPO,
         "GKDTrainer": _DISTILLATION,
         "GOLDTrainer": _DISTILLATION,
         "DistillationTrainer": _DISTILLATION,
