@@ -163,7 +163,7 @@ def test_pairs_that_a_tiny_cutoff_leaves_alike(guard, fix):
 
 @fault("error", "pairs-identical", "before step 1")
 def test_reward_pairs_read_from_one_field(guard, fix):
-    train(guard, "rm", rows() if fix.says("check the mapping") else rows(wrong=lambda row, _: row["right"]))
+    train(guard, "rm", rows() if fix.says("different fields") else rows(wrong=lambda row, _: row["right"]))
 
 
 @fault("error", "kto-one-class", "no undesirable rows", "before step 1")

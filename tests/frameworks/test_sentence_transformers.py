@@ -277,7 +277,7 @@ def test_labelled_pairs_under_a_ranking_loss(guard, fix):
 
 @fault("error", "class-out-of-range", "from -1 to 2")
 def test_unlabelled_pairs_under_softmax(guard, fix):
-    return embedding(guard, pairs(label=THREE_CLASSES if fix.says("filter out") else [-1, *THREE_CLASSES[1:]]), softmax)
+    return embedding(guard, mended(fix, "dataset.filter", pairs(label=[-1, *THREE_CLASSES[1:]])), softmax)
 
 
 @fault("error", "class-out-of-range", "num_labels=3")
