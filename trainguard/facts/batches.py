@@ -52,6 +52,7 @@ class CollationFacts(Facts):
     collator: str
     error: str = ""
     label_lengths: tuple[int, ...] = ()
+    are_ids_nested: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -62,8 +62,11 @@ class ModelFacts:
     decoder_position_limit: int | None = None
     positions_skip_padding: bool = False
     num_labels: int | None = None
+    # A multiple-choice head, which takes several sequences for each row.
+    has_choices: bool = False
     problem_type: str | None = None
     has_label_names: bool = False
+    class_names: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     # Ids that a multimodal model swaps for image or audio features before any lookup.
     placeholder_ids: frozenset[int] = frozenset()

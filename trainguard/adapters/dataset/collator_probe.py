@@ -142,6 +142,7 @@ def crash_facts(
             collator=collator_name(split.collator),
             error=f"{error} {error.__cause__ or ''}",
             label_lengths=() if labels is None else tuple(labels.lengths.tolist()),
+            are_ids_nested=any(map(_has_nested_ids, rows[:1])),
         )
     ]
     if setup.task is Task.TAGS and labels is None and rows and "labels" in rows[0]:
@@ -163,6 +164,11 @@ def rows_in_traceback(error: BaseException) -> list[Any]:
             rows = frame.f_locals.get("data")
             return rows if isinstance(rows, list) else []
     return []
+
+
+def _has_nested_ids(row: Any) -> bool:
+    ids: Any = row.get("input_ids") if hasattr(row, "get") else None
+    return hasattr(ids, "__len__") and len(ids) == 1 and np.ndim(ids[0]) == 1
 
 
 def _targets_of(rows: Sequence[Any], task: Task) -> Targets | None:

@@ -42,8 +42,10 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         decoder_position_limit=limits.decoder,
         positions_skip_padding=positions.skip_padding(base),
         num_labels=None if has_choices else getattr(base, "num_labels", None) or setting(base, "num_labels"),
+        has_choices=has_choices,
         problem_type="single_label_classification" if has_choices else setting(base, "problem_type"),
         has_label_names="LABEL_0" not in (setting(base, "label2id") or ["LABEL_0"]),
+        class_names=_class_names(base),
         stop_ids=_stop_ids(base, text_config),
         placeholder_ids=_placeholder_ids(config),
         is_multimodal=any(setting(base, name) for name in _OTHER_MODALITIES)
@@ -62,6 +64,12 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         packing_keys=packing.keys,
         uses_flash_attention="flash" in str(getattr(text_config, "_attn_implementation", "")),
     )
+
+
+def _class_names(model: Model) -> tuple[str, ...]:
+    names = tuple(str(name) for name in (setting(model, "id2label") or {}).values())
+    is_in_order = list(setting(model, "id2label") or ()) == list(range(len(names)))
+    return names if is_in_order and "LABEL_0" not in names else ()
 
 
 def _stop_ids(model: Model, config: Any) -> frozenset[int]:
