@@ -32,10 +32,11 @@ def checking_raw_data(
         def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
             # A guarded trainer, or an outer constructor, has done the same already.
             if "_construction_judge" in vars(trainer):
-                return constructor(trainer, *args, **kwargs)
+                constructor(trainer, *args, **kwargs)
+                return
             given = Arguments(cls.__mro__, args, kwargs)
             try:
-                return _construct(trainer, constructor, given, put_guard_among(given, new_guard))
+                _construct(trainer, constructor, given, put_guard_among(given, new_guard))
             except TrainGuardError as error:
                 on_stop(error)
                 raise
@@ -43,7 +44,7 @@ def checking_raw_data(
         cls.__init__ = construct
 
     def on_new_subclass(cls: type, /, **kwargs: Any) -> None:
-        super(Trainer, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        super(Trainer, cls).__init_subclass__(**kwargs)
         wrap(cls)
 
     for cls in _descendants(Trainer):
@@ -57,7 +58,7 @@ def checking_raw_data(
             cls.__init__ = constructor
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)
