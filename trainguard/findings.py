@@ -143,6 +143,8 @@ class Report:
     figures: Mapping[str, float] = field(default_factory=dict)
     charts: tuple[Chart, ...] = ()
     preview: tuple[Excerpt, ...] = ()
+    # The summary without the user's data, if it names any.
+    public_summary: tuple[str, ...] = ()
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -177,7 +179,8 @@ class Report:
         """The same report with none of the user's data in it."""
         findings = tuple(finding.without_excerpts() for finding in self.findings)
         skipped = tuple(dict.fromkeys(entry.without_excerpts() for entry in self.skipped))
-        return replace(self, findings=findings, skipped=skipped, preview=())
+        summary = self.public_summary or self.summary
+        return replace(self, findings=findings, skipped=skipped, preview=(), summary=summary, public_summary=())
 
     def to_dict(self) -> dict[str, Any]:
         from trainguard.render.json import report_to_dict

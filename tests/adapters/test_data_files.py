@@ -366,7 +366,7 @@ def in_layout(name):
 def test_each_layout_is_detected_and_quiet(name):
     report = audit_data(in_layout(name), TOK, max_length=256)
     assert report.summary[0].startswith(f"read as {name}, for") and report.figures["rows"] == 24
-    assert not kit.codes(report.findings) and not any(entry.crashed for entry in report.skipped)
+    assert set(kit.codes(report.findings)) <= {"layout-needs-converting"} and not report.crashed
 
 
 @pytest.mark.parametrize(
@@ -436,3 +436,12 @@ def test_tokens_and_masks_equal_what_trl_prepares(name, limit):
     }[name]
     ours = [one for one in sequences(rows, max_length=limit) if max(one[1]) >= 0]
     assert ours and sorted(ours) == sorted(collated(build(None, rows, max_length=limit, **settings)))
+
+
+def test_an_answer_that_spells_out_messages_stays_text():
+    rows = [{"prompt": q, "completion": json.dumps([assistant(a)])} for q, a, _ in facts()]
+    assert TOK.decode(sequences(rows)[0][0]) == rows[0]["prompt"] + rows[0]["completion"] + TOK.eos_token
+
+
+def test_a_column_with_the_exact_name_wins():
+    assert sequences([{"text": q, "Text": a} for q, a, _ in facts()]) == sequences([{"text": q} for q, _, _ in facts()])

@@ -269,5 +269,10 @@ def dataset_script_options(*, trust_remote_code: bool) -> dict[str, bool]:
     return {"trust_remote_code": trust_remote_code} if int(datasets.__version__.partition(".")[0]) < 4 else {}
 
 
+def has_json_columns() -> bool:
+    """Whether a column can hold values of mixed shapes."""
+    return hasattr(datasets, "Json")
+
+
 def is_compiling() -> bool:
     return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())

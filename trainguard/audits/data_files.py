@@ -15,13 +15,14 @@ from typing import Any
 
 from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.data_file import DataFile, main_rows
-from trainguard.adapters.data_files.examples import KNOWN_COLUMNS, TASKS, Examples
-from trainguard.adapters.data_files.records import Records
+from trainguard.adapters.data_files.examples import Examples
+from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS, TASKS
+from trainguard.adapters.data_files.records import Record, Records
 from trainguard.adapters.data_files.tokenise import Tokeniser
+from trainguard.adapters.dataset.flaws import FlawFinder
 from trainguard.adapters.model.pretrained import load_model_facts, load_tokenizer
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.tokenizer.chat_template import template_of
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
 from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.facts.base import Facts, Task
@@ -63,24 +64,30 @@ class DataSettings:
         model = load_model_facts(named, words, trust_remote_code=self.trust_remote_code)
         self.setup = Setup(Task.CAUSAL, model, words, live, Truncation(self.max_length))
 
+    def records(self, *, keeps_going: bool = False) -> Records:
+        known = KNOWN_COLUMNS | set(map(plain_name, (self.columns or {}).values()))
+        return Records(known, self.trust_remote_code, self.split, keeps_going)
+
+    def tokeniser(self, quirks: dict[str, str], *, mends: bool = False) -> Tokeniser:
+        examples = Examples(self.live_tokenizer, self.task, self.columns or {}, quirks, mends=mends)
+        finder = FlawFinder(self.setup)
+        return Tokeniser(self.live_tokenizer, examples, finder, self.response_marker, self.instruction_marker)
+
     @contextmanager
     def read(
         self, data: Any, *, is_eval: bool = False, only_row: int | None = None
     ) -> Iterator[tuple[DataFile, list[Facts]]]:
-        mapping, live = self.columns or {}, self.live_tokenizer
-        records = Records(KNOWN_COLUMNS | set(map(plain_name, mapping.values())), self.trust_remote_code, self.split)
-        examples = Examples(self.task, mapping, template_of(live), records.quirks)
-        tokeniser = Tokeniser(live, examples, self.response_marker, self.instruction_marker)
+        records = self.records()
         rows = records.read(data) if only_row is None else islice(records.read(data), only_row, only_row + 1)
+        with self.scan(rows, self.tokeniser(records.quirks), name_of(data, is_eval=is_eval), is_eval=is_eval) as read:
+            yield read
+
+    @contextmanager
+    def scan(
+        self, rows: Iterable[Record], tokeniser: Tokeniser, name: str, *, is_eval: bool = False
+    ) -> Iterator[tuple[DataFile, list[Facts]]]:
         with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as folder:
-            file = DataFile(
-                _name(data, is_eval=is_eval),
-                is_eval,
-                self.setup,
-                tokeniser,
-                Path(folder, "rows.arrow"),
-                self.show_progress,
-            )
+            file = DataFile(name, is_eval, self.setup, tokeniser, Path(folder, "rows.arrow"), self.show_progress)
             yield file, file.read(rows)
 
 
@@ -106,7 +113,7 @@ def audit_data(
     Args:
         data: Paths, a hub name, a `Dataset` or a list of rows. It is read once, as a stream.
         tokenizer: A tokenizer, or a model's name, which also gives the config.
-        task: "sft", "kto", "dpo", "reward" or "grpo". By default it follows from the columns.
+        task: "sft", "kto", "dpo", "reward", "grpo" or "classification". By default it follows from the columns.
         max_length: The trainer's length limit. By default there is none.
         eval_data: An eval set, in any form that `data` takes.
         model: A model, a config or a name, for the sizes of its tables.
@@ -132,18 +139,24 @@ def audit_data(
         show_progress=show_progress,
     )
     with settings.read(data) as (file, facts):
-        if layout := file.tokeniser.examples.layout:
-            ledger.overview.lines["layout"] = f"read as {layout.name}, for {file.tokeniser.examples.task}"
-        ledger.examine(facts)
-        ledger.overview.read(facts)
-        if eval_data is not None:
-            settings.task = file.tokeniser.examples.task
-            with settings.read(eval_data, is_eval=True) as (_, more):
-                if (train := main_rows(facts)) and (held_out := main_rows(more)):
-                    more.append(OverlapFacts(task=train.task, origin=held_out.origin, train=train, held_out=held_out))
-                ledger.examine(more)
-                ledger.overview.read(more)
+        judge_data(ledger, settings, file, facts, eval_data)
     return ledger.report()
+
+
+def judge_data(ledger: Ledger, settings: DataSettings, file: DataFile, facts: list[Facts], eval_data: Any) -> None:
+    """Run the checks on the facts of a train set, and on an eval set if there is one."""
+    if layout := file.tokeniser.examples.layout:
+        ledger.overview.lines["layout"] = f"read as {layout.name}, for {file.tokeniser.examples.task}"
+    ledger.examine(facts)
+    ledger.overview.read(facts)
+    if eval_data is None:
+        return
+    settings.task = file.tokeniser.examples.task
+    with settings.read(eval_data, is_eval=True) as (_, more):
+        if (train := main_rows(facts)) and (held_out := main_rows(more)):
+            more.append(OverlapFacts(task=train.task, origin=held_out.origin, train=train, held_out=held_out))
+        ledger.examine(more)
+        ledger.overview.read(more)
 
 
 def show_data(data: Any, settings: DataSettings, row: int) -> list[Excerpt]:
@@ -165,7 +178,7 @@ def show_data(data: Any, settings: DataSettings, row: int) -> list[Excerpt]:
     ]
 
 
-def _name(data: Any, *, is_eval: bool) -> str:
+def name_of(data: Any, *, is_eval: bool = False) -> str:
     paths = [data] if isinstance(data, str | os.PathLike) else data if isinstance(data, list | tuple) else []
     if not paths or not isinstance(paths[0], str | os.PathLike):
         return "eval data" if is_eval else "data"

@@ -5,10 +5,12 @@ from __future__ import annotations
 import difflib
 import shlex
 
+import numpy as np
+
 from trainguard.checks.support.excerpts import text_excerpt
 from trainguard.checks.support.needs import need
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import listed, of_all, quoted
+from trainguard.checks.support.wording import counted, listed, of_all, quoted
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.raw import FileFacts, MarkerFacts, RawFacts
@@ -28,6 +30,9 @@ _KEY_SYNONYMS: dict[str, tuple[str, ...]] = {
     "role": ("from", "speaker", "author"),
     "content": ("value", "text", "message"),
 }
+# Renaming the others would leave these behind, and they are part of the prompt.
+_PROMPT_PARTS = ("input", "context", "system", "history")
+_TASK_NAMES = {Task.KTO: "kto", Task.PAIRS: "dpo", Task.REWARD: "reward", Task.ONLINE: "grpo"}
 _SEARCHED = need(
     "rows to search",
     lambda facts: facts.rows or facts.response_marker is None,
@@ -46,6 +51,36 @@ def _stand_in(wanted: str, spare: list[str], synonyms: dict[str, tuple[str, ...]
     return by_spelling[near[0]] if near else None
 
 
+def _convert(raw: RawFacts, columns: dict[str, str] | None = None) -> str:
+    """The fix for a layout that takes more than new names."""
+    options = f', task="{_TASK_NAMES[raw.task]}"' if raw.task in _TASK_NAMES else ""
+    options += f", columns={private(columns)}" if columns else ""
+    return f"convert it, and train on the result's .dataset: trainguard.clean(dataset, tokenizer{options})"
+
+
+def _as_alpaca(raw: RawFacts, renames: dict[str, str]) -> dict[str, str] | None:
+    """The mapping under which the columns are Alpaca's, if new names alone would lose part of each prompt."""
+    spare = [name for name in _PROMPT_PARTS if name in raw.columns and name not in renames]
+    if not spare or "prompt" not in renames.values() or raw.task is Task.ONLINE:
+        return None
+    alpaca = {"prompt": "instruction", "completion": "output"}
+    columns = {alpaca.get(new, new): old for old, new in renames.items()}
+    if "completion" in raw.columns:
+        columns["output"] = "completion"
+    if "context" in spare and "input" not in spare:
+        columns["input"] = "context"
+    return {new: old for new, old in columns.items() if new != old}
+
+
+def _rename_or_convert(raw: RawFacts, renames: dict[str, str]) -> str:
+    alpaca = _as_alpaca(raw, renames)
+    if raw.is_file:
+        mapping = {new: old for old, new in renames.items()} if alpaca is None else alpaca
+        flags = " ".join(f"--column {shlex.quote(f'{new}={old}')}" for new, old in mapping.items())
+        return f"say which they are: {private(flags)}, or in Python columns={private(mapping)}"
+    return f"dataset.rename_columns({private(renames)})" if alpaca is None else _convert(raw, alpaca)
+
+
 @check("dataset-empty", Severity.ERROR, explains=["columns-missing", "no-steps"], eval_sets=True)
 def dataset_empty(raw: RawFacts) -> Problem | None:
     """The dataset has no rows. TRL's constructors raise a bare StopIteration on it."""
@@ -62,13 +97,13 @@ def columns_missing(raw: RawFacts) -> Problem | None:
     fix = "rename or map the columns to one of those sets"
     for layout in sorted(raw.layouts, key=lambda names: (-len(set(names) & set(raw.columns)), -len(names))):
         spare = [name for name in raw.columns if name not in layout]
-        renames = {_stand_in(name, spare, _SYNONYMS): name for name in layout if name not in raw.columns}
-        if None not in renames and len(renames) == len(set(layout) - set(raw.columns)):
-            fix = f"dataset.rename_columns({private(renames)})"
-            if raw.is_file:
-                flags = " ".join(f"--column {shlex.quote(f'{new}={old}')}" for old, new in renames.items())
-                fix += f" (on the command line: {private(flags)})"
+        missing = [name for name in layout if name not in raw.columns]
+        renames = {old: new for new in missing if (old := _stand_in(new, spare, _SYNONYMS))}
+        if len(renames) == len(missing):
+            fix = _rename_or_convert(raw, renames)
             break
+    if {"messages", "conversations"} & set(raw.columns) and raw.task in (Task.KTO, Task.PAIRS) and not raw.is_file:
+        fix = _convert(raw)
     if raw.task is Task.CAUSAL and not raw.is_file:
         fix += ", or set dataset_text_field, or pass a formatting_func"
     return Problem(
@@ -82,19 +117,28 @@ def columns_missing(raw: RawFacts) -> Problem | None:
 @check("null-cells", Severity.ERROR, eval_sets=True)
 def null_cells(raw: RawFacts) -> Problem | None:
     """A cell, or a message's role or content, is None. A blank CSV cell becomes one. A tool call needs no content."""
-    for name, column in raw.used.items():
-        in_message = not len(column.null_rows) and column.null_message_rows is not None
-        found = column.null_message_rows if in_message else column.null_rows
-        if found is not None and len(found) and (name != "label" or raw.is_file):
-            what = f"a message in {name} has None for its role or content" if in_message else f"{name} is None"
-            return Problem(
-                f"{what} in {of_all(len(found), raw.rows or len(found))}",
-                "the value is missing in the source, and None cannot be tokenised",
-                "fill in these rows, or drop them"
-                + ("" if in_message else f" with dataset.filter(lambda row: row[{quoted(name)}] is not None)"),
-                rows=found,
-            )
-    return None
+    judged = {name: column for name, column in raw.used.items() if name != "label" or raw.is_file}
+    in_cells = {name: column.null_rows for name, column in judged.items() if len(column.null_rows)}
+    in_messages = {name: column.null_message_rows for name, column in judged.items() if len(column.null_message_rows)}
+    if not in_cells and not in_messages:
+        return None
+    found = np.unique(np.concatenate([*in_cells.values(), *in_messages.values()]))
+    gaps = [f"{' or '.join(in_cells)} is None"] if in_cells else []
+    fix = "fill in these rows, or drop them with "
+    if in_messages:
+        gaps.append(f"a message in {' or '.join(in_messages)} has None for its role or content")
+    if raw.is_file:
+        fix += "`trainguard clean`"
+    elif in_messages:
+        fix += "trainguard.clean(dataset, tokenizer).dataset"
+    else:
+        fix += f"dataset.filter(lambda row: {' and '.join(f'row[{quoted(name)}] is not None' for name in in_cells)})"
+    return Problem(
+        f"{', or '.join(gaps)} in {of_all(len(found), raw.rows or len(found))}",
+        "the value is missing in the source, and None cannot be tokenised",
+        fix,
+        rows=found,
+    )
 
 
 @check("message-keys-wrong", Severity.ERROR, explains=["null-cells"], eval_sets=True)
@@ -110,7 +154,7 @@ def message_keys_wrong(raw: RawFacts) -> Problem | None:
         return Problem(
             f"the items of {name} have no {' or '.join(map(quoted, missing))} key",
             'the chat template reads "role" and "content"',
-            f"rename {' and '.join(renames)} in each message",
+            _convert(raw) if {"from", "value"} <= set(keys) else f"rename {' and '.join(renames)} in each message",
             evidence=f"their keys are {private(listed(keys, 8))}",
         )
     return None
@@ -125,11 +169,10 @@ def formats_mixed(raw: RawFacts) -> Problem | None:
     chats = [name for name, column in raw.used.items() if column.kind == "messages"]
     if not plain or not chats:
         return None
-    role = "user" if plain[0] == "prompt" else "assistant"
     return Problem(
         f"plain text in {listed(plain)} is mixed with messages in {listed(chats)}",
         "the prompt and its answers must both be strings, or both be conversational",
-        f'wrap it: dataset.map(lambda row: {{"{plain[0]}": [{{"role": "{role}", "content": row["{plain[0]}"]}}]}})',
+        _convert(raw),
     )
 
 
@@ -148,6 +191,8 @@ def cells_not_text(raw: RawFacts) -> Problem | None:
             fix = f"parse it: dataset.map(lambda row: {{{quoted(name)}: json.loads(row[{quoted(name)}])}})"
         elif column.kind == "messages":
             fix = f'dataset.rename_column({quoted(name)}, "messages")'
+        elif column.kind == "dict" and name in ("chosen", "rejected"):
+            fix = _convert(raw)
         elif column.kind not in ("number", "bool"):
             fix = "turn each value into a string, with json.dumps for structured answers"
         return Problem(
@@ -183,7 +228,7 @@ def rows_rejected(raw: RawFacts) -> Problem | None:
     return Problem(
         f"{of_all(len(raw.rejected_rows), raw.rows or 0)} cannot be turned into text",
         raw.rejection,
-        "correct or remove these rows; the trainer would crash on the first",
+        "correct these rows, or leave them out with `trainguard clean`; the trainer would crash on the first",
         rows=raw.rejected_rows,
     )
 
@@ -228,8 +273,15 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
             continue
         cause = "the rows were not rendered with this chat template, or have no such turn"
         fix = f"set {name}_marker to the text that stands before each such turn"
+        if facts.origin.is_raw_data:
+            fix += "; `trainguard clean` lists the chats that have none"
         edits = []
-        if right:
+        if facts.other_role and name == "response":
+            cause = f"the answers stand under the role {quoted(facts.other_role)}, which no model is prompted with"
+            fix = (
+                "rename the roles, and keep the marker; for ShareGPT, use trainguard.clean(dataset, tokenizer).dataset"
+            )
+        elif right:
             edits = [Edit(f"{name}_marker", right)]
             cause = f"it is not this model's marker: the chat template writes {quoted(right)}"
             fix = f"set {name}_marker={quoted(right)}, or leave it out and it is derived from the template"
@@ -249,5 +301,34 @@ def file_read_differently(facts: FileFacts) -> Problem | None:
     return Problem(
         "load_dataset would not read this file the same way",
         "; ".join(quirk for quirk, _ in facts.quirks),
-        "; ".join(dict.fromkeys(remedy for _, remedy in facts.quirks)),
+        "; ".join(dict.fromkeys(remedy for _, remedy in facts.quirks)) + "; or convert it with `trainguard clean`",
+    )
+
+
+@check("layout-needs-converting", Severity.WARNING)
+def layout_needs_converting(facts: FileFacts) -> Problem | None:
+    """The data was judged after a conversion that TRL's trainers do not make, as from Alpaca or ShareGPT.
+
+    They would refuse it as it is, or train on something else. Ignore this where a framework such as LLaMA-Factory, or
+    your own formatting code, does the conversion.
+    """
+    if not facts.conversions:
+        return None
+    return Problem(
+        f"the trainer would not read this data as it was checked, as {facts.layout}",
+        "; ".join(facts.conversions),
+        "train on what `trainguard clean` makes of it; in Python, trainguard.clean(data, tokenizer).dataset",
+    )
+
+
+@check("line-broken", Severity.ERROR)
+def line_broken(facts: FileFacts) -> Problem | None:
+    """Lines of a file cannot be parsed. `clean` leaves them out, where `check` refuses the file at the first."""
+    if not facts.broken_lines:
+        return None
+    return Problem(
+        f"{counted(len(facts.broken_lines), 'line')} cannot be read",
+        next(iter(facts.broken_lines.values())),
+        "mend these lines, or write the file again with a JSON or CSV library",
+        rows=list(facts.broken_lines),
     )

@@ -16,12 +16,11 @@ from trainguard.checks.support.needs import (
     rows_at_least,
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, listed, of_all, warning_by_share
+from trainguard.checks.support.wording import ENOUGH_ROWS, NEARLY_ALL, of_all, warning_by_share
 from trainguard.edits import Edit
 from trainguard.facts.base import Array, Scope, Task
-from trainguard.facts.rows import OverlapFacts, RoleFacts, RowFacts
+from trainguard.facts.rows import OverlapFacts, RowFacts
 from trainguard.findings import Severity
-from trainguard.privacy import private
 
 _ANSWERING = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO)
 _TEXTUAL = (*_ANSWERING, Task.MASKED, Task.CLASSES, Task.TAGS)
@@ -73,7 +72,13 @@ def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
 @check(
     "rows-identical",
     Severity.WARNING,
-    explains=["answers-identical", "eval-rows-in-train", "kto-contradictory-labels", "predictions-collapsed"],
+    explains=[
+        "answers-identical",
+        "eval-rows-in-train",
+        "kto-contradictory-labels",
+        "predictions-collapsed",
+        "text-under-two-labels",
+    ],
     tasks=_TEXTUAL,
     needs=[_ENOUGH_TO_COMPARE],
 )
@@ -153,7 +158,7 @@ def _is_unfilled(rows: RowFacts, sample: Array, texts: list[str], match: re.Matc
 @check(
     "answers-empty",
     Severity.WARNING,
-    explains=["answers-identical", "rows-identical"],
+    explains=["answers-identical", "rows-identical", "content-empty"],
     tasks=_ANSWERING,
     needs=[LABELS, TOKENIZER],
 )
@@ -162,9 +167,9 @@ def answers_empty(rows: RowFacts) -> Problem | None:
 
     A missing field turns into that text inside an f-string. A warning from 25% of the rows for empty answers, and from
     75% for the words, since "None" can be the usual answer of an extraction task. Fewer are info, from half for the
-    words.
+    words. An encoder-decoder says "unanswerable" with an empty target, so there 75% holds for those too.
     """
-    for words, share in ((("",), 0.25), (_NULL_WORDS, 0.75)):
+    for words, share in ((("",), 0.75 if rows.task is Task.SEQ2SEQ else 0.25), (_NULL_WORDS, 0.75)):
         found = rows_answering(rows, words)
         # In plain text, a blank line is an empty document and no answer.
         if len(found := found[rows.detail.answer_start[found] > 1] if rows.task is Task.CAUSAL else found):
@@ -206,36 +211,6 @@ def answers_identical(rows: RowFacts) -> Problem | None:
         "the answer does not come from the row, or the data was filtered down to one answer",
         "take each row's answer from its own field",
         excerpts=[row_excerpt(rows, learns[0])],
-    )
-
-
-@check(
-    "turns-skipped",
-    Severity.WARNING,
-    explains=[
-        "rows-identical",
-        "answers-identical",
-        "answers-empty",
-        "eval-rows-in-train",
-        "no-stop-token",
-        "no-supervised-tokens",
-        "assistant-mask-empty",
-    ],
-)
-def turns_skipped(facts: RoleFacts) -> Problem | None:
-    """The chat template silently leaves out turns whose role it does not know.
-
-    A warning from 10% of the rows and at least 4, or all; info below that.
-    """
-    if not facts.skipped_roles:
-        return None
-    found = np.unique(np.concatenate(list(facts.skipped_roles.values())))
-    return Problem(
-        f"the chat template leaves out turns in {of_all(len(found), facts.total)}",
-        f"it renders nothing for the role {private(listed(map(repr, facts.skipped_roles)))}",
-        'rename the roles to those that the template knows, usually "system", "user" and "assistant"',
-        rows=found,
-        severity=warning_by_share(len(found), facts.total),
     )
 
 

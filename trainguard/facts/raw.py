@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from trainguard.facts.base import Array, Facts
 
 
@@ -16,7 +18,7 @@ class Column:
     null_rows: Array
     message_keys: tuple[str, ...] = ()
     # Rows with a message that has no role, or neither content nor a tool call.
-    null_message_rows: Array | None = None
+    null_message_rows: Array = field(default_factory=lambda: np.zeros(0, int))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,7 +34,7 @@ class RawFacts(Facts):
     bad_formatting: tuple[str, int] | None = None
     has_formatting_func: bool = False
     has_chat_template: bool = True
-    # Rows that could not be rendered, and the first one's reason.
+    # Rows that could not be rendered, and the first few reasons.
     rejected_rows: tuple[int, ...] = ()
     rejection: str = ""
     is_file: bool = False
@@ -51,6 +53,8 @@ class MarkerFacts(Facts):
     suggested_response: str | None = None
     suggested_instruction: str | None = None
     example: str = ""
+    # The role that stands where the marker has "assistant", such as ShareGPT's "gpt".
+    other_role: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,3 +62,8 @@ class FileFacts(Facts):
     """Ways in which a data file had to be read with more care than `datasets` takes, each with its remedy."""
 
     quirks: tuple[tuple[str, str], ...]
+    layout: str = ""
+    # Why the trainer would refuse the rows as they are, or read them otherwise.
+    conversions: tuple[str, ...] = ()
+    # By row, why it could not be parsed. Only `clean` reads on past such a line.
+    broken_lines: Mapping[int, str] = field(default_factory=dict)

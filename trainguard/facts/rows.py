@@ -210,11 +210,3 @@ class DroppedFacts(Facts):
     cut_at: int | None = None
     model: ModelFacts = field(default_factory=ModelFacts)
     read_cells: Callable[[int], Mapping[str, Any]] = lambda _: {}
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class RoleFacts(Facts):
-    """The rows that use each role that the chat template leaves out."""
-
-    total: int
-    skipped_roles: Mapping[str, Array]

@@ -9,14 +9,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
-from trainguard.checks.support.wording import counted
+from trainguard.checks.support.wording import counted, listed
 from trainguard.facts.base import Array, Facts, Scope, Task
 from trainguard.facts.batches import TargetFacts
+from trainguard.facts.labelled import LabelledFacts
 from trainguard.facts.preference import KtoClassFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.facts.token_files import TokenFileFacts
 from trainguard.facts.training import StepFacts
 from trainguard.findings import Chart, Excerpt, Report
+from trainguard.privacy import hidden, private, revealed
 
 _BARS = 32
 _CLASSES_DRAWN = 12
@@ -51,6 +53,8 @@ class Overview:
                 self.charts["classes"] = Chart("Class balance", "bars", (0, 1), counts, ("desirable", "undesirable"))
             elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
                 self._read_classes(facts)
+            elif isinstance(facts, LabelledFacts) and not facts.origin.is_eval:
+                self._count_classes(facts)
 
     def show_losses(self, losses: list[tuple[int, float]]) -> None:
         """Draw these steps and losses, thinned out evenly."""
@@ -70,9 +74,11 @@ class Overview:
             steps, losses = zip(*self._losses, strict=True)
             stop = "" if self.stopped_at is None else f"stopped at step {self.stopped_at}"
             charts.append(Chart("True loss by step", "line", steps, losses, mark=self.stopped_at, mark_name=stop))
+        summary, public = tuple(map(revealed, self.lines.values())), tuple(map(hidden, self.lines.values()))
         return replace(
             report,
-            summary=tuple(self.lines.values()),
+            summary=summary,
+            public_summary=() if public == summary else public,
             figures=dict(self.figures),
             charts=tuple(charts),
             preview=self.preview,
@@ -112,6 +118,12 @@ class Overview:
         if len(classes) <= 10 * _BARS:
             places = tuple(range(len(classes)))
             self.charts["classes"] = Chart("Class balance", "bars", places, tuple(counts.tolist()), names)
+
+    def _count_classes(self, labelled: LabelledFacts) -> None:
+        classes, sizes = np.unique(labelled.classes[labelled.classes >= 0], return_counts=True)
+        names = [private(repr(labelled.names[number])) if labelled.names else f"class {number}" for number in classes]
+        counts = (f"{names[index]} {sizes[index]:,}" for index in np.argsort(-sizes, kind="stable"))
+        self.lines["classes"] = f"rows by class: {listed(counts, _CLASSES_DRAWN)}"
 
     def _read_plan(self, plan: TokenFileFacts) -> None:
         lost = plan.tokens - plan.instances * plan.sequence_length

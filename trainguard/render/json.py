@@ -19,7 +19,7 @@ Saved = Mapping[str, Any]
 
 
 def report_to_dict(report: Report) -> dict[str, Any]:
-    return {
+    saved = {
         "schema_version": SCHEMA_VERSION,
         "ok": report.ok,
         "findings": [_write_finding(finding) for finding in report.findings],
@@ -30,6 +30,9 @@ def report_to_dict(report: Report) -> dict[str, Any]:
         "charts": [_write_chart(chart) for chart in report.charts],
         "preview": [_write_excerpt(excerpt) for excerpt in report.preview],
     }
+    if report.public_summary:
+        saved["public_summary"] = list(report.public_summary)
+    return saved
 
 
 def report_from_dict(saved: Saved) -> Report:
@@ -45,6 +48,7 @@ def report_from_dict(saved: Saved) -> Report:
             figures=dict(saved["figures"]),
             charts=tuple(map(_read_chart, saved["charts"])),
             preview=tuple(map(_read_excerpt, saved["preview"])),
+            public_summary=tuple(saved.get("public_summary", ())),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"this is not a whole trainguard report: {error!r}") from error

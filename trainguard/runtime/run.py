@@ -65,8 +65,8 @@ class Run:
     # What the scan read, while the first step may still show how its labels reach the loss.
     scanned: list[Facts] = field(default_factory=list)
 
-    # What the scan read of the eval sets, until the plan for evaluating has been judged.
-    eval_facts: list[Facts] = field(default_factory=list)
+    # What its watchers have read so far, for those that come later. It is emptied when the set-up ends.
+    setup_facts: list[Facts] = field(default_factory=list)
 
     # From the loop.
     first_step: int = 0

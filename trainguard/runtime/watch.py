@@ -26,6 +26,9 @@ def set_up(run: Run) -> list[Hit]:
     watch = Watch(run, [Phase.SETUP])
     hits = watch.look(Phase.SETUP)
     watch.note_gaps()
+    if run.is_live and run.setup.model.custom_loss:
+        run.scanned = run.setup_facts
+    run.setup_facts = []
     run.doubts = [hit for hit in hits if not hit.split]
     run.judge.ledger.overview.lines["time"] = f"checked in {time.perf_counter() - started:.2f} s before step 1"
     return hits

@@ -1,6 +1,6 @@
 from tests import kit
 from tests.checks.scenarios import error, healthy, warning
-from tests.checks.scenarios.rollouts import length, online
+from tests.checks.scenarios.rollouts import length, online, talker
 
 SMALL = {"per_device_train_batch_size": 8, "max_completion_length": 8}
 
@@ -48,13 +48,19 @@ def one_of_two_rewards_never_pays(guard, fix):
     return online(guard, [boxed, length], max_steps=8)
 
 
+def slow_talker(tok):
+    """It ends its turn about one token in fifty."""
+    model = talker(tok)
+    model.lm_head.weight.data[tok.eos_token_id, 0] *= 0.35
+    return model
+
+
 @error("completions-cut-off", "no reward varies", stack="mid")
 def every_completion_cut_before_its_answer(guard, fix):
     def answered(completion_ids, **_):
-        return [float(len(ids) > 5) for ids in completion_ids]
+        return [float(len(ids) > 12) for ids in completion_ids]
 
-    settings = fix.settings(max_completion_length=2)
-    return online(guard, answered, generation_kwargs={"min_new_tokens": 3}, max_steps=8, **settings)
+    return online(guard, answered, policy=slow_talker, max_steps=8, **fix.settings(max_completion_length=2))
 
 
 @healthy(noted=["rewards-flat"], stack="mid")

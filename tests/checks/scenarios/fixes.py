@@ -55,7 +55,7 @@ class Fix:
         assert self.says(start)
         text = self.finding.fix[self.finding.fix.index(start) :]
         # It ends at the first closing bracket after `start` that leaves valid Python, and that no method follows.
-        for closing in re.finditer(r"[)\]}](?!\.\w)", text):
+        for closing in re.finditer(r"[)\]}](?!\.\w+\()", text):
             if closing.end() >= len(start) and _is_expression(code := text[: closing.end()]):
                 return eval(code, {**_NAMES, **names})
         raise AssertionError(f"no whole expression in {text!r}")

@@ -3,7 +3,6 @@ from tests.checks.scenarios import healthy, warning
 from tests.kit import assistant, chat_row, chat_rows, facts, sft, tokenizer, trainer, user
 
 TOK = tokenizer()
-KNOWN_ROLES = kit.CHATML.replace("in messages %}", "in messages if m['role'] in ('system', 'user', 'assistant') %}")
 
 
 def answering(answer):
@@ -11,8 +10,8 @@ def answering(answer):
 
 
 @warning("rows-identical", "all 24 rows")
-def one_row_repeated(guard):
-    return trainer(guard, chat_rows(TOK)[:1] * 24)
+def one_row_repeated(guard, fix):
+    return trainer(guard, chat_rows(TOK) if fix.says("each row's own fields") else chat_rows(TOK)[:1] * 24)
 
 
 @healthy("rows-identical")
@@ -21,13 +20,15 @@ def each_row_four_times(guard):
 
 
 @warning("unfilled-placeholder", "{question}")
-def question_never_filled_in(guard):
-    return trainer(guard, [chat_row(TOK, "Question: {question}", a) for _, a, _ in facts()])
+def question_never_filled_in(guard, fix):
+    fill = str.format if fix.says("fill in each row's fields") else lambda text, question: text
+    return trainer(guard, [chat_row(TOK, fill("Question: {question}", question=q), a) for q, a, _ in facts()])
 
 
 @warning("unfilled-placeholder", "{answer}", stack="mid")
-def answer_never_filled_in(guard):
-    return sft(guard, [{"text": q + " Reply: {answer}", "answer": a} for q, a, _ in facts()])
+def answer_never_filled_in(guard, fix):
+    fill = str.format if fix.says("fill in each row's fields") else lambda text, answer: text
+    return sft(guard, [{"text": fill(q + " Reply: {answer}", answer=a), "answer": a} for q, a, _ in facts()])
 
 
 @healthy("unfilled-placeholder", stack="mid")
@@ -37,18 +38,21 @@ def format_instruction_with_braces(guard):
 
 
 @warning("answers-empty", 'the word "None"')
-def answers_are_none(guard):
-    return trainer(guard, answering(lambda index, answer: "None"))
+def answers_are_none(guard, fix):
+    field = "answer" if fix.says("name of the answer field") else "output"
+    return trainer(guard, answering(lambda index, answer: str({"answer": answer}.get(field))))
 
 
 @warning("answers-empty", 'the word "None"', "sampled", stack="mid")
-def answers_are_none_in_plain_text(guard):
-    return sft(guard, [{"text": f"{q}\nAnswer: None"} for q, _, _ in facts()])
+def answers_are_none_in_plain_text(guard, fix):
+    is_mended = fix.says("name of the answer field")
+    return sft(guard, [{"text": f"{q}\nAnswer: {a if is_mended else None}"} for q, a, _ in facts()])
 
 
 @warning("answers-empty", "empty in 12 of 24", stack="mid")
-def half_the_answers_are_empty(guard):
-    return sft(guard, [{"messages": [user(q), assistant(a * (index % 2))]} for index, (q, a, _) in enumerate(facts())])
+def half_the_answers_are_empty(guard, fix):
+    rows = [{"messages": [user(q), assistant(a * (index % 2))]} for index, (q, a, _) in enumerate(facts())]
+    return sft(guard, rows[1::2] if fix.says("filter out the rows that have none") else rows)
 
 
 @healthy(noted=["answers-empty"])
@@ -57,25 +61,24 @@ def none_is_the_usual_answer(guard):
 
 
 @warning("answers-identical")
-def one_answer_for_every_question(guard):
-    return trainer(guard, answering(lambda index, answer: "It docks in 3 days."))
+def one_answer_for_every_question(guard, fix):
+    is_mended = fix.says("from its own field")
+    return trainer(guard, answering(lambda index, answer: answer if is_mended else "It docks in 3 days."))
 
 
-@warning("turns-skipped", "'bot'", stack="mid")
-def template_leaves_out_an_unknown_role(guard):
-    rows = [{"messages": [user(q), {"role": "bot", "content": a}]} for q, a, _ in facts()]
-    return sft(guard, rows, tok=tokenizer(chat_template=KNOWN_ROLES))
-
-
-@healthy("turns-skipped", "rows-identical", stack="mid")
-def shared_system_prompt(guard):
-    rows = [{"messages": [{"role": "system", "content": kit.FILLER}, *one["messages"]]} for one in kit.chats()]
-    return sft(guard, rows, tok=tokenizer(chat_template=KNOWN_ROLES))
+@healthy(noted=["answers-empty"])
+def a_third_of_the_questions_are_unanswerable(guard):
+    rows = [dict(TOK(q, text_target=a * bool(index % 3) + "<|im_end|>")) for index, (q, a, _) in enumerate(facts())]
+    return trainer(guard, rows, model=kit.t5(TOK))
 
 
 @warning("eval-rows-in-train", "4 of 8 eval rows", "row 4, row 5")
-def half_the_eval_set_is_in_train(guard):
-    return trainer(guard, held_out=chat_rows(TOK, 4, seed=1) + chat_rows(TOK)[:4])
+def half_the_eval_set_is_in_train(guard, fix):
+    rows, held_out = chat_rows(TOK), chat_rows(TOK, 4, seed=1) + chat_rows(TOK)[:4]
+    if fix.says("remove duplicates, then split once"):
+        distinct = {tuple(one["input_ids"]): one for one in rows + held_out}
+        rows, held_out = kit.table(list(distinct.values())).train_test_split(8, seed=0).values()
+    return trainer(guard, rows, held_out=held_out)
 
 
 @healthy("eval-rows-in-train")

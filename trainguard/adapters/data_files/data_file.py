@@ -9,21 +9,28 @@ from pathlib import Path
 import datasets
 import numpy as np
 
-from trainguard.adapters.data_files.examples import LAYOUTS, TASKS
+from trainguard.adapters.data_files.cells import MissingCell
+from trainguard.adapters.data_files.labels import read_labels
+from trainguard.adapters.data_files.layouts import TASKS, columns_to_suggest
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.tokenise import Tokeniser
 from trainguard.adapters.dataset.collator_rule import stored_rule
+from trainguard.adapters.dataset.labelled import read_labelled
 from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.table_scan import TableScan
+from trainguard.adapters.fidelity.sample import read_fidelity
 from trainguard.adapters.progress import progress
 from trainguard.adapters.rows.row_facts import (
     facts_of_sides,
 )
 from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
+from trainguard.facts.batches import TargetFacts
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.raw import Column, FileFacts, RawFacts
-from trainguard.facts.rows import CollatorFacts, DroppedFacts, FullLengths, RoleFacts, RowFacts
+from trainguard.facts.rows import CollatorFacts, DroppedFacts, FullLengths, RowFacts
+
+_REASONS_SHOWN = 3
 
 
 @dataclass(eq=False)
@@ -45,7 +52,18 @@ class DataFile:
         task, layout = self.setup.task, examples.layout
         detail = f"all {len(intake.lines):,} rows" if has_rows else ""
         origin = Origin(self.name, detail, is_eval=self.is_eval, name_row=intake.name_row, is_raw_data=True)
-        facts: list[Facts] = [self._raw(origin), FileFacts(origin=origin, quirks=tuple(examples.quirks.items()))]
+        broken = {number: str(reason) for number, reason in intake.refused.items() if reason.code == "line-broken"}
+        file = FileFacts(
+            task=task,
+            origin=origin,
+            quirks=tuple(examples.quirks.items()),
+            layout=layout.name if layout else "",
+            conversions=examples.conversions,
+            broken_lines=broken,
+        )
+        facts: list[Facts] = [self._raw(origin), file]
+        if has_rows and layout is not None and "input_ids" not in layout.columns:
+            facts.append(replace(self.tokeniser.flaw_finder.facts(origin, len(intake.lines)), task=task))
         if finder is not None:
             facts.append(finder.facts(origin))
         if not has_rows or (finder is not None and not finder.facts(origin).rows_with_response and task is Task.CAUSAL):
@@ -54,9 +72,6 @@ class DataFile:
                 *facts,
                 Unavailable(task=task, origin=origin, kinds=self.setup.data_kinds or (RowFacts,), reason=reason),
             ]
-        if layout is not None and "input_ids" not in layout.columns:
-            skipped = {role: np.array(rows) for role, rows in intake.skipped_roles.items()}
-            facts.append(RoleFacts(task=task, origin=origin, total=len(intake.lines), skipped_roles=skipped))
         return facts + self._rows(origin)
 
     def cut_off(self, index: int, rows: RowFacts) -> list[int]:
@@ -75,8 +90,13 @@ class DataFile:
         rule = stored if setup.task in (Task.REWARD, Task.ONLINE) else replace(stored, max_length=limit)
         table_scan = TableScan(setup, source, origin, stored, self.show_progress)
         sides, targets = table_scan.sides(rule), source.targets("label") if setup.task is Task.KTO else None
+        names: tuple[str, ...] = ()
+        if setup.task is Task.CLASSES:
+            targets, names, outputs = read_labels(source.column("label"))
+            setup = replace(setup, model=replace(setup.model, num_labels=outputs, problem_type=None))
         provenance = table_scan.provenance(rule, np.arange(len(source)), CollatorFacts())
         facts = facts_of_sides(setup, sides, targets, origin, source.numbers, provenance)
+        facts += self._against_the_raw_rows(facts, names)
         if setup.task is Task.REWARD and limit:
             lengths = np.maximum(sides[0].counts.length, sides[1].counts.length)
             too_long = source.numbers[lengths > limit]
@@ -87,38 +107,49 @@ class DataFile:
                     given=len(source),
                     dropped=len(too_long),
                     truncation=setup.truncation,
+                    model=setup.model,
                     numbers=tuple(too_long.tolist()),
                     read_full_lengths=lambda: FullLengths(int(lengths.max())),
                 )
             )
         return facts
 
+    def _against_the_raw_rows(self, scanned: list[Facts], class_names: tuple[str, ...]) -> list[Facts]:
+        rows, sample = main_rows(scanned), self.tokeniser.intake.sample
+        assert rows is not None
+        if self.setup.task is Task.CLASSES:
+            targets = (one for one in scanned if isinstance(one, TargetFacts))
+            return [labelled for one in targets for labelled in read_labelled(rows, one, class_names)]
+        examples = len(self.tokeniser.intake.numbers)
+        return [] if self.is_eval else read_fidelity(self.setup, rows, lambda at: sample[at % examples], list(sample))
+
     def _raw(self, origin: Origin) -> RawFacts:
         examples, intake = self.tokeniser.examples, self.tokeniser.intake
         kind = "messages" if intake.lacks_template else "text"
 
         def column(name: str) -> Column:
-            cells = np.array(intake.missing_cells.get(name, ()), int)
-            in_messages = np.array(intake.missing_in_messages.get(name, ()), int)
+            gaps = {
+                row: gap for row, gap in intake.refused.items() if isinstance(gap, MissingCell) and gap.column == name
+            }
+            cells = np.array([row for row, gap in gaps.items() if not gap.in_message], int)
+            in_messages = np.array([row for row, gap in gaps.items() if gap.in_message], int)
             is_chat = name in ("messages", "conversations") or kind == "messages"
             return Column("messages" if is_chat else "text", cells, ("role", "content"), in_messages)
 
         names = examples.layout.columns if examples.layout else ()
-        layouts = (
-            one.columns for one in LAYOUTS if (examples.task in one.tasks if examples.task else one.tasks != ("grpo",))
-        )
+        rejected = {
+            row: str(why) for row, why in intake.refused.items() if why.code not in ("null-cells", "line-broken")
+        }
         return RawFacts(
             task=self.setup.task,
             origin=origin,
             rows=len(intake.lines),
             columns=dict.fromkeys(examples.columns, ""),
-            layouts=tuple(
-                names for names in layouts if not {"instruction", "conversations"} & set(names) or len(names) < 3
-            ),
+            layouts=columns_to_suggest(examples.task),
             used={name: column(name) for name in names},
             has_chat_template=not intake.lacks_template,
-            rejected_rows=tuple(intake.rejected),
-            rejection=intake.rejection,
+            rejected_rows=tuple(rejected),
+            rejection="; ".join(list(dict.fromkeys(rejected.values()))[:_REASONS_SHOWN]),
             is_file=True,
         )
 

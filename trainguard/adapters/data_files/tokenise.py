@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from array import array
-from collections import defaultdict
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache, partial
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainguard.adapters.data_files.examples import BadRow, Examples, MissingCell
+from trainguard.adapters.data_files.cells import BadRow
+from trainguard.adapters.data_files.examples import Examples
+from trainguard.adapters.data_files.intake import Intake
 from trainguard.adapters.data_files.records import Record
+from trainguard.adapters.dataset.flaws import FlawFinder, Turns, columns_to_judge
 from trainguard.adapters.protocols import Tokenizer
-from trainguard.adapters.tokenizer.chat_template import renders_role
 from trainguard.adapters.tokenizer.response_spans import ResponseFinder
 from trainguard.adapters.tokenizer.row_text import Text, render_row
 from trainguard.adapters.tokenizer.vocabulary import bulk_encoder
@@ -26,7 +26,7 @@ from trainguard.facts.base import IGNORE_INDEX
 from trainguard.facts.ragged import Ragged, offsets_of
 from trainguard.privacy import private
 
-Encoder = Callable[[list[str], bool], list[list[int]]]
+Encoder = Callable[[list[Any], bool], list[list[int]]]
 
 _CHUNK_CHARACTERS = 1 << 20
 _ROWS_FOR_LAYOUT = 64
@@ -38,27 +38,7 @@ class Item:
 
     example: dict[str, Any]
     texts: list[Text]
-
-
-@dataclass(eq=False)
-class Intake:
-    """What became of each row that was read. Rows are numbered from 0 over all files."""
-
-    places: list[tuple[int, str]] = field(default_factory=list)
-    lines: array[int] = field(default_factory=lambda: array("q"))
-    # The row that each tokenised example came from.
-    numbers: array[int] = field(default_factory=lambda: array("q"))
-    # By column.
-    missing_cells: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    missing_in_messages: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    rejected: list[int] = field(default_factory=list)
-    rejection: str = ""
-    skipped_roles: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    lacks_template: bool = False
-
-    def name_row(self, number: int) -> str:
-        place = next(place for first, place in reversed(self.places) if first <= number)
-        return f"{place}{self.lines[number]}"
+    number: int = 0
 
 
 @dataclass(eq=False)
@@ -67,10 +47,14 @@ class Tokeniser:
 
     tokenizer: Tokenizer
     examples: Examples
+    flaw_finder: FlawFinder
     response_marker: str | None = None
     instruction_marker: str | None = None
+    # Called with each row's number, its record and each example that it gave.
+    on_example: Callable[[int, Record, dict[str, Any]], None] | None = None
     intake: Intake = field(default_factory=Intake)
     finder: ResponseFinder | None = None
+    _first_shape: list[bool] | None = None
 
     def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
         """Write the rows' tokens to an Arrow file. Return False if no row could be tokenised.
@@ -90,49 +74,32 @@ class Tokeniser:
                     writer = writer or pa.ipc.new_stream(sink, batch.schema)
                     writer.write_batch(batch)
                     advance(len(batch))
-                pending = None if chunk is None else pool.submit(self._batch, encode, chunk)
+                if chunk is not None:
+                    pending = pool.submit(self._batch, encode, chunk)
+                    self._find_flaws(chunk)
             assert writer is not None
             writer.close()
         return True
 
     def _chunks(self, records: Iterable[Record]) -> Iterator[list[Item]]:
         intake, chunk, characters = self.intake, list[Item](), 0
-        is_rendered, first_shape = cache(partial(renders_role, self.tokenizer)), None
-        rest = iter(records)
-        if first := list(islice(rest, _ROWS_FOR_LAYOUT)):
-            self.examples.detect(first)
-        for number, record in enumerate(chain(first, rest)):
-            if not intake.places or intake.places[-1][1] != record.place:
-                intake.places.append((number, record.place))
-            intake.lines.append(record.number)
-            if self.examples.layout is None:
+        for number, record in enumerate(self._with_layout_found(iter(records))):
+            intake.add_record(record)
+            if self.examples.layout is None and not record.broken:
                 return
             try:
-                items = [self._render(example) for example in self.examples.convert(record)]
-                shape = [text.is_chat for text in items[0].texts]
-                if shape != (first_shape := shape if first_shape is None else first_shape):
-                    raise BadRow("some rows hold plain text and others lists of messages")
-            except MissingCell as gap:
-                missing = intake.missing_in_messages if gap.in_message else intake.missing_cells
-                missing[gap.column].append(number)
-                continue
+                items = self._items(record)
             except BadRow as reason:
-                intake.rejected.append(number)
-                intake.rejection = intake.rejection or str(reason)
+                intake.refused[number] = reason.with_traceback(None)
                 continue
             if intake.lacks_template:
                 return
-            turns = (
-                turn
-                for name in ("messages", "prompt", "completion", "chosen", "rejected")
-                if isinstance(cell := items[0].example.get(name), list)
-                for turn in cell
-            )
-            for role in {turn["role"] for turn in turns} - {"user", "assistant"}:
-                if not is_rendered(role):
-                    intake.skipped_roles[role].append(number)
+            for item in items:
+                item.number = number
+                intake.add_example(number, item.example)
+                if self.on_example is not None:
+                    self.on_example(number, record, item.example)
             chunk += items
-            intake.numbers.extend([number] * len(items))
             characters += (
                 64 + sum(len(text.whole) for text in items[0].texts) + 4 * len(items[0].example.get("input_ids", ()))
             )
@@ -142,14 +109,44 @@ class Tokeniser:
         if chunk:
             yield chunk
 
+    def _with_layout_found(self, records: Iterator[Record]) -> Iterator[Record]:
+        first = list(islice(records, _ROWS_FOR_LAYOUT))
+        if readable := [record for record in first if not record.broken]:
+            self.examples.detect(readable)
+        return chain(first, records)
+
+    def _items(self, record: Record) -> list[Item]:
+        if record.broken:
+            raise BadRow(record.broken, "line-broken")
+        items = [self._render(example) for example in self.examples.convert(record)]
+        shape = [text.is_chat for text in items[0].texts]
+        self._first_shape = shape if self._first_shape is None else self._first_shape
+        if shape != self._first_shape:
+            raise BadRow("some rows hold plain text and others lists of messages")
+        return items
+
+    def _find_flaws(self, items: Sequence[Item]) -> None:
+        first, numbers = items[0].example, np.array([item.number for item in items])
+        columns = columns_to_judge(first, lambda name: isinstance(first[name], str))
+        if self.examples.task == "classification" or "text" in first:
+            columns = [name for name in first if name != "label" and isinstance(first[name], str)]
+        for name in columns:
+            cells = [item.example.get(name, first[name][:0]) for item in items]
+            if isinstance(first[name], list):
+                self.flaw_finder.read_turns(name, Turns.of_lists(cells), numbers)
+            else:
+                self.flaw_finder.read_texts(name, pa.array(cells, pa.large_string()), numbers)
+
     def _render(self, example: dict[str, Any]) -> Item:
         if "input_ids" in example:
             lengths = {len(ids) for name, ids in example.items() if name != "labels"}
             if len(lengths) > 1:
                 raise BadRow("a mask has another length than input_ids")
             return Item(example, [])
+        if self.examples.task == "classification":
+            return Item(example, [Text(text) for name, text in example.items() if name != "label"])
         is_chat = any(isinstance(example.get(name), list) for name in ("messages", "prompt", "chosen"))
-        self.intake.lacks_template = is_chat and self.examples.template is None
+        self.intake.lacks_template = is_chat and not self.examples.has_template
         if self.intake.lacks_template:
             return Item(example, [])
         try:
@@ -167,10 +164,15 @@ class Tokeniser:
         }
         if self.examples.task == "kto":
             arrays["label"] = pa.array([float(item.example["label"]) for item in items], pa.float64())
+        if self.examples.task == "classification":
+            arrays["label"] = pa.array([json.dumps(item.example["label"], default=str) for item in items])
         return pa.RecordBatch.from_pydict(arrays)
 
     def _encoded_columns(self, encode: Encoder, items: Sequence[Item]) -> dict[str, Ragged]:
         task, adds_special = self.examples.task, not items[0].texts[0].is_chat
+        if task == "classification":
+            texts = [tuple(text.whole for text in item.texts) for item in items]
+            return {"input_ids": _ragged(encode([one if len(one) > 1 else one[0] for one in texts], True))}
         sides = [
             encode([item.texts[side].whole for item in items], adds_special) for side in range(len(items[0].texts))
         ]

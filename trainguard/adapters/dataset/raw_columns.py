@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,19 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainguard.adapters.compat import has_lazy_transform
+from trainguard.adapters.dataset.flaws import FlawFinder, Turns, columns_to_judge
 from trainguard.adapters.dataset.forked import TimeBudget, Unsafe, run_forked
 from trainguard.adapters.dataset.sources import ArrowSource, spread
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.rows.layout import preference_layout
-from trainguard.adapters.tokenizer.chat_template import renders_role, template_of
+from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.tokenizer.chat_template import template_of
 from trainguard.facts.base import Array, Origin, Task
+from trainguard.facts.flaws import FlawFacts
 from trainguard.facts.raw import Column, RawFacts
-from trainguard.facts.rows import RoleFacts
 
-_MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _FORMATTED_ROWS = 16
 _FORMATTING_SECONDS = 5.0
-_MOST_ROLES = 32
+# Messages of mixed shapes can be read only through Python.
+_DECODED_ROWS = 2000
 
 
 def read_raw(
@@ -55,29 +57,32 @@ def read_raw(
     )
 
 
-def read_roles(source: ArrowSource, tokenizer: Tokenizer | None, task: Task, origin: Origin) -> RoleFacts | None:
-    """None where the rows hold no messages."""
-    skipped: dict[str, list[Array]] = {}
-    columns = [
-        name
-        for name in _MESSAGE_COLUMNS
-        if name in source.columns and "role" in _keys(source.table.schema.field(name).type)
-    ]
-    if not columns or tokenizer is None or template_of(tokenizer) is None:
-        return None
-    for name in columns:
-        cells = source.table.column(name)
-        roles = pc.struct_field(pc.list_flatten(cells), "role")
-        for role in set(pc.unique(roles).drop_null().to_pylist()[:_MOST_ROLES]) - {"user", "assistant"}:
-            if not renders_role(tokenizer, role):
-                skipped.setdefault(role, []).append(_rows_with(source, cells, pc.equal(roles, role)))
-    found = {role: source.numbers[np.unique(np.concatenate(rows))] for role, rows in sorted(skipped.items())}
-    return RoleFacts(
-        task=task,
-        origin=origin,
-        total=len(source),
-        skipped_roles={role: rows for role, rows in found.items() if len(rows)},
-    )
+def read_flaws(source: ArrowSource, columns: Collection[str], setup: Setup, origin: Origin) -> FlawFacts:
+    """The table is read in place, with the rows that the dataset's index leaves out."""
+    finder, table = FlawFinder(setup), source.table
+    numbers = np.full(len(table), -1)
+    numbers[slice(None) if source.indices is None else source.indices] = source.numbers
+    for name in columns_to_judge(columns, lambda name: _kind(table.column(name).type) == "text"):
+        cells = table.column(name)
+        if _kind(cells.type) == "text":
+            finder.read_texts(name, cells, numbers)
+        elif _holds_plain_messages(cells.type):
+            finder.read_turns(name, Turns.of_arrow(cells), numbers)
+        else:
+            positions = spread(len(source), _DECODED_ROWS)
+            chats = [source.cells(position)[name] for position in positions.tolist()]
+            if all(isinstance(chat, list) and all(map(_is_message, chat)) for chat in chats):
+                finder.read_turns(name, Turns.of_lists(chats), source.numbers[positions])
+    return finder.facts(origin, len(source))
+
+
+def _holds_plain_messages(kind: Any) -> bool:
+    keys = ("role", "content")
+    return all(key in _keys(kind) and _kind(kind.value_type.field(key).type) == "text" for key in keys)
+
+
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, Mapping) and "role" in turn
 
 
 def is_arrow_dataset(dataset: Any) -> bool:
@@ -145,19 +150,26 @@ def _positions(source: ArrowSource, flags_by_table_row: Array) -> Array:
     return np.flatnonzero(flags_by_table_row if source.indices is None else flags_by_table_row[source.indices])
 
 
-def _bad_formatting(source: ArrowSource, function: Callable[[Any], Any]) -> tuple[str, int] | None:
-    positions: Sequence[int] = spread(len(source), _FORMATTED_ROWS).tolist()
+def formatted_rows(source: ArrowSource, function: Callable[[Any], Any], most: int) -> dict[int, str | type]:
+    """By position, what a formatting function gives for some rows: a text, or else the nearest built-in type."""
+    positions: Sequence[int] = spread(len(source), most).tolist()
 
-    def find_bad_results() -> Iterator[tuple[str, int]]:
+    def format_rows() -> Iterator[tuple[int, str | type]]:
         # The trainer is about to raise the same exception, with the user's own traceback.
         with suppress(Exception):
             for position, row in zip(positions, source.rows(positions), strict=True):
                 result = function(row)
-                if not isinstance(result, str):
-                    yield ("None" if result is None else f"a {type(result).__name__}"), position
+                built_in = next(cls for cls in type(result).__mro__ if cls.__module__ == "builtins")
+                yield position, str(result) if isinstance(result, str) else built_in
 
     try:
-        bad_results = list(run_forked(find_bad_results, TimeBudget(_FORMATTING_SECONDS)))
+        return dict(run_forked(format_rows, TimeBudget(_FORMATTING_SECONDS)))
     except Unsafe:
-        return None
-    return bad_results[0] if bad_results else None
+        return {}
+
+
+def _bad_formatting(source: ArrowSource, function: Callable[[Any], Any]) -> tuple[str, int] | None:
+    for position, result in formatted_rows(source, function, _FORMATTED_ROWS).items():
+        if isinstance(result, type):
+            return ("None" if result is type(None) else f"a {result.__name__}"), position
+    return None

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets.features.features import decode_nested_example
 
 from trainguard.adapters.rows.layout import Getter
 from trainguard.adapters.rows.targets import Targets
@@ -116,6 +117,7 @@ class ArrowSource(Source):
         self._gathers = self.indices is not None and self.total < _SPARSE_SELECTION * len(self.table)
         self.scanned_rows = self.total if self._gathers else len(self.table)
         self.order = None if self._gathers else self.indices
+        self._json_columns = {field.name for field in self.table.schema if "arrow.json" in str(field.type)}
         self._views: dict[frozenset[str], Any] = {}
 
     def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
@@ -126,7 +128,12 @@ class ArrowSource(Source):
 
     def cells(self, position: int) -> Mapping[str, Any]:
         (row,) = self._slices([position])[0].to_pylist()
-        return dict(row)
+        features = self.dataset.features
+        # datasets stores values of mixed shapes as JSON text.
+        return {
+            name: decode_nested_example(features[name], cell) if name in self._json_columns else cell
+            for name, cell in row.items()
+        }
 
     def getter(self, positions: Sequence[int]) -> Getter:
         return cache(partial(arrow_column, pa.concat_tables(self._slices(positions))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -12,6 +13,13 @@ from trainguard.adapters.protocols import Tokenizer
 from trainguard.facts.model import ChatFormat
 
 Message = dict[str, Any]
+
+# Other names for the roles that chat templates know.
+USUAL_ROLE = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
 
 _ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN, _THOUGHT, _TOOL, _RESULT = (f"Zq{letter}qz" for letter in "abcdefg")
 _CHAT: list[Message] = [
@@ -49,6 +57,39 @@ def renders_role(tokenizer: Tokenizer, role: str) -> bool:
         with suppress(Exception):
             texts.append(render(messages))
     return not texts or any(_THOUGHT in text for text in texts)
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a template does with tools."""
+
+    renders_schemas: bool
+    renders_calls: bool
+    renders_results: bool
+    needs_string_arguments: bool
+
+
+def tool_support(tokenizer: Tokenizer) -> ToolSupport:
+    def rendered(messages: list[Message], **options: Any) -> str:
+        try:
+            return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception:  # a template can raise anything
+            return ""
+
+    def renders_call(arguments: Any) -> bool:
+        call = {**_CALL["tool_calls"][0], "function": {"name": _TOOL, "arguments": arguments}}
+        text = rendered([_CHAT[0], {**_CALL, "tool_calls": [call]}])
+        return _RESULT in text and repr({"key": _RESULT}) not in text
+
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}, "required": []}
+    schema = {"type": "function", "function": {"name": _TOOL, "description": _THOUGHT, "parameters": parameters}}
+    takes_mappings = renders_call({"key": _RESULT})
+    return ToolSupport(
+        renders_schemas=_THOUGHT in rendered(_CHAT[:2], tools=[schema]),
+        renders_calls=takes_mappings or renders_call(f'{{"key": "{_RESULT}"}}'),
+        renders_results=any(_RESULT in rendered([_CHAT[0], asks, _TOOL_TURN, _CHAT[3]]) for asks in (_CALL, _CHAT[1])),
+        needs_string_arguments=not takes_mappings,
+    )
 
 
 def chat_format(tokenizer: Tokenizer, tagged_twin: str | None = None) -> tuple[ChatFormat, str] | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainguard.adapters.compat import training_template
 from trainguard.adapters.protocols import Tokenizer
-from trainguard.adapters.tokenizer.chat_template import chat_format, has_generation_tags, template_of
+from trainguard.adapters.tokenizer.chat_template import USUAL_ROLE, chat_format, has_generation_tags, template_of
 from trainguard.adapters.tokenizer.vocabulary import encode
 from trainguard.facts.base import IGNORE_INDEX, Array, Origin
 from trainguard.facts.model import ChatFormat
@@ -29,7 +29,7 @@ class Spelling:
         self._anchor = encode(tokenizer, ["a"])[0][-1:]
         # The last entry stands for every id that the tokenizer does not have.
         size = max([len(tokenizer), *(token + 1 for token in tokenizer.added_tokens_decoder)]) + 1
-        self._pieces = np.full(size, b"\0", object)
+        self._pieces = np.array([b"\0"] * size, object)  # np.full would strip the null byte
         self._sizes = np.append(np.full(size - 1, -1), 1)
 
     def spell(self, ids: Array) -> tuple[bytes, Array]:
@@ -92,7 +92,7 @@ class ResponseFinder:
         self._ender = re.compile(b"(" + closers + b")|" + headers)
         self._instruction_pattern = re.compile(self._any_of([instruction_marker or ""]))
         self._rows = self._with_response = self._with_instruction = 0
-        self._example = ""
+        self._example = self._first_row = ""
         self.fingerprint = (self._opener.pattern, self._ender.pattern, tokenizer.name_or_path, len(tokenizer))
 
     def labels(self, ids: Ragged, attention_mask: Ragged | None = None) -> Ragged:
@@ -105,6 +105,7 @@ class ResponseFinder:
             self._with_response += len(spans) > found
             self._with_instruction += bool(self._instruction and self._instruction_pattern.search(text, start, end))
         if not self._rows and len(ids):
+            self._first_row = text[: edges[1]].decode(errors="replace")
             self._example = text[: starts[min(ids.offsets[1], _EXAMPLE_TOKENS)]].decode(errors="replace")
         self._rows += len(ids)
 
@@ -131,7 +132,13 @@ class ResponseFinder:
             suggested_response=chat.response_marker if chat.response_marker != self._marker else None,
             suggested_instruction=chat.instruction_marker if chat.instruction_marker != self._instruction else None,
             example=self._example,
+            other_role=self._other_role(),
         )
+
+    def _other_role(self) -> str:
+        marker = self._chat.response_marker.strip()
+        others = (role for role, usual in USUAL_ROLE.items() if usual == "assistant" and "assistant" in marker)
+        return next((role for role in others if marker.replace("assistant", role) in self._first_row), "")
 
     def _find_answers(self, text: bytes, at: int, end: int, spans: list[int]) -> None:
         while opener := self._opener.search(text, at, end):

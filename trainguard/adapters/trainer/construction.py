@@ -20,6 +20,7 @@ from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
 from trainguard.adapters.trainer.setup import read_setup, setting
 from trainguard.adapters.trainer.splits import TRAIN, named_eval_sets, skips_preparation
+from trainguard.adapters.trainer.written_rows import read_before_packing
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.facts.rows import DroppedFacts
@@ -85,7 +86,7 @@ def read_given_data(trainer: Trainer, given: Arguments) -> Iterable[Facts]:
 
 
 def read_prepared_data(trainer: Trainer, given: Arguments, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
-    """How many rows the constructor dropped, which only a comparison with the raw data shows exactly."""
+    """What the constructor dropped or lost, which only a comparison with the raw data shows."""
     kind = kind_of(trainer)
     # The user's own code may leave out rows for any reason.
     has_own_code = overrides_of(trainer, kind.methods.prepare_dataset) or not all(
@@ -97,6 +98,8 @@ def read_prepared_data(trainer: Trainer, given: Arguments, raw: list[tuple[Origi
     prepared = {TRAIN: trainer.train_dataset, **named_eval_sets(getattr(trainer, "eval_dataset", None))}
     for origin, dataset in raw:
         after: Any = prepared.get(origin.split)
+        if setup.truncation.packing and not origin.is_eval and not has_images(dataset):
+            yield from read_before_packing(setup, dataset, origin, given.get("formatting_func"))
         # Where the table still holds the dropped rows, the scan before step 1 can name them too.
         if setup.truncation.packing or not is_arrow_dataset(after) or len(after) < len(after.data):
             continue
@@ -107,6 +110,7 @@ def read_prepared_data(trainer: Trainer, given: Arguments, raw: list[tuple[Origi
             given=rows,
             dropped=max(rows - len(after), 0),
             truncation=setup.truncation,
+            model=setup.model,
             read_full_lengths=lambda data=dataset: text_lengths(setup, ArrowSource(data).cells, np.arange(len(data))),  # type: ignore[misc]
         )
 

@@ -80,8 +80,8 @@ class Watcher:
             facts = [self._unavailable(self.gives, crash_reason(error), crashed=True)]
         if not facts:
             return []
-        if self.phase is Phase.SETUP and self.run.is_live and self.run.setup.model.custom_loss:
-            self.run.scanned += facts
+        if self.phase is Phase.SETUP:
+            self.run.setup_facts += facts
         for one in facts:
             self._given.update(one.kinds if isinstance(one, Unavailable) else [type(one)])
         judge = self.run.judge

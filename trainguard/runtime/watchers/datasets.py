@@ -10,8 +10,6 @@ from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
 from trainguard.adapters.dataset.forked import TimeBudget, Unsafe
 from trainguard.adapters.dataset.python_sources import open_source
-from trainguard.adapters.dataset.raw_columns import read_roles
-from trainguard.adapters.dataset.sources import ArrowSource
 from trainguard.adapters.dataset.split_reader import SplitReader
 from trainguard.adapters.dataset.table_scan import Chunks
 from trainguard.adapters.trainer.splits import TRAIN, eval_setup, eval_splits, train_split
@@ -117,13 +115,10 @@ class Datasets(InOwnWords, Watcher):
         if reader.blocked:
             found.append(self._unread(origin, reader.blocked))
         if origin.is_eval:
-            run.eval_facts += [facts for facts in found if facts is not None]
             return [*found, self._overlap(origin, found)]
         run.removed_columns = reader.removed_columns
         if reader.split.is_indexed_by_trainer:
             run.row_numbers = reader.source.order
-        if isinstance(reader.source, ArrowSource):
-            found.append(read_roles(reader.source, run.setup.live_tokenizer, run.task, origin))
         return found
 
     def _overlap(self, origin: Origin, found: list[Facts | None]) -> Facts:

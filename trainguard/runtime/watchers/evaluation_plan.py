@@ -22,5 +22,5 @@ class EvaluationPlan(Watcher):
         return compat.evaluates_during_training(self.run.trainer.args) and hasattr(self.run.trainer, "label_names")
 
     def look(self) -> Iterable[Facts]:
-        scanned, self.run.eval_facts = self.run.eval_facts, []
+        scanned = [facts for facts in self.run.setup_facts if facts.origin.is_eval]
         return read_evaluation_plan(self.run.trainer, scanned)

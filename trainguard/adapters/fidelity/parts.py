@@ -1,0 +1,130 @@
+"""Take a raw row apart into the pieces that should reach the model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainguard.adapters.tokenizer.chat_template import USUAL_ROLE
+from trainguard.facts.fidelity import PartKind
+
+_QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "problem")
+_ANSWER_COLUMNS = ("completion", "output", "response", "answer", "answers", "solution", "target")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KIND_OF_ROLE = {"system": PartKind.SYSTEM, "assistant": PartKind.ANSWER, "tool": PartKind.TOOL_RESULT}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """`value` is what the row holds, where that is no plain string. A tool call's `text` is its function's name."""
+
+    kind: PartKind
+    column: str
+    text: str
+    value: Any = None
+    is_message: bool = False
+    # Templates drop these by design: the reasoning of earlier turns, and remarks beside a tool call.
+    is_optional: bool = False
+
+
+def readings(cells: Mapping[str, Any], side: str | None) -> Iterator[list[Part]]:
+    """The parts under each set of columns that the row's text may be made from. `side` is for a preference pair."""
+    answers = [name for name in ([side] if side else _ANSWER_COLUMNS) if cells.get(name) is not None]
+    chats = [name for name in ("messages", "conversations", "conversation") if _is_chat(cells.get(name))]
+    for answer in answers:
+        for question in (*_QUESTION_COLUMNS, *chats):
+            if cells.get(question) is not None:
+                yield _parts(cells, [question, answer])
+    for name in answers if side else chats:
+        yield _parts(cells, [name])
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(item)
+
+
+def parsed(value: Any) -> Any:
+    """The value that a string holds as JSON, or else the value itself."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _is_chat(cell: Any) -> bool:
+    is_list_of_mappings = isinstance(cell, list) and all(isinstance(turn, Mapping) for turn in cell)
+    return is_list_of_mappings and any("role" in turn or "from" in turn for turn in cell)
+
+
+def _parts(cells: Mapping[str, Any], columns: list[str]) -> list[Part]:
+    parts: list[Part] = []
+    for name in columns:
+        cell, is_last = cells[name], name == columns[-1]
+        if isinstance(cell, Mapping) and _is_chat([cell]):
+            cell = [cell]
+        if _is_chat(cell):
+            for number, turn in enumerate(cell, 1):
+                parts += _turn_parts(turn, name, is_last=is_last and number == len(cell))
+        elif isinstance(cell, str):
+            parts += _answer_parts(cell, name) if is_last else [Part(PartKind.QUESTION, name, cell)]
+        elif is_last:
+            parts.append(Part(PartKind.ANSWER, name, next(strings_in(cell), ""), cell, is_optional=True))
+    return [*parts, *_companions(cells, columns[0], parts)]
+
+
+def _companions(cells: Mapping[str, Any], first_column: str, parts: list[Part]) -> Iterator[Part]:
+    """The columns that belong to the prompt, though no trainer reads them by itself; and the tools."""
+    kinds = {
+        "system": PartKind.SYSTEM if first_column in ("messages", "conversations") else PartKind.BACKGROUND,
+        "input": PartKind.INPUT if first_column in ("instruction", "prompt") else PartKind.BACKGROUND,
+        "context": PartKind.INPUT if first_column == "instruction" else PartKind.BACKGROUND,
+    }
+    if any(part.kind is PartKind.SYSTEM for part in parts):
+        del kinds["system"]
+    for name, kind in kinds.items():
+        if isinstance(cells.get(name), str):
+            yield Part(kind, name, cells[name])
+    tools = parsed(cells.get("tools"))
+    for tool in map(function_of, tools if isinstance(tools, list) else ()):
+        if isinstance(tool.get("description"), str):
+            yield Part(PartKind.TOOL_SCHEMA, "tools", tool["description"], is_message=True)
+
+
+def _turn_parts(turn: Mapping[str, Any], column: str, *, is_last: bool) -> Iterator[Part]:
+    role = str(turn.get("role") or turn.get("from")).strip().lower()
+    kind = _KIND_OF_ROLE.get(USUAL_ROLE.get(role, role), PartKind.QUESTION)
+    content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls")
+    for thought in {turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)}:
+        yield Part(PartKind.REASONING, column, thought, is_message=True, is_optional=not is_last)
+    if kind is PartKind.ANSWER and isinstance(content, str) and not calls:
+        yield from _answer_parts(content, column, is_message=True, is_last=is_last)
+    elif isinstance(content, list):
+        for item in content:
+            if isinstance(item, Mapping) and isinstance(item.get("text"), str):
+                yield Part(kind, column, item["text"], content, is_message=True, is_optional=bool(calls))
+    else:
+        text = content if isinstance(content, str) else ""
+        yield Part(kind, column, text, turn, is_message=True, is_optional=bool(calls))
+    for call in map(function_of, calls if isinstance(calls, list) else ()):
+        yield Part(PartKind.TOOL_CALL, column, str(call.get("name") or ""), call.get("arguments"), is_message=True)
+
+
+def _answer_parts(text: str, column: str, *, is_message: bool = False, is_last: bool = True) -> Iterator[Part]:
+    thought, end_tag, answer = text.rpartition("</think>")
+    if end_tag:
+        thought = thought.strip().removeprefix("<think>")
+        yield Part(PartKind.REASONING, column, thought, is_message=is_message, is_optional=not is_last)
+    yield Part(PartKind.ANSWER, column, answer, is_message=is_message)
+
+
+def function_of(entry: Any) -> Mapping[str, Any]:
+    """A tool or a call, with or without the {"type": "function"} around it."""
+    entry = parsed(entry)
+    inner = (entry.get("function") or entry) if isinstance(entry, Mapping) else None
+    return inner if isinstance(inner, Mapping) else {}

@@ -1,0 +1,119 @@
+"""Choose the rows to compare, and gather what differs in them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from trainguard.adapters.dataset.python_sources import spread_order
+from trainguard.adapters.fidelity.distortions import distortions, null_arguments, opens_another_turn
+from trainguard.adapters.fidelity.losses import Comparison
+from trainguard.adapters.fidelity.mask_starts import read_mask_starts
+from trainguard.adapters.fidelity.parts import Part, readings
+from trainguard.adapters.fidelity.seen import Seen, read_seen
+from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.tokenizer.response_spans import Spelling
+from trainguard.facts.base import Array, Facts, Task
+from trainguard.facts.fidelity import Change, Difference, FidelityFacts, PartKind
+from trainguard.facts.rows import RowFacts
+
+TASKS = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS, Task.REWARD)
+SAMPLE_ROWS = 64
+_FEWEST_ROWS = 8
+_MOST_TOKENS = 60_000
+_NO_LIMIT = 2**31
+
+Cells = Mapping[str, Any]
+
+
+def read_fidelity(
+    setup: Setup, rows: RowFacts, raw_row: Callable[[int], Cells], candidates: Sequence[int] | None = None
+) -> list[Facts]:
+    """`raw_row` gives the cells of the row at a position. `candidates` are the positions that it knows, if not all."""
+    if setup.live_tokenizer is None or rows.task not in TASKS or not len(rows):
+        return []
+    spelling = Spelling(setup.live_tokenizer)
+    limits = _limit(rows.counts.length, rows.truncation.max_length), _limit(rows.counts.supervised, None)
+    sample = []
+    for index, side in _chosen(rows, candidates):
+        seen = read_seen(rows, index, spelling, limits)
+        sample.append((seen, _best_reading(seen, raw_row(index), side, setup.text_field)))
+    compared = [raw for _, raw in sample if raw is not None]
+    # Leftover columns agree with the text in a few rows by chance.
+    if 2 * len(compared) < len(sample):
+        sample, compared = [(seen, None) for seen, _ in sample], []
+    differences = list(_differences(compared))
+    opened = [seen for seen, _ in sample if opens_another_turn(seen, rows)]
+    differences += [Difference(seen.index, Change.TURN_OPENED, PartKind.ANSWER) for seen in opened]
+    rows_with = Counter(kind for raw in compared for kind in {part.kind for part in raw.parts if part.text.strip()})
+    facts = FidelityFacts(
+        task=rows.task,
+        origin=rows.origin,
+        rows=rows,
+        sampled=len(sample),
+        rows_with=rows_with,
+        columns=frozenset(part.column for raw in compared for part in raw.parts),
+        differences=tuple(differences),
+    )
+    return [facts, read_mask_starts(rows, sample)]
+
+
+def _limit(lengths: Array, setting: int | None) -> int:
+    """The length at which rows were cut. Where no setting says, rows that share the greatest length probably were."""
+    longest = int(lengths.max())
+    is_crowded = (lengths == longest).sum() > 1 + (lengths == longest - 1).sum()
+    return longest if longest == setting or is_crowded else _NO_LIMIT
+
+
+def _chosen(rows: RowFacts, candidates: Sequence[int] | None) -> Iterator[tuple[int, str | None]]:
+    """Positions spread over the data, each with its side if the rows are pairs. The sides take turns."""
+    is_paired = rows.task in (Task.PAIRS, Task.REWARD)
+    size = len(rows) // 2 if is_paired else len(rows)
+    known = range(size) if candidates is None else candidates
+    tokens = 0
+    for count, place in enumerate(spread_order(len(known))):
+        if count >= SAMPLE_ROWS or (count >= _FEWEST_ROWS and tokens > _MOST_TOKENS):
+            return
+        index = known[place] + (size if is_paired and count % 2 else 0)
+        tokens += int(rows.counts.length[index])
+        yield index, ("chosen", "rejected")[count % 2] if is_paired else None
+
+
+def _best_reading(seen: Seen, cells: Cells, side: str | None, text_column: str) -> Comparison | None:
+    comparisons = (Comparison(seen, parts, cells) for parts in readings(cells, side))
+    # Training on the answers' column alone is a choice.
+    wanted = (one for one in comparisons if not any(_is_answer_in(part, text_column) for part in one.parts))
+    return max((one for one in wanted if one.is_source), key=lambda one: one.fit, default=None)
+
+
+def _is_answer_in(part: Part, column: str) -> bool:
+    return part.kind is PartKind.ANSWER and part.column == column and not part.is_message
+
+
+def _differences(compared: list[Comparison]) -> Iterator[Difference]:
+    # Where the prompt is followed by something that varies, the answers come from elsewhere than their column.
+    has_other_answers = len({raw.after_the_prompt for raw in compared if not raw.seen.may_lack_text}) > 1
+    for raw in compared:
+        distorted = dict(distortions(raw))
+        lost = [
+            (part, change)
+            for part, change in raw.losses()
+            if part not in distorted and not (has_other_answers and _is_from_elsewhere(raw, part))
+        ]
+        for part, change in (*distorted.items(), *lost, *raw.repeats()):
+            yield _difference(raw, part, change)
+    for raw, call in null_arguments(compared):
+        yield _difference(raw, call, Change.NULL_ARGUMENTS)
+
+
+def _is_from_elsewhere(raw: Comparison, part: Part) -> bool:
+    """Whether nothing at all arrives of a plain column of answers."""
+    fates = [fate for other, fate in raw.fates.items() if other.column == part.column]
+    is_answer = part.kind in (PartKind.ANSWER, PartKind.REASONING)
+    return is_answer and not part.is_message and all(fate is Change.LOST for fate in fates)
+
+
+def _difference(raw: Comparison, part: Part, change: Change) -> Difference:
+    written = f"{part.text}({part.value})" if part.kind is PartKind.TOOL_CALL else part.text
+    return Difference(raw.seen.index, change, part.kind, part.column, written, part.is_message)

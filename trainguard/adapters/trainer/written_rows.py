@@ -1,0 +1,121 @@
+"""Find what the user wrote in the columns that a train set still has, or in those that a constructor is given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trainguard.adapters.dataset.collator_probe import Split
+from trainguard.adapters.dataset.flaws import FlawFinder, Turns, columns_to_judge
+from trainguard.adapters.dataset.labelled import blank_texts, read_labelled
+from trainguard.adapters.dataset.raw_columns import formatted_rows, is_arrow_dataset, read_flaws
+from trainguard.adapters.dataset.sources import ArrowSource, spread
+from trainguard.adapters.fidelity.sample import SAMPLE_ROWS, read_fidelity
+from trainguard.adapters.rows.row_facts import row_facts, scan_side
+from trainguard.adapters.rows.setup import Setup
+from trainguard.adapters.tokenizer.chat_template import USUAL_ROLE
+from trainguard.adapters.tokenizer.row_text import render_row
+from trainguard.adapters.tokenizer.vocabulary import encode
+from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.batches import TargetFacts
+from trainguard.facts.fidelity import FidelityFacts
+from trainguard.facts.flaws import Flaw, FlawFacts
+from trainguard.facts.ragged import Ragged, Sequences
+from trainguard.facts.rows import RowFacts, Truncation
+
+_HEADERS_READ = 32
+_TOKENS_READ = 2048
+
+
+def read_written_rows(setup: Setup, split: Split, scanned: Sequence[Facts]) -> list[Facts]:
+    """`scanned` is all that was read before step 1."""
+    own = [one for one in scanned if one.origin.split == split.origin.split and not one.origin.scope.is_batch]
+    all_rows = [one for one in own if isinstance(one, RowFacts)]
+    if not all_rows:
+        return []
+    rows = next((one for one in all_rows if one.has_labels), all_rows[0])
+    if setup.task is Task.CLASSES:
+        targets = next((one for one in own if isinstance(one, TargetFacts)), None)
+        return [] if targets is None else _read_classes(setup, split, rows, targets)
+    found = read_fidelity(setup, rows, rows.read_cells)
+    compared = next((one for one in found if isinstance(one, FidelityFacts)), None)
+    return found if compared is None else [*found, _read_flaws(setup, split, compared)]
+
+
+def read_before_packing(
+    setup: Setup, dataset: Any, origin: Origin, formatter: Callable[..., Any] | None
+) -> list[Facts]:
+    """Packing removes the raw columns, so some rows are rendered here as the trainer renders them."""
+    source, tokenizer = ArrowSource(dataset), setup.live_tokenizer
+    if tokenizer is None or "input_ids" in source.columns:
+        return []
+    positions = spread(len(source), SAMPLE_ROWS)
+    cells = [source.cells(position) for position in positions.tolist()]
+    if formatter is not None:
+        formatted = formatted_rows(source, formatter, SAMPLE_ROWS)
+        cells = [{**row, "text": formatted.get(at)} for at, row in zip(positions.tolist(), cells, strict=True)]
+    texts = [text for row in cells for text in render_row(tokenizer, row, setup.text_field)]
+    if len(texts) != len(cells) or not texts:
+        return []
+    ids = Ragged.of(encode(tokenizer, [text.whole for text in texts], add_special_tokens=not texts[0].is_chat))
+    whole = replace(setup, truncation=Truncation())
+    rows = row_facts(whole, scan_side(whole, Sequences(ids, ids)), origin, positions)
+    found = read_fidelity(whole, rows, cells.__getitem__)
+    return [*found, read_flaws(source, source.columns, setup, origin)]
+
+
+def _read_classes(setup: Setup, split: Split, rows: RowFacts, targets: TargetFacts) -> list[Facts]:
+    if setup.model.is_multimodal or not np.array_equal(rows.numbers, targets.numbers):
+        return []
+    feature = (getattr(split.dataset, "features", None) or {}).get(targets.column)
+    finder = FlawFinder(setup)
+    finder.flaws[Flaw.EMPTY] = dict.fromkeys(blank_texts(rows).tolist(), "the input")
+    names = getattr(feature, "names", None) or setup.model.class_names
+    return [finder.facts(rows.origin, len(rows)), *read_labelled(rows, targets, names)]
+
+
+def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFacts:
+    """Only of the columns that the text was made from. Others may be left over from an earlier step."""
+    rows, columns = compared.rows, compared.columns
+    if not columns_to_judge(columns, lambda _: False) or not is_arrow_dataset(split.dataset):
+        return _flaws_in_headers(setup, rows)
+    source = ArrowSource(split.dataset)
+    if split.is_indexed_by_trainer and source.order is not None:
+        source.numbers = source.order
+    facts = read_flaws(source, columns, setup, rows.origin)
+    unknown = np.flatnonzero(np.isin(rows.numbers, list(facts.flaws[Flaw.ROLE_UNKNOWN])))
+    # The user's own code may have renamed the roles on their way to the text.
+    if len(unknown) and facts.usual_roles.keys().isdisjoint(_roles_in_headers(rows, int(unknown[0]))):
+        return replace(facts, flaws={**facts.flaws, Flaw.ROLE_UNKNOWN: {}})
+    return facts
+
+
+def _flaws_in_headers(setup: Setup, rows: RowFacts) -> FlawFacts:
+    """Where no messages are left, the headers of some rows still show their roles."""
+    finder, positions = FlawFinder(setup), spread(len(rows), _HEADERS_READ)
+    chats: list[list[Mapping[str, Any]]] = [
+        [{"role": role} for role in _roles_in_headers(rows, position)] for position in positions.tolist()
+    ]
+    if any(chats):
+        # As a prompt, since a row that was cut or packed need not show its answer.
+        finder.read_turns("prompt", Turns.of_lists(chats), rows.numbers[positions])
+        finder.flaws[Flaw.ROLE_SKIPPED].clear()
+    origin = replace(rows.origin, detail=f"the headers of {len(positions)} rows")
+    return replace(finder.facts(origin, len(positions)), has_messages=False)
+
+
+def _roles_in_headers(rows: RowFacts, position: int) -> Iterable[str]:
+    """Nothing where the template's header does not spell out a role."""
+    chat = rows.tokenizer.chat if rows.tokenizer else None
+    before, role, after = chat.response_marker.partition("assistant") if chat else ("", "", "")
+    if rows.tokenizer is None or not (role and before.strip() and after):
+        return []
+    text = rows.tokenizer.decode(rows.fetch(position).without_padding().ids.values[:_TOKENS_READ].tolist())
+    # Where "<|" is all that opens a header, other special tokens look like headers too.
+    if before.count("<") > before.count(">"):
+        return [name for name in re.findall(r"<\|(\w+)\|>", text) if name in USUAL_ROLE]
+    return re.findall(f"{re.escape(before)}([\\w-]+){re.escape(after[0])}", text)

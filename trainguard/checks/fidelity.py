@@ -1,0 +1,238 @@
+"""Fidelity: what the loss sees is not what was written."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+
+from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
+from trainguard.checks.support.needs import need
+from trainguard.checks.support.registry import NotApplicable, Problem, check
+from trainguard.checks.support.wording import counted, quoted
+from trainguard.facts.base import Task
+from trainguard.facts.fidelity import Change, Difference, FidelityFacts, MaskStartFacts, PartKind
+from trainguard.findings import Severity
+from trainguard.privacy import private
+
+_SYMPTOMS = ["answers-empty", "answers-identical", "rows-identical", "pairs-identical", "pair-side-empty"]
+_FEWEST_TO_WARN = 3
+_TOKENS_BEFORE_MASK_END = 12
+_UNPACKED = need(
+    "the rows before packing",
+    lambda facts: not facts.rows.truncation.packing,
+    "packing has removed the raw rows; a guarded trainer and `trainguard run` compare them before it",
+)
+_LOST_FROM_MESSAGES = {
+    PartKind.REASONING: (
+        "the chat template leaves the reasoning out even of the last turn, as templates for inference do",
+        "set tokenizer.chat_template to one that renders it, and put the reasoning where that template reads it",
+    ),
+    PartKind.TOOL_CALL: (
+        "the chat template, or the code that formats a row, does not render tool_calls",
+        "set tokenizer.chat_template to one that renders tools, or write each call into its message's content",
+    ),
+    PartKind.TOOL_SCHEMA: (
+        "the tools are not given to the chat template, or it does not render them",
+        "pass tools= to apply_chat_template, with a template that renders tools; or write them into the system prompt",
+    ),
+    PartKind.SYSTEM: (
+        "the chat template, or the code that formats a row, leaves the system turn out",
+        "put the system prompt at the start of the first user turn, or use a template that renders it",
+    ),
+}
+_DISTORTIONS = {
+    Change.ENCODED_TWICE: (
+        "the arguments are a string of JSON, and the chat template encodes that string again",
+        "store each call's arguments as a mapping, with json.loads; trainguard.clean does that",
+    ),
+    Change.PYTHON_REPR: (
+        "a list, a mapping or bytes went into the text through str(), with its brackets and quotes",
+        "take the text out of it before formatting the row; give messages to tokenizer.apply_chat_template",
+    ),
+    Change.UNICODE_ESCAPES: (
+        "json.dumps writes each character outside ASCII as \\uXXXX, and the model learns to write that",
+        "pass ensure_ascii=False to json.dumps",
+    ),
+    Change.HTML_ESCAPES: (
+        "the text went through HTML escaping, so that & and quotes became &amp; and the like",
+        "turn autoescape off in the template that formats a row, and remove any escape filter",
+    ),
+}
+_ADDITIONS = {
+    Change.TURN_OPENED: (
+        "the header of a new assistant turn is trained after the last answer",
+        "the chat was rendered with the generation prompt, which is for inference",
+        "render training rows with add_generation_prompt=False, and with a template that heeds it",
+    ),
+    Change.NONE_PRINTED: (
+        'the word "None" is trained as part of an answer',
+        "a message's content is None, and the chat template prints it",
+        'set content to "" in the messages that only call a tool; trainguard.clean does that',
+    ),
+    Change.NULL_ARGUMENTS: (
+        "tool calls are trained with null for the arguments of other tools",
+        "the dataset gives all arguments one set of keys, and fills the gaps with None",
+        'build the dataset with on_mixed_types="use_json", or with trainguard.clean',
+    ),
+}
+
+
+def _commonest(facts: FidelityFacts, changes: Collection[Change]) -> list[Difference]:
+    """The differences of one change to one kind of part, one for each row: the group that matters most."""
+    groups: dict[tuple[Change, PartKind], dict[int, Difference]] = defaultdict(dict)
+    for one in facts.differences:
+        if one.change in changes:
+            groups[one.change, one.kind].setdefault(one.index, one)
+    found = (list(group.values()) for group in groups.values())
+    return max(found, key=lambda group: (_severity(facts, group).weight, len(group)), default=[])
+
+
+def _severity(facts: FidelityFacts, found: list[Difference]) -> Severity:
+    kind = found[0].kind
+    is_common = len(found) >= max(_FEWEST_TO_WARN, 0.1 * facts.sampled) or len(found) >= max(
+        2, facts.rows_with.get(kind, 0)
+    )
+    # One answer in many may well open with its question, and a formatter may drop a last paragraph on purpose.
+    if found[0].change in (Change.ANSWER_REPEATS_PROMPT, Change.CUT_SHORT):
+        is_common = is_common and 2 * len(found) >= facts.sampled
+    return Severity.WARNING if is_common and kind is not PartKind.BACKGROUND else Severity.INFO
+
+
+def _require_raw_rows(facts: FidelityFacts) -> None:
+    if not facts.rows_with:
+        raise NotApplicable
+
+
+def _name(found: Difference) -> str:
+    is_own_column = not found.is_message and found.kind in (PartKind.INPUT, PartKind.BACKGROUND, PartKind.SYSTEM)
+    return f"the column {private(quoted(found.column))}" if is_own_column else found.kind.value
+
+
+def _problem(facts: FidelityFacts, found: list[Difference], what: str, cause: str, fix: str) -> Problem:
+    first = min(found, key=lambda one: one.index)
+    written = [text_excerpt("written", first.written.strip())] if first.written else []
+    return Problem(
+        f"{what} in {len(found)} of {counted(facts.sampled, 'row')} compared",
+        cause,
+        fix,
+        rows=np.sort(facts.rows.numbers[[one.index for one in found]]),
+        excerpts=[*written, row_excerpt(facts.rows, first.index, run_tokens=96)],
+        severity=_severity(facts, found),
+    )
+
+
+@check("content-lost", Severity.WARNING, explains=_SYMPTOMS, needs=[_UNPACKED])
+def content_lost(facts: FidelityFacts) -> Problem | None:
+    """Part of a row never reaches the model: a turn, the reasoning, a tool call, a tool's schema or a column.
+
+    Up to 64 rows, spread over the data, are decoded and compared with their raw columns, wherever the dataset still has
+    those. Case, spaces and punctuation are ignored, and so are truncated rows. A part is lost when its opening and four
+    fifths of the rest are missing. A warning from 10% of those rows and at least 3, or all that have such a part.
+
+    The reasoning of earlier turns and remarks beside a tool call are not judged, since templates drop them by design.
+    Of the other columns, `input` and an instruction's `context` must arrive. A question's `context` gives info, as it
+    may be left out on purpose, and any other column is taken for metadata.
+    """
+    _require_raw_rows(facts)
+    if not (found := _commonest(facts, (Change.LOST, Change.CUT_SHORT))):
+        return None
+    first, column = found[0], private(quoted(found[0].column))
+    cause, fix = "the code that formats a row does not use it", f"put {column} into the text of each row"
+    if first.change is Change.CUT_SHORT:
+        cause, fix = "the code that formats a row keeps only its beginning", f"put the whole of {column} into the text"
+        return _problem(facts, found, "the end of the answer never reaches the model", cause, fix)
+    if first.is_message:
+        other = ("the chat template, or the code that formats a row, leaves it out", f"render every turn of {column}")
+        cause, fix = _LOST_FROM_MESSAGES.get(first.kind, other)
+    elif first.kind in (PartKind.INPUT, PartKind.BACKGROUND, PartKind.SYSTEM):
+        cause = "neither the trainer nor the code that formats a row reads it"
+        fix = f"put {column} into the prompt, or remove the column if it is not meant to be trained on"
+    return _problem(facts, found, f"{_name(first)} never reaches the model", cause, fix)
+
+
+@check("content-mangled", Severity.WARNING, explains=["content-lost"], needs=[_UNPACKED])
+def content_mangled(facts: FidelityFacts) -> Problem | None:
+    """Part of a row reaches the model in another form: encoded twice, escaped, or printed as a Python object.
+
+    It is found by the changed form itself, in the rows and with the thresholds of `content-lost`.
+    """
+    _require_raw_rows(facts)
+    if not (found := _commonest(facts, _DISTORTIONS)):
+        return None
+    return _problem(facts, found, f"{_name(found[0])} is {found[0].change.value}", *_DISTORTIONS[found[0].change])
+
+
+@check("content-repeated", Severity.WARNING, needs=[_UNPACKED])
+def content_repeated(facts: FidelityFacts) -> Problem | None:
+    """Part of a row reaches the model twice, or each answer holds its prompt again.
+
+    Parts of under 16 letters are not judged. The thresholds are those of `content-lost`; for answers that open with
+    their prompt, half the rows.
+    """
+    _require_raw_rows(facts)
+    if not (found := _commonest(facts, (Change.REPEATED, Change.ANSWER_REPEATS_PROMPT))):
+        return None
+    if found[0].change is Change.REPEATED:
+        cause, fix = "the code that formats a row adds it again", "put each part of a row into its text once"
+        return _problem(facts, found, f"{_name(found[0])} reaches the model twice", cause, fix)
+    answers = "chosen and rejected" if facts.task in (Task.PAIRS, Task.REWARD) else "the completion"
+    cause = f"the prompt is also at the start of {answers}, and the trainer puts it in front once more"
+    return _problem(
+        facts, found, "the prompt is repeated as part of the answer", cause, f"cut the prompt off {answers}"
+    )
+
+
+@check("target-has-foreign-text", Severity.WARNING, explains=[*_SYMPTOMS, "no-stop-token"])
+def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
+    """The model is taught to write something that is in no answer: a new turn's header, "None", or null arguments.
+
+    The rows and the thresholds are those of `content-lost`.
+    """
+    if not (found := _commonest(facts, _ADDITIONS)):
+        return None
+    return _problem(facts, found, *_ADDITIONS[found[0].change])
+
+
+@check(
+    "mask-misplaced",
+    Severity.WARNING,
+    explains=["user-turns-trained"],
+    tasks=[Task.CAUSAL, Task.KTO, Task.PAIRS],
+)
+def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
+    """Training starts inside the question, or after the answer has begun.
+
+    In up to 64 rows, the answer is found by the raw row, the chat template's header or a marker such as "Answer:".
+    Training may start anywhere in a header. So it may after a tag, a colon or a line break, or after the same three
+    tokens or more in every row, as with a prefilled opening or masked reasoning. A warning from a fifth of the rows and
+    at least 3; info below that.
+    """
+    if not facts.judged:
+        raise NotApplicable
+    if not (slips := sorted(facts.slips, key=lambda slip: slip.index)):
+        return None
+    rows, early = facts.rows, [slip for slip in slips if slip.tokens < 0]
+    low, high = min(abs(slip.tokens) for slip in slips), max(abs(slip.tokens) for slip in slips)
+    distance = counted(high, "token") if low == high else f"{low} to {high} tokens"
+    fix = "mask with trainguard.mask_responses(dataset, tokenizer), or find the answer by the offsets of the whole text"
+    if len(early) == len(slips) and all(slip.left_padding for slip in slips):
+        cause = "the rows are padded on the left, and the prompt's length is counted from the first column all the same"
+        fix = 'set tokenizer.padding_side = "right", or start the mask after each row\'s padding'
+    elif not early and high <= 2:
+        cause = "the prompt has more tokens alone than in the row: an added special token, or a space at its end"
+        fix = "count the prompt's tokens with no EOS and no trailing space; move that space to the start of the answer"
+    else:
+        cause = "the mask's length is not that of the prompt in this row's tokens: it counts other text, or other units"
+    where = "inside the question" if 2 * len(early) > len(slips) else "after the answer has begun"
+    start = max(0, int(rows.detail.first_trained[slips[0].index]) - _TOKENS_BEFORE_MASK_END)
+    return Problem(
+        f"training starts {where} in {len(slips)} of {counted(facts.judged, 'row')} compared",
+        cause,
+        fix,
+        evidence=f"the mask ends {distance} from the start of the answer",
+        rows=rows.numbers[[slip.index for slip in slips]],
+        excerpts=[row_excerpt(rows, slips[0].index, start=start)],
+        severity=None if len(slips) >= max(_FEWEST_TO_WARN, 0.2 * facts.judged) else Severity.INFO,
+    )

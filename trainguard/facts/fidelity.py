@@ -1,0 +1,84 @@
+"""How a sample of rows, as the loss sees them, differs from what the user wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from trainguard.facts.base import Facts
+from trainguard.facts.rows import RowFacts
+
+
+class PartKind(Enum):
+    """What a piece of a raw row is for."""
+
+    SYSTEM = "the system prompt"
+    QUESTION = "the question"
+    # What an instruction refers to, as in Alpaca's `input`.
+    INPUT = "the input"
+    # A column that may be left out on purpose, as the context is in closed-book question answering.
+    BACKGROUND = "a column"
+    ANSWER = "the answer"
+    REASONING = "the reasoning"
+    TOOL_SCHEMA = "the tool schema"
+    TOOL_CALL = "the tool call"
+    TOOL_RESULT = "the tool's result"
+
+
+class Change(Enum):
+    """What became of a part on its way to the loss."""
+
+    LOST = "lost"
+    CUT_SHORT = "cut short"
+    REPEATED = "repeated"
+    ANSWER_REPEATS_PROMPT = "repeated by the answer"
+    ENCODED_TWICE = "encoded as JSON twice"
+    PYTHON_REPR = "printed as a Python object"
+    UNICODE_ESCAPES = "written with escapes"
+    HTML_ESCAPES = "escaped as HTML"
+    NONE_PRINTED = "given the word None"
+    NULL_ARGUMENTS = "given arguments of other tools"
+    TURN_OPENED = "followed by a new turn"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One part of one row. `index` is the row's position among the rows, and `written` is the user's text."""
+
+    index: int
+    change: Change
+    kind: PartKind
+    column: str = ""
+    written: str = ""
+    is_message: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FidelityFacts(Facts):
+    """`rows_with` counts the compared rows that have each kind of part, and is empty if no raw row was at hand."""
+
+    rows: RowFacts
+    sampled: int
+    rows_with: Mapping[PartKind, int]
+    # Those that the text was made from.
+    columns: frozenset[str]
+    differences: tuple[Difference, ...]
+
+
+@dataclass(frozen=True)
+class Slip:
+    """A row whose training starts inside its question (`tokens` is negative) or inside its answer."""
+
+    index: int
+    tokens: int
+    left_padding: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MaskStartFacts(Facts):
+    """`judged` counts the sampled rows that mask a prompt and whose answer could be found."""
+
+    rows: RowFacts
+    judged: int
+    slips: tuple[Slip, ...]

@@ -1,0 +1,23 @@
+"""Texts that each have one class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainguard.facts.base import Array, Facts
+from trainguard.facts.rows import RowFacts
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LabelledFacts(Facts):
+    """`classes` has a number for each row, which is negative for no class. `names` may be empty."""
+
+    rows: RowFacts
+    classes: Array
+    names: tuple[str, ...]
+
+
+def plain_spelling(name: str) -> str:
+    """What the spellings of one class have in common. Single letters may differ by case on purpose."""
+    name = " ".join(name.split())
+    return name.casefold() if len(name) > 1 else name
