@@ -13,6 +13,7 @@ from trainguard.findings import Coverage, Excerpt, Finding, Report, Severity, Sk
 
 if TYPE_CHECKING:
     from trainguard.audits.batch import audit_batch
+    from trainguard.audits.cleaning import Cleaned, Rejection, clean
     from trainguard.audits.data_files import audit_data
     from trainguard.audits.saved_run import audit_run
     from trainguard.audits.token_files import audit_tokens
@@ -54,6 +55,7 @@ _MODULES = {
     "invariants.masking": "mask_responses",
     "audits.batch": "audit_batch",
     "audits.trainer": "audit show",
+    "audits.cleaning": "clean Cleaned Rejection",
     "audits.data_files": "audit_data",
     "audits.saved_run": "audit_run",
     "audits.token_files": "audit_tokens",
@@ -64,6 +66,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Cleaned",
     "Coverage",
     "Edit",
     "Excerpt",
@@ -79,6 +82,7 @@ __all__ = [
     "Need",
     "NotApplicable",
     "Problem",
+    "Rejection",
     "Report",
     "RowFacts",
     "SFTGuardMixin",
@@ -98,6 +102,7 @@ __all__ = [
     "audit_run",
     "audit_tokens",
     "check",
+    "clean",
     "guard_generation",
     "kto_weight_bounds",
     "mask_responses",

@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command("demo")(demo.demo)
 app.command("check")(data.check)
+app.command("clean")(data.clean)
 app.command("show")(data.show)
 app.command("tokens")(tokens.tokens)
 app.command("run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(run.run)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from trainguard.cli import output
+from trainguard.findings import TrainGuardError
 from trainguard.render import terminal, text
 
 Data = Annotated[
@@ -14,7 +15,8 @@ Data = Annotated[
 ]
 Model = Annotated[str, typer.Option(help="The model's name or folder. No weights are loaded.", metavar="NAME")]
 TaskName = Annotated[
-    str | None, typer.Option(help="sft, kto, dpo, reward or grpo. By default from the columns.", metavar="NAME")
+    str | None,
+    typer.Option(help="sft, kto, dpo, reward, grpo or classification. By default from the columns.", metavar="NAME"),
 ]
 MaxLength = Annotated[
     int | None, typer.Option(help="The trainer's length limit. By default there is none.", metavar="N")
@@ -70,6 +72,59 @@ def check(
             **settings,
         )
     output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on)
+
+
+def clean(
+    data: Data,
+    model: Model,
+    out: Annotated[Path, typer.Option("--output", "--out", "-o", help="A .jsonl or .parquet file.", metavar="FILE")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output. Never an input.")] = False,
+    task: TaskName = None,
+    max_length: MaxLength = None,
+    column: Columns = None,
+    response_marker: Marker = None,
+    instruction_marker: Marker = None,
+    chat_template: Template = None,
+    split: SplitName = None,
+    fail_on: output.FailOn = output.Level.ERROR,
+    ignore: output.Ignore = None,
+    as_json: output.Json = False,
+    html: output.Html = None,
+    no_excerpts: output.NoExcerpts = False,
+    trust_remote_code: output.Trust = False,
+) -> None:
+    """Write the data in the layout that the trainer takes, and list the rows that are left out."""
+    output.require_page_path(html)
+    with output.judging(no_excerpts=no_excerpts):
+        settings = _settings(column, response_marker, instruction_marker, chat_template)
+        from trainguard.adapters.data_files.records import Records
+        from trainguard.audits import cleaning
+
+        cleaning.require_free(out, Records((), split=split).local_paths(data), overwrite=overwrite)
+        settings.update(task=task, max_length=max_length, split=split, trust_remote_code=trust_remote_code)
+        rejections: tuple[cleaning.Rejection, ...] = ()
+        try:
+            cleaned = cleaning.clean(data, model, ignore=ignore or (), **settings)
+        except TrainGuardError as error:
+            report = error.report
+        else:
+            report, rejections = cleaned.report, cleaned.rejections
+            if len(cleaned.dataset):
+                cleaned.save(out, overwrite=overwrite)
+                print(f"trainguard: wrote {len(cleaned.dataset):,} rows to {text.printable(str(out))}")
+    rejected = [
+        {
+            "row": one.row,
+            "place": one.place,
+            "code": one.code,
+            "reason": one.public_reason if no_excerpts else one.reason,
+        }
+        for one in rejections
+    ]
+    if not as_json:
+        lines = ("{place}: {reason} [{code}]".format(**one) for one in rejected)
+        terminal.write([[(text.printable(line), "plain")] for line in lines], sys.stdout)
+    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on, more={"rejected": rejected})
 
 
 def show(

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from enum import Enum
 from pathlib import Path
@@ -80,11 +80,19 @@ def require_page_path(html: Path | None) -> None:
 
 
 def finish(
-    report: Report, html: Path | None, *, as_json: bool, no_excerpts: bool, fail_on: Level, shows_preview: bool = False
+    report: Report,
+    html: Path | None,
+    *,
+    as_json: bool,
+    no_excerpts: bool,
+    fail_on: Level,
+    shows_preview: bool = False,
+    more: Mapping[str, object] | None = None,
 ) -> NoReturn:
+    """`more` holds further keys for the JSON."""
     report = report.without_excerpts() if no_excerpts else report
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print(json.dumps({**report.to_dict(), **(more or {})}, indent=2))
     else:
         lines = text.report_lines(report, opt_out="--ignore {}")
         for excerpt in report.preview if shows_preview else ():

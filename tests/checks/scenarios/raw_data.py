@@ -6,7 +6,8 @@ from tests import kit
 from tests.checks.scenarios import error, healthy, info
 from tests.checks.scenarios.rollouts import online
 from tests.kit import assistant, chats, facts, tokenizer, user
-from trainguard import audit_data
+from trainguard import audit_data, clean
+from trainguard.adapters.fidelity.parts import strings_in
 
 
 def sft(guard, rows, **settings):
@@ -17,51 +18,101 @@ def dpo(guard, rows):
     return kit.dpo(guard, rows, trainguard.GuardedDPOTrainer)
 
 
+def mended(fix, start, rows, **names):
+    """The rows after the printed fix, which must keep every text of theirs."""
+    if not fix:
+        return rows
+    result = fix.run(start, dataset=kit.table(rows), tokenizer=tokenizer(), **names)
+    dataset = getattr(result, "dataset", result)
+    for before, after in zip(rows, dataset, strict=True):
+        texts = [text for text in strings_in(before) if text not in ("human", "gpt")]
+        assert all(text in "".join(strings_in(after)) for text in texts)
+    return dataset
+
+
+def sharegpt(speaker, text):
+    return {"from": speaker, "value": text}
+
+
 def questions():
     return [{"question": q, "answer": a} for q, a, _ in facts()]
 
 
 @error("dataset-empty", stack="mid")
-def filter_left_nothing(guard):
-    return sft(guard, kit.table(chats()).filter(lambda one: False))
+def filter_left_nothing(guard, fix):
+    is_mended = fix.says("print len(dataset) after each step")
+    return sft(guard, kit.table(chats()).filter(lambda one: is_mended))
 
 
 @error("dataset-empty")
-def no_kto_rows(guard):
-    return kit.kto(guard, kit.table(kit.kto_rows()).select([]), trainguard.GuardedKTOTrainer)
+def no_kto_rows(guard, fix):
+    kept = range(24 if fix.says("print len(dataset) after each step") else 0)
+    return kit.kto(guard, kit.table(kit.kto_rows()).select(list(kept)), trainguard.GuardedKTOTrainer)
 
 
 @error("columns-missing", "'question': 'prompt'", "'answer': 'completion'", stack="mid")
-def columns_of_another_name(guard):
-    return sft(guard, questions())
+def columns_of_another_name(guard, fix):
+    return sft(
+        guard, mended(fix, "dataset.rename_columns(", [{**one, "answer": " " + one["answer"]} for one in questions()])
+    )
+
+
+@error("columns-missing", "trainguard.clean(dataset, tokenizer)", stack="mid")
+def alpaca_columns(guard, fix):
+    return sft(
+        guard, mended(fix, "trainguard.clean(", [{"instruction": q, "input": b, "output": a} for q, a, b in facts()])
+    )
+
+
+@error("columns-missing", "'input': 'context'", stack="mid")
+def instructions_with_a_context(guard, fix):
+    rows = [{"instruction": q, "context": b, "response": a} for q, a, b in facts()]
+    return sft(guard, mended(fix, "trainguard.clean(", rows))
+
+
+@error("cells-not-text", 'task="dpo"', stack="mid")
+def sharegpt_pairs(guard, fix):
+    rows = [
+        {"conversations": [sharegpt("human", q)], "chosen": sharegpt("gpt", good), "rejected": sharegpt("gpt", bad)}
+        for q, good, bad in facts()
+    ]
+    return dpo(guard, mended(fix, "trainguard.clean(", rows))
+
+
+@error("marker-never-matches", 'under the role "gpt"', stack="mid")
+def responses_only_under_sharegpt_roles(guard, fix):
+    rows = [{"conversations": [sharegpt("human", q), sharegpt("gpt", a)]} for q, a, _ in facts()]
+    return sft(guard, mended(fix, "trainguard.clean(", rows), extra={"responses_only": True})
 
 
 @error("columns-missing", "'Chosen ': 'chosen'", stack="mid")
-def column_with_a_capital_and_a_space(guard):
-    return dpo(guard, kit.table(kit.pairs()).rename_column("chosen", "Chosen "))
+def column_with_a_capital_and_a_space(guard, fix):
+    return dpo(guard, mended(fix, "dataset.rename_columns(", kit.table(kit.pairs()).rename_column("chosen", "Chosen ")))
 
 
 @error("columns-missing", "'question': 'prompt'", stack="mid")
-def grpo_with_no_prompt_column(guard):
+def grpo_with_no_prompt_column(guard, fix):
     class Renaming(trainguard.GuardedGRPOTrainer):
         def __init__(self, *args, train_dataset, **kwargs):
-            super().__init__(*args, train_dataset=train_dataset.rename_column("prompt", "question"), **kwargs)
+            rows = mended(fix, "dataset.rename_columns(", train_dataset.rename_column("prompt", "question"))
+            super().__init__(*args, train_dataset=rows, **kwargs)
 
     return online(guard, cls=Renaming)
 
 
 @error("null-cells", "rejected is None", "row 13", stack="mid")
-def one_cell_is_none_in_a_shuffled_table(guard):
+def one_cell_is_none_in_a_shuffled_table(guard, fix):
     rows = kit.pairs()
     rows[10]["rejected"] = None
-    return dpo(guard, kit.table(rows).select(range(23, -1, -1)))
+    table = kit.table(rows).select(range(23, -1, -1))
+    return dpo(guard, fix.run("dataset.filter(", dataset=table) if fix else table)
 
 
 @error("null-cells", "a message in messages", "row 4", stack="mid")
-def one_message_has_no_content(guard):
+def one_message_has_no_content(guard, fix):
     rows = chats()
     rows[4]["messages"][1]["content"] = None
-    return sft(guard, rows)
+    return sft(guard, fix.run("trainguard.clean(", dataset=rows, tokenizer=tokenizer()).dataset if fix else rows)
 
 
 @healthy("null-cells", "dataset-empty", "cells-not-text", "chat-template-missing", stack="mid")
@@ -74,13 +125,10 @@ def none_in_a_column_that_is_not_read(guard):
 
 
 @error("message-keys-wrong", '"speaker" to "role"', stack="mid")
-def messages_with_other_keys(guard):
+def messages_with_other_keys(guard, fix):
+    key = "role" if fix.says('"speaker" to "role"') else "speaker"
     return sft(
-        guard,
-        [
-            {"messages": [{"speaker": "user", "content": q}, {"speaker": "assistant", "content": a}]}
-            for q, a, _ in facts()
-        ],
+        guard, [{"messages": [{key: "user", "content": q}, {key: "assistant", "content": a}]} for q, a, _ in facts()]
     )
 
 
@@ -92,11 +140,18 @@ def sharegpt_keys_that_sft_converts(guard):
     )
 
 
-@error("formats-mixed", '"role": "user"', stack="mid")
-def plain_prompt_with_chat_answers(guard):
-    return dpo(
-        guard, [{"prompt": q, "chosen": [assistant(good)], "rejected": [assistant(bad)]} for q, good, bad in facts()]
-    )
+@error("formats-mixed", "trainguard.clean", stack="mid")
+def plain_prompt_with_chat_answers(guard, fix):
+    rows = [{"prompt": q, "chosen": [assistant(good)], "rejected": [assistant(bad)]} for q, good, bad in facts()]
+    return dpo(guard, mended(fix, "trainguard.clean(", rows))
+
+
+@error("formats-mixed", "trainguard.clean", stack="mid")
+def plain_prompt_beside_whole_chats(guard, fix):
+    rows = [
+        {"prompt": q, "chosen": [user(q), assistant(a)], "rejected": [user(q), assistant(b)]} for q, a, b in facts()
+    ]
+    return dpo(guard, mended(fix, "trainguard.clean(", rows))
 
 
 @healthy("formats-mixed", stack="mid")
@@ -108,15 +163,15 @@ def chat_pairs_with_no_prompt_column(guard):
 
 
 @error("cells-not-text", "completion holds number", "cast_column")
-def numbers_as_completions(guard):
-    return kit.kto(
-        guard, [{**one, "completion": index} for index, one in enumerate(kit.kto_rows())], trainguard.GuardedKTOTrainer
-    )
+def numbers_as_completions(guard, fix):
+    rows = [{**one, "completion": index} for index, one in enumerate(kit.kto_rows())]
+    return kit.kto(guard, mended(fix, "dataset.cast_column(", rows), trainguard.GuardedKTOTrainer)
 
 
 @error("formatting-func-wrong-type", "a list", stack="mid")
-def formatting_func_returns_a_list(guard):
-    return sft(guard, questions(), extra={"formatting_func": lambda one: [one["question"] + one["answer"]]})
+def formatting_func_returns_a_list(guard, fix):
+    wrap = str if fix.says("return one string") else lambda text: [text]
+    return sft(guard, questions(), extra={"formatting_func": lambda one: wrap(one["question"] + one["answer"])})
 
 
 @healthy("formatting-func-wrong-type", "columns-missing", stack="mid")
@@ -125,13 +180,15 @@ def formatting_func_returns_text(guard):
 
 
 @error("chat-template-missing", stack="mid")
-def chats_for_a_base_tokenizer(guard):
-    return sft(guard, chats(), tok=tokenizer(chat_template=None))
+def chats_for_a_base_tokenizer(guard, fix):
+    return sft(
+        guard, chats(), tok=tokenizer(chat_template=kit.CHATML if fix.says("set tokenizer.chat_template") else None)
+    )
 
 
 @error("marker-never-matches", 'set response_marker="<|im_start|>assistant\\n"', stack="mid")
-def response_marker_of_another_model(guard):
-    return sft(guard, chats(), extra={"response_marker": "<start_of_turn>model\n"})
+def response_marker_of_another_model(guard, fix):
+    return sft(guard, chats(), extra=fix.settings(response_marker="<start_of_turn>model\n"))
 
 
 @healthy("marker-never-matches", stack="mid")
@@ -145,18 +202,20 @@ def write(text, encoding="utf-8"):
 
 
 @error("rows-rejected", "rows.jsonl:3", "must alternate")
-def template_raises_on_one_row(guard):
+def template_raises_on_one_row(guard, fix):
     rows = chats()
     rows[2]["messages"].insert(0, user("Hello?"))
     strict = (
         "{% if messages[1] and messages[1]['role'] == 'user' %}{{ raise_exception('roles must alternate') }}{% endif %}"
     )
-    return audit_data(write("\n".join(map(json.dumps, rows))), tokenizer(), chat_template=strict + kit.CHATML)
+    data, tok = write("\n".join(map(json.dumps, rows))), tokenizer(chat_template=strict + kit.CHATML)
+    return audit_data(clean(data, tok).dataset if fix.says("`trainguard clean`") else data, tok)
 
 
 @info("file-read-differently", "UTF-16")
-def file_in_utf16(guard):
-    return audit_data(write("\n".join(map(json.dumps, chats())), "utf-16"), tokenizer())
+def file_in_utf16(guard, fix):
+    encoding = "utf-8" if fix.says("save it as UTF-8") else "utf-16"
+    return audit_data(write("\n".join(map(json.dumps, chats())), encoding), tokenizer())
 
 
 @healthy("file-read-differently", "rows-rejected")

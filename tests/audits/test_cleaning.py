@@ -1,0 +1,140 @@
+"""clean: nothing good is lost, every bad row is named, and the trainer takes the result."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+from tests import kit
+from tests.adapters.test_data_files import as_csv, as_lines, in_layout, saved
+from tests.checks.scenarios.fidelity import WITH_TOOLS, tool_chats
+from tests.cli.test_commands import MODEL, call
+from tests.kit import assistant, facts, user
+from trainguard import Report, TrainGuard, TrainGuardError, audit_data, clean
+
+TOK = kit.tokenizer()
+BAD_LINES = [
+    ("null-cells", json.dumps({"messages": None})),
+    ("null-cells", json.dumps({"messages": [user("Why?"), assistant(None)]})),
+    ("content-empty", json.dumps({"messages": []})),
+    ("content-empty", json.dumps({"messages": [user("Why?"), assistant(" \n")]})),
+    ("answer-missing", json.dumps({"messages": [user("Why?")]})),
+    ("role-unknown", json.dumps({"messages": [user("Why?"), {"role": "asistant", "content": "So."}]})),
+    ("message-keys-wrong", json.dumps({"messages": [user("Why?"), {"role": "assistant", "text": "So."}]})),
+    ("chat-markup-in-text", json.dumps({"messages": [user("Why?"), assistant("So.<|im_end|>")]})),
+    ("answers-truncated-away", json.dumps({"messages": [user(kit.FILLER * 2), assistant("So.")]})),
+    ("line-broken", '{"messages": [{"role": "user", "content": "Wh'),
+    ("line-broken", "[1, 2"),
+]
+
+
+def dirty_file():
+    """Each bad line stands after ten good ones."""
+    good = list(map(json.dumps, kit.chats(10 * len(BAD_LINES))))
+    lines = [line for at, (_, bad) in enumerate(BAD_LINES) for line in (*good[10 * at : 10 * at + 10], bad)]
+    return saved("dirty.jsonl", "\n".join(lines))
+
+
+def test_every_bad_row_is_listed_with_its_place_and_reason():
+    cleaned = clean(dirty_file(), TOK, max_length=128)
+    assert cleaned.rejected == {11 * at + 10: code for at, (code, _) in enumerate(BAD_LINES)}
+    assert [one.place for one in cleaned.rejections] == [f"dirty.jsonl:{row + 1}" for row in cleaned.rejected]
+    assert "'asistant'" in cleaned.rejections[5].reason
+    assert cleaned.dataset.to_list() == kit.chats(110)
+    assert (
+        cleaned.report.ok and {row: one.code for one in cleaned.report.findings for row in one.rows} == cleaned.rejected
+    )
+
+
+def test_an_ignored_fault_keeps_its_rows():
+    assert "role-unknown" not in clean(dirty_file(), TOK, ignore=["role-unknown"]).rejected.values()
+
+
+def test_findings_about_the_kept_rows_name_them_as_in_the_input():
+    rows = kit.chats()
+    rows[2], rows[9] = {"messages": None}, {"messages": [user("Why?"), assistant(kit.FILLER)]}
+    (cut,) = (one for one in clean(rows, TOK, max_length=48).report.findings if one.code == "stop-token-truncated")
+    assert (cut.rows, cut.places) == ((9,), ("row 9",))
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(
+    ("layout", "build"),
+    [
+        ("Alpaca", kit.sft),
+        ("ShareGPT", kit.sft),
+        ("ShareGPT preference pairs", kit.dpo),
+        ("KTO labels on messages", kit.kto),
+    ],
+)
+def test_the_trainer_takes_the_saved_result_and_finds_nothing_lost(layout, build):
+    assert kit.codes(audit_data(in_layout(layout), TOK).findings) == ["layout-needs-converting"]
+    clean(in_layout(layout), TOK).save("clean.jsonl")
+    assert not audit_data("clean.jsonl", TOK).findings
+    guard = TrainGuard()
+    trainer = build(guard, datasets.Dataset.from_json("clean.jsonl", cache_dir="cache"))
+    trainer.train()
+    assert len(trainer.train_dataset) == 24 and not kit.codes(guard.report.findings)
+
+
+@kit.needs("new")
+@pytest.mark.parametrize("name", ["clean.jsonl", "clean.parquet"])
+def test_each_tool_keeps_its_own_arguments_in_a_file(name):
+    rows = tool_chats(arguments=lambda at: ("tide", {"port": "Køge"}) if at % 2 else ("locate", {"ship": at / 8}))
+    clean(rows, kit.tokenizer(chat_template=WITH_TOOLS)).save(name)
+    loaded = datasets.load_dataset(name.rpartition(".")[2].rstrip("l"), data_files=name, cache_dir="cache")["train"]
+    for before, after in zip(rows, loaded, strict=True):
+        assert after["messages"][1]["tool_calls"] == before["messages"][1]["tool_calls"]
+
+
+def test_a_saved_file_has_every_digit():
+    clean(tool_chats(arguments=lambda at: (f"tide{at % 2}", {f"level{at % 2}": at / 7})), TOK).save("clean.jsonl")
+    assert str(2 / 7) in Path("clean.jsonl").read_text()
+
+
+def test_other_columns_stay_and_those_that_a_trainer_would_read_are_renamed():
+    rows = [{**one, "prompt": "Why?", "day": "2020-01-01", "id": at} for at, one in enumerate(kit.chats())]
+    first = clean(rows, TOK).dataset[0]
+    assert first == {**kit.chats()[0], "original_prompt": "Why?", "day": "2020-01-01", "id": 0}
+
+
+def test_a_classification_file_is_counted_and_its_spellings_are_joined():
+    labels = ["late", "early"] * 10 + ["Late ", None, " "]
+    name = saved("a.csv", as_csv([{"text": q, "label": one} for (q, _, _), one in zip(facts(23), labels, strict=True)]))
+    report = audit_data(name, TOK, eval_data=[{"text": q, "label": "late"} for q, _, _ in facts(23)[:4]])
+    assert report.summary[0] == "read as labelled texts, for classification"
+    assert set(kit.codes(report.findings)) == {"null-cells", "class-blank", "class-spelt-twice", "eval-rows-in-train"}
+    assert "'late' 10" in str(report) and "late" not in str(Report.from_dict(report.to_dict()).without_excerpts())
+    cleaned = clean(name, TOK)
+    assert cleaned.rejected == {21: "null-cells", 22: "class-blank"}
+    assert cleaned.dataset.features["label"].names == ["early", "late"] and cleaned.dataset[20]["label"] == 1
+
+
+def test_data_that_cannot_be_converted_raises_with_the_mapping():
+    with pytest.raises(TrainGuardError, match="--column prompt=question"):
+        clean([{"question": q, "answer": a} for q, a, _ in facts()], TOK)
+
+
+def test_rejecting_every_row_is_an_error():
+    cleaned = clean(kit.chats(), TOK, max_length=4)
+    assert not len(cleaned.dataset) and cleaned.report.errors[0].edits[0].setting == "max_length"
+
+
+def test_the_command_lists_every_row_and_writes_the_rest():
+    result = call("clean", dirty_file(), *MODEL, "--max-length", 128, "-o", "clean.jsonl")
+    assert result.exit_code == 0 and Path("clean.jsonl").read_text() == as_lines(kit.chats(110))
+    assert all(f"dirty.jsonl:{11 * at + 11}: " in result.output for at in range(len(BAD_LINES)))
+    result = call("clean", "dirty.jsonl", *MODEL, "-o", "clean.jsonl", "--overwrite", "--json", "--no-excerpts")
+    assert len(json.loads(result.stdout)["rejected"]) == len(BAD_LINES) - 1 and "asistant" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("out", "says"),
+    [("dirty.jsonl", "is an input"), ("link.jsonl", "is an input"), ("a.csv", ".jsonl"), ("no/a.jsonl", "no such")],
+)
+def test_the_command_never_overwrites_its_input(out, says):
+    before = Path(dirty_file()).read_bytes()
+    Path("link.jsonl").symlink_to("dirty.jsonl")
+    result = call("clean", "dirty.jsonl", *MODEL, "-o", out, "--overwrite")
+    assert result.exit_code == 2 and says in result.output and Path("dirty.jsonl").read_bytes() == before
