@@ -45,6 +45,11 @@ def _has_seen_enough(classes: KtoClassFacts) -> bool:
     return classes.origin.scope is not Scope.SAMPLE or classes.total >= least or 0 < classes.desirable < classes.total
 
 
+def _may_drop_rows(classes: KtoClassFacts) -> bool:
+    """A limit that shortens the prompt always leaves room for the answer."""
+    return bool(classes.max_length) and not (classes.rows is not None and classes.rows.truncation.cuts_prompts)
+
+
 _ENOUGH_TO_SEE_BOTH = need(f"every row, or a sample of {_CERTAIN_SAMPLE}", _has_seen_enough, TOO_FEW_ROWS)
 _ENOUGH_FOR_A_RATIO = rows_at_least(2, in_a_sample=_CERTAIN_SAMPLE, count=lambda classes: classes.total)
 
@@ -134,7 +139,7 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
         had = classes.given[0] if absent == "desirable" else classes.given[1]
         cause = f"the data had {had:,}, and max_length={classes.max_length} dropped them all"
         fix = f"raise max_length above the length of their prompts; {IN_THE_CONFIG}"
-    elif classes.given is None and classes.max_length and classes.origin.scope is Scope.WHOLE:
+    elif classes.given is None and _may_drop_rows(classes) and classes.origin.scope is Scope.WHOLE:
         cause += f", or max_length={classes.max_length} dropped the rows that have it"
         fix += f". If the data has such rows, raise max_length above their length; {IN_THE_CONFIG}"
     return Problem(
