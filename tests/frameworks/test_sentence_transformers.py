@@ -33,11 +33,11 @@ def pairs(**others):
     return columns(**{"anchor": QUESTIONS, "positive": ANSWERS, **others})
 
 
-def saved_bert(cls=hf.BertModel, **config):
+def saved_bert(cls=hf.BertModel, folder="model", **config):
     tok = kit.tokenizer(chat_template=None)
-    tok.save_pretrained("model")
-    kit.bert(tok, cls, **config).save_pretrained("model")
-    return "model"
+    tok.save_pretrained(folder)
+    kit.bert(tok, cls, **config).save_pretrained(folder)
+    return folder
 
 
 def encoder(**config):
@@ -91,6 +91,15 @@ def static(guard):
     return embedding(guard, pairs(), model=st.SentenceTransformer(modules=[table], device="cpu"))
 
 
+def two_encoders(guard):
+    """The documents are longer than the positions of the queries' encoder."""
+    query = [modules.Transformer(saved_bert(folder="query", max_position_embeddings=24)), modules.Pooling(16)]
+    router = modules.Router.for_query_document(query, [modules.Transformer(saved_bert()), modules.Pooling(16)])
+    data = pairs(positive=[answer + kit.FILLER for answer in ANSWERS])
+    model = st.SentenceTransformer(modules=[router], device="cpu")
+    return embedding(guard, data, model=model, router_mapping={"anchor": "query", "positive": "document"})
+
+
 def with_adapter(guard):
     model = encoder()
     model.add_adapter(kit.lora(task_type="FEATURE_EXTRACTION", target_modules=["query", "value"]))
@@ -136,6 +145,10 @@ HEALTHY = {
     ),
     "stream": (on(lambda: pairs().to_iterable_dataset(), RANKING), "token-id-out-of-range"),
     "several datasets": (several_datasets, "in-batch-duplicates", "targets-not-finite"),
+    "a transform for many epochs": (
+        on(lambda: pairs().with_transform(dict), RANKING, per_device_train_batch_size=32, max_steps=9),
+    ),
+    "two encoders": (two_encoders, "texts-identical"),
     "static": (static, "texts-identical"),
     "adapter": (with_adapter, "texts-identical"),
     "reranker": (lambda guard: reranker(guard, pairs(label=MATCHES)), "scores-out-of-range"),

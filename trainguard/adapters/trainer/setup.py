@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters import compat
@@ -23,6 +24,10 @@ def read_setup(trainer: Trainer) -> Setup:
     model = read_model(trainer.model, tokenizer)
     task = _task(trainer, model.task)
     model = under_trainer(model, trainer, task)
+    has_text_columns = kind_of(trainer).read_text_plan is not None
+    if has_text_columns and model.input_size is None:
+        # Each column may go to an encoder of its own, and the config is only that of the first.
+        model = replace(model, position_limit=None)
     return Setup(
         task=task,
         model=model,
@@ -32,7 +37,7 @@ def read_setup(trainer: Trainer) -> Setup:
         text_field=setting(trainer.args, kind_of(trainer).settings.text_column) or "text",
         kto_weights=(getattr(trainer, "desirable_weight", 1.0), getattr(trainer, "undesirable_weight", 1.0)),
         kto_needs_bool=kind_of(trainer).task is Task.KTO and compat.kto_needs_bool(trainer),
-        has_text_columns=kind_of(trainer).read_text_plan is not None,
+        has_text_columns=has_text_columns,
     )
 
 

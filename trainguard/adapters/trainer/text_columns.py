@@ -68,7 +68,9 @@ def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Or
 
 def read_loaded_rows(trainer: Trainer, plan: TextPlan, rows: list[dict[str, Any]], origin: Origin) -> list[Facts]:
     """The same facts of rows that `rows_of_batch` gave. `origin` says what sample they are."""
-    found = read_text_columns(trainer, plan, datasets.Dataset.from_list(rows), origin)
+    # A second epoch brings the same rows again, which are no duplicates in the data.
+    distinct = list({repr(row): row for row in rows}.values())
+    found = read_text_columns(trainer, plan, datasets.Dataset.from_list(distinct), origin)
     return [replace(facts, origin=origin) for facts in found]
 
 
