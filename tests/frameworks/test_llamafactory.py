@@ -80,7 +80,7 @@ HEALTHY = {
     "kto": (EVALUATING, "kto-one-class", "kto-labels-not-boolean", "no-supervised-tokens"),
     "kto lora": ({"finetuning_type": "lora"}, "kto-imbalance"),
     "rm": (EVALUATING, "pairs-identical", "token-id-out-of-range"),
-    "rm lora": ({"finetuning_type": "lora"}, "pairs-identical", "prompts-truncated"),
+    "rm lora": ({"finetuning_type": "lora", "save_strategy": "no"}, "pairs-identical", "prompts-truncated"),
 }
 
 
