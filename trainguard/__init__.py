@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainguard.edits import Edit
 from trainguard.findings import Coverage, Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+from trainguard.privacy import private
 
 if TYPE_CHECKING:
     from trainguard.audits.batch import audit_batch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from trainguard.audits.saved_run import audit_run
     from trainguard.audits.token_files import audit_tokens
     from trainguard.audits.trainer import audit, show
+    from trainguard.checks.support.excerpts import input_text, row_excerpt, trained_text
     from trainguard.checks.support.needs import Need
     from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
     from trainguard.facts.base import Task
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
+    "checks.support.excerpts": "input_text row_excerpt trained_text",
     "checks.support.needs": "Need",
     "checks.support.registry": "NotApplicable Problem Skip check",
     "facts.base": "Task",
@@ -104,11 +107,15 @@ __all__ = [
     "check",
     "clean",
     "guard_generation",
+    "input_text",
     "kto_weight_bounds",
     "mask_responses",
     "masked_mean",
+    "private",
+    "row_excerpt",
     "show",
     "steps_per_epoch",
+    "trained_text",
 ]
 
 

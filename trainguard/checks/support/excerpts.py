@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainguard.checks.support.registry import Skip
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.model import TokenizerFacts
 from trainguard.facts.ragged import Sequences
@@ -45,6 +46,24 @@ def row_text(rows: RowFacts, index: int, start: int = 0, end: int | None = None)
     tokens = sequence.labels.values if rows.task is Task.SEQ2SEQ and sequence.labels else sequence.ids.values
     tokens = tokens[start:end]
     return _decode(rows.tokenizer, tokens[tokens != IGNORE_INDEX])
+
+
+def input_text(rows: RowFacts, index: int) -> str:
+    """All that the model reads of the row at this position, with its special tokens and without its padding."""
+    sequence = rows.fetch(int(index)).without_padding(labels_follow_ids=rows.task is not Task.SEQ2SEQ)
+    return _tokenizer_of(rows).decode(sequence.ids.values.tolist())
+
+
+def trained_text(rows: RowFacts, index: int) -> str:
+    """The text that the loss teaches in the row at this position. A line break parts the answers of a chat."""
+    spans = _spans(_tokenizer_of(rows), *_tokens_and_roles(rows, rows.fetch(int(index))), run_tokens=None)
+    return "\n".join(span.text for span in spans if span.role == "trained")
+
+
+def _tokenizer_of(rows: RowFacts) -> TokenizerFacts:
+    if rows.tokenizer is None:
+        raise Skip("no tokenizer was given, so the rows cannot be read as text")
+    return rows.tokenizer
 
 
 def token_name(tokenizer: TokenizerFacts | None, token_id: int) -> str:
