@@ -236,6 +236,9 @@ class TrainGuardError(Exception):
         self.notes = tuple(notes)
         super().__init__(self.findings, self.report, checkpoint, self.notes)
 
+    def with_note(self, note: str) -> TrainGuardError:
+        return TrainGuardError(self.findings, self.report, self.checkpoint, (*self.notes, note))
+
     def without_excerpts(self) -> TrainGuardError:
         findings = (finding.without_excerpts() for finding in self.findings)
         return TrainGuardError(findings, self.report.without_excerpts(), self.checkpoint, self.notes)

@@ -23,6 +23,7 @@ from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Report
 from trainguard.ledger.account import Ledger
+from trainguard.settings import load_options
 
 # Reading a model and a chat template takes far longer than checking a batch.
 _setups: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Setup]] = WeakKeyDictionary()
@@ -37,7 +38,7 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
         raise TypeError(f"audit_batch needs a mapping such as {{'input_ids': ...}}, not {type(batch).__name__}")
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"audit_batch needs a torch model as its second argument, not {type(model).__name__}")
-    ledger, origin = Ledger(ignore), Origin("the batch", scope=Scope.LONE_BATCH)
+    ledger, origin = Ledger(load_options(ignore=ignore)), Origin("the batch", scope=Scope.LONE_BATCH)
     try:
         setup = _setup(model, tokenizer)
         if layout := preference_layout(batch):

@@ -31,6 +31,7 @@ from trainguard.findings import Finding, Report, TrainGuardError
 from trainguard.ledger.account import Ledger
 from trainguard.ledger.hits import Hit, hit_of
 from trainguard.privacy import hidden, revealed
+from trainguard.settings import load_options
 
 # With one of these, no row can be converted.
 _FATAL = ("columns-missing", "chat-template-missing", "marker-never-matches", "dataset-empty")
@@ -98,7 +99,7 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
 
     Raises TrainGuardError where no row can be converted, as for unknown columns, and ValueError for unreadable data.
     """
-    ledger, settings = Ledger(ignore), DataSettings(tokenizer, **options)
+    ledger, settings = Ledger(load_options(ignore=ignore)), DataSettings(tokenizer, **options)
     records, name = settings.records(keeps_going=True), name_of(data)
     tokeniser = settings.tokeniser(records.quirks, mends=True)
     intake, examples = tokeniser.intake, tokeniser.examples
@@ -106,12 +107,13 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
     tokeniser.on_example = lambda number, record, row: spool.add(number, row, examples.other_cells(record, row))
     with closing(spool), settings.scan(records.read(data), tokeniser, name) as (_, facts):
         hits = Ledger().run(facts)
-        _require_convertible(hits)
+        _require_convertible(hits, ledger)
         found = find_rejections(intake, facts, ledger.ignore)
         kept = _Kept(spool, found, examples.task, _spellings(facts))
     report = _judge_kept(ledger, settings, kept, intake, name, eval_data)
     dataset = as_dataset(kept.rows, spool.folder, {**_other_features(data), **kept.features})
-    left_out = _left_out(found, hits, Origin(name, name_row=intake.name_row), len(intake.lines))
+    rejected = _left_out(found, hits, Origin(name, name_row=intake.name_row), len(intake.lines))
+    left_out = [ledger.with_set_severity(hit).finding for hit in rejected]
     layout = f"read as {examples.layout.name}, for {examples.task}" if examples.layout else "no row could be read"
     heading = (layout, f"kept {len(intake.lines) - len(found):,} of {len(intake.lines):,} rows")
     report = replace(
@@ -121,8 +123,10 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
         summary=(*heading, *report.summary),
         public_summary=(*heading, *report.public_summary) if report.public_summary else (),
     )
+    shown = revealed if ledger.options.excerpts else hidden
+    report = report if ledger.options.excerpts else report.without_excerpts()
     rejections = (
-        Rejection(number, intake.name_row(number), code, revealed(reason), hidden(reason))
+        Rejection(number, intake.name_row(number), code, shown(reason), hidden(reason))
         for number, (code, reason) in found.items()
     )
     return Cleaned(dataset, tuple(rejections), report, tuple(records.paths), kept.rows)
@@ -161,9 +165,10 @@ class _Kept:
         return label if (number := as_number(label)) is None else number
 
 
-def _require_convertible(hits: Sequence[Hit]) -> None:
+def _require_convertible(hits: Sequence[Hit], ledger: Ledger) -> None:
     if fatal := [hit.finding for hit in hits if hit.finding.code in _FATAL]:
-        raise TrainGuardError(fatal[:1])
+        error = TrainGuardError(fatal[:1])
+        raise error if ledger.options.excerpts else error.without_excerpts()
 
 
 def _other_features(data: Any) -> dict[str, Any]:
@@ -203,12 +208,12 @@ def _judge_kept(
     return replace(report, findings=tuple(map(renumbered, report.findings)))
 
 
-def _left_out(found: Mapping[int, tuple[str, str]], hits: Sequence[Hit], origin: Origin, total: int) -> list[Finding]:
-    """One finding for each code. Where a setting would bring the rows back, it is that of the code's own check."""
+def _left_out(found: Mapping[int, tuple[str, str]], hits: Sequence[Hit], origin: Origin, total: int) -> list[Hit]:
+    """One hit for each code. Where a setting would bring the rows back, it is that of the code's own check."""
     by_code: dict[str, dict[int, str]] = defaultdict(dict)
     for number, (code, reason) in found.items():
         by_code[code][number] = reason
-    findings = []
+    left_out = []
     for code, reasons in by_code.items():
         known = next((hit.finding for hit in hits if hit.finding.code == code and hit.finding.edits), None)
         problem = Problem(
@@ -219,5 +224,5 @@ def _left_out(found: Mapping[int, tuple[str, str]], hits: Sequence[Hit], origin:
             severity=severity_by_share(total if len(found) == total else len(reasons), total),
             edits=known.edits if known else (),
         )
-        findings.append(hit_of(CHECKS[code], problem, origin).finding)
-    return findings
+        left_out.append(hit_of(CHECKS[code], problem, origin))
+    return left_out

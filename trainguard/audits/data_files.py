@@ -29,6 +29,7 @@ from trainguard.facts.base import Facts, Task
 from trainguard.facts.rows import OverlapFacts, Truncation
 from trainguard.findings import Excerpt, Report
 from trainguard.ledger.account import Ledger
+from trainguard.settings import load_options
 
 
 @dataclass(eq=False)
@@ -124,7 +125,7 @@ def audit_data(
 
     Raises ValueError, naming the file and line, for data that cannot be read.
     """
-    ledger = Ledger(ignore)
+    ledger = Ledger(load_options(ignore=ignore))
     settings = DataSettings(
         tokenizer=tokenizer,
         task=task,

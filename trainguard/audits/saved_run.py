@@ -20,6 +20,7 @@ from trainguard.facts.curve import CurveFacts, EvalCurveFacts
 from trainguard.facts.drift import ChosenFacts, PolicyFacts
 from trainguard.findings import Report, Severity
 from trainguard.ledger.account import Ledger
+from trainguard.settings import load_options
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
     The report's summary names the checkpoint to keep, and `figures["keep_step"]` is its step. Raises ValueError if
     there is neither a log nor weights that can be read.
     """
-    ledger, run = Ledger(ignore), SavedRun(Path(output_dir).expanduser())
+    ledger, run = Ledger(load_options(ignore=ignore)), SavedRun(Path(output_dir).expanduser())
     choices = [_Choice(run.saves[::-1], "the latest that is good")]
     if run.log is None:
         ledger.examine([Unavailable(kinds=(CurveFacts, EvalCurveFacts), reason="no trainer_state.json could be read")])

@@ -18,6 +18,7 @@ from trainguard.facts.base import Origin
 from trainguard.facts.token_files import TokenFileFacts
 from trainguard.findings import Report
 from trainguard.ledger.account import Ledger
+from trainguard.settings import load_options
 
 _FILES_DECODED = 3
 
@@ -70,7 +71,7 @@ def audit_tokens(
     for name, count in counts.items():
         if count is not None and operator.index(count) < 1:
             raise ValueError(f"{name} must be 1 or more, not {count}")
-    ledger, stated, files = Ledger(ignore), _integer_dtype(dtype), token_paths(paths)
+    ledger, stated, files = Ledger(load_options(ignore=ignore)), _integer_dtype(dtype), token_paths(paths)
     words = (
         None if tokenizer is None else read_tokenizer(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code))
     )

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.row_view import view_of_trainer
 from trainguard.checks.support.excerpts import row_excerpt
-from trainguard.checks.support.registry import known_codes
 from trainguard.findings import Excerpt, Report
 from trainguard.runtime.callback import account_of_construction, guard_of
-from trainguard.runtime.judge import Judge, Options
+from trainguard.runtime.judge import Judge
 from trainguard.runtime.run import Run
 from trainguard.runtime.watch import set_up
+from trainguard.settings import load_options
 
 
 def audit(trainer: Trainer, *, ignore: Iterable[str] = ()) -> Report:
     """All that can be known before step 1. It trains nothing, and a later `train()` is unchanged by it.
 
-    The options of a `TrainGuard` on the trainer apply. Each process that calls it reads all the data by itself.
+    The options of a `TrainGuard` on the trainer apply, or else those of the settings file.
+    Each process that calls it reads all the data by itself.
     """
     _require_trainer(trainer, "audit")
     guard = guard_of(trainer)
-    options = guard.options if guard else Options()
-    options = replace(options, ignore=options.ignore | known_codes(ignore))
+    options = (guard.options if guard else load_options()).overridden_by({"ignore": ignore})
     judge = Judge(options, account_of_construction(trainer), prints=trainer.args.process_index == 0)
     judge.ledger.record(set_up(Run(trainer, judge)))
     return judge.report

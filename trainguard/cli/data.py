@@ -47,7 +47,7 @@ def check(
     instruction_marker: Marker = None,
     chat_template: Template = None,
     split: SplitName = None,
-    fail_on: output.FailOn = output.Level.ERROR,
+    fail_on: output.FailOn = None,
     ignore: output.Ignore = None,
     as_json: output.Json = False,
     html: output.Html = None,
@@ -56,7 +56,8 @@ def check(
 ) -> None:
     """Check raw data files with only a model's tokenizer and config."""
     output.require_page_path(html)
-    with output.judging(no_excerpts=no_excerpts):
+    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    with output.judging(no_excerpts=not options.excerpts):
         settings = _settings(column, response_marker, instruction_marker, chat_template)
         from trainguard.audits.data_files import audit_data
 
@@ -67,11 +68,12 @@ def check(
             max_length=max_length,
             eval_data=eval_data or None,
             split=split,
-            ignore=ignore or (),
+            ignore=options.ignore,
+            show_progress=not options.quiet,
             trust_remote_code=trust_remote_code,
             **settings,
         )
-    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on)
+    output.finish(report, html, options, as_json=as_json)
 
 
 def clean(
@@ -86,7 +88,7 @@ def clean(
     instruction_marker: Marker = None,
     chat_template: Template = None,
     split: SplitName = None,
-    fail_on: output.FailOn = output.Level.ERROR,
+    fail_on: output.FailOn = None,
     ignore: output.Ignore = None,
     as_json: output.Json = False,
     html: output.Html = None,
@@ -95,7 +97,8 @@ def clean(
 ) -> None:
     """Write the data in the layout that the trainer takes, and list the rows that are left out."""
     output.require_page_path(html)
-    with output.judging(no_excerpts=no_excerpts):
+    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    with output.judging(no_excerpts=not options.excerpts):
         settings = _settings(column, response_marker, instruction_marker, chat_template)
         from trainguard.adapters.data_files.records import Records
         from trainguard.audits import cleaning
@@ -104,7 +107,7 @@ def clean(
         settings.update(task=task, max_length=max_length, split=split, trust_remote_code=trust_remote_code)
         rejections: tuple[cleaning.Rejection, ...] = ()
         try:
-            cleaned = cleaning.clean(data, model, ignore=ignore or (), **settings)
+            cleaned = cleaning.clean(data, model, ignore=options.ignore, show_progress=not options.quiet, **settings)
         except TrainGuardError as error:
             report = error.report
         else:
@@ -117,14 +120,14 @@ def clean(
             "row": one.row,
             "place": one.place,
             "code": one.code,
-            "reason": one.public_reason if no_excerpts else one.reason,
+            "reason": one.reason if options.excerpts else one.public_reason,
         }
         for one in rejections
     ]
     if not as_json:
         lines = ("{place}: {reason} [{code}]".format(**one) for one in rejected)
         terminal.write([[(text.printable(line), "plain")] for line in lines], sys.stdout)
-    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on, more={"rejected": rejected})
+    output.finish(report, html, options, as_json=as_json, more={"rejected": rejected})
 
 
 def show(
@@ -142,11 +145,13 @@ def show(
     trust_remote_code: output.Trust = False,
 ) -> None:
     """Show a row as the loss sees it: trained, masked, padded and truncated text."""
+    options = output.options_of()
     with output.judging():
         settings = _settings(column, response_marker, instruction_marker, chat_template)
         from trainguard.audits.data_files import DataSettings, show_data
 
-        setup = DataSettings(model, task, max_length, split=split, trust_remote_code=trust_remote_code, **settings)
+        settings.update(split=split, trust_remote_code=trust_remote_code, show_progress=not options.quiet)
+        setup = DataSettings(model, task, max_length, **settings)
         excerpts = show_data(data, setup, row)
     lines: list[text.Line] = [[(text.LEGEND, "note")]]
     for excerpt in excerpts:

@@ -12,15 +12,17 @@ def doctor(
     folder: Annotated[
         Path, typer.Argument(help="A run's output_dir, a checkpoint, or a trainer_state.json.", metavar="FOLDER")
     ],
-    fail_on: output.FailOn = output.Level.ERROR,
+    fail_on: output.FailOn = None,
     ignore: output.Ignore = None,
     as_json: output.Json = False,
     html: output.Html = None,
+    no_excerpts: output.NoExcerpts = False,
 ) -> None:
     """Judge a finished or dead run from its folder, and name the checkpoint to keep."""
     output.require_page_path(html)
-    with output.judging():
+    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    with output.judging(no_excerpts=not options.excerpts):
         from trainguard.audits.saved_run import audit_run
 
-        report = audit_run(folder, ignore=ignore or ())
-    output.finish(report, html, as_json=as_json, no_excerpts=False, fail_on=fail_on)
+        report = audit_run(folder, ignore=options.ignore)
+    output.finish(report, html, options, as_json=as_json)

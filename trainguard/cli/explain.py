@@ -19,12 +19,17 @@ def explain(
     """Say what a check finds, and why its threshold is what it is."""
     from trainguard.checks.support.registry import CHECKS, known_codes
 
+    options = output.options_of()
     if markdown:
         print(reference(examples={}), end="")
     elif code is not None:
         with output.judging():
             known_codes(code)
         print(f"{code} ({_scope(CHECKS[code])})\n\n{CHECKS[code].doc}")
+        if code in options.ignore:
+            print(f"\n{options.settings_file} ignores it.")
+        elif severity := dict(options.severity).get(code):
+            print(f"\n{options.settings_file} sets its severity to {severity}.")
     else:
         for topic, checks in _by_topic():
             print(f"{topic}", *(f"  {one.code:34} {one.doc.splitlines()[0]}" for one in checks), "", sep="\n")

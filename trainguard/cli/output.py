@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from trainguard.adapters.paths import UnreadableInput
-from trainguard.findings import Report
+from trainguard.findings import Coverage, Report
 from trainguard.render import terminal, text
+from trainguard.settings import Options, load_options
 
 
 class Level(str, Enum):
@@ -21,7 +22,7 @@ class Level(str, Enum):
     NEVER = "never"
 
 
-FailOn = Annotated[Level, typer.Option(help="The severity that gives exit status 1.")]
+FailOn = Annotated[Level | None, typer.Option(help="The severity that gives exit status 1. By default, error.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
 Html = Annotated[Path | None, typer.Option(help="Also write the report as one self-contained page.", metavar="FILE")]
 Ignore = Annotated[list[str] | None, typer.Option(help="Leave out a check. Can be repeated.", metavar="CODE")]
@@ -31,9 +32,25 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow a reposi
 ERRORS_FOUND, COULD_NOT_JUDGE = 1, 2
 
 
+def say(sentence: object, style: str) -> None:
+    terminal.write([[("trainguard: ", style), (text.printable(str(sentence)), "plain")]], sys.stderr)
+
+
 def refuse(reason: object) -> NoReturn:
-    terminal.write([[("trainguard: ", "error"), (text.printable(str(reason)), "plain")]], sys.stderr)
+    say(reason, "error")
     raise typer.Exit(COULD_NOT_JUDGE)
+
+
+def given_flags(fail_on: Level | None, ignore: list[str] | None, *, no_excerpts: bool, **more: Any) -> dict[str, Any]:
+    """The flags that were given, as arguments of `TrainGuard`."""
+    flags = {"fail_on": fail_on and fail_on.value, "ignore": ignore, "excerpts": False if no_excerpts else None, **more}
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def options_of(fail_on: Level | None = None, ignore: list[str] | None = None, *, no_excerpts: bool = False) -> Options:
+    """The settings in effect, with the flags over them."""
+    with judging():
+        return load_options(**given_flags(fail_on, ignore, no_excerpts=no_excerpts))
 
 
 @contextmanager
@@ -82,15 +99,14 @@ def require_page_path(html: Path | None) -> None:
 def finish(
     report: Report,
     html: Path | None,
+    options: Options,
     *,
     as_json: bool,
-    no_excerpts: bool,
-    fail_on: Level,
     shows_preview: bool = False,
     more: Mapping[str, object] | None = None,
 ) -> NoReturn:
     """`more` holds further keys for the JSON."""
-    report = report.without_excerpts() if no_excerpts else report
+    report = report if options.excerpts else report.without_excerpts()
     if as_json:
         print(json.dumps({**report.to_dict(), **(more or {})}, indent=2))
     else:
@@ -99,5 +115,15 @@ def finish(
             lines += [[], [(f"{text.printable(excerpt.label)} starts: ", "label"), *text.excerpt_line(excerpt)]]
         terminal.write(lines, sys.stdout)
     write_page(report, html)
-    failing = {Level.ERROR: report.errors, Level.WARNING: report.errors + report.warnings, Level.NEVER: ()}
-    raise typer.Exit(ERRORS_FOUND if failing[fail_on] else 0)
+    raise typer.Exit(exit_status([report], options))
+
+
+def exit_status(reports: Sequence[Report], options: Options) -> int:
+    """A check that crashed has not passed, so the input counts as not judged. That is said whatever the status."""
+    crashed = list(dict.fromkeys(name for report in reports for name in report.crashed))
+    if crashed:
+        say(f"could not judge all of it, because these crashed: {text.some_of(crashed)}", "error")
+    if any(options.stops_at(finding) for report in reports for finding in report.findings):
+        return ERRORS_FOUND
+    is_unjudged = crashed or all(report.coverage is Coverage.NOTHING for report in reports)
+    return COULD_NOT_JUDGE if is_unjudged and options.fail_on != "never" else 0

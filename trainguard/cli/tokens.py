@@ -30,7 +30,7 @@ def tokens(
     tokenizer: Annotated[
         str | None, typer.Option(help="Decode a sample, and take the vocabulary from it.", metavar="NAME")
     ] = None,
-    fail_on: output.FailOn = output.Level.ERROR,
+    fail_on: output.FailOn = None,
     ignore: output.Ignore = None,
     as_json: output.Json = False,
     html: output.Html = None,
@@ -39,7 +39,8 @@ def tokens(
 ) -> None:
     """Check pre-tokenised files, and the training plan that they give."""
     output.require_page_path(html)
-    with output.judging(no_excerpts=no_excerpts):
+    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    with output.judging(no_excerpts=not options.excerpts):
         from trainguard.adapters.token_files.olmo import read_olmo_config
         from trainguard.audits.token_files import audit_tokens
 
@@ -69,5 +70,11 @@ def tokens(
             output.refuse(
                 f"{remote[0]} is not a local file; download the files, and give their paths on the command line"
             )
-        report = audit_tokens(**settings, tokenizer=tokenizer, trust_remote_code=trust_remote_code, ignore=ignore or ())
-    output.finish(report, html, as_json=as_json, no_excerpts=no_excerpts, fail_on=fail_on, shows_preview=True)
+        report = audit_tokens(
+            **settings,
+            tokenizer=tokenizer,
+            trust_remote_code=trust_remote_code,
+            ignore=options.ignore,
+            show_progress=not options.quiet,
+        )
+    output.finish(report, html, options, as_json=as_json, shows_preview=True)

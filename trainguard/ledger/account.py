@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Sequence
 
-from trainguard.checks.support.registry import CHECKS, Check, NotApplicable, Skip, known_codes
+from trainguard.checks.support.registry import CHECKS, Check, NotApplicable, Skip
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.findings import IGNORED, Finding, Report, Severity, Skipped
 from trainguard.ledger.agreement import choose, with_chosen_values
 from trainguard.ledger.hits import Hit, hit_of, without_symptoms
 from trainguard.ledger.overview import Overview
 from trainguard.privacy import hidden, private, revealed
+from trainguard.settings import Options
 
 # A check's code and the split that it looked at, or did not.
 _Look = tuple[str, str]
@@ -20,8 +21,8 @@ _Look = tuple[str, str]
 class Ledger:
     """Runs checks on facts, and remembers the outcome of each. It keeps one finding for each root cause."""
 
-    def __init__(self, ignore: Iterable[str] = ()) -> None:
-        self.ignore = known_codes(ignore)
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options or Options()
         self.overview = Overview()
         self._hits: list[Hit] = []
         # The hits that ask for the largest minimums. Theirs count even if another finding covers them.
@@ -34,10 +35,14 @@ class Ledger:
         self._unmet_needs: dict[_Look, Skipped] = {}
         self._plans: dict[tuple[object, ...], list[Check]] = {}
 
-    def continued(self, ignore: Iterable[str]) -> Ledger:
+    @property
+    def ignore(self) -> frozenset[str]:
+        return self.options.ignore
+
+    def continued(self, options: Options) -> Ledger:
         """A ledger that starts with all that this one holds, and leaves this one as it is."""
         later = copy.deepcopy(self, {id(self._plans): {}})
-        later.ignore = known_codes(ignore)
+        later.options = options
         return later
 
     def examine(self, facts: Iterable[Facts]) -> list[Finding]:
@@ -56,13 +61,25 @@ class Ledger:
                     hits.append(hit)
         return hits
 
+    def with_set_severity(self, hit: Hit) -> Hit:
+        """The same hit, with the severity that the settings give its code, if they give one."""
+        severity = dict(self.options.severity).get(hit.finding.code)
+        return hit if severity is None else hit.with_severity_set_to(severity)
+
     def is_new(self, hit: Hit) -> bool:
         return not any(known.covers(hit) for known in self._hits)
 
     def root_causes(self, hits: Sequence[Hit]) -> list[Hit]:
-        """Those of these hits that are neither ignored, nor a symptom of another or of an ignored finding."""
+        """Those of these hits that are neither ignored, nor a symptom of another or of an accepted finding.
+
+        An earlier finding is accepted if it is ignored, or if the settings have lowered its severity.
+        """
+        codes = {hit.finding.code for hit in hits}
         ignored = [known for known in self._hits if known.finding.code in self.ignore]
-        roots = [hit for hit in without_symptoms([*ignored, *hits]) if hit.finding.code not in self.ignore]
+        lowered = [known for known in self._hits if known.lowered_from and known.finding.code not in codes]
+        roots = [
+            hit for hit in without_symptoms([*ignored, *lowered, *hits]) if hit.finding.code in codes - self.ignore
+        ]
         return self._in_agreement(roots, self._largest_minimums(hits))
 
     def record(self, hits: Sequence[Hit]) -> list[Finding]:
@@ -102,7 +119,9 @@ class Ledger:
         ]
         passed = {code for code, _ in self._looked} - self._failed - self.ignore - {entry.code for entry in skipped}
         ignored = [Skipped(code, IGNORED) for code in sorted(self.ignore)]
-        return self.overview.fill(Report(tuple(findings), tuple(sorted(passed)), (*skipped, *ignored)))
+        report = Report(tuple(findings), tuple(sorted(passed)), (*skipped, *ignored))
+        report = self.overview.fill(report, self.options.settings_file)
+        return report if self.options.excerpts else report.without_excerpts()
 
     def note_gap(self, name: str, reason: str) -> None:
         """Record that a part of the guard that is no check could not do its work."""
@@ -163,7 +182,7 @@ class Ledger:
                 self._unmet_needs[look] = _skipped(check.code, reason)
                 return None
             problem = check.function(facts)
-            hit = None if problem is None else hit_of(check, problem, facts.origin)
+            hit = None if problem is None else self.with_set_severity(hit_of(check, problem, facts.origin))
         except NotApplicable:
             self._not_applicable.add(look)
             return None

@@ -28,11 +28,13 @@ class Hit:
     # Whether it is at most a warning unless all ranks find it.
     needs_every_rank: bool = False
     outlasts_step: bool = False
+    # The check's own severity, where the settings have set a lower one. Its symptoms are no news all the same.
+    lowered_from: Severity | None = None
 
     def covers(self, other: Hit) -> bool:
         """Whether `other` would only repeat this finding, or name one of its symptoms."""
         mine, theirs = self.finding, other.finding
-        if mine.severity.weight < theirs.severity.weight:
+        if (self.lowered_from or mine.severity).weight < theirs.severity.weight:
             return False
         # A fault of the train set is not reported again for the eval sets.
         same_data = self.split == other.split or not self.is_eval
@@ -46,6 +48,10 @@ class Hit:
 
     def with_finding(self, **changes: Any) -> Hit:
         return replace(self, finding=replace(self.finding, **changes))
+
+    def with_severity_set_to(self, severity: Severity) -> Hit:
+        own = self.finding.severity
+        return replace(self.with_finding(severity=severity), lowered_from=own if own.weight > severity.weight else None)
 
     def with_rows_of(self, other: Hit) -> Hit:
         """The same hit with the other's rows added. Places in a batch mean nothing outside it, and are not added."""

@@ -68,13 +68,16 @@ class Overview:
             self._loss_stride *= 2
             self._losses = [point for point in self._losses if point[0] % self._loss_stride == 0]
 
-    def fill(self, report: Report) -> Report:
+    def fill(self, report: Report, settings_file: str) -> Report:
         charts = list(self.charts.values())
         if self._losses:
             steps, losses = zip(*self._losses, strict=True)
             stop = "" if self.stopped_at is None else f"stopped at step {self.stopped_at}"
             charts.append(Chart("True loss by step", "line", steps, losses, mark=self.stopped_at, mark_name=stop))
-        summary, public = tuple(map(revealed, self.lines.values())), tuple(map(hidden, self.lines.values()))
+        lines = list(self.lines.values())
+        if settings_file:
+            lines.append(f"settings from {settings_file}")
+        summary, public = tuple(map(revealed, lines)), tuple(map(hidden, lines))
         return replace(
             report,
             summary=summary,

@@ -14,7 +14,7 @@ Line = list[Piece]
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRACKETS = {"trained": ("⟦", "⟧"), "padded": ("⟨padding: ", "⟩"), "truncated": ("⟨cut off: ", "⟩")}
 _PLACES_SHOWN = 8
-_CRASHES_NAMED = 8
+_NAMES_SHOWN = 8
 _OPT_OUT = 'TrainGuard(ignore=["{}"])'
 LEGEND = "⟦trained⟧  masked  ⟨padding: …⟩  ⟨cut off: …⟩"
 
@@ -82,11 +82,13 @@ def verdict(report: Report) -> str:
     else:
         parts = [f"{found or 'no problem'} found", ", ".join(tally)]
     if report.crashed:
-        more = len(report.crashed) - _CRASHES_NAMED
-        parts.append(
-            f"crashed: {', '.join(report.crashed[:_CRASHES_NAMED])}" + (f" and {more} more" if more > 0 else "")
-        )
+        parts.append(f"crashed: {some_of(report.crashed)}")
     return "; ".join(parts)
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def verdict_style(report: Report) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 from transformers import TrainerCallback
 
@@ -16,12 +16,12 @@ from trainguard.adapters import compat
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.construction import Arguments
-from trainguard.checks.support.registry import known_codes
 from trainguard.findings import Report, TrainGuardError
 from trainguard.ledger.account import Ledger
 from trainguard.render import text
 from trainguard.runtime.arrival import Arrival
-from trainguard.runtime.judge import Judge, Options
+from trainguard.runtime.judge import Judge
+from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.ranks import Ranks
@@ -29,6 +29,21 @@ from trainguard.runtime.rehearsal import rehearse
 from trainguard.runtime.run import Run
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
 from trainguard.runtime.wraps import StandingWrap, find_caller
+from trainguard.settings import Options, load_options
+from trainguard.settings.own_checks import import_checks
+
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+
+def _noting_what_is_passed(constructor: _Constructor) -> _Constructor:
+    """An argument wins over the settings file even if it equals its default, which the constructor cannot tell."""
+
+    @functools.wraps(constructor)
+    def construct(guard: TrainGuard, *args: Any, **passed: Any) -> None:
+        guard._passed = tuple(passed)
+        constructor(guard, *args, **passed)
+
+    return cast(_Constructor, construct)
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,8 @@ class Construction:
 class TrainGuard(TrainerCallback):  # type: ignore[misc]
     """Checks a trainer's data and settings before step 1, then each micro-batch, loss and gradient norm.
 
+    An argument that is left out comes from the settings file, if there is one. Codes to ignore add to the file's.
+
     Args:
         fail_on: The severity that raises `TrainGuardError`: "error", "warning", or "never" to only print.
         ignore: Codes of checks whose findings are intended.
@@ -53,6 +70,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         rehearse: Whether to try evaluating and saving before step 1. That runs your metric code on two batches.
     """
 
+    _passed: tuple[str, ...]
+
+    @_noting_what_is_passed
     def __init__(
         self,
         *,
@@ -65,27 +85,20 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         skip_steps: int = 0,
         rehearse: bool = False,
     ) -> None:
-        if fail_on not in ("error", "warning", "never"):
-            raise ValueError(f'fail_on is "error", "warning" or "never", not {fail_on!r}')
-        if not scan_seconds > 0:
-            raise ValueError(f"scan_seconds must be above 0, not {scan_seconds!r}")
-        if operator.index(skip_steps) < 0:
-            raise ValueError(f"skip_steps cannot be negative, and is {skip_steps}")
-        self._start(
-            Options(
-                fail_on=fail_on,
-                ignore=known_codes(ignore),
-                quiet=quiet,
-                excerpts=excerpts,
-                save_on_stop=save_on_stop,
-                scan_seconds=scan_seconds,
-                skip_steps=skip_steps,
-                rehearse=rehearse,
-            )
-        )
+        given = {
+            "fail_on": fail_on,
+            "ignore": ignore,
+            "quiet": quiet,
+            "excerpts": excerpts,
+            "save_on_stop": save_on_stop,
+            "scan_seconds": scan_seconds,
+            "skip_steps": skip_steps,
+            "rehearse": rehearse,
+        }
+        self._start(load_options(**{name: given[name] for name in self._passed}))
 
     def _start(self, options: Options) -> None:
-        self.options = options
+        self.options = with_flags_of_launch(options)
         self._judge: Judge | None = None
         self._loop: Loop | None = None
         self._arrival: Arrival | None = None
@@ -174,6 +187,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
     def new_judge(self, args: Any, earlier: Ledger | None = None) -> Judge:
         """Start a report, from an earlier account if one is given."""
         self._judge = Judge(self.options, earlier, prints=getattr(args, "process_index", 0) == 0)
+        # A guard that was pickled may be in a process that has not read the settings.
+        with self._judge.safely("loading-your-checks"):
+            import_checks(self.options)
         return self._judge
 
     def run_of(self, trainer: Trainer) -> Run | None:

@@ -15,15 +15,15 @@ from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.model.generation import read_decoding, read_logits, read_prompt
 from trainguard.adapters.model.lookups import watching_lookups
 from trainguard.adapters.protocols import GenerativeModel, Model
-from trainguard.checks.support.registry import known_codes
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.generation import PromptFacts
 from trainguard.facts.model import ModelFacts
 from trainguard.findings import Report, Severity
 from trainguard.ledger.hits import Hit
-from trainguard.runtime.judge import Judge, Options
+from trainguard.runtime.judge import Judge
 from trainguard.runtime.lookups import Examine, LookupJudge, suspects_among
 from trainguard.runtime.wraps import Wraps
+from trainguard.settings import load_options
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[Gene
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"guard_generation needs a model, not {type(model).__name__}")
-    wraps, judge = Wraps(), Judge(Options(ignore=known_codes(ignore)))
+    wraps, judge = Wraps(), Judge(load_options(ignore=ignore))
     examine = partial(judge.look, "reading-generation")
     check = GenerationCheck(judge, examine, lambda: Origin(detail="generate()"))
     if not watch_generation(model, wraps, check):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Protocol
 
 from trainguard.checks.support.wording import listed
@@ -16,25 +15,9 @@ from trainguard.ledger.hits import Hit
 from trainguard.render import terminal, text
 from trainguard.runtime.decision import Action, decide, way_past
 from trainguard.runtime.ranks import Ranks
+from trainguard.settings import Options  # released pickles look for it in this module
 
 _SKIPPED_STEPS_NAMED = 20
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `TrainGuard`. Released pickles name this class, so it stays in this module."""
-
-    fail_on: str = "error"
-    ignore: frozenset[str] = frozenset()
-    quiet: bool = False
-    excerpts: bool = True
-    save_on_stop: bool = True
-    scan_seconds: float = 30.0
-    skip_steps: int = 0
-    rehearse: bool = False
-
-    def stops_at(self, finding: Finding) -> bool:
-        return self.fail_on != "never" and finding.severity.weight >= Severity(self.fail_on).weight
 
 
 class BeforeStop(Protocol):
@@ -48,15 +31,14 @@ class Judge:
 
     def __init__(self, options: Options, earlier: Ledger | None = None, *, prints: bool = True) -> None:
         self.options, self.ranks, self.prints = options, Ranks(), prints
-        self.ledger = Ledger(options.ignore) if earlier is None else earlier.continued(options.ignore)
+        self.ledger = Ledger(options) if earlier is None else earlier.continued(options)
         self.before_stop: BeforeStop | None = None
         self._deferred: list[Hit] = []
         self._skipped_steps: list[int] = []
 
     @property
     def report(self) -> Report:
-        report = self.ledger.report()
-        return report if self.options.excerpts else report.without_excerpts()
+        return self.ledger.report()
 
     @contextmanager
     def safely(self, part: str) -> Iterator[None]:
@@ -159,8 +141,9 @@ class Judge:
         if self.before_stop is not None:
             error = self.before_stop(error, all_ranks_stop=all_ranks_stop)
         if self.before_stop is not None and all(hit.spoils_only_this_step for hit in decision.reasons):
-            notes = [*error.notes, way_past(skippable_step, self._skipped_steps)]
-            error = TrainGuardError(error.findings, error.report, error.checkpoint, notes)
+            error = error.with_note(way_past(skippable_step, self._skipped_steps))
+        if self.options.settings_file:
+            error = error.with_note(f"The settings are from {self.options.settings_file}")
         raise error from cause
 
     def _note_skip(self, reasons: Sequence[Hit], step: int) -> None:

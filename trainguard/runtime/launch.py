@@ -23,6 +23,7 @@ from trainguard.findings import TrainGuardError
 from trainguard.runtime import descendants, startup
 from trainguard.runtime.launch_notes import Notes, State, stop_note
 from trainguard.runtime.startup._trainguard_process import BADGE, PLAN_VARIABLE, DryRunOver, Process
+from trainguard.settings.file import SETTINGS_VARIABLE
 
 # A process takes seconds to get from importing torch to its first step.
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -30,9 +31,12 @@ _SECONDS_BETWEEN_LOOKS_IN_A_DRY_RUN = 0.1
 
 
 class Launch:
-    """One run, whose processes leave their notes in `folder`. `options` are those of each trainer's guard."""
+    """One run, whose processes leave their notes in `folder`.
 
-    def __init__(self, folder: Path, *, dry_run: bool, options: Mapping[str, Any]) -> None:
+    `options` win over those of each trainer's guard. `settings_file` holds for a process in any working folder.
+    """
+
+    def __init__(self, folder: Path, *, dry_run: bool, options: Mapping[str, Any], settings_file: str) -> None:
         self.notes = Notes(folder)
         self.was_cut_short = False
         (folder / BADGE).touch()
@@ -41,6 +45,8 @@ class Launch:
         self._descendants = descendants.Descendants(folder / BADGE)
         search_path = [os.path.dirname(startup.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._variables = {PLAN_VARIABLE: json.dumps(plan), "PYTHONPATH": os.pathsep.join(search_path)}
+        if settings_file:
+            self._variables[SETTINGS_VARIABLE] = settings_file
 
     def run_script(self, target: str, arguments: Sequence[str], *, is_module: bool) -> Any:
         """In this process, as `python target arguments` would, or `python -m`. Return what it gives to sys.exit."""
@@ -163,11 +169,11 @@ class Launch:
 
 
 @contextmanager
-def launching(*, dry_run: bool, options: Mapping[str, Any]) -> Iterator[Launch]:
+def launching(*, dry_run: bool, options: Mapping[str, Any], settings_file: str) -> Iterator[Launch]:
     # Not a TemporaryDirectory, which a forked child would remove as it exits.
     folder, owner = Path(tempfile.mkdtemp(prefix="trainguard-run-")), os.getpid()
     try:
-        yield Launch(folder, dry_run=dry_run, options=options)
+        yield Launch(folder, dry_run=dry_run, options=options, settings_file=settings_file)
     finally:
         if os.getpid() == owner:
             shutil.rmtree(folder, ignore_errors=True)

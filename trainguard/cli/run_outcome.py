@@ -1,0 +1,113 @@
+"""What came of `trainguard run`: its report, its last words and its exit status."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from trainguard.cli import output
+from trainguard.findings import Report
+from trainguard.render import terminal, text
+from trainguard.runtime.launch import Launch
+from trainguard.runtime.launch_notes import State
+from trainguard.settings import Options
+
+
+class Outcome:
+    """Read from the notes of a launch whose command has ended."""
+
+    def __init__(self, launch: Launch, options: Options) -> None:
+        self._launch, self._options = launch, options
+        self._is_first_rank = os.environ.get("RANK", "0") == "0"
+        self._stops, self._gaps = launch.notes.stops(), launch.notes.gaps()
+        self._checked = [one for one in launch.notes.trainers() if one.was_checked]
+        # The one that speaks for the launch: the first rank's latest that trained, or else that was evaluated.
+        self._chosen = max(reversed(self._checked), key=lambda one: (one.has_trained, one.is_first_rank), default=None)
+
+    @property
+    def report(self) -> Report:
+        """That of the last stop, or else of a trainer that fails, or else of the one that speaks for the launch."""
+        reports = [one.report for one in self._checked]
+        candidates = [
+            *(stop.report for stop in reversed(self._stops)),
+            *(report for report in reports if any(map(self._options.stops_at, report.findings))),
+            *(report for report in reports if report.errors),
+            *(report for report in reports if report.crashed),
+            self._chosen.report if self._chosen else Report(),
+        ]
+        return self._shown(candidates[0])
+
+    def write(self, html: Path | None, *, as_json: bool) -> None:
+        if not self._is_first_rank:
+            return
+        if as_json:
+            trainers = [
+                {"name": one.name, "state": one.state.value, "report": self._shown(one.report).to_dict()}
+                for one in self._checked
+                if one.is_first_rank
+            ]
+            more = {"stopped": bool(self._stops), "trainers": trainers, "not_checked": self._gaps + self._unused()}
+            print(json.dumps({**self.report.to_dict(), **more}, indent=2), flush=True)
+        if self._chosen or self._stops:
+            output.write_page(self.report, html)
+
+    def conclude(self, status: Any, *, dry_run: bool) -> Any:
+        """Say what came of the launch, and return the exit status. `status` is the script's or the command's own."""
+        if self._is_first_rank and not self._stops and not status:
+            self._say_what_did_not_run()
+        for gap in self._gaps:
+            output.say(gap, "warning")
+        # Under `torchrun -m trainguard run` each rank prints, since the launcher ends the others as soon as one exits.
+        for stop in self._stops:
+            shown = stop if self._options.excerpts else stop.without_excerpts()
+            first, *rest = text.error_lines(shown, opt_out="--ignore {}")
+            terminal.write([[], [("trainguard stopped the run: ", "error"), *first], *rest], sys.stderr)
+
+        if self._stops:
+            return output.ERRORS_FOUND
+        if status:
+            return status
+        judged = output.exit_status([one.report for one in self._checked], self._options)
+        if judged != output.ERRORS_FOUND:
+            self._require_whole_run(dry_run=dry_run)
+        return judged
+
+    def _require_whole_run(self, *, dry_run: bool) -> None:
+        chosen = self._chosen
+        if self._gaps and dry_run:
+            output.refuse("the dry run was ended, so that nothing trains unchecked")
+        if self._gaps and not chosen:
+            output.refuse("nothing was checked")
+        if not chosen:
+            output.refuse(
+                "nothing was checked, because no guarded process trained, evaluated or predicted with a Trainer"
+            )
+        if chosen.pid != os.getpid() and chosen.state in (State.RUNNING, State.CRASHED):
+            output.refuse(
+                f"the command gave exit status 0, but its {chosen.name} crashed, was killed or is still running"
+            )
+
+    def _say_what_did_not_run(self) -> None:
+        for sentence in self._unused():
+            output.say(sentence, "warning")
+        if self._launch.was_cut_short and not self._gaps:
+            output.say("the dry run ended before step 1; whatever comes after this trainer was not run", "headline")
+
+    def _unused(self) -> list[str]:
+        why = (
+            "the dry run ended before its turn"
+            if self._launch.was_cut_short
+            else "it never ran Trainer's training or evaluation loop"
+        )
+        return [
+            f"{name} was built and not checked: {why}" + (f" ({count} of them)" if count > 1 else "")
+            for name, count in self._launch.notes.unused_trainers().items()
+            if not any(gap.startswith(f"{name} ") for gap in self._gaps)
+        ]
+
+    def _shown(self, report: Report) -> Report:
+        """An error of `mask_responses`, say, is raised by no guard, and so quotes the data whatever the options."""
+        return report if self._options.excerpts else report.without_excerpts()

@@ -1,0 +1,131 @@
+"""Find the settings file as Ruff finds its own, and read it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from trainguard.findings import Severity
+from trainguard.settings.options import Options, checked_codes
+from trainguard.settings.own_checks import import_checks
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SETTINGS_VARIABLE = "TRAINGUARD_SETTINGS"
+_PYPROJECT = "pyproject.toml"
+_NAMES = (".trainguard.toml", "trainguard.toml", _PYPROJECT)
+
+# The types that TOML may give for each key, and how to ask for them.
+_SWITCH = ((bool,), "true or false")
+_NAME_LIST = ((list,), 'a list of names, as in ["one", "another"]')
+_KEYS: dict[str, tuple[tuple[type, ...], str]] = {
+    "fail-on": ((str,), '"error", "warning" or "never"'),
+    "ignore": _NAME_LIST,
+    "quiet": _SWITCH,
+    "excerpts": _SWITCH,
+    "save-on-stop": _SWITCH,
+    "scan-seconds": ((int, float), "a number"),
+    "skip-steps": ((int,), "a whole number"),
+    "rehearse": _SWITCH,
+    "severity": ((dict,), 'a table of check codes, as in { double-bos = "error" }'),
+    "checks": _NAME_LIST,
+}
+
+
+def find_settings() -> Path | None:
+    """The file that the environment names, or else the nearest. A pyproject.toml counts only with the table in it."""
+    if named := os.environ.get(SETTINGS_VARIABLE):
+        if not os.path.exists(named):
+            raise ValueError(f"{SETTINGS_VARIABLE} names {named}, and there is no such file")
+        return Path(named).absolute()
+    for folder in _folders():
+        for path in (folder / name for name in _NAMES):
+            if os.path.isfile(path) and _table_in(path) is not None:
+                return path
+    return None
+
+
+def read_settings(path: Path) -> Options:
+    """The file's options. Its modules of checks are imported first, since it may name their codes."""
+    table = _table_in(path)
+    if table is None:
+        raise ValueError(f"{path}: it has no [tool.trainguard] table")
+    try:
+        for key, value in table.items():
+            _require_valid(key, value)
+        given = {key.replace("-", "_"): value for key, value in table.items()}
+        options = Options(checks=tuple(given.pop("checks", ())), settings_file=str(path))
+        import_checks(options)
+        return options.overridden_by({**given, "severity": _severities(given.get("severity", {}))})
+    except ValueError as error:
+        raise ValueError(f"{path}: {_in_kebab_case(str(error))}") from error.__cause__
+
+
+def _folders() -> Iterator[Path]:
+    """The working folder, each one above it, and then the user's own."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # it has been removed
+        pass
+    else:
+        yield from (here, *here.parents)
+    yield Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "trainguard")
+
+
+def _table_in(path: Path) -> Mapping[str, Any] | None:
+    is_pyproject = path.name == _PYPROJECT
+    # Another project's file, however broken or private, must not stop a run.
+    if is_pyproject and not (os.access(path, os.R_OK) and b"trainguard" in path.read_bytes()):
+        return None
+    try:
+        content = _parse(path.read_text(encoding="utf-8-sig"))
+        table = content.get("tool", {}).get("trainguard") if is_pyproject else content
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: it cannot be read as TOML: {error}") from None
+    if not isinstance(table, dict | None):
+        raise ValueError(f"{path}: write the settings as one table, under [tool.trainguard]")
+    return table
+
+
+@lru_cache(maxsize=8)
+def _parse(text: str) -> dict[str, Any]:
+    """Cached, because `audit_batch` reads the settings on every step."""
+    return tomllib.loads(text)
+
+
+def _require_valid(key: str, value: object) -> None:
+    if key in ("tool", "trainguard"):
+        raise ValueError("only pyproject.toml has a [tool.trainguard] heading; put the keys at the top of this file")
+    if key not in _KEYS:
+        raise ValueError(f"unknown key {key!r}; did you mean {_nearest(key, _KEYS)!r}?")
+    types, wanted = _KEYS[key]
+    if type(value) not in types or (isinstance(value, list) and not all(isinstance(one, str) for one in value)):
+        raise ValueError(f"{key} is {wanted}, not {value!r}")
+
+
+def _severities(table: Mapping[str, object]) -> tuple[tuple[str, Severity], ...]:
+    for code, level in table.items():
+        # In TOML, a key that is written below a table's heading belongs to that table.
+        if code in _KEYS:
+            raise ValueError(f"{code} stands in the severity table; move it above that table's heading")
+        if level not in list(Severity):
+            raise ValueError(f'the severity of {code} is "error", "warning" or "info", not {level!r}')
+    return tuple((code, Severity(table[code])) for code in sorted(checked_codes(table)))
+
+
+def _nearest(word: str, known: Collection[str]) -> str:
+    return difflib.get_close_matches(word.lower(), known, n=1, cutoff=0)[0]
+
+
+def _in_kebab_case(message: str) -> str:
+    """`Options` starts its messages with the name of the Python argument."""
+    name, space, rest = message.partition(" ")
+    return name.replace("_", "-") + space + rest
