@@ -11,8 +11,8 @@ import transformers as hf
 import trainguard
 from tests import kit
 from tests.checks.scenarios import SCENARIOS
+from tests.checks.scenarios.flawed_rows import KNOWN_ROLES
 from tests.checks.scenarios.rollouts import length, online
-from tests.checks.scenarios.text import KNOWN_ROLES
 from tests.cli.test_commands import MODEL, call
 from trainguard import Report, RowFacts, TrainGuard, TrainGuardError, check
 
