@@ -20,6 +20,9 @@ settings.load_profile("suite")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A developer's own settings must not rule the tests.
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))
+    monkeypatch.delenv("TRAINGUARD_SETTINGS", raising=False)
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trainguard.edits import Edit
-from trainguard.findings import Coverage, Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+from trainguard.findings import Coverage, Excerpt, Finding, Report, RunRecord, Severity, Skipped, TrainGuardError
 from trainguard.privacy import private
 
 if TYPE_CHECKING:
@@ -88,6 +88,7 @@ __all__ = [
     "Rejection",
     "Report",
     "RowFacts",
+    "RunRecord",
     "SFTGuardMixin",
     "ScheduleFacts",
     "Severity",

@@ -132,6 +132,28 @@ class Chart:
     mark_name: str = ""
 
 
+@dataclass(frozen=True)
+class RunRecord:
+    """Which run a report is about, and how far it got. Times are in ISO 8601, with their zone."""
+
+    started: str
+    updated: str
+    # "running", "finished", "stopped" (by the guard), "crashed" or "interrupted". A killed run stays "running".
+    outcome: str = "running"
+    # The type of the exception, after a crash or an interruption.
+    error: str = ""
+    # The last step that was completed.
+    step: int = 0
+    trainer: str = ""
+    model: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    # The trainer's main settings; and the guard's options, under their names in a settings file.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # A fingerprint for each dataset.
+    data: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Everything that was checked, most severe finding first."""
@@ -145,6 +167,8 @@ class Report:
     preview: tuple[Excerpt, ...] = ()
     # The summary without the user's data, if it names any.
     public_summary: tuple[str, ...] = ()
+    # None unless it is the report of a training run.
+    run: RunRecord | None = None
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -201,7 +225,7 @@ class Report:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Report:
-        """Open a report that `--json` or a stop saved."""
+        """Open a report that a run, a stop or `--json` saved."""
         return Report.from_dict(json.loads(Path(path).read_bytes()))
 
     def __str__(self) -> str:

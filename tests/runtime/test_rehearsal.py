@@ -1,6 +1,7 @@
 """A rehearsal leaves the run as it was."""
 
 import multiprocessing
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,7 +33,11 @@ def evaluated(guard, setup="dropout", metrics=random_metric, **settings):
 
 
 def files(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+    """All but the run's report. Whatever else is in its folder, a rehearsal has left there."""
+    found = {str(path.relative_to(folder)) for path in Path(folder).rglob("*")}
+    if "_trainguard/report.json" in found:
+        found = {name for name in found if not re.fullmatch(r"_trainguard(/report.*|/earlier.*)?", name)}
+    return sorted(found)
 
 
 def assert_unchanged(make, passed=REHEARSED):

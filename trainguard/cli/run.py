@@ -33,6 +33,7 @@ def run(
     ] = False,
     html: output.Html = None,
     no_excerpts: output.NoExcerpts = False,
+    no_report: Annotated[bool, typer.Option("--no-report", help="Write no report into output_dir.")] = False,
 ) -> None:
     """Run an unedited script or command with the guard on every Trainer, in every Python process that it starts."""
     from trainguard.cli.run_outcome import Outcome
@@ -41,6 +42,11 @@ def run(
     target, *arguments = command
     output.require_page_path(html)
     flags = output.given_flags(fail_on, ignore, no_excerpts=no_excerpts, skip_steps=skip_steps, rehearse=rehearse)
+    # A dry run is no run: it must not replace the report of the last real one, or raise an alert.
+    if dry_run:
+        flags.update(save_report=False, trackers=False)
+    if no_report:
+        flags.update(save_report=False)
     with output.judging():
         if is_module:
             targets.require_module(target)

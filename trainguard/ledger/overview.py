@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from trainguard.facts.preference import KtoClassFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.facts.token_files import TokenFileFacts
 from trainguard.facts.training import StepFacts
-from trainguard.findings import Chart, Excerpt, Report
+from trainguard.findings import Chart, Excerpt, Report, RunRecord
 from trainguard.privacy import hidden, private, revealed
 
 _BARS = 32
@@ -34,6 +35,9 @@ class Overview:
     charts: dict[str, Chart] = field(default_factory=dict)
     preview: tuple[Excerpt, ...] = ()
     stopped_at: int | None = None
+    run: RunRecord | None = None
+    # For each split that was read in full, a digest of each kind of its facts.
+    _digests: dict[str, dict[str, bytes]] = field(default_factory=dict)
     _losses: list[tuple[int, float]] = field(default_factory=list)
     _loss_stride: int = 1
 
@@ -41,6 +45,8 @@ class Overview:
         for facts in all_facts:
             if facts.origin.scope.is_batch:
                 continue
+            if facts.origin.scope is Scope.WHOLE and (content := _content_of(facts)):
+                self._digests.setdefault(facts.origin.split, {})[type(facts).__name__] = _digest(content)
             if isinstance(facts, RowFacts) and len(facts):
                 self._read_rows(facts)
             elif isinstance(facts, StepFacts) and facts.losses and not facts.is_last:
@@ -85,7 +91,14 @@ class Overview:
             figures=dict(self.figures),
             charts=tuple(charts),
             preview=self.preview,
+            run=self.run and replace(self.run, data={**self.run.data, **self._fingerprints()}),
         )
+
+    def _fingerprints(self) -> dict[str, str]:
+        return {
+            split: "content:" + _digest(digests[kind] for kind in sorted(digests)).hex()
+            for split, digests in self._digests.items()
+        }
 
     def _read_rows(self, rows: RowFacts) -> None:
         counts, split = rows.counts, rows.origin.split
@@ -145,6 +158,21 @@ class Overview:
 
     def show_text(self, label: str, text: str) -> None:
         self.preview = (*self.preview, text_excerpt(label, text, most=600))
+
+
+def _content_of(facts: Facts) -> list[bytes]:
+    """What the scan has worked out anyway of each row's tokens and targets, in the rows' order."""
+    if isinstance(facts, TargetFacts):
+        return [facts.values.astype(np.float64).tobytes()] if facts.kind != "text" else []
+    # A masked language model's rows are masked anew, at random, each time that they are read.
+    if not isinstance(facts, RowFacts) or not len(facts) or facts.task is Task.MASKED:
+        return []
+    columns = (facts.detail.row_hash, facts.detail.answer_hash, facts.counts.supervised)
+    return [column.astype(np.int64).tobytes() for column in columns]
+
+
+def _digest(parts: Iterable[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
 
 
 def _histogram(title: str, values: Array, limit: int | None = None, setting: str = "") -> Chart:

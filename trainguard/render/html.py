@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from trainguard.findings import Chart, Excerpt, Report
-from trainguard.render.text import places_text, printable, skipped_by_reason, verdict, verdict_style
+from trainguard.render.text import places_text, printable, run_line, skipped_by_reason, verdict, verdict_style
 
 _WIDTH, _HEIGHT = 400.0, 110.0
 
@@ -34,8 +34,13 @@ def _template() -> Template:
     environment = Environment(
         loader=PackageLoader("trainguard.render", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters.update(printable=printable, places=places_text)
+    environment.filters.update(printable=printable, places=places_text, outcome=run_line, moment=_moment)
     return environment.get_template("report.html.jinja")
+
+
+def _moment(iso: str) -> str:
+    day, _, time = iso.partition("T")
+    return f"{day} {time[:8]} UTC{time[8:].removeprefix('+00:00')}"
 
 
 def _number(value: float) -> str:

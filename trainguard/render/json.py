@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainguard.edits import Edit
-from trainguard.findings import Chart, Excerpt, Finding, Report, Severity, Skipped, Span
+from trainguard.findings import Chart, Excerpt, Finding, Report, RunRecord, Severity, Skipped, Span
 
 SCHEMA_VERSION = 1
 _MOST_ROWS_SAVED = 100
@@ -32,6 +32,8 @@ def report_to_dict(report: Report) -> dict[str, Any]:
     }
     if report.public_summary:
         saved["public_summary"] = list(report.public_summary)
+    if report.run is not None:
+        saved["run"] = _write_run(report.run)
     return saved
 
 
@@ -49,9 +51,42 @@ def report_from_dict(saved: Saved) -> Report:
             charts=tuple(map(_read_chart, saved["charts"])),
             preview=tuple(map(_read_excerpt, saved["preview"])),
             public_summary=tuple(saved.get("public_summary", ())),
+            run=_read_run(saved["run"]) if "run" in saved else None,
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"this is not a whole trainguard report: {error!r}") from error
+
+
+def _write_run(run: RunRecord) -> dict[str, Any]:
+    return {
+        "started": run.started,
+        "updated": run.updated,
+        "outcome": run.outcome,
+        "error": run.error,
+        "step": run.step,
+        "trainer": run.trainer,
+        "model": run.model,
+        "versions": dict(run.versions),
+        "settings": dict(run.settings),
+        "options": dict(run.options),
+        "data": dict(run.data),
+    }
+
+
+def _read_run(saved: Saved) -> RunRecord:
+    return RunRecord(
+        started=saved["started"],
+        updated=saved["updated"],
+        outcome=saved["outcome"],
+        error=saved["error"],
+        step=saved["step"],
+        trainer=saved["trainer"],
+        model=saved["model"],
+        versions=dict(saved["versions"]),
+        settings=dict(saved["settings"]),
+        options=dict(saved["options"]),
+        data=dict(saved["data"]),
+    )
 
 
 def _write_finding(finding: Finding) -> dict[str, Any]:

@@ -5,7 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from trainguard.findings import IGNORED, Coverage, Excerpt, Finding, Report, Severity, Skipped, TrainGuardError
+from trainguard.findings import (
+    IGNORED,
+    Coverage,
+    Excerpt,
+    Finding,
+    Report,
+    RunRecord,
+    Severity,
+    Skipped,
+    TrainGuardError,
+)
 
 Piece = tuple[str, str]  # (text, style)
 Line = list[Piece]
@@ -48,12 +58,16 @@ def places_text(finding: Finding) -> str:
     return ", ".join(finding.places[:_PLACES_SHOWN]) + more
 
 
+def _headline(finding: Finding) -> Line:
+    severity = str(finding.severity)
+    return [(f"{severity}[{finding.code}]", severity), (f": {printable(finding.message)}", "headline")]
+
+
 def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
     def field(name: str, value: str) -> list[Line]:
         return [[(f"  {name:<9} ", "label"), (printable(value), "plain")]] if value else []
 
-    severity = str(finding.severity)
-    lines = [[(f"{severity}[{finding.code}]", severity), (f": {printable(finding.message)}", "headline")]]
+    lines = [_headline(finding)]
     lines += field("where", finding.where) + field("evidence", finding.evidence) + field("at", places_text(finding))
     lines += [[(f"  {printable(shown.label):<9} ", "label"), *excerpt_line(shown)] for shown in finding.excerpts]
     lines += field("cause", finding.cause) + field("fix", finding.fix)
@@ -110,6 +124,13 @@ def skipped_by_reason(skipped: Sequence[Skipped]) -> dict[str, list[str]]:
     return grouped
 
 
+def run_line(run: RunRecord) -> str:
+    """How the run ended, or how far it had got."""
+    when = f"after step {run.step:,}" if run.step else "before the end of step 1"
+    outcome = {"running": "still running, or killed,", "stopped": "stopped by the guard"}.get(run.outcome, run.outcome)
+    return f"{outcome} {when}" + (f" ({run.error})" if run.error else "")
+
+
 def summary_lines(report: Report) -> list[Line]:
     return [
         [("trainguard: ", "headline"), (printable(verdict(report)), verdict_style(report))],
@@ -122,6 +143,11 @@ def brief_lines(report: Report) -> list[Line]:
     notes = [f"info[{found.code}]: {found.message}" for found in report.findings if found.severity is Severity.INFO]
     notes += [f"{len(codes)} skipped: {reason}" for reason, codes in skipped_by_reason(report.skipped).items()]
     return summary_lines(report) + [[(f"  {printable(note)}", "note")] for note in notes]
+
+
+def reminder_lines(report: Report) -> list[Line]:
+    """One line for each error and warning."""
+    return [_headline(finding) for finding in (*report.errors, *report.warnings)]
 
 
 def crash_lines(report: Report) -> list[Line]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, cast
@@ -24,6 +24,7 @@ from trainguard.runtime.judge import Judge
 from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
+from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.rehearsal import rehearse
 from trainguard.runtime.run import Run
@@ -68,6 +69,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         scan_seconds: The time allowed for a dataset that must be read through Python code. Past it, a sample is read.
         skip_steps: How many steps with a bad batch, loss or gradient may be left out. The next one stops the run.
         rehearse: Whether to try evaluating and saving before step 1. That runs your metric code on two batches.
+        save_report: Whether the run's report is written to `output_dir/_trainguard`.
+        trackers: Whether findings go to TensorBoard and W&B too, where the trainer reports to them.
     """
 
     _passed: tuple[str, ...]
@@ -84,6 +87,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         scan_seconds: float = 30.0,
         skip_steps: int = 0,
         rehearse: bool = False,
+        save_report: bool = True,
+        trackers: bool = True,
     ) -> None:
         given = {
             "fail_on": fail_on,
@@ -94,6 +99,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             "scan_seconds": scan_seconds,
             "skip_steps": skip_steps,
             "rehearse": rehearse,
+            "save_report": save_report,
+            "trackers": trackers,
         }
         self._start(load_options(**{name: given[name] for name in self._passed}))
 
@@ -146,6 +153,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         loader = kwargs.get("train_dataloader")
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
         self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)
+        _give_a_publisher(judge, run.trainer)
         judge.decide(set_up(run))
         if trainer is None:
             Watch(run, LIVE_PHASES).note_gaps("the trainer was not found, so nothing is checked after step 1 begins")
@@ -158,12 +166,15 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._event(Loop.resume)
         if not self.options.quiet:
             judge.say(text.brief_lines(judge.report))
+        judge.publish(Publisher.begin)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._event(Loop.judge_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._event(Loop.end_step)
+        if self._judge is not None:
+            self._judge.publish(Publisher.end_step)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._event(Loop.end_evaluation)
@@ -178,8 +189,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._event(Loop.end)
         self._close()
         if (judge := self._judge) is not None:
+            judge.publish(Publisher.finish)
+            judge.repeat_findings()
             report = judge.report
-            judge.say_findings(report.findings)
             judge.say(text.crash_lines(report))
             if not self.options.quiet:
                 judge.say([text.closing_line(report, state.global_step)])
@@ -191,6 +203,19 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         with self._judge.safely("loading-your-checks"):
             import_checks(self.options)
         return self._judge
+
+    @contextmanager
+    def constructing(self, trainer: Trainer, given: Arguments) -> Iterator[Judge]:
+        """Give the judge of a trainer's constructor. If that is stopped, the run is over and gets its report."""
+        judge = self.new_judge(given.get("args"))
+        try:
+            yield judge
+        except TrainGuardError as error:
+            # Without arguments there is no output_dir yet.
+            if given.get("args") is not None:
+                with judge.safely("publishing-the-report"):
+                    Publisher.of_construction(judge, trainer, given).leave(error)
+            raise
 
     def run_of(self, trainer: Trainer) -> Run | None:
         """The run in progress, if it is this trainer's."""
@@ -213,8 +238,20 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         # Before the trainer's own collectives, so that by on_train_begin every guarded rank has been heard from.
         with suppress(Exception):
             self._arrival = Arrival.announce(trainer.args)
+        earlier = self._judge
         try:
-            return train(*args, **kwargs)
+            return self._explaining_crashes(trainer, functools.partial(train, *args, **kwargs))
+        except BaseException as error:
+            if self._judge is not None and self._judge is not earlier:
+                self._judge.publish(functools.partial(Publisher.leave, error=error))
+            raise
+        finally:
+            self._is_inside_train, self._arrival = False, None
+            self._close()
+
+    def _explaining_crashes(self, trainer: Trainer, train: Callable[[], Any]) -> Any:
+        try:
+            return train()
         except TrainGuardError:
             raise
         except Exception as error:
@@ -222,11 +259,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                 self._explain_early_crash(trainer, error)
             elif self._loop is not None:
                 self._loop.explain(error)
-                self._loop.run.judge.say_findings(self.report.findings)
+                self._loop.run.judge.repeat_findings()
             raise
-        finally:
-            self._is_inside_train, self._arrival = False, None
-            self._close()
 
     def _evaluate(self, trainer: Trainer, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # During a run, its own watchers follow the evaluation.
@@ -245,6 +279,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def _explain_early_crash(self, trainer: Trainer, error: Exception) -> None:
         judge = self.new_judge(trainer.args, account_of_construction(trainer))
+        _give_a_publisher(judge, trainer)
         hits = set_up(Run(trainer, judge))
         judge.ledger.record(hits)
         judge.explain(error, [hit for hit in hits if hit.finding.severity.weight])
@@ -261,6 +296,11 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
     def _find_trainer(self) -> Trainer | None:
         """Callbacks are not given their trainer, but it is the one that calls them."""
         return find_caller(self._is_on)
+
+
+def _give_a_publisher(judge: Judge, trainer: Trainer) -> None:
+    with judge.safely("publishing-the-report"):
+        judge.publisher = Publisher.of_training(judge, trainer)
 
 
 def guard_of(trainer: Trainer) -> TrainGuard | None:

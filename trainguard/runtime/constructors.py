@@ -71,11 +71,12 @@ def _prepares_raw_rows(cls: type) -> bool:
 
 
 def _construct(trainer: Any, constructor: Callable[..., None], given: Arguments, guard: TrainGuard) -> None:
-    judge = trainer._construction_judge = guard.new_judge(given.get("args"))
-    judge.decide(judge.look("reading-the-raw-data", lambda: _read_raw(trainer, given)))
-    raw = given.datasets()
-    constructor(trainer, *given.args, **given.kwargs)
-    judge.decide(judge.look("counting-dropped-rows", lambda: read_prepared_data(trainer, given, raw)))
+    with guard.constructing(trainer, given) as judge:
+        trainer._construction_judge = judge
+        judge.decide(judge.look("reading-the-raw-data", lambda: _read_raw(trainer, given)))
+        raw = given.datasets()
+        constructor(trainer, *given.args, **given.kwargs)
+        judge.decide(judge.look("counting-dropped-rows", lambda: read_prepared_data(trainer, given, raw)))
     trainer._trainguard_construction = Construction(judge.ledger, trainer.train_dataset)
 
 

@@ -14,6 +14,7 @@ from trainguard.ledger.account import Ledger
 from trainguard.ledger.hits import Hit
 from trainguard.render import terminal, text
 from trainguard.runtime.decision import Action, decide, way_past
+from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
 from trainguard.settings import Options  # released pickles look for it in this module
 
@@ -33,6 +34,7 @@ class Judge:
         self.options, self.ranks, self.prints = options, Ranks(), prints
         self.ledger = Ledger(options) if earlier is None else earlier.continued(options)
         self.before_stop: BeforeStop | None = None
+        self.publisher: Publisher | None = None
         self._deferred: list[Hit] = []
         self._skipped_steps: list[int] = []
 
@@ -108,15 +110,21 @@ class Judge:
         roots = [hit for hit in hits if any(hit.covers(culprit) for culprit in culprits)]
         self.decide_alone([*culprits, *roots], error)
 
+    def publish(self, send: Callable[[Publisher], None]) -> None:
+        """Only the judge of a training run has a publisher."""
+        if self.publisher is not None:
+            with self.safely("publishing-the-report"):
+                send(self.publisher)
+
     def say(self, lines: Sequence[text.Line]) -> None:
         if self.prints and lines:
             # A closed, full or home-made log must not end the run.
             with suppress(Exception):
                 terminal.write(lines, sys.stderr)
 
-    def say_findings(self, findings: Iterable[Finding]) -> None:
-        loud = (self._shown(finding) for finding in findings if finding.severity is not Severity.INFO)
-        self.say([line for finding in loud for line in ([], *text.finding_lines(finding))])
+    def repeat_findings(self) -> None:
+        """At the end of a run, where those that were printed in full may have scrolled away."""
+        self.say(text.reminder_lines(self.report))
 
     def _act(
         self,
@@ -135,8 +143,9 @@ class Judge:
             return Action.SKIP
         new = self.ledger.record(hits)
         if decision.action is Action.GO:
-            self.say_findings(new)
+            self._announce(new)
             return Action.GO
+        self.publish(lambda publisher: publisher.mark("stopped"))
         error = TrainGuardError([self._shown(hit.finding) for hit in decision.reasons], self.report)
         if self.before_stop is not None:
             error = self.before_stop(error, all_ranks_stop=all_ranks_stop)
@@ -144,6 +153,7 @@ class Judge:
             error = error.with_note(way_past(skippable_step, self._skipped_steps))
         if self.options.settings_file:
             error = error.with_note(f"The settings are from {self.options.settings_file}")
+        self.publish(lambda publisher: publisher.stop(error))
         raise error from cause
 
     def _note_skip(self, reasons: Sequence[Hit], step: int) -> None:
@@ -154,7 +164,12 @@ class Judge:
         self.ledger.record(warnings)
         self.ledger.add_rows(warnings)
         self.ledger.overview.lines["skips"] = f"steps skipped: {listed(self._skipped_steps, _SKIPPED_STEPS_NAMED)}"
-        self.say_findings(hit.finding for hit in warnings)
+        self._announce([hit.finding for hit in warnings])
+
+    def _announce(self, findings: Sequence[Finding]) -> None:
+        if loud := [self._shown(finding) for finding in findings if finding.severity is not Severity.INFO]:
+            self.say([line for finding in loud for line in ([], *text.finding_lines(finding))])
+            self.publish(Publisher.track)
 
     def _shown(self, finding: Finding) -> Finding:
         return finding if self.options.excerpts else finding.without_excerpts()

@@ -35,6 +35,8 @@ _KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "scan-seconds": ((int, float), "a number"),
     "skip-steps": ((int,), "a whole number"),
     "rehearse": _SWITCH,
+    "save-report": _SWITCH,
+    "trackers": _SWITCH,
     "severity": ((dict,), 'a table of check codes, as in { double-bos = "error" }'),
     "checks": _NAME_LIST,
 }

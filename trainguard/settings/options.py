@@ -25,6 +25,8 @@ class Options:
     scan_seconds: float = 30.0
     skip_steps: int = 0
     rehearse: bool = False
+    save_report: bool = True
+    trackers: bool = True
 
     severity: tuple[tuple[str, Severity], ...] = ()
     checks: tuple[str, ...] = ()
@@ -32,6 +34,13 @@ class Options:
 
     def stops_at(self, finding: Finding) -> bool:
         return self.fail_on != "never" and finding.severity.weight >= Severity(self.fail_on).weight
+
+    def as_settings(self) -> dict[str, Any]:
+        """Those that differ from their defaults, as a settings file would give them."""
+        values = {**vars(self), "ignore": sorted(self.ignore), "checks": list(self.checks)}
+        values["severity"] = {code: str(level) for code, level in self.severity}
+        changed = (name for name, default in vars(Options()).items() if getattr(self, name) != default)
+        return {name.replace("_", "-"): values[name] for name in changed if name != "settings_file"}
 
     def overridden_by(self, given: Mapping[str, Any]) -> Options:
         """Each value replaces this one's, but ignored codes add up. A bad value raises ValueError."""

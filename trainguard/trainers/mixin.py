@@ -41,16 +41,16 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         given = Arguments(classes[classes.index(GuardMixin) + 1 :], args, kwargs)
         self.guard = put_guard_among(given, TrainGuard)
 
-        judge = self._construction_judge = self.guard.new_judge(given.get("args"))
-        self._before_preparation(given, judge)
-        raw = given.datasets()
-        try:
-            self._construct(given)
-        except (NotImplementedError, RuntimeError) as error:
-            judge.explain(error, judge.look("reading-the-model", lambda: read_meta_weights(given.get("model"))))
-            raise
-        hits = judge.look("counting-dropped-rows", lambda: self._read_prepared(given, raw))
-        judge.decide(hits)
+        with self.guard.constructing(self, given) as judge:
+            self._construction_judge = judge
+            self._before_preparation(given, judge)
+            raw = given.datasets()
+            try:
+                self._construct(given)
+            except (NotImplementedError, RuntimeError) as error:
+                judge.explain(error, judge.look("reading-the-model", lambda: read_meta_weights(given.get("model"))))
+                raise
+            judge.decide(judge.look("counting-dropped-rows", lambda: self._read_prepared(given, raw)))
         self._trainguard_construction = Construction(judge.ledger, self.train_dataset)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

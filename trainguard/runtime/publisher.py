@@ -1,0 +1,176 @@
+"""Keep the record of a run, and send its report to the disk and to the trainer's trackers."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
+
+from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer import description
+from trainguard.adapters.trainer.construction import Arguments
+from trainguard.adapters.trainer.trackers import Tracker, started_trackers
+from trainguard.findings import Finding, Report, RunRecord, TrainGuardError
+from trainguard.render import text
+from trainguard.runtime.report_folder import ReportFolder
+
+if TYPE_CHECKING:
+    from trainguard.runtime.judge import Judge
+
+# So that a run that is killed leaves a recent report.
+_SECONDS_BETWEEN_WRITES = 60.0
+
+
+class Publisher:
+    """Only the first rank sends anything. Nothing that fails here hurts the run, and it holds no trainer alive."""
+
+    def __init__(self, judge: Judge, args: Any, record: RunRecord, state: Any = None, trial: str = "") -> None:
+        self._judge, self._record, self._state = judge, record, state
+        self._is_first_rank = args.process_index == 0
+        saves = judge.options.save_report and self._is_first_rank
+        self._folder = ReportFolder(args.output_dir, trial) if saves else None
+        self._trackers: list[Tracker] = []
+        self._tracked: set[tuple[str, ...]] = set()
+        self._failures_said: set[str] = set()
+        self._has_written = False
+        self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
+
+    @staticmethod
+    def of_training(judge: Judge, trainer: Trainer) -> Publisher:
+        """`trainer` may be a stand-in, which has little but its arguments, its state and its model."""
+        args, callbacks = trainer.args, getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
+        data = description.stored_fingerprints(trainer.train_dataset, getattr(trainer, "eval_dataset", None))
+        record = _new_record(judge, type(trainer).__name__ if callbacks else "", trainer.model, args, data)
+        trial = getattr(trainer, "_trial", None)
+        subfolder = "" if trial is None else os.path.relpath(trainer._get_output_dir(trial), args.output_dir)
+        publisher = Publisher(judge, args, record, trainer.state, subfolder)
+        if judge.options.trackers and publisher._is_first_rank:
+            publisher._trackers = started_trackers(callbacks)
+        publisher.mark("running")
+        return publisher
+
+    @staticmethod
+    def of_construction(judge: Judge, trainer: Trainer, given: Arguments) -> Publisher:
+        args = given.get("args")
+        data = description.stored_fingerprints(given.get("train_dataset"), given.get("eval_dataset"))
+        return Publisher(judge, args, _new_record(judge, type(trainer).__name__, given.get("model"), args, data))
+
+    def mark(self, outcome: str, error: str = "") -> None:
+        """Put this outcome in the judge's report."""
+        step = 0 if self._state is None else int(self._state.global_step)
+        self._record = replace(self._record, outcome=outcome, error=error, step=step, updated=_now())
+        self._judge.ledger.overview.run = self._record
+
+    def begin(self) -> None:
+        """The checks before step 1 have passed. An earlier run's report must not pass for this one's."""
+        self.track()
+        with self._trying("the report could not be saved"):
+            if self._folder is not None and not self._folder.is_output_dir_empty:
+                self._write(self._judge.report)
+
+    def end_step(self) -> None:
+        if time.monotonic() >= self._next_write:
+            self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
+            self.mark("running")
+            self._write(self._judge.report)
+
+    def track(self) -> None:
+        if self._trackers:
+            self._send(self._judge.report)
+
+    def finish(self) -> None:
+        self.mark("finished")
+        self._end(self._judge.report)
+
+    def stop(self, error: TrainGuardError) -> None:
+        """For a stop that has been marked. `error` may come from a checked computation, which no ledger has seen."""
+        report = self._judge.report
+        stop = error if self._judge.options.excerpts else error.without_excerpts()
+        unknown = [one for one in stop.findings if one.code not in {known.code for known in report.findings}]
+        self._end(replace(report, findings=(*unknown, *report.findings)))
+        title = f"trainguard stopped the run: {error.findings[0].code if error.findings else 'no finding'}"
+        for tracker in self._trackers:
+            with self._trying(f"{tracker.name} did not take the findings"):
+                tracker.alert(title, str(error.without_excerpts()))
+
+    def leave(self, error: BaseException) -> None:
+        """An exception ends the run. The judge has published its own stops already."""
+        if not isinstance(error, TrainGuardError):
+            self.mark("crashed" if isinstance(error, Exception) else "interrupted", type(error).__name__)
+            self._end(self._judge.report)
+        elif self._record.outcome != "stopped":
+            self.mark("stopped")
+            self.stop(error)
+
+    def _end(self, report: Report) -> None:
+        self._send(report)
+        if self._record.outcome == "finished":
+            self._write(report)
+        # With save_on_stop off, a run that ends early only corrects a report that says "running".
+        elif self._judge.options.save_on_stop or self._has_written:
+            page = self._write(report)
+            if page and not self._judge.options.quiet:
+                self._say(f"the report is in {page}")
+
+    def _write(self, report: Report) -> str:
+        if self._folder is not None:
+            with self._trying("the report could not be saved"):
+                page = self._folder.write(report, has_finished=self._record.outcome == "finished")
+                self._has_written = True
+                return str(page)
+        return ""
+
+    def _send(self, report: Report) -> None:
+        """A tracker may be another company's service, so it gets none of the user's data."""
+        if not self._trackers:
+            return
+        report = report.without_excerpts()
+        loud = [*report.errors, *report.warnings]
+        new = [finding for finding in loud if _identity(finding) not in self._tracked]
+        self._tracked.update(map(_identity, new))
+        verdict = f"{self._record.outcome}: {text.verdict(report)}"
+        counts = {"errors": len(report.errors), "warnings": len(report.warnings), "crashed": len(report.crashed)}
+        step = int(self._state.global_step)
+        for tracker in self._trackers:
+            with self._trying(f"{tracker.name} did not take the findings"):
+                for finding in new:
+                    tracker.add_finding(finding.code, str(finding), step)
+                tracker.show_state(verdict, counts, "\n\n".join(map(str, loud)), step)
+
+    @contextmanager
+    def _trying(self, failure: str) -> Iterator[None]:
+        """A failure is said once. It leaves no gap in the checks, so the report does not list it."""
+        try:
+            yield
+        except Exception as error:
+            if failure not in self._failures_said:
+                self._failures_said.add(failure)
+                self._say(f"{failure}: {type(error).__name__}: {error}")
+
+    def _say(self, sentence: str) -> None:
+        self._judge.say([[("trainguard: ", "headline"), (text.printable(sentence), "plain")]])
+
+
+def _new_record(judge: Judge, trainer: str, model: Any, args: Any, data: dict[str, str]) -> RunRecord:
+    return RunRecord(
+        started=_now(),
+        updated=_now(),
+        trainer=trainer,
+        model=description.model_name(model),
+        versions=description.versions(),
+        settings=description.main_settings(args),
+        options=judge.options.as_settings(),
+        data=data,
+    )
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).astimezone().isoformat(timespec="seconds")
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    return (finding.code, finding.severity, finding.where)
