@@ -130,6 +130,8 @@ class Chart:
     x_names: tuple[str, ...] = ()
     mark: float | None = None
     mark_name: str = ""
+    x_label: str = ""
+    y_label: str = ""
 
 
 @dataclass(frozen=True)
@@ -271,3 +273,9 @@ class TrainGuardError(Exception):
         from trainguard.render.text import error_lines, plain
 
         return plain(error_lines(self))
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of its traceback, whose frames would push the finding out of the cell."""
+        from trainguard.render.notebook import stop_lines
+
+        return stop_lines(self)

@@ -101,6 +101,7 @@ def clean(
     with output.judging(no_excerpts=not options.excerpts):
         settings = _settings(column, response_marker, instruction_marker, chat_template)
         from trainguard.adapters.data_files.records import Records
+        from trainguard.adapters.progress import no_dataset_bars_in_a_log
         from trainguard.audits import cleaning
 
         cleaning.require_free(out, Records((), split=split).local_paths(data), overwrite=overwrite)
@@ -113,7 +114,8 @@ def clean(
         else:
             report, rejections = cleaned.report, cleaned.rejections
             if len(cleaned.dataset):
-                cleaned.save(out, overwrite=overwrite)
+                with no_dataset_bars_in_a_log():
+                    cleaned.save(out, overwrite=overwrite)
                 print(f"trainguard: wrote {len(cleaned.dataset):,} rows to {text.printable(str(out))}")
     rejected = [
         {

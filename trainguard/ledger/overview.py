@@ -56,7 +56,7 @@ class Overview:
             elif isinstance(facts, KtoClassFacts) and not facts.origin.is_eval:
                 counts = (facts.desirable, facts.undesirable)
                 self.lines["kto"] = f"KTO labels: {counts[0]:,} desirable, {counts[1]:,} undesirable"
-                self.charts["classes"] = Chart("Class balance", "bars", (0, 1), counts, ("desirable", "undesirable"))
+                self.charts["classes"] = _class_chart(counts, ("desirable", "undesirable"))
             elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
                 self._read_classes(facts)
             elif isinstance(facts, LabelledFacts) and not facts.origin.is_eval:
@@ -79,7 +79,8 @@ class Overview:
         if self._losses:
             steps, losses = zip(*self._losses, strict=True)
             stop = "" if self.stopped_at is None else f"stopped at step {self.stopped_at}"
-            charts.append(Chart("True loss by step", "line", steps, losses, mark=self.stopped_at, mark_name=stop))
+            curve = Chart("True loss by step", "line", steps, losses, x_label="step", y_label="loss")
+            charts.append(replace(curve, mark=self.stopped_at, mark_name=stop))
         lines = list(self.lines.values())
         if settings_file:
             lines.append(f"settings from {settings_file}")
@@ -132,8 +133,7 @@ class Overview:
         classes, counts = np.unique(targets.values, return_counts=True)
         names = tuple(map(str, classes.tolist())) if len(classes) <= _CLASSES_DRAWN else ()
         if len(classes) <= 10 * _BARS:
-            places = tuple(range(len(classes)))
-            self.charts["classes"] = Chart("Class balance", "bars", places, tuple(counts.tolist()), names)
+            self.charts["classes"] = _class_chart(tuple(counts.tolist()), names)
 
     def _count_classes(self, labelled: LabelledFacts) -> None:
         classes, sizes = np.unique(labelled.classes[labelled.classes >= 0], return_counts=True)
@@ -175,10 +175,17 @@ def _digest(parts: Iterable[bytes]) -> bytes:
     return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
 
 
+def _class_chart(counts: tuple[int, ...], names: tuple[str, ...]) -> Chart:
+    x_label = "class" if names else "classes that have rows, in order"
+    return Chart("Class balance", "bars", tuple(range(len(counts))), counts, names, x_label=x_label, y_label="rows")
+
+
 def _histogram(title: str, values: Array, limit: int | None = None, setting: str = "") -> Chart:
     top = max(int(values.max()), limit or 0)
     width = top // _BARS + 1
     counts = np.bincount(values // width)
     starts = tuple(range(0, len(counts) * width, width))
     mark_name = f"{setting}={limit}" if limit else ""
-    return Chart(title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=mark_name)
+    return Chart(
+        title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=mark_name, x_label="tokens", y_label="rows"
+    )

@@ -150,6 +150,7 @@ def _read_excerpt(saved: Saved) -> Excerpt:
 
 
 def _write_chart(chart: Chart) -> dict[str, Any]:
+    labels = {"x_label": chart.x_label, "y_label": chart.y_label}
     return {
         "title": chart.title,
         "kind": chart.kind,
@@ -158,6 +159,7 @@ def _write_chart(chart: Chart) -> dict[str, Any]:
         "x_names": list(chart.x_names),
         "mark": chart.mark,
         "mark_name": chart.mark_name,
+        **{key: label for key, label in labels.items() if label},
     }
 
 
@@ -170,4 +172,6 @@ def _read_chart(saved: Saved) -> Chart:
         x_names=tuple(saved["x_names"]),
         mark=saved["mark"],
         mark_name=saved["mark_name"],
+        x_label=saved.get("x_label", ""),
+        y_label=saved.get("y_label", ""),
     )

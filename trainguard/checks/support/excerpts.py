@@ -17,6 +17,7 @@ _ROLES = ("masked", "trained", "padded", "plain", "truncated")
 _BROKEN = "\ufffd"
 _BYTES_PER_CHARACTER = 4
 _RUNS_SHOWN = 8
+_PADDING_SHOWN = 3
 
 
 def text_excerpt(label: str, text: str, most: int = 200) -> Excerpt:
@@ -100,7 +101,9 @@ def _spans(tokenizer: TokenizerFacts | None, ids: Array, roles: Array, run_token
         role = _ROLES[roles[end - 1]]
         end = _end_of_character(tokenizer, ids, end)
         limit = run_tokens and (4 if role == "padded" else run_tokens)
-        if limit and end - start > limit + 8:
+        if role == "padded" and not limit and end - start > _PADDING_SHOWN and (ids[start:end] == ids[start]).all():
+            text = f"{_decode(tokenizer, ids[start : start + 1])} × {end - start:,}"
+        elif limit and end - start > limit + 8:
             head = _decode_after(tokenizer, ids, start, start + limit // 2).rstrip(_BROKEN)
             text = f"{head} … {_decode(tokenizer, ids[end - limit // 2 : end]).lstrip(_BROKEN)}"
         else:
