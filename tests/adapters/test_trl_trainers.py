@@ -20,6 +20,7 @@ STEPS = [
 ]
 GROUPS = {"num_generations": 2, "max_completion_length": 4}
 SAMPLED = {"max_new_tokens": 4, "max_length": 64}
+EPISODES = {"total_episodes": 4, "response_length": 4, "num_sample_generations": 0}
 PAIRED = {"max_length": 64, "max_prompt_length": 32, "remove_unused_columns": False}
 
 # The module, the name before "Trainer", the stacks that have it there, its rows, and its settings.
@@ -40,7 +41,7 @@ TRAINERS = [
     ("trl", "GKD", ["mid"], kit.chats(8), SAMPLED),
     ("trl", "NashMD", ["mid"], PROMPTS, SAMPLED),
     ("trl", "OnlineDPO", ["mid"], PROMPTS, SAMPLED),
-    ("trl", "PPO", ["mid"], None, {"total_episodes": 4, "response_length": 4, "num_sample_generations": 0}),
+    ("trl", "PPO", ["mid"], None, {**EPISODES, "save_strategy": "steps", "save_steps": 1}),
     ("trl", "PRM", ["mid"], STEPS, {}),
     ("trl", "XPO", ["mid"], PROMPTS, SAMPLED),
     ("trl", "CPO", ["old", "mid"], kit.pairs(), PAIRED),

@@ -77,10 +77,12 @@ HEALTHY = {
     "pt unpacked": ({"packing": False}, "no-stop-token"),
     "dpo": (EVALUATING, "pairs-identical", "beta-zero", "no-supervised-tokens"),
     "dpo lora": ({"finetuning_type": "lora"}, "pairs-identical", "reference-shares-weights"),
+    "dpo orpo": ({"pref_loss": "orpo"}, "pairs-identical"),
+    "dpo simpo": ({"pref_loss": "simpo"}, "pairs-identical"),
     "kto": (EVALUATING, "kto-one-class", "kto-labels-not-boolean", "no-supervised-tokens"),
     "kto lora": ({"finetuning_type": "lora"}, "kto-imbalance"),
     "rm": (EVALUATING, "pairs-identical", "token-id-out-of-range"),
-    "rm lora": ({"finetuning_type": "lora", "save_strategy": "no"}, "pairs-identical", "prompts-truncated"),
+    "rm lora": ({**EVALUATING, "finetuning_type": "lora"}, "pairs-identical", "token-id-out-of-range"),
 }
 
 
@@ -174,6 +176,11 @@ def test_kto_with_one_class(guard, fix):
 @fault("warning", "kto-imbalance", "kto_rejected_weight=")
 def test_kto_with_few_rejections(guard, fix):
     train(guard, "kto", rows(liked=lambda _, number: number % 8 > 0), **fix.settings())
+
+
+@fault("error", "beta-zero", "pref_beta=0.1")
+def test_dpo_with_no_beta(guard, fix):
+    train(guard, "dpo", **fix.settings(pref_beta=0.0))
 
 
 @fault("warning", "padding-trained", "ignore_pad_token_for_loss=True")

@@ -131,6 +131,9 @@ HEALTHY = {
     "ranked scores from 0 to 5": (on(lambda: pairs(score=[5 * one for one in SCORES]), losses.CoSENTLoss),),
     "contrastive": (on(lambda: pairs(label=MATCHES), losses.OnlineContrastiveLoss), "scores-out-of-range"),
     "triplets": (on(lambda: pairs(negative=WRONG), losses.TripletLoss), "texts-identical"),
+    "a margin that is met from step 1": (
+        on(lambda: pairs(negative=WRONG), lambda model: losses.TripletLoss(model, triplet_margin=-9)),
+    ),
     "softmax": (on(lambda: pairs(label=THREE_CLASSES), softmax), "class-out-of-range"),
     "groups": (
         on(lambda: columns(text=QUESTIONS, label=MATCHES), losses.BatchAllTripletLoss, batch_sampler="group_by_label"),

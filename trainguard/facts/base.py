@@ -28,6 +28,7 @@ class Task(Enum):
     REWARD = "reward modelling"
     ONLINE = "online RL"
     DISTILLATION = "distillation"
+    TEXT_COLUMNS = "embedding or reranking"
     OTHER = "unknown objective"
 
     @property

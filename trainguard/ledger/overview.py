@@ -104,7 +104,7 @@ class Overview:
     def _read_rows(self, rows: RowFacts) -> None:
         counts, split = rows.counts, rows.origin.split
         tokens, trained = int(counts.length.sum()), int(counts.supervised.sum())
-        size = len(rows) // 2 if rows.task in (Task.PAIRS, Task.REWARD) else len(rows)
+        size = len(rows) // rows.sides
         sampled = "a sample of " if rows.origin.scope is Scope.SAMPLE else ""
         line = f"{split}: {sampled}{counted(size, 'row')}, {counted(tokens, 'token')}"
         if rows.has_labels and rows.task is Task.SEQ2SEQ:

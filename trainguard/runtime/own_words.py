@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.frameworks.profile import Remedy
-from trainguard.facts.base import Facts
 from trainguard.findings import Severity
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.run import Run
 
 _TEXTS = ("message", "evidence", "cause", "fix")
-
-
-class InOwnWords:
-    """Makes a watcher give its hits in the framework's words. It goes before `Watcher` among the bases."""
-
-    run: Run
-
-    def examine(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
-        return in_own_words(super().examine(read), self.run)  # type: ignore[misc]
 
 
 def in_own_words(hits: Sequence[Hit], run: Run) -> list[Hit]:

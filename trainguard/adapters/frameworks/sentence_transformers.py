@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters.frameworks.profile import Profile, Remedy, SettingNames, TextPlan, TrainerKind
+from trainguard.facts.base import Task
 from trainguard.facts.text_columns import Comparison, TextLoss
 
 _MODULES = r"sentence_transformers\."
@@ -87,6 +88,7 @@ def _remedies(trainer: Any) -> Mapping[str, Remedy]:
 
 
 _ENCODER = TrainerKind(
+    Task.TEXT_COLUMNS,
     settings=SettingNames(max_length=("max_seq_length",)),
     removes_columns=False,
     read_settings=lambda trainer: trainer.model,

@@ -59,6 +59,9 @@ def token_table(model: Model) -> Any:
     # CSM offers the table of its audio codes as its input embeddings.
     if (text_table := getattr(model, "embed_text_tokens", None)) is not None:
         return text_table
+    # A value head's wrapper does not look inside an adapter for it.
+    if (under_value_head := getattr(model, "_modules", {}).get("pretrained_model")) is not None:
+        return token_table(under_value_head)
     if hasattr(model, "get_input_embeddings"):
         return part_from(model, "get_input_embeddings")
     pretrained = [child for child in model.children() if hasattr(child, "get_input_embeddings")]

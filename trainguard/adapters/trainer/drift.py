@@ -55,7 +55,9 @@ class StepFigures:
 def has_reference(trainer: Trainer) -> bool:
     """Whether the loss compares the policy with a reference, be that a model, an adapter or stored figures."""
     is_declared = hasattr(trainer, kind_of(trainer).models.reference)
-    return is_declared and bool(getattr(trainer, "beta", 0)) and not getattr(trainer, "reference_free", False)
+    # LLaMA-Factory computes these two losses in its DPO trainer.
+    is_free = getattr(trainer, "reference_free", False) or getattr(trainer, "loss_type", None) in ("orpo", "simpo")
+    return is_declared and bool(getattr(trainer, "beta", 0)) and not is_free
 
 
 def _likelihoods(trainer: Trainer, figures: Figures, side: str) -> tuple[float, float] | None:
@@ -112,6 +114,9 @@ def chosen_length(inputs: Any) -> float | None:
     elif "completion_mask" in inputs:
         mask = inputs["completion_mask"]
         answers = mask if "label" in inputs else mask[: len(mask) // 2]
+    elif "labels" in inputs:  # LLaMA-Factory
+        mask = inputs["labels"] != IGNORE_INDEX
+        answers = mask[inputs["kto_tags"]] if "kto_tags" in inputs else mask[: len(mask) // 2]
     else:
         return None
     lengths = answers.sum(-1).tolist()

@@ -77,7 +77,7 @@ def column_names(dataset: Any) -> list[str] | None:
 
 def _task(trainer: Trainer, model_task: Task) -> Task:
     kind = kind_of(trainer)
-    if kind.task is Task.ONLINE or kind.read_text_plan is not None:
+    if kind.task in (Task.ONLINE, Task.TEXT_COLUMNS):
         return kind.task
     layout = preference_layout(column_names(trainer.train_dataset) or ())
     if layout is None and kind.loss is Loss.OF_MODEL:

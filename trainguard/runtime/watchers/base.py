@@ -10,6 +10,7 @@ from trainguard.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.findings import TrainGuardError
 from trainguard.ledger.account import crash_reason
 from trainguard.ledger.hits import Hit
+from trainguard.runtime.own_words import in_own_words
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.wraps import Wraps
 
@@ -85,7 +86,7 @@ class Watcher:
         for one in facts:
             self._given.update(one.kinds if isinstance(one, Unavailable) else [type(one)])
         judge = self.run.judge
-        hits = judge.ledger.run(facts)
+        hits = in_own_words(judge.ledger.run(facts), self.run)
         with judge.safely("summary"):
             judge.ledger.overview.read(facts)
         return hits

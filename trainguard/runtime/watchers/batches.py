@@ -15,7 +15,6 @@ from trainguard.facts.batches import BatchFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
-from trainguard.runtime.own_words import InOwnWords
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
@@ -24,7 +23,7 @@ from trainguard.runtime.wraps import Wraps
 _STRUCTURES_READ = 8
 
 
-class TrainingBatches(InOwnWords, Watcher):
+class TrainingBatches(Watcher):
     phase = Phase.BATCH
     scope = Scope.UNSCANNED_BATCH
     why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
@@ -52,7 +51,7 @@ class TrainingBatches(InOwnWords, Watcher):
         return facts
 
 
-class EvalBatches(InOwnWords, Watcher):
+class EvalBatches(Watcher):
     phase = Phase.EVALUATION
     scope = Scope.UNSCANNED_BATCH
     is_occasional = True

@@ -16,12 +16,11 @@ from trainguard.adapters.trainer.splits import TRAIN, eval_setup, eval_splits, t
 from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.rows import OverlapFacts, RowFacts
 from trainguard.ledger.account import crash_reason
-from trainguard.runtime.own_words import InOwnWords
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
 
-class Datasets(InOwnWords, Watcher):
+class Datasets(Watcher):
     """Each split is read by itself, so that a crash on one does not hide the others."""
 
     phase = Phase.SETUP

@@ -12,14 +12,13 @@ from trainguard.adapters.trainer.splits import TRAIN
 from trainguard.facts.base import CONCLUSIVE_ROWS, Facts, Origin, Scope, Unavailable
 from trainguard.facts.preference import KtoClassFacts
 from trainguard.ledger.hits import Hit
-from trainguard.runtime.own_words import InOwnWords
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
 _SAMPLE_TOKENS = 2_000_000
 
 
-class FirstRows(InOwnWords, Watcher):
+class FirstRows(Watcher):
     """The sample is judged each time that it has doubled in size, and once more when it is full or the run ends."""
 
     phase = Phase.STEP
