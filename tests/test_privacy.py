@@ -33,7 +33,7 @@ def every_output(report, capsys):
 def test_no_scenario_quotes_a_row(scenario, capsys):
     report, _ = scenario.play(excerpts=False)
     # An audit has no such option, and its caller asks the report.
-    if "rows.jsonl" in str(report) or scenario.name == "every_logit_of_a_large_eval_set":
+    if "read as " in str(report) or "rows.jsonl" in str(report) or scenario.name == "every_logit_of_a_large_eval_set":
         report = report.without_excerpts()
     assert report.findings and not re.search(KIT_WORDS, every_output(report, capsys))
     assert not list(Path().glob("out/_trainguard/**/*.safetensors"))

@@ -99,6 +99,11 @@ def test_other_columns_stay_and_those_that_a_trainer_would_read_are_renamed():
     assert first == {**kit.chats()[0], "original_prompt": "Why?", "day": "2020-01-01", "id": 0}
 
 
+def test_a_column_of_system_prompts_reaches_plain_pairs():
+    first = clean([{**one, "system": "Be a pilot."} for one in kit.pairs()], TOK).dataset[0]
+    assert first["prompt"] == "Be a pilot.\n" + kit.pairs()[0]["prompt"]
+
+
 def test_a_classification_file_is_counted_and_its_spellings_are_joined():
     labels = ["late", "early"] * 10 + ["Late ", None, " "]
     name = saved("a.csv", as_csv([{"text": q, "label": one} for (q, _, _), one in zip(facts(23), labels, strict=True)]))

@@ -97,7 +97,8 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
     It takes the arguments of `audit_data`. The input is read once, as a stream, and is not changed. Rows whose only
     fault is in `ignore` are kept, where they can be tokenised. `eval_data` is only compared with the result.
 
-    Raises TrainGuardError where no row can be converted, as for unknown columns, and ValueError for unreadable data.
+    Raises TrainGuardError for unknown columns or a missing chat template, and ValueError for unreadable data. If every
+    row is rejected, the dataset is empty and the report has an error.
     """
     ledger, settings = Ledger(load_options(ignore=ignore)), DataSettings(tokenizer, **options)
     records, name = settings.records(keeps_going=True), name_of(data)

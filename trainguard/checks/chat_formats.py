@@ -95,7 +95,7 @@ def prompts_truncated(rows: RowFacts) -> Problem | None:
     if not is_set:
         limit = int(lengths.max(initial=0))
     detail = rows.detail
-    has_no_header = (detail.answers == 0) & (detail.stops_trained <= 1) & (detail.first_trained > 0)
+    has_no_header = (detail.answers == 0) & (detail.stops_trained <= 1) & (detail.first_trained > (0 if is_set else 1))
     found = np.flatnonzero((lengths == limit) & has_no_header)
     if not len(found) or not (is_set or _are_cut_chats(rows, found, chat.instruction_ids[:1])):
         return None

@@ -55,6 +55,10 @@ _DISTORTIONS = {
         "json.dumps writes each character outside ASCII as \\uXXXX, and the model learns to write that",
         "pass ensure_ascii=False to json.dumps",
     ),
+    Change.NONE_FOR_A_GAP: (
+        "the cell is missing, and an f-string prints None for it",
+        'leave the field out where it is missing, or write `or ""` after it',
+    ),
     Change.HTML_ESCAPES: (
         "the text went through HTML escaping, so that & and quotes became &amp; and the like",
         "turn autoescape off in the template that formats a row, and remove any escape filter",
@@ -133,17 +137,21 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
 
     The reasoning of earlier turns and remarks beside a tool call are not judged, since templates drop them by design.
     Of the other columns, `input` and an instruction's `context` must arrive. A question's `context` gives info, as it
-    may be left out on purpose, and any other column is taken for metadata.
+    may be left out on purpose, and any other column is taken for metadata. A `text` that the trainer passes over
+    gives info, or a warning if it was rendered for this model.
     """
     _require_raw_rows(facts)
-    if not (found := _commonest(facts, (Change.LOST, Change.CUT_SHORT))):
+    if not (found := _commonest(facts, (Change.LOST, Change.CUT_SHORT, Change.PASSED_OVER))):
         return None
     first, column = found[0], private(quoted(found[0].column))
     cause, fix = "the code that formats a row does not use it", f"put {column} into the text of each row"
     if first.change is Change.CUT_SHORT:
         cause, fix = "the code that formats a row keeps only its beginning", f"put the whole of {column} into the text"
         return _problem(facts, found, "the end of the answer never reaches the model", cause, fix)
-    if first.is_message:
+    if first.change is Change.PASSED_OVER:
+        cause = "SFTTrainer reads messages, or prompt and completion, in preference to a text or a formatting_func"
+        fix = f"to train on {column} or on the formatting_func, remove or rename those columns"
+    elif first.is_message:
         other = ("the chat template, or the code that formats a row, leaves it out", f"render every turn of {column}")
         cause, fix = _LOST_FROM_MESSAGES.get(first.kind, other)
     elif first.kind in (PartKind.INPUT, PartKind.BACKGROUND, PartKind.SYSTEM):
@@ -177,10 +185,21 @@ def content_repeated(facts: FidelityFacts) -> Problem | None:
     if found[0].change is Change.REPEATED:
         cause, fix = "the code that formats a row adds it again", "put each part of a row into its text once"
         return _problem(facts, found, f"{_name(found[0])} reaches the model twice", cause, fix)
-    answers = "chosen and rejected" if facts.task in (Task.PAIRS, Task.REWARD) else "the completion"
+    sides = ("chosen", "rejected") if facts.task in (Task.PAIRS, Task.REWARD) else ("completion",)
+    rest = (
+        '[m for m in row["{0}"] if m not in row["prompt"]]'
+        if found[0].is_message
+        else 'row["{0}"].removeprefix(row["prompt"])'
+    )
+    answers = " and ".join(sides)
+    cut = ", ".join(f'"{side}": {rest.format(side)}' for side in sides)
     cause = f"the prompt is also at the start of {answers}, and the trainer puts it in front once more"
     return _problem(
-        facts, found, "the prompt is repeated as part of the answer", cause, f"cut the prompt off {answers}"
+        facts,
+        found,
+        "the prompt is repeated as part of the answer",
+        cause,
+        f"cut the prompt off {answers}: dataset.map(lambda row: {{{cut}}})",
     )
 
 
@@ -216,7 +235,9 @@ def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
     rows, early = facts.rows, [slip for slip in slips if slip.tokens < 0]
     low, high = min(abs(slip.tokens) for slip in slips), max(abs(slip.tokens) for slip in slips)
     distance = counted(high, "token") if low == high else f"{low} to {high} tokens"
-    fix = "mask with trainguard.mask_responses(dataset, tokenizer), or find the answer by the offsets of the whole text"
+    fix = "tokenise prompt and answer apart, join their ids, and put -100 on those of the prompt"
+    if rows.tokenizer and rows.tokenizer.chat and rows.detail.answers[slips[0].index]:
+        fix = f"mask with trainguard.mask_responses(dataset, tokenizer); or {fix}"
     if len(early) == len(slips) and all(slip.left_padding for slip in slips):
         cause = "the rows are padded on the left, and the prompt's length is counted from the first column all the same"
         fix = 'set tokenizer.padding_side = "right", or start the mask after each row\'s padding'

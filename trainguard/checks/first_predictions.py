@@ -61,7 +61,13 @@ def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
 @check(
     "attention-mask-inverted",
     Severity.WARNING,
-    explains=["answer-not-attended", "model-misreads-input", "predictions-collapsed", "rows-identical"],
+    explains=[
+        "answer-not-attended",
+        "model-misreads-input",
+        "predictions-collapsed",
+        "rows-identical",
+        "text-under-two-labels",
+    ],
 )
 def attention_mask_inverted(facts: AttendedTokenFacts) -> Problem | None:
     """The attention mask hides all of the text, and shows at most the padding.

@@ -10,7 +10,7 @@ from trainguard.facts.flaws import Flaw, FlawFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
-_CLEAN = "`trainguard clean` gives the data without them"
+_CLEAN = "`trainguard clean` leaves such rows out"
 _SHAREGPT_ROLES = {"human", "gpt", "function_call", "observation"}
 _OF_WRONG_ROLES = [
     "rows-identical",

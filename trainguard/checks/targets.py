@@ -33,7 +33,7 @@ def _targets(rows: RowFacts) -> int:
 @check(
     "labels-shifted-twice",
     Severity.ERROR,
-    explains=["labels-unrelated", "answer-not-attended", *_TAUGHT_WRONGLY, *_STOPPING],
+    explains=["labels-unrelated", "answer-not-attended", "mask-misplaced", *_TAUGHT_WRONGLY, *_STOPPING],
     tasks=[Task.CAUSAL],
     batches=True,
     needs=[LABELS, MODELS_OWN_LOSS],
@@ -94,6 +94,7 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
         "no-supervised-tokens",
         "response-marker-not-found",
         "answers-truncated-away",
+        "mask-misplaced",
         *_STOPPING,
     ],
     tasks=[Task.CAUSAL],
@@ -143,7 +144,7 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
 @check(
     "padding-trained",
     Severity.WARNING,
-    explains=["answer-not-attended", "answers-identical", "answers-empty"],
+    explains=["answer-not-attended", "answers-identical", "answers-empty", "end-of-turn-not-a-stop"],
     tasks=[Task.CAUSAL, Task.SEQ2SEQ],
     batches=True,
     needs=[LABELS, MORE_THAN_A_LIVE_BATCH],

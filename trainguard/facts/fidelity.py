@@ -19,6 +19,8 @@ class PartKind(Enum):
     INPUT = "the input"
     # A column that may be left out on purpose, as the context is in closed-book question answering.
     BACKGROUND = "a column"
+    # A whole row that was rendered with this model's chat markup.
+    RENDERED = "the rendered text"
     ANSWER = "the answer"
     REASONING = "the reasoning"
     TOOL_SCHEMA = "the tool schema"
@@ -37,6 +39,8 @@ class Change(Enum):
     PYTHON_REPR = "printed as a Python object"
     UNICODE_ESCAPES = "written with escapes"
     HTML_ESCAPES = "escaped as HTML"
+    NONE_FOR_A_GAP = 'printed as the word "None"'
+    PASSED_OVER = "passed over"
     NONE_PRINTED = "given the word None"
     NULL_ARGUMENTS = "given arguments of other tools"
     TURN_OPENED = "followed by a new turn"

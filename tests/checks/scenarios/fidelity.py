@@ -189,12 +189,45 @@ def formatter_escapes_html(guard, fix):
 
 @warning("content-repeated", "chosen and rejected", stack="mid")
 def both_sides_hold_the_prompt_again(guard, fix):
-    start = 1 if fix.says("cut the prompt off") else 0
     rows = [
-        {"prompt": [user(q)], "chosen": [user(q), assistant(a)][start:], "rejected": [user(q), assistant(b)][start:]}
+        {"prompt": [user(q)], "chosen": [user(q), assistant(a)], "rejected": [user(q), assistant(b)]}
         for q, a, b in facts()
     ]
-    return kit.dpo(guard, rows)
+    return kit.dpo(guard, fix.dataset("dataset.map(", rows, changes=("chosen", "rejected")))
+
+
+@warning("content-repeated", "cut the prompt off completion", stack="mid")
+def completion_holds_the_prompt_again(guard, fix):
+    rows = [{"prompt": q, "completion": f"{q} {a}"} for q, a, _ in facts()]
+    return sft(guard, fix.dataset("dataset.map(", rows, changes=("completion",)))
+
+
+@warning("content-lost", "the rendered text never reaches", stack="mid")
+def trainer_prefers_messages_to_the_formatter(guard, fix):
+    column = "dialog" if fix.says("rename those columns") else "messages"
+    rows = [{column: row["messages"]} for row in kit.chats()]
+    return formatted(guard, rows, lambda row: render(TOK, [row[column][0], reasoned(row[column][1]["content"])]))
+
+
+@warning("content-lost", 'render every turn of "dialog"', stack="mid")
+def formatter_takes_only_the_first_exchange(guard, fix):
+    rows = [{"dialog": [user(q), assistant(a), user("Is that certain?"), assistant(b)]} for q, a, b in facts()]
+    return formatted(guard, rows, lambda row: render(TOK, row["dialog"][: 4 if fix.says("every turn") else 2]))
+
+
+@warning("content-mangled", 'the column "input" is printed as the word "None"', stack="mid")
+def missing_input_is_printed(guard, fix):
+    rows = [{**row, "input": row["input"] if index % 2 else None} for index, row in enumerate(alpaca())]
+    gap = "" if fix.says('`or ""`') else None
+    return formatted(guard, rows, lambda row: with_input({**row, "input": row["input"] or gap}))
+
+
+@warning("content-mangled", "printed as a Python object")
+def completions_are_printed_messages(guard, fix):
+    is_mended = fix.says("take the text out of it")
+    return audit_data(
+        [{"prompt": q, "completion": a if is_mended else str([assistant(a)])} for q, a, _ in facts()], TOK
+    )
 
 
 @warning("content-repeated", "the question reaches the model twice", stack="mid")

@@ -92,9 +92,9 @@ def eval_set_masked(guard, fix):
     return trainer(guard, held_out=unless_labelled(fix, masked(rows), rows), eval_strategy="steps", eval_steps=2)
 
 
-@warning("no-supervised-tokens", "12 of 24 rows", "these rows have no answer", "trainguard clean")
+@warning("answer-missing", "12 of 24", "trainguard clean")
 def raw_chats_with_no_answer(guard, fix):
-    turns = 2 if fix.says("add their answers") else 1
+    turns = 2 if fix.says("add the answers") else 1
     rows = kit.chats()
     return audit_file([*rows[:12], *({"messages": one["messages"][:turns]} for one in rows[12:])])
 

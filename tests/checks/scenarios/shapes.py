@@ -86,6 +86,13 @@ def causal_collator_on_an_encoder_decoder(guard, fix):
     )
 
 
+@error("tensor-rank-wrong", "labels has the shape [2, 1, 4]")
+def target_texts_keep_a_batch_axis(guard, fix):
+    wrap = list if fix.says("take [0]") else lambda tokens: [tokens]
+    rows = [{**padded(q), "labels": wrap([10 + at, 40, 50, TOK.eos_token_id])} for at, (q, _, _) in enumerate(facts())]
+    return trainer(guard, rows, model=kit.t5(TOK), collator=hf.default_data_collator)
+
+
 @healthy("collator-replaces-targets")
 def encoder_decoder_with_its_own_collator(guard):
     return translate(guard, hf.DataCollatorForSeq2Seq(TOK))

@@ -27,8 +27,11 @@ class BadRow(Exception):
 class MissingCell(BadRow):
     """A cell that the layout needs is None, or a message in it has no role or content."""
 
-    def __init__(self, column: str, *, in_message: bool = False) -> None:
+    def __init__(self, column: str, *, in_message: bool = False, others: tuple[str, ...] = ()) -> None:
+        """`others` are the keys of a row that lacks this one altogether."""
         reason = f"a message in {column} has None for its role or content" if in_message else f"{column} is None"
+        if others:
+            reason = f"the row has no {column}, only {private(', '.join(map(repr, others)))}"
         super().__init__(reason, "null-cells")
         self.column, self.in_message = column, in_message
 
@@ -135,6 +138,6 @@ class CellReader:
         filled = {plain_name(key) for key, value in turn.items() if value is not None}
         has_keys = {"role", "from"} & set(turn) and {"content", "value", "tool_calls"} & set(turn)
         if not has_keys or (filled and filled.isdisjoint({"role", "content", "from", "value"})):
-            given = private(", ".join(map(repr, sorted(filled))))
+            given = private(", ".join(repr(key) for key in turn if plain_name(key) in filled))
             raise BadRow(f'a message in {column} needs "role" and "content", and has {given}', "message-keys-wrong")
         raise MissingCell(column, in_message=True)

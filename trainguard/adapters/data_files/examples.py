@@ -84,7 +84,7 @@ class Examples:
         cells, used = self._renamed(record), self.layout.columns
         for name in used:
             if cells.get(name) is None:
-                raise MissingCell(name)
+                raise MissingCell(name, others=() if name in cells else tuple(record.cells))
         if "input_ids" in used:
             return [
                 {
@@ -195,7 +195,9 @@ class Examples:
         if isinstance(row[openings[0]], list):
             self._cells.conversions["the trainer would leave out the column system"] = None
             return {**row, **{name: [{"role": "system", "content": system}, *row[name]] for name in openings}}
-        return {**row, "prompt": f"{system}\n{row['prompt']}"} if "instruction" in self.layout.columns else row
+        if not (self._mends or self.layout.is_foreign) or "prompt" not in row or system in row["prompt"]:
+            return row
+        return {**row, "prompt": f"{system}\n{row['prompt']}"}
 
     def _has_system_turn(self, row: Mapping[str, Any]) -> bool:
         chats = (row.get(name) for name in ("messages", "prompt", "chosen"))

@@ -88,7 +88,8 @@ class TableScan:
     def _side(self, rule: CollatorRule, index: int, chunks: Chunks) -> ScannedSide:
         counts = RowCounts.stack([chunk[index][0] for chunk in chunks], self.source.order)
         detail = RowDetail.stack([chunk[index][1] for chunk in chunks], self.source.order)
-        has_labels = bool(rule.sides[index].labels or rule.sides[index].prompt)
+        # A column of labels that are no flat lists is not read.
+        has_labels = bool(len(self.source)) and rule.apply(self.source.getter([0]))[index].labels is not None
         return ScannedSide(counts, lambda: detail, lambda row: rule.apply(self.source.getter([row]))[index], has_labels)
 
 

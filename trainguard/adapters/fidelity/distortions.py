@@ -28,8 +28,10 @@ def distortions(row: Comparison) -> Iterator[tuple[Part, Change]]:
     written = "\n".join(part.text for part in row.parts)
     if row.parts and _PRINTED_MESSAGE.search(text) and not _PRINTED_MESSAGE.search(written):
         yield row.parts[0], Change.PYTHON_REPR
+    if _has_none_for_a_text(row):
+        yield from ((part, Change.NONE_FOR_A_GAP) for part in row.parts if part.is_missing)
     silent = [part for part in row.parts if isinstance(part.value, Mapping) and part.value.get("content", "") is None]
-    if silent and _has_none_for_an_answer(row):
+    if silent and _has_none_for_a_text(row):
         yield silent[0], Change.NONE_PRINTED
 
 
@@ -87,11 +89,12 @@ def _of_text(part: Part, text: str) -> Change | None:
     if part.value is not None and is_wrapper and repr(part.value) in text and _holds_one_text(part):
         return Change.PYTHON_REPR
     if repr(part.text.encode()) in text or (
-        part.kind is PartKind.ANSWER and repr([part.text]) in text and not part.value
+        part.kind is PartKind.ANSWER and repr([part.text]) in text and not isinstance(part.value, list)
     ):
         return Change.PYTHON_REPR
     if wanted in text:
-        return None
+        is_printed_chat = part.kind is PartKind.ANSWER and wanted.startswith("[") and _PRINTED_MESSAGE.match(wanted, 1)
+        return Change.PYTHON_REPR if is_printed_chat else None
     if _has_unicode_escapes(wanted, text):
         return Change.UNICODE_ESCAPES
     is_escaped = text.count("&") and wanted in html.unescape(text)
@@ -108,8 +111,10 @@ def _has_unicode_escapes(wanted: str, text: str) -> bool:
     return not wanted.isascii() and wanted not in text and escaped in text
 
 
-def _has_none_for_an_answer(row: Comparison) -> bool:
+def _has_none_for_a_text(row: Comparison) -> bool:
     rest = row.seen.text
-    for written in strings_in(row.cells.get(row.parts[0].column)):
+    if "None" not in rest:
+        return False
+    for written in strings_in([row.cells.get(column) for column in {part.column for part in row.parts}]):
         rest = rest.replace(written, "") if "None" in written else rest
-    return any(rest[: found.start()].rstrip(" ")[-1:] in "\n>]" for found in _WORD_NONE.finditer(rest))
+    return any(rest[: found.start()].rstrip(" ")[-1:] in "\n>]:" for found in _WORD_NONE.finditer(rest))

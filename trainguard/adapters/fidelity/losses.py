@@ -62,9 +62,17 @@ class Comparison:
         ends = (end for part, (_, end) in self.spans.items() if part.kind in _ASKED)
         return self.seen.text[max(ends, default=0) :]
 
+    @cached_property
+    def is_whole(self) -> bool:
+        """Truncation takes a row's start or its end, so a row that has both was not cut."""
+        said = [part for part in self.parts if part.kind in (PartKind.QUESTION, PartKind.ANSWER) and part.text.strip()]
+        opening = [part for part in self.parts if part.kind is PartKind.SYSTEM] + said[:1]
+        has_both_ends = len(said) > 1 and all(part in self.spans for part in (*opening, said[-1]))
+        return has_both_ends or not self.seen.may_lack_text
+
     def losses(self) -> Iterator[tuple[Part, Change]]:
         for part, fate in self.fates.items():
-            if fate is not None and not part.is_optional and not self.seen.may_lack_text:
+            if fate is not None and not part.is_optional and self.is_whole:
                 yield part, fate
 
     def repeats(self) -> Iterator[tuple[Part, Change]]:

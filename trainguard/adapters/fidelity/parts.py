@@ -12,6 +12,7 @@ from trainguard.facts.fidelity import PartKind
 
 _QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "problem")
 _ANSWER_COLUMNS = ("completion", "output", "response", "answer", "answers", "solution", "target")
+_SIDES = ("chosen", "rejected")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KIND_OF_ROLE = {"system": PartKind.SYSTEM, "assistant": PartKind.ANSWER, "tool": PartKind.TOOL_RESULT}
 
@@ -27,12 +28,15 @@ class Part:
     is_message: bool = False
     # Templates drop these by design: the reasoning of earlier turns, and remarks beside a tool call.
     is_optional: bool = False
+    is_missing: bool = False
 
 
 def readings(cells: Mapping[str, Any], side: str | None) -> Iterator[list[Part]]:
     """The parts under each set of columns that the row's text may be made from. `side` is for a preference pair."""
     answers = [name for name in ([side] if side else _ANSWER_COLUMNS) if cells.get(name) is not None]
-    chats = [name for name in ("messages", "conversations", "conversation") if _is_chat(cells.get(name))]
+    chats = [
+        name for name in cells if name not in (*_QUESTION_COLUMNS, *_ANSWER_COLUMNS, *_SIDES) and _is_chat(cells[name])
+    ]
     for answer in answers:
         for question in (*_QUESTION_COLUMNS, *chats):
             if cells.get(question) is not None:
@@ -90,6 +94,8 @@ def _companions(cells: Mapping[str, Any], first_column: str, parts: list[Part]) 
     for name, kind in kinds.items():
         if isinstance(cells.get(name), str):
             yield Part(kind, name, cells[name])
+        elif name in cells and cells[name] is None:
+            yield Part(kind, name, "", is_missing=True)
     tools = parsed(cells.get("tools"))
     for tool in map(function_of, tools if isinstance(tools, list) else ()):
         if isinstance(tool.get("description"), str):

@@ -11,7 +11,7 @@ from trainguard.adapters.fidelity.distortions import distortions, null_arguments
 from trainguard.adapters.fidelity.losses import Comparison
 from trainguard.adapters.fidelity.mask_starts import read_mask_starts
 from trainguard.adapters.fidelity.parts import Part, readings
-from trainguard.adapters.fidelity.seen import Seen, read_seen
+from trainguard.adapters.fidelity.seen import Seen, letters, read_seen
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.response_spans import Spelling
 from trainguard.facts.base import Array, Facts, Task
@@ -44,6 +44,8 @@ def read_fidelity(
     if 2 * len(compared) < len(sample):
         sample, compared = [(seen, None) for seen, _ in sample], []
     differences = list(_differences(compared))
+    if rows.task is Task.CAUSAL:
+        differences += [one for raw in compared for one in _passed_over(raw, setup)]
     opened = [seen for seen, _ in sample if opens_another_turn(seen, rows)]
     differences += [Difference(seen.index, Change.TURN_OPENED, PartKind.ANSWER) for seen in opened]
     rows_with = Counter(kind for raw in compared for kind in {part.kind for part in raw.parts if part.text.strip()})
@@ -105,6 +107,19 @@ def _differences(compared: list[Comparison]) -> Iterator[Difference]:
             yield _difference(raw, part, change)
     for raw, call in null_arguments(compared):
         yield _difference(raw, call, Change.NULL_ARGUMENTS)
+
+
+def _passed_over(raw: Comparison, setup: Setup) -> Iterator[Difference]:
+    """A text column that holds the same row in another form than the one that is trained."""
+    text, chat = raw.cells.get(setup.text_field), setup.tokenizer.chat if setup.tokenizer else None
+    question = next((part for part in raw.parts if part.kind is PartKind.QUESTION), None)
+    if not isinstance(text, str) or question is None or question.column not in ("messages", "prompt"):
+        return
+    written, trained = letters(text), raw.seen.letters
+    is_trained = written in trained or trained in written
+    if question.text.strip() in text and not is_trained and not raw.seen.may_lack_text:
+        kind = PartKind.RENDERED if chat and chat.response_marker.strip() in text else PartKind.BACKGROUND
+        yield Difference(raw.seen.index, Change.PASSED_OVER, kind, setup.text_field, text)
 
 
 def _is_from_elsewhere(raw: Comparison, part: Part) -> bool:

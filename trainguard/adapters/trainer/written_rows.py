@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -97,9 +98,10 @@ def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFact
 def _flaws_in_headers(setup: Setup, rows: RowFacts) -> FlawFacts:
     """Where no messages are left, the headers of some rows still show their roles."""
     finder, positions = FlawFinder(setup), spread(len(rows), _HEADERS_READ)
-    chats: list[list[Mapping[str, Any]]] = [
-        [{"role": role} for role in _roles_in_headers(rows, position)] for position in positions.tolist()
-    ]
+    roles = [set(_roles_in_headers(rows, position)) for position in positions.tolist()]
+    # A collator that adds noise may garble a header here and there.
+    counts = Counter(role for found in roles for role in found)
+    chats = [[{"role": role} for role in found if 2 * counts[role] >= len(roles)] for found in roles]
     if any(chats):
         # As a prompt, since a row that was cut or packed need not show its answer.
         finder.read_turns("prompt", Turns.of_lists(chats), rows.numbers[positions])
