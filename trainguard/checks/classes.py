@@ -176,7 +176,7 @@ def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> 
 @check(
     "labels-are-strings",
     Severity.ERROR,
-    explains=["labels-not-padded"],
+    explains=["labels-not-padded", "class-spelt-twice", "class-blank"],
     tasks=[Task.CLASSES, Task.TAGS],
     eval_sets=True,
     crashes=crashes.NOT_COLLATED,

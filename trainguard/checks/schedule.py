@@ -107,7 +107,8 @@ def learning_rate_stays_zero(rates: RateFacts) -> Problem | None:
         fix = f"size it for {planned} steps, and leave scheduler.step() to Trainer, which calls it after every step"
     else:
         cause = f"the scheduler ({rates.scheduler}) gives a factor of 0, is never stepped, or steps another optimizer"
-        fix = "make it from the optimizer that trains, and pass both as optimizers=(optimizer, scheduler)"
+        fix = "let its factor rise above 0; "
+        fix += "make it from the optimizer that trains, and pass both as optimizers=(optimizer, scheduler)"
     stretch = f"{'will be' if rates.is_forecast else 'has been'} 0 for {rates.idle_steps:,} of {planned} steps"
     return Problem(
         f"the learning rate {stretch}, from step {rates.idle_from:,} on",

@@ -106,7 +106,7 @@ def rows_identical(rows: RowFacts) -> Problem | None:
     "unfilled-placeholder",
     Severity.WARNING,
     explains=["rows-identical", "answers-identical", "eval-rows-in-train"],
-    tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD],
+    tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD, Task.OTHER],
     needs=[TOKENIZER],
 )
 def unfilled_placeholder(rows: RowFacts) -> Problem | None:
@@ -230,10 +230,12 @@ def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
     found, total = np.flatnonzero(shared), len(shared)
     if not len(found):
         return None
+    ignores_case = held_out.tokenizer and held_out.tokenizer.encode("A") == held_out.tokenizer.encode("a")
+    same_tokens = "; compare the texts in lower case, as this tokenizer does" if ignores_case else ""
     return Problem(
         f"{of_all(len(found), total, 'eval row')} are also in the train set",
         "the eval set was taken from the train set and not removed from it, or the data repeats rows",
-        "remove duplicates, then split once with dataset.train_test_split()",
+        "remove duplicates, then split once with dataset.train_test_split()" + same_tokens,
         rows=held_out.numbers[found],
         excerpts=[row_excerpt(held_out, found[0])],
         severity=warning_by_share(len(found), total),

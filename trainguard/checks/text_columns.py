@@ -153,6 +153,9 @@ def _identical(facts: TextColumnFacts, first: str, second: str) -> Problem | Non
     if not len(found) or is_early or facts.views.get(first) != facts.views.get(second):
         return None
     cause, severity = "both were read from the same field", warning_by_share(len(found), len(facts), 0.25)
+    fix = "check the mapping to these columns"
+    if len(found) < len(facts):
+        fix += ", and filter out the rows where they are equal"
     if facts.loss.needs_label:
         severity = Severity.ERROR if len(found) == len(facts) and _is_enough(facts) else severity
     elif first != facts.columns[0]:
@@ -167,7 +170,7 @@ def _identical(facts: TextColumnFacts, first: str, second: str) -> Problem | Non
     return Problem(
         f"{_names([first])} and {_names([second])} are identical in {of_all(len(found), len(facts))}",
         cause,
-        "check the mapping to these columns, and filter out the rows where they are equal",
+        fix,
         rows=facts.numbers[found],
         excerpts=_excerpts(facts, found[0], first),
         severity=severity,

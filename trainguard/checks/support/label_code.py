@@ -33,6 +33,8 @@ def cast(targets: TargetFacts, feature: str, *, is_list: bool = False) -> str:
 
 def column_note(targets: TargetFacts) -> str:
     """Collators rename the column, so a batch does not show what the dataset calls it."""
+    if targets.model.is_multimodal:
+        return "; where a transform or a torch dataset makes the rows, change the label in that code instead"
     is_from_batches = targets.origin.scope is not Scope.WHOLE and targets.column == "labels"
     return '; write "label" if the dataset calls it that' if is_from_batches and targets.task is Task.CLASSES else ""
 
