@@ -9,7 +9,7 @@ from trainguard.checks.support.crashes import Crash
 from trainguard.checks.support.needs import (
     need,
 )
-from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all
 from trainguard.edits import Edit
 from trainguard.facts.training import GradientFacts, ParameterFacts
@@ -210,6 +210,32 @@ def weight_decay_erases_weights(facts: ParameterFacts) -> Problem | None:
         f"set {edit}",
         evidence=f"at the peak rate each step takes {facts.weight_decay * facts.learning_rate:.2%} off every weight",
         edits=[edit],
+    )
+
+
+@check(
+    "loss-scaler-on-bf16-weights",
+    Severity.ERROR,
+    explains=["bf16-updates-lost"],
+    crashes=[Crash(RuntimeError, r"torch\.amp\.|torch\.cuda\.amp\.", "BFloat16")],
+)
+def loss_scaler_on_bf16_weights(facts: ParameterFacts) -> Problem | None:
+    """`fp16=True` adds a loss scaler, and on CUDA that cannot unscale the gradients of bfloat16 weights.
+
+    Where only some trainable weights are bfloat16, they may get no gradient, so it is info unless the scaler crashes.
+    """
+    if not facts.has_loss_scaler:
+        raise NotApplicable
+    if not facts.bfloat16:
+        return None
+    edits = [Edit("fp16", False), Edit("bf16", True)]
+    return Problem(
+        f"{of_all(len(facts.bfloat16), len(facts.trainable), 'trainable tensor')} are bfloat16, under a loss scaler",
+        "the model was loaded in its checkpoint's bfloat16, and the scaler's CUDA kernel does not take that type",
+        f"set {edits[0]} and {edits[1]}; on a GPU with no bfloat16, load the model with dtype=torch.float32",
+        evidence=listed(facts.bfloat16),
+        severity=None if len(facts.bfloat16) == len(facts.trainable) else Severity.INFO,
+        edits=edits,
     )
 
 

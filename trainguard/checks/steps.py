@@ -12,8 +12,9 @@ from trainguard.checks.support.needs import (
 )
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import counted, listed, wake_the_adapter
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
-from trainguard.facts.training import LossFacts, StepFacts
+from trainguard.facts.training import LossFacts, Overflow, StepFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
@@ -40,14 +41,33 @@ def _not_finite(step: StepFacts, message: str, other_cause: str) -> Problem:
         return Problem(
             message, f"the batch holds NaN or inf in {private(listed(names))}", "filter out or repair those rows"
         )
+    if (overflow := step.replay()) is not None:
+        return _overflow(overflow, message)
     fix = "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
     return Problem(message, other_cause, fix)
+
+
+def _overflow(found: Overflow, message: str) -> Problem:
+    place = f"{'just before' if found.is_in_input else 'in'} {found.name} ({found.kind})"
+    if found.dtype != "float16":
+        cause = f"in a replay of the batch, the first value that is not finite arises {place}"
+        return Problem(
+            message, cause, "look there for a division by 0 or the log of 0; if it overflows, lower the rate"
+        )
+    edits = [Edit("fp16", False), Edit("bf16", True)]
+    return Problem(
+        message,
+        f"activations pass float16's limit of 65,504 {place}, as they often do in a model pretrained in bfloat16",
+        f"set {edits[0]} and {edits[1]}, and load no weights in float16; or train in float32",
+        edits=edits,
+        outlasts_step=True,
+    )
 
 
 @check(
     "non-finite-loss",
     Severity.ERROR,
-    explains=["non-finite-gradients", "loss-scaler-stuck", "update-not-finite"],
+    explains=["non-finite-gradients", "loss-scaler-stuck", "update-not-finite", "inputs-not-finite"],
     needs=[_LOSSES],
     spoils_step=True,
     is_never_meant=True,
@@ -56,7 +76,8 @@ def non_finite_loss(step: StepFacts) -> Problem | None:
     """The loss is NaN or infinite. Trainer's log hides that as 0, or as the mean of earlier steps.
 
     A batch with no target has a NaN loss and harmless gradients, and is exempt. A loss scaler skips such a step, so
-    under one it is an error only from 3 steps in a row.
+    under one it is an error only from 3 steps in a row. When it stops the run, the batch is replayed once, to name
+    the first module whose output is not finite.
     """
     if step.is_last:  # it was judged before the optimizer, and may have been skipped
         raise NotApplicable

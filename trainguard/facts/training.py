@@ -86,6 +86,16 @@ class IdleAdapter(Enum):
     SCALED_BY_ZERO = "scaled by zero"
 
 
+@dataclass(frozen=True)
+class Overflow:
+    """The first module whose output is not finite. If its input is not either, the code just before it overflowed."""
+
+    name: str
+    kind: str
+    dtype: str
+    is_in_input: bool
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepFacts(Facts):
     """One optimizer step before it is taken. A streak counts steps in a row, this one included."""
@@ -110,6 +120,8 @@ class StepFacts(Facts):
     # Looked for only in a step that has no gradient.
     idle_adapter: IdleAdapter | None = None
     # Names of what is not finite, by kind ("weights", "inputs"). It sweeps the model, so it is read only on a fault.
+    # It runs the model again, and finds nothing unless a non-finite loss stops this run.
+    replay: Callable[[], Overflow | None] = lambda: None
     find_non_finite: Callable[[], Mapping[str, tuple[str, ...]]] = field(default=dict)
 
 

@@ -86,6 +86,13 @@ class Judge:
         may_skip = hit.finding.severity is Severity.ERROR and len(self._skipped_steps) < self.options.skip_steps
         return may_skip or self.options.stops_at(hit.finding)
 
+    def would_stop_at(self, code: str) -> bool:
+        """Whether an error with this code would end the run now."""
+        can_skip = len(self._skipped_steps) < self.options.skip_steps
+        return (
+            not can_skip and code not in self.ledger.ignore and self.options.stops_at(Finding(code, Severity.ERROR, ""))
+        )
+
     def has_skipped(self, step: int) -> bool:
         return step in self._skipped_steps
 

@@ -141,6 +141,35 @@ def float16_under_adam(guard, fix):
     return trainer(guard, model=llama(TOK) if is_mixed else llama(TOK).half(), optim="adamw_torch", bf16=is_mixed)
 
 
+def scaled(made):
+    """fp16=True makes no loss scaler on a CPU."""
+    made.accelerator.scaler = torch.amp.GradScaler("cpu")
+    return made
+
+
+@error("loss-scaler-on-bf16-weights", "bf16=True")
+def loss_scaler_on_a_bfloat16_model(guard, fix):
+    made = trainer(guard, model=llama(TOK).bfloat16(), **fix.settings())
+    return made if fix else scaled(made)
+
+
+@healthy("loss-scaler-on-bf16-weights")
+def loss_scaler_with_frozen_bfloat16_weights(guard):
+    model = llama(TOK)
+    model.unused = torch.nn.Linear(2, 2).bfloat16().requires_grad_(False)
+    return scaled(trainer(guard, model=model))
+
+
+@error("non-finite-loss", "65,504 in model.layers.0.mlp.down_proj (Linear)", "bf16=True")
+def activations_overflow_float16(guard, fix):
+    model = llama(TOK)
+    for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj):
+        layer.weight.data *= 3e4
+    if not fix:  # fp16=True does not cast on a CPU
+        model.forward = torch.autocast("cpu", torch.float16)(model.forward)
+    return trainer(guard, model=model, **fix.settings())
+
+
 @healthy("fp16-weights")
 def float16_under_sgd(guard):
     return trainer(guard, model=llama(TOK).half(), optim="sgd")

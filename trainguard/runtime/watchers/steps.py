@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
+from trainguard.adapters.trainer.replay import first_overflow
 from trainguard.adapters.trainer.steps import StepHistory
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.training import StepFacts
@@ -38,6 +40,9 @@ class Steps(Watcher):
         if run.step_loss is not None:
             run.loss_total += run.step_loss
             run.losses_counted += 1
+        bad = next((batch for batch in done if not math.isfinite(batch.loss) and batch.has_targets is not False), None)
+        if bad is not None and run.judge.would_stop_at("non-finite-loss"):
+            step = replace(step, replay=partial(first_overflow, run.trainer, bad.inputs))
         yield step
 
     def finish(self) -> Iterable[Facts]:
