@@ -1,5 +1,7 @@
 """A finding in mid-run names the dataset's own rows, and its stop says how to go on."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as hf
@@ -15,8 +17,13 @@ EPOCHS = {"per_device_train_batch_size": 4, "max_steps": -1, "num_train_epochs":
 
 
 def lazy(rows):
-    """A transform is never read early, so its faults show only in a batch."""
-    return kit.table(rows).with_transform(lambda batch: batch)
+    """A transform that opens a file for writing is not run early, so its faults show only in a batch."""
+
+    def transform(batch):
+        Path("transform.log").write_text("")
+        return batch
+
+    return kit.table(rows).with_transform(transform)
 
 
 def stop_of(trainer, **options):
@@ -135,3 +142,9 @@ def test_rows_keep_the_users_numbers_after_the_trainer_has_dropped_some():
 
     trainer = kit.sft(TrainGuard(), rows, cls=Fragile, max_length=64, per_device_train_batch_size=1, max_steps=23)
     assert stop_of(trainer).findings[0].rows == (17,)
+
+
+def test_a_lazy_transform_is_read_early_unless_steps_may_be_skipped():
+    rows = kit.table(with_bad_ids(24, [17])).with_transform(dict)
+    assert "before step 1" in stop_of(kit.trainer(TrainGuard(), rows, **EPOCHS)).findings[0].where
+    assert kit.trainer(TrainGuard(skip_steps=2), rows, **EPOCHS).train().global_step == 12

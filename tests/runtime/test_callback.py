@@ -96,10 +96,10 @@ def test_a_stream_is_listed_as_skipped_and_not_as_passed():
 
 
 def test_an_unknown_objective_gets_the_generic_checks_and_a_note():
-    rows = [{"input_ids": one["input_ids"], "start_positions": 1, "end_positions": 2} for one in rows_with_bad_id()]
+    rows = [{"input_ids": one["input_ids"], "labels": 1} for one in rows_with_bad_id()]
     report = audit(
         kit.trainer(
-            None, rows, model=kit.bert(TOK, hf.BertForQuestionAnswering), collator=hf.DataCollatorWithPadding(TOK)
+            None, rows, model=kit.bert(TOK, hf.BertForNextSentencePrediction), collator=hf.DataCollatorWithPadding(TOK)
         )
     )
     assert kit.codes(report.findings) == ["token-id-out-of-range"]

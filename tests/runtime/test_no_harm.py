@@ -241,7 +241,7 @@ def test_a_crash_in_every_check_is_recorded_and_training_goes_on(monkeypatch):
         "ledger.overview.Overview.read",
         "runtime.watchers.parameters.read_parameters",
         "runtime.watchers.datasets.open_source",
-        "runtime.watchers.batches.read_batch",
+        "runtime.watchers.batches.facts_of_batch",
         "runtime.watchers.generation.watch_generation",
     ],
 )

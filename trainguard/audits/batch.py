@@ -11,7 +11,7 @@ import torch
 
 from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.model.forward import has_own_forward
-from trainguard.adapters.rows.batch import read_batch
+from trainguard.adapters.model.media_plan import with_processor
 from trainguard.adapters.rows.layout import preference_layout
 from trainguard.adapters.rows.row_facts import (
     facts_of_batch,
@@ -45,11 +45,11 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
             setup = replace(setup, task=layout[0])
         elif setup.task is Task.OTHER and "labels" in batch:
             setup = replace(setup, task=_task_of_labels(batch))
-        collated = read_batch({name: _as_array(value) for name, value in batch.items()}, setup.task, setup.truncation)
+        collated = setup.read_batch({name: _as_array(value) for name, value in batch.items()})
         facts: list[Facts] = facts_of_batch(setup, collated, origin)
         if "labels" in batch:
             facts.append(structure_facts(setup, collated, origin))
-        if not collated.sides:
+        if not collated.sides and RowFacts in setup.data_kinds:
             facts.append(
                 Unavailable(
                     task=setup.task, origin=origin, kinds=(RowFacts,), reason="the batch has no input_ids matrix"
@@ -64,7 +64,7 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
 def _setup(model: Any, processing_class: Any) -> Setup:
     base, live = base_model(model), text_tokenizer(processing_class)
     key = (
-        id(live),
+        id(processing_class),
         live and len(live),
         getattr(live, "pad_token_id", None),
         getattr(getattr(base, "config", None), "vocab_size", None),
@@ -75,6 +75,7 @@ def _setup(model: Any, processing_class: Any) -> Setup:
         if has_own_forward(base):
             # The caller vouches that this is the model's input, and no later lookup could confirm a bad id.
             facts = replace(facts, custom_inputs="")
+        facts = replace(facts, media=with_processor(facts.media, processing_class))
         _setups[model] = (key, Setup(facts.task, facts, tokenizer, live))
     return _setups[model][1]
 

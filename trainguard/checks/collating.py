@@ -14,8 +14,10 @@ from trainguard.checks.support.needs import (
 )
 from trainguard.checks.support.registry import Problem, Skip, check
 from trainguard.checks.support.wording import info_if, listed, of_all, quoted
+from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.batches import BatchFacts, CollationFacts, ColumnFacts
+from trainguard.facts.media import RemovedColumnFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
@@ -42,6 +44,25 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
         "the rows are not tokenised, and Trainer removes each column that the model's forward() does not name",
         "tokenise the dataset first; if the collator does that, set remove_unused_columns=False",
         evidence=f"the columns are {private(listed(facts.columns, 12))}",
+    )
+
+
+@check(
+    "needed-column-removed", Severity.ERROR, explains=["no-model-inputs", "labels-missing"], crashes=crashes.NO_COLUMNS
+)
+def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
+    """The dataset's transform, or the collator, reads a column that Trainer removes before it runs.
+
+    It is measured: a batch can be made with the column, and not without it.
+    """
+    if not facts.needed:
+        return None
+    edit = Edit("remove_unused_columns", False)
+    return Problem(
+        f"{facts.reader} raises {facts.error_type} for lack of the column {private(listed(map(quoted, facts.needed)))}",
+        "Trainer first removes each column that the model's forward() does not name",
+        f"set {edit}",
+        edits=[edit],
     )
 
 

@@ -231,6 +231,8 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     if tokenizer and tokenizer.pad_id == eos:
         cause += "; it is also the pad token, so one that is masked as padding does not count"
     fix = "append tokenizer.eos_token to each row's text before tokenising, and keep it in the labels"
+    if rows.task is Task.SEQ2SEQ and tokenizer and tokenizer.pad_id == eos:
+        fix = f"mask the labels where their attention_mask is 0, and not by the pad id; if they have no EOS, {fix}"
     if rows.detail.answers[found].all():
         fix += "; if the chat template does not end the last answer, add the token there"
     return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
+from trainguard.facts.media_plan import MediaPlan
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class ModelFacts:
     # Ids that a multimodal model swaps for image or audio features before any lookup.
     placeholder_ids: frozenset[int] = frozenset()
     is_multimodal: bool = False
+    media: MediaPlan = field(default_factory=MediaPlan)
     # Added tokens with a frozen embedding that was never trained, and how that is known.
     untrained_ids: Mapping[int, str] = field(default_factory=dict)
     embedding_name: str = "embed_tokens"

@@ -111,7 +111,10 @@ class Overview:
             line += f" in, {trained:,} trained"
         elif rows.has_labels and tokens:
             line += f", {trained / tokens:.0%} trained"
-        self.lines[split + sampled] = f"{line}, longest {int(counts.length.max()):,}"
+        line += f", longest {int(counts.length.max()):,}"
+        if not tokens and trained:  # the inputs are images or sound
+            line = f"{split}: {sampled}{counted(size, 'row')}, {counted(trained, 'token')} trained"
+        self.lines[split + sampled] = line
         # A sample does not replace the figures of all rows.
         if rows.origin.is_eval or (sampled and split in self.lines):
             return

@@ -161,9 +161,8 @@ class Loop:
             raise
         except Exception as error:
             losses = [] if self._last_loss is None else [self._last_loss]
-            self._judge.explain(
-                error, [*self.run.doubts, *batch.hits, *self._judge.look("reading-the-loss", lambda: losses)]
-            )
+            of_loss = self._judge.look("reading-the-loss", lambda: losses)
+            self._judge.explain(error, [*run.doubts, *batch.hits, *self._watch.suspects(batch), *of_loss])
             raise
         finally:
             run.current = self._last_loss = None

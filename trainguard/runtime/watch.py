@@ -60,6 +60,9 @@ class Watch:
         self._phases_seen.add(phase)
         return [hit for watcher in self.watchers if watcher.phase is phase for hit in watcher.examine(watcher.look)]
 
+    def suspects(self, batch: MicroBatch) -> list[Hit]:
+        return [hit for watcher in self.watchers for hit in watcher.examine(partial(watcher.suspects, batch))]
+
     def finish(self) -> list[Hit]:
         hits = [hit for watcher in self.watchers for hit in watcher.examine(watcher.finish)]
         hits += self.look(Phase.END)

@@ -41,6 +41,8 @@ class Split:
     batch_size: int
     # Whether the trainer's own preparation made the dataset's index, so that its table is in the user's order.
     is_indexed_by_trainer: bool = False
+    # For a dataset with a lazy transform: the same before the trainer removed its unused columns.
+    whole: Any = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
-"""Open a dataset for the scan. A list is read in place, and a torch dataset once, in a forked process."""
+"""Open a dataset for the scan. A list is read in place, and a torch or lazy dataset in a forked process."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import datasets
@@ -44,7 +44,7 @@ def open_source(dataset: Any, budget: TimeBudget, choose_rows: RowChoice = sprea
     """Raises Unsafe for data that cannot be read without changing the run. `choose_rows` is for a torch dataset."""
     if isinstance(dataset, datasets.Dataset):
         if has_lazy_transform(dataset):
-            raise Unsafe("it has a lazy transform")
+            return LazySource(dataset, budget, choose_rows)
         if type(dataset).__getitem__ is datasets.Dataset.__getitem__:
             return ArrowSource(dataset)
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
@@ -88,9 +88,10 @@ class SnapshotSource(ListSource):
     """Light copies of a torch dataset's rows: all of them, or a sample where time or memory runs out."""
 
     runs_user_code = True
+    fewest_rows = SMALLEST_SAMPLE
 
     def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
-        total, rows = _take_snapshot(dataset, budget, choose_rows)
+        total, rows = _take_snapshot(dataset, budget, choose_rows, self.fewest_rows)
         numbers = sorted(rows)
         super().__init__([rows[number] for number in numbers])
         self._dataset, self.total, self.numbers = dataset, total, np.array(numbers, np.int64)
@@ -100,7 +101,23 @@ class SnapshotSource(ListSource):
         return [copy_row(_only(self._dataset[int(self.numbers[position])], kept)) for position in positions]
 
 
-def _take_snapshot(dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> tuple[int, dict[int, Any]]:
+class LazySource(SnapshotSource):
+    """A bounded sample of a `Dataset` with a transform, which may decode an image or a sound for each row."""
+
+    fewest_rows = 16
+
+    def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
+        super().__init__(dataset, budget, lambda total: islice(choose_rows(total), SMALLEST_SAMPLE))
+
+    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
+        """All at once, as the loader asks for them, since a transform may pad the rows of one call."""
+        rows: list[Any] = self._dataset.__getitems__(self.numbers[list(positions)].tolist())
+        return rows
+
+
+def _take_snapshot(
+    dataset: Any, budget: TimeBudget, choose_rows: RowChoice, fewest_rows: int
+) -> tuple[int, dict[int, Any]]:
     """The dataset's length, and the rows that were read, by number."""
 
     def read() -> Iterator[Any]:
@@ -123,7 +140,7 @@ def _take_snapshot(dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> 
                 if held > MOST_SNAPSHOT_BYTES and len(rows) >= SMALLEST_SAMPLE:
                     break
         except OutOfTime:
-            if len(rows) < SMALLEST_SAMPLE:
+            if len(rows) < fewest_rows:
                 raise
     return total, rows
 

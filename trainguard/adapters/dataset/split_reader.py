@@ -16,6 +16,7 @@ from trainguard.adapters.dataset.sources import SMALLEST_SAMPLE, Source, spread
 from trainguard.adapters.dataset.table_scan import Chunks, TableScan
 from trainguard.adapters.progress import progress
 from trainguard.adapters.rows.layout import target_name
+from trainguard.adapters.rows.media.batch import Media
 from trainguard.adapters.rows.row_facts import (
     Provenance,
     ScannedSide,
@@ -27,6 +28,7 @@ from trainguard.adapters.rows.sample import Sample
 from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import CONCLUSIVE_ROWS, Array, Facts, Origin, Scope, Task
 from trainguard.facts.batches import CollationFacts, ColumnFacts
+from trainguard.facts.media import PlaceholderFacts, Placeholders, Signals, Structure
 from trainguard.facts.rows import RowFacts
 
 _PROBE_ROWS = 16
@@ -72,6 +74,8 @@ class SplitReader:
 
     def facts(self, chunks: Chunks | None = None) -> list[Facts]:
         found = self._by_rule(self._rule, chunks) if self._rule else None
+        if found is not None and self.setup.model.media.is_needed:
+            found += self._media_of_a_sample()
         if found is None and self._probes:
             found = self._by_collating()
         if found is None:
@@ -79,6 +83,8 @@ class SplitReader:
             found = self._ids_alone(may_be_truncated=True) if len(self.source) and self._collator_can_run else []
         task, origin = self.setup.task, self.split.origin
         columns = ColumnFacts(task=task, origin=origin, columns=self.source.columns, kept=self.columns)
+        images = tuple(name for name in self.source.columns if name in ("image", "images"))
+        found = [replace(one, image_columns=images) if isinstance(one, PlaceholderFacts) else one for one in found]
         return [columns, *found, *self._crash, *self._probe_facts()]
 
     def _probe(self, positions: Array) -> None:
@@ -147,13 +153,31 @@ class SplitReader:
             batch = replace(batch, targets=replace(batch.targets, column=column))
         return ids_alone + facts_of_batch(self.setup, batch, origin, numbers, provenance)
 
+    def _media_of_a_sample(self) -> list[Facts]:
+        """A rule gives the tokens of every row, but only the collator gives their images, sound and spans."""
+        # Text alone may be given to a model that takes images too, and then the probes have said all there is to say.
+        if all(set(probe.batch.media.tables) <= {Placeholders, Structure} for probe in self._probes):
+            probes = list({tuple(probe.positions): probe for probe in self._probes}.values())
+        else:
+            try:
+                probes = self._collate_many()
+            except (Unsafe, CollatorCrashed):
+                return []
+        at = np.concatenate([probe.positions for probe in probes])
+        media = Media.joined([probe.batch.media for probe in probes], [probe.batch.media.rows for probe in probes])
+        origin, name = self._origin_of(len(np.unique(at))), collator_name(self.split.collator)
+        return list(media.facts(self.setup.model.media, self.setup.task, origin, self.source.numbers[at], name))
+
     def _collate_many(self) -> list[Probe]:
         total, size = len(self.source), self.split.batch_size
         most_rows = min(total, _RANDOM_MASK_ROWS) if self.setup.task is Task.MASKED else total
         if self.setup.has_text_columns:
             most_rows = min(total, _TEXT_COLUMN_ROWS)
-        # Every 64th batch first and then those between, so that work that is cut short is spread over the data.
-        starts = (start for offset in range(_STRIDE) for start in range(offset * size, total, _STRIDE * size))
+        if self._rule is not None or any(Signals in probe.batch.media.tables for probe in self._probes):
+            most_rows = min(total, CONCLUSIVE_ROWS)
+        # Every 64th batch or fewer first, and then those between, so that even a part is spread over the data.
+        stride = max(_STRIDE, total // most_rows)
+        starts = (start for offset in range(stride) for start in range(offset * size, total, stride * size))
         groups = (np.arange(start, min(start + size, total)) for start in starts)
         probes: list[Probe] = []
         rows = tokens = 0
@@ -172,7 +196,7 @@ class SplitReader:
                     if rows >= most_rows or tokens > _MOST_COLLATED_TOKENS or time.monotonic() > deadline:
                         break
             except OutOfTime:
-                if rows < SMALLEST_SAMPLE:
+                if rows < (_PROBE_ROWS if self.setup.model.media.signal else SMALLEST_SAMPLE):
                     raise
         return sorted(probes, key=lambda probe: int(probe.positions[0]))
 
@@ -198,10 +222,17 @@ class SplitReader:
         return [facts for facts in found if isinstance(facts, RowFacts)]
 
     def _origin(self, rows_read: int) -> Origin:
+        """For the rows whose labels were read. If those are not all, the live batches must be judged too."""
+        if rows_read < self.source.total:
+            coverage = f"a sample of {rows_read:,} of {self.source.total:,} rows"
+            self.blocked = (
+                f"the labels of {self.split.origin.split} cannot all be read early, so {coverage} was checked"
+            )
+        return self._origin_of(rows_read)
+
+    def _origin_of(self, rows_read: int) -> Origin:
         origin, total = self.split.origin, self.source.total
         coverage = f"all {total:,} rows" if rows_read == total else f"a sample of {rows_read:,} of {total:,} rows"
-        if rows_read < total:
-            self.blocked = f"the labels of {origin.split} cannot all be read early, so {coverage} was checked"
         scope = Scope.WHOLE if rows_read == total else Scope.SAMPLE
         return replace(
             origin, detail=f"{coverage}, {origin.detail}", scope=scope, is_conclusive=rows_read >= CONCLUSIVE_ROWS

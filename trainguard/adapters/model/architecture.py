@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainguard.adapters.model import conventions, positions, vocabulary
+from trainguard.adapters.model.media_plan import read_media_plan
 from trainguard.adapters.model.packing import CACHE_OFF, Packing, read_packing
 from trainguard.adapters.model.parts import base_model, name_of, part_from, peft_configs, setting, token_table
 from trainguard.adapters.model.task import task_of
@@ -50,6 +51,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         placeholder_ids=_placeholder_ids(config),
         is_multimodal=any(setting(base, name) for name in _OTHER_MODALITIES)
         or getattr(base, "main_input_name", "input_ids") != "input_ids",
+        media=read_media_plan(base, tokenizer),
         untrained_ids=untrained_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
         embedding_name=name_of(embedding, base),
         head_name=name_of(part_from(base, "get_output_embeddings"), base),
@@ -75,6 +77,8 @@ def _class_names(model: Model) -> tuple[str, ...]:
 def _stop_ids(model: Model, config: Any) -> frozenset[int]:
     ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ids = getattr(config, "eos_token_id", None) if ids is None else ids
+    if setting(model, "model_type") == "blip":  # its generate() passes this one, whatever the configs say
+        ids = config.sep_token_id
     return frozenset(int(token) for token in np.ravel([] if ids is None else ids) if token is not None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainguard.adapters.rows.layout import mask_name, preference_layout, target_name, text_column_layout
+from trainguard.adapters.rows.media.batch import Media
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.batches import BatchStructure
@@ -55,14 +56,23 @@ class Collated:
     extents: dict[str, Extent] = field(default_factory=dict)
     # Of every tensor.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    media: Media = field(default_factory=Media)
 
     def __len__(self) -> int:
         if self.sides:
             return len(self.sides[0])
-        return 0 if self.targets is None else len(self.targets.values)
+        return self.media.rows if self.targets is None else len(self.targets.values)
 
 
-def read_batch(batch: Any, task: Task, truncation: Truncation, *, has_text_columns: bool = False) -> Collated:
+def read_batch(
+    batch: Any,
+    task: Task,
+    truncation: Truncation,
+    *,
+    has_text_columns: bool = False,
+    read_media: Callable[[Mapping[str, Any], Mapping[str, Array]], Media] | None = None,
+) -> Collated:
+    """`read_media` is given the batch, and those of its tensors that are on the host by then."""
     if not isinstance(batch, Mapping):
         return Collated()
     layout = (task, text_column_layout(batch)) if has_text_columns else preference_layout(batch)
@@ -78,6 +88,8 @@ def read_batch(batch: Any, task: Task, truncation: Truncation, *, has_text_colum
 
     collated = Collated(tuple(map(str, batch)))
     collated.shapes = {str(name): tuple(one.shape) for name, one in batch.items() if isinstance(one, torch.Tensor)}
+    if read_media is not None:
+        collated.media = read_media(batch, arrays)
     for name in indices:
         if (array := arrays.get(name)) is not None:
             collated.extents[name] = Extent(int(array.min()), int(array.max()), array.shape[-1])

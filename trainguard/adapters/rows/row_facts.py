@@ -68,7 +68,8 @@ def facts_of_batch(
     if numbers is None or len(numbers) != len(batch):
         numbers = np.arange(len(batch))
     sides = [scan_side(setup, side) for side in batch.sides]
-    return facts_of_sides(setup, sides, batch.targets, origin, numbers, provenance)
+    media = batch.media.facts(setup.model.media, setup.task, origin, numbers, provenance.collator.name)
+    return [*facts_of_sides(setup, sides, batch.targets, origin, numbers, provenance), *media]
 
 
 def structure_facts(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainguard.adapters.rows.batch import Collated
+from trainguard.adapters.rows.media.batch import Media
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.ragged import Sequences
 
@@ -24,4 +25,8 @@ class Sample:
     def joined(self) -> Collated:
         sides = [Sequences.stack(parts) for parts in zip(*(batch.sides for batch in self.batches), strict=True)]
         targets = [batch.targets for batch in self.batches if batch.targets is not None]
-        return Collated(sides=sides, targets=Targets.stack(targets) if len(targets) == len(self.batches) else None)
+        return Collated(
+            sides=sides,
+            targets=Targets.stack(targets) if len(targets) == len(self.batches) else None,
+            media=Media.joined([batch.media for batch in self.batches], [batch.media.rows for batch in self.batches]),
+        )

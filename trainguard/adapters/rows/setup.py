@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.rows.batch import Collated, read_batch
+from trainguard.adapters.rows.media.batch import promised_kinds, read_media
 from trainguard.adapters.rows.scanner import Scanner
 from trainguard.facts.base import Facts, Task
 from trainguard.facts.batches import TargetFacts
+from trainguard.facts.media_plan import Head
 from trainguard.facts.model import ModelFacts, TokenizerFacts
 from trainguard.facts.preference import KtoClassFacts, PairFacts
 from trainguard.facts.rows import RowFacts, Truncation
@@ -32,8 +34,15 @@ class Setup:
     # Whether each column of a row is a text that is encoded by itself, as for an embedding model.
     has_text_columns: bool = False
 
-    def read_batch(self, batch: Any) -> Collated:
-        return read_batch(batch, self.task, self.truncation, has_text_columns=self.has_text_columns)
+    def read_batch(self, batch: Any, *, with_signals: bool = True) -> Collated:
+        """Without signals, the values of images and sound are not measured."""
+        plan = self.model.media
+        media = (
+            partial(read_media, plan=plan, tokenizer=self.tokenizer, with_signals=with_signals)
+            if plan.is_needed
+            else None
+        )
+        return read_batch(batch, self.task, self.truncation, has_text_columns=self.has_text_columns, read_media=media)
 
     @cached_property
     def scanner(self) -> Scanner:
@@ -42,7 +51,11 @@ class Setup:
     @property
     def data_kinds(self) -> tuple[type[Facts], ...]:
         """The facts that rows give under this objective. An online trainer's rows are only prompts."""
-        if self.task is Task.ONLINE:
+        return () if self.task is Task.ONLINE else (*self._token_kinds, *promised_kinds(self.model.media))
+
+    @property
+    def _token_kinds(self) -> tuple[type[Facts], ...]:
+        if self.model.media.head in (Head.TRANSCRIPT, Head.MASK, Head.OBJECTS):
             return ()
         if self.task is Task.CLASSES:
             reads_no_tokens = self.model.is_multimodal and self.model.input_size is None

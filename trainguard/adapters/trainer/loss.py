@@ -19,12 +19,17 @@ def under_trainer(model: ModelFacts, trainer: Trainer, task: Task) -> ModelFacts
     """The model's facts, corrected for what the trainer does to a batch and to its loss."""
     if kind_of(trainer).turns_cache_off and model.packing_edit == CACHE_OFF:
         model = replace(model, ignores_packing="", packing_edit=None)
+    own_code = own_code_before_model(trainer)
+    if own_code or getattr(trainer, "compute_loss_func", None) is not None:
+        model = replace(
+            model, media=replace(model.media, own_code=own_code or "the loss is a custom compute_loss_func")
+        )
     if task.is_supervised:
         model = _under_stock_loss(model, trainer)
     else:
         # A preference trainer computes its own loss, which shifts, whatever the model's would do.
         model = replace(model, custom_loss="", unshifted_loss="")
-    if own_code := own_code_before_model(trainer):
+    if own_code:
         model = replace(model, custom_inputs=own_code)
         return replace(model, custom_loss=own_code) if task.is_supervised else model
     if getattr(trainer, "compute_loss_func", None) is not None and task.is_supervised:

@@ -9,6 +9,7 @@ from trainguard.adapters import compat
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.frameworks.profile import Loss
 from trainguard.adapters.model.architecture import read_model
+from trainguard.adapters.model.media_plan import with_processor
 from trainguard.adapters.protocols import Tokenizer, Trainer
 from trainguard.adapters.rows.layout import preference_layout
 from trainguard.adapters.rows.setup import Setup
@@ -28,6 +29,8 @@ def read_setup(trainer: Trainer) -> Setup:
     if has_text_columns and model.input_size is None:
         # Each column may go to an encoder of its own, and the config is only that of the first.
         model = replace(model, position_limit=None)
+    if model.media.signal:
+        model = replace(model, media=with_processor(model.media, _processor_of(trainer)))
     return Setup(
         task=task,
         model=model,
@@ -49,7 +52,17 @@ def setting(args: Any, name: str | None) -> Any:
 def tokenizer_of(trainer: Trainer) -> Tokenizer | None:
     """The trainer's own, or else its collator's."""
     own = text_tokenizer(compat.processing_class_of(trainer))
-    return text_tokenizer(getattr(trainer.data_collator, "tokenizer", None)) if own is None else own
+    held = (text_tokenizer(getattr(trainer.data_collator, name, None)) for name in ("tokenizer", "processor"))
+    return next((one for one in (own, *held) if one is not None), None)
+
+
+def _processor_of(trainer: Trainer) -> Any:
+    """The trainer's own, or else its collator's. Many scripts give the trainer only the processor's tokenizer."""
+    held = (
+        getattr(trainer.data_collator, name, None) for name in ("processor", "image_processor", "feature_extractor")
+    )
+    candidates = (compat.processing_class_of(trainer), *held)
+    return next((one for one in candidates if one is not None and text_tokenizer(one) is not one), None)
 
 
 def truncation_of(trainer: Trainer) -> Truncation:
@@ -59,7 +72,8 @@ def truncation_of(trainer: Trainer) -> Truncation:
         return Truncation()
     name = next((name for name in names.max_length if hasattr(args, name)), names.max_length[-1])
     return Truncation(
-        max_length=setting(args, name) or setting(trainer, name),
+        # A trainer that keeps its own copy truncates by that, whatever the arguments say by now.
+        max_length=setting(trainer, name) or setting(args, name),
         setting=name,
         keep_end=setting(args, names.truncation_mode) == "keep_end",
         packing=bool(setting(args, names.packing)),

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+import datasets
+
 from trainguard.adapters import compat
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.frameworks import kind_of, overrides_of
@@ -87,4 +89,9 @@ def _split(trainer: Trainer, origin: Origin, dataset: Any, batch_size: int) -> S
         and not skips_preparation(setting(trainer.args, kind.settings.preparation))
         and compat.preparation_drops_rows(trainer)
     )
-    return Split(origin, dataset, trainer.data_collator, kept_columns(trainer), batch_size, is_indexed)
+    kept = kept_columns(trainer)
+    if kept is not None and isinstance(dataset, datasets.Dataset) and compat.has_lazy_transform(dataset):
+        # Trainer removes columns before the transform, and none of those that it makes.
+        removed = [name for name in dataset.column_names if name not in kept]
+        return Split(origin, dataset.remove_columns(removed), trainer.data_collator, None, batch_size, whole=dataset)
+    return Split(origin, dataset, trainer.data_collator, kept, batch_size, is_indexed)

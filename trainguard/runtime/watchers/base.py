@@ -65,6 +65,10 @@ class Watcher:
         """The facts of this moment."""
         return ()
 
+    def suspects(self, batch: MicroBatch) -> Iterable[Facts]:
+        """Facts that may explain a crash in this micro-batch's pass."""
+        return ()
+
     def finish(self) -> Iterable[Facts]:
         """The facts of the run as a whole, after the last step."""
         return ()

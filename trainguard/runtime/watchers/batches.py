@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from trainguard.adapters.dataset.collator_rule import describe
 from trainguard.adapters.model.lookups import watching_lookups
 from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch, structure_facts
 from trainguard.adapters.trainer.splits import TRAIN, eval_setup
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
 from trainguard.facts.batches import BatchFacts
+from trainguard.facts.media import PlaceholderFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
@@ -21,6 +24,7 @@ from trainguard.runtime.wraps import Wraps
 
 # A collator builds every batch in the same way, so the structure of the first few is enough.
 _STRUCTURES_READ = 8
+_SIGNALS_READ = 32
 
 
 class TrainingBatches(Watcher):
@@ -39,7 +43,9 @@ class TrainingBatches(Watcher):
 
     def look(self) -> Iterable[Facts]:
         run, batch = self.run, self.run.micro_batches[-1]
-        batch.collated = collated = run.setup.read_batch(batch.inputs)
+        # Where no early sample could be read, the first batches stand in for it.
+        is_sampled = bool(run.unscanned_because) and run.batches_seen <= _SIGNALS_READ
+        batch.collated = collated = run.setup.read_batch(batch.inputs, with_signals=is_sampled)
         origin, numbers = Origin(TRAIN, f"a batch of step {run.step:,}", _scope(run)), numbers_in_order(run, batch)
         if numbers is None:
             origin = replace(origin, name_row=_row_of_batch)
@@ -49,6 +55,15 @@ class TrainingBatches(Watcher):
             name = self._provenance.collator.name
             facts.append(structure_facts(run.setup, collated, origin, name, run.removed_columns))
         return facts
+
+    def suspects(self, batch: MicroBatch) -> Iterable[Facts]:
+        """How many features an image gives is known only to the model, which says so by raising."""
+        plan, origin = self.run.setup.model.media, Origin(TRAIN, f"a batch of step {self.run.step:,}", _scope(self.run))
+        numbers = numbers_in_order(self.run, batch)
+        if numbers is None:
+            origin, numbers = replace(origin, name_row=_row_of_batch), np.arange(batch.collated.media.rows)
+        facts = batch.collated.media.facts(plan, self.run.task, origin, numbers)
+        return [replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts)]
 
 
 class EvalBatches(Watcher):
@@ -77,7 +92,7 @@ class EvalBatches(Watcher):
             return original(*args, **kwargs)
 
     def _read(self, inputs: Any, origin: Origin) -> list[Facts]:
-        return facts_of_batch(self._setup, self._setup.read_batch(inputs), origin)
+        return facts_of_batch(self._setup, self._setup.read_batch(inputs, with_signals=False), origin)
 
 
 def _scope(run: Run) -> Scope:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from trainguard.adapters.compat import has_lazy_transform
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
 from trainguard.adapters.dataset.forked import TimeBudget, Unsafe
@@ -79,6 +80,8 @@ class Datasets(Watcher):
         if dropped and dropped.dropped and dropped.dropped == dropped.given and setup.task is Task.CAUSAL:
             # The rows themselves tell why they are masked.
             split, dropped = replace(split, dataset=whole_table(split.dataset)), None
+        if run.judge.options.skip_steps and run.is_live and has_lazy_transform(split.dataset) and not origin.is_eval:
+            return [self._unread(origin, f"{origin.split} has a lazy transform, whose bad rows are left to skip_steps")]
         budget = TimeBudget(run.judge.options.scan_seconds)
         try:
             source = open_source(split.dataset, budget)

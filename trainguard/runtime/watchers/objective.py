@@ -9,6 +9,7 @@ from trainguard.adapters.protocols import OnlineTrainer
 from trainguard.adapters.trainer.objectives import read_objective, read_sampling
 from trainguard.facts.base import Facts, Task, Unavailable
 from trainguard.facts.batches import BatchFacts
+from trainguard.facts.media_plan import Head
 from trainguard.facts.preference import ObjectiveFacts, SamplingFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.watchers.base import Phase, Watcher
@@ -43,7 +44,7 @@ class UnknownObjective(Watcher):
     gives = ()
 
     def applies(self) -> bool:
-        return self.run.task is Task.OTHER
+        return self.run.task is Task.OTHER and self.run.setup.model.media.head is Head.OTHER
 
     def look(self) -> Iterable[Facts]:
         run = f"{type(self.run.trainer).__name__} on {self.run.setup.model.name}"

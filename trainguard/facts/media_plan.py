@@ -1,0 +1,68 @@
+"""What a model and its processor expect of images, sound and their targets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+
+class Head(Enum):
+    """The layout of the targets. Each value names one target."""
+
+    OTHER = "target"
+    TRANSCRIPT = "letter"
+    MASK = "pixel"
+    OBJECTS = "object"
+    SPAN = "span"
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    """The lowest and highest values, over all channels, that the processor gives for black and for white."""
+
+    black: tuple[float, float]
+    white: tuple[float, float]
+
+    @property
+    def low(self) -> float:
+        return self.black[0]
+
+    @property
+    def high(self) -> float:
+        return self.white[1]
+
+
+@dataclass(frozen=True, eq=False)
+class MediaPlan:
+    model_name: str = "the model"
+    head: Head = Head.OTHER
+    # The batch's tensor of images or of sound, or "".
+    signal: str = ""
+    classes: int | None = None
+    ignored_value: int = -100
+    # Why the batch may not be what reaches the model's own loss, or "".
+    own_code: str = ""
+
+    # CTC. `frames_of` takes a tensor of input lengths.
+    blank_id: int | None = None
+    unknown_id: int | None = None
+    zeroes_infinity: bool = False
+    frames_of: Callable[[Any], Any] | None = None
+
+    # The tokens that the model swaps for features; the one for images; and how many patches make one such token.
+    placeholder_ids: tuple[int, ...] = ()
+    image_id: int | None = None
+    patches_a_token: int | None = None
+    # Whisper's first token, which the model puts before the labels by itself.
+    start_id: int | None = None
+
+    # From the processor.
+    has_processor: bool = False
+    pixel_scale: PixelScale | None = None
+    frames_a_second: float | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.signal or self.placeholder_ids or self.head is not Head.OTHER)
