@@ -56,7 +56,7 @@ SHAPES = {
 def test_every_row_is_scanned_and_named_by_its_own_number(shape):
     data = SHAPES[shape](kit.table(rows_with_bad_id()))
     (finding,) = audit(kit.trainer(None, data, as_table=False)).findings
-    assert finding.code == "token-id-out-of-range" and f"all {len(data)} rows" in finding.where
+    assert finding.code == "token-id-out-of-range" and f"among {len(data)} rows" in finding.where
     assert [9999 in data[row]["input_ids"] for row in finding.rows] == [True]
 
 

@@ -122,7 +122,7 @@ def test_a_rank_that_cannot_be_read_leaves_the_comparisons_skipped(played, name)
 def test_the_scan_is_sharded_and_its_finding_is_shared(played):
     first, second = (rank["bad-row"] for rank in played[0])
     assert first["largest_scan"] == second["largest_scan"] == 24
-    assert first["error"] == second["error"] and "row 40" in first["error"] and "all 48 rows" in first["error"]
+    assert first["error"] == second["error"] and "row 40" in first["error"] and "among 48 rows" in first["error"]
 
 
 def test_the_crashed_rank_keeps_its_own_exception(played, assert_snapshot):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -84,7 +85,7 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
         cause=revealed(problem.cause),
         fix=revealed(problem.fix),
         rows=rows,
-        where=str(origin),
+        where=_where(origin, len(rows)),
         places=tuple(map(origin.name_row, rows[:_MOST_ROWS_NAMED])),
         excerpts=tuple(problem.excerpts),
         can_be_ignored=not check.is_never_meant,
@@ -92,6 +93,15 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
         public_texts=tuple((name, hidden(text)) for name, text in texts.items() if hidden(text) != text),
     )
     return Hit(finding, origin.split, origin.is_eval, origin.scope, outlasts_step=problem.outlasts_step)
+
+
+def _where(origin: Origin, rows_named: int) -> str:
+    """An origin says that all rows were read. Beside a finding about a few, that would read as if all were at fault."""
+
+    def reworded(read: re.Match[str]) -> str:
+        return read[0] if read[1] == f"{rows_named:,}" else f"among {read[1]} rows"
+
+    return str(replace(origin, detail=re.sub(r"^all ([\d,]+) rows", reworded, origin.detail)))
 
 
 def without_symptoms(hits: Iterable[Hit]) -> list[Hit]:
