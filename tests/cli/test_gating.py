@@ -14,7 +14,7 @@ from tests.cli.test_commands import MODEL, call
 from trainguard import Report, RowFacts, check
 from trainguard.cli import app
 
-START = "from tests import kit\nfrom trainguard import *\n"
+START = "from tests import kit\nfrom trainguard import GuardedTrainer, TrainGuard\n"
 BROKEN = "kit.trainer({}, learning_rate=0.0).train()"
 DOUBTFUL = "kit.trainer({}, warmup_steps=99).train()"
 
@@ -55,7 +55,9 @@ def test_json_is_printed_when_nothing_trains_and_when_the_script_crashes(capsys)
 def test_a_child_in_another_folder_obeys_the_settings_and_prints_nothing_into_the_json(tmp_path_factory):
     path = Path(saved("trainguard.toml", 'checks = ["rules"]')).absolute()
     saved(
-        "rules.py", "from trainguard import *\n@check('ours', 'error')\ndef ours(rows: RowFacts): return Problem('no')"
+        "rules.py",
+        "from trainguard import Problem, RowFacts, check\n"
+        "@check('ours', 'error')\ndef ours(rows: RowFacts): return Problem('no')",
     )
     child = [sys.executable, "-c", "print('child'); from tests import kit; kit.trainer(None).train()"]
     elsewhere = str(tmp_path_factory.mktemp("elsewhere"))

@@ -11,6 +11,7 @@ import pytest
 
 from tests import kit
 from tests.checks import snapshots
+from trainguard import Report
 
 pytestmark = [kit.needs("mid"), pytest.mark.xdist_group("ranks")]
 HEALTHY = [
@@ -117,6 +118,14 @@ def test_shards_are_watched_and_never_compared(played):
 def test_a_rank_that_cannot_be_read_leaves_the_comparisons_skipped(played, name):
     first = played[0][0][name]
     assert set(first["skipped"]) >= COMPARISONS and first["weights"] == played[0][0]["healthy"]["weights"]
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("healthy-stream", "finished"), ("nan-loss", "stopped")])
+def test_one_rank_writes_the_runs_report(played, name, outcome):
+    folder = played[2] / name / "_trainguard"
+    run = Report.load(folder / "report.json").run
+    # A second writer would have taken the first one's report for an earlier run's.
+    assert (run.outcome, run.settings["world_size"]) == (outcome, 2) and not (folder / "earlier").exists()
 
 
 def test_the_scan_is_sharded_and_its_finding_is_shared(played):

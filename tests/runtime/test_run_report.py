@@ -76,7 +76,6 @@ def test_the_fingerprint_follows_the_content_and_not_its_container():
     other_mask = [{**rows[0], "labels": rows[0]["input_ids"]}, *rows[1:]]
     assert len({plain, fingerprint(other_token), fingerprint(other_mask), fingerprint(rows[::-1])}) == 4
     assert fingerprint(kit.stream(rows)) == "unknown"
-    assert fingerprint(kit.table(rows).with_transform(lambda batch: batch)).startswith("datasets:")
 
 
 def test_the_fingerprint_covers_classes_and_not_random_masks():
@@ -91,6 +90,7 @@ def test_the_fingerprint_covers_classes_and_not_random_masks():
         return fingerprint(texts, model=model, collator=hf.DataCollatorForLanguageModeling(TOK), seed=seed)
 
     assert of_classes(1) != of_classes(2) and of_masked(1) == of_masked(2)
+    assert of_masked(1).startswith("datasets:")
 
 
 def test_a_stop_before_step_one_leaves_output_dir_empty_and_the_rerun_tidies_up(capsys):
@@ -125,6 +125,7 @@ def test_a_run_that_dies_says_how(error, outcome, has_content):
     assert bool(os.listdir("out")) == has_content
 
 
+@kit.needs("mid")  # the oldest Trainer cannot resume under this torch
 def test_a_stop_in_mid_run_and_its_resume_each_keep_a_report():
     settings = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
     stopped = kit.trainer(None, cls=kit.nan_at(2), **settings)
