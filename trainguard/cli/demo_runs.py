@@ -46,22 +46,28 @@ def play() -> None:
             collator = hf.DataCollatorForSeq2Seq(tokenizer)
             return hf.Trainer(_model(tokenizer), args, collator, data, callbacks=callbacks, **{_TOKENIZER: tokenizer})
 
-        def kto(cls: Any) -> Any:
+        def kto(cls: Any, callbacks: list[Any]) -> Any:
             rows = datasets.Dataset.from_list(
                 [{"prompt": asked, "completion": " " + right, "label": True} for asked, right, _ in _SUMS]
             )
             args = _arguments(trl.KTOConfig, folder, 4, max_length=64, remove_unused_columns=False)
-            return cls(_model(tokenizer), _model(tokenizer), args=args, train_dataset=rows, **{_TOKENIZER: tokenizer})
+            models = (_model(tokenizer), _model(tokenizer))
+            return cls(*models, args=args, train_dataset=rows, callbacks=callbacks, **{_TOKENIZER: tokenizer})
 
         _heading("1. Prompts are masked with Gemma's marker, in data that has another chat template")
         _attempt("Without the guard", lambda: supervised(masked, []))
-        _attempt("With callbacks=[TrainGuard()]", lambda: supervised(masked, [trainguard.TrainGuard()]))
+        _attempt("With callbacks=[TrainGuard()]", lambda: supervised(masked, [_guard()]))
         _heading("2. A bug in the labelling marks every KTO row as desirable")
-        _attempt("With KTOTrainer", lambda: kto(trl.KTOTrainer))
-        _attempt("With GuardedKTOTrainer", lambda: kto(trainguard.GuardedKTOTrainer))
+        _attempt("With KTOTrainer", lambda: kto(trl.KTOTrainer, []))
+        _attempt("With GuardedKTOTrainer", lambda: kto(trainguard.GuardedKTOTrainer, [_guard()]))
         _heading("3. The first run again, masked by trainguard.mask_responses(dataset, tokenizer)")
         fixed = trainguard.mask_responses(ids, tokenizer)
-        _attempt("With callbacks=[TrainGuard()]", lambda: supervised(fixed, [trainguard.TrainGuard()], steps=40))
+        _attempt("With callbacks=[TrainGuard()]", lambda: supervised(fixed, [_guard()], steps=40))
+
+
+def _guard() -> trainguard.TrainGuard:
+    """The demo leaves no file behind."""
+    return trainguard.TrainGuard(save_report=False)
 
 
 def _heading(title: str) -> None:
