@@ -109,11 +109,45 @@ def test_a_classification_file_is_counted_and_its_spellings_are_joined():
     name = saved("a.csv", as_csv([{"text": q, "label": one} for (q, _, _), one in zip(facts(23), labels, strict=True)]))
     report = audit_data(name, TOK, eval_data=[{"text": q, "label": "late"} for q, _, _ in facts(23)[:4]])
     assert report.summary[0] == "read as labelled texts, for classification"
-    assert set(kit.codes(report.findings)) == {"null-cells", "class-blank", "class-spelt-twice", "eval-rows-in-train"}
+    assert set(kit.codes(report.findings)) == {"null-cells", "class-spelt-twice", "eval-rows-in-train"}
     assert "'late' 10" in str(report) and "late" not in str(Report.from_dict(report.to_dict()).without_excerpts())
     cleaned = clean(name, TOK)
-    assert cleaned.rejected == {21: "null-cells", 22: "class-blank"}
+    assert cleaned.rejected == {21: "null-cells", 22: "null-cells"}
     assert cleaned.dataset.features["label"].names == ["early", "late"] and cleaned.dataset[20]["label"] == 1
+
+
+def test_a_blank_label_does_not_renumber_the_others():
+    rows = [{"text": q, "label": str(at % 12) if at else " "} for at, (q, _, _) in enumerate(facts())]
+    assert list(clean(rows, TOK).dataset["label"]) == [at % 12 for at in range(1, 24)]
+
+
+def test_class_names_and_a_second_system_prompt_stay():
+    table = kit.table([{"text": q, "label": "ab"[at % 2]} for at, (q, _, _) in enumerate(facts())])
+    assert clean(table.class_encode_column("label"), TOK).dataset.features["label"].names == ["a", "b"]
+    system = {"role": "system", "content": "Be brief."}
+    rows = [{"messages": [system, *one["messages"]], "system": "Be kind.", "labels": ["ports"]} for one in kit.chats()]
+    assert clean(rows, TOK).dataset[0] == {
+        "messages": rows[0]["messages"],
+        "system": "Be kind.",
+        "original_labels": ["ports"],
+    }
+
+
+@kit.needs("new")
+def test_arguments_keep_their_nulls_and_their_whole_numbers():
+    rows = tool_chats(arguments=lambda at: ("tide", {"level": 2.5 if at else 3, "port": None}))
+    call = clean(rows, kit.tokenizer(chat_template=WITH_TOOLS)).dataset[0]["messages"][1]["tool_calls"][0]
+    assert json.dumps(call["function"]["arguments"]) == '{"level": 3, "port": null}'
+
+
+def test_saving_refuses_what_json_cannot_hold_and_an_eval_file():
+    held_out = saved("eval.jsonl", as_lines(kit.chats(4, seed=1)))
+    cleaned = clean([{**one, "photo": b"\x89PNG"} for one in kit.chats()], TOK, eval_data=held_out)
+    with pytest.raises(ValueError, match="is an input"):
+        cleaned.save(held_out, overwrite=True)
+    with pytest.raises(ValueError, match="cannot hold a bytes"):
+        cleaned.save("clean.jsonl")
+    assert not Path("clean.jsonl").exists()
 
 
 def test_data_that_cannot_be_converted_raises_with_the_mapping():

@@ -112,7 +112,7 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
         found = find_rejections(intake, facts, ledger.ignore)
         kept = _Kept(spool, found, examples.task, _spellings(facts))
     report = _judge_kept(ledger, settings, kept, intake, name, eval_data)
-    dataset = as_dataset(kept.rows, spool.folder, {**_other_features(data), **kept.features})
+    dataset = as_dataset(kept.rows, spool.folder, {**_other_features(data, examples.task), **kept.features})
     rejected = _left_out(found, hits, Origin(name, name_row=intake.name_row), len(intake.lines))
     left_out = [ledger.with_set_severity(hit).finding for hit in rejected]
     layout = f"read as {examples.layout.name}, for {examples.task}" if examples.layout else "no row could be read"
@@ -130,7 +130,7 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
         Rejection(number, intake.name_row(number), code, shown(reason), hidden(reason))
         for number, (code, reason) in found.items()
     )
-    return Cleaned(dataset, tuple(rejections), report, tuple(records.paths), kept.rows)
+    return Cleaned(dataset, tuple(rejections), report, (*records.paths, *records.local_paths(eval_data)), kept.rows)
 
 
 @dataclass(eq=False)
@@ -162,7 +162,7 @@ class _Kept:
         if self.task == "kto":
             return bool(label)
         if self.spellings:
-            return self.spellings.get(str(label))
+            return self.spellings[str(label)]
         return label if (number := as_number(label)) is None else number
 
 
@@ -172,10 +172,12 @@ def _require_convertible(hits: Sequence[Hit], ledger: Ledger) -> None:
         raise error if ledger.options.excerpts else error.without_excerpts()
 
 
-def _other_features(data: Any) -> dict[str, Any]:
+def _other_features(data: Any, task: str | None) -> dict[str, Any]:
     """A dataset's other columns keep their types, such as images and class labels."""
     features = data.features if isinstance(data, datasets.Dataset) else {}
-    return {name: feature for name, feature in features.items() if plain_name(name) not in KNOWN_COLUMNS}
+    others = {name: feature for name, feature in features.items() if plain_name(name) not in KNOWN_COLUMNS}
+    has_class_names = task == "classification" and isinstance(features.get("label"), datasets.ClassLabel)
+    return {**others, "label": features["label"]} if has_class_names else others
 
 
 def _spellings(scanned: Iterable[Facts]) -> dict[str, str]:
@@ -184,7 +186,7 @@ def _spellings(scanned: Iterable[Facts]) -> dict[str, str]:
         return {}
     names = [labelled.names[index] for index in np.argsort(-np.bincount(labelled.classes), kind="stable")]
     commonest: dict[str, str] = {}
-    return {name: commonest.setdefault(plain_spelling(name), name.strip()) for name in names if name.strip()}
+    return {name: commonest.setdefault(plain_spelling(name), name.strip()) for name in names}
 
 
 def _judge_kept(

@@ -27,9 +27,13 @@ class BadRow(Exception):
 class MissingCell(BadRow):
     """A cell that the layout needs is None, or a message in it has no role or content."""
 
-    def __init__(self, column: str, *, in_message: bool = False, others: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, column: str, *, in_message: bool = False, is_blank: bool = False, others: tuple[str, ...] = ()
+    ) -> None:
         """`others` are the keys of a row that lacks this one altogether."""
         reason = f"a message in {column} has None for its role or content" if in_message else f"{column} is None"
+        if is_blank:
+            reason = f"{column} is blank"
         if others:
             reason = f"the row has no {column}, only {private(', '.join(map(repr, others)))}"
         super().__init__(reason, "null-cells")

@@ -32,6 +32,10 @@ _READ_BY_TRAINERS = (
 )
 
 
+# Beside one of these, a column of labels is metadata, or the labels of its tokens.
+_ANSWERS = frozenset({"input_ids", "messages", "conversations", "completion", "output", "chosen"})
+
+
 class Examples:
     """Finds the layout of raw rows, and converts each.
 
@@ -94,13 +98,15 @@ class Examples:
                 }
             ]
         if self.task == "classification":
+            if isinstance(cells["label"], str) and not cells["label"].strip():
+                raise MissingCell("label", is_blank=True)
             return [{name: cells[name] if name == "label" else self._cells.text(cells[name], name) for name in used}]
         row = self._in_trainers_columns(cells)
         for name in ("tools", "chat_template_kwargs"):
             if cells.get(name):
                 row[name] = self._cells.parsed(cells[name], name)
         if self._mends or self.layout.is_foreign or self._cells.has_sharegpt_keys:
-            row = with_tools_kept(row, self._tool_support)
+            row = with_tools_kept(row, self._tool_support, is_from_arrow=record.is_from_arrow)
         if "prompt" not in row and "chosen" in row and self.task != "reward":
             row = {**row, **_with_prompt(row)}
         if self.task == "kto" and "chosen" in row:
@@ -116,7 +122,8 @@ class Examples:
         used = {*self.layout.columns, *example, "tools", "chat_template_kwargs"}
         if "instruction" in used:
             used |= {"input", "history"}
-        if self._has_system_turn(example):
+        system = next((cell for name, cell in record.cells.items() if self._names[name] == "system"), None)
+        if not system or self._system_turn(example) == system:
             used.add("system")
         others = {name: cell for name, cell in record.cells.items() if self._names[name] not in used}
         return {f"original_{name}" if name in {*_READ_BY_TRAINERS, *example} else name: others[name] for name in others}
@@ -136,7 +143,7 @@ class Examples:
         for wanted, given in self._mapping.items():
             if name == given or (plain == plain_name(given) and given not in all_names):
                 return wanted
-        if plain == "kto_tag" or (plain == "labels" and "input_ids" not in all_names):
+        if plain == "kto_tag" or (plain == "labels" and _ANSWERS.isdisjoint(map(plain_name, all_names))):
             plain = "label"
         elif plain != name and plain in KNOWN_COLUMNS and plain not in (*all_names, *self._mapping):
             self.quirks[f"the column {name!r} was read as {plain}"] = "rename the columns"
@@ -189,7 +196,7 @@ class Examples:
     def _with_system(self, row: dict[str, Any], system: str) -> dict[str, Any]:
         """No trainer reads a column of system prompts."""
         assert self.layout is not None
-        if self._has_system_turn(row):
+        if self._system_turn(row) is not None:
             return row
         openings = [name for name in row if name in ("messages", "prompt")] or list(row)
         if isinstance(row[openings[0]], list):
@@ -199,9 +206,11 @@ class Examples:
             return row
         return {**row, "prompt": f"{system}\n{row['prompt']}"}
 
-    def _has_system_turn(self, row: Mapping[str, Any]) -> bool:
+    def _system_turn(self, row: Mapping[str, Any]) -> Any:
+        """Its content, or None."""
         chats = (row.get(name) for name in ("messages", "prompt", "chosen"))
-        return any(isinstance(chat, list) and chat[:1] and chat[0]["role"] == "system" for chat in chats)
+        firsts = (chat[0] for chat in chats if isinstance(chat, list) and chat)
+        return next((turn["content"] for turn in firsts if turn["role"] == "system"), None)
 
     def _from_alpaca(self, cells: Mapping[str, Any], answers: dict[str, Any]) -> dict[str, Any]:
         read = self._cells

@@ -9,11 +9,14 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import date, time
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 from datasets.arrow_writer import ArrowWriter
 
@@ -75,7 +78,15 @@ def _stored(cell: Any, feature: Any) -> Any:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=_as_text)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, date | time | Decimal):
+        return str(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise ValueError(f"JSON cannot hold a {type(value).__name__}; give such data as a Dataset, and save it as .parquet")
 
 
 def write_lines(rows: Iterable[Row], path: Path) -> None:
@@ -127,6 +138,10 @@ def _has_one_shape(value: Any, shapes: dict[tuple[str, ...], tuple[str, ...]], p
     if isinstance(value, list):
         return all(_has_one_shape(item, shapes, path) for item in value if isinstance(item, list | Mapping))
     if not value or shapes.setdefault(path, tuple(value)) != tuple(value):
+        return False
+    # Arrow would also turn an argument of 3 into 3.0, if another row has 2.5 there.
+    numbers = ((key, (type(item).__name__,)) for key, item in value.items() if type(item) in (int, float))
+    if any(shapes.setdefault((*path, key), kind) != kind for key, kind in numbers):
         return False
     inner = ((key, item) for key, item in value.items() if isinstance(item, list | Mapping))
     return all(_has_one_shape(item, shapes, (*path, key)) for key, item in inner)

@@ -51,6 +51,8 @@ class Record:
     raw: str = ""
     # From CSV or TSV, where every cell is a string, or None if it is empty.
     is_from_table: bool = False
+    # From a dataset or a Parquet file, which fills in None for the keys that only other rows have.
+    is_from_arrow: bool = False
 
     def __str__(self) -> str:
         return self.place + str(self.number)
@@ -90,7 +92,7 @@ class Records:
         with _as_unreadable(folder):
             return files_in(folder, self.split, self.quirks)
 
-    def _objects(self, place: str, rows: Any) -> Iterator[Record]:
+    def _objects(self, place: str, rows: Any, *, is_from_arrow: bool = False) -> Iterator[Record]:
         if isinstance(rows, Mapping) and all(hasattr(split, "features") for split in rows.values()):
             rows = chosen_split(rows, self.split)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
@@ -99,7 +101,7 @@ class Records:
         for number, row in enumerate(plain):
             if not isinstance(row, Mapping):
                 raise UnreadableInput(f"{place}{number}: a row must be a mapping of columns, not {type(row).__name__}")
-            yield Record(place, number, row)
+            yield Record(place, number, row, is_from_arrow=is_from_arrow or hasattr(rows, "features"))
 
     def _from_hub(self, name: str) -> Any:
         scripts = dataset_script_options(trust_remote_code=self.trust_remote_code)
@@ -129,7 +131,7 @@ class Records:
                 yield from self._text_file(path, content, start)
 
     def _batches(self, place: str, batches: Iterable[Any]) -> Iterator[Record]:
-        return self._objects(place, (row for batch in batches for row in batch.to_pylist()))
+        return self._objects(place, (row for batch in batches for row in batch.to_pylist()), is_from_arrow=True)
 
     def _text_file(self, path: Path, content: io.BufferedReader, start: bytes) -> Iterator[Record]:
         encoding = json.detect_encoding(start)

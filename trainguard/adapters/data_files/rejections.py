@@ -10,7 +10,6 @@ from trainguard.adapters.data_files.intake import Intake
 from trainguard.facts.base import Facts, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.flaws import Flaw, FlawFacts
-from trainguard.facts.labelled import LabelledFacts
 from trainguard.facts.preference import PairFacts
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.privacy import private
@@ -52,10 +51,6 @@ def _rejected_by(facts: Facts) -> Iterator[_Rejected]:
     elif isinstance(facts, TargetFacts) and facts.task is Task.KTO:
         for number in facts.numbers[~np.isin(facts.values, (0, 1))]:
             yield number, "kto-labels-not-boolean", "the label is neither true nor false"
-    elif isinstance(facts, LabelledFacts):
-        blank = [index for index, name in enumerate(facts.names) if not name.strip()]
-        for number in facts.rows.numbers[np.isin(facts.classes, blank)]:
-            yield number, "class-blank", "the label is blank"
 
 
 def _without_targets(rows: RowFacts) -> Iterator[_Rejected]:

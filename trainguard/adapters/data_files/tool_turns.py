@@ -10,13 +10,16 @@ from trainguard.adapters.fidelity.parts import function_of, parsed
 from trainguard.adapters.tokenizer.chat_template import ToolSupport
 
 
-def with_tools_kept(row: dict[str, Any], support: ToolSupport) -> dict[str, Any]:
+def with_tools_kept(row: dict[str, Any], support: ToolSupport, *, is_from_arrow: bool) -> dict[str, Any]:
     """What the template cannot render goes into the text of a message, and a tool's result into a user turn."""
     tools = row.get("tools") if isinstance(row.get("tools"), list) else []
     chats = [
         name for name in ("messages", "prompt", "completion", "chosen", "rejected") if isinstance(row.get(name), list)
     ]
-    row = {**row, **{name: [_mended(turn, tools or [], support) for turn in row[name]] for name in chats}}
+    row = {
+        **row,
+        **{name: [_mended(turn, tools or [], support, is_from_arrow) for turn in row[name]] for name in chats},
+    }
     if tools and not support.renders_schemas:
         # The first is the prompt. A pair that has none holds the whole chat on both sides.
         for name in chats if chats[:1] == ["chosen"] else chats[:1]:
@@ -24,7 +27,7 @@ def with_tools_kept(row: dict[str, Any], support: ToolSupport) -> dict[str, Any]
     return row
 
 
-def _mended(turn: Mapping[str, Any], tools: list[Any], support: ToolSupport) -> dict[str, Any]:
+def _mended(turn: Mapping[str, Any], tools: list[Any], support: ToolSupport, is_from_arrow: bool) -> dict[str, Any]:
     # A table fills in None for the keys that only other messages have.
     mended = {key: value for key, value in turn.items() if value is not None}
     mended.setdefault("content", "")
@@ -32,7 +35,7 @@ def _mended(turn: Mapping[str, Any], tools: list[Any], support: ToolSupport) -> 
         mended["role"] = "user"
     if not isinstance(calls := mended.get("tool_calls"), list):
         return mended
-    calls = [_call(parsed(call), tools, support) for call in calls]
+    calls = [_call(parsed(call), tools, support, is_from_arrow) for call in calls]
     if support.renders_calls or not isinstance(mended["content"], str):
         return {**mended, "tool_calls": calls}
     del mended["tool_calls"]
@@ -40,15 +43,16 @@ def _mended(turn: Mapping[str, Any], tools: list[Any], support: ToolSupport) -> 
     return {**mended, "content": "\n".join(filter(None, [mended["content"], *lines]))}
 
 
-def _call(call: Any, tools: list[Any], support: ToolSupport) -> Any:
+def _call(call: Any, tools: list[Any], support: ToolSupport, is_from_arrow: bool) -> Any:
     function = function_of(call)
     arguments = parsed(function.get("arguments"))
     if not isinstance(arguments, Mapping):
         return call
     schema = next((one for one in map(function_of, tools) if one.get("name") == function.get("name")), {})
     declared = (schema.get("parameters") or {}).get("properties") or {}
-    # And for the arguments that only other tools take.
-    arguments = {key: value for key, value in arguments.items() if value is not None or declared.get(key)}
+    # And for the arguments that only other tools take. A null in JSON text is the user's own.
+    if is_from_arrow and not isinstance(function["arguments"], str):
+        arguments = {key: value for key, value in arguments.items() if value is not None or declared.get(key)}
     if support.renders_calls and support.needs_string_arguments:
         arguments = json.dumps(arguments, ensure_ascii=False)
     function = {**function, "arguments": arguments}
