@@ -70,6 +70,11 @@ def chats_that_only_ask(guard, fix):
     return sft(guard, cleaned(fix, rows, kept=18))
 
 
+@healthy("answer-missing")
+def answers_are_in_a_column_of_their_own(guard):
+    return trainer(guard, [{"messages": [user(q)], "response": a, **kit.chat_row(TOK, q, a)} for q, a, _ in facts()])
+
+
 @warning("content-empty", "12 of 24", stack="mid")
 def half_the_questions_are_blank(guard, fix):
     rows = [{"messages": [user(q if index % 2 else " "), assistant(a)]} for index, (q, a, _) in enumerate(facts())]

@@ -15,6 +15,8 @@ from trainguard.facts.fidelity import Change, PartKind
 # A text is sought in pieces of this many letters, so that an edit here and there does not hide it.
 _PIECE = 12
 _MOST_PIECES = 24
+# Each is sought in the whole row, and an agent's trace has hundreds.
+_MOST_CALLS = 4
 _SHORTEST_PART = 6
 _SHORTEST_REPEAT = 16
 _ASKED = (PartKind.QUESTION, PartKind.INPUT, PartKind.SYSTEM)
@@ -36,10 +38,11 @@ class Comparison:
     def fates(self) -> dict[Part, Change | None]:
         """None for a part that arrives. One that is too short to tell is left out."""
         fates: dict[Part, Change | None] = {}
+        calls = [part for part in self.parts if part.kind is PartKind.TOOL_CALL]
+        for call in calls[:_MOST_CALLS]:
+            fates[call] = None if self._call_arrives(call) else Change.LOST
         for part in self.parts:
-            if part.kind is PartKind.TOOL_CALL:
-                fates[part] = None if self._call_arrives(part) else Change.LOST
-            elif len(self._letters[part]) >= _SHORTEST_PART:
+            if part.kind is not PartKind.TOOL_CALL and len(self._letters[part]) >= _SHORTEST_PART:
                 fates[part] = self._fate(part)
         return fates
 
@@ -89,14 +92,18 @@ class Comparison:
     def _letters(self) -> dict[Part, str]:
         return {part: letters(part.text) for part in self.parts}
 
+    @cached_property
+    def _all_letters(self) -> str:
+        return "|".join(self._letters.values())
+
     def _fate(self, part: Part) -> Change | None:
         wanted = self._letters[part]
         if wanted in self.seen.letters or letters(json.dumps(part.text)) in self.seen.letters:
             return None
         starts = range(0, max(len(wanted) - _PIECE, 0) + 1, max(_PIECE, len(wanted) // _MOST_PIECES))
-        others = "|".join(text for other, text in self._letters.items() if other is not part)
         # A piece that another part holds too would be found even if this part were lost.
-        pieces = [piece for start in starts if (piece := wanted[start : start + _PIECE]) not in others]
+        pieces = [wanted[start : start + _PIECE] for start in starts]
+        pieces = [piece for piece in pieces if self._all_letters.count(piece) == wanted.count(piece)]
         found = [piece in self.seen.letters for piece in pieces]
         if not found:
             return None
@@ -112,7 +119,8 @@ class Comparison:
         rest = self.seen.text[max(asked, default=0) :]
         values = list(_scalars_in(parsed(call.value)))
         spellings = [letters(form)[:_PIECE] for value in values for form in (str(value), json.dumps(value))]
-        has_arguments = not values or any(spelling in letters(rest) for spelling in spellings)
+        after_the_question = letters(rest)
+        has_arguments = not values or any(spelling in after_the_question for spelling in spellings)
         for part in self.parts:
             if part.kind is not PartKind.TOOL_CALL and len(part.text) > len(call.text) + _SHORTEST_PART:
                 rest = rest.replace(part.text.strip(), "")
@@ -136,15 +144,19 @@ class Comparison:
 
     def _times_written(self, wanted: str) -> int:
         """In the parts, and in other columns. One that holds the whole row is a formatter's result, and no source."""
+        return sum(text.count(wanted) for text in (self._all_letters, *self._other_letters) if text != wanted)
+
+    @cached_property
+    def _other_letters(self) -> list[str]:
         columns = {part.column for part in self.parts}
         others = [
             letters(text) for name, cell in self.cells.items() if name not in columns for text in strings_in(cell)
         ]
-        spare = [text for text in others if wanted != text and 2 * len(text) < len(self.seen.letters)]
+        spare = [text for text in others if 2 * len(text) < len(self.seen.letters)]
         calls = [
             letters(text) for part in self.parts if part.kind is PartKind.TOOL_CALL for text in strings_in(part.value)
         ]
-        return sum(text.count(wanted) for text in (*self._letters.values(), *spare, *calls))
+        return [*spare, "|" + "|".join(calls)]
 
 
 def _scalars_in(value: Any) -> Iterator[Any]:

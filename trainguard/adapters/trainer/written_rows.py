@@ -88,6 +88,9 @@ def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFact
     if split.is_indexed_by_trainer and source.order is not None:
         source.numbers = source.order
     facts = read_flaws(source, columns, setup, rows.origin)
+    if len(columns - {"tools", "system", "input", "context"}) > 1 and "messages" in columns:
+        # The answers come from another column.
+        facts = replace(facts, flaws={**facts.flaws, Flaw.NO_ANSWER: {}})
     unknown = np.flatnonzero(np.isin(rows.numbers, list(facts.flaws[Flaw.ROLE_UNKNOWN])))
     # The user's own code may have renamed the roles on their way to the text.
     if len(unknown) and facts.usual_roles.keys().isdisjoint(_roles_in_headers(rows, int(unknown[0]))):
