@@ -55,6 +55,9 @@ def _wrong_pixels(facts: SignalFacts) -> Problem | None:
         is_black = (
             (signals.span > 0) & (signals.low > scale.low - level) & (signals.high < scale.black[1] + 1.5 * level)
         )
+    brightest = max(_UNSCALED_PIXEL, 10 * scale.high) if scale else _UNSCALED_PIXEL
+    if scale is None and facts.plan.has_processor:  # it does not rescale, and its model may want 0 to 255
+        brightest = np.inf
     found = _scale_problem(
         facts,
         is_black,
@@ -62,7 +65,7 @@ def _wrong_pixels(facts: SignalFacts) -> Problem | None:
         "give the processor pixels from 0 to 255, or call it with do_rescale=False",
     ) or _scale_problem(
         facts,
-        signals.high > max(_UNSCALED_PIXEL, 10 * scale.high if scale else 0),
+        signals.high > brightest,
         "the pixels were never divided by 255",
         "make pixel_values with the model's image processor, with do_rescale=True",
     )

@@ -130,6 +130,13 @@ def masks_keep_a_channel_axis(guard, fix):
     return segment(guard, lambda mask: mask if fix.says("[height, width]") else mask[None])
 
 
+@healthy("target-out-of-range")
+def last_layer_is_replaced_and_the_config_is_not(guard):
+    made = segment(guard, lambda mask: mask + mask.roll(2, 0))
+    made.model.decode_head.classifier = torch.nn.Conv2d(8, 3, 1)
+    return made
+
+
 @healthy("targets-do-not-vary", "target-out-of-range")
 def masks_with_an_ignored_border(guard):
     return segment(guard, lambda mask: mask.index_fill(0, torch.tensor([0, 15]), 255))
@@ -256,6 +263,30 @@ def trl_truncates_inside_an_image(guard, fix):
 @healthy("truncation-cuts-images", "input-scale-wrong", noted=["structural-tokens-trained"], stack="new")
 def trl_on_chats_with_images(guard):
     return describe_with_trl(guard, max_length=None)
+
+
+def describe_in_patches(guard, tokens):
+    """Each image has 16 patches, which make 4 tokens."""
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 4, "temporal_patch_size": 1}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = {**media_kit.SMALL, "vocab_size": len(TOK), "num_key_value_heads": 2, "rope_parameters": rope}
+    config = kit.hf.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=TOK.mask_token_id)
+
+    def collate(rows):
+        batch = kit.hf.DataCollatorForSeq2Seq(TOK)(rows)
+        images = {
+            "pixel_values": torch.randn(16 * len(rows), 48),
+            "image_grid_thw": torch.tensor([[1, 4, 4]] * len(rows)),
+        }
+        return {**batch, **images, "mm_token_type_ids": (batch["input_ids"] == TOK.mask_token_id).long()}
+
+    rows = [kit.chat_row(TOK, IMAGE * tokens + question, answer) for question, answer, _ in kit.facts()]
+    return fit(guard, kit.hf.Qwen2VLForConditionalGeneration(config), rows, TOK, collate)
+
+
+@error("image-tokens-mismatch", "which need 16", "before step 1", stack="new")
+def tokens_are_counted_without_merging_patches(guard, fix):
+    return describe_in_patches(guard, 4 if fix.says("the model's image size") else 16)
 
 
 @healthy("end-of-turn-not-a-stop", "no-stop-token", stack="new")

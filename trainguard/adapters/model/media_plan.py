@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from trainguard.adapters.model.conventions import UNUSUAL_LABELS
 from trainguard.adapters.model.forward import has_own_forward
@@ -23,6 +25,8 @@ _HEADS = {
     r"For(Object|Table)Detection$|For(Instance|Universal)Segmentation$": Head.OBJECTS,
     r"ForQuestionAnswering(Simple)?$": Head.SPAN,
 }
+# Each token is a square of patches. Others with the same settings add tokens for line ends and the like.
+_MERGE_ONLY = ("qwen2_vl", "qwen2_5_vl")
 _TEST_IMAGE = (64, 64, 3)
 
 
@@ -43,24 +47,25 @@ def read_media_plan(model: Model, tokenizer: TokenizerFacts | None) -> MediaPlan
         model_name=type(model).__name__,
         head=head,
         signal=next((name for name in _SIGNALS if name in arguments), ""),
-        # An open-vocabulary detector takes its classes from each row's text.
-        classes=None if head is Head.OBJECTS and "input_ids" in arguments else setting(model, "num_labels"),
+        classes=_classes(model, head, arguments),
         ignored_value=_ignored_value(model) if head is Head.MASK else -100,
         own_code=f"{type(model).__name__} has its own forward" if has_own_forward(model) else "",
         placeholder_ids=tuple(token for token in placeholders.values() if token is not None),
         image_id=placeholders["image"],
-        patches_a_token=merge**2 if isinstance(merge, int) and "image_grid_thw" in arguments else None,
+        patches_a_token=merge**2 if merge and setting(model, "model_type") in _MERGE_ONLY else None,
         start_id=setting(model, "decoder_start_token_id") if "WhisperForConditionalGeneration" in names else None,
     )
     if head is not Head.TRANSCRIPT:
         return plan
+    frames_of = getattr(model, "_get_feat_extract_output_lengths", None)
     return replace(
         plan,
         classes=setting(model, "vocab_size"),
-        blank_id=setting(model, "pad_token_id"),
+        # Outside wav2vec 2.0's family, as in Parakeet, labels are padded with the blank by design.
+        blank_id=setting(model, "pad_token_id") if frames_of else None,
         unknown_id=tokenizer.unk_id if tokenizer else None,
         zeroes_infinity=bool(setting(model, "ctc_zero_infinity")),
-        frames_of=getattr(model, "_get_feat_extract_output_lengths", None),
+        frames_of=frames_of,
     )
 
 
@@ -74,6 +79,21 @@ def with_processor(plan: MediaPlan, processor: Any) -> MediaPlan:
     if plan.start_id is not None and getattr(sound, "hop_length", None):
         return replace(plan, frames_a_second=sound.sampling_rate / sound.hop_length)
     return plan
+
+
+def _classes(model: Model, head: Head, arguments: Collection[str]) -> int | None:
+    # An open-vocabulary detector takes its classes from each row's text.
+    if head is Head.OBJECTS and "input_ids" in arguments:
+        return None
+    classes: int | None = setting(model, "num_labels")
+    if head is not Head.MASK:
+        return classes
+    # A segmentation loss goes by its logits, and users replace the last layer without telling the config.
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Conv2d)]
+    widths = [int(layer.out_channels) for name, layer in layers if "classifier" in name and "aux" not in name]
+    if widths:
+        return widths[-1]
+    return classes if any(layer.out_channels == classes for _, layer in layers) else None
 
 
 def _token_for(model: Model, kind: str) -> int | None:
