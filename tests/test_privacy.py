@@ -24,7 +24,8 @@ KIT_WORDS = r"\b(ship|docks|ferry|pier)\b"
 
 def every_output(report, capsys):
     captured = capsys.readouterr()
-    written = [path.read_bytes().decode(errors="ignore") for path in Path().glob("out/_trainguard/**/*.*")]
+    paths = [*Path().glob("out/_trainguard/**/*.*"), *Path().glob("out.trainguard/*")]
+    written = [path.read_bytes().decode(errors="ignore") for path in paths if path.is_file()]
     return "\n".join([captured.err, str(report), json.dumps(report.to_dict()), report.to_html(), *written])
 
 
