@@ -125,7 +125,7 @@ def template_renders_no_schema(guard, fix):
     return sft(guard, tool_chats(), tok=tokenizer(chat_template=template))
 
 
-@warning("content-lost", "the system prompt never reaches", stack="mid")
+@warning("content-lost", "the system prompt never reaches", stack="new")
 def template_drops_the_system_prompt_of_a_pair(guard, fix):
     rule = "Answer as a pilot would."
     is_shown = "m['role'] != 'system' or messages[-1]['role'] == 'user'"
@@ -187,7 +187,7 @@ def formatter_escapes_html(guard, fix):
     return formatted(guard, rows, lambda row: escape(with_input(row)))
 
 
-@warning("content-repeated", "chosen and rejected", stack="mid")
+@warning("content-repeated", "chosen and rejected", stack="new")
 def both_sides_hold_the_prompt_again(guard, fix):
     rows = [
         {"prompt": [user(q)], "chosen": [user(q), assistant(a)], "rejected": [user(q), assistant(b)]}
