@@ -22,6 +22,7 @@ from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS
 from trainguard.adapters.data_files.output import Row, Spool, as_dataset, write_lines
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.rejections import find_rejections
+from trainguard.adapters.progress import no_dataset_bars_in_a_log
 from trainguard.audits.data_files import DataSettings, judge_data, name_of
 from trainguard.checks.support.registry import CHECKS, Problem
 from trainguard.checks.support.wording import listed, of_all, severity_by_share
@@ -72,7 +73,8 @@ class Cleaned:
         with tempfile.TemporaryDirectory(prefix=".trainguard-", dir=target.parent) as folder:
             draft = Path(folder, target.name)
             if target.suffix == ".parquet":
-                self.dataset.to_parquet(str(draft))
+                with no_dataset_bars_in_a_log():
+                    self.dataset.to_parquet(str(draft))
             else:
                 write_lines(self._read_rows(), draft)
             draft.replace(target)

@@ -106,7 +106,7 @@ def rows_identical(rows: RowFacts) -> Problem | None:
     "unfilled-placeholder",
     Severity.WARNING,
     explains=["rows-identical", "answers-identical", "eval-rows-in-train"],
-    tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD, Task.OTHER],
+    tasks=[*_TEXTUAL, Task.PAIRS, Task.REWARD],
     needs=[TOKENIZER],
 )
 def unfilled_placeholder(rows: RowFacts) -> Problem | None:

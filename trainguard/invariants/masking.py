@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from trainguard.adapters.compat import has_lazy_transform
 from trainguard.adapters.dataset.sources import ArrowSource, arrow_column, python_getter
+from trainguard.adapters.progress import no_dataset_bars_in_a_log
 from trainguard.adapters.tokenizer.response_spans import ResponseFinder
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
 from trainguard.facts.base import Facts, Origin
@@ -104,14 +105,15 @@ def _mask_table(finder: ResponseFinder, dataset: Any) -> Any:
     plain = dataset.remove_columns(["labels"] if "labels" in dataset.column_names else []).with_format("arrow")
     # The markers are counted on the way, so a cached result will not do, and hashing the tokenizer would be wasted.
     fingerprint = datasets.fingerprint.Hasher.hash([plain._fingerprint, finder.fingerprint])
-    masked = plain.map(
-        with_labels,
-        batched=True,
-        batch_size=_BATCH_ROWS,
-        load_from_cache_file=False,
-        new_fingerprint=fingerprint,
-        desc="Masking prompts",
-    )
+    with no_dataset_bars_in_a_log():
+        masked = plain.map(
+            with_labels,
+            batched=True,
+            batch_size=_BATCH_ROWS,
+            load_from_cache_file=False,
+            new_fingerprint=fingerprint,
+            desc="Masking prompts",
+        )
     shown = dataset.format
     columns = (
         None if set(shown["columns"]) == set(dataset.column_names) else [*dict.fromkeys([*shown["columns"], "labels"])]

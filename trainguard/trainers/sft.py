@@ -11,6 +11,7 @@ from transformers import DataCollatorForSeq2Seq
 from trainguard.adapters import compat
 from trainguard.adapters.dataset.raw_columns import has_images
 from trainguard.adapters.frameworks import kind_of
+from trainguard.adapters.progress import no_dataset_bars_in_a_log
 from trainguard.adapters.trainer.construction import Arguments
 from trainguard.adapters.trainer.splits import skips_preparation
 from trainguard.facts.base import IGNORE_INDEX, Facts
@@ -74,10 +75,11 @@ class SFTGuardMixin(GuardMixin):
         tokenised = prepare(**{**call, "args": whole, "packing": False})
         masked = self._masked(tokenised, call["processing_class"])
         if not compat.sft_keeps_labels(self):
-            masked = masked.map(
-                lambda row: {"assistant_masks": [int(label != IGNORE_INDEX) for label in row["labels"]]},
-                remove_columns=["labels"],
-            )
+            with no_dataset_bars_in_a_log():
+                masked = masked.map(
+                    lambda row: {"assistant_masks": [int(label != IGNORE_INDEX) for label in row["labels"]]},
+                    remove_columns=["labels"],
+                )
         return prepare(**{**call, "dataset": masked, "formatting_func": None})
 
     def _masked(self, dataset: Any, tokenizer: Any) -> Any:
