@@ -223,7 +223,7 @@ def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
 def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
     """Training starts inside the question, or after the answer has begun.
 
-    In up to 64 rows, the answer is found by the raw row, the chat template's header or a marker such as "Answer:".
+    The answer is found in 64 raw rows, or else in 16 by the chat template's header or a marker such as "Answer:".
     Training may start anywhere in a header. So it may after a tag, a colon or a line break, or after the same three
     tokens or more in every row, as with a prefilled opening or masked reasoning. A warning from a fifth of the rows and
     at least 3; info below that.

@@ -1,4 +1,4 @@
-"""Faulty and healthy runs on real trainers. The suite runs them all, and the benchmark makes a table of them."""
+"""Faulty and healthy runs on real trainers."""
 
 import importlib
 import inspect

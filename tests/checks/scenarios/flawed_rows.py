@@ -45,7 +45,7 @@ def sharegpt_roles_reach_the_template(guard, fix):
     return sft(guard, fix.run("trainguard.clean(", dataset=rows, tokenizer=TOK).dataset if fix else rows)
 
 
-@warning("role-unknown", "'gpt', 'human'", "the headers of 24 rows")
+@warning("role-unknown", "'gpt', 'human'", "the headers of 8 rows")
 def sharegpt_roles_in_tokenised_rows(guard, fix):
     rows = chats() if fix.says('"user", "assistant"') else under_roles("human", "gpt")
     texts = [ids(TOK, render(TOK, one["messages"])) for one in rows]

@@ -21,6 +21,7 @@ from trainguard.facts.rows import RowFacts
 TASKS = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS, Task.REWARD)
 SAMPLE_ROWS = 64
 _FEWEST_ROWS = 8
+_ROWS_WITH_NO_RAW = 16
 _MOST_TOKENS = 60_000
 _NO_LIMIT = 2**31
 
@@ -39,6 +40,9 @@ def read_fidelity(
     for index, side in _chosen(rows, candidates):
         seen = read_seen(rows, index, spelling, limits)
         sample.append((seen, _best_reading(seen, raw_row(index), side, setup.text_field)))
+        # With tokens alone, only what code does to most rows can be seen.
+        if len(sample) == _ROWS_WITH_NO_RAW and all(raw is None for _, raw in sample):
+            break
     compared = [raw for _, raw in sample if raw is not None]
     # Leftover columns agree with the text in a few rows by chance.
     if 2 * len(compared) < len(sample):

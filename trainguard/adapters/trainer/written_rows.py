@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +27,7 @@ from trainguard.facts.flaws import Flaw, FlawFacts
 from trainguard.facts.ragged import Ragged, Sequences
 from trainguard.facts.rows import RowFacts, Truncation
 
-_HEADERS_READ = 32
+_HEADERS_READ = 8
 _TOKENS_READ = 2048
 
 
@@ -101,10 +100,12 @@ def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFact
 def _flaws_in_headers(setup: Setup, rows: RowFacts) -> FlawFacts:
     """Where no messages are left, the headers of some rows still show their roles."""
     finder, positions = FlawFinder(setup), spread(len(rows), _HEADERS_READ)
-    roles = [set(_roles_in_headers(rows, position)) for position in positions.tolist()]
-    # A collator that adds noise may garble a header here and there.
-    counts = Counter(role for found in roles for role in found)
-    chats = [[{"role": role} for role in found if 2 * counts[role] >= len(roles)] for found in roles]
+    # Only other names for the usual roles count, since a collator that adds noise may garble a header.
+    names = {*USUAL_ROLE, *USUAL_ROLE.values(), "system"}
+    chats = [
+        [{"role": role} for role in _roles_in_headers(rows, position) if role.lower() in names]
+        for position in positions.tolist()
+    ]
     if any(chats):
         # As a prompt, since a row that was cut or packed need not show its answer.
         finder.read_turns("prompt", Turns.of_lists(chats), rows.numbers[positions])
