@@ -30,6 +30,7 @@ def every_output(report, capsys):
 
 
 @kit.needs("new")
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", [one for one in SCENARIOS if one.severity], ids=lambda one: one.path)
 def test_no_scenario_quotes_a_row(scenario, capsys):
     report, _ = scenario.play(excerpts=False)

@@ -18,7 +18,7 @@ from trainguard.runtime import descendants
 
 ROOT = str(Path(__file__).parents[2])
 RUN = [sys.executable, "-m", "trainguard", "run"]
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses sh, signals and /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses sh, signals and /proc")]
 
 
 @pytest.fixture(autouse=True)

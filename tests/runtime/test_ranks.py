@@ -13,7 +13,7 @@ from tests import kit
 from tests.checks import snapshots
 from trainguard import Report
 
-pytestmark = [kit.needs("mid"), pytest.mark.xdist_group("ranks")]
+pytestmark = [kit.needs("mid"), pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 HEALTHY = [
     "healthy",
     "healthy-stream",

@@ -8,7 +8,7 @@ import transformers as hf
 from tests import kit
 from tests.runtime.test_ranks import launch
 
-pytestmark = [kit.needs("mid"), pytest.mark.xdist_group("ranks-evaluating")]
+pytestmark = [kit.needs("mid"), pytest.mark.slow, pytest.mark.xdist_group("ranks-evaluating")]
 SCRIPT = "tests.runtime.two_ranks_evaluating"
 RESCUED = {
     "metric-crashes": "LookupError('mine')",
