@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks [speed | scale | scenarios | pretrained]: print the tables of docs/performance.md."""
+"""python -m tests.benchmarks [speed | scale | pretrained]: print the tables of docs/performance.md."""
 
 import os
 import sys
@@ -8,9 +8,9 @@ os.environ.update(
     OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DATASETS_DISABLE_PROGRESS_BARS="1"
 )
 
-from tests.benchmarks import pretrained, scenarios, speed
+from tests.benchmarks import pretrained, speed
 
-PARTS = {"speed": speed.ratios, "scale": speed.scaling, "scenarios": scenarios.table, "pretrained": pretrained.table}
+PARTS = {"speed": speed.ratios, "scale": speed.scaling, "pretrained": pretrained.table}
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"unknown part {min(unknown)!r}; the parts are {', '.join(PARTS)}")
