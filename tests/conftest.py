@@ -25,6 +25,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("TRAINGUARD_SETTINGS", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def in_full_precision(monkeypatch):
+    # transformers 4 keeps bf16=True in the environment, where every later run would find it.
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+
+
 def pytest_addoption(parser):
     parser.addoption("--update-snapshots", action="store_true", help="rewrite the snapshots and docs/checks.md")
 
