@@ -301,6 +301,13 @@ def blip_stops_at_its_separator(guard):
     return fit(guard, kit.hf.BlipForConditionalGeneration(config), rows, TOK)
 
 
+@healthy("images-never-reach-model", stack="new")
+def text_rows_with_an_empty_column_of_images(guard):
+    model = media_kit.llava(TOK)
+    model.model.multi_modal_projector.requires_grad_(False)
+    return kit.trainer(guard, [{**row, "images": []} for row in kit.chat_rows(TOK)], model=model)
+
+
 @warning("images-never-reach-model", "the column image", stack="new")
 def only_the_text_is_trained(guard, fix):
     is_mended = fix.says("from text and images")

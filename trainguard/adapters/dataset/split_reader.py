@@ -83,9 +83,17 @@ class SplitReader:
             found = self._ids_alone(may_be_truncated=True) if len(self.source) and self._collator_can_run else []
         task, origin = self.setup.task, self.split.origin
         columns = ColumnFacts(task=task, origin=origin, columns=self.source.columns, kept=self.columns)
-        images = tuple(name for name in self.source.columns if name in ("image", "images"))
-        found = [replace(one, image_columns=images) if isinstance(one, PlaceholderFacts) else one for one in found]
+        found = [
+            replace(one, image_columns=self._image_columns()) if isinstance(one, PlaceholderFacts) else one
+            for one in found
+        ]
         return [columns, *found, *self._crash, *self._probe_facts()]
+
+    def _image_columns(self) -> tuple[str, ...]:
+        """Those that hold an image in a probed row. A set of text rows may have such a column, and leave it empty."""
+        names = [name for name in self.source.columns if name in ("image", "images")]
+        rows = [self.source.cells(int(at)) for at in spread(len(self.source), _PROBE_ROWS if names else 0)]
+        return tuple(name for name in names if any(_holds_something(row.get(name)) for row in rows))
 
     def _probe(self, positions: Array) -> None:
         """Collate these rows in batches of the real size, and fit the rule to all batches so far."""
@@ -256,6 +264,10 @@ class SplitReader:
             if batch.keys:
                 found.append(structure_facts(self.setup, batch, origin, name, self.removed_columns))
         return found
+
+
+def _holds_something(cell: object) -> bool:
+    return bool(cell) if isinstance(cell, list) else cell is not None
 
 
 def _extremes(sides: Sequence[ScannedSide]) -> Array:
