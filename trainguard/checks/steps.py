@@ -22,6 +22,7 @@ _SCALED_BAD_LOSSES = 3
 _OVERFLOWS = 20
 _FLAT_STEPS = 8
 _FLAT_STEPS_TO_STOP = 64
+_FIND_THE_SOURCE = "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
 _UNSEEN = "the training loop does not show the guard its loss"
 _LOSSES = need("the loss", lambda step: step.losses, _UNSEEN)
 _LOSSES_OR_NORM = need("the loss or the gradient norm", lambda step: step.losses or step.grad_norm is not None, _UNSEEN)
@@ -32,7 +33,7 @@ _GRADIENT_NORM = need(
 )
 
 
-def _not_finite(step: StepFacts, message: str, other_cause: str) -> Problem:
+def _not_finite(step: StepFacts, message: str, other_cause: str, other_fix: str = _FIND_THE_SOURCE) -> Problem:
     found = step.find_non_finite()
     if names := found.get("weights"):
         cause = f"weights were NaN or inf before this step: {listed(names)}"
@@ -43,8 +44,7 @@ def _not_finite(step: StepFacts, message: str, other_cause: str) -> Problem:
         )
     if (overflow := step.replay()) is not None:
         return _overflow(overflow, message)
-    fix = "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
-    return Problem(message, other_cause, fix)
+    return Problem(message, other_cause, other_fix)
 
 
 def _overflow(found: Overflow, message: str) -> Problem:
@@ -112,10 +112,13 @@ def non_finite_gradients(step: StepFacts) -> Problem | None:
         raise NotApplicable
     if math.isfinite(step.grad_norm) or step.loss_scale is not None:
         return None
-    cause = "the backward pass overflowed, or took the derivative of a sqrt, log or norm at 0"
+    message = f"the gradient norm is {step.grad_norm}, which is not finite"
     if False in step.had_targets:
         cause = "a batch had no target, and the loss divided by their count"
-    return _not_finite(step, f"the gradient norm is {step.grad_norm}, which is not finite", cause)
+        return _not_finite(step, message, cause, "divide by count.clamp(min=1), or filter out the rows with no target")
+    return _not_finite(
+        step, message, "the backward pass overflowed, or took the derivative of a sqrt, log or norm at 0"
+    )
 
 
 @check("loss-scaler-stuck", Severity.ERROR)

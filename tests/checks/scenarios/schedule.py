@@ -47,8 +47,9 @@ class MeanLoss(hf.Trainer):
 
 
 @error("no-steps", "empty")
-def empty_train_set(guard):
-    return trainer(guard, kit.table(chat_rows(TOK)).select([]))
+def empty_train_set(guard, fix):
+    is_mended = fix.says("check the filter")
+    return trainer(guard, kit.table(chat_rows(TOK)).filter(lambda one: is_mended))
 
 
 @error("no-steps", "dataloader_drop_last=False", "at most 5")
@@ -226,11 +227,14 @@ def guarded_trainer_meets_an_empty_micro_batch_among_others(guard):
 
 
 @error("non-finite-gradients", "a batch had no target")
-def own_mean_divides_by_the_count_of_an_empty_batch(guard):
+def own_mean_divides_by_the_count_of_an_empty_batch(guard, fix):
+    least = 1 if fix.says("count.clamp(min=1)") else 0
+
     class OwnMean(GuardedTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
             is_target = inputs["labels"][:, 1:] >= 0
-            return (model(inputs["input_ids"]).logits[:, :-1].logsumexp(-1) * is_target).sum() / is_target.sum()
+            total = (model(inputs["input_ids"]).logits[:, :-1].logsumexp(-1) * is_target).sum()
+            return total / is_target.sum().clamp(min=least)
 
     rows = chat_rows(TOK, 12)
     return trainer(guard, [*rows[1:], *masked(rows[:1])], cls=OwnMean, per_device_train_batch_size=1, max_steps=12)

@@ -245,8 +245,9 @@ def decay_for_each_epoch_applied_at_each_step(guard, fix):
 
 
 @error("learning-rate-stays-zero", "10 of 10 steps")
-def schedule_that_never_rises(guard):
-    return scheduled(guard, lambda step: step // 100, max_steps=10)
+def schedule_that_never_rises(guard, fix):
+    rises = fix.says("let its factor rise above 0")
+    return scheduled(guard, lambda step: step / 10 if rises else step // 100, max_steps=10)
 
 
 @healthy("learning-rate-stays-zero", *MOVES)
