@@ -172,7 +172,7 @@ class SplitReader:
             except (Unsafe, CollatorCrashed):
                 return []
         at = np.concatenate([probe.positions for probe in probes])
-        media = Media.joined([probe.batch.media for probe in probes], [probe.batch.media.rows for probe in probes])
+        media = Media.joined([probe.batch.media for probe in probes])
         origin, name = self._origin_of(len(np.unique(at))), collator_name(self.split.collator)
         return list(media.facts(self.setup.model.media, self.setup.task, origin, self.source.numbers[at], name))
 

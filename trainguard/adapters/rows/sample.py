@@ -28,5 +28,5 @@ class Sample:
         return Collated(
             sides=sides,
             targets=Targets.stack(targets) if len(targets) == len(self.batches) else None,
-            media=Media.joined([batch.media for batch in self.batches], [batch.media.rows for batch in self.batches]),
+            media=Media.joined([batch.media for batch in self.batches]),
         )

@@ -41,8 +41,8 @@ class Media:
     wrong_form: str = ""
 
     @staticmethod
-    def joined(parts: Sequence[Media], sizes: Sequence[int]) -> Media:
-        """`sizes` are the rows of each part's batch."""
+    def joined(parts: Sequence[Media]) -> Media:
+        sizes = [part.rows for part in parts]
         moved: dict[type[media.Entries], list[Any]] = {}
         for part, start in zip(parts, np.cumsum([0, *sizes]), strict=False):
             for kind, table in part.tables.items():
