@@ -3,8 +3,6 @@
 from dataclasses import fields
 from unittest import mock
 
-import numpy as np
-import torch
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +11,6 @@ from tests import kit
 from trainguard.adapters.dataset import sources
 from trainguard.adapters.dataset.collator_rule import stored_rule
 from trainguard.adapters.dataset.table_scan import TableScan
-from trainguard.adapters.rows import batch
 from trainguard.adapters.rows.row_facts import (
     scan_side,
 )
@@ -112,19 +109,3 @@ def test_ragged_operations_equal_list_operations(rows, limit):
         one + other for one, other in zip(rows, rows[::-1], strict=True)
     ]
     assert as_lists(ragged.keep(ragged.values > 4)) == [[value for value in row if value > 4] for row in rows]
-
-
-def test_tensors_on_a_device_come_back_whole_in_one_transfer(monkeypatch):
-    given_tensors = {
-        "ids": torch.tensor([[1, -100]]),
-        "score": torch.tensor([[0.5], [-torch.inf]]).bfloat16(),
-        "label": torch.tensor([True, False]),
-    }
-    transfers, to_cpu = [], torch.Tensor.cpu
-    monkeypatch.setattr(batch, "on_host", lambda tensor: False)
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append(1) or to_cpu(tensor))
-    arrays = batch.to_host(given_tensors)
-    assert {name: array.tolist() for name, array in arrays.items()} == {
-        name: one.tolist() for name, one in given_tensors.items()
-    }
-    assert len(transfers) == 1 and arrays["label"].dtype == np.bool_

@@ -12,6 +12,7 @@ import torch
 from trainguard.adapters.rows.layout import mask_name, preference_layout, target_name, text_column_layout
 from trainguard.adapters.rows.media.batch import Media
 from trainguard.adapters.rows.targets import Targets
+from trainguard.adapters.transfers import to_host
 from trainguard.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.facts.batches import BatchStructure
 from trainguard.facts.ragged import Ragged, Sequences, reduce_spans
@@ -124,28 +125,6 @@ def _may_be_indices(name: str, value: Any) -> bool:
         return False
     # Larger ones are images or segmentation maps, which would be costly to copy.
     return bool(value.numel()) and (value.ndim in (1, 2) or (value.ndim > 2 and name.endswith("_ids")))
-
-
-def to_host(values: Mapping[str, Any]) -> dict[str, Array]:
-    """Copies of the tensors and arrays among the values. Those on a device travel together, as one int64 vector."""
-    arrays = {name: value.copy() for name, value in values.items() if isinstance(value, np.ndarray)}
-    tensors = {name: one.detach() for name, one in values.items() if isinstance(one, torch.Tensor) and not one.is_meta}
-    tensors = {name: one.float() if one.is_floating_point() else one for name, one in tensors.items()}
-    away = {name: one for name, one in tensors.items() if not on_host(one)}
-    arrays.update({name: one.numpy().copy() for name, one in tensors.items() if name not in away})
-    if away:
-        device = next(iter(away.values())).device
-        bits = (one.contiguous().view(torch.int32) if one.is_floating_point() else one for one in away.values())
-        flat = torch.cat([one.reshape(-1).to(device, torch.int64) for one in bits]).cpu().numpy()
-        parts = np.split(flat, np.cumsum([one.numel() for one in away.values()])[:-1])
-        for (name, tensor), part in zip(away.items(), parts, strict=True):
-            typed = part.astype(np.int32).view(np.float32) if tensor.is_floating_point() else part
-            arrays[name] = (typed != 0 if tensor.dtype is torch.bool else typed).reshape(tuple(tensor.shape))
-    return arrays
-
-
-def on_host(tensor: Any) -> bool:
-    return bool(tensor.is_cpu)
 
 
 def _labels(matrices: Mapping[str, Array], task: Task) -> Array | None:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.adapters.rows.batch import Collated, to_host
+from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.targets import Targets
 from trainguard.adapters.trainer.weight_sample import spread_values
+from trainguard.adapters.transfers import to_host
 from trainguard.facts.base import IGNORE_INDEX, Array, Origin, Task
 from trainguard.facts.delivery import LabelOrderFacts
 from trainguard.facts.ragged import Sequences

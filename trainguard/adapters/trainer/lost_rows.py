@@ -15,7 +15,7 @@ from trainguard.adapters.dataset.pure_code import copy_row
 from trainguard.adapters.dataset.python_sources import open_source
 from trainguard.adapters.dataset.random_state import RandomState
 from trainguard.adapters.dataset.sources import spread
-from trainguard.adapters.rows.batch import to_host
+from trainguard.adapters.transfers import to_host
 from trainguard.facts.base import Array, Task
 from trainguard.facts.delivery import CollatedRowsFacts
 

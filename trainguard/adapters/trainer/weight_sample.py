@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.rows.batch import to_host
 from trainguard.adapters.trainer.parameters import local_shard, steps_inside_backward, trainable_weights
 from trainguard.adapters.trainer.rates import applied_rate, parameter_groups, rate_of
+from trainguard.adapters.transfers import to_host
 from trainguard.facts.base import Array
 
 _VALUES_PER_TENSOR = 128
