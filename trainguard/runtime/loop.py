@@ -13,16 +13,15 @@ from trainguard.adapters import compat
 from trainguard.adapters.trainer.checkpoint import LastGoodStep
 from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.parameters import inner_optimizer, loss_scaler
-from trainguard.facts.base import Array, Task
 from trainguard.facts.training import LossFacts
 from trainguard.findings import TrainGuardError
 from trainguard.ledger.hits import Hit
-from trainguard.runtime.batch_rows import with_rows_of_batch, with_rows_of_step
+from trainguard.runtime.batch_reader import BatchReader
+from trainguard.runtime.batch_rows import with_rows_of_step
 from trainguard.runtime.decision import Action, StepAbandoned
 from trainguard.runtime.loader_crashes import explain_loader_crash
 from trainguard.runtime.rescue import Rescue
 from trainguard.runtime.run import MicroBatch, Run
-from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.stop import save_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch
 from trainguard.runtime.watchers.base import Phase
@@ -44,7 +43,7 @@ class Loop:
         self._wraps = Wraps(on_error=self._on_error)
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
-        self._tap = SamplerTap()
+        self._reader = BatchReader(run, self._watch)
         self._rescue = Rescue(run, lambda: self._saved_step)
         self._replicas = run.trainer.args.n_gpu
         # The step in progress.
@@ -64,10 +63,7 @@ class Loop:
         for event in ("on_pre_optimizer_step", "on_optimizer_step"):
             add(trainer.callback_handler, event, self._optimizer_event)
         self._watch.attach(self._wraps)
-        # An online trainer trains on what it generates from a batch, over several steps.
-        if self.run.task is not Task.ONLINE:
-            with self._judge.safely("naming-the-rows"):
-                self._tap.attach(trainer, self.run.loader, self._wraps)
+        self._reader.attach(self._wraps)
         self._rescue.attach(self._wraps)
 
     def close(self) -> None:
@@ -117,6 +113,7 @@ class Loop:
 
     def _fetch_step(self, original: Callable[..., Any], iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         self._mark()
+        self._reader.follow(iterator)
         wanted = args[0] if args else kwargs.get("num_batches")
         fetched = original(self._checked(iterator, wanted), *args, **kwargs)
         self._judge_batches()
@@ -133,7 +130,7 @@ class Loop:
             except Exception as error:
                 explain_loader_crash(self.run, error, can_vote=True)
                 raise
-            self._read_batch(inputs, self._tap.take())
+            self._add(self._reader.from_loader(inputs))
             if len(self._unjudged) == wanted:
                 self._judge_batches()
             yield inputs
@@ -143,7 +140,9 @@ class Loop:
         batch = next((one for one in run.micro_batches if one.inputs is inputs and one.loss is None), None)
         if batch is None:
             # Where whole steps are fetched, a batch that is new here was made by the user's code.
-            batch = self._read_batch(inputs, None if compat.fetches_whole_steps(self._trainer) else self._tap.take())
+            is_made = compat.fetches_whole_steps(self._trainer)
+            batch = self._reader.from_elsewhere(inputs) if is_made else self._reader.from_loader(inputs)
+            self._add(batch)
             self._judge_batches()
         if self._is_skipped:
             return torch.tensor(math.nan, device=self._trainer.args.device)
@@ -166,6 +165,7 @@ class Loop:
             raise
         finally:
             run.current = self._last_loss = None
+        self._reader.read_ahead()
         return loss
 
     def _backward(self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -211,18 +211,10 @@ class Loop:
 
     # Their parts
 
-    def _read_batch(self, inputs: Any, positions: Array | None) -> MicroBatch:
-        run, batch = self.run, MicroBatch(inputs)
-        run.micro_batches.append(batch)
-        run.batches_seen += 1
-        with self._judge.safely("naming-the-rows"):
-            batch.numbers = positions if positions is None or run.row_numbers is None else run.row_numbers[positions]
-        batch.hits = self._watch.look(Phase.BATCH)
-        if batch.hits:
-            with self._judge.safely("naming-the-rows"):
-                batch.hits = with_rows_of_batch(run, batch)
+    def _add(self, batch: MicroBatch) -> None:
+        self.run.micro_batches.append(batch)
+        self.run.batches_seen += 1
         self._unjudged.append(batch)
-        return batch
 
     def _judge_batches(self) -> None:
         batches, self._unjudged = self._unjudged, []

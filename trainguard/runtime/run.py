@@ -29,6 +29,11 @@ class MicroBatch:
     """One batch from the loader, and what is known of it so far."""
 
     inputs: Any
+    # The same values where they are cheapest to read: the loader's own copy on the host, or else `inputs`.
+    readable: Any = None
+    # The optimizer step that it is for, and its place among this run's batches. Both count from 1.
+    step: int = 0
+    ordinal: int = 0
     # The numbers of its rows in the user's dataset, where the loader has an index.
     numbers: Array | None = None
     collated: Collated = field(default_factory=Collated)
@@ -74,6 +79,8 @@ class Run:
     # Those of the optimizer step in progress, the latest last; and the one that is being trained on.
     micro_batches: list[MicroBatch] = field(default_factory=list)
     current: MicroBatch | None = None
+    # The one that the watchers of `Phase.BATCH` are to read. It may be the first of the next step.
+    arriving: MicroBatch | None = None
     # Before clipping. None where the trainer has computed none.
     grad_norm: Any = None
     # The true loss of the step in progress, once it is read; None if it had no target or is not finite.

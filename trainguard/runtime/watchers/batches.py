@@ -42,16 +42,17 @@ class TrainingBatches(Watcher):
         return self.run.task is not Task.ONLINE
 
     def look(self) -> Iterable[Facts]:
-        run, batch = self.run, self.run.micro_batches[-1]
+        run, batch = self.run, self.run.arriving
+        assert batch is not None
         # Where no early sample could be read, the first batches stand in for it.
-        is_sampled = bool(run.unscanned_because) and run.batches_seen <= _SIGNALS_READ
-        batch.collated = collated = run.setup.read_batch(batch.inputs, with_signals=is_sampled)
-        origin, numbers = Origin(TRAIN, f"a batch of step {run.step:,}", _scope(run)), numbers_in_order(run, batch)
+        is_sampled = bool(run.unscanned_because) and batch.ordinal <= _SIGNALS_READ
+        batch.collated = collated = run.setup.read_batch(batch.readable, with_signals=is_sampled)
+        origin, numbers = Origin(TRAIN, f"a batch of step {batch.step:,}", _scope(run)), numbers_in_order(run, batch)
         if numbers is None:
             origin = replace(origin, name_row=_row_of_batch)
         facts = facts_of_batch(run.setup, collated, origin, numbers, self._provenance)
         batch.has_targets = _has_targets(batch, facts)
-        if collated.keys and run.batches_seen <= _STRUCTURES_READ:
+        if collated.keys and batch.ordinal <= _STRUCTURES_READ:
             name = self._provenance.collator.name
             facts.append(structure_facts(run.setup, collated, origin, name, run.removed_columns))
         return facts

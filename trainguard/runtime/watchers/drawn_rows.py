@@ -42,7 +42,7 @@ class DrawnRows(Watcher):
             if batch.numbers is not None:
                 self._numbers += batch.numbers.tolist()
             if not is_library_code(type(dataset)):
-                self._hashes.append(hash_rows(batch.inputs, batch.collated, run.task))
+                self._hashes.append(hash_rows(batch.readable, batch.collated, run.task))
         batch_size = train_batch_size(run.trainer)
         if self._batches_seen >= _LEAST_BATCHES and self._batches_seen * batch_size >= _LEAST_ROWS:
             self._has_looked = True

@@ -54,7 +54,7 @@ class ChosenAnswers(Watcher):
         return self.run.task in (Task.PAIRS, Task.KTO)
 
     def look(self) -> Iterable[Facts]:
-        batches = [batch.inputs for batch in self.run.micro_batches if batch.inputs is not None]
+        batches = [batch.readable for batch in self.run.micro_batches if batch.readable is not None]
         facts = self._history.add(self._figures.read(), batches, self.run.at_step())
         return [facts] if facts else []
 

@@ -59,7 +59,7 @@ class Repeats(Watcher):
         # Online RL repeats each prompt by design, also across ranks.
         if self.run.task is not Task.ONLINE:
             for batch in self.run.micro_batches[: _MOST_BATCHES - len(self._batches)]:
-                self._batches.append(hash_rows(batch.inputs, batch.collated, self.run.task))
+                self._batches.append(hash_rows(batch.readable, batch.collated, self.run.task))
 
     def _gather(self) -> list[BatchHashes]:
         return self.run.judge.ranks.gather(tuple(self._batches))

@@ -81,7 +81,7 @@ class FirstTextRows(Watcher):
         columns = column_names(run.trainer.train_dataset) or ()
         label = next((name for name in plan.label_names if name in columns), plan.label_names[0])
         for batch in run.micro_batches:
-            self._rows += rows_of_batch(batch.inputs, batch.collated, run.setup, label)
+            self._rows += rows_of_batch(batch.readable, batch.collated, run.setup, label)
         count = len(self._rows)
         if count < max(1, min(2 * self._rows_judged, CONCLUSIVE_ROWS)):
             return []

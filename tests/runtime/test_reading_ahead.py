@@ -1,0 +1,108 @@
+"""Batches are judged on the host, and the first of each step while the step before it runs."""
+
+import pytest
+import transformers as hf
+
+from tests import kit
+from trainguard import RowFacts, TrainGuard, TrainGuardError, check
+
+pytestmark = [kit.needs("mid"), pytest.mark.usefixtures("own_checks")]
+TOK = kit.tokenizer()
+PAD = hf.DataCollatorForSeq2Seq(TOK)
+
+
+def judged_and_trained(make_trainer, **train_options):
+    """Assert that the batches judged are those trained. Return the step that was in progress as each was judged."""
+    judged, trained = [], []
+
+    @check("notes-batches", batches=True)
+    def notes_batches(rows: RowFacts):
+        if rows.origin.detail.startswith("a batch of step"):
+            ids = [rows.fetch(row).ids.values.tolist() for row in range(len(rows))]
+            judged.append((rows.origin.detail, ids, trainer.state.global_step + 1))
+
+    class Noting(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if model.training:
+                trained.append((f"a batch of step {self.state.global_step + 1}", inputs["input_ids"].tolist()))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    trainer = make_trainer(Noting)
+    trainer.train(**train_options)
+    assert [(place, ids) for place, ids, _ in judged] == trained
+    return [step for _, _, step in judged]
+
+
+def run(rows=None, **settings):
+    return lambda cls: kit.trainer(TrainGuard(), rows, cls=cls, **{"max_steps": 6, **settings})
+
+
+def test_each_batch_is_judged_once_and_from_step_3_during_the_step_before():
+    assert judged_and_trained(run()) == [1, 2, 2, 3, 4, 5]
+
+
+def test_only_the_first_micro_batch_of_a_step_is_on_the_host_early():
+    assert judged_and_trained(run(max_steps=4, gradient_accumulation_steps=2)) == [1, 1, 2, 2, 2, 3, 3, 4]
+
+
+def test_the_first_batch_of_an_epoch_is_judged_when_it_comes():
+    assert judged_and_trained(run(kit.chat_rows(TOK, 7))) == [1, 2, 2, 3, 5, 5]
+
+
+@pytest.mark.parametrize("workers", [{}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}])
+@pytest.mark.parametrize("rows", [kit.table, kit.stream])
+def test_a_resume_in_mid_epoch_is_followed(rows, workers):
+    settings = {"save_strategy": "steps", "save_steps": 2, **workers}
+    kit.trainer(None, rows(kit.chat_rows(TOK)), **settings).train()
+    assert judged_and_trained(run(rows(kit.chat_rows(TOK)), **settings), resume_from_checkpoint=True) == [3, 4, 4, 5]
+
+
+def test_a_callback_that_reads_the_loader_is_not_taken_for_the_loop():
+    class Peeks(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **kwargs):
+            list(train_dataloader)
+
+    def make(cls):
+        trainer = run()(cls)
+        trainer.add_callback(Peeks())
+        return trainer
+
+    assert judged_and_trained(make) == [1, 2, 2, 3, 4, 5]
+
+
+def test_a_batch_that_changes_on_its_way_to_the_device_is_judged_as_it_arrives():
+    class Reversing(dict):
+        def to(self, device, **options):
+            return {name: one.flip(0) for name, one in self.items()}
+
+    assert judged_and_trained(run(collator=lambda rows: Reversing(PAD(rows)))) == [1, 2, 3, 4, 5, 6]
+
+
+def with_bad_batch(guard, number, **settings):
+    rows = kit.chat_rows(TOK)
+    rows[2 * number - 1]["input_ids"][0] = len(TOK)
+    return kit.trainer(guard, kit.OneShot(rows), as_table=False, max_steps=8, **settings)
+
+
+def test_a_fault_that_is_found_ahead_waits_for_its_step():
+    trainer, healthy = with_bad_batch(TrainGuard(), 5), with_bad_batch(None, 9)
+    with pytest.raises(TrainGuardError, match="a batch of step 5"):
+        trainer.train()
+    healthy.add_callback(StopsAfter(4))
+    healthy.train()
+    assert kit.same_weights(kit.weights(trainer.model), kit.weights(healthy.model))
+
+
+def test_a_fault_in_a_batch_that_is_never_trained_is_no_finding():
+    trainer = with_bad_batch(guard := TrainGuard(), 5)
+    trainer.add_callback(StopsAfter(4))
+    trainer.train()
+    assert not kit.codes(guard.report.findings)
+
+
+class StopsAfter(hf.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop = state.global_step == self.step
