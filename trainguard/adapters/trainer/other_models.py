@@ -16,6 +16,7 @@ from trainguard.adapters.protocols import Tokenizer, Trainer
 from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
 from trainguard.adapters.trainer.loss import own_code_before_model
 from trainguard.adapters.trainer.setup import setting, tokenizer_of
+from trainguard.adapters.transfers import to_host
 from trainguard.facts.base import Origin, Task
 from trainguard.facts.checkpoints import Role
 from trainguard.facts.other_models import OtherWeightFacts
@@ -108,10 +109,10 @@ def _dropout_rates(module: Any) -> list[Any]:
 def extent_of(inputs: Mapping[str, Any]) -> tuple[int, int]:
     """The highest id and the longest row, without its padding, in the arguments of a forward pass."""
     ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
+    on_device = {"id": ids.max()}
     if positions is not None:
-        longest = int(positions.max()) + 1
+        on_device["longest"] = positions.max() + 1
     elif mask is not None and mask.shape == ids.shape:
-        longest = int(mask.count_nonzero(-1).max())
-    else:
-        longest = ids.shape[-1]
-    return int(ids.max()), longest
+        on_device["longest"] = mask.count_nonzero(-1).max()
+    read = to_host(on_device)
+    return int(read["id"]), int(read.get("longest", ids.shape[-1]))
