@@ -1,5 +1,7 @@
 """guard_generation and audit_batch."""
 
+import itertools
+
 import pytest
 import torch
 import transformers as hf
@@ -124,3 +126,41 @@ def test_audit_batch_on_a_plain_module_with_one_table():
     assert kit.codes(audit_batch({"input_ids": torch.tensor([[1, 10]])}, model).findings) == ["token-id-out-of-range"]
     with pytest.raises(TypeError, match="mapping"):
         audit_batch(torch.ones(2), model)
+
+
+def overflowing_from(token, model):
+    """The second row's logits are NaN from this token on, counted from 1."""
+    tokens = itertools.count(1)
+
+    def overflow(_, args, output):
+        if next(tokens) >= token:
+            output.logits[1] = torch.nan
+
+    model.register_forward_hook(overflow)
+    return model
+
+
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"do_sample": False}], ids=str)
+def test_logits_that_go_bad_in_mid_call_are_named_and_never_reach_the_sampler(options):
+    model = overflowing_from(3, kit.llama(TOK))
+    with pytest.raises(TrainGuardError, match="at step 3 of generation") as stop, guard_generation(model):
+        model.generate(**PROMPT, min_new_tokens=6, max_new_tokens=6, **options)
+    assert stop.value.findings[0].evidence == "sequence 1 of the batch" and stop.value.__context__ is None
+
+
+def test_bad_logits_that_are_ignored_are_left_as_they_are():
+    model = overflowing_from(3, kit.llama(TOK))
+    with pytest.raises(RuntimeError, match="probability tensor"), guard_generation(model, ignore=["non-finite-logits"]):
+        model.generate(**PROMPT, min_new_tokens=6, max_new_tokens=6, do_sample=True)
+
+
+def test_a_streamer_gets_no_token_of_bad_logits():
+    model, streamed = overflowing_from(3, kit.llama(TOK)), []
+
+    class Streamer:
+        def put(self, value):
+            streamed.append(value)
+
+    with pytest.raises(TrainGuardError, match="non-finite-logits"), guard_generation(model):
+        model.generate(**PROMPT, min_new_tokens=6, max_new_tokens=6, streamer=Streamer())
+    assert len(streamed) == 1 + 2  # the prompt, and two tokens

@@ -12,16 +12,18 @@ import torch
 
 from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import base_model, read_model
-from trainguard.adapters.model.generation import read_decoding, read_logits, read_prompt
+from trainguard.adapters.model.generation import LogitFlags, read_decoding, read_prompt
 from trainguard.adapters.model.lookups import watching_lookups
 from trainguard.adapters.protocols import GenerativeModel, Model
-from trainguard.facts.base import Facts, Origin
+from trainguard.adapters.transfers import to_host
+from trainguard.facts.base import Array, Facts, Origin
 from trainguard.facts.generation import PromptFacts
 from trainguard.facts.model import ModelFacts
-from trainguard.findings import Report, Severity
+from trainguard.findings import Report, Severity, TrainGuardError
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.lookups import Examine, LookupJudge, suspects_among
+from trainguard.runtime.step_transfer import StepTransfer
 from trainguard.runtime.wraps import Wraps
 from trainguard.settings import load_options
 
@@ -33,6 +35,9 @@ class GenerationCheck:
     judge: Judge
     examine: Examine
     origin: Callable[[], Origin]
+    # Inside a training step: that step's transfer, and whether the prompts' ids are known to be in range.
+    transfer: Callable[[], StepTransfer | None] = lambda: None
+    ids_are_in_range: bool = False
 
     @property
     def report(self) -> Report:
@@ -43,8 +48,8 @@ class GenerationCheck:
 def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[GenerationCheck]:
     """Check every `generate()` call of this model, or of a model inside it, made inside the `with` block.
 
-    Raises `TrainGuardError` before the forward pass or the sampler that would fail. The output is unchanged. The value
-    of the `with` statement has a `report`.
+    Raises `TrainGuardError` in place of the forward pass or the sampler that would fail. A healthy call's output is
+    unchanged. The value of the `with` statement has a `report`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"guard_generation needs a model, not {type(model).__name__}")
@@ -82,31 +87,45 @@ def _generate(
     **kwargs: Any,
 ) -> Any:
     with ExitStack() as hooks:
-        call = _Call(model, check, hooks)
+        call = _Call(model, check, hooks, is_streamed=kwargs.get("streamer") is not None)
         call.judge(lambda: call.read_arguments(model_facts(), args, kwargs))
         hooks.enter_context(model.register_forward_pre_hook(call.before_forward, with_kwargs=True))
         hooks.enter_context(model.register_forward_hook(call.after_forward))
-        return generate(*args, **kwargs)
+        try:
+            output = generate(*args, **kwargs)
+        except TrainGuardError:
+            raise
+        except Exception:
+            call.judge_logits()
+            raise
+    call.end()
+    return output
 
 
 class _Call:
     """One call of generate(). A compiled decoding step is left alone, since a check inside would break its graph."""
 
-    def __init__(self, model: GenerativeModel, check: GenerationCheck, hooks: ExitStack) -> None:
+    def __init__(self, model: GenerativeModel, check: GenerationCheck, hooks: ExitStack, *, is_streamed: bool) -> None:
         self._model, self._check, self._hooks = model, check, hooks
+        self._transfer, self._is_streamed = check.transfer(), is_streamed
+        self._flags = LogitFlags(check.origin())
+        self._stops_at_bad_logits = check.judge.stops_at_error("non-finite-logits")
         self._prompt: PromptFacts | None = None
         self._lookups: LookupJudge | None = None
         self._passes = 0
 
     def judge(self, read: Callable[[], Facts | None]) -> None:
         hits = self._check.examine(lambda: [] if (facts := read()) is None else [facts])
+        if not hits:
+            return
         doubtful = [hit for hit in suspects_among(hits) if hit.finding.severity is Severity.INFO]
         self._check.judge.decide_alone([hit for hit in hits if hit not in doubtful])
         if doubtful:
             self._confirm_at_lookups(doubtful)
 
     def read_arguments(self, model: ModelFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PromptFacts:
-        self._prompt = read_prompt(self._model, model, args, kwargs, self._check.origin())
+        is_known = self._transfer is not None and self._check.ids_are_in_range
+        self._prompt = read_prompt(self._model, model, args, kwargs, self._check.origin(), ids_are_in_range=is_known)
         return self._prompt
 
     def before_forward(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -114,9 +133,28 @@ class _Call:
             self.judge(lambda: read_decoding(self._model, prompt, self._passes, args, kwargs))
 
     def after_forward(self, _: Any, __: Any, output: Any) -> None:
-        if not is_compiling() and (prompt := self._prompt) is not None:
-            self.judge(lambda: read_logits(output, self._passes, prompt.origin))
-            self._passes += 1
+        if is_compiling() or self._prompt is None:
+            return
+        self.judge(partial(self._flags.add, output, self._passes, spares_sampler=self._stops_at_bad_logits))
+        # Most faults show in the first token. A streamer reads each token anyway, and must show none that is made up.
+        if self._is_streamed or (self._transfer is None and not self._passes):
+            self.judge_logits()
+        self._passes += 1
+
+    def judge_logits(self) -> None:
+        flags, self._flags = self._flags, LogitFlags(self._flags.origin)
+        if flags:
+            self.judge(lambda: flags.facts(to_host({"flags": flags.joined()})["flags"]))
+
+    def end(self) -> None:
+        if self._transfer is None:
+            self.judge_logits()
+        elif self._flags:
+            with self._check.judge.safely("reading-generation"):
+                self._transfer.send_along(self._flags.joined(), self._judge_with_step)
+
+    def _judge_with_step(self, joined: Array) -> None:
+        self._check.judge.defer(self._check.examine(lambda: [self._flags.facts(joined)]))
 
     def _confirm_at_lookups(self, suspects: list[Hit]) -> None:
         """From here to the end of the call."""

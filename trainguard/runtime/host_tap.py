@@ -28,7 +28,7 @@ class HostTap:
         # How many batches have been drawn and not yet handed on.
         self._lead = 0
 
-    def follow(self, iterator: Generator[Any, None, None]) -> None:
+    def follow(self, iterator: Generator[Any, Any, Any]) -> None:
         """Call it with an epoch's iterator before that starts. A resume makes a new loader, which only it knows."""
         self.close()
         loader: Any = inspect.getgeneratorlocals(iterator).get("self")

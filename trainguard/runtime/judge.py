@@ -88,10 +88,12 @@ class Judge:
 
     def would_stop_at(self, code: str) -> bool:
         """Whether an error with this code would end the run now."""
-        can_skip = len(self._skipped_steps) < self.options.skip_steps
-        return (
-            not can_skip and code not in self.ledger.ignore and self.options.stops_at(Finding(code, Severity.ERROR, ""))
-        )
+        return len(self._skipped_steps) >= self.options.skip_steps and self.stops_at_error(code)
+
+    def stops_at_error(self, code: str) -> bool:
+        """The same, where no step can be skipped."""
+        severity = dict(self.options.severity).get(code, Severity.ERROR)
+        return code not in self.ledger.ignore and self.options.stops_at(Finding(code, severity, ""))
 
     def has_skipped(self, step: int) -> bool:
         return step in self._skipped_steps

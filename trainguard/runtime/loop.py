@@ -81,6 +81,7 @@ class Loop:
         if not self._is_judged and not self._is_skipped:
             self._is_judged = True
             hits = self._watch.look(Phase.STEP)
+            self._deliver()
             with self._judge.safely("naming-the-rows"):
                 hits = with_rows_of_step(self.run, hits)
             self._decide(hits)
@@ -101,6 +102,7 @@ class Loop:
         self._judge.defer(self._watch.look(Phase.EPOCH))
 
     def end(self) -> None:
+        self._deliver()
         self._judge.decide(self._watch.finish())
 
     def explain(self, error: Exception) -> None:
@@ -159,6 +161,7 @@ class Loop:
         except TrainGuardError:
             raise
         except Exception as error:
+            self._deliver()
             losses = [] if self._last_loss is None else [self._last_loss]
             of_loss = self._judge.look("reading-the-loss", lambda: losses)
             self._judge.explain(error, [*run.doubts, *batch.hits, *self._watch.suspects(batch), *of_loss])
@@ -220,6 +223,10 @@ class Loop:
         batches, self._unjudged = self._unjudged, []
         if batches and not self._is_skipped:
             self._decide([hit for batch in batches for hit in batch.hits])
+
+    def _deliver(self) -> None:
+        with self._judge.safely("reading-from-the-device"):
+            self.run.transfer.deliver()
 
     def _decide(self, hits: list[Hit]) -> None:
         action = self._judge.decide(hits, skippable_step=self.run.skippable_step)

@@ -18,6 +18,7 @@ from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge
+from trainguard.runtime.step_transfer import StepTransfer
 
 
 class CannotLook(Exception):
@@ -81,6 +82,7 @@ class Run:
     current: MicroBatch | None = None
     # The one that the watchers of `Phase.BATCH` are to read. It may be the first of the next step.
     arriving: MicroBatch | None = None
+    transfer: StepTransfer = field(default_factory=StepTransfer)
     # Before clipping. None where the trainer has computed none.
     grad_norm: Any = None
     # The true loss of the step in progress, once it is read; None if it had no target or is not finite.
@@ -119,6 +121,11 @@ class Run:
     def step(self) -> int:
         """The number of the optimizer step in progress, from 1."""
         return int(self.trainer.state.global_step) + 1
+
+    @property
+    def is_in_later_pass(self) -> bool:
+        """Whether a micro-batch is being trained on, after the first step. That one reads everything at once."""
+        return self.current is not None and self.step > self.first_step + 1
 
     @property
     def skippable_step(self) -> int | None:

@@ -21,7 +21,7 @@ def length(completions, **_):
     return [float(len(text)) for text in completions]
 
 
-def online(guard, rewards=length, prompts=40, policy=talker, name="GRPO", cls=None, **settings):
+def online(guard, rewards=length, prompts=40, policy=talker, name="GRPO", cls=None, extra=None, **settings):
     tok = kit.tokenizer()
     rows = [{"prompt": q, "solution": a, "task": index % 2} for index, (q, a, _) in enumerate(kit.facts(prompts))]
     usual = {
@@ -40,6 +40,7 @@ def online(guard, rewards=length, prompts=40, policy=talker, name="GRPO", cls=No
         train_dataset=kit.table(rows),
         processing_class=tok,
         callbacks=[guard] if guard else [],
+        **(extra or {}),
     )
 
 

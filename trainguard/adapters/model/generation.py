@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainguard.adapters.protocols import GenerativeModel
-from trainguard.facts.base import Origin
+from trainguard.adapters.transfers import to_host
+from trainguard.facts.base import Array, Origin
 from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.facts.model import ModelFacts
 
@@ -33,35 +36,40 @@ def read_prompt(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     origin: Origin,
+    *,
+    ids_are_in_range: bool,
 ) -> PromptFacts:
+    """It reads from the device only what could overrun a table, in one transfer."""
     given = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
     ids = next((one for one in given if isinstance(one, torch.Tensor) and not one.is_floating_point()), None)
     embeds, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
-    width = _length(ids if embeds is None else embeds) or 1
-    positions = width
+    config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
+    positions = _length(ids if embeds is None else embeds) or 1
     if _has_two_stacks(model):
         positions = _length(kwargs.get("decoder_input_ids")) or 1
-    elif facts.position_limit and isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel():
-        positions = int(mask.sum(dim=1).max())
+    max_new_tokens, limit = _max_new_tokens(kwargs, config, positions), facts.position_limit
+
+    wanted = {}
+    if ids is not None and ids.numel() and not ids_are_in_range:
+        wanted["low"], wanted["high"] = torch.aminmax(ids)
+    may_overrun = limit and not _has_two_stacks(model) and positions + (max_new_tokens or limit) > limit
+    if may_overrun and isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel():
+        wanted["positions"] = mask.sum(dim=1).max()
+    read = {name: int(value) for name, value in to_host(wanted).items()}
+
     table = model.get_input_embeddings() if embeds is not None else None
-    low, high = torch.stack(torch.aminmax(ids)).tolist() if ids is not None and ids.numel() else (None, 0)
-    config = args[1] if len(args) > 1 else kwargs.get("generation_config")
     return PromptFacts(
         origin=origin,
         model=facts,
         ids_shape=_shape(ids),
         embeds_shape=_shape(embeds),
         mask_shape=_shape(mask) if ids is not None or embeds is not None else None,
-        id_range=None if low is None else (low, high),
+        id_range=(read["low"], read["high"]) if "low" in read else None,
         embedding_width=getattr(table, "embedding_dim", None),
         has_cache=any(kwargs.get(name) is not None for name in _CACHES),
-        prompt_positions=positions,
-        max_new_tokens=_max_new_tokens(
-            kwargs, config or model.generation_config, positions if _has_two_stacks(model) else width
-        ),
-        min_new_tokens=kwargs.get("min_new_tokens")
-        or getattr(config or model.generation_config, "min_new_tokens", 0)
-        or 0,
+        prompt_positions=read.get("positions", positions),
+        max_new_tokens=max_new_tokens,
+        min_new_tokens=kwargs.get("min_new_tokens") or getattr(config, "min_new_tokens", 0) or 0,
     )
 
 
@@ -96,11 +104,38 @@ def read_decoding(
     )
 
 
-def read_logits(output: Any, step: int, origin: Origin) -> LogitFacts | None:
-    logits = getattr(output, "logits", None)
-    if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or not logits.numel():
-        return None
-    # The maximum is NaN if any score is, and -inf only if all are.
-    finite = logits[:, -1].amax(dim=-1).isfinite().tolist()
-    bad_rows = tuple(row for row, is_finite in enumerate(finite) if not is_finite)
-    return LogitFacts(origin=origin, step=step, bad_rows=bad_rows, dtype=str(logits.dtype).removeprefix("torch."))
+@dataclass
+class LogitFlags:
+    """For some passes of one call, which rows' scores are not finite. The flags stay on the device."""
+
+    origin: Origin
+    dtype: str = ""
+    _by_pass: dict[int, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self._by_pass)
+
+    def add(self, output: Any, step: int, *, spares_sampler: bool) -> None:
+        """To spare the sampler, a bad row's scores are set to 0. On CUDA it would assert before the flags are read."""
+        logits = getattr(output, "logits", None)
+        if not isinstance(logits, torch.Tensor) or logits.ndim != 3 or not logits.numel():
+            return
+        scores = logits.detach()[:, -1]
+        # The maximum is NaN if any score is, and -inf only if all are.
+        is_bad = ~scores.amax(dim=-1, keepdim=True).isfinite()
+        if spares_sampler and not logits.requires_grad:
+            scores.masked_fill_(is_bad, 0)
+        self._by_pass[step], self.dtype = is_bad, str(logits.dtype).removeprefix("torch.")
+
+    def joined(self) -> Any:
+        return torch.cat(list(self._by_pass.values()))
+
+    def facts(self, joined: Array) -> LogitFacts:
+        """Of the first pass with a bad row, or else of the last. `joined` is the host's copy of `joined()`."""
+        for step, flags in self._by_pass.items():
+            is_bad, joined = joined[: len(flags)], joined[len(flags) :]
+            if is_bad.any():
+                return LogitFacts(
+                    origin=self.origin, step=step, bad_rows=tuple(np.flatnonzero(is_bad).tolist()), dtype=self.dtype
+                )
+        return LogitFacts(origin=self.origin, step=max(self._by_pass), bad_rows=(), dtype=self.dtype)

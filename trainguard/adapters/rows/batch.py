@@ -94,7 +94,7 @@ def read_batch(
     for name in indices:
         if (array := arrays.get(name)) is not None:
             collated.extents[name] = Extent(int(array.min()), int(array.max()), array.shape[-1])
-    if target in arrays and arrays[target].ndim:
+    if target and target in arrays and arrays[target].ndim:
         ids = arrays.get("input_ids")
         choices = ids.shape[1] if ids is not None and ids.ndim == 3 else None
         collated.targets = replace(Targets.of_array(target, arrays[target]), choices=choices)

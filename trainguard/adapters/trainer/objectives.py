@@ -21,7 +21,7 @@ from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.setup import column_names
 from trainguard.adapters.trainer.splits import kept_columns
 from trainguard.edits import Edit
-from trainguard.facts.base import Origin, Task
+from trainguard.facts.base import Array, Origin, Task
 from trainguard.facts.preference import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
 from trainguard.facts.rows import stop_ids_of
 
@@ -80,7 +80,7 @@ def read_sampling(trainer: OnlineTrainer) -> SamplingFacts:
         columns=tuple(columns or ()),
         removed_columns=tuple(name for name in columns or () if kept is not None and name not in kept),
         unmatched=unmatched if is_known else None,
-        own_rollouts=_own_rollouts(trainer),
+        own_rollouts=own_rollouts(trainer),
     )
 
 
@@ -91,7 +91,8 @@ def _reward_functions(trainer: OnlineTrainer) -> list[tuple[str, Any]]:
     return list(zip(getattr(trainer, "reward_func_names", ()), functions, strict=False))
 
 
-def _own_rollouts(trainer: OnlineTrainer) -> str:
+def own_rollouts(trainer: OnlineTrainer) -> str:
+    """Says which of the user's own code makes or scores the completions, or is ""."""
     if any(getattr(trainer, name, None) for name in ("rollout_func", "environment_factory")):
         return "the rollouts come from the user's own code"
     return _own_method(trainer, "generate|reward")
@@ -142,10 +143,10 @@ class RolloutHistory:
         )
 
     def add(
-        self, rewards: Any, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], origin: Origin
+        self, rewards: Array, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], origin: Origin
     ) -> RolloutFacts:
         so_far = self.facts
-        scores = rewards.detach().float().cpu().numpy().reshape(-1, self._size, len(so_far.rewards))
+        scores = rewards.reshape(-1, self._size, len(so_far.rewards))
         totals = np.nansum(scores * [reward.weight for reward in so_far.rewards], axis=2)
         is_flat, groups = bool((totals == totals[:, :1]).all()), len(scores)
         own_groups = [completion_ids[at : at + self._size] for at in range(0, len(completion_ids), self._size)]

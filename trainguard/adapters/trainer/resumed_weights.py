@@ -14,7 +14,7 @@ from trainguard.adapters.model.run_folder import CheckpointFolder, last_good_che
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer, local_shard, trainable_weights
 from trainguard.adapters.trainer.save_plan import SavePlan
-from trainguard.adapters.trainer.steps import to_floats
+from trainguard.adapters.trainer.steps import read_numbers
 from trainguard.adapters.trainer.stored_weights import StoredWeights
 from trainguard.facts.resuming import ResumedValueFacts, ResumedWeightFacts
 
@@ -80,7 +80,7 @@ def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedVa
 def mostly_nan_weights(trainer: Trainer) -> list[str]:
     """Among the trainable ones. A few rows that are never looked up may be NaN and do no harm."""
     weights = {name: one for name, one in trainable_weights(trainer.model).items() if _has_values(one)}
-    shares = to_floats([_some_rows(one, _VALUES_OF_A_WEIGHT).isnan().float().mean() for one in weights.values()])
+    shares, _ = read_numbers([_some_rows(one, _VALUES_OF_A_WEIGHT).isnan().float().mean() for one in weights.values()])
     return [name for name, share in zip(weights, shares, strict=True) if share and share > 0.5]
 
 

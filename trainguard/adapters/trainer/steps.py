@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainguard.adapters.model.idle_adapters import idle_adapter
 from trainguard.adapters.protocols import Model, Trainer
 from trainguard.adapters.trainer.parameters import local_shard, loss_scaler, non_finite_names
-from trainguard.facts.base import Origin, Task
+from trainguard.adapters.transfers import to_host
+from trainguard.facts.base import Array, Origin, Task
 from trainguard.facts.training import StepFacts
 
 
 class StepHistory:
     """Reads each optimizer step, and keeps the streaks that one step alone does not show."""
 
-    def __init__(self, trainer: Trainer, task: Task) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, task: Task, to_floats: Callable[[Sequence[Any]], list[float | None]]) -> None:
+        self._trainer, self._to_floats = trainer, to_floats
         self.last = StepFacts(task=task, losses=(), had_targets=(), steps_seen=0)
 
     def read(
@@ -33,7 +35,7 @@ class StepHistory:
     ) -> StepFacts:
         """`norm` is the gradient norm before clipping, or None where the gradients are not there to measure."""
         before = self.last
-        *values, grad_norm, loss_scale = to_floats([*losses, norm, self._loss_scale()])
+        *values, grad_norm, loss_scale = self._to_floats([*losses, norm, self._loss_scale()])
         # Layer-wise optimizers use up each gradient during the backward pass.
         if grad_norm == 0 and all(one.grad is None for one in self._trainer.model.parameters()):
             grad_norm = None
@@ -106,14 +108,15 @@ def find_non_finite(
     }
 
 
-def to_floats(values: Sequence[Any]) -> list[float | None]:
-    """Numbers and one-value tensors as floats, in one transfer."""
-    tensors = [local_shard(one) for one in values if isinstance(one, torch.Tensor)]
-    scalars = [one.detach().float().mean() if one.numel() != 1 else one for one in tensors]
-    if all(one.is_cpu for one in scalars):
-        read = (one.item() for one in scalars)
-    else:
-        joined = torch.stack([one.detach().reshape(()).float().to(scalars[0].device) for one in scalars])
-        read = (value for value in joined.tolist())
-    numbers = [next(read) if isinstance(one, torch.Tensor) else one for one in values]
-    return [None if number is None else float(number) for number in numbers]
+def read_numbers(values: Sequence[Any], along: Sequence[Any] = ()) -> tuple[list[float | None], list[Array]]:
+    """Numbers and tensors as one float each, and the tensors of `along` as arrays, in one transfer."""
+    arrays = to_host({place: local_shard(one) for place, one in enumerate([*values, *along])})
+    numbers = [arrays.get(place, one) for place, one in enumerate(values)]
+    return list(map(_as_float, numbers)), [arrays[len(values) + place] for place in range(len(along))]
+
+
+def _as_float(number: Any) -> float | None:
+    """DataParallel gives a loss for each replica."""
+    if isinstance(number, np.ndarray):
+        return float(number.item() if number.size == 1 else number.mean())
+    return None if number is None else float(number)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from typing import cast
+
+from trainguard.adapters.protocols import OnlineTrainer
+from trainguard.adapters.trainer.objectives import own_rollouts
+from trainguard.facts.base import Task
 from trainguard.facts.generation import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.runtime.generation import GenerationCheck, watch_generation
 from trainguard.runtime.watchers.base import Phase, Watcher
@@ -15,5 +20,18 @@ class Generation(Watcher):
 
     def attach(self, wraps: Wraps) -> None:
         run = self.run
-        check = GenerationCheck(run.judge, self.examine, lambda: run.at_step("generate() at step {}"))
+        check = GenerationCheck(
+            run.judge,
+            self.examine,
+            origin=lambda: run.at_step("generate() at step {}"),
+            transfer=lambda: run.transfer if run.is_in_later_pass else None,
+            ids_are_in_range=self._prompts_fit_the_table(),
+        )
         watch_generation(run.trainer.model, wraps, check)
+
+    def _prompts_fit_the_table(self) -> bool:
+        """A stock online trainer makes them with its tokenizer."""
+        run, tokenizer = self.run, self.run.setup.tokenizer
+        if run.task is not Task.ONLINE or tokenizer is None or own_rollouts(cast(OnlineTrainer, run.trainer)):
+            return False
+        return tokenizer.size <= (run.setup.model.input_size or 0)

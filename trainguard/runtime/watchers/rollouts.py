@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from trainguard.adapters.protocols import OnlineTrainer
 from trainguard.adapters.trainer.objectives import RolloutHistory
-from trainguard.facts.base import Facts, Origin, Task
+from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.preference import RolloutFacts
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
@@ -32,8 +33,15 @@ class Rollouts(Watcher):
             yield replace(self._history.facts, origin=Origin(detail="the whole run"), is_last=True)
 
     def _score(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rewards, history, run = original(*args, **kwargs), self._history, self.run
+        rewards, run = original(*args, **kwargs), self.run
         # Evaluation scores completions too, outside any training step.
-        if history is not None and run.current is not None:
-            run.judge.defer(self.examine(lambda: [history.add(rewards, args[2], args[3], run.at_step())]))
+        if run.current is not None:
+            with run.judge.safely("reading-the-rewards"):
+                run.transfer.send_along(rewards, partial(self._judge, args[2], args[3], run.at_step()))
+                if not run.is_in_later_pass:
+                    run.transfer.deliver()
         return rewards
+
+    def _judge(self, completions: Any, completion_ids: Any, origin: Origin, rewards: Array) -> None:
+        if (history := self._history) is not None:
+            self.run.judge.defer(self.examine(lambda: [history.add(rewards, completions, completion_ids, origin)]))

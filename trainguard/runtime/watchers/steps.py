@@ -21,7 +21,7 @@ class Steps(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._history = StepHistory(run.trainer, run.task)
+        self._history = StepHistory(run.trainer, run.task, run.transfer.read)
 
     def look(self) -> Iterable[Facts]:
         run = self.run

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from trainguard.adapters.trainer.parallelism import ranks_hold_replicas
 from trainguard.adapters.trainer.rates import scaler_skipped_last_step
 from trainguard.adapters.trainer.replicas import Checksums, ReplicaHistory
-from trainguard.adapters.trainer.steps import to_floats
+from trainguard.adapters.trainer.steps import read_numbers
 from trainguard.adapters.trainer.updates import UpdateHistory
 from trainguard.adapters.trainer.weight_sample import WeightSample, sample_weights
 from trainguard.facts.base import Facts, Origin, Unavailable
@@ -65,7 +65,8 @@ class Updates(Watcher):
         run = self.run
         if self._history is None:
             self._history = UpdateHistory(run.trainer, run.task, sample)
-        loss = sum(one or 0.0 for one in to_floats([batch.loss for batch in run.micro_batches]))
+        losses, _ = read_numbers([batch.loss for batch in run.micro_batches])
+        loss = sum(one or 0.0 for one in losses)
         has_targets = any(batch.has_targets is not False for batch in run.micro_batches)
         if has_targets and math.isfinite(loss) and sample.is_finite:
             self._previous = sample, loss
