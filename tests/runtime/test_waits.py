@@ -81,6 +81,12 @@ def test_an_ordinary_step_waits_once(name):
     assert [len(waits[step]) for step in ORDINARY] == [1] * len(ORDINARY), waits[ORDINARY[0]]
 
 
+@pytest.mark.parametrize("name", ["causal", "LoRA"])
+def test_a_stock_loss_is_watched_only_until_it_is_known(name):
+    waits = waits_by_step(RUNS[name](TrainGuard()))
+    assert len(waits[1]) > 2 and len(waits[15]) == 1
+
+
 @pytest.mark.parametrize("model", [kit.llama, kit.gpt2])
 def test_generation_waits_three_times_however_long_it_is(model):
     model, prompt, waits = model(TOK), torch.tensor([[9, 8, 7]]), []

@@ -10,6 +10,7 @@ from trainguard.adapters import compat
 from trainguard.adapters.model.forward import has_own_forward
 from trainguard.adapters.model.parts import base_model, setting
 from trainguard.adapters.model.past_training import has_been_trained
+from trainguard.adapters.passes.head import PREDICT_TOKENS
 from trainguard.adapters.passes.lessons import first_classes, first_tokens, lessons_of, weight_of_mean
 from trainguard.adapters.passes.loss_graph import read_loss_graph
 from trainguard.adapters.passes.probe import PassProbe
@@ -30,6 +31,8 @@ from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
 
 _WATCHED_BATCHES = 16
+# Over five times what any check needs to name a stock loss's wrong shift.
+_POSITIONS_THAT_SETTLE = 64
 
 
 class Teaching(Watcher):
@@ -43,7 +46,7 @@ class Teaching(Watcher):
         self.gives = (TeachingFacts, AccumulationFacts) if accumulates else (TeachingFacts,)
         # What a stock loss teaches is known, so it leaves no gap if it cannot be seen.
         self.is_occasional = not self._has_own_loss
-        self._batches_watched = 0
+        self._batches_left = _WATCHED_BATCHES
         self._was_pretrained = self._has_new_head = False
         self._probes: list[PassProbe] = []
         self._earlier_probes: list[PassProbe] = []
@@ -67,9 +70,9 @@ class Teaching(Watcher):
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         run = self.run
-        if self._batches_watched >= _WATCHED_BATCHES or not isinstance(batch.inputs, Mapping):
+        if not self._batches_left or not isinstance(batch.inputs, Mapping):
             return
-        self._batches_watched += 1
+        self._batches_left -= 1
         if not self._has_own_loss and not run.can_hook_one_pass:
             return
         run.require_hooks()
@@ -88,9 +91,19 @@ class Teaching(Watcher):
         if not self._earlier_probes:
             self._note_past_training()
         facts = [*self._teaching(probes, origin), *self._first_predictions(probes, origin)]
-        if self._batches_watched >= _WATCHED_BATCHES:
+        if self._is_settled(probes):
+            self._batches_left = 0
+        if not self._batches_left:
             self._earlier_probes, self._lessons, self._score_lessons = [], [], []
         return facts
+
+    def _is_settled(self, probes: Sequence[PassProbe]) -> bool:
+        """A language model's stock loss treats every batch alike, so more of them would show nothing new."""
+        run = self.run
+        if self._has_own_loss or run.task not in PREDICT_TOKENS or has_own_forward(base_model(run.trainer.model)):
+            return False
+        is_fused = not any(probe.calls for probe in probes) and all(probe.fused_scores for probe in probes)
+        return is_fused or sum(int(lesson.taught.sum()) for lesson in self._lessons) >= _POSITIONS_THAT_SETTLE
 
     def _note_past_training(self) -> None:
         """At the first step, since any update makes a model look trained."""
