@@ -1,6 +1,7 @@
 """Which steps the weights are read on, and which of them count."""
 
 import pytest
+import transformers as hf
 
 from tests import kit
 from trainguard import Problem, TrainGuard, check
@@ -10,13 +11,15 @@ from trainguard.runtime.watchers.updates import is_watched
 
 
 def test_watched_steps_thin_out_and_never_end():
-    watched = [step for step in range(1, 100_000) if is_watched(step)]
-    assert watched[:23] == [*range(1, 20), 24, 25, 26, 27]
-    assert len(watched) < 1000 and watched[-1] > 99_000
+    in_doubt, when_well = (
+        [step for step in range(1, 100_000) if is_watched(step, in_doubt=doubt)] for doubt in (True, False)
+    )
+    assert in_doubt[:23] == [*range(1, 20), 24, 25, 26, 27] and when_well[:10] == [1, 2, 3, 4, 8, 9, 16, 17, 24, 25]
+    assert set(when_well) < set(in_doubt) and len(in_doubt) < 1000 and when_well[-1] > 99_000
 
 
-def test_a_watched_step_takes_one_transfer_and_the_others_none(monkeypatch):
-    trainer, steps, to_host = kit.trainer(TrainGuard(), max_steps=25), [], weight_sample.to_host
+def sampled_steps(monkeypatch, trainer):
+    steps, to_host = [], weight_sample.to_host
 
     def counting(values):
         steps.append(trainer.state.global_step + 1)
@@ -24,7 +27,28 @@ def test_a_watched_step_takes_one_transfer_and_the_others_none(monkeypatch):
 
     monkeypatch.setattr(weight_sample, "to_host", counting)
     trainer.train()
-    assert steps == [*range(1, 20), 24, 25]
+    return steps
+
+
+def test_weights_that_are_seen_to_move_are_sampled_less(monkeypatch):
+    assert sampled_steps(monkeypatch, kit.trainer(TrainGuard(), max_steps=20)) == [1, 2, 3, 4, 8, 9, 16, 17]
+
+
+def test_weights_are_sampled_on_until_the_warm_up_is_over(monkeypatch):
+    trainer = kit.trainer(TrainGuard(), max_steps=20, warmup_steps=10)
+    assert sampled_steps(monkeypatch, trainer) == [*range(1, 13), 16, 17]
+
+
+def test_a_weight_that_is_unfrozen_between_samples_is_followed_at_once(monkeypatch):
+    class Unfreezes(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.lm_head.requires_grad_(state.global_step >= 10)
+
+    trainer = kit.trainer(guard := TrainGuard(), max_steps=14)
+    trainer.model.lm_head.requires_grad_(False)
+    trainer.add_callback(Unfreezes())
+    assert sampled_steps(monkeypatch, trainer) == [1, 2, 3, 4, 8, 9, 11, 12, 13, 14]
+    assert kit.codes(guard.report.findings) == ["weights-not-updated"]
 
 
 @pytest.mark.usefixtures("own_checks")

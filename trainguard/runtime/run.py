@@ -87,6 +87,8 @@ class Run:
     grad_norm: Any = None
     # The true loss of the step in progress, once it is read; None if it had no target or is not finite.
     step_loss: float | None = None
+    # Its gradient norm, once it is read; None if it has none.
+    step_grad_norm: float | None = None
     # The sum and the count of those.
     loss_total: float = 0.0
     losses_counted: int = 0

@@ -25,6 +25,8 @@ _NEXT_TO_NO_VALUES = 0.01
 _NOISE_NORM, _CONVERGED_NORM = 1e-5, 1e-2
 # Well above Adam's epsilon, which damps the update of a smaller gradient.
 _CLEAR_GRADIENT = 1e-6
+# The sample of an embedding table often holds no row that a batch has used.
+_A_FEW_TENSORS = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,15 @@ class UpdateHistory:
             max_grad_norm=trainer.args.max_grad_norm or 0.0,
             optimizer=type(optimizer).__name__,
         )
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a streak is open, or no step has yet shown the weights moving at the full rate."""
+        facts = self.facts
+        streaks = (facts.stalled_streak, *facts.stalled_matrices.values(), *facts.left_out.values())
+        has_many_zeros = len(facts.always_zero_gradient) > _A_FEW_TENSORS * len(facts.trainable)
+        has_shown_health = facts.steps_at_full_rate and facts.has_learnt
+        return not has_shown_health or any(streaks) or bool(facts.losses_without_gradient) or has_many_zeros
 
     def add(self, before: WeightSample, after: WeightSample, loss: float, origin: Origin) -> None:
         """Add a step that the optimizer took. `loss` is that step's."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.protocols import Model, Trainer
 from trainguard.adapters.trainer.parameters import local_shard, steps_inside_backward, trainable_weights
 from trainguard.adapters.trainer.rates import applied_rate, parameter_groups, rate_of
 from trainguard.adapters.transfers import to_host
@@ -93,6 +93,20 @@ def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
         any_gradient=any(one.grad is not None for one in (*weights.values(), *held)),
         optimizer_holds_other_tensors=bool(rates.keys() - {id(one) for one in trainer.model.parameters()}),
     )
+
+
+class TrainableSet:
+    """Tells, without walking the model or reading the device, whether other tensors are trained than at the start."""
+
+    def __init__(self, model: Model) -> None:
+        self._owners = [module._parameters for module in model.modules() if module._parameters]
+        self._at_start = self._identities()
+
+    def has_changed(self) -> bool:
+        return self._identities() != self._at_start
+
+    def _identities(self) -> list[int]:
+        return [id(one) for owner in self._owners for one in owner.values() if one is not None and one.requires_grad]
 
 
 def spread_values(tensor: Any, count: int = _VALUES_PER_TENSOR) -> Any:

@@ -35,7 +35,7 @@ class Steps(Watcher):
         )
         for batch, loss in zip(done, step.losses, strict=True):
             batch.loss = loss
-        loss = sum(step.losses)
+        loss, run.step_grad_norm = sum(step.losses), step.grad_norm
         run.step_loss = loss if math.isfinite(loss) and any(had is not False for had in step.had_targets) else None
         if run.step_loss is not None:
             run.loss_total += run.step_loss

@@ -10,22 +10,27 @@ from trainguard.adapters.trainer.rates import scaler_skipped_last_step
 from trainguard.adapters.trainer.replicas import Checksums, ReplicaHistory
 from trainguard.adapters.trainer.steps import read_numbers
 from trainguard.adapters.trainer.updates import UpdateHistory
-from trainguard.adapters.trainer.weight_sample import WeightSample, sample_weights
+from trainguard.adapters.trainer.weight_sample import TrainableSet, WeightSample, sample_weights
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.updates import ReplicaFacts, UpdateFacts
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
-# Four samples enclose three optimizer steps, which is the streak that the checks ask for.
-_SAMPLES_IN_A_ROW = 4
-_LONGEST_INTERVAL = 512
+# Four samples enclose three optimizer steps, which is the streak that the checks ask for. Two enclose one.
+_SAMPLES_IN_DOUBT, _SAMPLES_WHEN_WELL = 4, 2
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 8, 512
 
 
-def is_watched(step: int) -> bool:
-    """Steps 1 to 19, then four from each of 24, 32, 48, 64, 96 and so on, at most 512 apart."""
+def is_watched(step: int, *, in_doubt: bool = True) -> bool:
+    """Steps 1 to 4, and two from each of 8, 16, 24, 32, 48, 64, 96 and so on, at most 512 apart.
+
+    In doubt it is four from each of those, and every step up to 19.
+    """
     power_of_two = 1 << (step.bit_length() - 1)
-    interval = min(max(power_of_two // 2, 1), _LONGEST_INTERVAL)
-    return step % interval < _SAMPLES_IN_A_ROW
+    interval = min(max(power_of_two // 2, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+    if step <= (2 * _SHORTEST_INTERVAL if in_doubt else _SAMPLES_IN_DOUBT):
+        return True
+    return step % interval < (_SAMPLES_IN_DOUBT if in_doubt else _SAMPLES_WHEN_WELL)
 
 
 class Updates(Watcher):
@@ -45,11 +50,14 @@ class Updates(Watcher):
         # The previous step's sample and loss, if that step was watched and has something to show.
         self._previous: tuple[WeightSample, float] | None = None
         self._steps_seen = 0
+        self._trainable = TrainableSet(run.trainer.model)
 
     def look(self) -> Iterable[Facts]:
         run, previous, self._previous = self.run, self._previous, None
         self._steps_seen += 1
-        if not is_watched(self._steps_seen):
+        if not is_watched(self._steps_seen, in_doubt=True):
+            return []
+        if not is_watched(self._steps_seen, in_doubt=False) and not self._is_in_doubt():
             return []
         checksums = None
         try:
@@ -60,6 +68,13 @@ class Updates(Watcher):
             # The other ranks wait here, whatever has crashed on this one.
             gathered = run.judge.ranks.gather(checksums)
         return [*self._updates(previous, sample), *self._agreement(gathered)]
+
+    def _is_in_doubt(self) -> bool:
+        """Several ranks compare their samples, so there no rank may choose by what it has seen itself."""
+        run = self.run
+        if run.judge.ranks.size > 1 or self._history is None or self._history.is_in_doubt:
+            return True
+        return not run.step_grad_norm or self._trainable.has_changed()
 
     def _updates(self, previous: tuple[WeightSample, float] | None, sample: WeightSample) -> list[Facts]:
         run = self.run
