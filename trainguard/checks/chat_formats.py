@@ -1,4 +1,4 @@
-"""Chat formats: rows that do not put a question as the model will get it."""
+"""Chats and texts: rows that do not put a question as the model will get it."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def template_of_another_model(facts: TemplateFacts) -> Problem | None:
     needs=[TOKENIZER],
 )
 def prompts_truncated(rows: RowFacts) -> Problem | None:
-    """Truncation cuts the end off each prompt, and the answer follows the stump.
+    """Truncation cuts the end off each prompt, so the answer follows an unfinished question.
 
     Where prompt and answer share one limit, a long prompt loses the end of its question and the header of the answer.
     Such a row ends at the limit and has targets, yet no answer header. With no limit on record, 90% of the rows must

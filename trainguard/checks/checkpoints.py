@@ -1,4 +1,4 @@
-"""Checkpoints: weights that were not loaded, and ids that mean other tokens than those the weights were trained on."""
+"""Model and tokenizer: weights that were not loaded, and ids that the weights know as other tokens."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
     """The model names a checkpoint, and its weights are random instead of that checkpoint's.
 
     `from_pretrained` only logs the keys that it does not find. Up to 48 matrices of the base model are compared with
-    the local or cached files, by name and by a few rows. It is an error when three quarters were not loaded, since the
-    run then starts from nothing. Fewer are a warning if the checkpoint holds them under a longer key, or was saved from
-    this very architecture and lacks them, or if an adapter leaves them frozen. A new head or new layers that are
-    trained, converted or resized weights, weights that were trained or drawn anew since, and a model that is built from
-    a config are all fine.
+    the local or cached files, by name and by a few rows.
+
+    - An error when three quarters were not loaded, since the run then starts from nothing.
+    - A warning for fewer, if the checkpoint holds them under a longer key, or was saved from this very architecture and
+      lacks them, or if an adapter leaves them frozen.
+    - No finding for a new head or new layers that are trained, for converted or resized weights, for weights that were
+      trained or drawn anew since, or for a model that is built from a config.
     """
     lost = [*facts.left_behind, *facts.absent]
     is_mostly_random = len(lost) >= max(_MOST_WEIGHTS * facts.compared, 1)
@@ -82,10 +84,10 @@ def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
 
 @check("loaded-weights-wiped", Severity.WARNING, explains=["model-misreads-input"])
 def loaded_weights_wiped(facts: LoadedWeightFacts) -> Problem | None:
-    """The checkpoint was loaded, and its matrices were then drawn anew, while its norm layers were left.
+    """The checkpoint was loaded, and its matrices were then initialised again at random.
 
-    A warning where the run builds on what the model knows: it is part of a larger module, has a new head, or is partly
-    frozen. Otherwise it may be new pretraining, and is info.
+    It shows in norm layers that are still the checkpoint's. A warning where the run builds on what the model knows: it
+    is part of a larger module, has a new head, or is partly frozen. Otherwise it may be new pretraining, and is info.
     """
     if not facts.was_wiped:
         return None

@@ -1,4 +1,4 @@
-"""Classes: labels that are spelt in two ways, or that contradict each other."""
+"""Classification: labels that are spelt in two ways, or that contradict each other."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def class_spelt_twice(facts: LabelledFacts) -> Problem | None:
 
 @check("class-blank", Severity.WARNING, eval_sets=True)
 def class_blank(facts: LabelledFacts) -> Problem | None:
-    """A label is blank, and was numbered as a class."""
+    """A blank label was numbered as a class of its own."""
     blank = [number for number in np.flatnonzero(_sizes(facts)) if not facts.names[number].strip()]
     if not len(found := np.flatnonzero(np.isin(facts.classes, blank))):
         return None
@@ -79,10 +79,10 @@ def class_blank(facts: LabelledFacts) -> Problem | None:
 
 @check("text-under-two-labels", Severity.WARNING)
 def text_under_two_labels(facts: LabelledFacts) -> Problem | None:
-    """The same tokens have different classes in different rows.
+    """The same text has different labels in different rows.
 
-    A warning from 25% of the rows and at least 4; info below that, since raters disagree. It is info too for a model
-    with its own code, which may read more than the tokens.
+    Texts are compared by their tokens. A warning from 25% of the rows and at least 4; info below that, since raters
+    disagree. It is info too for a model with its own code, which may read more than the tokens.
     """
     rows, labelled = facts.rows, np.flatnonzero(facts.classes >= 0)
     order = labelled[np.argsort(rows.detail.row_hash[labelled])]

@@ -1,4 +1,4 @@
-"""Classes: targets of classification, regression and tagging."""
+"""Classification: targets of classification, regression and tagging."""
 
 from __future__ import annotations
 
@@ -182,7 +182,10 @@ def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> 
     crashes=crashes.NOT_COLLATED,
 )
 def labels_are_strings(targets: TargetFacts) -> Problem | None:
-    """The labels are strings, and nothing turns them into numbers. `label2id` only names the model's outputs."""
+    """The labels are strings, and nothing turns them into numbers.
+
+    `label2id` does not: it only names the model's outputs.
+    """
     if targets.kind != "text":
         return None
     fix, edits = number_the_names(targets)
@@ -204,9 +207,10 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
     crashes=crashes.NOT_COLLATED,
 )
 def targets_not_finite(targets: TargetFacts) -> Problem | None:
-    """A target is NaN, infinite or None. One is enough to turn every weight into NaN.
+    """A target is NaN, infinite or None.
 
-    A custom loss may mask such targets, so there it is info, and the live check of the loss stands guard.
+    One is enough to turn every weight into NaN. A custom loss may mask such targets, so there it is info, and
+    `non-finite-loss` stops the run if the loss does not mask them.
     """
     bad = targets.missing
     if targets.kind == "float":
@@ -279,7 +283,10 @@ def tags_not_aligned(rows: RowFacts) -> Problem | None:
 
 @check("single-tag", Severity.ERROR, tasks=[Task.TAGS], needs=[LABELS, _ENOUGH_TAGS])
 def single_tag(rows: RowFacts) -> Problem | None:
-    """Every token has the same tag. The thresholds are those of `single-class`."""
+    """Every token has the same tag, so there is nothing to tell apart.
+
+    The thresholds are those of `single-class`.
+    """
     tagged, is_sample = rows.counts.supervised > 0, rows.origin.scope is Scope.SAMPLE
     if (tag := int(rows.counts.label_min[tagged].min())) != rows.counts.label_max[tagged].max():
         return None

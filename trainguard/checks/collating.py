@@ -1,4 +1,4 @@
-"""Collating: columns and collators that lose or spoil the labels."""
+"""Collators and loaders: columns and collators that lose or spoil the labels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Collapse: a run that loses what it knew, or starts to learn its train set by heart."""
+"""Loss and gradients: a run that loses what it knew, or starts to learn its train set by heart."""
 
 from __future__ import annotations
 
@@ -34,13 +34,16 @@ def _rate_remedy(facts: CurveFacts | SpreadFacts, other_cause: str) -> tuple[str
 
 @check("loss-climbs", Severity.WARNING, explains=["predictions-collapsed", "eval-loss-rises"])
 def loss_climbs(facts: CurveFacts) -> Problem | None:
-    """The training loss has risen far above where it was, in four fifths of 12 steps in a row.
+    """The training loss has risen far above where it was, and stays there.
 
-    For a language model: by half and by 1.5, to over 55% of the loss of guessing; on shuffled rows also to 2.5 times
-    its start and 2 above it. A rise by 1.5 in half of the steps is enough if a quarter of them are worse than guessing.
-    For a classifier: to twice its start, and half again the loss of guessing. A loss of unknown scale must grow
-    tenfold, or in a saved log to 2.5 times its best and 2 above it. A spike that passes within a few steps is no
-    finding.
+    The loss must pass a bound in four fifths of 12 steps in a row, so a short spike is no finding. The loss of guessing
+    is that of giving every token or class the same probability. The bounds are:
+
+    - For a language model, all of these: its lowest plus 1.5, its lowest times 1.5, and 55% of the loss of guessing.
+      On shuffled rows, 2.5 times its start and 2 above it is enough. So is a rise by 1.5 in half of the steps, if a
+      quarter of them are worse than guessing.
+    - For a classifier: twice its start, and 1.5 times the loss of guessing.
+    - For a loss of unknown scale: ten times its start. In a saved log, 2.5 times its best and 2 above it is enough.
     """
     if (before := _level_left_behind(facts)) is None:
         return None
@@ -123,9 +126,9 @@ def predictions_collapsed(facts: SpreadFacts) -> Problem | None:
     needs=[need("3 evaluations", lambda facts: len(facts.evaluations) >= 3, "there were too few evaluations to tell")],
 )
 def eval_loss_rises(facts: EvalCurveFacts) -> Problem | None:
-    """The eval loss rises while the training loss falls, so the later steps learn the train set by heart.
+    """The eval loss rises while the training loss falls: the model is overfitting.
 
-    A warning when the last two evaluations are 15% above the best, by 0.05 and by three times the noise between
+    A warning when the last two evaluations are above the best by 15%, by 0.05, and by three times the noise between
     evaluations. It is info if the run goes back to its best checkpoint by itself, or if one of its metrics has improved
     since, as accuracy often does while a classifier grows overconfident.
     """

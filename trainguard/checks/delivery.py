@@ -1,4 +1,4 @@
-"""Delivery: a data loader that loses rows, repeats them, or hands them over sorted."""
+"""Collators and loaders: a data loader that loses rows, repeats them, or hands them over sorted."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ _TWO_STRETCHES = need(
 
 @check("collator-loses-rows", Severity.WARNING, explains=["packed-examples-attend"], needs=[_ROWS_TRIED])
 def collator_loses_rows(collated: CollatedRowsFacts) -> Problem | None:
-    """Rows go into the user's collator and leave no trace: the batch is the same without them.
+    """Your collator drops rows: the batch is the same without them.
 
-    Rows that are packed, flattened or doubled do leave one. A warning from a third of the rows tried, or when the row
-    at one place is lost in each of 4 batches or more. Less is a filter for bad rows.
+    Rows that are packed, flattened or doubled do change the batch, and pass. A warning from a third of the rows tried,
+    or when the row at one place is lost in each of 4 batches or more. Fewer are taken for a filter of bad rows.
     """
     lost = collated.is_lost
     always = int(lost.all(axis=0).sum()) if len(lost) >= _BATCHES_FOR_A_PATTERN else 0
@@ -102,7 +102,7 @@ def sampler_repeats_rows(drawn: DrawnRowFacts) -> Problem | None:
 
 @check("batch-rows-identical", Severity.WARNING, explains=["predictions-collapsed"])
 def batch_rows_identical(drawn: DrawnRowFacts) -> Problem | None:
-    """Each batch from the user's own dataset is one row many times over, though the batches differ from each other."""
+    """Each batch from your own dataset holds copies of one row, though the batches differ from each other."""
     full = [batch for batch in drawn.batches if len(batch) == drawn.batch_size > 1]
     if len(full) < _BATCHES_FOR_A_PATTERN:
         raise NotApplicable
@@ -118,9 +118,10 @@ def batch_rows_identical(drawn: DrawnRowFacts) -> Problem | None:
 
 @check("stream-shorter-than-its-length", Severity.WARNING)
 def stream_shorter_than_its_length(epoch: EpochLengthFacts) -> Problem | None:
-    """An epoch of a stream gives at most three quarters of the batches that its `__len__` promises.
+    """A stream ends well before the length that its `__len__` promises.
 
-    Trainer plans the steps and the schedule from that length, so the run ends early, before its rate has decayed.
+    A warning when an epoch gives at most three quarters of the batches. Trainer plans the steps and the schedule from
+    that length, so the run ends early, before its rate has decayed.
     """
     if not 0 < 4 * epoch.delivered <= 3 * epoch.declared:
         return None
@@ -135,8 +136,9 @@ def stream_shorter_than_its_length(epoch: EpochLengthFacts) -> Problem | None:
 def workers_repeat_rows(stream: WorkerFacts) -> Problem | None:
     """Each loader worker yields the same rows, so every batch is trained on once for each worker.
 
-    Workers take turns, so with N of them N - 1 of every N batches then repeat the one before. A warning from 80% of
-    that, if a worker's own batches differ from each other: otherwise the data itself is tiny or repetitive.
+    Workers take turns, so with N workers, all but one of every N batches repeat the one before. A warning from 80% of
+    that many repeats. It is no finding if a worker's own batches are alike too, since the data itself is then tiny or
+    repetitive.
     """
     batches, workers = stream.batches, stream.workers
     repeated = _shared(batches, batches[1:])

@@ -1,4 +1,4 @@
-"""Drift: a policy that preference training or RL makes worse than it started."""
+"""Preference training and RL: a policy that becomes worse than it started."""
 
 from __future__ import annotations
 
@@ -68,13 +68,20 @@ def chosen_likelihood_collapsed(facts: ChosenFacts) -> Problem | None:
     needs=[_ENOUGH_ROUNDS],
 )
 def policy_degenerated(facts: PolicyFacts) -> Problem | None:
-    """An RL policy has broken down, in the means of its last 10 rounds.
+    """An RL policy has broken down: it has run away from its reference, lost its reward, or stopped answering.
 
-    Any of these is enough: a KL divergence over 10 a token; completions that have shrunk to the EOS token alone; or,
-    on shuffled prompts, a reward that is down by 6 standard errors and half its spread, and has lost three quarters of
-    all it gained. A policy that learns also grows certain, and changes its length. So these count only if the reward
-    has not risen: a divergence over 2, an entropy that is a tenth of the first or three times it and a nat more, and
-    completions that used to end and now run to the limit.
+    It is judged on the means of the last 10 rounds of generation. Any of these is enough:
+
+    - a KL divergence over 10 a token;
+    - completions that have shrunk to the EOS token alone;
+    - on shuffled prompts, a reward that has fallen by 6 standard errors, by half its spread, and by three quarters of
+      all it had gained.
+
+    A policy that learns also grows certain, and changes its length. So these count only if the reward has not risen:
+
+    - a KL divergence over 2 a token;
+    - an entropy that has fallen to a tenth, or has tripled and risen by a nat;
+    - completions that used to end, and now run to the limit.
     """
     if not (symptom := _breakdown(facts) or _fruitless_change(facts)):
         return None

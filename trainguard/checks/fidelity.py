@@ -1,4 +1,4 @@
-"""Fidelity: what the loss sees is not what was written."""
+"""Chats and texts: what the loss sees is not what was written."""
 
 from __future__ import annotations
 
@@ -136,9 +136,12 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     fifths of the rest are missing. A warning from 10% of those rows and at least 3, or all that have such a part.
 
     The reasoning of earlier turns and remarks beside a tool call are not judged, since templates drop them by design.
-    Of the other columns, `input` and an instruction's `context` must arrive. A question's `context` gives info, as it
-    may be left out on purpose, and any other column is taken for metadata. A `text` that the trainer passes over
-    gives info, or a warning if it was rendered for this model.
+    Of the other columns:
+
+    - `input`, and the `context` of an instruction, must reach the model.
+    - The `context` of a question gives info, as it may be left out on purpose.
+    - A `text` that the trainer passes over gives info, or a warning if it was rendered for this model.
+    - Any other column is taken for metadata.
     """
     _require_raw_rows(facts)
     if not (found := _commonest(facts, (Change.LOST, Change.CUT_SHORT, Change.PASSED_OVER))):
@@ -164,7 +167,7 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
 def content_mangled(facts: FidelityFacts) -> Problem | None:
     """Part of a row reaches the model in another form: encoded twice, escaped, or printed as a Python object.
 
-    It is found by the changed form itself, in the rows and with the thresholds of `content-lost`.
+    The changed form is looked for in the decoded text. The rows and the thresholds are those of `content-lost`.
     """
     _require_raw_rows(facts)
     if not (found := _commonest(facts, _DISTORTIONS)):
@@ -221,12 +224,12 @@ def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
     tasks=[Task.CAUSAL, Task.KTO, Task.PAIRS],
 )
 def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
-    """Training starts inside the question, or after the answer has begun.
+    """The trained part of a row starts inside the question, or after the answer has begun.
 
-    The answer is found in 64 raw rows, or else in 16 by the chat template's header or a marker such as "Answer:".
-    Training may start anywhere in a header. So it may after a tag, a colon or a line break, or after the same three
-    tokens or more in every row, as with a prefilled opening or masked reasoning. A warning from a fifth of the rows and
-    at least 3; info below that.
+    The answer's start is found in 64 raw rows, or else in 16 rows by the chat template's header or a marker such as
+    "Answer:". The trained part may start anywhere in a header. It may also start after a tag, a colon or a line break,
+    or after the same three tokens or more in every row, as with a prefilled opening or masked reasoning. A warning from
+    a fifth of the rows and at least 3; info below that.
     """
     if not facts.judged:
         raise NotApplicable

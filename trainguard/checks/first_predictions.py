@@ -1,4 +1,4 @@
-"""First predictions: a pretrained model that is confident and wrong before it has learnt anything."""
+"""Model and tokenizer: a pretrained model that is confident and wrong before it has learnt anything."""
 
 from __future__ import annotations
 
@@ -38,9 +38,10 @@ _ENOUGH_TEXT = need(
 def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
     """A pretrained language model is sure of its predictions, and they are hardly better than guessing.
 
-    Judged before the first update, on the median over a sample of the text. It is a warning when the loss is 80% of
-    that of guessing and 3 above the entropy, while the entropy is under 70% of it. A model whose norm layers are as
-    they were made has never been trained, and is not judged. Nor is one with a new token table.
+    It is judged before the first update, on medians over a sample of the text. The loss of guessing is the logarithm of
+    the vocabulary's size. A warning when the loss is over 80% of that and 3 above the predictions' entropy, while the
+    entropy is under 70% of it. A model whose norm layers still have their initial values has never been trained, and is
+    not judged. Nor is one with a new token table.
     """
     model, ordinary = facts.model, _ordinary(facts)
     if model.is_multimodal or model.virtual_tokens or not model.output_size:
@@ -86,10 +87,11 @@ def attention_mask_inverted(facts: AttendedTokenFacts) -> Problem | None:
 
 @check("classes-in-another-order", Severity.WARNING)
 def classes_in_another_order(facts: FirstClassFacts) -> Problem | None:
-    """A classifier that is trained already knows these classes under other numbers than the labels give them.
+    """A classifier that is already trained numbers the classes differently from the labels.
 
-    It must then unlearn them, and id2label names them wrongly afterwards. A warning when two classes, each predicted
-    confidently 6 times or more, have one other label in 80% of those. A new head is never that confident.
+    It must then unlearn them, and `id2label` names them wrongly afterwards. A warning when two classes are each
+    predicted confidently 6 times or more, and 80% of those rows have one other label. A new head is never that
+    confident.
     """
     is_confident = facts.confidence >= _CONFIDENT
     labelled_as = {}

@@ -1,4 +1,4 @@
-"""Rows: chats and texts that are empty, unanswered, or not in the form that the model is prompted in."""
+"""Chats and texts: rows that are empty, unanswered, or not in the form that the model is prompted in."""
 
 from __future__ import annotations
 
@@ -107,9 +107,9 @@ def answer_missing(facts: FlawFacts) -> Problem | None:
     explains=["answers-empty", "pair-side-empty", "rows-identical", "text-under-two-labels"],
 )
 def content_empty(facts: FlawFacts) -> Problem | None:
-    """A question, an answer or a text to classify is blank. A turn that calls a tool needs no text.
+    """A question, an answer or a text to classify is blank.
 
-    A warning from 25% of the rows and at least 4, or all; info below that.
+    A turn that calls a tool needs no text. A warning from 25% of the rows and at least 4, or all; info below that.
     """
     if not (found := facts.flaws[Flaw.EMPTY]):
         return None

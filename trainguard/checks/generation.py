@@ -50,7 +50,10 @@ def prompt_embeddings_wrong_width(prompt: PromptFacts) -> Problem | None:
 
 @check("prompt-mask-mismatch", Severity.ERROR)
 def prompt_mask_mismatch(prompt: PromptFacts) -> Problem | None:
-    """The attention mask has another length than the prompt. With a cache it may be longer, and is not judged."""
+    """The attention mask has another length than the prompt.
+
+    With a cache it may be longer, and is not judged.
+    """
     shape, mask = prompt.embeds_shape or prompt.ids_shape, prompt.mask_shape
     if shape is None or mask is None or len(mask) != 2 or prompt.has_cache:
         raise NotApplicable
@@ -186,7 +189,10 @@ def prompt_embeddings_repeated(step: DecodingFacts) -> Problem | None:
 
 @check("non-finite-logits", Severity.ERROR)
 def non_finite_logits(logits: LogitFacts) -> Problem | None:
-    """The next token's scores hold NaN or +inf, or are all -inf. On CUDA the sampler then hits a device-side assert."""
+    """The next token's scores hold NaN or +inf, or are all -inf.
+
+    On CUDA the sampler then hits a device-side assert.
+    """
     if not logits.bad_rows:
         return None
     half = logits.dtype == "float16"

@@ -1,4 +1,4 @@
-"""KTO: the labels, and the weights that balance them."""
+"""Preference training and RL: KTO's labels, and the weights that balance them."""
 
 from __future__ import annotations
 
@@ -153,7 +153,10 @@ def kto_one_class(classes: KtoClassFacts) -> Problem | None:
 
 @check("kto-zero-weight", Severity.WARNING, explains=["kto-imbalance"], crashes=[Crash(ZeroDivisionError, _IN_KTO)])
 def kto_zero_weight(classes: KtoClassFacts) -> Problem | None:
-    """A KTO weight is 0 or negative, which takes its class out of the loss or reverses it. Both is an error."""
+    """A KTO weight is 0 or negative, which takes its class out of the loss or reverses it.
+
+    A warning for one weight, and an error for both.
+    """
     by_weight = {
         "desirable_weight": (
             classes.desirable_weight,

@@ -1,4 +1,4 @@
-"""How the loss teaches: a loss that misreads its input, or has the wrong weight."""
+"""Loss and gradients: a loss that misreads its input, or has the wrong weight."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from trainguard.findings import Severity
     explains=["loss-ignores-mask", "loss-skips-targets", "loss-teaches-other-targets", "updates-vanish"],
 )
 def loss_misreads_logits(facts: TeachingFacts) -> Problem | None:
-    """The loss is given something other than it expects, or takes its softmax along the wrong dimension.
+    """The loss gets probabilities for logits or the reverse, or takes its softmax along the wrong dimension.
 
     Autograd's record of the loss shows a softmax or sigmoid before a loss that applies its own, and `nll_loss` with no
     logarithm. The gradient of a softmax over the classes sums to 0 at each position, so one that is off by 5% was taken

@@ -1,4 +1,4 @@
-"""Masking: rows that give the loss nothing to learn from."""
+"""Masks and labels: rows that give the loss nothing to learn from."""
 
 from __future__ import annotations
 
@@ -111,11 +111,13 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     Labels are counted after the collator and the causal shift, which drops position 0. With none, Trainer logs a loss
     of 0 and a fused loss divides by zero.
 
-    An error for every row. A warning from 10% of the rows and at least 4, since real data has a few empty rows and they
-    do no harm; info below that, and for blank lines. An eval set gives at most a warning. One empty batch is info, and
-    becomes the error if the loss then crashes. A stream may be sorted, so there it is a warning from 32 rows, and an
-    error when none of the first 256 has a target, or none in a whole shorter run. Masked LM, which picks its targets
-    at random, is judged only when 32 rows or more have none at all.
+    - An error if every row is so. A warning from 10% of the rows and at least 4, since real data has a few empty rows
+      and they do no harm; info below that, and for blank lines.
+    - An eval set gives at most a warning.
+    - One empty batch is info, and becomes the error if the loss then crashes.
+    - A stream may be sorted, so there it is a warning from 32 rows. It is an error when none of the first 256 has a
+      target, or none in a whole shorter run.
+    - Masked LM, which picks its targets at random, is judged only when 32 rows or more have none at all.
     """
     if (masked := _masked(rows)) is None:
         return None
@@ -329,7 +331,7 @@ def collator_masks_everything(rows: RowFacts) -> Problem | None:
 
 @check("rows-dropped", Severity.ERROR, explains=["no-steps", "dataset-empty", "too-few-prompts"], eval_sets=True)
 def rows_dropped(facts: DroppedFacts) -> Problem | None:
-    """The trainer's own preparation removed rows, and did not say how many.
+    """The trainer dropped rows while it prepared the data, and did not say how many.
 
     TRL drops the rows that `max_length` leaves with no answer, and RewardTrainer drops every pair that is longer.
     An error for every row; a warning from 10% and at least 4; info below that.

@@ -1,4 +1,4 @@
-"""Images and sound: transcripts, masks, boxes and spans that are out of range, all alike, or no target at all."""
+"""Images, sound and spans: transcripts, masks, boxes and answers that are out of range, all alike, or no target."""
 
 from __future__ import annotations
 
@@ -31,10 +31,11 @@ _AT_THE_EDGE = 0.01
     crashes=_CRASHES,
 )
 def target_out_of_range(facts: ValueFacts) -> Problem | None:
-    """A letter, a pixel's class or an object's class is outside the model's classes, or a mask is no map of integers.
+    """A target of a speech or vision model is outside its classes, or a segmentation mask holds no integers.
 
-    A detector has one more output, for "no object", so a class that equals `num_labels` trains as that in silence.
-    Where the user's own code may convert the targets, this is info unless the loss crashes.
+    The targets are a transcript's letters, the pixels' classes or the objects' classes. A detector has one more output,
+    for "no object", so a class that equals `num_labels` trains as that in silence. Where the user's own code may
+    convert the targets, this is info unless the loss crashes.
     """
     values, plan = facts.entries, facts.plan
     if facts.wrong_form:
@@ -73,9 +74,10 @@ def target_out_of_range(facts: ValueFacts) -> Problem | None:
 
 @check("targets-do-not-vary", Severity.ERROR, explains=_SYMPTOMS, needs=[ENOUGH_ENTRIES])
 def targets_do_not_vary(facts: ValueFacts) -> Problem | None:
-    """No row has a letter, a pixel or an object to learn; or all pixels have one class; or all transcripts are equal.
+    """The targets of a speech or vision model are all empty, or all alike.
 
-    An error if every row was read, and a warning for a sample. A detector may well have one class, and empty images.
+    No row has a letter, a pixel or an object to learn; or all pixels have one class; or all transcripts are equal. An
+    error if every row was read, and a warning for a sample. A detector may well have one class, and empty images.
     """
     values, plan = facts.entries, facts.plan
     noun, has_targets = plan.head.value, values.count > 0
@@ -206,11 +208,14 @@ def boxes_malformed(facts: BoxFacts) -> Problem | None:
 
 @check("boxes-in-another-format", Severity.WARNING)
 def boxes_in_another_format(facts: BoxFacts) -> Problem | None:
-    """Boxes lie as they do when they are read in the wrong format.
+    """Bounding boxes seem to be in another format than the one that they are read in.
 
-    A warning, from 16 boxes, when a quarter of them reach well outside their image; or when all lie in its top left
-    tenth; or when every size is at least the box's offset, and boxes touch the right and the bottom edge three
-    times as often as the others. The last is what corners that are read as a size give.
+    A warning, from 16 boxes, in any of these cases:
+
+    - A quarter of them reach well outside their image.
+    - All lie in the image's top left tenth, as fractions do that were divided by its size again.
+    - Every size is at least the box's offset, and boxes touch the right and the bottom edge three times as often as the
+      other two, as when a second corner is read as a size.
     """
     boxes, edges = facts.entries.box, facts.entries.edges
     if len(boxes) < _FEWEST_BOXES:
@@ -266,9 +271,10 @@ def _are_in_question(spans: Spans, answered: Array) -> Array:
 
 @check("spans-misplaced", Severity.WARNING, explains=["spans-do-not-vary", "no-learning-signal"])
 def spans_misplaced(facts: SpanFacts) -> Problem | None:
-    """Answer spans end before they start, pass the row's end, cover padding or special tokens, or lie in the question.
+    """Answer spans point where no answer can be.
 
-    A span on one special token stands for "no answer". A warning from 10% of the other rows and at least 4; info below.
+    They end before they start, pass the row's end, cover padding or special tokens, or lie in the question. A span on
+    one special token stands for "no answer". A warning from 10% of the other rows and at least 4; info below.
     """
     spans, answered = facts.entries, _has_answer(facts)
     kinds = {

@@ -1,4 +1,4 @@
-"""Metrics: what `compute_metrics` is given and returns, and the metric that picks the best model."""
+"""Evaluation: what `compute_metrics` is given and returns, and the metric that picks the best model."""
 
 from __future__ import annotations
 

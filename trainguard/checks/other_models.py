@@ -1,4 +1,4 @@
-"""Other models: a reference, a teacher or a reward model that cannot do its part."""
+"""Preference training and RL: a reference, a teacher or a reward model that cannot do its part."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def other_model_unusable(facts: OtherWeightFacts) -> Problem | None:
 
 @check("other-model-overrun", Severity.ERROR)
 def other_model_overrun(facts: OtherInputFacts) -> Problem | None:
-    """A batch for a reference, a teacher or a reward model has an id or a length that its tables do not hold.
+    """A token id or a row's length is too large for a reference, a teacher or a reward model.
 
     On CUDA that is a device-side assert. The batch is read as it enters that model, so the error is certain.
     """
@@ -90,7 +90,7 @@ def other_model_drops_out(facts: OtherModeFacts) -> Problem | None:
 
 @check("reference-not-the-start", Severity.WARNING, needs=[_COMPARABLE], explains=["chosen-likelihood-collapsed"])
 def reference_not_the_start(facts: ReferenceFacts) -> Problem | None:
-    """Before any update the policy already differs from its reference, so it is measured against another model.
+    """Before any update, the policy already differs from its reference model.
 
     At step 1 the two should agree but for rounding, which stays under 1% in bfloat16. It is a warning when the answers'
     log-likelihoods differ by 10% and half a nat, or in RL when the KL divergence is 0.05 a token. Where a sample of

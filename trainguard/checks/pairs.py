@@ -1,4 +1,4 @@
-"""Pairs: DPO, reward models, ORPO, CPO and SimPO."""
+"""Preference training and RL: the pairs of DPO, reward models, ORPO, CPO and SimPO."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ def _severity(pairs: PairFacts, found: Array) -> Severity:
 
 @check("pairs-identical", Severity.ERROR, explains=["no-learning-signal", "pair-side-empty"])
 def pairs_identical(pairs: PairFacts) -> Problem | None:
-    """Chosen equals rejected, so there is no preference to learn. DPO's loss then stays at 0.693.
+    """Chosen equals rejected, so there is no preference to learn.
 
-    An error for every pair; a warning from 10% and at least 4; info below that, since public sets have a few. A
-    stream is judged as for `no-supervised-tokens`.
+    DPO's loss then stays at 0.693. An error for every pair; a warning from 10% and at least 4; info below that, since
+    public sets have a few. A stream is judged as for `no-supervised-tokens`.
     """
     if not len(found := _identical(pairs)):
         return None

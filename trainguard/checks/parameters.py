@@ -1,4 +1,4 @@
-"""Parameters: weights that will not be trained, or cannot be."""
+"""Optimizer and updates: weights that will not be trained, or cannot be."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ _READABLE_OPTIMIZER = need(
     ],
 )
 def nothing_trainable(facts: ParameterFacts) -> Problem | None:
-    """No parameter requires a gradient. SFTTrainer and GRPOTrainer run on regardless, with a normal-looking loss."""
+    """No parameter requires a gradient.
+
+    SFTTrainer and GRPOTrainer run on regardless, with a normal-looking loss.
+    """
     if facts.trainable:
         return None
     if facts.has_adapter:
@@ -196,7 +199,7 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
 
 @check("weight-decay-erases-weights", Severity.WARNING, explains=["loss-climbs", "predictions-collapsed"])
 def weight_decay_erases_weights(facts: ParameterFacts) -> Problem | None:
-    """AdamW's weight decay is so strong that the weights cannot keep what they know.
+    """AdamW's weight decay is so strong that it shrinks the weights to nearly 0.
 
     Adam adds at most the rate to a weight in a step, and decay takes the rate times `weight_decay` of it. So no weight
     can stay above 1 / `weight_decay`. A warning above 20, which holds every weight under 0.05.

@@ -1,4 +1,4 @@
-"""Raw data: faults that crash a trainer's constructor, where no callback runs."""
+"""Raw data: files, columns and cells that a trainer's constructor cannot read."""
 
 from __future__ import annotations
 
@@ -83,7 +83,10 @@ def _rename_or_convert(raw: RawFacts, renames: dict[str, str]) -> str:
 
 @check("dataset-empty", Severity.ERROR, explains=["columns-missing", "no-steps"], eval_sets=True)
 def dataset_empty(raw: RawFacts) -> Problem | None:
-    """The dataset has no rows. TRL's constructors raise a bare StopIteration on it."""
+    """The dataset has no rows.
+
+    TRL's constructors raise a bare StopIteration on it.
+    """
     if raw.rows != 0:
         return None
     return Problem("the dataset is empty", "a filter, split or path left no rows", "print len(dataset) after each step")
@@ -116,7 +119,10 @@ def columns_missing(raw: RawFacts) -> Problem | None:
 
 @check("null-cells", Severity.ERROR, eval_sets=True)
 def null_cells(raw: RawFacts) -> Problem | None:
-    """A cell, or a message's role or content, is None. A blank CSV cell becomes one. A tool call needs no content."""
+    """A cell, or a message's role or content, is None.
+
+    A blank CSV cell becomes None. A tool call needs no content.
+    """
     judged = {name: column for name, column in raw.used.items() if name != "label" or raw.is_file}
     in_cells = {name: column.null_rows for name, column in judged.items() if len(column.null_rows)}
     in_messages = {name: column.null_message_rows for name, column in judged.items() if len(column.null_message_rows)}
@@ -235,7 +241,10 @@ def rows_rejected(raw: RawFacts) -> Problem | None:
 
 @check("chat-template-missing", Severity.ERROR)
 def chat_template_missing(raw: RawFacts) -> Problem | None:
-    """The data is conversational, and the tokenizer has no chat template, as a base model's often has not."""
+    """The data is conversational, and the tokenizer has no chat template.
+
+    A base model's tokenizer often has none.
+    """
     if raw.has_chat_template or not any(column.kind == "messages" for column in raw.used.values()):
         return None
     return Problem(
@@ -292,7 +301,7 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
 
 @check("file-read-differently", Severity.INFO, eval_sets=True)
 def file_read_differently(facts: FileFacts) -> Problem | None:
-    """`trainguard check` read the file with more care than `datasets.load_dataset` takes by default.
+    """`datasets.load_dataset`, with its defaults, would not read the file as `trainguard check` did.
 
     In training, the same file would fail to load, or load as something else.
     """
@@ -323,7 +332,10 @@ def layout_needs_converting(facts: FileFacts) -> Problem | None:
 
 @check("line-broken", Severity.ERROR)
 def line_broken(facts: FileFacts) -> Problem | None:
-    """Lines of a file cannot be parsed. `clean` leaves them out, where `check` refuses the file at the first."""
+    """Lines of a file cannot be parsed.
+
+    `clean` leaves them out, where `check` refuses the file at the first.
+    """
     if not facts.broken_lines:
         return None
     return Problem(

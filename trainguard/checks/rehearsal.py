@@ -20,7 +20,7 @@ def _problem(message: str, failure: Failure, fix: str) -> Problem:
 
 @check("evaluation-crashes", Severity.ERROR)
 def evaluation_crashes(facts: RehearsedEvaluationFacts) -> Problem | None:
-    """Evaluation crashed in the rehearsal, and would crash again after the steps that come before the first one.
+    """Evaluation crashed in the rehearsal, and would crash again at the run's first evaluation.
 
     Two batches are tried. If they fail, the whole eval set is, so that a small sample is never the cause. It is a
     warning where training may cure it: `compute_metrics` works on perfect predictions, or a callback has yet to start.

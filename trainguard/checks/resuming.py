@@ -1,4 +1,4 @@
-"""Resuming: a run that does not continue its checkpoint's run, or not as it was asked to."""
+"""Saving and resuming: a run that does not continue its checkpoint's run, or not as it was asked to."""
 
 from __future__ import annotations
 
@@ -267,7 +267,10 @@ def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
 
 @check("resume-rescales-adapter", Severity.WARNING)
 def resume_rescales_adapter(run: ResumeFacts) -> Problem | None:
-    """The adapter's weights come from the checkpoint and its scale from this run, so all that it learnt is rescaled."""
+    """`lora_alpha` differs from the checkpoint's, so all that the adapter has learnt is rescaled.
+
+    The adapter's weights come from the checkpoint, and its scale from this run.
+    """
     if not run.adapter_changes:
         return None
     edits = [Edit(one.setting, one.saved) for one in run.adapter_changes]

@@ -1,4 +1,4 @@
-"""Online RL: GRPO and RLOO, which learn only from differences inside a group of completions."""
+"""Preference training and RL: GRPO and RLOO, which learn only from differences inside a group of completions."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _values(rollouts: RolloutFacts) -> str:
 
 @check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"])
 def greedy_sampling(facts: SamplingFacts) -> Problem | None:
-    """Sampling is greedy, so a group is one completion several times and every advantage is 0.
+    """Sampling is greedy, so all completions of a prompt are the same and every advantage is 0.
 
     Where the user's own code makes the rollouts it is info, and `completions-identical` measures the outcome.
     """
@@ -163,10 +163,12 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
 def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     """Completions reach `max_completion_length` before they end.
 
-    Judged after 32 groups and 8 rounds. An error when 95% do and `mask_truncated_completions` masks them, or when
-    95% do and no reward has varied inside a group in 256 groups, or in a whole run of 32. A warning from 90%, since the
-    model is then never rewarded for an ending; info from half. The end of a shorter run gives the warning only if they
-    are masked or the rewards are flat.
+    It is judged after 32 groups and 8 rounds.
+
+    - An error when 95% are cut off and `mask_truncated_completions` masks them.
+    - An error when 95% are, and no reward has varied inside a group in 256 groups, or in a whole run of 32.
+    - A warning from 90%, since the model is then never rewarded for an ending; info from half. At the end of a shorter
+      run it is a warning only if they are masked or the rewards are flat.
     """
     share = rollouts.cut_off / max(rollouts.completions, 1)
     if share < 0.5:
@@ -270,9 +272,9 @@ def _has_never_paid(reward: RewardHistory) -> bool:
 def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     """One of several reward functions has never differed inside a group, for 32 groups and 8 rounds.
 
-    It then teaches nothing. That is only info, because it may be mastered, or be a penalty that is never incurred.
-    It is a warning if it has given 8 different scores all the same, since it then scores the prompt.
-    `reward-never-pays` judges the rest.
+    It then teaches nothing. That is only info, because it may be mastered, or be a penalty that is never incurred. It
+    is a warning if it has given 8 different scores across the groups, since it then scores the prompt and not the
+    completion. A function that stays at one score of 0 or less is left to `reward-never-pays`.
     """
     idle = tuple(reward for reward in rollouts.rewards if reward.scored and not reward.has_varied)
     if not idle or not any(reward.has_varied for reward in rollouts.rewards):

@@ -1,4 +1,4 @@
-"""A finished run's checkpoints: whether what is on disk can be used, as `trainguard doctor` reads it."""
+"""Finished runs: whether the checkpoints on disk can be used, as `trainguard doctor` reads them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A finished run's log: what `trainguard doctor` reads behind the numbers that Trainer printed."""
+"""Finished runs: what `trainguard doctor` reads behind the numbers that Trainer logged."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def _steps_in(entries: Sequence[LogEntry]) -> int:
     needs=[need("a logged loss", lambda facts: facts.entries, "the log has no training loss")],
 )
 def log_not_finite(facts: LogFacts) -> Problem | None:
-    """The loss or the gradient was NaN or infinite from some step to the end, which Trainer's log shows as a loss of 0.
+    """The loss or the gradient was NaN or infinite from some step to the end of the run.
 
-    A loss scaler skips such steps and leaves the weights finite. So where later weights are finite, or the run may
-    have used fp16, it takes 3 entries for a warning, and half of the run for an error. An overflow that passes is no
-    finding. An eval loss that is NaN to the end is a warning, and so is a loss that drops straight to 0 in a log that
-    has no gradient norms.
+    Trainer's log shows that as a loss of 0. A loss scaler skips such steps and leaves the weights finite. So where
+    later weights are finite, or the run may have used fp16, it takes 3 entries for a warning, and half of the run for
+    an error. An overflow that passes is no finding. An eval loss that is NaN to the end is a warning, and so is a loss
+    that drops straight to 0 in a log that has no gradient norms.
     """
     bad = _trailing(facts.entries, lambda entry: not entry.is_finite)
     if not bad:

@@ -1,4 +1,4 @@
-"""Saving: a save that will crash, and one that will not hold what was trained."""
+"""Saving and resuming: a save that will crash, and one that will not hold what was trained."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _when(severity: Severity) -> str:
 
 @check("config-not-saveable", Severity.ERROR)
 def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
-    """A config that is saved with the model is refused, so the save raises after the training is done.
+    """A config, the tokenizer or the training arguments cannot be written, so the save will crash.
 
     The model's, the generation, the adapter's and the tokenizer's config are written to a scratch folder by their own
     code, and the training arguments and the scheduler are pickled. It is an error if Trainer will write a checkpoint, a

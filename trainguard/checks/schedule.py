@@ -1,4 +1,4 @@
-"""Schedule: runs that take no step, or steps that are too small to matter."""
+"""Optimizer and updates: runs that take no step, or steps that are too small to matter."""
 
 from __future__ import annotations
 
@@ -72,7 +72,10 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
     needs=[_KNOWN_RATE],
 )
 def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
-    """The peak learning rate is 0 in every parameter group. A warm-up that starts from 0 is fine."""
+    """The peak learning rate is 0 in every parameter group.
+
+    A warm-up that starts from 0 is fine.
+    """
     assert plan.learning_rate is not None
     if plan.learning_rate > 0:
         return None
@@ -159,7 +162,10 @@ def stream_exhausted(stream: StreamFacts) -> Problem | None:
 
 @check("rank-crashed", Severity.ERROR)
 def rank_crashed(crash: RankCrashFacts) -> Problem | None:
-    """One rank's dataset or collator raised an exception. All ranks stop, where the others would wait for it."""
+    """One rank's dataset or collator raised an exception.
+
+    The guard stops all ranks, since the others would wait for that one.
+    """
     return Problem(
         f"loading a batch raised {crash.error_type}",
         private(crash.error),

@@ -1,4 +1,4 @@
-"""Shapes: tensors that the model cannot take, and collators that were written for another head."""
+"""Collators and loaders: tensors that the model cannot take, and collators that were written for another head."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Images and sound: inputs that do not reach the model, are on the wrong scale, or do not fit their text."""
+"""Images, sound and spans: inputs that do not reach the model, are on the wrong scale, or do not fit their text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Steps: the true loss and gradient norm, before the optimizer uses them."""
+"""Loss and gradients: the true loss and gradient norm, before the optimizer uses them."""
 
 from __future__ import annotations
 
@@ -73,11 +73,11 @@ def _overflow(found: Overflow, message: str) -> Problem:
     is_never_meant=True,
 )
 def non_finite_loss(step: StepFacts) -> Problem | None:
-    """The loss is NaN or infinite. Trainer's log hides that as 0, or as the mean of earlier steps.
+    """The loss is NaN or infinite.
 
-    A batch with no target has a NaN loss and harmless gradients, and is exempt. A loss scaler skips such a step, so
-    under one it is an error only from 3 steps in a row. When it stops the run, the batch is replayed once, to name
-    the first module whose output is not finite.
+    Trainer's log hides that as 0, or as the mean of earlier steps. A batch with no target has a NaN loss and harmless
+    gradients, and is exempt. A loss scaler skips such a step, so under one it is an error only from 3 steps in a row.
+    When it stops the run, the batch is replayed once, to name the first module whose output is not finite.
     """
     if step.is_last:  # it was judged before the optimizer, and may have been skipped
         raise NotApplicable
@@ -181,7 +181,7 @@ def _has_faded(step: StepFacts) -> bool:
 
 @check("zero-loss-denominator", Severity.ERROR)
 def zero_loss_denominator(loss: LossFacts) -> Problem | None:
-    """A mean is about to be taken over no tokens. `masked_mean` checks this."""
+    """`masked_mean` was asked for a mean over no tokens."""
     if loss.denominator is None:
         raise NotApplicable
     if loss.denominator > 0:

@@ -1,4 +1,4 @@
-"""Stopping: data that never teaches the model to end, or that starts twice."""
+"""Start and stop tokens: data that never teaches the model to end, or that starts twice."""
 
 from __future__ import annotations
 
@@ -83,11 +83,11 @@ def _problem(
     needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
 )
 def stop_token_masked(rows: RowFacts) -> Problem | None:
-    """The token that ends each answer is there, but masked.
+    """The token that ends each answer is masked, so the model never learns to stop.
 
-    Either it is also the pad token and the collator masks every pad id, or the answer mask ends one token early.
-    pad == eos is no fault while the EOS is trained. A warning from half the rows, since masking is done by code and so
-    is never rare.
+    Either it is also the pad token and the collator masks every pad id, or the answer mask ends one token early. A pad
+    token that is also the EOS is no fault while the EOS is trained. A warning from half the rows, since masking is done
+    by code and so is never rare.
     """
     endless, total = _endless(rows)
     found = np.flatnonzero(endless & np.isin(rows.detail.masked_closing_id, _end_ids(rows)))
@@ -214,7 +214,7 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
 
 @check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS])
 def no_stop_token(rows: RowFacts) -> Problem | None:
-    """No EOS token follows the answers.
+    """No EOS token follows the answers, so the model never learns to stop.
 
     Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info where the model is not
     meant to stop by itself: for one-token answers, and for pretraining blocks, which have one length and share under a

@@ -1,4 +1,4 @@
-"""Targets: labels that ask the model to predict the wrong thing."""
+"""Masks and labels: labels that ask the model to predict the wrong thing."""
 
 from __future__ import annotations
 

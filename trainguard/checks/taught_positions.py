@@ -1,4 +1,4 @@
-"""Where the loss teaches: positions that it trains and should not, and targets that it leaves out."""
+"""Loss and gradients: positions that the loss trains and should not, and targets that it leaves out."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the loss teaches: the gradient on the logits shows it, whatever code computes the loss."""
+"""Loss and gradients: what the loss teaches. The gradient on the logits shows it, whatever code computes the loss."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _times_taught(lessons: Sequence[Lesson], offset: int) -> tuple[int, int]:
     explains=["loss-ignores-mask", "loss-skips-targets", "loss-teaches-other-targets", "loss-climbs"],
 )
 def loss_teaches_wrong_position(facts: TeachingFacts) -> Problem | None:
-    """The loss teaches a position a token of the input that is not the next one: the labels are shifted wrongly.
+    """The loss shifts the labels wrongly, so a position is taught another token than the next one.
 
     The gradient on the logits says which token each position is pulled toward. It is an error when 95% of 12 or more
     positions are taught their own token, the one before it, or one two or three ahead. Where the model is not known to
@@ -117,10 +117,11 @@ def _why_misplaced(task: Task, offset: int) -> tuple[str, str]:
     explains=["loss-skips-targets", "loss-ignores-mask", "loss-teaches-away-from-labels"],
 )
 def loss_teaches_other_targets(facts: TeachingFacts) -> Problem | None:
-    """The loss is a plain cross-entropy toward other targets than the labels of those rows and positions.
+    """The loss trains rows or positions on other labels than their own.
 
-    A warning when a third of 12 or more targets are not their own label, and they are the batch's labels in another
-    order, or the classes are swapped one for one. Merged classes, pseudo-labels, mixup and ascent are fine.
+    It is judged where the loss is a plain cross-entropy. A warning when a third of 12 or more targets are not their own
+    label, and they are the batch's labels in another order, or the classes are swapped one for one. Merged classes,
+    pseudo-labels, mixup and ascent are fine.
     """
     lessons = [lesson for lesson in with_labels(facts) if lesson.has_even_weight]
     if facts.task is Task.MASKED:  # see loss-teaches-wrong-position
@@ -187,7 +188,7 @@ def loss_teaches_away_from_labels(facts: TeachingFacts) -> Problem | None:
 
 @check("loss-ignores-scores", Severity.WARNING, explains=["predictions-collapsed"])
 def loss_ignores_scores(facts: TeachingFacts) -> Problem | None:
-    """A head with one output is taught the same thing for every row, whatever that row's own label is.
+    """A head with one output is taught the same thing for every row, whatever that row's label is.
 
     Predictions of shape [rows, 1] against labels of shape [rows] are broadcast, so that each is compared with all
     labels. A warning when the gradient follows the order of the predictions alone, in 12 pairs of rows or more where

@@ -1,4 +1,4 @@
-"""Text: rows whose content is not what their author meant."""
+"""Chats and texts: rows whose content is not what their author meant."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Text columns: the rows of sentence-transformers, beside the loss that compares them."""
+"""Embedding models: the rows of sentence-transformers, beside the loss that compares them."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _remove(columns: list[str] | tuple[str, ...]) -> str:
     crashes=[Crash(kind, r"sentence_transformers\.") for kind in (ValueError, AssertionError, TypeError)],
 )
 def text_columns_misread(facts: TextColumnFacts) -> Problem | None:
-    """The columns are not those that the loss takes them for.
+    """The loss reads the columns in other roles than they were meant for.
 
     Every column but the label is an input, and only their order gives them a role. An error where the loss lacks its
     label or a text, or gets numbers for a text. A warning for a column of ids, for a text that the loss has no place
@@ -184,7 +184,7 @@ def _times_among(values: Array, pool: Array) -> Array:
 
 @check("in-batch-duplicates", Severity.WARNING, needs=[_STRINGS])
 def in_batch_duplicates(facts: TextColumnFacts) -> Problem | None:
-    """Texts repeat so often that a row meets its own answer among the negatives of its batch.
+    """Texts repeat so often that a row's own answer is among the negatives of its batch.
 
     A ranking loss takes every other row's texts as wrong answers. That is false where another row has the same
     positive or the same anchor. A warning when random batches do that to 20% of the rows; info from 2%.

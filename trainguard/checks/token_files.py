@@ -172,7 +172,7 @@ def token_file_cut(plan: TokenFileFacts) -> Problem | None:
 
 @check("token-index-disagrees", Severity.ERROR)
 def token_index_disagrees(plan: TokenFileFacts) -> Problem | None:
-    """A header, index or sidecar does not describe its file."""
+    """A header, an index or a dolma `.csv.gz` sidecar does not match its token file."""
     found = _files(plan, lambda file: file.index_fault or file.promised_tokens not in (None, file.tokens))
     if not found:
         return None
@@ -214,7 +214,7 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
 
 @check("token-file-has-header", Severity.WARNING)
 def token_file_has_header(plan: TokenFileFacts) -> Problem | None:
-    """A file has a NumPy header, and the trainer maps it raw, as OLMo does. The header is then read as tokens."""
+    """A file has a NumPy header, which a trainer that maps it raw, as OLMo does, will read as tokens."""
     if not plan.maps_raw or not (found := _files(plan, lambda file: file.format == "NumPy")):
         return None
     return Problem(

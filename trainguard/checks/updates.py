@@ -1,4 +1,4 @@
-"""Updates: weights that should learn, and are measured not to, or not alike on every rank."""
+"""Optimizer and updates: weights that should learn, and are measured not to, or not alike on every rank."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _share(tensors: Sequence[str], updates: UpdateFacts) -> str:
     needs=[_GRADIENTS],
 )
 def loss_reaches_no_weight(updates: UpdateFacts) -> Problem | None:
-    """backward() runs on a loss other than 0, no weight gets a gradient, and none moves.
+    """The loss is not 0, and yet no weight gets a gradient or moves.
 
     An error when that holds for the first 3 steps and the loss varies, since it is then computed from the data and cut
     off from the graph. A constant may stand in for the loss of an empty batch, and a pause in mid-run may be meant, so
@@ -84,10 +84,11 @@ def loss_reaches_no_weight(updates: UpdateFacts) -> Problem | None:
 
 @check("gradients-always-zero", Severity.WARNING, needs=[_GRADIENTS, _STEPS_WITH_GRADIENT])
 def gradients_always_zero(updates: UpdateFacts) -> Problem | None:
-    """A small part of the model learns, and the gradient of the rest has been exactly 0 in each of 8 steps or more.
+    """Only a small part of the model learns: the gradient of the rest stays exactly 0.
 
-    A warning for 90% of the trainable tensors, or for the whole of a LoRA adapter. Less is normal: unrouted experts
-    and a tower that is fed dummy inputs get zeros by design. Weight decay may move such weights, and is not learning.
+    A warning when that holds in each of 8 steps or more, for 90% of the trainable tensors or for the whole of a LoRA
+    adapter. Less is normal: unrouted experts and a tower that is fed dummy inputs get zeros by design. Weight decay may
+    move such weights, and is not learning.
     """
     zero = updates.always_zero_gradient
     if updates.steps_with_gradient < _LONG_STREAK or not zero:
@@ -111,10 +112,10 @@ def gradients_always_zero(updates: UpdateFacts) -> Problem | None:
 
 @check("weights-not-updated", Severity.WARNING, needs=[_GRADIENTS, _STEPS_WITH_GRADIENT])
 def weights_not_updated(updates: UpdateFacts) -> Problem | None:
-    """Weights get a gradient and stay as they are for 3 watched steps, and the optimizer does not hold them.
+    """Weights get a gradient and never move, because the optimizer does not hold them.
 
-    Trainer gives its optimizer only what is trainable when train() starts. An optimizer that steps on copies and writes
-    them back does move the weights, and passes.
+    It is judged over 3 watched steps. Trainer gives its optimizer only what is trainable when train() starts. An
+    optimizer that steps on copies and writes them back does move the weights, and passes.
     """
     if not (stuck := [name for name, streak in updates.left_out.items() if streak >= _STREAK]):
         return None

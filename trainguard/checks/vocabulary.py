@@ -1,4 +1,4 @@
-"""Vocabulary: ids and lengths that do not fit the model's tables."""
+"""Model and tokenizer: ids and lengths that do not fit the model's tables."""
 
 from __future__ import annotations
 
@@ -198,11 +198,11 @@ def position_overflow(rows: RowFacts) -> Problem | None:
 
 @check("lookup-out-of-range", Severity.ERROR, batches=True, eval_sets=True)
 def lookup_out_of_range(lookup: LookupFacts) -> Problem | None:
-    """An index is about to reach an embedding table that has no such row.
+    """An index is past the end of an embedding table: a token id, a position or a segment id.
 
-    It is measured at the lookup, before the device can assert, and so holds for any table: tokens, positions, segments
-    or a second vocabulary. Lookups are watched on each batch that has a higher or lower value, or a longer row, than
-    any before it, and on each that another check suspects.
+    It is measured at the lookup, before the device can assert, and so holds for any table, a second vocabulary too.
+    Lookups are watched on each batch that has a higher or lower value, or a longer row, than any before it, and on each
+    that another check suspects.
     """
     if not lookup.is_out_of_range:
         return None

@@ -1,4 +1,4 @@
-"""Masking: masks that train the wrong part of a row."""
+"""Masks and labels: masks that train the wrong part of a row."""
 
 from __future__ import annotations
 
