@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its reference is the checks' own text."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,11 @@ from tests import kit
 from tests.adapters.test_data_files import as_lines, saved
 from tests.checks import snapshots
 from tests.checks.scenarios import token_files
+from tests.checks.snapshots import moments
+from tests.cli.test_commands import call
 from trainguard.checks.support.registry import CHECKS
+from trainguard.cli.moments import when_it_runs
+from trainguard.cli.reference import anchor_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,6 +24,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@cache
+def anchors(page):
+    return [anchor_of(heading) for heading in re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)]
 
 
 @kit.needs("new")
@@ -49,12 +59,9 @@ def test_the_examples_run(page, own_checks):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     broken = []
-    for path, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        target = page.parent / path
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor and target.exists() else []
-        if not target.exists() or (
-            anchor and anchor not in [heading.lower().replace(" ", "-") for heading in headings]
-        ):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{path}#{anchor}")
     assert not broken
 
@@ -63,7 +70,51 @@ def test_the_reference_matches_the_docstrings_and_the_snapshots(request):
     if not request.config.getoption("--update-snapshots"):
         stored = snapshots.REFERENCE.read_text(encoding="utf-8")
         assert stored == snapshots.reference_with_examples(), "run: tests/run --update-snapshots"
-        assert stored.count("```text\n") == len(CHECKS)
+
+
+def test_every_check_has_its_index_line_its_moments_an_example_and_a_fix():
+    index, details = snapshots.reference_with_examples().split("\n## Checks from A to Z\n\n")
+    entries = dict(re.findall(r"^### (\S+)\n(.*?)(?=^### |\Z)", details, re.MULTILINE | re.DOTALL))
+    assert set(entries) == set(CHECKS)
+    for code, entry in entries.items():
+        assert re.search(rf"^\| \[{code}\]\(#{code}\) \| \w+ \| \S.*\. \|$", index, re.MULTILINE), code
+        assert "**In a run:**" in entry or "**Without training:**" in entry, f"{code}: {moments.HOW_TO_UPDATE}"
+        assert re.search(rf"```text\n\w+\[{code}\]: ", entry), code
+        assert re.search(r"^\*\*Fix:\*\* \S", entry, re.MULTILINE), code
+
+
+@pytest.mark.slow
+@kit.needs("new")
+def test_the_stored_moments_are_those_of_real_runs(request):
+    measured = moments.table_text(moments.observe())
+    if request.config.getoption("--update-snapshots"):
+        moments.store(measured)
+    assert measured == moments.TABLE.read_text(encoding="utf-8"), moments.HOW_TO_UPDATE
+
+
+def test_a_check_runs_only_where_its_options_let_it():
+    anywhere, on_whole_data, of_tags = (
+        " ".join(when_it_runs(CHECKS[code]).values())
+        for code in ("token-id-out-of-range", "double-bos", "tags-not-aligned")
+    )
+    for words in ("on each batch", "on each eval batch", "audit_batch"):
+        assert words in anywhere and words not in on_whole_data
+    assert "on each batch" not in when_it_runs(CHECKS["answer-not-attended"])["In a run"]  # one batch is too noisy
+    assert "trainguard check" in on_whole_data and "trainguard check" not in of_tags
+
+
+def test_explain_says_when_a_check_runs_even_of_your_own(own_checks):
+    @trainguard.check("too-many-steps")
+    def too_many_steps(schedule: trainguard.ScheduleFacts):
+        """Our budget is 1,000 steps."""
+
+    assert re.search(r"In a run: +before step 1\n", call("explain", "too-many-steps").stdout)
+    assert re.search(r"Without training: +trainguard doctor\n", call("explain", "loss-climbs").stdout)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
 
 
 def test_a_check_explains_only_codes_that_exist():

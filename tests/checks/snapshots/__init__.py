@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from trainguard.cli.explain import reference
+from trainguard.cli.reference import reference
 
 FOLDER = Path(__file__).parent
 REFERENCE = FOLDER.parents[2] / "docs" / "checks.md"
@@ -53,16 +53,18 @@ def stored_names():
     return {f"{path.parent.name}/{path.stem}" for path in FOLDER.glob("*/*.txt")}
 
 
-def reference_with_examples():
-    """The example of a check is the finding of its first scenario."""
+def examples():
+    """For each check, the text of its finding in the first run that shows it."""
     from tests.checks.scenarios import SCENARIOS
 
-    examples = {code: read(name).strip() for code, name in OUTSIDE_SCENARIOS.items()}
-    for scenario in SCENARIOS:
-        if scenario.severity is not None:
-            (code,) = scenario.codes
-            findings = read(scenario.path).strip().split("\n\n")
-            examples.setdefault(
-                code, next((one for one in findings if one.startswith(f"{scenario.severity}[{code}]")), "")
-            )
-    return reference(examples)
+    runs = [*OUTSIDE_SCENARIOS.items(), *((one.codes[0], one.path) for one in SCENARIOS if one.severity is not None)]
+    found = {}
+    for code, name in runs:
+        for finding in read(name).strip().split("\n\n"):
+            if re.match(rf"\w+\[{code}\]", finding):
+                found.setdefault(code, finding)
+    return found
+
+
+def reference_with_examples():
+    return reference(examples())

@@ -64,10 +64,19 @@ class Check:
         return inspect.getdoc(self.function) or self.code
 
     @property
+    def summary(self) -> str:
+        """The first line of its docstring, which says what it finds."""
+        return self.doc.splitlines()[0]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.function.__module__.startswith("trainguard.")
+
+    @property
     def topic(self) -> str:
+        """The words before the colon in its module's docstring. Several modules may share them."""
         module = inspect.getmodule(self.function)
-        built_in = self.function.__module__.startswith("trainguard.")
-        return (inspect.getdoc(module) or "").partition(":")[0] if built_in else "Your own checks"
+        return (inspect.getdoc(module) or "").partition(":")[0] if self.is_built_in else "Your own checks"
 
     def unmet_need(self, facts: Facts) -> str:
         """Why it cannot look at these facts, or ""."""
