@@ -60,7 +60,7 @@ def launch(folder, *arguments):
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    runs = ["bad-row", "guard-crashes", *WARNINGS, *SKIPS, *FAULTS, *HEALTHY]
+    runs = ["bad-row", "guard-crashes", "lone-stop", *WARNINGS, *SKIPS, *FAULTS, *HEALTHY]
     output, status = launch(folder, "-m", "tests.runtime.two_ranks", *runs)
     assert status == 0, output[-6000:]
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)], output, folder
@@ -126,6 +126,13 @@ def test_one_rank_writes_the_runs_report(played, name, outcome):
     run = Report.load(folder / "report.json").run
     # A second writer would have taken the first one's report for an earlier run's.
     assert (run.outcome, run.settings["world_size"]) == (outcome, 2) and not (folder / "earlier").exists()
+
+
+def test_the_report_of_a_rank_that_stops_alone_outlasts_the_first_ranks_crash(played):
+    first, second = (rank["lone-stop"] for rank in played[0])
+    report = Report.load(played[2] / "lone-stop.trainguard/report.json")
+    assert (report.run.outcome, report.run.step, first["error"]) == ("stopped", 2, None)
+    assert report.errors[0].message in second["error"]
 
 
 def test_the_scan_is_sharded_and_its_finding_is_shared(played):

@@ -102,6 +102,48 @@ def test_a_stop_before_step_one_leaves_output_dir_empty_and_the_rerun_tidies_up(
     assert str(BESIDE.absolute() / "report.html") in capsys.readouterr().err
     trained(kit.trainer(TrainGuard()))
     assert report_in(INSIDE).ok and not BESIDE.exists()
+    assert [report_in(folder) for folder in INSIDE.glob("earlier/*")] == [report]
+    assert str(INSIDE.absolute() / "report.html") in capsys.readouterr().err
+
+
+def test_a_stop_inside_step_one_leaves_output_dir_empty_and_the_rerun_keeps_its_evidence():
+    for name in ("trainguard-stop-0", "trainguard-stop-0.2"):
+        with pytest.raises(TrainGuardError) as caught:
+            trained(kit.trainer(TrainGuard(), cls=kit.nan_at(1), save_strategy="steps"))
+        assert not os.listdir("out") and str(BESIDE.absolute() / name) in str(caught.value)
+        assert Report.load(BESIDE / name / "report.json") == report_in(BESIDE) == caught.value.report
+    trained(kit.trainer(TrainGuard()))
+    assert os.listdir() == ["out"]
+    assert len(list(INSIDE.glob("earlier/trainguard-stop-*/batch.safetensors"))) == 2
+    assert [report_in(page.parent).run.outcome for page in INSIDE.glob("earlier/*/report.html")] == ["stopped"] * 2
+
+
+def test_a_stop_inside_step_one_stays_in_an_output_dir_that_has_content():
+    saved("out/notes.txt", "")
+    with pytest.raises(TrainGuardError):
+        trained(kit.trainer(TrainGuard(), cls=kit.nan_at(1)))
+    assert Report.load("out/trainguard-stop-0/report.json").errors and not BESIDE.exists()
+
+
+def test_an_earlier_stop_never_passes_for_a_run_that_is_killed_early(capsys):
+    with pytest.raises(TrainGuardError):
+        trained(kit.trainer(TrainGuard(quiet=True), learning_rate=0.0))
+    assert str(BESIDE.absolute()) in capsys.readouterr().err
+    seen = []
+    trained(kit.trainer(TrainGuard()), lambda: seen.append(report_in(BESIDE).run.outcome))
+    assert seen == ["running"] * 2
+
+
+def test_the_users_files_beside_output_dir_are_left_alone():
+    saved(str(BESIDE / "notes.txt"), "")
+    trained(kit.trainer(TrainGuard()))
+    assert sorted(os.listdir(BESIDE)) == [".gitignore", "notes.txt"]
+
+
+def test_a_healthy_run_needs_no_place_beside_output_dir(capsys):
+    saved(str(BESIDE), "")
+    trained(kit.trainer(TrainGuard()))
+    assert report_in(INSIDE).ok and "could not be saved" not in capsys.readouterr().err
 
 
 @kit.needs("mid")

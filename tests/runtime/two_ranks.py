@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers as hf
 
 from tests import kit
-from trainguard import GuardedTrainer, TrainGuard, TrainGuardError
+from trainguard import GuardedTrainer, TrainGuard, TrainGuardError, masked_mean
 from trainguard.adapters.rows.scanner import Scanner
 from trainguard.runtime import arrival
 
@@ -61,6 +61,27 @@ class ShrinksOnFirstRank(hf.Trainer):
         return loss
 
 
+class LoneStop(hf.Trainer):
+    """Rank 1 meets a checked computation's error. Rank 0 then crashes, as it would on the lost connection."""
+
+    def training_step(self, *args, **kwargs):
+        if self.state.global_step < 2:
+            return super().training_step(*args, **kwargs)
+        if RANK == 1:
+            return masked_mean(torch.ones(1), torch.zeros(1))
+        dist.barrier()
+        raise ConnectionError("closed by peer")
+
+    def train(self):
+        try:
+            super().train()
+        except ConnectionError:
+            pass
+        except TrainGuardError:
+            dist.barrier()
+            raise
+
+
 def unreadable(*args):
     raise RuntimeError("unreadable")
 
@@ -106,6 +127,7 @@ RUNS = {
     "loader-not-split": lambda: {"cls": UnsplitLoader},
     "workers-repeat": lambda: {"rows": Restartable(kit.chat_rows(TOK, 48)), "dataloader_num_workers": 2},
     "guard-crashes": dict,
+    "lone-stop": lambda: {"cls": LoneStop},
     "bad-row": lambda: {"rows": with_bad_row(40)},
     "bad-id": lambda: {"collator": OnSecondRank(bad_id)},
     "bad-id-stream": lambda: {"rows": kit.stream(with_bad_row(10))},

@@ -162,7 +162,7 @@ class Judge:
             error = error.with_note(way_past(skippable_step, self._skipped_steps))
         if self.options.settings_file:
             error = error.with_note(f"The settings are from {self.options.settings_file}")
-        self.publish(lambda publisher: publisher.stop(error))
+        self.publish(lambda publisher: publisher.stop(error, all_ranks_stop=all_ranks_stop))
         raise error from cause
 
     def _note_skip(self, reasons: Sequence[Hit], step: int) -> None:

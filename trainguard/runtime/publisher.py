@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainguard.adapters.protocols import Trainer
@@ -23,16 +24,20 @@ if TYPE_CHECKING:
 
 # So that a run that is killed leaves a recent report.
 _SECONDS_BETWEEN_WRITES = 60.0
+_NOT_SAVED = "the report could not be saved"
 
 
 class Publisher:
-    """Only the first rank sends anything. Nothing that fails here hurts the run, and it holds no trainer alive."""
+    """The first rank sends everything, but for the report of a stop that only another rank knows of.
+
+    Nothing that fails here hurts the run, and it holds no trainer alive.
+    """
 
     def __init__(self, judge: Judge, args: Any, record: RunRecord, state: Any = None, trial: str = "") -> None:
         self._judge, self._record, self._state = judge, record, state
         self._is_first_rank = args.process_index == 0
-        saves = judge.options.save_report and self._is_first_rank
-        self._folder = ReportFolder(args.output_dir, trial) if saves else None
+        self._folder = ReportFolder(args.output_dir, trial) if judge.options.save_report else None
+        self._writes = self._is_first_rank
         self._trackers: list[Tracker] = []
         self._tracked: set[tuple[str, ...]] = set()
         self._failures_said: set[str] = set()
@@ -68,15 +73,13 @@ class Publisher:
     def begin(self) -> None:
         """The checks before step 1 have passed. An earlier run's report must not pass for this one's."""
         self.track()
-        with self._trying("the report could not be saved"):
-            if self._folder is not None and not self._folder.is_output_dir_empty:
-                self._write(self._judge.report)
+        self._write_progress()
 
     def end_step(self) -> None:
         if time.monotonic() >= self._next_write:
             self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
             self.mark("running")
-            self._write(self._judge.report)
+            self._write_progress()
 
     def track(self) -> None:
         if self._trackers:
@@ -86,8 +89,10 @@ class Publisher:
         self.mark("finished")
         self._end(self._judge.report)
 
-    def stop(self, error: TrainGuardError) -> None:
+    def stop(self, error: TrainGuardError, *, all_ranks_stop: bool) -> None:
         """For a stop that has been marked. `error` may come from a checked computation, which no ledger has seen."""
+        # The first rank may never hear of this stop: the launcher ends it as soon as this one exits.
+        self._writes = self._writes or not all_ranks_stop
         report = self._judge.report
         stop = error if self._judge.options.excerpts else error.without_excerpts()
         unknown = [one for one in stop.findings if one.code not in {known.code for known in report.findings}]
@@ -104,25 +109,39 @@ class Publisher:
             self._end(self._judge.report)
         elif self._record.outcome != "stopped":
             self.mark("stopped")
-            self.stop(error)
+            self.stop(error, all_ranks_stop=self._judge.ranks.is_whole_run)
 
     def _end(self, report: Report) -> None:
         self._send(report)
-        if self._record.outcome == "finished":
-            self._write(report)
         # With save_on_stop off, a run that ends early only corrects a report that says "running".
-        elif self._judge.options.save_on_stop or self._has_written:
-            page = self._write(report)
-            if page and not self._judge.options.quiet:
+        is_wanted = self._record.outcome == "finished" or self._judge.options.save_on_stop or self._has_written
+        if self._folder is None or not self._writes or not is_wanted:
+            return
+        with self._trying(_NOT_SAVED):
+            page = self._write(self._folder, report)
+            # Nobody would guess the place beside output_dir.
+            if not self._judge.options.quiet or page.parent == self._folder.beside:
                 self._say(f"the report is in {page}")
 
-    def _write(self, report: Report) -> str:
-        if self._folder is not None:
-            with self._trying("the report could not be saved"):
-                page = self._folder.write(report, has_finished=self._record.outcome == "finished")
-                self._has_written = True
-                return str(page)
-        return ""
+    def _write_progress(self) -> None:
+        if self._folder is None or not self._writes:
+            return
+        with self._trying(_NOT_SAVED):
+            try:
+                self._write(self._folder, self._judge.report)
+            except OSError:
+                # The folder above output_dir need not be writable, and the report may yet be saved inside.
+                if not self._folder.is_output_dir_empty:
+                    raise
+
+    def _write(self, folder: ReportFolder, report: Report) -> Path:
+        has_finished = self._record.outcome == "finished"
+        # Once a rank has stopped alone, the others' crashes are only its symptoms.
+        if not self._judge.ranks.is_whole_run and not has_finished and (page := folder.page_of_a_stop()):
+            return page
+        page = folder.write(report, has_finished=has_finished)
+        self._has_written = True
+        return page
 
     def _send(self, report: Report) -> None:
         """A tracker may be another company's service, so it gets none of the user's data."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
 from trainguard.findings import Report
 
-_JSON, _PAGE = "report.json", "report.html"
+_JSON, _PAGE, _EARLIER = "report.json", "report.html", "earlier"
 
 
 class ReportFolder:
@@ -20,48 +21,95 @@ class ReportFolder:
     not finished is never the first thing in it. `trial` is the subfolder of one run in a hyperparameter search.
     """
 
-    def __init__(self, output_dir: str, trial: str = "") -> None:
+    def __init__(self, output_dir: str | Path, trial: str = "") -> None:
         self._output_dir = Path(os.path.abspath(output_dir))
-        self._inside = self._output_dir / "_trainguard" / trial
-        self._beside = Path(f"{self._output_dir}.trainguard")
-        self._has_written_inside = False
+        self.inside = self._output_dir / "_trainguard" / trial
+        self.beside = Path(f"{self._output_dir}.trainguard")
+        # What lies there now is an earlier run's, and what appears later is this run's.
+        self._earlier = {folder: _text_in(folder) for folder in (self.inside, self.beside)}
+        self._has_kept_earlier = False
 
     @property
     def is_output_dir_empty(self) -> bool:
         return not (os.path.isdir(self._output_dir) and os.listdir(self._output_dir))
 
+    def latest(self) -> tuple[Path, Report] | None:
+        """The page and the report that were written last, if there are any."""
+        folders = [folder for folder in (self.inside, self.beside) if _text_in(folder)]
+        if not folders:
+            return None
+        folder = max(folders, key=_time_written)
+        return folder / _PAGE, Report.load(folder / _JSON)
+
+    def page_of_a_stop(self) -> Path | None:
+        """The page, if some rank has already reported that this run was stopped."""
+        for folder in (self.inside, self.beside):
+            text = _text_in(folder)
+            if text and text != self._earlier[folder] and json.loads(text)["run"]["outcome"] == "stopped":
+                return folder / _PAGE
+        return None
+
+    def make_beside(self) -> None:
+        self.beside.mkdir(parents=True, exist_ok=True)
+        # It may quote the data, and a rule that keeps output_dir out of git does not cover it.
+        _replace(self.beside, {".gitignore": "*\n"})
+
     def write(self, report: Report, *, has_finished: bool) -> Path:
         """Return the page's path. A reader sees each file whole or not at all."""
         texts = {_JSON: json.dumps(report.to_dict(), indent=2), _PAGE: report.to_html()}
-        if self.is_output_dir_empty and not has_finished:
-            self._beside.mkdir(parents=True, exist_ok=True)
-            # It may quote the data, and a rule that keeps output_dir out of git does not cover it.
-            _replace(self._beside, {".gitignore": "*\n", **texts})
-            return self._beside / _PAGE
-        self._inside.mkdir(parents=True, exist_ok=True)
-        if not self._has_written_inside:
-            self._keep_earlier_report()
-            self._has_written_inside = True
-        _replace(self._inside, texts)
-        self._remove_the_one_beside()
-        return self._inside / _PAGE
+        folder = self.beside if self.is_output_dir_empty and not has_finished else self.inside
+        if folder == self.beside:
+            self.make_beside()
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
+        if not self._has_kept_earlier:
+            self._keep_earlier_reports(folder)
+            self._has_kept_earlier = True
+        _replace(folder, texts)
+        if folder == self.inside:
+            self._take_in_the_folder_beside()
+        return folder / _PAGE
 
-    def _keep_earlier_report(self) -> None:
+    def _keep_earlier_reports(self, destination: Path) -> None:
         """A resume or a rerun must not cost the report that says why it was needed."""
-        if not (self._inside / _JSON).is_file():
-            return
-        written = datetime.fromtimestamp((self._inside / _JSON).stat().st_mtime, timezone.utc)
-        earlier = self._inside / "earlier" / written.strftime("%Y-%m-%dT%H%M%S.%fZ")
-        earlier.mkdir(parents=True, exist_ok=True)
-        for name in (_JSON, _PAGE):
-            with suppress(FileNotFoundError):
-                (self._inside / name).replace(earlier / name)
+        for folder, text in self._earlier.items():
+            if text and text == _text_in(folder):
+                kept = destination / _EARLIER / _time_written(folder).strftime("%Y-%m-%dT%H%M%S.%fZ")
+                # Another rank may have been first, or the folder beside may be another user's.
+                with suppress(OSError):
+                    _move(folder / _JSON, kept)
+                    _move(folder / _PAGE, kept)
 
-    def _remove_the_one_beside(self) -> None:
-        with suppress(OSError):  # there is none, or it holds the user's files too
-            for name in (_JSON, _PAGE, ".gitignore"):
-                (self._beside / name).unlink()
-            self._beside.rmdir()
+    def _take_in_the_folder_beside(self) -> None:
+        """So that there is one place to look. The user's own files stay where they are."""
+        if not self.beside.is_dir():
+            return
+        with suppress(OSError):
+            for name in (_JSON, _PAGE):
+                (self.beside / name).unlink(missing_ok=True)
+            for kept in [*self.beside.glob(f"{_EARLIER}/*"), *self.beside.glob("trainguard-stop-*")]:
+                _move(kept, self.inside / _EARLIER)
+            with suppress(FileNotFoundError):
+                (self.beside / _EARLIER).rmdir()
+            if os.listdir(self.beside) == [".gitignore"]:
+                shutil.rmtree(self.beside)
+
+
+def _text_in(folder: Path) -> str:
+    try:
+        return (folder / _JSON).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _time_written(folder: Path) -> datetime:
+    return datetime.fromtimestamp((folder / _JSON).stat().st_mtime, timezone.utc)
+
+
+def _move(path: Path, folder: Path) -> None:
+    """It may cross file systems, since output_dir is often a mount. It replaces nothing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.move(path, folder)
 
 
 def _replace(folder: Path, texts: dict[str, str]) -> None:
