@@ -1,12 +1,14 @@
-"""`trainguard check` and `trainguard show`."""
+"""`trainguard check`, `clean` and `show`."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from trainguard.cli import output
+from trainguard.cli.option_groups import with_option_groups
 from trainguard.findings import TrainGuardError
 from trainguard.render import terminal, text
 
@@ -34,81 +36,77 @@ Template = Annotated[
 SplitName = Annotated[str | None, typer.Option(help="The split of a saved or hub dataset.", metavar="NAME")]
 
 
+@dataclass(frozen=True)
+class DataFlags:
+    """The options that say how raw data is read and tokenised."""
+
+    model: Model
+    task: TaskName = None
+    max_length: MaxLength = None
+    column: Columns = None
+    response_marker: Marker = None
+    instruction_marker: Marker = None
+    chat_template: Template = None
+    split: SplitName = None
+    trust_remote_code: output.Trust = False
+
+    def as_arguments(self) -> dict[str, Any]:
+        """All but the model, as `audit_data` takes them."""
+        if malformed := [pair for pair in self.column or () if "=" not in pair]:
+            raise ValueError(f"--column takes NAME=YOURS, as in prompt=question, not {malformed[0]!r}")
+        return {
+            "task": self.task,
+            "max_length": self.max_length,
+            "columns": dict(pair.split("=", 1) for pair in self.column or ()),
+            "response_marker": self.response_marker and self.response_marker.replace("\\n", "\n"),
+            "instruction_marker": self.instruction_marker and self.instruction_marker.replace("\\n", "\n"),
+            "chat_template": self.chat_template and self.chat_template.read_text(encoding="utf-8-sig"),
+            "split": self.split,
+            "trust_remote_code": self.trust_remote_code,
+        }
+
+
+@with_option_groups
 def check(
     data: Data,
-    model: Model,
-    task: TaskName = None,
-    max_length: MaxLength = None,
+    *,
+    reading: DataFlags,
     eval_data: Annotated[
         list[str] | None, typer.Option("--eval", help="An eval file. Can be repeated.", metavar="DATA")
     ] = None,
-    column: Columns = None,
-    response_marker: Marker = None,
-    instruction_marker: Marker = None,
-    chat_template: Template = None,
-    split: SplitName = None,
-    fail_on: output.FailOn = None,
-    ignore: output.Ignore = None,
-    as_json: output.Json = False,
-    html: output.Html = None,
-    no_excerpts: output.NoExcerpts = False,
-    trust_remote_code: output.Trust = False,
+    flags: output.ReportFlags,
 ) -> None:
     """Check raw data files with only a model's tokenizer and config."""
-    output.require_page_path(html)
-    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    options = flags.checked_options()
     with output.judging(no_excerpts=not options.excerpts):
-        settings = _settings(column, response_marker, instruction_marker, chat_template)
+        arguments = {**reading.as_arguments(), "ignore": options.ignore, "show_progress": not options.quiet}
         from trainguard.audits.data_files import audit_data
 
-        report = audit_data(
-            data,
-            model,
-            task=task,
-            max_length=max_length,
-            eval_data=eval_data or None,
-            split=split,
-            ignore=options.ignore,
-            show_progress=not options.quiet,
-            trust_remote_code=trust_remote_code,
-            **settings,
-        )
-    output.finish(report, html, options, as_json=as_json)
+        report = audit_data(data, reading.model, eval_data=eval_data or None, **arguments)
+    output.finish(report, flags, options)
 
 
+@with_option_groups
 def clean(
     data: Data,
-    model: Model,
+    *,
     out: Annotated[Path, typer.Option("--output", "--out", "-o", help="A .jsonl or .parquet file.", metavar="FILE")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output. Never an input.")] = False,
-    task: TaskName = None,
-    max_length: MaxLength = None,
-    column: Columns = None,
-    response_marker: Marker = None,
-    instruction_marker: Marker = None,
-    chat_template: Template = None,
-    split: SplitName = None,
-    fail_on: output.FailOn = None,
-    ignore: output.Ignore = None,
-    as_json: output.Json = False,
-    html: output.Html = None,
-    no_excerpts: output.NoExcerpts = False,
-    trust_remote_code: output.Trust = False,
+    reading: DataFlags,
+    flags: output.ReportFlags,
 ) -> None:
     """Write the data in the layout that the trainer takes, and list the rows that are left out."""
-    output.require_page_path(html)
-    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    options = flags.checked_options()
     with output.judging(no_excerpts=not options.excerpts):
-        settings = _settings(column, response_marker, instruction_marker, chat_template)
+        arguments = {**reading.as_arguments(), "ignore": options.ignore, "show_progress": not options.quiet}
         from trainguard.adapters.data_files.records import Records
         from trainguard.adapters.progress import no_dataset_bars_in_a_log
         from trainguard.audits import cleaning
 
-        cleaning.require_free(out, Records((), split=split).local_paths(data), overwrite=overwrite)
-        settings.update(task=task, max_length=max_length, split=split, trust_remote_code=trust_remote_code)
+        cleaning.require_free(out, Records((), split=reading.split).local_paths(data), overwrite=overwrite)
         rejections: tuple[cleaning.Rejection, ...] = ()
         try:
-            cleaned = cleaning.clean(data, model, ignore=options.ignore, show_progress=not options.quiet, **settings)
+            cleaned = cleaning.clean(data, reading.model, **arguments)
         except TrainGuardError as error:
             report = error.report
         else:
@@ -126,49 +124,27 @@ def clean(
         }
         for one in rejections
     ]
-    if not as_json:
+    if not flags.as_json:
         lines = ("{place}: {reason} [{code}]".format(**one) for one in rejected)
         terminal.write([[(text.printable(line), "plain")] for line in lines], sys.stdout)
-    output.finish(report, html, options, as_json=as_json, more={"rejected": rejected})
+    output.finish(report, flags, options, more={"rejected": rejected})
 
 
+@with_option_groups
 def show(
     data: Data,
-    model: Model,
+    reading: DataFlags,
     row: Annotated[int, typer.Option(help="The row to show, counted from 0.", min=0, metavar="N")] = 0,
-    task: TaskName = None,
-    max_length: MaxLength = None,
-    column: Columns = None,
-    response_marker: Marker = None,
-    instruction_marker: Marker = None,
-    chat_template: Template = None,
-    split: SplitName = None,
     colour: Annotated[bool | None, typer.Option("--color/--no-color", help="By default, colour on a terminal.")] = None,
-    trust_remote_code: output.Trust = False,
 ) -> None:
     """Show a row as the loss sees it: trained, masked, padded and truncated text."""
     options = output.options_of()
     with output.judging():
-        settings = _settings(column, response_marker, instruction_marker, chat_template)
+        arguments = {**reading.as_arguments(), "show_progress": not options.quiet}
         from trainguard.audits.data_files import DataSettings, show_data
 
-        settings.update(split=split, trust_remote_code=trust_remote_code, show_progress=not options.quiet)
-        setup = DataSettings(model, task, max_length, **settings)
-        excerpts = show_data(data, setup, row)
+        excerpts = show_data(data, DataSettings(reading.model, **arguments), row)
     lines: list[text.Line] = [[(text.LEGEND, "note")]]
     for excerpt in excerpts:
         lines += [[], [(text.printable(excerpt.label), "label")], text.excerpt_line(excerpt, keep_lines=True)]
     terminal.write(lines, sys.stdout, colour)
-
-
-def _settings(
-    columns: list[str] | None, response: str | None, instruction: str | None, template: Path | None
-) -> dict[str, Any]:
-    if malformed := [pair for pair in columns or () if "=" not in pair]:
-        raise ValueError(f"--column takes NAME=YOURS, as in prompt=question, not {malformed[0]!r}")
-    return {
-        "columns": dict(pair.split("=", 1) for pair in columns or ()),
-        "response_marker": response and response.replace("\\n", "\n"),
-        "instruction_marker": instruction and instruction.replace("\\n", "\n"),
-        "chat_template": template and template.read_text(encoding="utf-8-sig"),
-    }

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -30,6 +31,22 @@ NoExcerpts = Annotated[bool, typer.Option("--no-excerpts", help="Quote none of t
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow a repository's own Python code to run.")]
 
 ERRORS_FOUND, COULD_NOT_JUDGE = 1, 2
+
+
+@dataclass(frozen=True)
+class ReportFlags:
+    """The options of a command that judges its input and prints a report."""
+
+    fail_on: FailOn = None
+    ignore: Ignore = None
+    as_json: Json = False
+    html: Html = None
+    no_excerpts: NoExcerpts = False
+
+    def checked_options(self) -> Options:
+        """Before the work starts, so that a slip in a flag or in the settings costs no time."""
+        require_page_path(self.html)
+        return options_of(self.fail_on, self.ignore, no_excerpts=self.no_excerpts)
 
 
 def say(sentence: object, style: str) -> None:
@@ -98,23 +115,22 @@ def require_page_path(html: Path | None) -> None:
 
 def finish(
     report: Report,
-    html: Path | None,
+    flags: ReportFlags,
     options: Options,
     *,
-    as_json: bool,
     shows_preview: bool = False,
     more: Mapping[str, object] | None = None,
 ) -> NoReturn:
     """`more` holds further keys for the JSON."""
     report = report if options.excerpts else report.without_excerpts()
-    if as_json:
+    if flags.as_json:
         print(json.dumps({**report.to_dict(), **(more or {})}, indent=2))
     else:
         lines = text.report_lines(report, opt_out="--ignore {}")
         for excerpt in report.preview if shows_preview else ():
             lines += [[], [(f"{text.printable(excerpt.label)} starts: ", "label"), *text.excerpt_line(excerpt)]]
         terminal.write(lines, sys.stdout)
-    write_page(report, html)
+    write_page(report, flags.html)
     raise typer.Exit(exit_status([report], options))
 
 

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from trainguard.cli import output
+from trainguard.cli.option_groups import with_option_groups
 
 
 def _number(text: str) -> Any:
     return typer.Option(help=text, metavar="N")
 
 
+@with_option_groups
 def tokens(
     paths: Annotated[
         list[str] | None, typer.Argument(help="Token files, folders or globs.", metavar="PATHS...")
@@ -30,16 +32,12 @@ def tokens(
     tokenizer: Annotated[
         str | None, typer.Option(help="Decode a sample, and take the vocabulary from it.", metavar="NAME")
     ] = None,
-    fail_on: output.FailOn = None,
-    ignore: output.Ignore = None,
-    as_json: output.Json = False,
-    html: output.Html = None,
-    no_excerpts: output.NoExcerpts = False,
+    *,
+    flags: output.ReportFlags,
     trust_remote_code: output.Trust = False,
 ) -> None:
     """Check pre-tokenised files, and the training plan that they give."""
-    output.require_page_path(html)
-    options = output.options_of(fail_on, ignore, no_excerpts=no_excerpts)
+    options = flags.checked_options()
     with output.judging(no_excerpts=not options.excerpts):
         from trainguard.adapters.token_files.olmo import read_olmo_config
         from trainguard.audits.token_files import audit_tokens
@@ -77,4 +75,4 @@ def tokens(
             ignore=options.ignore,
             show_progress=not options.quiet,
         )
-    output.finish(report, html, options, as_json=as_json, shows_preview=True)
+    output.finish(report, flags, options, shows_preview=True)
