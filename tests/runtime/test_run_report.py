@@ -232,3 +232,14 @@ def test_the_end_of_a_run_repeats_a_warning_in_one_line(capsys):
     said, (warning,) = capsys.readouterr().err, guard.report.warnings
     assert said.count(warning.fix) == 1
     assert said.splitlines()[-2] == f"warning[warmup-covers-run]: {warning.message}"
+
+
+def test_doctor_points_to_the_report_wherever_it_is():
+    with pytest.raises(TrainGuardError):
+        trained(kit.trainer(TrainGuard(), learning_rate=0.0))
+    assert f"{BESIDE.absolute() / 'report.html'} (stopped by the guard" in call("doctor", "out").stderr
+    trained(kit.trainer(TrainGuard(), save_strategy="epoch"))
+    assert f"{INSIDE.absolute() / 'report.html'} (finished after step 2)" in call("doctor", "out").stderr
+    for damaged in ("{", "[]", '{"schema_version": 1}'):
+        saved(str(INSIDE / "report.json"), damaged)
+        assert call("doctor", "out").exit_code == 0

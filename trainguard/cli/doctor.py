@@ -1,5 +1,6 @@
 """`trainguard doctor`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,8 @@ import typer
 
 from trainguard.cli import output
 from trainguard.cli.option_groups import with_option_groups
+from trainguard.render import text
+from trainguard.runtime.report_folder import ReportFolder
 
 
 @with_option_groups
@@ -21,5 +24,16 @@ def doctor(
     with output.judging(no_excerpts=not options.excerpts):
         from trainguard.audits.saved_run import audit_run
 
+        if not options.quiet:
+            _point_to_the_guards_report(folder)
         report = audit_run(folder, ignore=options.ignore)
     output.finish(report, flags, options)
+
+
+def _point_to_the_guards_report(folder: Path) -> None:
+    """It may be all that an early stop has left."""
+    with suppress(ValueError, OSError):  # a damaged report must not keep the run from being judged
+        if latest := ReportFolder(folder.expanduser()).latest():
+            page, report = latest
+            ending = "" if report.run is None else f" ({text.run_line(report.run)})"
+            output.say(f"the run's own report is in {page}{ending}", "headline")
