@@ -42,14 +42,20 @@ def test_flags_win_over_the_scripts_guard_and_that_over_the_file(settings, flags
     assert bool(kit.codes(Report.from_dict(printed).findings)) == ("--ignore" not in flags)
 
 
-def test_json_is_printed_when_nothing_trains_and_when_the_script_crashes(capsys):
+def test_json_is_printed_when_nothing_trains():
     result = call("run", "--json", saved("idle.py", START + "kit.trainer(None)"))
     printed = json.loads(result.stdout)
     assert result.exit_code == 2 and not printed["trainers"] and "built and not checked" in printed["not_checked"][0]
 
-    with pytest.raises(ZeroDivisionError):
-        app(["run", "--json", saved("train.py", START + "kit.trainer(None).train(); 1 / 0")])
-    assert [one["state"] for one in json.loads(capsys.readouterr().out)["trainers"]] == ["finished"]
+
+@pytest.mark.parametrize("crash", ["KeyError", "EOFError", "BrokenPipeError"])
+def test_a_scripts_crash_is_shown_as_python_shows_it_and_the_json_follows(crash, capsys):
+    with pytest.raises(SystemExit) as ending:
+        app(["run", "--json", saved("train.py", START + f"kit.trainer(None).train(); raise {crash}")])
+    printed, said = capsys.readouterr()
+    assert ending.value.code == 1 and [one["state"] for one in json.loads(printed)["trainers"]] == ["finished"]
+    traceback = said.partition("Traceback")[2]
+    assert traceback.count("File ") == 1 and "train.py" in traceback and traceback.endswith(f"{crash}\n")
 
 
 def test_a_child_in_another_folder_obeys_the_settings_and_prints_nothing_into_the_json(tmp_path_factory):

@@ -62,7 +62,7 @@ def run(
                         status = launch.run_command([*program, *arguments])
                 else:
                     status = launch.run_script(target, arguments, is_module=is_module)
-        except Exception:
+        except typer.Exit:
             Outcome(launch, options).write(page, as_json=as_json)
             raise
         outcome = Outcome(launch, options)

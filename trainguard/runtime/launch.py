@@ -72,10 +72,11 @@ class Launch:
             self._process.note("stop", "uncaught", **stop_note(error))
         except SystemExit as ending:
             return ending.code
-        except Exception:
+        except Exception as error:
             # Such as a CalledProcessError for the child that was stopped.
             if not self.notes.stopped() - {os.getpid()}:
-                raise
+                _print_as_uncaught(error)
+                return 1
         return 0
 
     def run_command(self, command: Sequence[str]) -> int:
@@ -196,6 +197,14 @@ def _as_main_script(
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def _print_as_uncaught(error: Exception) -> None:
+    """From the script's first frame on. Left to rise, an EOFError or a broken pipe would pass for the command's own."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 
 @contextmanager
