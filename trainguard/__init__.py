@@ -120,7 +120,23 @@ __all__ = [
 ]
 
 
+# Type checkers read the list above. At run time `__getattr__` gives it, without the trainers that TRL lacks.
+_PUBLIC_NAMES = tuple(__all__)
+del __all__
+
+
+def _is_available(name: str) -> bool:
+    try:
+        if name.startswith("Guarded"):
+            __getattr__(name)
+    except ImportError:
+        return False
+    return True
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return list(filter(_is_available, _PUBLIC_NAMES))
     for module, names in _MODULES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
@@ -128,4 +144,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_PUBLIC_NAMES, "__version__"]
