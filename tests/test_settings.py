@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import sys
 from pathlib import Path
 
@@ -85,11 +86,14 @@ def test_the_nearest_file_wins_and_files_are_not_merged(monkeypatch):
         ('checks = ["nowhere"]', "No module named 'nowhere'"),
         ('checks = ["nowhere.py"]', "no such file"),
         ('checks = ["json.py"]', "another module is named json"),
+        ('checks = ["exits.py"]', "cannot be loaded: SystemExit"),
+        ('checks = ["string"]', "there is no check in string"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(text, says):
     path = settings(text)
     saved("json.py", "")
+    saved("exits.py", "raise SystemExit(0)")
     with pytest.raises(ValueError) as caught:
         TrainGuard()
     assert str(caught.value).startswith(f"{path}: ") and says in str(caught.value)
@@ -180,6 +184,42 @@ def test_a_check_that_reads_text_is_skipped_without_a_tokenizer(own_checks):
 
     report = trainguard.audit_batch({"input_ids": [[5, 6], [7, 8]]}, kit.llama(TOK))
     assert "no tokenizer" in {entry.code: entry.reason for entry in report.skipped}["reads-text"]
+
+
+@pytest.mark.parametrize(
+    ("body", "says"),
+    [
+        (lambda rows: sys.exit(0), "called sys.exit"),
+        (lambda rows: True, "a Problem or None, not bool"),
+        (lambda rows: Problem("long", evidence=rows.counts.length.max()), "evidence is a string"),
+        (lambda rows: Problem("long", excerpts=[trainguard.input_text(rows, 0)]), "row_excerpt"),
+        (lambda rows: Problem("long", edits={"max_length": 9}), "Edit("),
+        (lambda rows: Problem("long", edits=[trainguard.Edit("max_length", rows.counts.length.max())]), "JSON"),
+        (lambda rows: Problem("long", rows=rows.counts.length > 9), "not a mask"),
+    ],
+)
+def test_a_slip_in_a_check_is_a_named_crash_and_the_run_keeps_its_report(body, says, own_checks, capsys):
+    @check("ours")
+    def ours(rows: RowFacts):
+        return body(rows)
+
+    kit.trainer(TrainGuard(quiet=True)).train()
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("trainguard")]
+    assert "skipped ours" in line and says in line
+    assert trainguard.Report.load("out/_trainguard/report.json").crashed == ("ours",)
+
+
+def test_a_signal_handler_may_end_the_process_during_a_check(own_checks):
+    @check("ours")
+    def ours(rows: RowFacts):
+        signal.raise_signal(signal.SIGTERM)
+
+    earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            audit(kit.trainer(None))
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def test_the_file_rules_check_and_clean_and_a_flag_wins():

@@ -151,8 +151,10 @@ def reminder_lines(report: Report) -> list[Line]:
 
 
 def crash_lines(report: Report) -> list[Line]:
-    reasons = dict.fromkeys(entry.reason for entry in report.skipped if entry.crashed)
-    return [[(f"trainguard: some checks were skipped: {printable(reason)}", "note")] for reason in reasons]
+    crashes = skipped_by_reason([entry for entry in report.skipped if entry.crashed])
+    return [
+        [(printable(f"trainguard: skipped {some_of(codes)}: {reason}"), "note")] for reason, codes in crashes.items()
+    ]
 
 
 def closing_line(report: Report, step: int) -> Line:

@@ -18,8 +18,16 @@ def import_checks(options: Options) -> None:
                 _import_file(folder / entry)
             else:
                 _import(entry, folder)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ValueError(f"the checks in {entry!r} cannot be loaded: {type(error).__name__}: {error}") from error
+    if options.checks and not _has_own_checks():
+        raise ValueError(f"there is no check in {', '.join(options.checks)}; put @check(...) on each function")
+
+
+def _has_own_checks() -> bool:
+    from trainguard.checks.support.registry import CHECKS  # not at the top, since it loads NumPy
+
+    return any(not one.function.__module__.startswith("trainguard.") for one in CHECKS.values())
 
 
 def _import_file(path: Path) -> None:
