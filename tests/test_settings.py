@@ -102,6 +102,13 @@ def test_a_bad_file_is_refused_by_name(text, says):
         assert result.exit_code == 2 and says in result.output
 
 
+@pytest.mark.parametrize("heading", ["tool.train-guard", "tool.TrainGuard", "trainguard"])
+def test_a_misspelt_table_is_refused(heading):
+    saved("pyproject.toml", f"[{heading}]\nquiet = true")
+    with pytest.raises(ValueError, match=f"{heading}.; did you mean"):
+        load_options()
+
+
 def test_an_argument_wins_even_at_its_default_and_ignores_add_up():
     settings('fail-on = "never"\nquiet = true\nscan-seconds = 5\nignore = ["double-bos"]')
     options = TrainGuard(fail_on="error", ignore=["no-steps"]).options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
@@ -22,6 +23,7 @@ else:
 SETTINGS_VARIABLE = "TRAINGUARD_SETTINGS"
 _PYPROJECT = "pyproject.toml"
 _NAMES = (".trainguard.toml", "trainguard.toml", _PYPROJECT)
+_ANY_SPELLING = "(?i)train[-_]?guard"
 
 # The types that TOML may give for each key, and how to ask for them.
 _SWITCH = ((bool,), "true or false")
@@ -85,16 +87,24 @@ def _folders() -> Iterator[Path]:
 def _table_in(path: Path) -> Mapping[str, Any] | None:
     is_pyproject = path.name == _PYPROJECT
     # Another project's file, however broken or private, must not stop a run.
-    if is_pyproject and not (os.access(path, os.R_OK) and b"trainguard" in path.read_bytes()):
+    if is_pyproject and not (os.access(path, os.R_OK) and re.search(_ANY_SPELLING.encode(), path.read_bytes())):
         return None
     try:
         content = _parse(path.read_text(encoding="utf-8-sig"))
         table = content.get("tool", {}).get("trainguard") if is_pyproject else content
     except (OSError, ValueError) as error:
         raise ValueError(f"{path}: it cannot be read as TOML: {error}") from None
+    if is_pyproject and table is None and (heading := _misspelt_heading(content)):
+        raise ValueError(f"{path}: unknown table [{heading}]; did you mean [tool.trainguard]?")
     if not isinstance(table, dict | None):
         raise ValueError(f"{path}: write the settings as one table, under [tool.trainguard]")
     return table
+
+
+def _misspelt_heading(pyproject: Mapping[str, Any]) -> str:
+    """Otherwise the team's rules would be left out in silence."""
+    headings = [*pyproject, *(f"tool.{name}" for name in pyproject.get("tool", {}))]
+    return next((one for one in headings if re.fullmatch(_ANY_SPELLING, one.removeprefix("tool."))), "")
 
 
 @lru_cache(maxsize=8)
