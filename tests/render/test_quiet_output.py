@@ -44,6 +44,16 @@ def test_show_folds_padding(side):
     assert f"⟨padding: <|pad|> × {200 - length}⟩" in shown and shown.count("<|pad|>") == 1
 
 
+@pytest.mark.parametrize("label", [-100, TOK.pad_token_id], ids=["masked", "trained"])
+def test_show_folds_padding_that_no_attention_mask_marks(label):
+    rows = [
+        {"input_ids": one["input_ids"] + [TOK.pad_token_id] * 50, "labels": one["labels"] + [label] * 50}
+        for one in kit.chat_rows(TOK)
+    ]
+    shown = str(show(kit.trainer(None, rows)))
+    assert "<|pad|> × 50" in shown and "<|pad|>" * 4 not in shown
+
+
 def test_show_does_not_fold_text_that_the_mask_hides():
     rows = [{**one, "attention_mask": [int(label >= 0) for label in one["labels"]]} for one in kit.chat_rows(TOK)]
     assert kit.facts()[0][0] in str(show(kit.trainer(None, rows)))

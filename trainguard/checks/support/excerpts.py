@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,6 +37,8 @@ def row_excerpt(
     always = ("masked", "trained") if not counts[_ROLES.index("plain")] else ()
     note = ", ".join(f"{count:,} {name}" for count, name in zip(counts, names, strict=True) if count or name in always)
     spans = _spans(rows.tokenizer, ids[start:], roles[start:], run_tokens)
+    if run_tokens is None:
+        spans = tuple(Span(_with_pad_tokens_folded(rows.tokenizer, span.text), span.role) for span in spans)
     if start > 0:
         spans = (Span("… "), *spans)
     return Excerpt(rows.origin.name_row(int(rows.numbers[index])), spans, note)
@@ -111,6 +114,15 @@ def _spans(tokenizer: TokenizerFacts | None, ids: Array, roles: Array, run_token
         spans.append(Span(text, role))
         start = end
     return tuple(spans)
+
+
+def _with_pad_tokens_folded(tokenizer: TokenizerFacts | None, text: str) -> str:
+    """For padding that is attended to or trained, and so has no span of its own."""
+    if tokenizer is None or tokenizer.pad_id is None or tokenizer.pad_id not in tokenizer.special_ids:
+        return text
+    pad = tokenizer.decode([tokenizer.pad_id])
+    repeats = f"{re.escape(pad)}(?: ?{re.escape(pad)}){{{_PADDING_SHOWN},}}"
+    return re.sub(repeats, lambda run: f"{pad} × {run[0].count(pad):,}", text) if pad.strip() else text
 
 
 def _end_of_character(tokenizer: TokenizerFacts | None, ids: Array, end: int) -> int:
