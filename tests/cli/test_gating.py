@@ -93,3 +93,4 @@ def test_a_crashed_check_never_exits_0_in_silence(command, flags, status, is_sai
     saved("train.py", START + "kit.trainer(TrainGuard(quiet=True)).train()")
     result = call(command[0], *flags, *command[1:])
     assert result.exit_code == status and ("these crashed: buggy" in result.stderr) == is_said
+    assert ("KeyError" in result.stderr) or "--json" not in flags

@@ -125,6 +125,8 @@ def finish(
     report = report if options.excerpts else report.without_excerpts()
     if flags.as_json:
         print(json.dumps({**report.to_dict(), **(more or {})}, indent=2))
+        # The JSON goes to a file, and the log should still say why.
+        terminal.write(text.crash_lines(report), sys.stderr)
     else:
         lines = text.report_lines(report, opt_out="--ignore {}")
         for excerpt in report.preview if shows_preview else ():
