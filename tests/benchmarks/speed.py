@@ -148,8 +148,15 @@ def step_cost(tokenizer, folder):
                             ),
                             True,
                         )
-            for name in ("_read_batch", "_judge_batches"):
-                setattr(guard._loop, name, watch.timed(getattr(guard._loop, name), True))
+            # These run inside the trainer's own fetch.
+            loop, reader = guard._loop, guard._loop._reader
+            for owner, name in (
+                (loop, "_add"),
+                (loop, "_judge_batches"),
+                (reader, "from_loader"),
+                (reader._host, "_note"),
+            ):
+                setattr(owner, name, watch.timed(getattr(owner, name), True))
             marks.append(watch.seconds)
 
         def on_step_end(self, args, state, control, **kwargs):
