@@ -45,6 +45,7 @@ class Watch:
             with run.judge.safely(cls.__name__):
                 if cls.phase in phases and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
+        self._looking = {phase: [one for one in self.watchers if one.phase is phase] for phase in Phase}
         self._hooking = [one for one in self.watchers if type(one).watch_pass is not Watcher.watch_pass]
 
     def attach(self, wraps: Wraps) -> None:
@@ -58,7 +59,16 @@ class Watch:
 
     def look(self, phase: Phase) -> list[Hit]:
         self._phases_seen.add(phase)
-        return [hit for watcher in self.watchers if watcher.phase is phase for hit in watcher.examine(watcher.look)]
+        hits = []
+        for watcher in self._looking[phase]:
+            hits += watcher.examine(watcher.look)
+            if watcher.is_done:
+                self._retire(watcher)
+        return hits
+
+    def _retire(self, watcher: Watcher) -> None:
+        self._looking[watcher.phase] = [one for one in self._looking[watcher.phase] if one is not watcher]
+        self._hooking = [one for one in self._hooking if one is not watcher]
 
     def suspects(self, batch: MicroBatch) -> list[Hit]:
         return [hit for watcher in self.watchers for hit in watcher.examine(partial(watcher.suspects, batch))]

@@ -10,7 +10,6 @@ from trainguard.adapters.model.forward import has_own_forward
 from trainguard.adapters.model.parts import base_model
 from trainguard.facts.base import Facts
 from trainguard.facts.teaching import AttendedTokenFacts
-from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
 
@@ -20,18 +19,12 @@ class AttendedTokens(Watcher):
     # Many batches have no mask.
     is_occasional = True
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._has_looked = False
-
     def applies(self) -> bool:
         """The user's own code may read a mask either way round, as torch's own layers do."""
         return not self.run.setup.model.unknown_loss and not has_own_forward(base_model(self.run.trainer.model))
 
     def look(self) -> Iterable[Facts]:
-        if self._has_looked:
-            return
-        self._has_looked, run = True, self.run
+        self.is_done, run = True, self.run
         sides = [side for batch in run.micro_batches for side in batch.collated.sides]
         if masked := [(side.ids.values, side.attended.values) for side in sides if side.attended is not None]:
             ids, is_attended = map(np.concatenate, zip(*masked, strict=True))

@@ -46,6 +46,8 @@ class Watcher:
     # True if it has facts only when something happens that many runs never do, so that giving none is no gap.
     is_occasional = False
     why_missing = "the guard could not read this from the run"
+    # It sets this in `look` once it has seen enough. Then `look` and `watch_pass` are not called again.
+    is_done = False
 
     def __init__(self, run: Run) -> None:
         self.run = run

@@ -27,15 +27,12 @@ class DrawnRows(Watcher):
         self._numbers: list[int] = []
         self._hashes: list[tuple[int, ...]] = []
         self._batches_seen = 0
-        self._has_looked = False
 
     def applies(self) -> bool:
         """Online RL repeats each prompt by design."""
         return self.run.task is not Task.ONLINE
 
     def look(self) -> Iterable[Facts]:
-        if self._has_looked:
-            return
         run, dataset = self.run, self.run.trainer.train_dataset
         for batch in run.micro_batches:
             self._batches_seen += 1
@@ -45,7 +42,7 @@ class DrawnRows(Watcher):
                 self._hashes.append(hash_rows(batch.readable, batch.collated, run.task))
         batch_size = train_batch_size(run.trainer)
         if self._batches_seen >= _LEAST_BATCHES and self._batches_seen * batch_size >= _LEAST_ROWS:
-            self._has_looked = True
+            self.is_done = True
             yield DrawnRowFacts(
                 task=run.task,
                 origin=Origin(TRAIN, f"the first {self._batches_seen:,} batches"),

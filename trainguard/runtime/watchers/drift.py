@@ -25,7 +25,6 @@ class StartingPoint(Watcher):
     phase = Phase.STEP
     gives = (ReferenceFacts,)
     why_missing = _NOT_COMPUTED
-    _has_looked = False
 
     def applies(self) -> bool:
         run = self.run
@@ -33,9 +32,7 @@ class StartingPoint(Watcher):
         return is_compared and is_first_training(run.trainer)
 
     def look(self) -> Iterable[Facts]:
-        if self._has_looked:
-            return []
-        self._has_looked, run = True, self.run
+        self.is_done, run = True, self.run
         origin = run.at_step("step {}, before the optimizer step")
         facts = read_reference(run.trainer, StepFigures(run.trainer).read(), run.task, origin)
         return [facts] if facts else []

@@ -28,23 +28,21 @@ class FirstRows(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.gives = run.setup.data_kinds
-        self._sample: Sample | None = Sample()
+        self._sample = Sample()
         self._rows_judged = self._last_step = 0
 
     def applies(self) -> bool:
         return bool(self.run.unscanned_because)
 
     def look(self) -> Iterable[Facts]:
-        if (sample := self._sample) is None:
-            return []
-        self._last_step = self.run.step
+        sample, self._last_step = self._sample, self.run.step
         for batch in self.run.micro_batches:
             sample.add(batch.collated)
         is_full = sample.rows >= CONCLUSIVE_ROWS or sample.tokens >= _SAMPLE_TOKENS
         return self._read(sample, is_final=is_full) if is_full or sample.rows >= 2 * self._rows_judged else []
 
     def finish(self) -> Iterable[Facts]:
-        return [] if self._sample is None else self._read(self._sample, is_final=True)
+        return [] if self.is_done else self._read(self._sample, is_final=True)
 
     def examine(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
         # Each rank has its own first rows, and those of another may well have targets.
@@ -53,7 +51,7 @@ class FirstRows(Watcher):
     def _read(self, sample: Sample, *, is_final: bool) -> list[Facts]:
         run, self._rows_judged = self.run, sample.rows
         if is_final:
-            self._sample = None
+            self.is_done, self._sample = True, Sample()
         if not sample.rows:
             return []
         first_rows = f"the first {sample.rows:,} rows loaded"

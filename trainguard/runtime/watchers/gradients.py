@@ -23,16 +23,13 @@ class Gradients(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._calls = ModuleCalls()
-        self._has_looked = False
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
-        if not self._has_looked and self.run.can_hook:
+        if self.run.can_hook:
             self._calls.attach(self.run.trainer.model, hooks)
 
     def look(self) -> Iterable[Facts]:
-        if self._has_looked:
-            return []
-        self._has_looked, run = True, self.run
+        self.is_done, run = True, self.run
         if not keeps_gradients(run.trainer):
             raise CannotLook("the gradients are not kept on the parameters")
         origin = run.at_step("step {}, before the optimizer step")

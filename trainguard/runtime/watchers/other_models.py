@@ -38,14 +38,14 @@ class OtherModes(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._unread = other_models(run.trainer)
+        self._models = other_models(run.trainer)
 
     def applies(self) -> bool:
-        return bool(self._unread)
+        return bool(self._models)
 
     def look(self) -> Iterable[Facts]:
-        models, self._unread = self._unread, []
-        for one in models:
+        self.is_done = True
+        for one in self._models:
             yield OtherModeFacts(origin=one.origin, role=one.role, name=one.name, dropping=dropping_modules(one.module))
 
 

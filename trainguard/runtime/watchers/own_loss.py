@@ -22,7 +22,6 @@ class OwnLoss(Watcher):
     # The scan has listed these checks as skipped already, with its own reason.
     gives = ()
     _path: LossPath | None = None
-    _has_looked = False
 
     def applies(self) -> bool:
         return bool(self.run.setup.model.custom_loss)
@@ -33,9 +32,9 @@ class OwnLoss(Watcher):
             self._path.attach(self.run.trainer.model, hooks)
 
     def look(self) -> Iterable[Facts]:
-        run, has_looked, self._has_looked = self.run, self._has_looked, True
+        self.is_done, run = True, self.run
         scanned, run.scanned = run.scanned, []
-        if has_looked or self._path is None or not self._path.reaches_models_loss:
+        if self._path is None or not self._path.reaches_models_loss:
             return []
         if not has_stock_model_loss(run.trainer):
             return []

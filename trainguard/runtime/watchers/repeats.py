@@ -43,8 +43,7 @@ class Repeats(Watcher):
 
     def look(self) -> Iterable[Facts]:
         self._steps_seen += 1
-        if self._steps_seen > _STEPS_JUDGED[-1]:
-            return []
+        self.is_done = self._steps_seen == _STEPS_JUDGED[-1]
         try:
             self._hash_batches()
         finally:
@@ -53,7 +52,7 @@ class Repeats(Watcher):
         return self._facts(ranks)
 
     def finish(self) -> Iterable[Facts]:
-        return self._facts(self._gather()) if self._steps_seen < _STEPS_JUDGED[-1] else []
+        return self._facts(self._gather()) if not self.is_done else []
 
     def _hash_batches(self) -> None:
         # Online RL repeats each prompt by design, also across ranks.

@@ -59,17 +59,11 @@ class OverriddenSettings(Watcher):
     phase = Phase.STEP
     gives = (OverriddenSettingFacts,)
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._has_looked = False
-
     def applies(self) -> bool:
         return bool(self.run.trainer.state.global_step)
 
     def look(self) -> Iterable[Facts]:
-        if self._has_looked:
-            return
-        self._has_looked, folder = True, _checkpoint_of(self.run)
+        self.is_done, folder = True, _checkpoint_of(self.run)
         changes = overridden_settings(self.run.trainer, folder)
         yield OverriddenSettingFacts(
             task=self.run.task, origin=_ORIGIN, checkpoint=str(folder.path), overridden=changes

@@ -84,6 +84,7 @@ class Teaching(Watcher):
     def look(self) -> Iterable[Facts]:
         probes, self._probes = self._probes, []
         if not probes:
+            self.is_done = not self._batches_left
             return []
         for probe in probes:
             probe.observer.raise_any_failure()
@@ -91,9 +92,8 @@ class Teaching(Watcher):
         if not self._earlier_probes:
             self._note_past_training()
         facts = [*self._teaching(probes, origin), *self._first_predictions(probes, origin)]
-        if self._is_settled(probes):
-            self._batches_left = 0
-        if not self._batches_left:
+        if not self._batches_left or self._is_settled(probes):
+            self.is_done = True
             self._earlier_probes, self._lessons, self._score_lessons = [], [], []
         return facts
 
