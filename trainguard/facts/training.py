@@ -119,9 +119,9 @@ class StepFacts(Facts):
     last_nonzero_loss: float | None = None
     # Looked for only in a step that has no gradient.
     idle_adapter: IdleAdapter | None = None
-    # Names of what is not finite, by kind ("weights", "inputs"). It sweeps the model, so it is read only on a fault.
     # It runs the model again, and finds nothing unless a non-finite loss stops this run.
     replay: Callable[[], Overflow | None] = lambda: None
+    # Names of what is not finite, by kind ("weights", "inputs"). It sweeps the model, and only in a step that is not.
     find_non_finite: Callable[[], Mapping[str, tuple[str, ...]]] = field(default=dict)
 
 

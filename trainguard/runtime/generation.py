@@ -116,8 +116,6 @@ class _Call:
 
     def judge(self, read: Callable[[], Facts | None]) -> None:
         hits = self._check.examine(lambda: [] if (facts := read()) is None else [facts])
-        if not hits:
-            return
         doubtful = [hit for hit in suspects_among(hits) if hit.finding.severity is Severity.INFO]
         self._check.judge.decide_alone([hit for hit in hits if hit not in doubtful])
         if doubtful:

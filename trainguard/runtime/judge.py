@@ -27,6 +27,22 @@ class BeforeStop(Protocol):
     def __call__(self, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError: ...
 
 
+class _Safely:
+    """A class, because one made by `contextmanager` costs several times as much, many times a step."""
+
+    def __init__(self, ledger: Ledger, part: str) -> None:
+        self._ledger, self._part = ledger, part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, TrainGuardError):
+            return False
+        self._ledger.note_crash(self._part, error)
+        return True
+
+
 class Judge:
     """Acts on the hits of one run. `earlier` is the account of the trainer's constructor, which this one continues."""
 
@@ -42,15 +58,9 @@ class Judge:
     def report(self) -> Report:
         return self.ledger.report()
 
-    @contextmanager
-    def safely(self, part: str) -> Iterator[None]:
+    def safely(self, part: str) -> _Safely:
         """A crash in the guard's own work is recorded under this name, and training goes on."""
-        try:
-            yield
-        except TrainGuardError:
-            raise
-        except Exception as error:
-            self.ledger.note_crash(part, error)
+        return _Safely(self.ledger, part)
 
     @contextmanager
     def keeping_private(self) -> Iterator[None]:
@@ -75,6 +85,8 @@ class Judge:
 
         `skippable_step` is the number of the step in progress, where the caller is able to leave it out.
         """
+        if not hits and not self._deferred and self.ranks.size == 1:
+            return Action.GO
         hits, self._deferred = [*self._deferred, *hits], []
         # A repeat that changes nothing is not worth sending to the other ranks.
         news = [hit for hit in hits if self.ledger.is_new(hit) or self._may_interrupt(hit)]
@@ -107,10 +119,12 @@ class Judge:
 
     def decide_alone(self, hits: Sequence[Hit], cause: BaseException | None = None) -> None:
         """For a point that not every rank reaches, where a fault must stop this rank at once."""
+        if not hits:
+            return
         if any(self.options.stops_at(hit.finding) for hit in self.ledger.root_causes(hits)):
             located = [self.ranks.located(hit, [self.ranks.rank]) for hit in hits]
             self._act(located, cause, all_ranks_stop=self.ranks.is_whole_run)
-        elif hits:
+        else:
             self.defer(hits)
 
     def explain(self, error: BaseException, hits: Sequence[Hit]) -> None:

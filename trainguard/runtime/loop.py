@@ -60,8 +60,9 @@ class Loop:
         add(trainer.accelerator, "backward", self._backward)
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         add(trainer.optimizer, "step", self._optimizer_step)
-        for event in ("on_pre_optimizer_step", "on_optimizer_step"):
-            add(trainer.callback_handler, event, self._optimizer_event)
+        if self._judge.options.skip_steps:
+            for event in ("on_pre_optimizer_step", "on_optimizer_step"):
+                add(trainer.callback_handler, event, self._optimizer_event)
         self._watch.attach(self._wraps)
         self._reader.attach(self._wraps)
         self._rescue.attach(self._wraps)
@@ -82,8 +83,9 @@ class Loop:
             self._is_judged = True
             hits = self._watch.look(Phase.STEP)
             self._deliver()
-            with self._judge.safely("naming-the-rows"):
-                hits = with_rows_of_step(self.run, hits)
+            if hits:
+                with self._judge.safely("naming-the-rows"):
+                    hits = with_rows_of_step(self.run, hits)
             self._decide(hits)
 
     def end_step(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import re
+from functools import cache
 from typing import Any
 
 from trainguard.adapters.frameworks.profile import Profile, TrainerKind
@@ -16,7 +17,11 @@ PROFILES: list[Profile] = [module.PROFILE for module in _MODULES if hasattr(modu
 
 def framework_of(code: Any) -> Profile | None:
     """The framework that defines this class, function or method, or this object's class."""
-    module = getattr(code, "__module__", None) or ""
+    return _framework_of_module(getattr(code, "__module__", None) or "")
+
+
+@cache
+def _framework_of_module(module: str) -> Profile | None:
     return next((profile for profile in PROFILES if re.match(profile.modules, module)), None)
 
 

@@ -49,27 +49,31 @@ class RateHistory:
     def __init__(self, trainer: Trainer, task: Task) -> None:
         self._trainer, self._task = trainer, task
         self._highest = 0.0
-        self._idle_steps = self._idle_from = 0
-
-    def read(self, step: int, origin: Origin) -> RateFacts | None:
-        """Call it before each optimizer step. None if the rate is not known."""
-        if (rate := applied_rate(self._trainer)) is None:
-            return None
-        self._highest = max(self._highest, rate)
-        scheduler = _scheduler(self._trainer)
+        self.idle_steps = self._idle_from = 0
         # This one lowers the rate because learning has ended, and not the other way round.
-        follows_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if rate > (0 if follows_metric else _NEXT_TO_ZERO * self._highest):
-            self._idle_steps = 0
-        elif not self._idle_steps:
-            self._idle_steps, self._idle_from = 1, step
+        follows_metric = isinstance(_scheduler(trainer), torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self._idle_share = 0 if follows_metric else _NEXT_TO_ZERO
+
+    def add(self, step: int) -> bool:
+        """Call it before each optimizer step. False if the rate is not known."""
+        if (rate := applied_rate(self._trainer)) is None:
+            return False
+        self._highest = max(self._highest, rate)
+        if rate > self._idle_share * self._highest:
+            self.idle_steps = 0
+        elif not self.idle_steps:
+            self.idle_steps, self._idle_from = 1, step
         elif not scaler_skipped_last_step(self._trainer):  # the scheduler waits for such a step
-            self._idle_steps += 1
+            self.idle_steps += 1
+        return True
+
+    def facts(self, origin: Origin) -> RateFacts:
+        scheduler = _scheduler(self._trainer)
         return RateFacts(
             task=self._task,
             origin=origin,
             planned_steps=self._trainer.state.max_steps,
-            idle_steps=self._idle_steps,
+            idle_steps=self.idle_steps,
             idle_from=self._idle_from,
             highest_rate=self._highest,
             scheduler=type(scheduler).__name__,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,9 @@ class StepHistory:
         last_loss = sum(before.losses) if before.losses else math.nan
         loss = sum(step_losses)
         nonzero_loss = loss if loss and math.isfinite(loss) else before.last_nonzero_loss
-        self.last = replace(
-            before,
+        last_good_loss = last_loss if math.isfinite(last_loss) else before.last_good_loss
+        self.last = StepFacts(
+            task=before.task,
             origin=origin,
             losses=step_losses,
             had_targets=tuple(had_targets),
@@ -60,17 +62,16 @@ class StepHistory:
             bad_loss_streak=before.bad_loss_streak + 1 if is_bad else 0,
             zero_gradient_streak=before.zero_gradient_streak + 1 if grad_norm == 0 else 0,
             zero_loss_streak=before.zero_loss_streak + 1 if step_losses and not any(step_losses) else 0,
-            last_good_loss=last_loss if math.isfinite(last_loss) else before.last_good_loss,
+            last_good_loss=last_good_loss,
             first_loss=before.first_loss or nonzero_loss,
             last_nonzero_loss=nonzero_loss,
             idle_adapter=idle_adapter(self._trainer.model) if grad_norm == 0 else None,
-            find_non_finite=dict,
         )
+        if math.isfinite(loss) and not overflows:
+            return self.last
         # Frozen weights that gave a finite loss once are not what has changed.
-        model, is_first_loss = self._trainer.model, self.last.last_good_loss is None
-        return replace(
-            self.last, find_non_finite=lambda: find_non_finite(model, batches, frozen_may_be_bad=is_first_loss)
-        )
+        search = partial(find_non_finite, self._trainer.model, batches, frozen_may_be_bad=last_good_loss is None)
+        return replace(self.last, find_non_finite=search)
 
     def _loss_scale(self) -> Any:
         """As a tensor where it is one, since get_scale() would be a transfer of its own."""

@@ -34,12 +34,14 @@ class AppliedRate(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._history = RateHistory(run.trainer, run.task)
-        self._last: RateFacts | None = None
+        self._is_known = False
 
     def look(self) -> Iterable[Facts]:
-        self._last = self._history.read(self.run.step, self.run.at_step())
-        return [] if self._last is None else [self._last]
+        was_known, self._is_known = self._is_known, self._history.add(self.run.step)
+        # One step at a rate above 0 says the same as the one before it.
+        is_news = self._is_known and (self._history.idle_steps or not was_known)
+        return [self._history.facts(self.run.at_step())] if is_news else []
 
     def finish(self) -> Iterable[Facts]:
-        if self._last is not None:
-            yield replace(self._last, origin=Origin(detail="the whole run"), is_last=True)
+        if self._is_known:
+            yield replace(self._history.facts(Origin(detail="the whole run")), is_last=True)
