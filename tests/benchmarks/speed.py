@@ -1,25 +1,20 @@
 """CPU time against a baseline in the same run, on one thread, with every check on."""
 
 import json
-import statistics
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
 import numpy as np
 import psutil
 import pyarrow as pa
-import torch
 import transformers as hf
 
 import trainguard
 from tests import kit
-from tests.benchmarks import data
-from trainguard.runtime.watchers.updates import is_watched
-from trainguard.runtime.wraps import Wrap
+from tests.benchmarks import data, step
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pa.set_cpu_count(1)
@@ -92,102 +87,25 @@ def mask(tokenizer, folder, scale):
 
 
 WORK = {
-    "`audit(trainer)`, 100,000 shuffled rows, 50M tokens": (scan, "`dataset.filter` for masked rows", 0.1),
+    "`audit(trainer)`, 100,000 shuffled rows, 50M tokens": (scan, "`dataset.filter` for masked rows", 0.05),
     "`audit_data`, 10,000 chats": (check_file, "parse, render, tokenise", 1.3),
     "`audit_tokens`, 400M tokens": (check_tokens, "one NumPy `max()`", 10),
     "`mask_responses`, 10,000 chats": (mask, "tokenise the same text", 1),
 }
 
 
-class Stopwatch:
-    """CPU time inside the guard's wraps and events, less the time in the methods that they wrap."""
-
-    def __init__(self):
-        self.seconds, self._since = 0.0, None
-
-    @contextmanager
-    def counting(self, is_guard):
-        was_guard = self._switch(is_guard)
-        try:
-            yield
-        finally:
-            self._switch(was_guard)
-
-    def timed(self, function, is_guard):
-        def call(*args, **kwargs):
-            with self.counting(is_guard):
-                return function(*args, **kwargs)
-
-        return call
-
-    def _switch(self, is_guard):
-        now, was_guard = time.process_time(), self._since is not None
-        self.seconds += now - self._since if was_guard else 0
-        self._since = now if is_guard else None
-        return was_guard
-
-
-def step_cost(tokenizer, folder):
-    """The guard's seconds in each step, those of a forward and backward pass, and its fixed cost before step 1."""
-    model, guard, watch, marks = (
-        hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        trainguard.TrainGuard(quiet=True),
-        Stopwatch(),
-        [],
-    )
-    rows = [kit.chat_row(tokenizer, q, a) for q, a, _ in kit.facts(64)]
-
-    class Marks(hf.TrainerCallback):
-        def on_train_begin(self, args, state, control, **kwargs):
-            for owner in (trainer, trainer.accelerator, trainer.optimizer):
-                for name, wrap in vars(owner).items():
-                    if isinstance(wrap, Wrap) and name != "train":
-                        wrap._around = watch.timed(
-                            lambda original, *given, around=wrap._around, **named: around(
-                                watch.timed(original, False), *given, **named
-                            ),
-                            True,
-                        )
-            # These run inside the trainer's own fetch.
-            loop, reader = guard._loop, guard._loop._reader
-            for owner, name in (
-                (loop, "_add"),
-                (loop, "_judge_batches"),
-                (reader, "from_loader"),
-                (reader._host, "_note"),
-            ):
-                setattr(owner, name, watch.timed(getattr(owner, name), True))
-            marks.append(watch.seconds)
-
-        def on_step_end(self, args, state, control, **kwargs):
-            marks.append(watch.seconds)
-
-    for event in ("on_train_begin", "on_pre_optimizer_step", "on_step_end"):
-        setattr(guard, event, watch.timed(getattr(guard, event), True))
-    settings = {
-        "max_steps": 63,
-        "learning_rate": 1e-5,
-        "logging_strategy": "no",
-        "save_strategy": "steps",
-        "output_dir": str(folder),
-    }
-    trainer = kit.trainer(guard, rows, tok=tokenizer, model=model, **settings)
-    trainer.add_callback(Marks())
-    trainer.remove_callback(hf.PrinterCallback)
-    trainer.train()
-    clean(guard.report)
-    batch = trainer.data_collator(rows[:2])
-    return np.diff(marks), cpu_seconds(lambda: model(**batch).loss.backward()), marks[0]
-
-
 def ratios():
     tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
     print("| Work | Time | Baseline | Its time | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        added, baseline, fixed = step_cost(tokenizer, Path(folder))
-    usual = [seconds for step, seconds in enumerate(added, 1) if step > 32 and not is_watched(step)]
-    for name, seconds, target in (("a step", usual, "0.1%"), ("each of the first 16 steps", added[:16], "")):
-        middle = statistics.median(seconds)
+        report, fixed, steps, one_pass = step.measure(MODEL, tokenizer, Path(folder))
+    clean(report)
+    baseline = cpu_seconds(one_pass)
+    for name, chosen, target in (
+        ("a step", step.ordinary(steps), "0.05%"),
+        ("a watched step", step.watched(steps), ""),
+    ):
+        middle = step.median(chosen)
         print(
             f"| Added to {name} | {middle * 1000:.2f} ms | SmolLM2-135M forward and backward "
             f"| {baseline:.2f} s | {middle / baseline:.3%} | {target} |"
@@ -197,8 +115,11 @@ def ratios():
         with tempfile.TemporaryDirectory() as folder:
             ours, theirs = map(cpu_seconds, prepare(tokenizer, Path(folder), 1))
         print(
-            f"| {name} | {ours:.2f} s | {baseline_name} | {theirs:.2f} s | {ours / theirs:.2f} | {target} |", flush=True
+            f"| {name} | {ours:.2f} s | {baseline_name} | {theirs:.2f} s | {ours / theirs:.3f} | {target} |", flush=True
         )
+    print("\n| Part of a step | Time |\n|---|---|")
+    for part in step.PARTS:
+        print(f"| {part} | {step.median(step.ordinary(steps), part) * 1000:.2f} ms |")
 
 
 def with_peak_memory(work):
