@@ -40,7 +40,7 @@ class Loop:
         self.run, self._trainer, self._judge = run, run.trainer, run.judge
         run.first_step = self._saved_step = run.trainer.state.global_step
         self.closes_on_crash = closes_on_crash
-        self._wraps = Wraps(on_error=self._on_error)
+        self._wraps = Wraps(on_error=self.close if closes_on_crash else None)
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
         self._reader = BatchReader(run, self._watch)
@@ -241,10 +241,6 @@ class Loop:
     def _forget_step(self) -> None:
         self.run.micro_batches, self.run.grad_norm = [], None
         self._is_judged = self._is_skipped = False
-
-    def _on_error(self) -> None:
-        if self.closes_on_crash:
-            self.close()
 
     def _before_stop(self, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError:
         judge = self._judge

@@ -64,7 +64,7 @@ def _itself(value: Any) -> Any:
 class Wraps:
     """Wraps that come off together. `on_error` is called when an exception leaves one of them."""
 
-    def __init__(self, on_error: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_error: Callable[[], None] | None = None) -> None:
         self._wraps: list[Wrap] = []
         self._on_error = on_error
         self._undo: list[Callable[[], None]] = []
@@ -73,7 +73,8 @@ class Wraps:
         """Wrap the method. Return False if the object has none of that name."""
         exists = hasattr(owner, "__dict__") and (name in vars(owner) or callable(getattr(type(owner), name, None)))
         if exists:
-            self._wraps.append(Wrap(owner, name, partial(self._call, around)))
+            call = around if self._on_error is None else partial(_call, around, self._on_error)
+            self._wraps.append(Wrap(owner, name, call))
         return exists
 
     def on_removal(self, undo: Callable[[], None]) -> None:
@@ -86,12 +87,13 @@ class Wraps:
         while self._undo:
             self._undo.pop()()
 
-    def _call(self, around: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return around(*args, **kwargs)
-        except BaseException:
-            self._on_error()
-            raise
+
+def _call(around: Callable[..., Any], on_error: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return around(*args, **kwargs)
+    except BaseException:
+        on_error()
+        raise
 
 
 class StandingWrap:

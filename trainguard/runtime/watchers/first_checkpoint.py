@@ -28,7 +28,6 @@ class FirstCheckpoint(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._has_looked = False
         self._at_start: dict[str, Any] = {}
 
     def applies(self) -> bool:
@@ -43,9 +42,7 @@ class FirstCheckpoint(Watcher):
             self._at_start.update({name: sample_of(one) for name, one in self._running_means().items()})
 
     def look(self) -> Iterable[Facts]:
-        if self._has_looked:
-            return
-        self._has_looked, trainer = True, self.run.trainer
+        self.is_done, trainer = True, self.run.trainer
         if is_sharded(trainer):
             raise CannotLook(SHARDED)
         run_folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
