@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,13 @@ def test_a_crashed_check_never_exits_0_in_silence(command, flags, status, is_sai
     result = call(command[0], *flags, *command[1:])
     assert result.exit_code == status and ("these crashed: buggy" in result.stderr) == is_said
     assert ("KeyError" in result.stderr) or "--json" not in flags
+
+
+@pytest.mark.parametrize("command", [["check"], ["check", "--json"], ["clean", "-o", "clean.jsonl"]], ids=" ".join)
+def test_a_reader_that_leaves_early_costs_neither_the_page_nor_the_status(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    chats = saved("chats.jsonl", as_lines(kit.chats()))
+    with open(writer, "w") as closed_pipe, redirect_stdout(closed_pipe), pytest.raises(SystemExit) as ending:
+        app([*command, chats, *map(str, MODEL), "--html", "report.html"])
+    assert ending.value.code == 0 and "checks passed" in Path("report.html").read_text()

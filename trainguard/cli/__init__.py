@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import sys
-
 import typer
 
-from trainguard.cli import data, demo, doctor, explain, run, tokens
+from trainguard.cli import data, demo, doctor, explain, output, run, tokens
 
 app = typer.Typer(
     help="Find out why a fine-tuning run would fail, before it does. Exit status: 0 no error found, 1 errors found, "
@@ -43,8 +40,5 @@ def _options(
 
 
 def main() -> None:
-    try:
+    with output.reader_may_leave():
         app(prog_name="trainguard")
-    except BrokenPipeError:
-        # The reader, such as head, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -126,7 +126,8 @@ def clean(
     ]
     if not flags.as_json:
         lines = ("{place}: {reason} [{code}]".format(**one) for one in rejected)
-        terminal.write([[(text.printable(line), "plain")] for line in lines], sys.stdout)
+        with output.reader_may_leave():
+            terminal.write([[(text.printable(line), "plain")] for line in lines], sys.stdout)
     output.finish(report, flags, options, more={"rejected": rejected})
 
 

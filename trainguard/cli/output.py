@@ -1,6 +1,7 @@
 """What the commands share: their output options, their exit status, and their way of refusing input."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -82,6 +83,15 @@ def judging(*, no_excerpts: bool = False) -> Iterator[None]:
         refuse(_without_data(error) if no_excerpts else _described(error))
 
 
+@contextmanager
+def reader_may_leave() -> Iterator[None]:
+    """A reader such as head has all that it wants. The page and the exit status are still due."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _described(error: Exception) -> str:
     if isinstance(error, ValueError | OSError):
         return str(error)
@@ -124,14 +134,16 @@ def finish(
     """`more` holds further keys for the JSON."""
     report = report if options.excerpts else report.without_excerpts()
     if flags.as_json:
-        print(json.dumps({**report.to_dict(), **(more or {})}, indent=2))
+        with reader_may_leave():
+            print(json.dumps({**report.to_dict(), **(more or {})}, indent=2), flush=True)
         # The JSON goes to a file, and the log should still say why.
         terminal.write(text.crash_lines(report), sys.stderr)
     else:
         lines = text.report_lines(report, opt_out="--ignore {}")
         for excerpt in report.preview if shows_preview else ():
             lines += [[], [(f"{text.printable(excerpt.label)} starts: ", "label"), *text.excerpt_line(excerpt)]]
-        terminal.write(lines, sys.stdout)
+        with reader_may_leave():
+            terminal.write(lines, sys.stdout)
     write_page(report, flags.html)
     raise typer.Exit(exit_status([report], options))
 

@@ -50,7 +50,8 @@ class Outcome:
                 if one.is_first_rank
             ]
             more = {"stopped": bool(self._stops), "trainers": trainers, "not_checked": self._gaps + self._unused()}
-            print(json.dumps({**self.report.to_dict(), **more}, indent=2), flush=True)
+            with output.reader_may_leave():
+                print(json.dumps({**self.report.to_dict(), **more}, indent=2), flush=True)
         if self._chosen or self._stops:
             output.write_page(self.report, html)
 
