@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from peft import PromptTuningConfig, get_peft_model
 
-from tests import kit
+from tests import kit, media_kit
 from trainguard import TrainGuard, TrainGuardError, audit_batch, guard_generation
 
 TOK = kit.tokenizer()
@@ -164,3 +164,11 @@ def test_a_streamer_gets_no_token_of_bad_logits():
     with pytest.raises(TrainGuardError, match="non-finite-logits"), guard_generation(model):
         model.generate(**PROMPT, min_new_tokens=6, max_new_tokens=6, streamer=Streamer())
     assert len(streamed) == 1 + 2  # the prompt, and two tokens
+
+
+@kit.needs("new")
+@pytest.mark.parametrize(("label", "codes"), [(1, []), (7, ["target-out-of-range"])])
+def test_audit_batch_reads_the_objects_of_a_detection_batch(label, codes):
+    objects = {"class_labels": torch.tensor([label]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]])}
+    report = audit_batch({"pixel_values": torch.randn(2, 3, 16, 16), "labels": [objects] * 2}, media_kit.yolos())
+    assert kit.codes(report.findings) == codes and not any(entry.crashed for entry in report.skipped)

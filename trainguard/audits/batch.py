@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from trainguard.adapters.model.architecture import base_model, read_model
@@ -82,7 +83,10 @@ def _setup(model: Any, processing_class: Any) -> Setup:
 
 def _task_of_labels(batch: Mapping[str, Any]) -> Task:
     """For a model of no known class: labels that copy the inputs where they are not masked are a causal model's."""
-    ids, labels = (torch.as_tensor(batch.get(name, ())) for name in ("input_ids", "labels"))
+    given = [_as_array(batch.get(name)) for name in ("input_ids", "labels")]
+    if not all(isinstance(one, torch.Tensor | np.ndarray) for one in given):
+        return Task.OTHER
+    ids, labels = map(torch.as_tensor, given)
     return Task.CAUSAL if ids.shape == labels.shape and bool(((labels == ids) | (labels < 0)).all()) else Task.OTHER
 
 
