@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trainguard.checks.support.wording import counted
 from trainguard.facts.base import Scope
 
 TOO_FEW_ROWS = "there are too few rows to tell"
@@ -32,7 +33,8 @@ def rows_at_least(least: int, *, in_a_sample: int, count: Callable[[Any], int] =
         wanted = in_a_sample if facts.origin.scope is Scope.SAMPLE else least
         return "" if count(facts) >= wanted else TOO_FEW_ROWS
 
-    return Need(f"{least} rows" if least == in_a_sample else f"{least} rows, or a sample of {in_a_sample}", why_not)
+    rows = counted(least, "row")
+    return Need(rows if least == in_a_sample else f"{rows}, or a sample of {in_a_sample}", why_not)
 
 
 LABELS = need("labels", lambda rows: rows.has_labels, "the rows have no labels, or theirs are not known yet")
