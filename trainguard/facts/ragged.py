@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,20 +12,26 @@ import numpy as np
 from trainguard.facts.base import IGNORE_INDEX, Array
 
 
+def all_true(values: Array) -> bool:
+    """As `values.all()`, which takes several times as long on the small arrays of a batch."""
+    return bool(np.count_nonzero(values) == values.size)
+
+
 def offsets_of(lengths: Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def reduce_spans(ufunc: np.ufunc, values: Array, offsets: Array, dtype: Any = None) -> Array:
     """Reduce each span between two offsets. An empty span gives 0, where reduceat gives its neighbour."""
-    filled = offsets[1:] > offsets[:-1]
-    if len(values) and filled.all():
-        return ufunc.reduceat(values, offsets[:-1], dtype=dtype)
+    starts = offsets[:-1]
+    filled = offsets[1:] > starts
+    if len(values) and all_true(filled):
+        return ufunc.reduceat(values, starts, dtype=dtype)
     result = np.zeros(len(filled), dtype or values.dtype)
     if len(values):
-        result[filled] = ufunc.reduceat(values, offsets[:-1][filled], dtype=dtype)
+        result[filled] = ufunc.reduceat(values, starts[filled], dtype=dtype)
     return result
 
 
@@ -63,37 +69,56 @@ class Ragged:
     def lengths(self) -> Array:
         return self.offsets[1:] - self.offsets[:-1]
 
+    @cached_property
+    def has_empty_rows(self) -> bool:
+        return not all_true(self.lengths)
+
+    def reduce(self, ufunc: np.ufunc, values: Array, dtype: Any = None) -> Array:
+        """Reduce each row of `values`, which are laid out as these rows are. An empty row gives 0."""
+        if self.has_empty_rows:
+            return reduce_spans(ufunc, values, self.offsets, dtype)
+        return ufunc.reduceat(values, self.offsets[:-1], dtype=dtype)
+
+    def count(self, flags: Array) -> Array:
+        return self.reduce(np.add, flags.view(np.uint8), np.int32)
+
     def like(self, values: Array) -> Ragged:
         return Ragged(values, self.offsets)
 
     def same_shape(self, other: Ragged) -> bool:
-        return self.offsets is other.offsets or np.array_equal(self.offsets, other.offsets)
+        return self.offsets is other.offsets or (len(self) == len(other) and all_true(self.offsets == other.offsets))
 
     def row(self, index: int) -> Array:
         return self.values[self.offsets[index] : self.offsets[index + 1]]
 
     def keep(self, flags: Array) -> Ragged:
-        return Ragged(self.values[flags], offsets_of(count_spans(flags, self.offsets)))
+        return Ragged(self.values[flags], offsets_of(self.count(flags)))
 
     def take(self, rows: Array) -> Ragged:
-        return self._gather(self.offsets[rows], self.lengths[rows])
+        lengths = self.lengths[rows]
+        offsets = offsets_of(lengths)
+        places = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        return Ragged(self.values[places], offsets)
 
     def truncate(self, limit: int, keep_end: bool = False) -> Ragged:
         if not len(self) or self.lengths.max() <= limit:
             return self
-        lengths = np.minimum(self.lengths, limit)
-        return self._gather(self.offsets[1:] - lengths if keep_end else self.offsets[:-1], lengths)
+        kept = np.minimum(self.lengths, limit)
+        cut = self.lengths - kept
+        is_kept = _is_in_tail(cut, kept) if keep_end else ~_is_in_tail(kept, cut)
+        return Ragged(self.values[is_kept], offsets_of(kept))
 
     def join(self, tails: Ragged) -> Ragged:
         """Each row followed by the same row of `tails`."""
-        in_tail = np.repeat(np.tile([False, True], len(self)), np.column_stack([self.lengths, tails.lengths]).ravel())
+        in_tail = _is_in_tail(self.lengths, tails.lengths)
         values = np.empty(len(in_tail), np.result_type(self.values, tails.values))
         values[~in_tail], values[in_tail] = self.values, tails.values
         return Ragged(values, self.offsets + tails.offsets)
 
-    def _gather(self, starts: Array, lengths: Array) -> Ragged:
-        offsets = offsets_of(lengths)
-        return Ragged(self.values[np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)], offsets)
+
+def _is_in_tail(heads: Array, tails: Array) -> Array:
+    """A flag for each value of rows that consist of a head and a tail of these lengths."""
+    return np.repeat(np.tile([False, True], len(heads)), np.column_stack([heads, tails]).ravel())
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,12 +171,14 @@ class Sequences:
 
     def without_padding(self, labels_follow_ids: bool = True) -> Sequences:
         """Drop the positions that are neither attended nor trained."""
-        if self.attended is None or self.attended.values.all():
-            return replace(self, attended=None)
+        if self.attended is None:
+            return self
+        if all_true(self.attended.values):
+            return Sequences(self.ids, self.labels, None, self.positions)
         if not (labels_follow_ids and self.labels is not None and self.aligned):
             # Labels that should follow the ids and do not are a fault, which their lengths must go on showing.
             misaligned = labels_follow_ids and self.labels is not None
             return Sequences(self.ids if misaligned else self.ids.keep(self.attended.values), self.labels)
         kept = self.attended.values | (self.labels.values != IGNORE_INDEX)
         ids, attended = self.ids.keep(kept), self.attended.values[kept]
-        return Sequences(ids, ids.like(self.labels.values[kept]), None if attended.all() else ids.like(attended))
+        return Sequences(ids, ids.like(self.labels.values[kept]), None if all_true(attended) else ids.like(attended))

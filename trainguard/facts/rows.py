@@ -24,7 +24,7 @@ class Table:
     def stack(cls: type[_Table], parts: Sequence[_Table], order: Array | None = None) -> _Table:
         """Join the parts, and put their rows in `order`. That goes a column at a time, to save memory."""
         columns = (np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls))
-        return cls(*(column if order is None else column[order] for column in columns))
+        return cls(*(column if order is None else column.take(order) for column in columns))
 
     def take(self: _Table, rows: Array) -> _Table:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))

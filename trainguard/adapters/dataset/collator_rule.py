@@ -50,7 +50,7 @@ class CollatorRule:
             values = np.where(values == self.masked_id, IGNORE_INDEX, values)
         packed = get("seq_lengths")
         if packed is None or packed.values.sum() != len(values):
-            return replace(rows, labels=rows.labels.like(values))
+            return rows if values is rows.labels.values else replace(rows, labels=rows.labels.like(values))
         values = values.copy()
         values[offsets_of(packed.values)[:-1][packed.values > 0]] = IGNORE_INDEX
         longest = reduce_spans(np.maximum, packed.values, packed.offsets)

@@ -17,8 +17,10 @@ from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array
 from trainguard.facts.ragged import Ragged
 
-# Small enough that a chunk's arrays stay in the CPU's cache, and large enough to hide the cost of each NumPy call.
-CHUNK_TOKENS = 1 << 18
+# Small enough that a chunk's arrays stay in the CPU's last cache, and large enough to hide the cost of each NumPy call.
+CHUNK_TOKENS = 750_000
+# A row without a list of tokens counts as this many.
+_USUAL_ROW_TOKENS = 512
 CHUNK_ROWS = 256
 # Fewer rows say too little about a dataset. The live checks judge as many together.
 SMALLEST_SAMPLE = 256
@@ -128,10 +130,9 @@ class ArrowSource(Source):
 
     def cells(self, position: int) -> Mapping[str, Any]:
         (row,) = self._slices([position])[0].to_pylist()
-        features = self.dataset.features
         # datasets stores values of mixed shapes as JSON text.
         return {
-            name: decode_nested_example(features[name], cell) if name in self._json_columns else cell
+            name: decode_nested_example(self.dataset.features[name], cell) if name in self._json_columns else cell
             for name, cell in row.items()
         }
 
@@ -147,21 +148,14 @@ class ArrowSource(Source):
             return
         pending: list[Any] = []
         tokens = 0
-        for batch in self.table.slice(start, stop - start).to_batches():
-            cells = batch.column(sized_by) if sized_by else None
-            ends = (
-                cells.offsets.to_numpy()
-                if cells is not None and hasattr(cells, "offsets")
-                else np.arange(len(batch) + 1) * 512
-            )
-            cuts = np.unique([*ends.searchsorted(np.arange(ends[0], ends[-1], CHUNK_TOKENS)), 0, len(batch)])
-            for left, right in pairwise(cuts):
-                pending.append(batch.slice(left, right - left))
-                tokens += int(ends[right] - ends[left])
-                # Only small pieces are joined, since joining copies.
-                if tokens >= CHUNK_TOKENS // 8:
-                    yield _joined(pending)
-                    pending, tokens = [], 0
+        batches = self.table.slice(start, stop - start).to_batches()
+        for piece, size in [one for batch in batches for one in _pieces(batch, sized_by)]:
+            pending.append(piece)
+            tokens += size
+            # Only small pieces are joined, since joining copies.
+            if tokens >= CHUNK_TOKENS // 4:
+                yield _joined(pending)
+                pending, tokens = [], 0
         if pending:
             yield _joined(pending)
 
@@ -175,6 +169,17 @@ class ArrowSource(Source):
     def _slices(self, positions: Sequence[int]) -> list[Any]:
         rows = positions if self.indices is None else self.indices[np.asarray(positions)]
         return [self.dataset.data.fast_slice(int(row), 1) for row in rows]
+
+
+def _pieces(batch: Any, sized_by: str | None) -> list[tuple[Any, int]]:
+    """A record batch in even slices of about a chunk's tokens or fewer, each with its number of tokens."""
+    offsets = getattr(batch.column(sized_by), "offsets", None) if sized_by else None
+    ends = np.arange(len(batch) + 1) * _USUAL_ROW_TOKENS if offsets is None else offsets.to_numpy()
+    first, tokens = int(ends[0]), int(ends[-1] - ends[0])
+    count = tokens // CHUNK_TOKENS + 1
+    inner_cuts = (int(ends.searchsorted(first + tokens * piece // count)) for piece in range(1, count))
+    cuts = sorted({0, *inner_cuts, len(batch)})
+    return [(batch.slice(left, right - left), int(ends[right] - ends[left])) for left, right in pairwise(cuts)]
 
 
 def _joined(batches: list[Any]) -> tuple[Getter, int]:

@@ -12,6 +12,7 @@ import numpy as np
 from trainguard.adapters.dataset.collator_rule import CollatorRule
 from trainguard.adapters.dataset.sources import Source, spread
 from trainguard.adapters.progress import progress
+from trainguard.adapters.rows.detail import read_detail
 from trainguard.adapters.rows.row_facts import (
     Provenance,
     ScannedSide,
@@ -42,7 +43,8 @@ class TableScan:
         chunks = []
         with progress(self.source.scanned_rows // parts, self.origin.split, show=self.show_progress) as bar:
             for get, rows in self.source.chunks(rule.sides[0].ids, part, parts) if rule.sides else ():
-                chunks.append([(scan.counts, scan.detail) for scan in map(self.setup.scanner.scan, rule.apply(get))])
+                scans = map(self.setup.scanner.scan, rule.apply(get))
+                chunks.append([(scan.counts, read_detail(scan)) for scan in scans])
                 bar.update(rows)
         return chunks
 

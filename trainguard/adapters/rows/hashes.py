@@ -30,12 +30,14 @@ def row_hashes(text: Ragged, middle: Array, end: Array) -> tuple[Array, Array, A
     multiplication a token, and no array of positions within rows.
     """
     size, starts = len(text.values), text.offsets[:-1]
-    powers, inverses = _powers(max(size.bit_length(), 12) if size < 1 << 16 else max(size.bit_length(), 19))
-    cuts = np.append(np.column_stack([starts, middle, end]).ravel(), size)
-    sums = reduce_spans(np.add, text.values * powers[:size], cuts).reshape(-1, 3)
+    powers, inverses = _powers(max(size.bit_length(), 12) if size < 1 << 16 else max(size.bit_length(), 20))
+    cuts = np.full(3 * len(text) + 1, size)
+    cuts[0:-1:3], cuts[1::3], cuts[2::3] = starts, middle, end
+    before, between, after = reduce_spans(np.add, text.values * powers[:size], cuts).reshape(-1, 3).T
+    row_inverse = inverses[starts]
     # The length is mixed in because trailing zeros add nothing to a sum.
     return (
-        sums[:, 0] * inverses[starts] + ((middle - starts) << 40),
-        sums[:, 1] * inverses[middle] + ((end - middle) << 40),
-        sums.sum(axis=1) * inverses[starts] + (text.lengths << 40),
+        before * row_inverse + ((middle - starts) << 40),
+        between * inverses[middle] + ((end - middle) << 40),
+        (before + between + after) * row_inverse + (text.lengths << 40),
     )

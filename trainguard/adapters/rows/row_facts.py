@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainguard.adapters.rows.batch import Collated
+from trainguard.adapters.rows.detail import read_detail
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.rows.targets import Targets
 from trainguard.facts.base import Array, Facts, Origin, Task
@@ -51,7 +52,7 @@ def scan_side(setup: Setup, sequences: Sequences) -> ScannedSide:
     scan = setup.scanner.scan(sequences)
     return ScannedSide(
         counts=scan.counts,
-        read_detail=lambda: scan.detail,
+        read_detail=lambda: read_detail(scan),
         fetch=lambda row: sequences.take(np.array([row])),
         has_labels=sequences.labels is not None,
     )
@@ -68,8 +69,10 @@ def facts_of_batch(
     if numbers is None or len(numbers) != len(batch):
         numbers = np.arange(len(batch))
     sides = [scan_side(setup, side) for side in batch.sides]
-    media = batch.media.facts(setup.model.media, setup.task, origin, numbers, provenance.collator.name)
-    return [*facts_of_sides(setup, sides, batch.targets, origin, numbers, provenance), *media]
+    facts = facts_of_sides(setup, sides, batch.targets, origin, numbers, provenance)
+    if batch.media.tables:
+        facts += batch.media.facts(setup.model.media, setup.task, origin, numbers, provenance.collator.name)
+    return facts
 
 
 def structure_facts(

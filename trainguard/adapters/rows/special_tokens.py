@@ -1,82 +1,105 @@
-"""Find special tokens and chat turns in a chunk of rows."""
+"""Find the special tokens in a chunk of rows."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from trainguard.facts.base import Array
-from trainguard.facts.model import ChatFormat
+from trainguard.facts.model import ChatFormat, ModelFacts, TokenizerFacts
 from trainguard.facts.ragged import Ragged
+from trainguard.facts.rows import stop_ids_of
 
 SPECIAL, STOP, END_OF_TURN, PAD, UNKNOWN, UNTRAINED, HEADER = (1 << bit for bit in range(7))
 
+# Ids that lie closer than this are sought as one range.
+_WIDEST_GAP = 128
+# Comparing every token with more ranges than this takes longer than looking every token up.
+_MOST_RANGES = 3
 
+
+class TokenKinds:
+    """Which token ids mean something, and what."""
+
+    def __init__(self, model: ModelFacts, tokenizer: TokenizerFacts | None, chat: ChatFormat | None) -> None:
+        flagged: list[tuple[int, list[int | None]]] = [
+            (STOP | SPECIAL, list(stop_ids_of(model, tokenizer))),
+            (UNTRAINED, list(model.untrained_ids)),
+        ]
+        if tokenizer:
+            flagged += [(SPECIAL, list(tokenizer.special_ids)), (PAD | SPECIAL, [tokenizer.pad_id])]
+            flagged.append((UNKNOWN, [tokenizer.unk_id]))
+        if chat:
+            flagged.append((END_OF_TURN, [chat.end_of_turn_id]))
+            flagged.append((HEADER, [*chat.response_ids[:1], *chat.instruction_ids[:1]]))
+        known = [(flag, [token for token in ids if token is not None and token >= 0]) for flag, ids in flagged]
+        # Bit flags by token id. The last entry is 0, and stands for every higher id.
+        self._flags = np.zeros(max((max(ids, default=0) for _, ids in known), default=0) + 2, np.uint8)
+        for flag, ids in known:
+            self._flags[ids] |= flag
+        every_id = np.flatnonzero(self._flags)
+        groups = np.split(every_id, np.flatnonzero(np.diff(every_id) > _WIDEST_GAP) + 1)
+        self._ranges = [(int(group[0]), int(group[-1])) for group in groups if len(group)]
+
+    def find(self, text: Ragged, trained: Array) -> SpecialTokens:
+        at = np.flatnonzero(self._may_be_special(text.values))
+        ids = text.values[at]
+        cuts = at.searchsorted(text.offsets)
+        row = np.repeat(np.arange(len(text)), cuts[1:] - cuts[:-1])
+        kind = self._flags.take(ids, mode="clip")
+        kind[ids < 0] = 0
+        return SpecialTokens(at, ids, row, kind, trained[at], len(text))
+
+    def _may_be_special(self, values: Array) -> Array:
+        """Tokenizers keep their special tokens together, so a few comparisons rule out nearly all the others."""
+        if not 0 < len(self._ranges) <= _MOST_RANGES:
+            return np.asarray(self._flags.take(values, mode="clip") != 0)
+        found = _is_within(values, *self._ranges[0])
+        for low, high in self._ranges[1:]:
+            found |= _is_within(values, low, high)
+        return found
+
+
+def _is_within(values: Array, low: int, high: int) -> Array:
+    """May hold for a few more values, where that saves a comparison."""
+    if low == high:
+        return np.asarray(values == low)
+    if low <= _WIDEST_GAP:
+        return values <= high
+    return (values >= low) & (values <= high)
+
+
+@dataclass(frozen=True, eq=False)
 class SpecialTokens:
-    """The few positions that hold a token of interest."""
+    """The few tokens of interest, in order. `at` is each one's place in the chunk, and `kind` has its flags, if any."""
 
-    def __init__(self, kinds: Array, text: Ragged, trained: Array) -> None:
-        at = np.flatnonzero(kinds.take(text.values, mode="clip") != 0)
-        self.at = at[text.values[at] >= 0]
-        self.id = text.values[self.at]
-        self.row = text.offsets.searchsorted(self.at, "right") - 1
-        self.trained = trained[self.at]
-        self._kind = kinds[self.id]
-        self._rows = len(text)
+    at: Array
+    id: Array
+    row: Array
+    kind: Array
+    trained: Array
+    rows: int
 
     def has(self, flags: int) -> Array:
-        found: Array = (self._kind & flags) != 0
+        found: Array = (self.kind & flags) != 0
         return found
 
     def count(self, chosen: Array) -> Array:
-        return np.bincount(self.row[chosen], minlength=self._rows)
+        """How many of the chosen tokens each row has."""
+        return np.bincount(self.row.compress(chosen), minlength=self.rows)
 
     def last_id(self, chosen: Array) -> Array:
-        return _last_by_row(self.row[chosen], self.id[chosen], self._rows)
+        """The id of each row's last chosen token, or -1."""
+        (index,) = chosen.nonzero()
+        return last_by_row(self.row[index], self.id[index], self.rows)
 
 
-class Turns:
-    """The bodies of chat turns: from a header to the end-of-turn token, the next header or the row's end."""
-
-    def __init__(self, chat: ChatFormat | None, text: Ragged, specials: SpecialTokens, trained: Array) -> None:
-        rows = len(text)
-        answer_ids, question_ids = (chat.response_ids, chat.instruction_ids) if chat else ((), ())
-        answer_at, answer_row = _find(text, specials, answer_ids)
-        question_at, question_row = _find(text, specials, question_ids)
-        limits = np.sort(
-            np.concatenate([answer_at, question_at, specials.at[specials.has(END_OF_TURN)], text.offsets[1:]])
-        )
-        answer_start, question_start = answer_at + len(answer_ids), question_at + len(question_ids)
-        answer_end, question_end = (
-            limits[limits.searchsorted(answer_start)],
-            limits[limits.searchsorted(question_start)],
-        )
-        # Masks differ on a turn's opening tokens, so an answer is judged by its end and a question by its middle.
-        answer_trained = (answer_end > answer_start) & trained[answer_end - 1]
-        question_trained = (question_end > question_start + 1) & trained[(question_start + question_end - 1) // 2]
-
-        self.answers = np.bincount(answer_row, minlength=rows)
-        self.questions = np.bincount(question_row, minlength=rows)
-        self.answers_trained = np.bincount(answer_row[answer_trained], minlength=rows)
-        self.questions_trained = np.bincount(question_row[question_trained], minlength=rows)
-        self.first_question_trained = _last_by_row(question_row[::-1], question_trained[::-1], rows)
-        self.first_start = _last_by_row(answer_row[::-1], answer_start[::-1], rows)
-        self.last_start = _last_by_row(answer_row, answer_start, rows)
-        self.last_end = _last_by_row(answer_row, answer_end, rows)
-
-
-def _find(text: Ragged, specials: SpecialTokens, run: tuple[int, ...]) -> tuple[Array, Array]:
-    """Where this run of ids starts, and in which rows."""
-    if not run:
-        return specials.at[:0], specials.row[:0]
-    candidates = (specials.id == run[0]) & (specials.at + len(run) <= text.offsets[specials.row + 1])
-    at, row = specials.at[candidates], specials.row[candidates]
-    whole = (text.values[at[:, None] + np.arange(len(run))] == run).all(axis=1)
-    return at[whole], row[whole]
-
-
-def _last_by_row(row: Array, values: Array, rows: int) -> Array:
+def last_by_row(row: Array, values: Array, rows: int) -> Array:
     """Each row's last value, or -1. Equal rows must be adjacent."""
     result = np.full(rows, -1, np.int64)
-    is_last = np.append(row[1:] != row[:-1], True)[: len(row)]
-    result[row[is_last]] = values[is_last]
+    if len(row):
+        (lasts,) = (row[1:] != row[:-1]).nonzero()
+        result[row[lasts]] = values[lasts]
+        result[row[-1]] = values[-1]
     return result
