@@ -180,5 +180,7 @@ class Sequences:
             misaligned = labels_follow_ids and self.labels is not None
             return Sequences(self.ids if misaligned else self.ids.keep(self.attended.values), self.labels)
         kept = self.attended.values | (self.labels.values != IGNORE_INDEX)
-        ids, attended = self.ids.keep(kept), self.attended.values[kept]
-        return Sequences(ids, ids.like(self.labels.values[kept]), None if all_true(attended) else ids.like(attended))
+        ids = self.ids.keep(kept)
+        hides_targets = np.count_nonzero(self.attended.values) < len(ids.values)
+        attended = ids.like(self.attended.values[kept]) if hides_targets else None
+        return Sequences(ids, ids.like(self.labels.values[kept]), attended)

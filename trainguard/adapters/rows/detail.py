@@ -64,7 +64,7 @@ def _first_and_last_targets(text: Ragged, trained: Array, learns: Array) -> tupl
     (rows,) = learns.nonzero()
     if len(rows):
         # The last place of each run of targets, and of each run of other tokens.
-        run_ends = np.append(np.flatnonzero(trained[1:] != trained[:-1]), len(trained) - 1)
+        run_ends = np.concatenate([(trained[1:] != trained[:-1]).nonzero()[0], [len(trained) - 1]])
         head, tail = text.offsets[rows], text.offsets[rows + 1] - 1
         first[rows] = np.where(trained[head], head, run_ends[run_ends.searchsorted(head)] + 1)
         last[rows] = np.where(trained[tail], tail, run_ends[run_ends.searchsorted(tail) - 1])
@@ -73,8 +73,9 @@ def _first_and_last_targets(text: Ragged, trained: Array, learns: Array) -> tupl
 
 def _stops(text: Ragged, trained: Array, specials: SpecialTokens, answers_from: Array) -> dict[str, Array]:
     in_answer = specials.at >= answers_from[specials.row]
-    after_target = trained[specials.at - 1] & (specials.at > text.offsets[specials.row])
-    is_masked_end = specials.has(STOP | END_OF_TURN) & ~specials.trained & in_answer & after_target
+    is_masked_end = specials.has(STOP | END_OF_TURN) & ~specials.trained & in_answer
+    if np.count_nonzero(is_masked_end):
+        is_masked_end &= trained[specials.at - 1] & (specials.at > text.offsets[specials.row])
     return {
         "stops_trained": specials.count(specials.has(STOP) & specials.trained & in_answer),
         "masked_closing_id": specials.last_id(is_masked_end),
@@ -138,9 +139,7 @@ def _double_bos(scan: ChunkScan) -> Array:
     ids, tokenizer = scan.rows.ids, scan.scanner.tokenizer
     if tokenizer is None or tokenizer.bos_id is None or not len(ids.values):
         return np.zeros(len(ids), bool)
-    first, second, third = (
-        ids.values.take(ids.offsets[:-1] + place, mode="clip") == tokenizer.bos_id for place in range(3)
-    )
+    first, second, third = ids.values.take(ids.offsets[:-1] + np.arange(3)[:, None], mode="clip") == tokenizer.bos_id
     # Where BOS also pads, a leading run is left padding.
     return np.asarray((ids.lengths > 2) & first & second & ~third)
 

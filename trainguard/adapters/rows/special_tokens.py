@@ -43,10 +43,10 @@ class TokenKinds:
         self._ranges = [(int(group[0]), int(group[-1])) for group in groups if len(group)]
 
     def find(self, text: Ragged, trained: Array) -> SpecialTokens:
-        at = np.flatnonzero(self._may_be_special(text.values))
+        (at,) = self._may_be_special(text.values).nonzero()
         ids = text.values[at]
         cuts = at.searchsorted(text.offsets)
-        row = np.repeat(np.arange(len(text)), cuts[1:] - cuts[:-1])
+        row = np.arange(len(text)).repeat(cuts[1:] - cuts[:-1])
         kind = self._flags.take(ids, mode="clip")
         kind[ids < 0] = 0
         return SpecialTokens(at, ids, row, kind, trained[at], len(text))
@@ -92,14 +92,9 @@ class SpecialTokens:
     def last_id(self, chosen: Array) -> Array:
         """The id of each row's last chosen token, or -1."""
         (index,) = chosen.nonzero()
-        return last_by_row(self.row[index], self.id[index], self.rows)
-
-
-def last_by_row(row: Array, values: Array, rows: int) -> Array:
-    """Each row's last value, or -1. Equal rows must be adjacent."""
-    result = np.full(rows, -1, np.int64)
-    if len(row):
-        (lasts,) = (row[1:] != row[:-1]).nonzero()
-        result[row[lasts]] = values[lasts]
-        result[row[-1]] = values[-1]
-    return result
+        ids = np.full(self.rows, -1, np.int32)
+        if len(index):
+            row = self.row[index]
+            lasts = index[np.concatenate([row[1:] != row[:-1], [True]])]
+            ids[self.row[lasts]] = self.id[lasts]
+        return ids

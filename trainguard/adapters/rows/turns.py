@@ -43,7 +43,7 @@ def find_turns(chat: ChatFormat | None, text: Ragged, specials: SpecialTokens) -
     ends_a_turn = specials.has(END_OF_TURN)
     for index in found:
         ends_a_turn[index] = True
-    limits = np.append(specials.at.compress(ends_a_turn), len(text.values))
+    limits = np.concatenate([specials.at.compress(ends_a_turn), [len(text.values)]])
     roles = []
     for header, index in zip(headers, found, strict=True):
         row, start = specials.row[index], specials.at[index] + len(header)
