@@ -6,12 +6,11 @@ from collections.abc import Iterable
 
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import listed, of_all, warning_by_share
-from trainguard.facts.flaws import Flaw, FlawFacts
+from trainguard.facts.flaws import SHAREGPT_ROLES, Flaw, FlawFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
 _CLEAN = "`trainguard clean` leaves such rows out"
-_SHAREGPT_ROLES = {"human", "gpt", "function_call", "observation"}
 _OF_WRONG_ROLES = [
     "rows-identical",
     "answers-identical",
@@ -39,7 +38,7 @@ def _rename_roles(facts: FlawFacts) -> str:
     if None in facts.usual_roles.values() or facts.origin.is_raw_data or not facts.has_messages:
         return 'rename the roles to "system", "user", "assistant" and "tool" before the chats are rendered'
     # SFTTrainer may have renamed the columns and keys since, so only `clean` works on the dataset as it was given.
-    if set(facts.usual_roles) <= _SHAREGPT_ROLES:
+    if set(facts.usual_roles) <= SHAREGPT_ROLES.keys():
         return "train on trainguard.clean(dataset, tokenizer).dataset, which renames ShareGPT's roles"
     renamed = f'{{**m, "role": {private(dict(facts.usual_roles))}.get(m["role"], m["role"])}}'
     columns = ", ".join(f'"{name}": [{renamed} for m in row["{name}"]]' for name in facts.chat_columns)

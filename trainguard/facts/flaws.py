@@ -8,6 +8,9 @@ from enum import Enum
 
 from trainguard.facts.base import Facts
 
+# ShareGPT's names for the roles, each with the name that chat templates use.
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+
 
 class Flaw(Enum):
     """Each value is the code of the check that reports it. Of two flaws in one row, the first is its reason."""

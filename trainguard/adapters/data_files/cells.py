@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.limits import is_too_deep
+from trainguard.facts.flaws import SHAREGPT_ROLES
 from trainguard.privacy import private
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _BOOLEAN_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -119,7 +119,7 @@ class CellReader:
 
     def _turn(self, turn: Mapping[str, Any], column: str) -> Mapping[str, Any]:
         is_plain = type(turn.get("role")) is type(turn.get("content")) is str
-        if is_plain and not (self.renames_roles and turn["role"] in _SHAREGPT_ROLES):
+        if is_plain and not (self.renames_roles and turn["role"] in SHAREGPT_ROLES):
             return turn
         keys = {plain_name(key): value for key, value in turn.items()}
         self.has_sharegpt_keys = self.has_sharegpt_keys or keys.get("from") is not None
@@ -127,7 +127,7 @@ class CellReader:
         content = keys.get("content") if (value := keys.pop("value", None)) is None else value
         if not isinstance(speaker, str) or (content is None and not keys.get("tool_calls")):
             self._refuse(turn, column)
-        role = _SHAREGPT_ROLES.get(speaker, speaker)
+        role = SHAREGPT_ROLES.get(speaker, speaker)
         if role != speaker:
             self.conversions["the trainer would keep the roles human and gpt, which no model is prompted with"] = None
         if speaker == "function_call":
