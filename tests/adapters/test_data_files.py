@@ -289,8 +289,8 @@ def test_a_broken_line_costs_only_itself(broken, block, monkeypatch):
     name = saved("a.jsonl", b"\n".join([broken, good, broken, good, good, broken]))
     records = list(Records({"text"}, keeps_going=True).read(name))
     assert [(one.number, one.cells) for one in records if not one.broken] == [(n, {"text": "a"}) for n in (2, 4, 5)]
-    assert [(one.number, one.cells, one.raw) for one in records if BROKEN_LINES[broken] in one.broken] == [
-        (number, {}, broken.decode(errors="backslashreplace")) for number in (1, 3, 6)
+    assert [(one.number, one.cells) for one in records if BROKEN_LINES[broken] in one.broken] == [
+        (number, {}) for number in (1, 3, 6)
     ]
 
 
@@ -299,18 +299,21 @@ def test_lines_that_are_cut_anywhere_swallow_no_whole_line(lengths):
     row = {"messages": [user("a"), {"n": 1}]}
     written = [json.dumps(row)[:length] for length in lengths]
     records = Records((), keeps_going=True).read(saved("a.jsonl", "\n".join(written) + "\n"))
-    assert [one.raw or json.dumps(one.cells) for one in records] == written
+    assert [(one.number, one.cells, not one.broken) for one in records] == [
+        (number, row, True) if line == json.dumps(row) else (number, {}, False)
+        for number, line in enumerate(written, 1)
+    ]
 
 
 def test_a_broken_csv_row_costs_only_itself():
     name = saved("a.csv", b'text,id\n"a\nb",1\nc, d,2\ne\ncaf\xe9,4\nf,5\n')
     records = list(Records({"text"}, keeps_going=True).read(name))
-    assert [(one.number, one.cells.get("text"), one.broken[:9], one.raw) for one in records] == [
-        (2, "a\nb", "", ""),
-        (4, None, "3 cells u", "c, d,2"),
-        (5, None, "1 cells u", "e"),
-        (6, None, "byte 0xe9", "caf\\xe9,4"),
-        (7, "f", "", ""),
+    assert [(one.number, one.cells.get("text"), one.broken[:9]) for one in records] == [
+        (2, "a\nb", ""),
+        (4, None, "3 cells u"),
+        (5, None, "1 cells u"),
+        (6, None, "byte 0xe9"),
+        (7, "f", ""),
     ]
     assert all(one.is_from_table for one in records)
     assert not next(Records(()).read(saved("json.csv", '{"text": "a"}'))).is_from_table

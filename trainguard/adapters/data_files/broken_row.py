@@ -20,11 +20,6 @@ class BrokenRow:
     cause: str
     source: str
 
-    @property
-    def printable_source(self) -> str:
-        """The row with each invalid byte spelled out, as in `caf\\xe9`."""
-        return self.source.rstrip("\n").encode(errors="surrogateescape").decode(errors="backslashreplace")
-
     def refusal(self, path: Path) -> UnreadableInput:
         return UnreadableInput(f"{path}:{self.line}: {self.cause}")
 

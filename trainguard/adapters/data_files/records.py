@@ -41,14 +41,13 @@ _WHAT_TO_GIVE = "give JSON Lines, JSON, CSV, TSV or Parquet"
 class Record:
     """One raw row. `place` and `number` name it: a line of a text file, or a row of anything else.
 
-    A row that could not be read has no cells: `broken` says why, and `raw` is its text.
+    A row that could not be read has no cells, and `broken` says why.
     """
 
     place: str
     number: int
     cells: Mapping[str, Any]
     broken: str = ""
-    raw: str = ""
     # From CSV or TSV, where every cell is a string, or None if it is empty.
     is_from_table: bool = False
     # From a dataset or a Parquet file, which fills in None for the keys that only other rows have.
@@ -151,7 +150,7 @@ class Records:
             if not isinstance(row, BrokenRow):
                 yield Record(f"{path}:", *row, is_from_table=form == "table")
             elif self.keeps_going:
-                yield Record(f"{path}:", row.line, {}, row.cause, row.printable_source, is_from_table=form == "table")
+                yield Record(f"{path}:", row.line, {}, row.cause, is_from_table=form == "table")
             else:
                 raise row.refusal(path)
 
