@@ -187,5 +187,5 @@ def test_the_demo():
         and "error[kto-one-class]" in result.stdout
     )
     first, *_, last = map(float, result.stdout.rpartition("losses are ")[2].split(", "))
-    assert "report is in" not in result.stdout
+    assert "report is in" not in result.stdout and "settings" not in result.stdout + result.stderr
     assert last < first / 2 and not list(Path().iterdir())

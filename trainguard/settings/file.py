@@ -59,6 +59,8 @@ def find_settings() -> Path | None:
 
 def read_settings(path: Path) -> Options:
     """The file's options. Its modules of checks are imported first, since it may name their codes."""
+    if path == Path(os.devnull):
+        return Options()
     table = _table_in(path)
     if table is None:
         raise ValueError(f"{path}: it has no [tool.trainguard] table")
