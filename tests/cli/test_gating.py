@@ -55,6 +55,7 @@ def test_a_scripts_crash_is_shown_as_python_shows_it_and_the_json_follows(crash,
         app(["run", "--json", saved("train.py", START + f"kit.trainer(None).train(); raise {crash}")])
     printed, said = capsys.readouterr()
     assert ending.value.code == 1 and [one["state"] for one in json.loads(printed)["trainers"]] == ["finished"]
+    assert json.loads(printed)["command_failed"]
     traceback = said.partition("Traceback")[2]
     assert traceback.count("File ") == 1 and "train.py" in traceback and traceback.endswith(f"{crash}\n")
 

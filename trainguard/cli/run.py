@@ -63,10 +63,10 @@ def run(
                 else:
                     status = launch.run_script(target, arguments, is_module=is_module)
         except typer.Exit:
-            Outcome(launch, options).write(page, as_json=as_json)
+            Outcome(launch, options).write(page, as_json=as_json, has_failed=True)
             raise
         outcome = Outcome(launch, options)
-        outcome.write(page, as_json=as_json)
+        outcome.write(page, as_json=as_json, has_failed=bool(status))
         sys.exit(outcome.conclude(status, dry_run=dry_run))
 
 

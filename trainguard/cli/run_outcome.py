@@ -40,7 +40,8 @@ class Outcome:
         ]
         return self._shown(candidates[0])
 
-    def write(self, html: Path | None, *, as_json: bool) -> None:
+    def write(self, html: Path | None, *, as_json: bool, has_failed: bool) -> None:
+        """`has_failed` is of the command, whose trainers may all be sound."""
         if not self._is_first_rank:
             return
         if as_json:
@@ -49,7 +50,12 @@ class Outcome:
                 for one in self._checked
                 if one.is_first_rank
             ]
-            more = {"stopped": bool(self._stops), "trainers": trainers, "not_checked": self._gaps + self._unused()}
+            more = {
+                "stopped": bool(self._stops),
+                "trainers": trainers,
+                "not_checked": self._gaps + self._unused(),
+                "command_failed": has_failed,
+            }
             with output.reader_may_leave():
                 print(json.dumps({**self.report.to_dict(), **more}, indent=2), flush=True)
         if self._chosen or self._stops:
