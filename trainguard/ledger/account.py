@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from trainguard.checks.support.registry import CHECKS, Check, NotApplicable, Skip
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
@@ -190,7 +192,7 @@ class Ledger:
             self._skip(look, _skipped(check.code, str(reason)))
             return None
         except Exception as error:
-            self._skip(look, _skipped(check.code, crash_reason(error), crashed=True))
+            self._skip(look, _skipped(check.code, _crash_reason_of(check, error), crashed=True))
             return None
         self._looked.add(look)
         if hit is not None:
@@ -200,6 +202,16 @@ class Ledger:
 
 def crash_reason(error: Exception) -> str:
     return f"trainguard crashed here ({type(error).__name__}: {private(error)})"
+
+
+def _crash_reason_of(check: Check, error: Exception) -> str:
+    """A team's own check is theirs to mend, so they are told where it crashed."""
+    if check.function.__module__.startswith("trainguard."):
+        return crash_reason(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if Path(__file__).parents[1] not in Path(frame.filename).parents]
+    place = f" at {Path(theirs[0].filename).name}:{theirs[0].lineno}" if theirs else ""
+    return f"your check crashed{place} ({type(error).__name__}: {private(error)})"
 
 
 def _skipped(code: str, reason: str, *, crashed: bool = False) -> Skipped:
