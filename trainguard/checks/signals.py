@@ -19,6 +19,8 @@ from trainguard.findings import Severity
 # One grey level of 255 is under 0.02 after any usual normalisation.
 _ONE_GREY_LEVEL = 0.025
 _UNSCALED_PIXEL = 30
+# 255 over the smallest usual deviation, which is about 0.2.
+_HIGHEST_UNSCALED_PIXEL = 1300
 _MOST_OUTSIDE = 0.25
 # Of a waveform from -1 to 1: its deviation, even once normalised, and the highest value of Whisper's log-mel features.
 _LOUDEST_WAVE, _LOUDEST_LOG_MEL = 10, 2.3
@@ -32,7 +34,9 @@ def _noun(facts: SignalFacts) -> str:
     return "image" if facts.plan.signal == "pixel_values" else "clip"
 
 
-def _scale_problem(facts: SignalFacts, is_wrong: Array, cause: str, fix: str) -> Problem | None:
+def _scale_problem(
+    facts: SignalFacts, is_wrong: Array, cause: str, fix: str, severity: Severity | None = None
+) -> Problem | None:
     signals, scale = facts.entries, facts.plan.pixel_scale
     if is_wrong.mean() < 0.5:
         return None
@@ -43,7 +47,25 @@ def _scale_problem(facts: SignalFacts, is_wrong: Array, cause: str, fix: str) ->
         fix,
         evidence=f"the values run from {signals.low[is_wrong].min():.3g} to {signals.high[is_wrong].max():.3g}{wanted}",
         rows=rows_of(signals, is_wrong),
-        severity=unless_own_code(facts.plan),
+        severity=unless_own_code(facts.plan, severity),
+    )
+
+
+def _too_bright(facts: SignalFacts) -> Problem | None:
+    signals, scale = facts.entries, facts.plan.pixel_scale
+    if scale is None and facts.plan.has_processor:  # it does not rescale, and its model may want 0 to 255
+        return None
+    is_bright = signals.high > (max(_UNSCALED_PIXEL, 10 * scale.high) if scale else _UNSCALED_PIXEL)
+    if signals.low.min() > -_UNSCALED_PIXEL and signals.high.max() < _HIGHEST_UNSCALED_PIXEL:
+        fix = "make pixel_values with the model's image processor, with do_rescale=True"
+        return _scale_problem(facts, is_bright, "the pixels were never divided by 255", fix)
+    # With no processor, nothing says which scale a model of scans or of satellite bands was made for.
+    return _scale_problem(
+        facts,
+        is_bright,
+        "they are no 8-bit pixels, but raw measurements such as those of a scan or a 16-bit image",
+        "bring them to 0 to 1 by their own range, and then normalise them as the model's image processor does",
+        None if scale else Severity.INFO,
     )
 
 
@@ -55,20 +77,12 @@ def _wrong_pixels(facts: SignalFacts) -> Problem | None:
         is_black = (
             (signals.span > 0) & (signals.low > scale.low - level) & (signals.high < scale.black[1] + 1.5 * level)
         )
-    brightest = max(_UNSCALED_PIXEL, 10 * scale.high) if scale else _UNSCALED_PIXEL
-    if scale is None and facts.plan.has_processor:  # it does not rescale, and its model may want 0 to 255
-        brightest = np.inf
     found = _scale_problem(
         facts,
         is_black,
         "the pixels were divided by 255 twice, so every image is nearly black",
         "give the processor pixels from 0 to 255, or call it with do_rescale=False",
-    ) or _scale_problem(
-        facts,
-        signals.high > brightest,
-        "the pixels were never divided by 255",
-        "make pixel_values with the model's image processor, with do_rescale=True",
-    )
+    ) or _too_bright(facts)
     if found or scale is None:
         return found
     fix = "normalise once, with the processor's image_mean and image_std"
@@ -89,8 +103,8 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
 
     The processor is run on a black and a white image, to learn its scale. A warning when half the images are nearly
     black, are ten times too bright, or have a quarter of their values outside that scale; or when all lie from 0 to 1
-    although it normalises. With no processor only the first two are known. Sound is judged for 16-bit integer samples.
-    It is info where the user's own code may still convert the batch.
+    although it normalises. With no processor only the first two are known, and values that 8-bit pixels cannot give
+    are info. Sound is judged for 16-bit integer samples. It is info where the user's own code may convert the batch.
     """
     signals, plan = facts.entries, facts.plan
     if plan.signal == "pixel_values":

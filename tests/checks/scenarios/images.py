@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from tests import kit, media_kit
-from tests.checks.scenarios import error, healthy, warning
+from tests.checks.scenarios import error, healthy, info, warning
 from tests.kit import ids, tokenizer
 from tests.media_kit import IMAGE, fit, image_processor, scenes
 
@@ -39,6 +39,24 @@ def fractions_are_rescaled_again_in_a_stream(guard, fix):
 @warning("input-scale-wrong", "never divided by 255", stack="new")
 def pixels_are_never_rescaled(guard, fix):
     return classify(guard, lambda image: pixels(image, do_rescale=fix.says("do_rescale=True")))
+
+
+def channels_first(image):
+    return torch.tensor(image).permute(2, 0, 1).float()
+
+
+@warning("input-scale-wrong", "16-bit image", stack="new")
+def pixels_have_16_bits(guard, fix):
+    highest = 65535 if fix.says("by their own range") else 1
+    return classify(guard, lambda image: (channels_first(image) * 257 / highest - 0.5) / 0.5)
+
+
+@info("input-scale-wrong", "raw measurements")
+def scans_in_their_own_units_and_no_processor(guard, fix):
+    rows = [{"pixel_values": channels_first(image) * 8 - 1000, "labels": label} for image, label, _ in scenes()]
+    if fix.says("by their own range"):
+        rows = [{**row, "pixel_values": (row["pixel_values"] + 1000) / 2040} for row in rows]
+    return fit(guard, media_kit.vit(), rows)
 
 
 @warning("input-scale-wrong", "not normalised", stack="new")
