@@ -142,6 +142,7 @@ HEALTHY = {
     "distilled": (on(lambda: columns(text=QUESTIONS, label=[[one] * 16 for one in SCORES]), losses.MSELoss),),
     "margins": (on(lambda: pairs(negative=WRONG, label=[9 * one for one in SCORES]), losses.MarginMSELoss),),
     "simcse": (on(lambda: columns(sentence1=QUESTIONS, sentence2=QUESTIONS), RANKING),),
+    "simcse with lettered columns": (on(lambda: columns(a=QUESTIONS, b=QUESTIONS), RANKING),),
     "one text under two prompts": (
         on(lambda: pairs(positive=QUESTIONS), RANKING, prompts={"anchor": "query: ", "positive": "passage: "}),
         "texts-identical",

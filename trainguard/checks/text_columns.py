@@ -30,6 +30,8 @@ from trainguard.privacy import private
 _FLAT = ["no-learning-signal"]
 _ID_NAME = re.compile(r"(.*_)?(id|ids|idx|index|uid|uuid)|[qp]id|docid", re.IGNORECASE)
 _NEGATIVE_NAME = re.compile(r"(hard_)?neg(ative)?(_?\d+)?|rejected|contradiction", re.IGNORECASE)
+# As in sentence1, text_a, textA, or a letter alone.
+_NUMBERING = re.compile(r"_?\d+$|(^|_)[abAB]$|(?<=[a-z])[AB]$")
 _TEXTS_READ = 16
 # A teacher's cosine can pass 1 by its rounding.
 _TOLERANCE = 0.02
@@ -120,7 +122,7 @@ def text_columns_misread(facts: TextColumnFacts) -> Problem | None:
 
 def _are_two_views(facts: TextColumnFacts, first: str, second: str) -> bool:
     """SimCSE gives a text twice, as sentence1 and sentence2, and learns from the noise of dropout."""
-    stems = {re.sub(r"_?\d+$|_[ab]$", "", name) for name in (first, second)}
+    stems = {_NUMBERING.sub("", name) for name in (first, second)}
     return facts.has_dropout and len(stems) == 1
 
 
