@@ -269,12 +269,13 @@ def _are_in_question(spans: Spans, answered: Array) -> Array:
     return in_question
 
 
-@check("spans-misplaced", Severity.WARNING, explains=["spans-do-not-vary", "no-learning-signal"])
+@check("spans-misplaced", Severity.ERROR, explains=["spans-do-not-vary", "no-learning-signal", "non-finite-loss"])
 def spans_misplaced(facts: SpanFacts) -> Problem | None:
     """Answer spans point where no answer can be.
 
     They end before they start, pass the row's end, cover padding or special tokens, or lie in the question. A span on
-    one special token stands for "no answer". A warning from 10% of the other rows and at least 4; info below.
+    one special token stands for "no answer". A warning from 10% of the other rows and at least 4; info below. An error
+    if every row was read and every answer starts past its row's end, since the loss leaves those out.
     """
     spans, answered = facts.entries, _has_answer(facts)
     kinds = {
@@ -286,6 +287,9 @@ def spans_misplaced(facts: SpanFacts) -> Problem | None:
     if not (found := answered & np.any(list(kinds.values()), axis=0)).any():
         return None
     counts = {what: int((flags & answered).sum()) for what, flags in kinds.items()}
+    severity = warning_by_share(int(found.sum()), int(answered.sum()))
+    if severity is Severity.WARNING and (spans.start >= spans.width)[answered].all():
+        severity = error_if_all_was_read(facts.origin)
     return Problem(
         f"the answer span cannot be right in {of_all(int(found.sum()), int(answered.sum()))} with an answer",
         "start and end are swapped"
@@ -294,7 +298,7 @@ def spans_misplaced(facts: SpanFacts) -> Problem | None:
         "find them with encoding.char_to_token(character, sequence_index=1), and give 0 where that is None",
         evidence="; ".join(f"{count:,} {what}" for what, count in counts.items() if count),
         rows=rows_of(spans, found),
-        severity=unless_own_code(facts.plan, warning_by_share(int(found.sum()), int(answered.sum()))),
+        severity=unless_own_code(facts.plan, severity),
     )
 
 

@@ -122,9 +122,17 @@ def by_tokens(index, encoded, first, last):
     return encoded.char_to_token(first, sequence_index=1), encoded.char_to_token(last, sequence_index=1)
 
 
-@warning("spans-misplaced", "pass the end of the row")
+@error("spans-misplaced", "pass the end of the row")
 def spans_count_characters(guard, fix):
     return extract(guard, by_tokens if fix.says("char_to_token") else lambda index, encoded, *characters: characters)
+
+
+@warning("spans-misplaced", "12 of 24 rows")
+def spans_of_one_source_count_characters(guard, fix):
+    def mixed(index, encoded, *characters):
+        return characters if index % 2 else by_tokens(index, encoded, *characters)
+
+    return extract(guard, by_tokens if fix.says("char_to_token") else mixed)
 
 
 @warning("spans-misplaced", "lie in the question")
