@@ -1,9 +1,11 @@
 """Batches are judged on the host, and the first of each step while the step before it runs."""
 
 import pytest
+import torch
 import transformers as hf
 
 from tests import kit
+from tests.device_kit import Device, collating_on_host
 from trainguard import RowFacts, TrainGuard, TrainGuardError, check
 
 pytestmark = [kit.needs("mid"), pytest.mark.usefixtures("own_checks")]
@@ -76,6 +78,35 @@ def test_a_batch_that_changes_on_its_way_to_the_device_is_judged_as_it_arrives()
             return {name: one.flip(0) for name, one in self.items()}
 
     assert judged_and_trained(run(collator=lambda rows: Reversing(PAD(rows)))) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("is_dispatched", [False, True])
+def test_a_collator_that_refills_its_buffers_has_each_batch_judged_as_it_is_trained(accumulation, is_dispatched):
+    buffers = {name: torch.zeros(2, 64, dtype=torch.long) for name in ("input_ids", "attention_mask", "labels")}
+
+    def refill(rows):
+        return {name: buffers[name][:, -one.shape[1] :].copy_(one) for name, one in PAD(rows).items()}
+
+    make = run(
+        collator=collating_on_host(refill),
+        gradient_accumulation_steps=accumulation,
+        accelerator_config={"dispatch_batches": is_dispatched},
+    )
+    with Device():
+        judged_and_trained(make)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("make", [lambda: torch.nested.nested_tensor([torch.ones(2)]), torch.eye(2).to_sparse])
+def test_a_nested_or_sparse_tensor_in_a_batch_does_not_end_the_run(make):
+    class WithGraph(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            del inputs["graph"]
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    trainer = run(collator=lambda rows: {**PAD(rows), "graph": make()})(WithGraph)
+    assert trainer.train().global_step == 6
 
 
 def with_bad_batch(guard, number, **settings):

@@ -23,10 +23,12 @@ class HostTap:
 
     def __init__(self) -> None:
         self._wrap: Wrap | None = None
-        # The batch that was handed on last, and the one after it. None stands for the end, or an unknown kind of batch.
+        # The batch that was handed on last, and the one after it. None stands for the end, or for no sure copy.
         self._latest: deque[Any] = deque(maxlen=2)
-        # How many batches have been drawn and not yet handed on.
+        # How many batches are drawn and not yet handed on. It starts below 0 by those that a resume drops.
         self._lead = 0
+        # The addresses of each tensor of the batch that was drawn last.
+        self._memory: dict[Any, range] = {}
 
     def follow(self, iterator: Generator[Any, Any, Any]) -> None:
         """Call it with an epoch's iterator before that starts. A resume makes a new loader, which only it knows."""
@@ -39,7 +41,7 @@ class HostTap:
     def close(self) -> None:
         if self._wrap is not None:
             self._wrap.remove()
-        self._wrap, self._latest, self._lead = None, deque(maxlen=2), 0
+        self._wrap, self._latest, self._lead, self._memory = None, deque(maxlen=2), 0, {}
 
     def take(self, inputs: Any) -> Any | None:
         """The host's copy of the batch that the loader has just handed on."""
@@ -67,7 +69,15 @@ class HostTap:
 
     def _note(self, batch: Any) -> None:
         self._lead += 1
-        self._latest.append(_same_tensors(batch) if _moves_unchanged(batch) else None)
+        earlier, memory = self._memory, _memory_of(batch)
+        self._memory = memory or {}
+        if memory is None:
+            self._latest.append(None)
+        elif any(_overlap(addresses, earlier[name]) for name, addresses in memory.items() if name in earlier):
+            # The collator fills one buffer again and again, so the batch before this one is left only on the device.
+            self._latest.extend([None, None])
+        else:
+            self._latest.append(_same_tensors(batch))
 
 
 def _hands_batches_on_whole(loader: Any) -> bool:
@@ -79,6 +89,25 @@ def _hands_batches_on_whole(loader: Any) -> bool:
 def _moves_unchanged(batch: Any) -> bool:
     """A batch class of the user's may do anything in its own `to`."""
     return type(batch) is dict or getattr(type(batch), "to", None) in (BatchEncoding.to, BatchFeature.to)
+
+
+def _memory_of(batch: Any) -> dict[Any, range] | None:
+    """None for a batch that cannot be followed to the device."""
+    if not _moves_unchanged(batch):
+        return None
+    memory = {}
+    for name, one in batch.items():
+        if isinstance(one, torch.Tensor):
+            try:
+                start = one.data_ptr()
+                memory[name] = range(start, start + one.shape.numel() * one.itemsize)
+            except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
+                return None
+    return memory
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
 
 
 def _same_tensors(value: Any) -> Any:
