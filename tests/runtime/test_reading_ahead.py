@@ -1,12 +1,16 @@
 """Batches are judged on the host, and the first of each step while the step before it runs."""
 
+import weakref
+
 import pytest
 import torch
 import transformers as hf
 
-from tests import kit
-from tests.device_kit import Device, collating_on_host
+from tests import kit, media_kit
+from tests.device_kit import Device, OnHost, collating_on_host
 from trainguard import RowFacts, TrainGuard, TrainGuardError, check
+from trainguard.adapters.rows import batch
+from trainguard.adapters.rows.media import targets
 
 pytestmark = [kit.needs("mid"), pytest.mark.usefixtures("own_checks")]
 TOK = kit.tokenizer()
@@ -107,6 +111,52 @@ def test_a_nested_or_sparse_tensor_in_a_batch_does_not_end_the_run(make):
 
     trainer = run(collator=lambda rows: {**PAD(rows), "graph": make()})(WithGraph)
     assert trainer.train().global_step == 6
+
+
+def segmenter(side, collator=hf.default_data_collator, **settings):
+    torch.manual_seed(0)
+    images = torch.rand(16, 3, side, side) * 2 - 1
+    rows = [{"pixel_values": image, "labels": (image[0] > 0).long()} for image in images]
+    return media_kit.fit(TrainGuard(), media_kit.segformer(), rows, collator=collator, **settings)
+
+
+@pytest.mark.parametrize(("side", "is_read_on_host"), [(16, True), (132, False)])
+def test_large_masks_are_reduced_on_the_device_and_never_copied(monkeypatch, side, is_read_on_host):
+    read_masks, to_host, on_host, copied = targets.read_masks, batch.to_host, [], []
+
+    def noting_place(masks, plan):
+        on_host.append(isinstance(masks, OnHost))
+        return read_masks(masks, plan)
+
+    def noting_names(values):
+        copied.extend(values)
+        return to_host(values)
+
+    monkeypatch.setattr(targets, "read_masks", noting_place)
+    monkeypatch.setattr(batch, "to_host", noting_names)
+    with Device():
+        segmenter(side, collating_on_host(hf.default_data_collator), max_steps=4).train()
+    assert on_host[-4:] == [is_read_on_host] * 4 and "labels" not in copied
+
+
+def test_the_hosts_copies_do_not_pile_up_while_gradients_accumulate():
+    collate, drawn, alive = collating_on_host(hf.default_data_collator), [], []
+
+    def noting(rows):
+        made = collate(rows)
+        drawn.append(weakref.ref(made["pixel_values"]))
+        return made
+
+    class Counts(hf.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            alive.append(sum(one() is not None for one in drawn))
+
+    trainer = segmenter(16, noting, max_steps=1, per_device_train_batch_size=2, gradient_accumulation_steps=6)
+    trainer.add_callback(Counts())
+    with Device():
+        trainer.train()
+    # The batch that the loader has handed on last, and the one that it holds ready.
+    assert alive == [2]
 
 
 def with_bad_batch(guard, number, **settings):

@@ -6,7 +6,10 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from trainguard.facts.base import Array, Task
+from trainguard.facts.media_plan import Head
 from trainguard.runtime.batch_rows import with_rows_of_batch
 from trainguard.runtime.host_tap import HostTap
 from trainguard.runtime.run import MicroBatch, Run
@@ -14,6 +17,11 @@ from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.watch import Watch
 from trainguard.runtime.watchers.base import Phase
 from trainguard.runtime.wraps import Wraps
+
+# The host takes up to a millisecond over this many values. A wait for the device costs less than that.
+_MOST_VALUES_SWEPT = 2**16
+# A quarter of a million tokens. Only images and sound are larger.
+_MOST_BYTES_KEPT = 2**21
 
 
 class BatchReader:
@@ -23,6 +31,7 @@ class BatchReader:
         self._run, self._watch = run, watch
         self._sampler, self._host = SamplerTap(), HostTap()
         self._ahead: MicroBatch | None = None
+        self._accumulates = run.trainer.args.gradient_accumulation_steps > 1
 
     def attach(self, wraps: Wraps) -> None:
         run = self._run
@@ -40,12 +49,17 @@ class BatchReader:
                 self._host.follow(iterator)
 
     def from_loader(self, inputs: Any) -> MicroBatch:
+        """For the batch that the loader has just handed on. It may have been read already."""
         on_host, ahead, self._ahead = self._host.take(inputs), self._ahead, None
         if ahead is not None and ahead.readable is on_host:
-            ahead.inputs = inputs
-            return ahead
-        numbers = self._next_numbers() if ahead is None else ahead.numbers
-        return self._read(inputs, inputs if on_host is None else on_host, numbers, self._run.step)
+            batch = ahead
+            batch.inputs = inputs
+        else:
+            numbers = self._next_numbers() if ahead is None else ahead.numbers
+            batch = self._read(inputs, on_host if self._suits_the_host(on_host) else inputs, numbers, self._run.step)
+        if self._accumulates and on_host is not None and batch.readable is on_host:
+            batch.readable = _kept_for_the_step(on_host, inputs)
+        return batch
 
     def from_elsewhere(self, inputs: Any) -> MicroBatch:
         """For a batch that the user's code has made."""
@@ -54,10 +68,22 @@ class BatchReader:
     def read_ahead(self) -> None:
         """Call it when a backward pass has been queued. The host would only wait for the device then."""
         run, upcoming = self._run, self._host.upcoming
-        # The first step may still change what is known of the model.
+        # The first step may still change what is known of the model, and no batch follows the last.
         is_between_steps = run.first_step + 1 < run.step < run.trainer.state.max_steps
-        if upcoming is not None and self._ahead is None and is_between_steps:
+        if self._ahead is None and is_between_steps and self._suits_the_host(upcoming):
             self._ahead = self._read(upcoming, upcoming, self._next_numbers(), run.step + 1)
+
+    def _suits_the_host(self, on_host: Any | None) -> bool:
+        """Masks, and sampled images and clips, are read value by value. The device does that far sooner."""
+        if on_host is None:
+            return False
+        run = self._run
+        plan, swept = run.setup.model.media, []
+        if plan.head is Head.MASK:
+            swept.append(on_host.get("labels"))
+        if run.samples_signals_of(run.batches_seen + 1):
+            swept.append(on_host.get(plan.signal))
+        return not any(isinstance(one, torch.Tensor) and one.numel() > _MOST_VALUES_SWEPT for one in swept)
 
     def _next_numbers(self) -> Array | None:
         positions, numbers = self._sampler.take(), self._run.row_numbers
@@ -76,3 +102,12 @@ class BatchReader:
             with run.judge.safely("naming-the-rows"):
                 batch.hits = with_rows_of_batch(run, batch)
         return batch
+
+
+def _kept_for_the_step(on_host: dict[Any, Any], inputs: Any) -> dict[Any, Any]:
+    """The loader's own tensors are let go: they may fill pinned memory, or be buffers that a later batch overwrites."""
+    kept = dict(inputs)
+    for name, one in on_host.items():
+        if isinstance(one, torch.Tensor) and one.nbytes <= _MOST_BYTES_KEPT and one is not kept.get(name):
+            kept[name] = one.clone()
+    return kept

@@ -20,6 +20,8 @@ from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.step_transfer import StepTransfer
 
+_BATCHES_WITH_SIGNALS = 32
+
 
 class CannotLook(Exception):
     """Raised by a watcher that cannot read its facts from this run. Its text is the reason."""
@@ -137,6 +139,10 @@ class Run:
     @cached_property
     def _can_skip(self) -> bool:
         return not steps_inside_backward(self.trainer)
+
+    def samples_signals_of(self, ordinal: int) -> bool:
+        """Whether this batch's images or sound are measured. The first stand in where none was read early."""
+        return bool(self.unscanned_because) and ordinal <= _BATCHES_WITH_SIGNALS
 
     def name_evaluation(self, *, is_prediction: bool = False) -> str:
         """Where the evaluation in progress is, for a finding."""

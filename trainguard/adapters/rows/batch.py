@@ -84,6 +84,8 @@ def read_batch(
     if getattr(wanted.get("attention_mask"), "ndim", 2) == 4:
         mask = torch.as_tensor(wanted.pop("attention_mask"))[:, 0].diagonal(1, -2, -1)
         wanted[_NEXT_IS_OPEN] = mask > -1 if mask.is_floating_point() else mask != 0
+    if target != "labels" and getattr(wanted.get("labels"), "ndim", 2) > 2:
+        del wanted["labels"]  # segmentation masks, which `read_media` reduces where they are
     arrays = to_host(wanted)
 
     collated = Collated(tuple(map(str, batch)))
@@ -124,8 +126,9 @@ class _Keys(NamedTuple):
 
     layout: tuple[Task, tuple[SideColumns, ...]] | None
     target: str | None
-    # Those that the rows' sequences are made of, and those of the batch that are copied for rows and targets.
+    # The keys that a row's sequences can be made of.
     of_sequences: tuple[str, ...]
+    # The keys of this batch that are copied to the host: those, their masks and the target.
     copied: tuple[str, ...]
 
 

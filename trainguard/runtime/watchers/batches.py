@@ -24,7 +24,6 @@ from trainguard.runtime.wraps import Wraps
 
 # A collator builds every batch in the same way, so the structure of the first few is enough.
 _STRUCTURES_READ = 8
-_SIGNALS_READ = 32
 
 
 class TrainingBatches(Watcher):
@@ -44,8 +43,7 @@ class TrainingBatches(Watcher):
     def look(self) -> Iterable[Facts]:
         run, batch = self.run, self.run.arriving
         assert batch is not None
-        # Where no early sample could be read, the first batches stand in for it.
-        is_sampled = bool(run.unscanned_because) and batch.ordinal <= _SIGNALS_READ
+        is_sampled = run.samples_signals_of(batch.ordinal)
         batch.collated = collated = run.setup.read_batch(batch.readable, with_signals=is_sampled)
         origin, numbers = Origin(TRAIN, f"a batch of step {batch.step:,}", _scope(run)), numbers_in_order(run, batch)
         if numbers is None:
