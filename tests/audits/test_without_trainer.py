@@ -172,3 +172,23 @@ def test_audit_batch_reads_the_objects_of_a_detection_batch(label, codes):
     objects = {"class_labels": torch.tensor([label]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]])}
     report = audit_batch({"pixel_values": torch.randn(2, 3, 16, 16), "labels": [objects] * 2}, media_kit.yolos())
     assert kit.codes(report.findings) == codes and not any(entry.crashed for entry in report.skipped)
+
+
+def bad_from_the_third_token(model):
+    passes = itertools.count(1)
+    model.lm_head.register_forward_hook(lambda *given: given[2] * torch.nan if next(passes) >= 3 else None)
+    return model
+
+
+def test_bad_logits_are_named_and_not_the_positions_that_their_made_up_tokens_run_past():
+    model = bad_from_the_third_token(kit.gpt2(TOK, n_positions=12))
+    with pytest.raises(TrainGuardError) as stop, guard_generation(model):
+        model.generate(**PROMPT, max_new_tokens=30)
+    assert kit.codes(stop.value.findings) == ["non-finite-logits"]
+
+
+def test_logits_that_are_made_in_inference_mode_are_judged():
+    model = bad_from_the_third_token(kit.llama(TOK))
+    model.forward = torch.inference_mode()(model.forward)
+    with pytest.raises(TrainGuardError, match="at step 3 of generation"), guard_generation(model):
+        model.generate(**PROMPT, min_new_tokens=6, max_new_tokens=6, do_sample=True)

@@ -116,6 +116,9 @@ class _Call:
 
     def judge(self, read: Callable[[], Facts | None]) -> None:
         hits = self._check.examine(lambda: [] if (facts := read()) is None else [facts])
+        if hits:
+            # After bad logits the tokens are made up, and may run on past the last position.
+            self.judge_logits()
         doubtful = [hit for hit in suspects_among(hits) if hit.finding.severity is Severity.INFO]
         self._check.judge.decide_alone([hit for hit in hits if hit not in doubtful])
         if doubtful:
@@ -140,11 +143,13 @@ class _Call:
         self._passes += 1
 
     def judge_logits(self) -> None:
+        """Read the flags that are still on the device, which waits for it."""
         flags, self._flags = self._flags, LogitFlags(self._flags.origin)
         if flags:
             self.judge(lambda: flags.facts(to_host({"flags": flags.joined()})["flags"]))
 
     def end(self) -> None:
+        """Inside a training step the flags travel with its transfer, and so are judged before the optimizer."""
         if self._transfer is None:
             self.judge_logits()
         elif self._flags:

@@ -123,9 +123,11 @@ class LogitFlags:
         scores = logits.detach()[:, -1]
         # The maximum is NaN if any score is, and -inf only if all are.
         is_bad = ~scores.amax(dim=-1, keepdim=True).isfinite()
-        if spares_sampler and not logits.requires_grad:
-            scores.masked_fill_(is_bad, 0)
         self._by_pass[step], self.dtype = is_bad, str(logits.dtype).removeprefix("torch.")
+        if spares_sampler and not logits.requires_grad:
+            # What a forward pass has made in this mode can be changed only in it.
+            with torch.inference_mode():
+                scores.masked_fill_(is_bad, 0)
 
     def joined(self) -> Any:
         return torch.cat(list(self._by_pass.values()))
