@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tests import kit, media_kit
 from tests.checks.scenarios.rollouts import online
@@ -97,8 +98,24 @@ def test_generation_waits_three_times_however_long_it_is(model):
     assert waits == [3, 3]
 
 
-def test_bad_logits_in_a_rollout_travel_with_the_step_and_stop_it_before_the_optimizer():
+def step_inside_backward(trainer):
+    """As Trainer sets up GaLore's layer-wise optimizers."""
+
+    def step(weight):
+        weight.data -= 1e-3 * weight.grad
+        weight.grad = None
+
+    trainer.optimizer = LayerWiseDummyOptimizer()
+    trainer.lr_scheduler = hf.get_constant_schedule(trainer.optimizer)
+    for weight in trainer.model.parameters():
+        weight.register_post_accumulate_grad_hook(step)
+
+
+@pytest.mark.parametrize("is_layer_wise", [False, True])
+def test_bad_logits_in_a_rollout_stop_the_step_before_any_weight_changes(is_layer_wise):
     trainer = online(TrainGuard(), per_device_train_batch_size=4, max_steps=5)
+    if is_layer_wise:
+        step_inside_backward(trainer)
     weights = []
 
     class Overflow(hf.TrainerCallback):

@@ -132,6 +132,14 @@ class Run:
         return self.current is not None and self.step > self.first_step + 1
 
     @property
+    def can_wait_for_transfer(self) -> bool:
+        """Whether what is sent along now is judged before any weight changes.
+
+        It is not if the optimizer steps inside the backward pass, except under DeepSpeed, where the loop judges first.
+        """
+        return self.is_in_later_pass and (self._can_skip or getattr(self.trainer, "is_deepspeed_enabled", False))
+
+    @property
     def skippable_step(self) -> int | None:
         """The same number, or None where the optimizer steps inside the backward pass, too early to be left out."""
         return self.step if self._can_skip else None

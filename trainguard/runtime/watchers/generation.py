@@ -24,7 +24,7 @@ class Generation(Watcher):
             run.judge,
             self.examine,
             origin=lambda: run.at_step("generate() at step {}"),
-            transfer=lambda: run.transfer if run.is_in_later_pass else None,
+            transfer=lambda: run.transfer if run.can_wait_for_transfer else None,
             ids_are_in_range=self._prompts_fit_the_table(),
         )
         watch_generation(run.trainer.model, wraps, check)

@@ -38,7 +38,7 @@ class Rollouts(Watcher):
         if run.current is not None:
             with run.judge.safely("reading-the-rewards"):
                 run.transfer.send_along(rewards, partial(self._judge, args[2], args[3], run.at_step()))
-                if not run.is_in_later_pass:
+                if not run.can_wait_for_transfer:
                     run.transfer.deliver()
         return rewards
 
