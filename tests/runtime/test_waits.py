@@ -88,6 +88,18 @@ def test_a_stock_loss_is_watched_only_until_it_is_known(name):
     assert len(waits[1]) > 2 and len(waits[15]) == 1
 
 
+def test_a_loss_that_leaves_a_target_out_is_watched_until_its_kind_is_known():
+    def without_stop_token(logits, labels, **_):
+        targets = labels[:, 1:].masked_fill(labels[:, 1:] == TOK.eos_token_id, -100)
+        return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten())
+
+    model = kit.llama(TOK)
+    model.loss_function = without_stop_token
+    rows = [kit.chat_row(TOK, question, answer + kit.FILLER) for question, answer, _ in kit.facts()]
+    kit.trainer(guard := TrainGuard(), rows, model=model, max_steps=4).train()
+    assert kit.codes(guard.report.findings) == ["loss-skips-targets"]
+
+
 @pytest.mark.parametrize("model", [kit.llama, kit.gpt2])
 def test_generation_waits_three_times_however_long_it_is(model):
     model, prompt, waits = model(TOK), torch.tensor([[9, 8, 7]]), []

@@ -16,6 +16,7 @@ from trainguard.adapters.passes.loss_graph import read_loss_graph
 from trainguard.adapters.passes.probe import PassProbe
 from trainguard.adapters.trainer.loss import name_of_own_loss
 from trainguard.adapters.trainer.parameters import has_new_head, loss_scaler
+from trainguard.checks.support.lessons import labelled
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.teaching import (
     AccumulationFacts,
@@ -98,9 +99,14 @@ class Teaching(Watcher):
         return facts
 
     def _is_settled(self, probes: Sequence[PassProbe]) -> bool:
-        """A language model's stock loss treats every batch alike, so more of them would show nothing new."""
+        """A language model's stock loss treats every batch alike, so more of them would show nothing new.
+
+        But a target that was left out may be one of a rare kind, such as the stop token, which takes many rows to tell.
+        """
         run = self.run
         if self._has_own_loss or run.task not in PREDICT_TOKENS or has_own_forward(base_model(run.trainer.model)):
+            return False
+        if any((labelled(lesson) & ~lesson.taught).any() for lesson in self._lessons):
             return False
         is_fused = not any(probe.calls for probe in probes) and all(probe.fused_scores for probe in probes)
         return is_fused or sum(int(lesson.taught.sum()) for lesson in self._lessons) >= _POSITIONS_THAT_SETTLE
