@@ -1,6 +1,10 @@
 """Which steps the weights are read on, and which of them count."""
 
+import gc
+import weakref
+
 import pytest
+import torch
 import transformers as hf
 
 from tests import kit
@@ -49,6 +53,23 @@ def test_a_weight_that_is_unfrozen_between_samples_is_followed_at_once(monkeypat
     trainer.add_callback(Unfreezes())
     assert sampled_steps(monkeypatch, trainer) == [1, 2, 3, 4, 8, 9, 11, 12, 13, 14]
     assert kit.codes(guard.report.findings) == ["weights-not-updated"]
+
+
+def test_a_module_that_is_dropped_in_mid_run_is_freed():
+    trainer, is_freed = kit.trainer(TrainGuard(), max_steps=6), []
+    trainer.model.teacher = torch.nn.Linear(2, 2).requires_grad_(False)
+    weight = weakref.ref(trainer.model.teacher.weight)
+
+    class Drops(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 3:
+                del model.teacher
+                gc.collect()
+                is_freed.append(weight() is None)
+
+    trainer.add_callback(Drops())
+    trainer.train()
+    assert is_freed == [True]
 
 
 @pytest.mark.usefixtures("own_checks")

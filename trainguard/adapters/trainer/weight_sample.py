@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -99,14 +100,17 @@ class TrainableSet:
     """Tells, without walking the model or reading the device, whether other tensors are trained than at the start."""
 
     def __init__(self, model: Model) -> None:
-        self._owners = [module._parameters for module in model.modules() if module._parameters]
+        # Weakly, so that a module which the run drops is freed.
+        self._owners = [weakref.ref(module) for module in model.modules() if module._parameters]
         self._at_start = self._identities()
 
     def has_changed(self) -> bool:
         return self._identities() != self._at_start
 
     def _identities(self) -> list[int]:
-        return [id(one) for owner in self._owners for one in owner.values() if one is not None and one.requires_grad]
+        modules = (module for owner in self._owners if (module := owner()) is not None)
+        weights = (weight for module in modules for weight in module._parameters.values())
+        return [id(weight) for weight in weights if weight is not None and weight.requires_grad]
 
 
 def spread_values(tensor: Any, count: int = _VALUES_PER_TENSOR) -> Any:

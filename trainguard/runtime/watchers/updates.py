@@ -55,9 +55,7 @@ class Updates(Watcher):
     def look(self) -> Iterable[Facts]:
         run, previous, self._previous = self.run, self._previous, None
         self._steps_seen += 1
-        if not is_watched(self._steps_seen, in_doubt=True):
-            return []
-        if not is_watched(self._steps_seen, in_doubt=False) and not self._is_in_doubt():
+        if not self._is_due():
             return []
         checksums = None
         try:
@@ -68,6 +66,12 @@ class Updates(Watcher):
             # The other ranks wait here, whatever has crashed on this one.
             gathered = run.judge.ranks.gather(checksums)
         return [*self._updates(previous, sample), *self._agreement(gathered)]
+
+    def _is_due(self) -> bool:
+        """The doubt is looked into last, because that goes through every weight."""
+        if not is_watched(self._steps_seen, in_doubt=True):
+            return False
+        return is_watched(self._steps_seen, in_doubt=False) or self._is_in_doubt()
 
     def _is_in_doubt(self) -> bool:
         """Several ranks compare their samples, so there no rank may choose by what it has seen itself."""
