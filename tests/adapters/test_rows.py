@@ -208,3 +208,9 @@ def test_ragged_operations_equal_list_operations(rows, limit):
         one + other for one, other in zip(rows, rows[::-1], strict=True)
     ]
     assert as_lists(ragged.keep(ragged.values > 4)) == [[value for value in row if value > 4] for row in rows]
+
+
+@pytest.mark.parametrize("length", [2**16 - 1, 2**16])
+def test_flags_of_a_very_long_row_are_counted_in_full(length):
+    flags = Ragged.of([np.ones(length, bool), [True, False]])
+    assert flags.count(flags.values).tolist() == [length, 1]

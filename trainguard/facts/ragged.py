@@ -80,7 +80,10 @@ class Ragged:
         return ufunc.reduceat(values, self.offsets[:-1], dtype=dtype)
 
     def count(self, flags: Array) -> Array:
-        return self.reduce(np.add, flags.view(np.uint8), np.int32)
+        """How many of each row's flags are set."""
+        # NumPy widens every flag before it adds them, so the narrower type is faster.
+        is_short = len(flags) < 2**16 or self.lengths.max() < 2**16
+        return self.reduce(np.add, flags.view(np.uint8), np.uint16 if is_short else np.int32).astype(np.int32)
 
     def like(self, values: Array) -> Ragged:
         return Ragged(values, self.offsets)
