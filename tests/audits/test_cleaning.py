@@ -177,3 +177,29 @@ def test_the_command_never_overwrites_its_input(out, says):
     Path("link.jsonl").symlink_to("dirty.jsonl")
     result = call("clean", "dirty.jsonl", *MODEL, "-o", out, "--overwrite")
     assert result.exit_code == 2 and says in result.output and Path("dirty.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+@pytest.mark.parametrize(
+    ("stray", "good"),
+    [
+        ({"prompt": "Why?", "completion": "So."}, kit.chats()),
+        ({"input_ids": [5, 6]}, kit.chats()),
+        ({"prompt": "Why?", "chosen": "So.", "rejected": "No."}, kit.kto_rows()),
+    ],
+)
+def test_a_first_row_of_another_layout_is_the_only_one_left_out(stray, good, as_table):
+    rows = [stray, *good]
+    if as_table:
+        rows = kit.table([{**dict.fromkeys([*stray, *good[0]]), **one} for one in rows])
+    assert list(clean(rows, TOK).rejected) == [0]
+
+
+def test_a_first_row_of_plain_text_does_not_cost_the_chats():
+    chats = [{"prompt": [user(q)], "completion": [assistant(a)]} for q, a, _ in facts()]
+    assert clean([{"prompt": "Why?", "completion": "So."}, *chats], TOK).rejected == {0: "rows-rejected"}
+
+
+def test_labels_that_are_mostly_missing_do_not_change_the_task():
+    rows = kit.kto_rows(label=lambda at: at % 2 == 0 if at < 8 else None)
+    assert clean(rows, TOK).rejected == dict.fromkeys(range(8, 24), "null-cells")

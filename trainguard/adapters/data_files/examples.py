@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -72,14 +73,16 @@ class Examples:
         return tuple(reasons)
 
     def detect(self, first: Sequence[Record]) -> None:
-        """Find the layout from the keys of several rows, since any one of them may lack a key."""
+        """Find the layout that most of these rows have, since any one of them may lack a key or be of another kind."""
         record = replace(first[0], cells={name: None for one in first for name in one.cells})
         self.columns = tuple(map(str, record.cells))
         for wanted, given in self._mapping.items():
             if plain_name(given) not in map(plain_name, self.columns):
                 columns = private(", ".join(self.columns))
                 raise UnreadableInput(f"{record}: there is no column {given!r} for {wanted}; the columns are {columns}")
-        self.layout = find_layout(self._renamed(record), self.task)
+        of_all_keys = find_layout(self._renamed(record), self.task)
+        votes = Counter(filter(None, map(self._layout_of, first)))
+        self.layout = votes.most_common(1)[0][0] if votes and of_all_keys else of_all_keys
         self.task = self.task or (self.layout.tasks[0] if self.layout else None)
 
     def convert(self, record: Record) -> list[dict[str, Any]]:
@@ -131,6 +134,14 @@ class Examples:
     @cached_property
     def _tool_support(self) -> ToolSupport:
         return tool_support(self._tokenizer)
+
+    def _layout_of(self, record: Record) -> Layout | None:
+        """In a table every row has every key, so the cells that are filled decide, unless the row merely has a gap."""
+        cells = self._renamed(record)
+        by_keys = find_layout(cells, self.task)
+        by_cells = find_layout([name for name, cell in cells.items() if cell is not None], self.task)
+        has_a_gap = by_keys and by_cells and set(by_cells.columns) < set(by_keys.columns)
+        return by_keys if by_cells is None or has_a_gap else by_cells
 
     def _renamed(self, record: Record) -> dict[str, Any]:
         for name in record.cells.keys() - self._names.keys():

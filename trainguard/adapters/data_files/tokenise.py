@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, takewhile
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -54,7 +56,7 @@ class Tokeniser:
     on_example: Callable[[int, Record, dict[str, Any]], None] | None = None
     intake: Intake = field(default_factory=Intake)
     finder: ResponseFinder | None = None
-    _first_shape: list[bool] | None = None
+    _holds_chats: bool | None = None
 
     def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
         """Write the rows' tokens to an Arrow file. Return False if no row could be tokenised.
@@ -113,17 +115,26 @@ class Tokeniser:
         first = list(islice(records, _ROWS_FOR_LAYOUT))
         if readable := [record for record in first if not record.broken]:
             self.examples.detect(readable)
+            self._holds_chats = self._most_are_chats(readable)
         return chain(first, records)
+
+    def _most_are_chats(self, records: Sequence[Record]) -> bool | None:
+        """None if no row can be converted."""
+        kinds = []
+        for record in records if self.examples.layout else ():
+            with suppress(BadRow):
+                kinds.append(_is_chat(self.examples.convert(record)[0]))
+        return mode(kinds) if kinds else None
 
     def _items(self, record: Record) -> list[Item]:
         if record.broken:
             raise BadRow(record.broken, "line-broken")
-        items = [self._render(example) for example in self.examples.convert(record)]
-        shape = [text.is_chat for text in items[0].texts]
-        self._first_shape = shape if self._first_shape is None else self._first_shape
-        if shape != self._first_shape:
+        examples = self.examples.convert(record)
+        if self._holds_chats is None:
+            self._holds_chats = _is_chat(examples[0])
+        if _is_chat(examples[0]) != self._holds_chats:
             raise BadRow("some rows hold plain text and others lists of messages")
-        return items
+        return [self._render(example) for example in examples]
 
     def _find_flaws(self, items: Sequence[Item]) -> None:
         first, numbers = items[0].example, np.array([item.number for item in items])
@@ -145,8 +156,7 @@ class Tokeniser:
             return Item(example, [])
         if self.examples.task == "classification":
             return Item(example, [Text(text) for name, text in example.items() if name != "label"])
-        is_chat = any(isinstance(example.get(name), list) for name in ("messages", "prompt", "chosen"))
-        self.intake.lacks_template = is_chat and not self.examples.has_template
+        self.intake.lacks_template = self._holds_chats is True and not self.examples.has_template
         if self.intake.lacks_template:
             return Item(example, [])
         try:
@@ -193,6 +203,10 @@ class Tokeniser:
             for name, side in zip(names, sides, strict=True)
         }
         return {"prompt_ids": _ragged([ids[:cut] for ids, cut in zip(prompts, cuts, strict=True)]), **answers}
+
+
+def _is_chat(example: dict[str, Any]) -> bool:
+    return isinstance(example.get("messages") or example.get("chosen") or example.get("prompt"), list)
 
 
 def _shared_length(prompt: list[int], wholes: list[list[int]]) -> int:
