@@ -203,3 +203,11 @@ def test_a_first_row_of_plain_text_does_not_cost_the_chats():
 def test_labels_that_are_mostly_missing_do_not_change_the_task():
     rows = kit.kto_rows(label=lambda at: at % 2 == 0 if at < 8 else None)
     assert clean(rows, TOK).rejected == dict.fromkeys(range(8, 24), "null-cells")
+
+
+@pytest.mark.parametrize("holder", ["prompt", "completion"])
+def test_a_repeated_prompt_is_cut_off_and_its_system_turn_stays(holder):
+    system = {"role": "system", "content": "Be brief."}
+    row = {"prompt": [user("Why?")], "completion": [user("Why?"), assistant("So.")]}
+    row[holder] = [system, *row[holder]]
+    assert clean([row], TOK).dataset[0] == {"prompt": [system, user("Why?")], "completion": [assistant("So.")]}

@@ -189,20 +189,14 @@ def content_repeated(facts: FidelityFacts) -> Problem | None:
         cause, fix = "the code that formats a row adds it again", "put each part of a row into its text once"
         return _problem(facts, found, f"{_name(found[0])} reaches the model twice", cause, fix)
     sides = ("chosen", "rejected") if facts.task in (Task.PAIRS, Task.REWARD) else ("completion",)
-    rest = (
-        '[m for m in row["{0}"] if m not in row["prompt"]]'
-        if found[0].is_message
-        else 'row["{0}"].removeprefix(row["prompt"])'
-    )
     answers = " and ".join(sides)
-    cut = ", ".join(f'"{side}": {rest.format(side)}' for side in sides)
+    cut = ", ".join(f'"{side}": row["{side}"].removeprefix(row["prompt"])' for side in sides)
+    code = (
+        "trainguard.clean(dataset, tokenizer).dataset" if found[0].is_message else f"dataset.map(lambda row: {{{cut}}})"
+    )
     cause = f"the prompt is also at the start of {answers}, and the trainer puts it in front once more"
     return _problem(
-        facts,
-        found,
-        "the prompt is repeated as part of the answer",
-        cause,
-        f"cut the prompt off {answers}: dataset.map(lambda row: {{{cut}}})",
+        facts, found, "the prompt is repeated as part of the answer", cause, f"cut the prompt off {answers}: {code}"
     )
 
 

@@ -189,11 +189,16 @@ def formatter_escapes_html(guard, fix):
 
 @warning("content-repeated", "chosen and rejected", stack="new")
 def both_sides_hold_the_prompt_again(guard, fix):
-    rows = [
-        {"prompt": [user(q)], "chosen": [user(q), assistant(a)], "rejected": [user(q), assistant(b)]}
-        for q, a, b in facts()
-    ]
-    return kit.dpo(guard, fix.dataset("dataset.map(", rows, changes=("chosen", "rejected")))
+    rows = []
+    for question, right, wrong in facts():
+        # The rejected side says again what it said before, and must not be taken for part of the prompt.
+        prompt = [user(question), assistant(wrong), user("Are you sure?")]
+        rows.append({"prompt": prompt, "chosen": [*prompt, assistant(right)], "rejected": [*prompt, assistant(wrong)]})
+    if fix:
+        mended = fix.run("trainguard.clean(", dataset=kit.table(rows), tokenizer=TOK).dataset.to_list()
+        assert mended == [{**row, "chosen": row["chosen"][3:], "rejected": row["rejected"][3:]} for row in rows]
+        rows = mended
+    return kit.dpo(guard, rows)
 
 
 @warning("content-repeated", "cut the prompt off completion", stack="mid")

@@ -12,6 +12,7 @@ from trainguard.adapters.compat import prompt_extractor
 from trainguard.adapters.data_files.cells import BadRow, CellReader, MissingCell
 from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS, TOKEN_COLUMNS, Layout, find_layout
+from trainguard.adapters.data_files.prompts import with_prompt_once
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.tool_turns import with_tools_kept
 from trainguard.adapters.paths import UnreadableInput
@@ -110,6 +111,8 @@ class Examples:
                 row[name] = self._cells.parsed(cells[name], name)
         if self._mends or self.layout.is_foreign or self._cells.has_sharegpt_keys:
             row = with_tools_kept(row, self._tool_support, is_from_arrow=record.is_from_arrow)
+        if self._mends and isinstance(row.get("prompt"), list):
+            row = with_prompt_once(row)
         if "prompt" not in row and "chosen" in row and self.task != "reward":
             row = {**row, **_with_prompt(row)}
         if self.task == "kto" and "chosen" in row:

@@ -1,0 +1,31 @@
+"""Mend a prompt that the trainer would read twice."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Chat = Sequence[Mapping[str, Any]]
+
+
+def with_prompt_once(row: dict[str, Any]) -> dict[str, Any]:
+    """Cut the prompt's turns off each answer that opens with them. Either copy may lack the system turn."""
+    row = dict(row)
+    for name in ("completion", "chosen", "rejected"):
+        if name not in row:
+            continue
+        system, asked = _split_off_system(row["prompt"])
+        own_system, turns = _split_off_system(row[name])
+        repeats = 0 < len(asked) < len(turns) and _words(turns[: len(asked)]) == _words(asked)
+        if repeats and (not system or not own_system or _words(system) == _words(own_system)):
+            row["prompt"], row[name] = [*(system or own_system), *asked], turns[len(asked) :]
+    return row
+
+
+def _split_off_system(chat: Chat) -> tuple[Chat, Chat]:
+    count = 1 if chat and chat[0]["role"] == "system" else 0
+    return chat[:count], chat[count:]
+
+
+def _words(chat: Chat) -> list[tuple[Any, ...]]:
+    return [(turn["role"], turn["content"], turn.get("tool_calls")) for turn in chat]
