@@ -8,7 +8,7 @@ import pytest
 
 from tests import kit
 from tests.adapters.test_data_files import as_csv, as_lines, in_layout, saved
-from tests.checks.scenarios.fidelity import WITH_TOOLS, tool_chats
+from tests.checks.scenarios.fidelity import TOOLS, WITH_TOOLS, tool_chats
 from tests.cli.test_commands import MODEL, call
 from tests.kit import assistant, facts, user
 from trainguard import Report, TrainGuard, TrainGuardError, audit_data, clean
@@ -211,3 +211,13 @@ def test_a_repeated_prompt_is_cut_off_and_its_system_turn_stays(holder):
     row = {"prompt": [user("Why?")], "completion": [user("Why?"), assistant("So.")]}
     row[holder] = [system, *row[holder]]
     assert clean([row], TOK).dataset[0] == {"prompt": [system, user("Why?")], "completion": [assistant("So.")]}
+
+
+@kit.needs("new")
+def test_function_calling_under_its_older_names_becomes_tool_calling():
+    call, schema = {"name": "locate", "arguments": '{"ship": 7}'}, TOOLS[0]["function"]
+    turns = [{"role": "assistant", "content": None, "function_call": call}, {"role": "function", "content": "At sea"}]
+    row = {"messages": [user("Where?"), *turns, assistant("Out.")], "functions": [schema]}
+    (cleaned,) = clean([row], kit.tokenizer(chat_template=WITH_TOOLS)).dataset
+    assert cleaned["messages"][1]["tool_calls"][0]["function"] == {"name": "locate", "arguments": {"ship": 7}}
+    assert (cleaned["messages"][2]["role"], cleaned["tools"]) == ("tool", TOOLS[:1])

@@ -154,6 +154,9 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     if first.change is Change.PASSED_OVER:
         cause = "SFTTrainer reads messages, or prompt and completion, in preference to a text or a formatting_func"
         fix = f"to train on {column} or on the formatting_func, remove or rename those columns"
+    elif first.has_old_name:
+        cause = 'it is under the older name "functions" or "function_call", and only "tools" and "tool_calls" are read'
+        fix = "train on trainguard.clean(dataset, tokenizer).dataset, which renames them"
     elif first.is_message:
         other = ("the chat template, or the code that formats a row, leaves it out", f"render every turn of {column}")
         cause, fix = _LOST_FROM_MESSAGES.get(first.kind, other)

@@ -56,6 +56,7 @@ class Difference:
     column: str = ""
     written: str = ""
     is_message: bool = False
+    has_old_name: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -327,3 +327,28 @@ def closed_book_questions(guard, fix):
     rows = kit.table([{"question": q, "context": THOUGHT, "answer": a} for q, a, _ in facts()])
     rows = rows.remove_columns("context") if fix.says("remove the column") else rows
     return formatted(guard, rows, lambda row: f"{row['question']} {row['answer']}")
+
+
+def cleaned_if_told(fix, rows, tok):
+    return fix.run("trainguard.clean(", dataset=kit.table(rows), tokenizer=tok).dataset if fix else rows
+
+
+@warning("content-lost", "the tool schema never reaches", '"functions"', stack="new")
+def schemas_under_their_older_name(guard, fix):
+    tok = tokenizer(chat_template=WITH_TOOLS)
+    rows = [{"messages": row["messages"], "functions": [tool["function"] for tool in TOOLS]} for row in tool_chats()]
+    return sft(guard, cleaned_if_told(fix, rows, tok), tok=tok)
+
+
+@warning("content-lost", "the tool call never reaches", '"function_call"', stack="new")
+def calls_under_their_older_name(guard, fix):
+    tok, rows = tokenizer(chat_template=WITH_TOOLS), tool_chats(json.dumps, content="Let me look.")
+    for row in rows:
+        row["messages"][1]["function_call"] = row["messages"][1].pop("tool_calls")[0]["function"]
+    return sft(guard, cleaned_if_told(fix, rows, tok), tok=tok)
+
+
+@healthy("content-lost", stack="mid")
+def column_of_functions_is_metadata(guard):
+    functions = [{"name": "dock", "description": "Where the answer's code was found."}]
+    return sft(guard, [{**row, "functions": functions} for row in kit.chats()])

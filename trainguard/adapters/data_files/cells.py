@@ -45,8 +45,8 @@ class CellReader:
     """It notes in `quirks` what `datasets` would read otherwise, and in `conversions` what the trainer would."""
 
     quirks: dict[str, str]
-    # Whether ShareGPT's roles are renamed under the key "role" too.
-    renames_roles: bool = False
+    # Whether ShareGPT's roles are renamed under the key "role" too, and function calls become tool calls.
+    mends: bool = False
     conversions: dict[str, None] = field(default_factory=dict)
     has_sharegpt_keys: bool = False
 
@@ -62,7 +62,7 @@ class CellReader:
                 continue
             if is_too_deep(parsed):
                 break
-            if name != "tools":
+            if name not in ("tools", "a function_call"):
                 self.quirks[f"{name} holds lists as strings"] = "parse them with json.loads in a map()"
             return parsed
         raise BadRow(f"{name} is a string that is not JSON, or is nested too deep")
@@ -118,8 +118,10 @@ class CellReader:
             raise BadRow("label is neither true, false nor a number") from None
 
     def _turn(self, turn: Mapping[str, Any], column: str) -> Mapping[str, Any]:
+        if self.mends:
+            turn = _with_names_of_tools(turn)
         is_plain = type(turn.get("role")) is type(turn.get("content")) is str
-        if is_plain and not (self.renames_roles and turn["role"] in SHAREGPT_ROLES):
+        if is_plain and not (self.mends and turn["role"] in SHAREGPT_ROLES):
             return turn
         keys = {plain_name(key): value for key, value in turn.items()}
         self.has_sharegpt_keys = self.has_sharegpt_keys or keys.get("from") is not None
@@ -131,7 +133,7 @@ class CellReader:
         if role != speaker:
             self.conversions["the trainer would keep the roles human and gpt, which no model is prompted with"] = None
         if speaker == "function_call":
-            calls = self.parsed(content, "tools")
+            calls = self.parsed(content, "a function_call")
             wrapped = [{"type": "function", "function": one} for one in (calls if isinstance(calls, list) else [calls])]
             return {"role": role, "content": "", "tool_calls": wrapped}
         is_text = content is not None and not isinstance(content, list)
@@ -145,3 +147,13 @@ class CellReader:
             given = private(", ".join(repr(key) for key in turn if plain_name(key) in filled))
             raise BadRow(f'a message in {column} needs "role" and "content", and has {given}', "message-keys-wrong")
         raise MissingCell(column, in_message=True)
+
+
+def _with_names_of_tools(turn: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Chat templates know "tool" and "tool_calls", which replaced "function" and "function_call"."""
+    if turn.get("role") == "function":
+        return {**turn, "role": "tool"}
+    if not isinstance(call := turn.get("function_call"), Mapping) or turn.get("tool_calls"):
+        return turn
+    rest = {key: value for key, value in turn.items() if key != "function_call"}
+    return {**rest, "tool_calls": [{"type": "function", "function": call}]}

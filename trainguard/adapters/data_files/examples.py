@@ -15,6 +15,7 @@ from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS, TOKEN_COLUMNS,
 from trainguard.adapters.data_files.prompts import with_prompt_once
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.tool_turns import with_tools_kept
+from trainguard.adapters.fidelity.parts import tools_of_functions
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.chat_template import ToolSupport, template_of, tool_support
@@ -58,7 +59,7 @@ class Examples:
         self.layout: Layout | None = None
         self.columns: tuple[str, ...] = ()
         self._tokenizer, self._mapping, self._mends = tokenizer, mapping, mends
-        self._cells = CellReader(quirks, renames_roles=mends)
+        self._cells = CellReader(quirks, mends=mends)
         self._names: dict[str, str] = {}
 
     @property
@@ -109,6 +110,8 @@ class Examples:
         for name in ("tools", "chat_template_kwargs"):
             if cells.get(name):
                 row[name] = self._cells.parsed(cells[name], name)
+        if "tools" not in row and (tools := tools_of_functions(cells.get("functions"))):
+            row["tools" if self._mends else "functions"] = tools
         if self._mends or self.layout.is_foreign or self._cells.has_sharegpt_keys:
             row = with_tools_kept(row, self._tool_support, is_from_arrow=record.is_from_arrow)
         if self._mends and isinstance(row.get("prompt"), list):

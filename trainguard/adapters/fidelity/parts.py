@@ -29,6 +29,8 @@ class Part:
     # Templates drop these by design: the reasoning of earlier turns, and remarks beside a tool call.
     is_optional: bool = False
     is_missing: bool = False
+    # Under "functions" or "function_call", the names that "tools" and "tool_calls" replaced.
+    has_old_name: bool = False
 
 
 def readings(cells: Mapping[str, Any], side: str | None) -> Iterator[list[Part]]:
@@ -59,6 +61,14 @@ def parsed(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def tools_of_functions(cell: Any) -> list[dict[str, Any]]:
+    """The schemas in a column named "functions", as tools. Empty if it holds anything else."""
+    entries = parsed(cell)
+    functions = list(map(function_of, entries)) if isinstance(entries, list) else []
+    are_schemas = all("name" in function and "parameters" in function for function in functions)
+    return [{"type": "function", "function": function} for function in functions] if are_schemas else []
 
 
 def _is_chat(cell: Any) -> bool:
@@ -97,15 +107,19 @@ def _companions(cells: Mapping[str, Any], first_column: str, parts: list[Part]) 
         elif name in cells and cells[name] is None:
             yield Part(kind, name, "", is_missing=True)
     tools = parsed(cells.get("tools"))
-    for tool in map(function_of, tools if isinstance(tools, list) else ()):
-        if isinstance(tool.get("description"), str):
-            yield Part(PartKind.TOOL_SCHEMA, "tools", tool["description"], is_message=True)
+    old_tools = [] if tools else tools_of_functions(cells.get("functions"))
+    for tool in map(function_of, old_tools or (tools if isinstance(tools, list) else ())):
+        if isinstance(description := tool.get("description"), str):
+            yield Part(PartKind.TOOL_SCHEMA, "tools", description, is_message=True, has_old_name=bool(old_tools))
 
 
 def _turn_parts(turn: Mapping[str, Any], column: str, *, is_last: bool) -> Iterator[Part]:
     role = str(turn.get("role") or turn.get("from")).strip().lower()
     kind = _KIND_OF_ROLE.get(USUAL_ROLE.get(role, role), PartKind.QUESTION)
     content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls")
+    has_old_name = not calls and isinstance(turn.get("function_call"), Mapping)
+    if has_old_name:
+        calls = [turn["function_call"]]
     for thought in {turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)}:
         yield Part(PartKind.REASONING, column, thought, is_message=True, is_optional=not is_last)
     if kind is PartKind.ANSWER and isinstance(content, str) and not calls:
@@ -118,7 +132,8 @@ def _turn_parts(turn: Mapping[str, Any], column: str, *, is_last: bool) -> Itera
         text = content if isinstance(content, str) else ""
         yield Part(kind, column, text, turn, is_message=True, is_optional=bool(calls))
     for call in map(function_of, calls if isinstance(calls, list) else ()):
-        yield Part(PartKind.TOOL_CALL, column, str(call.get("name") or ""), call.get("arguments"), is_message=True)
+        name, arguments = str(call.get("name") or ""), call.get("arguments")
+        yield Part(PartKind.TOOL_CALL, column, name, arguments, is_message=True, has_old_name=has_old_name)
 
 
 def _answer_parts(text: str, column: str, *, is_message: bool = False, is_last: bool = True) -> Iterator[Part]:

@@ -135,4 +135,4 @@ def _is_from_elsewhere(raw: Comparison, part: Part) -> bool:
 
 def _difference(raw: Comparison, part: Part, change: Change) -> Difference:
     written = f"{part.text}({part.value})" if part.kind is PartKind.TOOL_CALL else part.text
-    return Difference(raw.seen.index, change, part.kind, part.column, written, part.is_message)
+    return Difference(raw.seen.index, change, part.kind, part.column, written, part.is_message, part.has_old_name)
