@@ -8,7 +8,7 @@ import pytest
 
 from tests import kit
 from tests.adapters.test_data_files import as_csv, as_lines, in_layout, saved
-from tests.checks.scenarios.fidelity import TOOLS, WITH_TOOLS, tool_chats
+from tests.checks.scenarios.fidelity import TOOLS, WITH_TOOLS, bare_pairs, tool_chats
 from tests.cli.test_commands import MODEL, call
 from tests.kit import assistant, facts, user
 from trainguard import Report, TrainGuard, TrainGuardError, audit_data, clean
@@ -221,3 +221,16 @@ def test_function_calling_under_its_older_names_becomes_tool_calling():
     (cleaned,) = clean([row], kit.tokenizer(chat_template=WITH_TOOLS)).dataset
     assert cleaned["messages"][1]["tool_calls"][0]["function"] == {"name": "locate", "arguments": {"ship": 7}}
     assert (cleaned["messages"][2]["role"], cleaned["tools"]) == ("tool", TOOLS[:1])
+
+
+@kit.needs("mid")
+def test_a_question_beside_bare_answers_becomes_their_prompt():
+    rows = bare_pairs()
+    assert "the column question" in audit_data(rows, TOK).warnings[0].cause
+    assert clean(rows, TOK).dataset[0]["prompt"] == [user(rows[0]["question"])]
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize("side", [lambda q, a: f"{q}\n{a}", lambda q, a: [user(q), assistant(a)]])
+def test_a_question_that_the_sides_hold_is_left_alone(side):
+    assert not audit_data(bare_pairs(side), TOK).findings

@@ -139,6 +139,7 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     Of the other columns:
 
     - `input`, and the `context` of an instruction, must reach the model.
+    - So must the `question` of a pair that has no prompt.
     - The `context` of a question gives info, as it may be left out on purpose.
     - A `text` that the trainer passes over gives info, or a warning if it was rendered for this model.
     - Any other column is taken for metadata.
@@ -160,6 +161,9 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     elif first.is_message:
         other = ("the chat template, or the code that formats a row, leaves it out", f"render every turn of {column}")
         cause, fix = _LOST_FROM_MESSAGES.get(first.kind, other)
+    elif first.kind is PartKind.QUESTION and first.column != "prompt" and facts.task in (Task.PAIRS, Task.REWARD):
+        cause = f"the trainer reads prompt, chosen and rejected, and the question is in {column}"
+        fix = f"train on trainguard.clean(dataset, tokenizer).dataset, which makes the prompt from {column}"
     elif first.kind in (PartKind.INPUT, PartKind.BACKGROUND, PartKind.SYSTEM):
         cause = "neither the trainer nor the code that formats a row reads it"
         fix = f"put {column} into the prompt, or remove the column if it is not meant to be trained on"

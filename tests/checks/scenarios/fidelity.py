@@ -352,3 +352,17 @@ def calls_under_their_older_name(guard, fix):
 def column_of_functions_is_metadata(guard):
     functions = [{"name": "dock", "description": "Where the answer's code was found."}]
     return sft(guard, [{**row, "functions": functions} for row in kit.chats()])
+
+
+def bare_pairs(side=lambda question, answer: answer):
+    return [{"question": q, "chosen": side(q, a), "rejected": side(q, f"No. {b}")} for q, a, b in facts()]
+
+
+@warning("content-lost", "the question never reaches", 'in "question"', stack="new")
+def pairs_have_their_prompt_under_another_name(guard, fix):
+    return kit.dpo(guard, cleaned_if_told(fix, bare_pairs(), TOK))
+
+
+@healthy("content-lost", stack="new")
+def pairs_hold_their_question_and_a_column_has_it_too(guard):
+    return kit.dpo(guard, bare_pairs(lambda question, answer: f"{question}\n{answer}"))

@@ -12,7 +12,7 @@ from trainguard.adapters.compat import prompt_extractor
 from trainguard.adapters.data_files.cells import BadRow, CellReader, MissingCell
 from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS, TOKEN_COLUMNS, Layout, find_layout
-from trainguard.adapters.data_files.prompts import with_prompt_once
+from trainguard.adapters.data_files.prompts import unread_question, with_prompt_once
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.tool_turns import with_tools_kept
 from trainguard.adapters.fidelity.parts import tools_of_functions
@@ -61,11 +61,14 @@ class Examples:
         self._tokenizer, self._mapping, self._mends = tokenizer, mapping, mends
         self._cells = CellReader(quirks, mends=mends)
         self._names: dict[str, str] = {}
+        self._question = ""
 
     @property
     def conversions(self) -> tuple[str, ...]:
         """Why the trainer would refuse the rows as they are, or read them otherwise."""
         reasons = list(self._cells.conversions)
+        if self._question:
+            return (f"the trainer would leave out the column {private(self._question)}, and train with no question",)
         if self.layout and self.layout.is_foreign:
             return (f"no trainer of TRL reads the columns {', '.join(self.layout.columns)} together",)
         if self._cells.has_sharegpt_keys and self.task != "sft":
@@ -85,6 +88,8 @@ class Examples:
         of_all_keys = find_layout(self._renamed(record), self.task)
         votes = Counter(filter(None, map(self._layout_of, first)))
         self.layout = votes.most_common(1)[0][0] if votes and of_all_keys else of_all_keys
+        if self.layout and self.layout.columns == ("chosen", "rejected"):
+            self._find_question(first)
         self.task = self.task or (self.layout.tasks[0] if self.layout else None)
 
     def convert(self, record: Record) -> list[dict[str, Any]]:
@@ -140,6 +145,13 @@ class Examples:
     @cached_property
     def _tool_support(self) -> ToolSupport:
         return tool_support(self._tokenizer)
+
+    def _find_question(self, first: Sequence[Record]) -> None:
+        """Pairs of bare answers may have their question under another name. It is read as Alpaca's instruction."""
+        if question := unread_question([self._renamed(record) for record in first]):
+            self._question = next(name for name, read_as in self._names.items() if read_as == question)
+            self._names[self._question] = "instruction"
+            self.layout = find_layout(("instruction", "chosen", "rejected"), self.task)
 
     def _layout_of(self, record: Record) -> Layout | None:
         """In a table every row has every key, so the cells that are filled decide, unless the row merely has a gap."""

@@ -1,11 +1,26 @@
-"""Mend a prompt that the trainer would read twice."""
+"""Mend a prompt that the trainer would read twice, or not at all."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from statistics import mode
 from typing import Any
 
+from trainguard.adapters.fidelity.parts import parsed, question_beside_pair, strings_in
+
 Chat = Sequence[Mapping[str, Any]]
+
+
+def unread_question(pairs: Sequence[Mapping[str, Any]]) -> str | None:
+    """The column with the question of most of these pairs, if their sides hold only the answers."""
+    return mode(map(_unread_question, pairs))
+
+
+def _unread_question(pair: Mapping[str, Any]) -> str | None:
+    chosen = parsed(pair.get("chosen"))
+    column = question_beside_pair({**pair, "chosen": chosen})
+    is_in_the_side = column and any(pair[column].strip() in text for text in strings_in(chosen))
+    return None if is_in_the_side else column
 
 
 def with_prompt_once(row: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from trainguard.facts.fidelity import PartKind
 _QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "problem")
 _ANSWER_COLUMNS = ("completion", "output", "response", "answer", "answers", "solution", "target")
 _SIDES = ("chosen", "rejected")
+# TRL takes what two answers happen to start with, such as "The", for their prompt.
+_LONGEST_SHARED_OPENING = 4
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KIND_OF_ROLE = {"system": PartKind.SYSTEM, "assistant": PartKind.ANSWER, "tool": PartKind.TOOL_RESULT}
 
@@ -39,12 +41,27 @@ def readings(cells: Mapping[str, Any], side: str | None) -> Iterator[list[Part]]
     chats = [
         name for name in cells if name not in (*_QUESTION_COLUMNS, *_ANSWER_COLUMNS, *_SIDES) and _is_chat(cells[name])
     ]
+    if side and answers and (question := question_beside_pair(cells)):
+        yield _parts(cells, [question, side])
+        return
     for answer in answers:
         for question in (*_QUESTION_COLUMNS, *chats):
             if cells.get(question) is not None:
                 yield _parts(cells, [question, answer])
     for name in answers if side else chats:
         yield _parts(cells, [name])
+
+
+def question_beside_pair(cells: Mapping[str, Any]) -> str | None:
+    """The column that holds a pair's question, where the pair has no prompt and no user turn of its own."""
+    prompt, chosen = cells.get("prompt"), cells.get("chosen")
+    has_prompt = len("".join(strings_in(prompt)).strip()) > _LONGEST_SHARED_OPENING
+    if has_prompt or any(_is_chat(cell) for name, cell in cells.items() if name not in (*_SIDES, "prompt")):
+        return None
+    if isinstance(chosen, list) and len(chosen) > 1:
+        return None
+    names = (name for name in (*_QUESTION_COLUMNS, "input") if name != "prompt")
+    return next((name for name in names if isinstance(cells.get(name), str) and cells[name].strip()), None)
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -102,7 +119,7 @@ def _companions(cells: Mapping[str, Any], first_column: str, parts: list[Part]) 
     if any(part.kind is PartKind.SYSTEM for part in parts):
         del kinds["system"]
     for name, kind in kinds.items():
-        if isinstance(cells.get(name), str):
+        if isinstance(cells.get(name), str) and name != first_column:
             yield Part(kind, name, cells[name])
         elif name in cells and cells[name] is None:
             yield Part(kind, name, "", is_missing=True)
