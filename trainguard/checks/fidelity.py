@@ -70,6 +70,11 @@ _ADDITIONS = {
         "the chat was rendered with the generation prompt, which is for inference",
         "render training rows with add_generation_prompt=False, and with a template that heeds it",
     ),
+    Change.HEADER_TWICE: (
+        "the header of a turn is trained as the start of the answer",
+        "the prompt already ends in the assistant's header, and the answer brings a header of its own",
+        "give the trainer prompt and answers as lists of messages; or render only the prompt, and keep the answer plain",
+    ),
     Change.NONE_PRINTED: (
         'the word "None" is trained as part of an answer',
         "a message's content is None, and the chat template prints it",
@@ -182,7 +187,7 @@ def content_mangled(facts: FidelityFacts) -> Problem | None:
     return _problem(facts, found, f"{_name(found[0])} is {found[0].change.value}", *_DISTORTIONS[found[0].change])
 
 
-@check("content-repeated", Severity.WARNING, needs=[_UNPACKED])
+@check("content-repeated", Severity.WARNING, explains=["target-has-foreign-text"], needs=[_UNPACKED])
 def content_repeated(facts: FidelityFacts) -> Problem | None:
     """Part of a row reaches the model twice, or each answer holds its prompt again.
 
@@ -209,7 +214,7 @@ def content_repeated(facts: FidelityFacts) -> Problem | None:
 
 @check("target-has-foreign-text", Severity.WARNING, explains=[*_SYMPTOMS, "no-stop-token"])
 def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
-    """The model is taught to write something that is in no answer: a new turn's header, "None", or null arguments.
+    """The model is taught to write something that is in no answer: a turn's header, "None", or null arguments.
 
     The rows and the thresholds are those of `content-lost`.
     """

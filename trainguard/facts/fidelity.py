@@ -43,6 +43,7 @@ class Change(Enum):
     PASSED_OVER = "passed over"
     NONE_PRINTED = "given the word None"
     NULL_ARGUMENTS = "given arguments of other tools"
+    HEADER_TWICE = "opened by a second header"
     TURN_OPENED = "followed by a new turn"
 
 

@@ -366,3 +366,24 @@ def pairs_have_their_prompt_under_another_name(guard, fix):
 @healthy("content-lost", stack="new")
 def pairs_hold_their_question_and_a_column_has_it_too(guard):
     return kit.dpo(guard, bare_pairs(lambda question, answer: f"{question}\n{answer}"))
+
+
+def rendered_pairs(*, with_header):
+    def side(answer):
+        return render(TOK, [assistant(answer)]).rstrip()
+
+    return [
+        {"prompt": render(TOK, [user(q)], add_generation_prompt=with_header), "chosen": side(a), "rejected": side(b)}
+        for q, a, b in facts()
+    ]
+
+
+@warning("target-has-foreign-text", "a header of its own", stack="new")
+def each_side_goes_through_the_template_alone(guard, fix):
+    as_messages = [{"prompt": [user(q)], "chosen": [assistant(a)], "rejected": [assistant(b)]} for q, a, b in facts()]
+    return kit.dpo(guard, as_messages if fix.says("as lists of messages") else rendered_pairs(with_header=True))
+
+
+@healthy("target-has-foreign-text", stack="new")
+def only_the_sides_bring_the_header(guard):
+    return kit.dpo(guard, rendered_pairs(with_header=False))

@@ -67,6 +67,18 @@ def opens_another_turn(seen: Seen, rows: RowFacts) -> bool:
     return not follows_a_question and bool(seen.trained[seen.token_at(len(before)) :].any())
 
 
+def opens_with_a_header(seen: Seen, rows: RowFacts) -> bool:
+    """Whether an answer's header is followed at once by another header, which is trained."""
+    tokenizer = rows.tokenizer
+    if tokenizer is None or (chat := tokenizer.chat) is None or not (marker := chat.response_marker.strip()):
+        return False
+    bos = "" if tokenizer.bos_id in (None, tokenizer.eos_id) else tokenizer.decode([tokenizer.bos_id])
+    headers = (header.strip() for header in (marker, chat.instruction_marker, *chat.other_headers, bos))
+    second = "|".join(re.escape(header) for header in headers if header)
+    found = re.search(rf"{re.escape(marker)}\s*(?:{second})", seen.text)
+    return found is not None and bool(seen.trained[seen.token_at(found.end() - 1)])
+
+
 def _of_call(call: Part, text: str) -> Change | None:
     arguments = parsed(call.value)
     if not isinstance(arguments, Mapping) or not arguments:

@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trainguard.adapters.dataset.python_sources import spread_order
-from trainguard.adapters.fidelity.distortions import distortions, null_arguments, opens_another_turn
+from trainguard.adapters.fidelity.distortions import (
+    distortions,
+    null_arguments,
+    opens_another_turn,
+    opens_with_a_header,
+)
 from trainguard.adapters.fidelity.losses import Comparison
 from trainguard.adapters.fidelity.mask_starts import read_mask_starts
 from trainguard.adapters.fidelity.parts import Part, readings
@@ -50,8 +55,8 @@ def read_fidelity(
     differences = list(_differences(compared))
     if rows.task is Task.CAUSAL:
         differences += [one for raw in compared for one in _passed_over(raw, setup)]
-    opened = [seen for seen, _ in sample if opens_another_turn(seen, rows)]
-    differences += [Difference(seen.index, Change.TURN_OPENED, PartKind.ANSWER) for seen in opened]
+    for change, is_in in ((Change.TURN_OPENED, opens_another_turn), (Change.HEADER_TWICE, opens_with_a_header)):
+        differences += [Difference(seen.index, change, PartKind.ANSWER) for seen, _ in sample if is_in(seen, rows)]
     rows_with = Counter(kind for raw in compared for kind in {part.kind for part in raw.parts if part.text.strip()})
     facts = FidelityFacts(
         task=rows.task,
