@@ -59,6 +59,10 @@ _DISTORTIONS = {
         "the cell is missing, and an f-string prints None for it",
         'leave the field out where it is missing, or write `or ""` after it',
     ),
+    Change.ON_ONE_LINE: (
+        "the code that formats a row, or the tokenizer, turns line breaks and indentation into single spaces",
+        "leave the white space of answers as it is, and use a tokenizer that keeps it",
+    ),
     Change.HTML_ESCAPES: (
         "the text went through HTML escaping, so that & and quotes became &amp; and the like",
         "turn autoescape off in the template that formats a row, and remove any escape filter",
@@ -180,6 +184,7 @@ def content_mangled(facts: FidelityFacts) -> Problem | None:
     """Part of a row reaches the model in another form: encoded twice, escaped, or printed as a Python object.
 
     The changed form is looked for in the decoded text. The rows and the thresholds are those of `content-lost`.
+    White space matters only in an answer with nested, indented blocks, such as Python or YAML.
     """
     _require_raw_rows(facts)
     if not (found := _commonest(facts, _DISTORTIONS)):

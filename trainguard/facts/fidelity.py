@@ -39,6 +39,7 @@ class Change(Enum):
     PYTHON_REPR = "printed as a Python object"
     UNICODE_ESCAPES = "written with escapes"
     HTML_ESCAPES = "escaped as HTML"
+    ON_ONE_LINE = "put on one line"
     NONE_FOR_A_GAP = 'printed as the word "None"'
     PASSED_OVER = "passed over"
     NONE_PRINTED = "given the word None"

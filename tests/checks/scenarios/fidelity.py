@@ -387,3 +387,19 @@ def each_side_goes_through_the_template_alone(guard, fix):
 @healthy("target-has-foreign-text", stack="new")
 def only_the_sides_bring_the_header(guard):
     return kit.dpo(guard, rendered_pairs(with_header=False))
+
+
+def on_one_line(row):
+    return " ".join(with_input(row).split())
+
+
+@warning("content-mangled", "the answer is put on one line", stack="mid")
+def formatter_flattens_code(guard, fix):
+    rows = [{**row, "output": f"def dock():\n    if fog:\n        return {row['output']!r}"} for row in alpaca()]
+    return formatted(guard, rows, with_input if fix.says("leave the white space") else on_one_line)
+
+
+@healthy("content-mangled", stack="mid")
+def formatter_flattens_prose(guard):
+    rows = [{**row, "output": f"In short:\n    {row['output']}\n\n    That is certain."} for row in alpaca()]
+    return formatted(guard, rows, on_one_line)

@@ -16,6 +16,8 @@ from trainguard.facts.rows import RowFacts
 
 _PRINTED_MESSAGE = re.compile(r"\{'(role|from)': '\w+', '(content|value)': |\{'content': .*?, 'role': '\w+'\}")
 _WORD_NONE = re.compile(r"(?<![A-Za-z=] )(?<![A-Za-z=])None")
+# A block inside a block, as in Python or YAML, where the indentation carries meaning.
+_NESTED_BLOCKS = re.compile(r"^([ \t]+)\S.*:\n\1[ \t]+\S", re.MULTILINE)
 _EMPTY_THOUGHT = re.compile(r"<think>\s*(</think>)?")
 
 
@@ -109,6 +111,8 @@ def _of_text(part: Part, text: str) -> Change | None:
         return Change.PYTHON_REPR if is_printed_chat else None
     if _has_unicode_escapes(wanted, text):
         return Change.UNICODE_ESCAPES
+    if part.kind is PartKind.ANSWER and _NESTED_BLOCKS.search(wanted) and " ".join(wanted.split()) in text:
+        return Change.ON_ONE_LINE
     is_escaped = text.count("&") and wanted in html.unescape(text)
     return Change.HTML_ESCAPES if is_escaped else None
 
