@@ -235,7 +235,7 @@ def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
     tasks=[Task.CAUSAL, Task.KTO, Task.PAIRS],
 )
 def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
-    """The trained part of a row starts inside the question, or after the answer has begun.
+    """The trained part of a row starts inside the question or the system prompt, or after the answer has begun.
 
     The answer's start is found in 64 raw rows, or else in 16 rows by the chat template's header or a marker such as
     "Answer:". The trained part may start anywhere in a header. It may also start after a tag, a colon or a line break,
@@ -261,6 +261,8 @@ def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
     else:
         cause = "the mask's length is not that of the prompt in this row's tokens: it counts other text, or other units"
     where = "inside the question" if 2 * len(early) > len(slips) else "after the answer has begun"
+    if 2 * sum(slip.is_in_system_turn for slip in slips) > len(slips):
+        where = "inside the system prompt"
     start = max(0, int(rows.detail.first_trained[slips[0].index]) - _TOKENS_BEFORE_MASK_END)
     return Problem(
         f"training starts {where} in {len(slips)} of {counted(facts.judged, 'row')} compared",

@@ -75,11 +75,12 @@ class FidelityFacts(Facts):
 
 @dataclass(frozen=True)
 class Slip:
-    """A row whose training starts inside its question (`tokens` is negative) or inside its answer."""
+    """A row whose training starts inside its prompt (`tokens` is negative) or inside its answer."""
 
     index: int
     tokens: int
     left_padding: int
+    is_in_system_turn: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -403,3 +403,25 @@ def formatter_flattens_code(guard, fix):
 def formatter_flattens_prose(guard):
     rows = [{**row, "output": f"In short:\n    {row['output']}\n\n    That is certain."} for row in alpaca()]
     return formatted(guard, rows, on_one_line)
+
+
+SYSTEM = {"role": "system", "content": kit.FILLER}
+
+
+def masked_after_a_system_turn(length_of):
+    rows = []
+    for question, answer, _ in facts():
+        tokens = ids(TOK, render(TOK, [SYSTEM, user(question), assistant(answer)]))
+        rows.append(kit.row(tokens[: length_of(question)], tokens[length_of(question) :]))
+    return kit.table(rows)
+
+
+@warning("mask-misplaced", "inside the system prompt")
+def prompt_is_counted_without_its_template(guard, fix):
+    rows = masked_after_a_system_turn(lambda question: len(ids(TOK, question)))
+    return trainer(guard, fix.value("trainguard.mask_responses(", rows, dataset=rows, tokenizer=TOK))
+
+
+@healthy("mask-misplaced")
+def system_turn_alone_is_masked(guard):
+    return trainer(guard, masked_after_a_system_turn(lambda _: len(ids(TOK, render(TOK, [SYSTEM])))))

@@ -16,6 +16,7 @@ from trainguard.facts.model import ChatFormat
 from trainguard.facts.rows import RowFacts
 
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?\b(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
+_MID_SENTENCE = re.compile(r"\w ?\w")
 # A mask that ends on one of these was put there on purpose, as after a prefilled "Answer:" or a reasoning block.
 _ENDS_OF_A_MARKER = tuple(">:]\n#=")
 # A prefilled opening is longer than the slip of a special token or two.
@@ -39,7 +40,8 @@ def read_mask_starts(rows: RowFacts, sample: Sequence[tuple[Seen, Comparison | N
         questions, answers = _turns(seen, raw, chat)
         if answers and seen.trained.any() and not seen.trained[:2].any():
             judged += 1
-            starts += [*_early(seen, questions, answers), *_late(seen, answers)][:1]
+            early = [*_in_system_turn(seen, chat, answers), *_early(seen, questions, answers)]
+            starts += [*early, *_late(seen, answers)][:1]
     slips = () if _follow_a_marker(starts) else tuple(start.slip for start in starts)
     return MaskStartFacts(task=rows.task, origin=rows.origin, rows=rows, judged=judged, slips=slips)
 
@@ -62,6 +64,15 @@ def _bodies(text: str, header: str, chat: ChatFormat) -> list[Span]:
     ends = [end.strip() for end in (*chat.closers, *chat.other_headers, chat.response_marker) if end.strip()]
     body = re.compile(rf"{re.escape(header.strip())}(.*?)(?={'|'.join(map(re.escape, ends))}|\Z)", re.DOTALL)
     return [found.span(1) for found in body.finditer(text)] if header.strip() else []
+
+
+def _in_system_turn(seen: Seen, chat: ChatFormat | None, answers: list[Span]) -> Iterator[_Start]:
+    """A mask may cover the system turn alone, but not half of a sentence in it."""
+    first = int(seen.trained.argmax())
+    offset, first_question = int(seen.starts[first]), seen.text.find(chat.instruction_marker.strip()) if chat else -1
+    if 0 < offset < min(first_question, answers[0][0]) and _MID_SENTENCE.match(seen.text, offset - 1):
+        slip = Slip(seen.index, first - seen.token_at(answers[0][0]), seen.left_padding, is_in_system_turn=True)
+        yield _Start(slip, after="", trained=0)
 
 
 def _early(seen: Seen, questions: list[Span], answers: list[Span]) -> Iterator[_Start]:
