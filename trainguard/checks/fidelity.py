@@ -77,7 +77,7 @@ _ADDITIONS = {
     Change.HEADER_TWICE: (
         "the header of a turn is trained as the start of the answer",
         "the prompt already ends in the assistant's header, and the answer brings a header of its own",
-        "give the trainer prompt and answers as lists of messages; or render only the prompt, and keep the answer plain",
+        "give prompt and answers as lists of messages; or render only the prompt, and keep the answers plain",
     ),
     Change.NONE_PRINTED: (
         'the word "None" is trained as part of an answer',
@@ -226,6 +226,24 @@ def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
     if not (found := _commonest(facts, _ADDITIONS)):
         return None
     return _problem(facts, found, *_ADDITIONS[found[0].change])
+
+
+@check("pair-questions-differ", Severity.WARNING, tasks=[Task.PAIRS])
+def pair_questions_differ(facts: FidelityFacts) -> Problem | None:
+    """The two sides of a pair answer different questions, so the model is taught to prefer a user's words.
+
+    Chats that part at an assistant turn may go on differently. The rows and the thresholds are those of `content-lost`.
+    """
+    _require_raw_rows(facts)
+    if not (found := _commonest(facts, (Change.SIDES_DIFFER,))):
+        return None
+    return _problem(
+        facts,
+        found,
+        "chosen and rejected answer different questions",
+        "the sides were joined by position after one was shuffled or filtered, or each has its own wording",
+        "give both sides of a pair the same question; KTOTrainer learns from answers that have no partner",
+    )
 
 
 @check(

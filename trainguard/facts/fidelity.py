@@ -44,6 +44,7 @@ class Change(Enum):
     PASSED_OVER = "passed over"
     NONE_PRINTED = "given the word None"
     NULL_ARGUMENTS = "given arguments of other tools"
+    SIDES_DIFFER = "another on the other side of its pair"
     HEADER_TWICE = "opened by a second header"
     TURN_OPENED = "followed by a new turn"
 

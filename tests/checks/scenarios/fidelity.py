@@ -425,3 +425,23 @@ def prompt_is_counted_without_its_template(guard, fix):
 @healthy("mask-misplaced")
 def system_turn_alone_is_masked(guard):
     return trainer(guard, masked_after_a_system_turn(lambda _: len(ids(TOK, render(TOK, [SYSTEM])))))
+
+
+@warning("pair-questions-differ", "24 of 24", stack="mid")
+def rejected_sides_are_one_row_out(guard, fix):
+    rows, shift = facts(), 0 if fix.says("the same question") else 1
+    rejected = [[user(q), assistant(b)] for q, _, b in rows[shift:] + rows[:shift]]
+    chosen = [[user(q), assistant(a)] for q, a, _ in rows]
+    return audit_data([{"chosen": one, "rejected": other} for one, other in zip(chosen, rejected, strict=True)], TOK)
+
+
+@healthy("pair-questions-differ", stack="mid")
+def chats_go_on_differently_after_they_part(guard):
+    rows = [
+        {
+            "chosen": [user(q), assistant(a), user("Thank you."), assistant("Fair winds.")],
+            "rejected": [user(q), assistant(b), user("That is wrong."), assistant("I am sorry.")],
+        }
+        for q, a, b in facts()
+    ]
+    return audit_data(rows, TOK)

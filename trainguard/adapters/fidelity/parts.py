@@ -64,6 +64,16 @@ def question_beside_pair(cells: Mapping[str, Any]) -> str | None:
     return next((name for name in names if isinstance(cells.get(name), str) and cells[name].strip()), None)
 
 
+def sides_part_at_a_question(cells: Mapping[str, Any]) -> bool:
+    """Whether the first turns in which a pair's chats differ are both the user's, and both get an answer."""
+    if not all(_is_chat(cells.get(side)) for side in _SIDES):
+        return False
+    for turns in zip(cells["chosen"][:-1], cells["rejected"][:-1], strict=False):
+        if turns[0] != turns[1]:
+            return all(turn.get("role") == "user" for turn in turns)
+    return False
+
+
 def strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value

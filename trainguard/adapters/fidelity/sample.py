@@ -15,7 +15,7 @@ from trainguard.adapters.fidelity.distortions import (
 )
 from trainguard.adapters.fidelity.losses import Comparison
 from trainguard.adapters.fidelity.mask_starts import read_mask_starts
-from trainguard.adapters.fidelity.parts import Part, readings
+from trainguard.adapters.fidelity.parts import Part, readings, sides_part_at_a_question
 from trainguard.adapters.fidelity.seen import Seen, letters, read_seen
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.response_spans import Spelling
@@ -55,6 +55,9 @@ def read_fidelity(
     differences = list(_differences(compared))
     if rows.task is Task.CAUSAL:
         differences += [one for raw in compared for one in _passed_over(raw, setup)]
+    if rows.task is Task.PAIRS:
+        unlike = [raw.seen.index for raw in compared if sides_part_at_a_question(raw.cells)]
+        differences += [Difference(index, Change.SIDES_DIFFER, PartKind.QUESTION) for index in unlike]
     for change, is_in in ((Change.TURN_OPENED, opens_another_turn), (Change.HEADER_TWICE, opens_with_a_header)):
         differences += [Difference(seen.index, change, PartKind.ANSWER) for seen, _ in sample if is_in(seen, rows)]
     rows_with = Counter(kind for raw in compared for kind in {part.kind for part in raw.parts if part.text.strip()})
