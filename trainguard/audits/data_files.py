@@ -26,6 +26,7 @@ from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
 from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.facts.base import Facts, Task
+from trainguard.facts.labelled import LabelledFacts
 from trainguard.facts.rows import OverlapFacts, Truncation
 from trainguard.findings import Excerpt, Report
 from trainguard.ledger.account import Ledger
@@ -156,6 +157,8 @@ def judge_data(ledger: Ledger, settings: DataSettings, file: DataFile, facts: li
     with settings.read(eval_data, is_eval=True) as (_, more):
         if (train := main_rows(facts)) and (held_out := main_rows(more)):
             more.append(OverlapFacts(task=train.task, origin=held_out.origin, train=train, held_out=held_out))
+        names = next((one.names for one in facts if isinstance(one, LabelledFacts)), ())
+        more = [replace(one, train_names=names) if isinstance(one, LabelledFacts) else one for one in more]
         ledger.examine(more)
         ledger.overview.read(more)
 

@@ -77,6 +77,31 @@ def class_blank(facts: LabelledFacts) -> Problem | None:
     )
 
 
+@check("eval-class-not-in-train", Severity.WARNING, eval_sets=True)
+def eval_class_not_in_train(facts: LabelledFacts) -> Problem | None:
+    """An eval file has labels that the train file lacks, so the model can never predict them.
+
+    A warning from 25% of the eval rows and at least 4, or all; info below that, since rare classes fall on one side.
+    """
+    if not facts.names or not facts.train_names:
+        raise NotApplicable
+    trained = set(facts.train_names)
+    unseen = [number for number, name in enumerate(facts.names) if name not in trained]
+    if not len(found := np.flatnonzero(np.isin(facts.classes, unseen))):
+        return None
+    return Problem(
+        f"{of_all(len(found), len(facts.rows))} have a label that is not in the train set",
+        "the two files name their classes differently, or were split while sorted by class",
+        "give each class one name in both files, and shuffle the rows before they are split",
+        evidence=private(
+            f"{listed(repr(facts.names[number]) for number in unseen)}; "
+            f"the train set has {listed(map(repr, facts.train_names))}"
+        ),
+        rows=facts.rows.numbers[found],
+        severity=warning_by_share(len(found), len(facts.rows), 0.25),
+    )
+
+
 @check("text-under-two-labels", Severity.WARNING)
 def text_under_two_labels(facts: LabelledFacts) -> Problem | None:
     """The same text has different labels in different rows.

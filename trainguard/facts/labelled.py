@@ -15,6 +15,8 @@ class LabelledFacts(Facts):
     rows: RowFacts
     classes: Array
     names: tuple[str, ...]
+    # For an eval file, whose classes are numbered apart from those of the train file.
+    train_names: tuple[str, ...] = ()
 
 
 def plain_spelling(name: str) -> str:

@@ -138,6 +138,21 @@ def classes_with_similar_names(guard):
     return classify(guard, labelled(["a", "A", "agree", "disagree", "pier_1", "pier_2"] * 4))
 
 
+def with_eval_labels(names):
+    held_out = labelled(names * 4, [q for q, _, _ in facts(8, seed=1)])
+    return audit_data(labelled(["late", "early"] * 12), TOK, eval_data=held_out)
+
+
+@warning("eval-class-not-in-train", "4 of 8", "'delayed'")
+def eval_file_has_its_own_name_for_a_class(guard, fix):
+    return with_eval_labels(["late" if fix.says("one name in both files") else "delayed", "early"])
+
+
+@healthy("eval-class-not-in-train")
+def eval_file_meets_the_classes_in_another_order(guard):
+    return with_eval_labels(["early", "late"])
+
+
 @warning("class-blank", "2 of 24")
 def blank_label_became_a_class(guard, fix):
     return classify(guard, labelled(["late", "early"] * 11 + ([] if fix.says("drop them") else ["", " "])))
