@@ -234,3 +234,12 @@ def test_a_question_beside_bare_answers_becomes_their_prompt():
 @pytest.mark.parametrize("side", [lambda q, a: f"{q}\n{a}", lambda q, a: [user(q), assistant(a)]])
 def test_a_question_that_the_sides_hold_is_left_alone(side):
     assert not audit_data(bare_pairs(side), TOK).findings
+
+
+@kit.needs("mid")
+def test_a_text_column_takes_the_eos_token_of_a_completion_until_it_is_cleaned():
+    rows = [{"prompt": q, "completion": f" {a}", "text": b} for q, a, b in facts()]
+    assert "EOS token after the column text" in audit_data(rows, TOK).warnings[0].cause
+    before, after = (kit.sft(None, data).train_dataset[0]["input_ids"][-1] for data in (rows, clean(rows, TOK).dataset))
+    assert before != after == TOK.eos_token_id
+    assert not audit_data([{**one, "completion": one["completion"] + TOK.eos_token} for one in rows], TOK).findings

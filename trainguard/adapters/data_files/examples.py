@@ -62,6 +62,7 @@ class Examples:
         self._cells = CellReader(quirks, mends=mends)
         self._names: dict[str, str] = {}
         self._question = ""
+        self._has_text_beside_completion = False
 
     @property
     def conversions(self) -> tuple[str, ...]:
@@ -75,6 +76,8 @@ class Examples:
             reasons.append('the messages have "from" and "value", which only SFTTrainer renames')
         if self.layout and self.layout.columns in (("messages",), ("conversations",)) and "prompt" in self.columns:
             reasons.append("SFTTrainer would read the column prompt, and crash for lack of a completion")
+        if self.task == "sft" and self._has_text_beside_completion:
+            reasons.append("SFTTrainer would put the EOS token after the column text, and none after the completion")
         return tuple(reasons)
 
     def detect(self, first: Sequence[Record]) -> None:
@@ -88,6 +91,7 @@ class Examples:
         of_all_keys = find_layout(self._renamed(record), self.task)
         votes = Counter(filter(None, map(self._layout_of, first)))
         self.layout = votes.most_common(1)[0][0] if votes and of_all_keys else of_all_keys
+        self._has_text_beside_completion = any(self._gives_eos_to_text(one.cells) for one in first)
         if self.layout and self.layout.columns == ("chosen", "rejected"):
             self._find_question(first)
         self.task = self.task or (self.layout.tasks[0] if self.layout else None)
@@ -145,6 +149,12 @@ class Examples:
     @cached_property
     def _tool_support(self) -> ToolSupport:
         return tool_support(self._tokenizer)
+
+    def _gives_eos_to_text(self, cells: Mapping[str, Any]) -> bool:
+        """SFTTrainer ends the first of these two cells that lacks an EOS token, though it trains on the completion."""
+        texts = (cells.get("text"), cells.get("completion"))
+        lack_eos = (isinstance(text, str) and not text.endswith(self._tokenizer.eos_token or "") for text in texts)
+        return self.layout is not None and "completion" in self.layout.columns and all(lack_eos)
 
     def _find_question(self, first: Sequence[Record]) -> None:
         """Pairs of bare answers may have their question under another name. It is read as Alpaca's instruction."""
