@@ -243,3 +243,12 @@ def test_a_text_column_takes_the_eos_token_of_a_completion_until_it_is_cleaned()
     before, after = (kit.sft(None, data).train_dataset[0]["input_ids"][-1] for data in (rows, clean(rows, TOK).dataset))
     assert before != after == TOK.eos_token_id
     assert not audit_data([{**one, "completion": one["completion"] + TOK.eos_token} for one in rows], TOK).findings
+
+
+def test_a_tool_call_that_is_broken_json_is_left_out():
+    rows = tool_chats(json.dumps)
+    rows[3]["messages"][1]["tool_calls"][0]["function"]["arguments"] = '{"ship": 70'
+    rows[4]["messages"][1]["tool_calls"][0]["function"]["arguments"] = "print(ship)"
+    rows[5]["messages"][1] = {"from": "function_call", "value": '{"name": "loc'}
+    reasons = {one.row: one.reason for one in clean(rows, TOK).rejections}
+    assert list(reasons) == [3, 5] and "tool call" in reasons[3] and "function_call" in reasons[5]

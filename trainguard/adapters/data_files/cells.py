@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.limits import is_too_deep
+from trainguard.adapters.fidelity.parts import function_of, parsed
 from trainguard.facts.flaws import SHAREGPT_ROLES
 from trainguard.privacy import private
 
@@ -120,6 +121,7 @@ class CellReader:
     def _turn(self, turn: Mapping[str, Any], column: str) -> Mapping[str, Any]:
         if self.mends:
             turn = _with_names_of_tools(turn)
+            _require_whole_arguments(turn.get("tool_calls"))
         is_plain = type(turn.get("role")) is type(turn.get("content")) is str
         if is_plain and not (self.mends and turn["role"] in SHAREGPT_ROLES):
             return turn
@@ -157,3 +159,11 @@ def _with_names_of_tools(turn: Mapping[str, Any]) -> Mapping[str, Any]:
         return turn
     rest = {key: value for key, value in turn.items() if key != "function_call"}
     return {**rest, "tool_calls": [{"type": "function", "function": call}]}
+
+
+def _require_whole_arguments(calls: Any) -> None:
+    """Some tools take free text, so only arguments that open as JSON must parse."""
+    for call in calls if isinstance(calls, list) else ():
+        arguments = parsed(function_of(call).get("arguments"))
+        if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+            raise BadRow("the arguments of a tool call are broken JSON")
