@@ -136,7 +136,7 @@ def _problem(facts: FidelityFacts, found: list[Difference], what: str, cause: st
     )
 
 
-@check("content-lost", Severity.WARNING, explains=_SYMPTOMS, needs=[_UNPACKED])
+@check("content-lost", Severity.WARNING, explains=[*_SYMPTOMS, "text-under-two-labels"], needs=[_UNPACKED])
 def content_lost(facts: FidelityFacts) -> Problem | None:
     """Part of a row never reaches the model: a turn, the reasoning, a tool call, a tool's schema or a column.
 
@@ -148,7 +148,8 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     Of the other columns:
 
     - `input`, and the `context` of an instruction, must reach the model.
-    - So must the `question` of a pair that has no prompt.
+    - So must the `question` of a pair that has no prompt, and both of a classifier's texts, such as `premise` and
+      `hypothesis`.
     - The `context` of a question gives info, as it may be left out on purpose.
     - A `text` that the trainer passes over gives info, or a warning if it was rendered for this model.
     - Any other column is taken for metadata.
@@ -164,6 +165,9 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     if first.change is Change.PASSED_OVER:
         cause = "SFTTrainer reads messages, or prompt and completion, in preference to a text or a formatting_func"
         fix = f"to train on {column} or on the formatting_func, remove or rename those columns"
+    elif facts.task is Task.CLASSES:
+        cause = "only one of the two texts was given to the tokenizer"
+        fix = "give it both, as in tokenizer(first_text, second_text, truncation=True)"
     elif first.has_old_name:
         cause = 'it is under the older name "functions" or "function_call", and only "tools" and "tool_calls" are read'
         fix = "train on trainguard.clean(dataset, tokenizer).dataset, which renames them"

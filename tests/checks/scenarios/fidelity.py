@@ -445,3 +445,23 @@ def chats_go_on_differently_after_they_part(guard):
         for q, a, b in facts()
     ]
     return audit_data(rows, TOK)
+
+
+def entailment(guard, encode):
+    rows = [
+        {"premise": f"{THOUGHT} {q}", "hypothesis": hypothesis, "label": label}
+        for q, right, wrong in facts(12)
+        for label, hypothesis in enumerate((wrong, right))
+    ]
+    table = kit.table(rows).map(lambda row: encode(row["premise"], row["hypothesis"]))
+    return trainer(guard, table, model=kit.bert(TOK), collator=hf.DataCollatorWithPadding(TOK))
+
+
+@warning("content-lost", 'the column "hypothesis" never reaches')
+def classifier_is_given_one_text_of_two(guard, fix):
+    return entailment(guard, TOK if fix.says("give it both") else lambda premise, _: TOK(premise))
+
+
+@healthy("content-lost")
+def classifier_is_given_both_texts_cut_short(guard):
+    return entailment(guard, lambda *texts: TOK(*texts, truncation=True, max_length=32))

@@ -12,6 +12,7 @@ from trainguard.facts.fidelity import PartKind
 
 _QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "problem")
 _ANSWER_COLUMNS = ("completion", "output", "response", "answer", "answers", "solution", "target")
+_TEXT_PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"), ("text", "text_pair"))
 _SIDES = ("chosen", "rejected")
 # TRL takes what two answers happen to start with, such as "The", for their prompt.
 _LONGEST_SHARED_OPENING = 4
@@ -50,6 +51,14 @@ def readings(cells: Mapping[str, Any], side: str | None) -> Iterator[list[Part]]
                 yield _parts(cells, [question, answer])
     for name in answers if side else chats:
         yield _parts(cells, [name])
+
+
+def texts_of_a_pair(cells: Mapping[str, Any]) -> list[Part]:
+    """The two texts that are classified together. Empty where the row has no such columns."""
+    for columns in _TEXT_PAIRS:
+        if all(isinstance(cells.get(name), str) for name in columns):
+            return [Part(PartKind.INPUT, name, cells[name]) for name in columns]
+    return []
 
 
 def question_beside_pair(cells: Mapping[str, Any]) -> str | None:

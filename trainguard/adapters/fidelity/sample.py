@@ -15,7 +15,7 @@ from trainguard.adapters.fidelity.distortions import (
 )
 from trainguard.adapters.fidelity.losses import Comparison
 from trainguard.adapters.fidelity.mask_starts import read_mask_starts
-from trainguard.adapters.fidelity.parts import Part, readings, sides_part_at_a_question
+from trainguard.adapters.fidelity.parts import Part, readings, sides_part_at_a_question, texts_of_a_pair
 from trainguard.adapters.fidelity.seen import Seen, letters, read_seen
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.response_spans import Spelling
@@ -71,6 +71,33 @@ def read_fidelity(
         differences=tuple(differences),
     )
     return [facts, read_mask_starts(rows, sample)]
+
+
+def read_text_pairs(setup: Setup, rows: RowFacts) -> list[Facts]:
+    """For a classifier of two texts. A model with inputs of its own may be given the second text apart."""
+    if setup.live_tokenizer is None or rows.model.custom_inputs or not len(rows):
+        return []
+    if not texts_of_a_pair(rows.read_cells(0)):
+        return []
+    spelling = Spelling(setup.live_tokenizer)
+    limits = _limit(rows.counts.length, rows.truncation.max_length), _NO_LIMIT
+    sample = [
+        Comparison(read_seen(rows, index, spelling, limits), texts_of_a_pair(rows.read_cells(index)), {})
+        for index, _ in _chosen(rows, None)
+    ]
+    compared = [raw for raw in sample if raw.is_source]
+    if 2 * len(compared) < len(sample):
+        return []
+    facts = FidelityFacts(
+        task=rows.task,
+        origin=rows.origin,
+        rows=rows,
+        sampled=len(sample),
+        rows_with={PartKind.INPUT: len(compared)},
+        columns=frozenset(part.column for raw in compared for part in raw.parts),
+        differences=tuple(_difference(raw, part, change) for raw in compared for part, change in raw.losses()),
+    )
+    return [facts]
 
 
 def _limit(lengths: Array, setting: int | None) -> int:

@@ -14,7 +14,7 @@ from trainguard.adapters.dataset.flaws import FlawFinder, Turns, columns_to_judg
 from trainguard.adapters.dataset.labelled import blank_texts, read_labelled
 from trainguard.adapters.dataset.raw_columns import formatted_rows, is_arrow_dataset, read_flaws
 from trainguard.adapters.dataset.sources import ArrowSource, spread
-from trainguard.adapters.fidelity.sample import SAMPLE_ROWS, read_fidelity
+from trainguard.adapters.fidelity.sample import SAMPLE_ROWS, read_fidelity, read_text_pairs
 from trainguard.adapters.rows.row_facts import row_facts, scan_side
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.chat_template import USUAL_ROLE
@@ -75,7 +75,7 @@ def _read_classes(setup: Setup, split: Split, rows: RowFacts, targets: TargetFac
     finder = FlawFinder(setup)
     finder.flaws[Flaw.EMPTY] = dict.fromkeys(blank_texts(rows).tolist(), "the input")
     names = getattr(feature, "names", None) or setup.model.class_names
-    return [finder.facts(rows.origin, len(rows)), *read_labelled(rows, targets, names)]
+    return [finder.facts(rows.origin, len(rows)), *read_labelled(rows, targets, names), *read_text_pairs(setup, rows)]
 
 
 def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFacts:
