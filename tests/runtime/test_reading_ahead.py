@@ -1,6 +1,7 @@
 """Batches are judged on the host, and the first of each step while the step before it runs."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,8 +103,16 @@ def test_a_collator_that_refills_its_buffers_has_each_batch_judged_as_it_is_trai
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("make", [lambda: torch.nested.nested_tensor([torch.ones(2)]), torch.eye(2).to_sparse])
-def test_a_nested_or_sparse_tensor_in_a_batch_does_not_end_the_run(make):
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nested.nested_tensor([torch.ones(2)]),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+        torch.eye(2).to_sparse,
+        lambda: SimpleNamespace(shape=torch.ones(2)),
+    ],
+)
+def test_an_unusual_value_in_a_batch_does_not_end_the_run(make):
     class WithGraph(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
             del inputs["graph"]

@@ -98,11 +98,13 @@ def _memory_of(batch: Any) -> dict[Any, range] | None:
     memory = {}
     for name, one in batch.items():
         if isinstance(one, torch.Tensor):
+            if one.is_nested:
+                return None
             try:
                 start = one.data_ptr()
-                memory[name] = range(start, start + one.shape.numel() * one.itemsize)
-            except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
+            except RuntimeError:  # a sparse tensor has no address
                 return None
+            memory[name] = range(start, start + one.shape.numel() * one.itemsize)
     return memory
 
 
@@ -123,4 +125,5 @@ def _is_alike(on_host: Any, inputs: Any) -> bool:
     """A dispatcher cuts every tensor to the length of the first."""
     if on_host is None or not isinstance(inputs, Mapping) or len(inputs) != len(on_host):
         return False
-    return all(getattr(one, "shape", None) == getattr(inputs.get(name), "shape", None) for name, one in on_host.items())
+    tensors = ((one, inputs.get(name)) for name, one in on_host.items() if isinstance(one, torch.Tensor))
+    return all(isinstance(moved, torch.Tensor) and moved.shape == one.shape for one, moved in tensors)
