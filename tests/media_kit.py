@@ -81,7 +81,7 @@ def wav2vec2(**config):
         "layerdrop": 0.0,
     }
     positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
-    return hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **front, **positions, **{"vocab_size": 12, **config}))
+    return hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **positions, **{**front, "vocab_size": 12, **config}))
 
 
 def whisper(tok):

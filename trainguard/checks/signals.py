@@ -12,8 +12,9 @@ from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all, warning_by_share
 from trainguard.edits import Edit
 from trainguard.facts.base import Array
-from trainguard.facts.batches import CollationFacts
+from trainguard.facts.batches import BatchFacts, CollationFacts
 from trainguard.facts.media import AlignmentFacts, PlaceholderFacts, SignalFacts
+from trainguard.facts.media_plan import MediaPlan
 from trainguard.findings import Severity
 
 # One grey level of 255 is under 0.02 after any usual normalisation.
@@ -117,6 +118,79 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
     is_loud &= (plan.signal == "input_values") | (signals.high - signals.low < 2.01)
     fix = "divide the samples by 32768, or load them as floats, and then call the feature extractor"
     return _scale_problem(facts, is_loud, "the samples are 16-bit integers, where the model takes -1 to 1", fix)
+
+
+@check(
+    "input-shape-wrong",
+    Severity.ERROR,
+    explains=["input-scale-wrong", "inputs-do-not-vary", "transcript-outruns-clip"],
+    batches=True,
+    eval_sets=True,
+    crashes=[
+        Crash(kind, r"torch\.nn\.modules\.conv\.|transformers\.models\.", "channel|conv|unpack|mel input|mask_length")
+        for kind in (ValueError, RuntimeError)
+    ],
+)
+def input_shape_wrong(batch: BatchFacts) -> Problem | None:
+    """Images or clips have a shape that the model's first layer cannot take.
+
+    The shape is known for models of single images, for Whisper and for wav2vec 2.0's family, unless the user's own code
+    comes before that layer. That family also refuses a batch that is shorter than the span it masks in training. This
+    is info until it does, since a shuffled batch is padded to its longest clip.
+    """
+    plan = batch.model.media
+    if not (wanted := plan.input_shape) or plan.signal not in batch.shapes:
+        raise NotApplicable
+    shape = list(batch.shapes[plan.signal][1:])
+    if len(shape) == len(wanted) + 1 and shape[0] == 1:  # tensor-rank-wrong names this
+        raise NotApplicable
+    if len(shape) == len(wanted) and all(length in (None, given) for length, given in zip(wanted, shape, strict=True)):
+        return None if batch.origin.is_eval else _shorter_than_a_mask(plan, shape[0])
+    takes = ", ".join("any" if length is None else str(length) for length in wanted)
+    return Problem(
+        f"{plan.signal} has the shape {shape} for each row, and the model takes [{takes}]",
+        *_why_misshapen(plan, shape),
+        severity=unless_own_code(plan),
+    )
+
+
+def _why_misshapen(plan: MediaPlan, shape: list[int]) -> tuple[str, str]:
+    """The cause and the fix."""
+    wanted, is_image = plan.input_shape, plan.signal == "pixel_values"
+    if len(shape) == len(wanted) and shape[0] != wanted[0] and shape[-1] == wanted[0]:
+        return "the channels are on the last axis", "move them to the front of each row, with torch.movedim(x, -1, 0)"
+    if is_image and wanted[0] == 3 and (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 4))):
+        return "the images are grey, or have an alpha channel", 'call image.convert("RGB") on each image first'
+    if is_image and len(shape) == 3:
+        return (
+            "the model was built for another number of channels",
+            f"load it with num_channels={shape[0]} and ignore_mismatched_sizes=True, or convert the images",
+        )
+    if len(shape) == len(wanted) == 2 and shape[0] == wanted[0]:
+        return (
+            "Whisper takes only whole windows, and these were padded or cut to another length",
+            "call the model's own feature extractor with its default padding and truncation",
+        )
+    if len(shape) == len(wanted) == 2:
+        return (
+            "the feature extractor is another checkpoint's, with another number of mel bins",
+            "load the processor from the same checkpoint as the model",
+        )
+    kind = "image" if is_image else "mono waveform"
+    return "it was not made as the model's processor makes it", f"give that processor one {kind} for each row"
+
+
+def _shorter_than_a_mask(plan: MediaPlan, samples: int) -> Problem | None:
+    if samples >= plan.shortest_clip:
+        return None
+    edit = Edit("mask_time_prob", 0.0)
+    return Problem(
+        f"a batch of clips is {counted(samples, 'sample')} long, and training needs {plan.shortest_clip:,}",
+        "the model masks mask_time_length frames of each clip, and raises if the whole batch has fewer",
+        f"check that max_length counts samples, and filter out shorter clips; or load the model with {edit}",
+        severity=Severity.INFO,
+        edits=[edit],
+    )
 
 
 @check("inputs-do-not-vary", Severity.WARNING, explains=_SYMPTOMS, needs=[ENOUGH_ENTRIES])

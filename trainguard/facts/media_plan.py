@@ -40,6 +40,10 @@ class MediaPlan:
     head: Head = Head.OTHER
     # The batch's tensor of images or of sound, or "".
     signal: str = ""
+    # The shape of one image or clip, with None for an axis of any length. It is empty where it is not known.
+    input_shape: tuple[int | None, ...] = ()
+    # The fewest samples that a batch of waveforms needs in training.
+    shortest_clip: int = 0
     classes: int | None = None
     ignored_value: int = -100
     # Why the batch may not be what reaches the model's own loss, or "".

@@ -79,6 +79,34 @@ def dark_images_with_an_erased_corner(guard):
     return classify(guard, erased)
 
 
+@error("input-shape-wrong", "[16, 16, 3]", "before step 1", stack="new")
+def channels_come_last(guard, fix):
+    return classify(guard, lambda image: fix.value("torch.movedim(", (last := pixels(image).movedim(0, -1)), x=last))
+
+
+def classify_grey(guard, model, channels=1):
+    rows = [{"pixel_values": channels_first(image)[:channels] / 255, "labels": label} for image, label, _ in scenes()]
+    return fit(guard, model, rows)
+
+
+@error("input-shape-wrong", "grey")
+def grey_images_for_a_model_of_colour(guard, fix):
+    return classify_grey(guard, media_kit.vit(), 3 if fix.says('convert("RGB")') else 1)
+
+
+@healthy("input-shape-wrong")
+def grey_images_for_a_model_of_one_channel(guard):
+    config = kit.hf.ViTConfig(**media_kit.SMALL, image_size=16, patch_size=8, num_channels=1)
+    return classify_grey(guard, kit.hf.ViTForImageClassification(config))
+
+
+@healthy("inputs-not-finite")
+def hook_makes_three_channels_of_one(guard):
+    model = media_kit.vit()
+    model.vit.embeddings.register_forward_pre_hook(lambda _, given: (given[0].expand(-1, 3, -1, -1), *given[1:]))
+    return classify_grey(guard, model)
+
+
 @warning("inputs-do-not-vary", "are the same", stack="new")
 def every_row_loads_the_last_image(guard, fix):
     *_, (last, _, _) = scenes()

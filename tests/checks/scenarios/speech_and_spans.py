@@ -67,15 +67,25 @@ def samples_are_integers(guard, fix):
     return transcribe(guard, loudness=1 if fix.says("divide the samples by 32768") else 32768)
 
 
-def dictate(guard, text=lambda answer: answer, loudness=1):
+@error("input-shape-wrong", "1,600 samples", "needs 2,000")
+def clips_are_shorter_than_a_masked_span(guard, fix):
+    return transcribe(guard, **fix.settings(mask_time_prob=0.05, mask_time_length=20))
+
+
+@healthy("input-shape-wrong")
+def clips_are_as_long_as_a_masked_span(guard):
+    return transcribe(guard, mask_time_prob=0.05, mask_time_length=16)
+
+
+def dictate(guard, text=lambda answer: answer, loudness=1, mel_bins=80, padding="max_length"):
     def collate(rows):
         labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(one["labels"]) for one in rows], True, -100)
         return {"input_features": torch.tensor(np.array([one["input_features"] for one in rows])), "labels": labels}
 
-    extractor = hf.WhisperFeatureExtractor(chunk_length=1)
+    extractor = hf.WhisperFeatureExtractor(mel_bins, chunk_length=1)
     rows = [
         {
-            "input_features": extractor(wave * loudness, sampling_rate=16000).input_features[0],
+            "input_features": extractor(wave * loudness, sampling_rate=16000, padding=padding).input_features[0],
             "labels": ids(TOK, text(a) + TOK.eos_token),
         }
         for wave, (_, a, _) in zip(waves(12000), facts(), strict=True)
@@ -94,6 +104,16 @@ def whisper_labels_keep_their_start_token(guard, fix):
 @warning("input-scale-wrong", "16-bit")
 def whisper_hears_integers(guard, fix):
     return dictate(guard, loudness=1 if fix.says("divide the samples by 32768") else 32768)
+
+
+@error("input-shape-wrong", "[128, 100]", "mel bins")
+def features_are_of_another_whisper(guard, fix):
+    return dictate(guard, mel_bins=80 if fix.says("the same checkpoint") else 128)
+
+
+@error("input-shape-wrong", "[80, 75]", "whole windows")
+def features_are_padded_to_the_longest_clip(guard, fix):
+    return dictate(guard, padding="max_length" if fix.says("default padding") else "longest")
 
 
 @warning("transcript-outruns-clip", "all 24 clips")

@@ -27,6 +27,10 @@ _HEADS = {
 }
 # Each token is a square of patches. Others with the same settings add tokens for line ends and the like.
 _MERGE_ONLY = ("qwen2_vl", "qwen2_5_vl")
+# Other models may take several frames or crops for each row.
+_OF_ONE_IMAGE = r"For(ImageClassification|DepthEstimation|MaskedImageModeling|\w+(Segmentation|Detection))$"
+_LIBRARIES = ("torch.", "transformers.", "timm.", "peft.")
+_LONGEST_TRIED_CLIP = 2**16
 _TEST_IMAGE = (64, 64, 3)
 
 
@@ -55,9 +59,11 @@ def read_media_plan(model: Model, tokenizer: TokenizerFacts | None) -> MediaPlan
         patches_a_token=merge**2 if merge and setting(model, "model_type") in _MERGE_ONLY else None,
         start_id=setting(model, "decoder_start_token_id") if "WhisperForConditionalGeneration" in names else None,
     )
+    if plan.signal:
+        plan = _with_input_shape(plan, model, names)
     if head is not Head.TRANSCRIPT:
         return plan
-    frames_of = getattr(model, "_get_feat_extract_output_lengths", None)
+    frames_of = _frames_of(model)
     return replace(
         plan,
         classes=setting(model, "vocab_size"),
@@ -79,6 +85,49 @@ def with_processor(plan: MediaPlan, processor: Any) -> MediaPlan:
     if plan.start_id is not None and getattr(sound, "hop_length", None):
         return replace(plan, frames_a_second=sound.sampling_rate / sound.hop_length)
     return plan
+
+
+def _with_input_shape(plan: MediaPlan, model: Model, names: list[str]) -> MediaPlan:
+    """The config and the first layer must agree, since users replace that layer to take other channels."""
+    layer = _first_convolution(model)
+    if layer is None:
+        return plan
+    channels = int(layer.in_channels)
+    if plan.signal == "pixel_values" and any(re.search(_OF_ONE_IMAGE, name) for name in names):
+        is_known = isinstance(layer, torch.nn.Conv2d) and channels == setting(model, "num_channels", 3)
+        return replace(plan, input_shape=(channels, None, None)) if is_known else plan
+    if "WhisperPreTrainedModel" in names and channels == setting(model, "num_mel_bins"):
+        # Its second convolution halves the frames.
+        return replace(plan, input_shape=(channels, 2 * setting(model, "max_source_positions")))
+    if plan.signal == "input_values" and channels == 1 and (frames_of := _frames_of(model)):
+        return replace(plan, input_shape=(None,), shortest_clip=_shortest_clip(model, frames_of))
+    return plan
+
+
+def _first_convolution(model: Model) -> Any:
+    """None if the user's own code comes before it, which may reshape the input."""
+    for part in model.modules():
+        written_in = getattr(inspect.unwrap(part.forward), "__module__", None) or ""
+        if part._forward_pre_hooks or not written_in.startswith(_LIBRARIES):
+            return None
+        if isinstance(part, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d):
+            return part
+    return None
+
+
+def _frames_of(model: Model) -> Any:
+    """The model's function from lengths of input to numbers of frames, or None."""
+    return getattr(model, "_get_feat_extract_output_lengths", None)
+
+
+def _shortest_clip(model: Model, frames_of: Any) -> int:
+    """wav2vec 2.0's family masks a span of frames in training, and refuses a batch that is shorter than one span."""
+    is_masked = setting(model, "apply_spec_augment") and setting(model, "mask_time_prob")
+    # An adapter shortens the frames only after the masking.
+    if not is_masked or setting(model, "add_adapter"):
+        return 0
+    frames = frames_of(torch.arange(_LONGEST_TRIED_CLIP))
+    return int((frames < setting(model, "mask_time_length")).sum())
 
 
 def _classes(model: Model, head: Head, arguments: Collection[str]) -> int | None:
