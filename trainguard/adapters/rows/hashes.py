@@ -33,7 +33,10 @@ def row_hashes(text: Ragged, middle: Array, end: Array) -> tuple[Array, Array, A
     powers, inverses = _powers(max(size.bit_length(), 12) if size < 1 << 16 else max(size.bit_length(), 20))
     cuts = np.full(3 * len(text) + 1, size)
     cuts[0:-1:3], cuts[1::3], cuts[2::3] = starts, middle, end
-    before, between, after = reduce_spans(np.add, text.values * powers[:size], cuts).reshape(-1, 3).T
+    # Widened first, since NumPy multiplies two arrays of one type faster.
+    weighted = text.values.astype(np.int64)
+    weighted *= powers[:size]
+    before, between, after = reduce_spans(np.add, weighted, cuts).reshape(-1, 3).T
     row_inverse = inverses[starts]
     # The length is mixed in because trailing zeros add nothing to a sum.
     return (

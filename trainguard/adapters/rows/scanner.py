@@ -47,7 +47,9 @@ class ChunkScan:
             if scanner.shifts:
                 starts = rows.ids.offsets[:-1]
                 self.trained[starts[rows.ids.lengths > 0] if rows.ids.has_empty_rows else starts] = False
-            mismatch = rows.labels.values != rows.ids.values
+            # Datasets stores ids in 32 bits and labels in 64, and NumPy compares two arrays of one type faster.
+            common = np.result_type(rows.ids.values, rows.labels.values)
+            mismatch = rows.labels.values != rows.ids.values.astype(common, copy=False)
             mismatch &= self.trained
             if np.count_nonzero(mismatch):
                 self.mismatch = mismatch
