@@ -465,3 +465,8 @@ def classifier_is_given_one_text_of_two(guard, fix):
 @healthy("content-lost")
 def classifier_is_given_both_texts_cut_short(guard):
     return entailment(guard, lambda *texts: TOK(*texts, truncation=True, max_length=32))
+
+
+@healthy("content-mangled")
+def answers_are_the_messages_of_a_request(guard):
+    return audit_data([{"prompt": f"Write a request: {a}", "completion": str([user(q)])} for q, a, _ in facts()], TOK)

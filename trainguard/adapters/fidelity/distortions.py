@@ -15,6 +15,7 @@ from trainguard.facts.fidelity import Change, PartKind
 from trainguard.facts.rows import RowFacts
 
 _PRINTED_MESSAGE = re.compile(r"\{'(role|from)': '\w+', '(content|value)': |\{'content': .*?, 'role': '\w+'\}")
+_PRINTED_ROLE = re.compile(r"'(?:role|from)': '(\w+)'")
 _WORD_NONE = re.compile(r"(?<![A-Za-z=] )(?<![A-Za-z=])None")
 # A block inside a block, as in Python or YAML, where the indentation carries meaning.
 _NESTED_BLOCKS = re.compile(r"^([ \t]+)\S.*:\n\1[ \t]+\S", re.MULTILINE)
@@ -107,14 +108,20 @@ def _of_text(part: Part, text: str) -> Change | None:
     ):
         return Change.PYTHON_REPR
     if wanted in text:
-        is_printed_chat = part.kind is PartKind.ANSWER and wanted.startswith("[") and _PRINTED_MESSAGE.match(wanted, 1)
-        return Change.PYTHON_REPR if is_printed_chat else None
+        return Change.PYTHON_REPR if part.kind is PartKind.ANSWER and _is_printed_answer(wanted) else None
     if _has_unicode_escapes(wanted, text):
         return Change.UNICODE_ESCAPES
     if part.kind is PartKind.ANSWER and _NESTED_BLOCKS.search(wanted) and " ".join(wanted.split()) in text:
         return Change.ON_ONE_LINE
     is_escaped = text.count("&") and wanted in html.unescape(text)
     return Change.HTML_ESCAPES if is_escaped else None
+
+
+def _is_printed_answer(text: str) -> bool:
+    """A printed chat that ends with the user or the system wraps no answer. It is code that the answer gives."""
+    if not text.startswith("[") or not _PRINTED_MESSAGE.match(text, 1):
+        return False
+    return _PRINTED_ROLE.findall(text)[-1] not in ("user", "human", "system")
 
 
 def _holds_one_text(part: Part) -> bool:
