@@ -209,6 +209,15 @@ def content_repeated(facts: FidelityFacts) -> Problem | None:
     if found[0].change is Change.REPEATED:
         cause, fix = "the code that formats a row adds it again", "put each part of a row into its text once"
         return _problem(facts, found, f"{_name(found[0])} reaches the model twice", cause, fix)
+    if found[0].kind is PartKind.ANSWER:
+        columns = private(" and ".join(sorted({quoted(one.column) for one in found})))
+        return _problem(
+            facts,
+            found,
+            "the answer opens with its own question",
+            f"the text in {columns} repeats it, as the output of generate() does when it is decoded whole",
+            f"cut the question off the content of the messages in {columns}",
+        )
     sides = ("chosen", "rejected") if facts.task in (Task.PAIRS, Task.REWARD) else ("completion",)
     answers = " and ".join(sides)
     cut = ", ".join(f'"{side}": row["{side}"].removeprefix(row["prompt"])' for side in sides)

@@ -470,3 +470,13 @@ def classifier_is_given_both_texts_cut_short(guard):
 @healthy("content-mangled")
 def answers_are_the_messages_of_a_request(guard):
     return audit_data([{"prompt": f"Write a request: {a}", "completion": str([user(q)])} for q, a, _ in facts()], TOK)
+
+
+@warning("content-repeated", 'the text in "rejected"', stack="mid")
+def sampled_sides_were_decoded_with_their_question(guard, fix):
+    times = 0 if fix.says("cut the question off the content") else 1
+    rows = [
+        {"prompt": [user(q)], "chosen": [assistant(a)], "rejected": [assistant(f"{q} " * times + b)]}
+        for q, a, b in facts()
+    ]
+    return audit_data(rows, TOK)

@@ -83,8 +83,9 @@ class Comparison:
             wanted = self._letters[part]
             if len(wanted) < _SHORTEST_REPEAT or self.seen.letters.count(wanted) < 2:
                 continue
-            if part.kind is PartKind.QUESTION and self._opens_the_answer(part):
-                yield part, Change.ANSWER_REPEATS_PROMPT
+            if part.kind is PartKind.QUESTION and (copy := self._copy_in_the_answer(part)):
+                # A copy inside the text of a message takes another fix than a turn that is repeated.
+                yield copy if copy.is_message and copy.kind is PartKind.ANSWER else part, Change.ANSWER_REPEATS_PROMPT
             elif self._belongs_once(part) and self.seen.letters.count(wanted) > self._times_written(wanted):
                 yield part, Change.REPEATED
 
@@ -126,15 +127,16 @@ class Comparison:
                 rest = rest.replace(part.text.strip(), "")
         return has_arguments and letters(call.text) in letters(rest)
 
-    def _opens_the_answer(self, question: Part) -> bool:
-        """Whether the answer's column holds the prompt again, and then the real answer."""
+    def _copy_in_the_answer(self, question: Part) -> Part | None:
+        """The part with which the answer's column holds the prompt again, before the real answer."""
         wanted = self._letters[question]
         own = [part for part in self.parts if part.column == question.column]
         later = [part for part in self.parts if part.column != question.column and part.kind is not PartKind.SYSTEM]
         if not later or question is not next(part for part in own if part.kind is PartKind.QUESTION):
-            return False
+            return None
         first = self._letters[later[0]]
-        return first.startswith(wanted) and (later[0].kind is PartKind.QUESTION or len(first) > len(wanted))
+        is_copy = first.startswith(wanted) and (later[0].kind is PartKind.QUESTION or len(first) > len(wanted))
+        return later[0] if is_copy else None
 
     def _belongs_once(self, part: Part) -> bool:
         """A plain answer may also be one of the options of a column that is gone, so only a doubled one counts."""
