@@ -241,11 +241,12 @@ def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
     return _problem(facts, found, *_ADDITIONS[found[0].change])
 
 
-@check("pair-questions-differ", Severity.WARNING, tasks=[Task.PAIRS])
+@check("pair-questions-differ", Severity.WARNING, tasks=[Task.PAIRS, Task.REWARD])
 def pair_questions_differ(facts: FidelityFacts) -> Problem | None:
     """The two sides of a pair answer different questions, so the model is taught to prefer a user's words.
 
-    Chats that part at an assistant turn may go on differently. The rows and the thresholds are those of `content-lost`.
+    A system turn counts as part of the question. Chats that part at an assistant turn may go on differently. The rows
+    and the thresholds are those of `content-lost`.
     """
     _require_raw_rows(facts)
     if not (found := _commonest(facts, (Change.SIDES_DIFFER,))):

@@ -480,3 +480,13 @@ def sampled_sides_were_decoded_with_their_question(guard, fix):
         for q, a, b in facts()
     ]
     return audit_data(rows, TOK)
+
+
+@warning("pair-questions-differ", "24 of 24", stack="new")
+def reward_model_sees_which_system_prompt_made_each_side(guard, fix):
+    def side(manner, question, answer):
+        return [{"role": "system", "content": f"You are a {manner} clerk."}, user(question), assistant(answer)]
+
+    other = "careful" if fix.says("the same question") else "careless"
+    rows = [{"chosen": side("careful", q, a), "rejected": side(other, q, b)} for q, a, b in facts()]
+    return audit_data(rows, TOK, task="reward")

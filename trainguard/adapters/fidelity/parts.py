@@ -74,12 +74,12 @@ def question_beside_pair(cells: Mapping[str, Any]) -> str | None:
 
 
 def sides_part_at_a_question(cells: Mapping[str, Any]) -> bool:
-    """Whether the first turns in which a pair's chats differ are both the user's, and both get an answer."""
+    """Whether a pair's chats first differ in turns of the user or the system, and both get an answer."""
     if not all(_is_chat(cells.get(side)) for side in _SIDES):
         return False
     for turns in zip(cells["chosen"][:-1], cells["rejected"][:-1], strict=False):
         if turns[0] != turns[1]:
-            return all(turn.get("role") == "user" for turn in turns)
+            return all(turn.get("role") in ("user", "system") for turn in turns)
     return False
 
 
