@@ -110,7 +110,7 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
     signals, plan = facts.entries, facts.plan
     if plan.signal == "pixel_values":
         return _wrong_pixels(facts)
-    if plan.signal == "input_features" and plan.start_id is None:
+    if plan.signal == "input_features" and not plan.takes_log_mel:
         raise NotApplicable
     # AST takes its spectrograms under the name of a waveform, and they are normalised too.
     is_loud = signals.deviation > _LOUDEST_WAVE if plan.signal == "input_values" else signals.high > _LOUDEST_LOG_MEL

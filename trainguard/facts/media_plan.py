@@ -61,6 +61,8 @@ class MediaPlan:
     patches_a_token: int | None = None
     # Whisper's first token, which the model puts before the labels by itself.
     start_id: int | None = None
+    # Whether the features are Whisper's, whose scale is known.
+    takes_log_mel: bool = False
 
     # From the processor.
     has_processor: bool = False

@@ -174,3 +174,14 @@ def answer_is_sought_in_the_question(guard, fix):
 @healthy("spans-misplaced", "spans-do-not-vary")
 def most_windows_have_no_answer(guard):
     return extract(guard, lambda index, *found: (0, 0) if index % 8 else by_tokens(index, *found))
+
+
+@warning("input-scale-wrong", "16-bit")
+def whisper_classifies_integers(guard, fix):
+    extractor = hf.WhisperFeatureExtractor(chunk_length=1)
+    loudness = 1 if fix.says("divide the samples by 32768") else 32768
+    features = extractor([wave * loudness for wave in waves(12000)], sampling_rate=16000).input_features
+    rows = [{"input_features": torch.tensor(one), "labels": index % 2} for index, one in enumerate(features)]
+    model = hf.WhisperForAudioClassification(media_kit.whisper(TOK).config)
+    model.encoder.embed_positions.requires_grad_(False)
+    return fit(guard, model, rows, extractor)

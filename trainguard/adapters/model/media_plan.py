@@ -57,6 +57,7 @@ def read_media_plan(model: Model, tokenizer: TokenizerFacts | None) -> MediaPlan
         placeholder_ids=tuple(token for token in placeholders.values() if token is not None),
         image_id=placeholders["image"],
         patches_a_token=merge**2 if merge and setting(model, "model_type") in _MERGE_ONLY else None,
+        takes_log_mel="WhisperPreTrainedModel" in names,
         start_id=setting(model, "decoder_start_token_id") if "WhisperForConditionalGeneration" in names else None,
     )
     if plan.signal:
