@@ -134,9 +134,10 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
 def input_shape_wrong(batch: BatchFacts) -> Problem | None:
     """Images or clips have a shape that the model's first layer cannot take.
 
-    The shape is known for models of single images, for Whisper and for wav2vec 2.0's family, unless the user's own code
-    comes before that layer. That family also refuses a batch that is shorter than the span it masks in training. This
-    is info until it does, since a shuffled batch is padded to its longest clip.
+    The shape is known for models of single images, the classifiers of VideoMAE, TimeSformer and ViViT, Whisper and
+    wav2vec 2.0's family, unless the user's own code comes before that layer. That family also refuses a batch that is
+    shorter than the span it masks in training. This is info until it does, since a shuffled batch is padded to its
+    longest clip.
     """
     plan = batch.model.media
     if not (wanted := plan.input_shape) or plan.signal not in batch.shapes:
@@ -157,6 +158,8 @@ def input_shape_wrong(batch: BatchFacts) -> Problem | None:
 def _why_misshapen(plan: MediaPlan, shape: list[int]) -> tuple[str, str]:
     """The cause and the fix."""
     wanted, is_image = plan.input_shape, plan.signal == "pixel_values"
+    if is_image and len(wanted) == 4:
+        return _why_no_video(shape, wanted[1])
     if len(shape) == len(wanted) and shape[0] != wanted[0] and shape[-1] == wanted[0]:
         return "the channels are on the last axis", "move them to the front of each row, with torch.movedim(x, -1, 0)"
     if is_image and wanted[0] == 3 and (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 4))):
@@ -178,6 +181,13 @@ def _why_misshapen(plan: MediaPlan, shape: list[int]) -> tuple[str, str]:
         )
     kind = "image" if is_image else "mono waveform"
     return "it was not made as the model's processor makes it", f"give that processor one {kind} for each row"
+
+
+def _why_no_video(shape: list[int], channels: int | None) -> tuple[str, str]:
+    if len(shape) == 4 and channels in (shape[0], shape[-1]):
+        move = f"torch.movedim(x, {0 if shape[0] == channels else -1}, 1)"
+        return "the model takes frames, channels, height and width, in that order", f"move the channels with {move}"
+    return "it was not made as the model's processor makes it", "give that processor a list of frames for each row"
 
 
 def _shorter_than_a_mask(plan: MediaPlan, samples: int) -> Problem | None:

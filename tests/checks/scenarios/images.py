@@ -371,3 +371,28 @@ def only_the_text_is_trained(guard, fix):
 )
 def questions_about_images(guard):
     return describe(guard)
+
+
+def classify_videos(guard, name, arrange=lambda clip: clip, frames=4):
+    sizes = {"tubelet_size": [2, 8, 8]} if name == "Vivit" else {"patch_size": 8}
+    config = getattr(kit.hf, f"{name}Config")(**media_kit.SMALL, image_size=16, num_frames=frames, **sizes)
+    rows = [
+        {"pixel_values": arrange(channels_first(image).repeat(frames, 1, 1, 1) / 255), "labels": label}
+        for image, label, _ in scenes()
+    ]
+    return fit(guard, getattr(kit.hf, f"{name}ForVideoClassification")(config), rows)
+
+
+@error("input-shape-wrong", "[3, 4, 16, 16]", "before step 1")
+def videos_have_their_channels_before_their_frames(guard, fix):
+    return classify_videos(guard, "VideoMAE", lambda clip: fix.value("torch.movedim(", (x := clip.movedim(1, 0)), x=x))
+
+
+@healthy("input-shape-wrong")
+def videos_of_as_many_frames_as_channels(guard):
+    return classify_videos(guard, "Timesformer", frames=3)
+
+
+@healthy("input-shape-wrong")
+def videos_in_tubelets(guard):
+    return classify_videos(guard, "Vivit")

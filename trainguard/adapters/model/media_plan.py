@@ -29,6 +29,7 @@ _HEADS = {
 _MERGE_ONLY = ("qwen2_vl", "qwen2_5_vl")
 # Other models may take several frames or crops for each row.
 _OF_ONE_IMAGE = r"For(ImageClassification|DepthEstimation|MaskedImageModeling|\w+(Segmentation|Detection))$"
+_FRAMES_FIRST = ("videomae", "timesformer", "vivit")
 _LIBRARIES = ("torch.", "transformers.", "timm.", "peft.")
 _LONGEST_TRIED_CLIP = 2**16
 _TEST_IMAGE = (64, 64, 3)
@@ -97,6 +98,9 @@ def _with_input_shape(plan: MediaPlan, model: Model, names: list[str]) -> MediaP
     if plan.signal == "pixel_values" and any(re.search(_OF_ONE_IMAGE, name) for name in names):
         is_known = isinstance(layer, torch.nn.Conv2d) and channels == setting(model, "num_channels", 3)
         return replace(plan, input_shape=(channels, None, None)) if is_known else plan
+    if plan.signal == "pixel_values" and any(name.endswith("ForVideoClassification") for name in names):
+        is_known = channels == setting(model, "num_channels") and setting(model, "model_type") in _FRAMES_FIRST
+        return replace(plan, input_shape=(None, channels, None, None)) if is_known else plan
     if "WhisperPreTrainedModel" in names and channels == setting(model, "num_mel_bins"):
         # Its second convolution halves the frames.
         return replace(plan, input_shape=(channels, 2 * setting(model, "max_source_positions")))
