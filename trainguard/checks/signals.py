@@ -134,9 +134,9 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
 def input_shape_wrong(batch: BatchFacts) -> Problem | None:
     """Images or clips have a shape that the model's first layer cannot take.
 
-    The shape is known for models of single images, the classifiers of VideoMAE, TimeSformer and ViViT, Whisper and
-    wav2vec 2.0's family, unless the user's own code comes before that layer. That family also refuses a batch that is
-    shorter than the span it masks in training. This is info until it does, since a shuffled batch is padded to its
+    The shape is known for models of single images, the classifiers of VideoMAE, TimeSformer and ViViT, Whisper, AST
+    and wav2vec 2.0's family, unless the user's own code comes before that layer. That family also refuses a batch that
+    is shorter than the span it masks in training. This is info until it does, since a shuffled batch is padded to its
     longest clip.
     """
     plan = batch.model.media
@@ -160,6 +160,8 @@ def _why_misshapen(plan: MediaPlan, shape: list[int]) -> tuple[str, str]:
     wanted, is_image = plan.input_shape, plan.signal == "pixel_values"
     if is_image and len(wanted) == 4:
         return _why_no_video(shape, wanted[1])
+    if plan.signal == "input_values" and len(wanted) == 2:
+        return _why_no_spectrogram(shape, wanted[1])
     if len(shape) == len(wanted) and shape[0] != wanted[0] and shape[-1] == wanted[0]:
         return "the channels are on the last axis", "move them to the front of each row, with torch.movedim(x, -1, 0)"
     if is_image and wanted[0] == 3 and (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 4))):
@@ -188,6 +190,12 @@ def _why_no_video(shape: list[int], channels: int | None) -> tuple[str, str]:
         move = f"torch.movedim(x, {0 if shape[0] == channels else -1}, 1)"
         return "the model takes frames, channels, height and width, in that order", f"move the channels with {move}"
     return "it was not made as the model's processor makes it", "give that processor a list of frames for each row"
+
+
+def _why_no_spectrogram(shape: list[int], mel_bins: int | None) -> tuple[str, str]:
+    if len(shape) == 2 and shape[0] == mel_bins:
+        return "AST takes the frames first and the mel bins last", "swap the axes of each row, with torch.t(x)"
+    return "it is not the spectrogram that AST takes", "make it with the feature extractor of the model's checkpoint"
 
 
 def _shorter_than_a_mask(plan: MediaPlan, samples: int) -> Problem | None:

@@ -185,3 +185,26 @@ def whisper_classifies_integers(guard, fix):
     model = hf.WhisperForAudioClassification(media_kit.whisper(TOK).config)
     model.encoder.embed_positions.requires_grad_(False)
     return fit(guard, model, rows, extractor)
+
+
+def tag_sounds(guard, spectrogram):
+    model = hf.ASTForAudioClassification(hf.ASTConfig(**media_kit.SMALL, max_length=40, num_mel_bins=32))
+    return fit(guard, model, [{"input_values": spectrogram(), "labels": index % 2} for index in range(media_kit.ROWS)])
+
+
+@error("input-shape-wrong", "[32, 40]", "frames first")
+def spectrograms_have_their_mel_bins_first(guard, fix):
+    return tag_sounds(guard, lambda: fix.value("torch.t(", (x := torch.randn(32, 40)), x=x))
+
+
+@healthy("input-shape-wrong")
+def spectrograms_are_shorter_by_less_than_a_patch(guard):
+    return tag_sounds(guard, lambda: torch.randn(38, 32))
+
+
+@healthy("inputs-not-finite")
+def positions_are_resized_for_other_mel_bins(guard):
+    made = tag_sounds(guard, lambda: torch.randn(40, 16))
+    embeddings = made.model.audio_spectrogram_transformer.embeddings
+    embeddings.position_embeddings = torch.nn.Parameter(torch.zeros(1, 5, 16))
+    return made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -104,9 +105,21 @@ def _with_input_shape(plan: MediaPlan, model: Model, names: list[str]) -> MediaP
     if "WhisperPreTrainedModel" in names and channels == setting(model, "num_mel_bins"):
         # Its second convolution halves the frames.
         return replace(plan, input_shape=(channels, 2 * setting(model, "max_source_positions")))
+    if "ASTPreTrainedModel" in names and channels == 1 and _positions_fit_config(model, layer):
+        # It takes any number of frames that gives as many patches.
+        return replace(plan, input_shape=(None, setting(model, "num_mel_bins")))
     if plan.signal == "input_values" and channels == 1 and (frames_of := _frames_of(model)):
         return replace(plan, input_shape=(None,), shortest_clip=_shortest_clip(model, frames_of))
     return plan
+
+
+def _positions_fit_config(model: Model, layer: Any) -> bool:
+    """Users cut AST's table of positions down to other spectrograms. It has a row for each patch, and two more."""
+    sizes = setting(model, "num_mel_bins"), setting(model, "max_length")
+    axes = zip(sizes, layer.kernel_size, layer.stride, strict=True)
+    patches = math.prod((size - kernel) // stride + 1 for size, kernel, stride in axes)
+    tables = (table for name, table in model.named_parameters() if name.endswith("position_embeddings"))
+    return any(table.shape[1:2] == (patches + 2,) for table in tables)
 
 
 def _first_convolution(model: Model) -> Any:
