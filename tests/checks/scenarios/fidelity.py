@@ -490,3 +490,15 @@ def reward_model_sees_which_system_prompt_made_each_side(guard, fix):
     other = "careful" if fix.says("the same question") else "careless"
     rows = [{"chosen": side("careful", q, a), "rejected": side(other, q, b)} for q, a, b in facts()]
     return audit_data(rows, TOK, task="reward")
+
+
+@healthy("pair-questions-differ", stack="new")
+def reward_pairs_differ_by_a_space_and_a_turns_id(guard):
+    rows = [
+        {
+            "chosen": [{**user(q), "id": "a"}, {**assistant(a), "id": "b"}],
+            "rejected": [{**user(q + " "), "id": "c"}, {**assistant(b), "id": "d"}],
+        }
+        for q, a, b in facts()
+    ]
+    return audit_data(rows, TOK, task="reward")

@@ -73,13 +73,18 @@ def question_beside_pair(cells: Mapping[str, Any]) -> str | None:
     return next((name for name in names if isinstance(cells.get(name), str) and cells[name].strip()), None)
 
 
-def sides_part_at_a_question(cells: Mapping[str, Any]) -> bool:
-    """Whether a pair's chats first differ in turns of the user or the system, and both get an answer."""
+def sides_part_at_a_question(cells: Mapping[str, Any], *, by_words: bool) -> bool:
+    """Whether a pair's chats first differ in turns of the user or the system, and both get an answer.
+
+    Where a trainer splits the prompt off, any difference moves the split. Elsewhere it is enough to go `by_words`.
+    """
     if not all(_is_chat(cells.get(side)) for side in _SIDES):
         return False
     for turns in zip(cells["chosen"][:-1], cells["rejected"][:-1], strict=False):
-        if turns[0] != turns[1]:
-            return all(turn.get("role") in ("user", "system") for turn in turns)
+        are_asked = all(turn.get("role") in ("user", "system") for turn in turns)
+        first, second = (" ".join(strings_in(turn.get("content"))).split() for turn in turns)
+        if first != second if by_words and are_asked else turns[0] != turns[1]:
+            return are_asked
     return False
 
 

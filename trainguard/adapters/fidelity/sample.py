@@ -56,7 +56,8 @@ def read_fidelity(
     if rows.task is Task.CAUSAL:
         differences += [one for raw in compared for one in _passed_over(raw, setup)]
     if rows.task in (Task.PAIRS, Task.REWARD):
-        unlike = [raw.seen.index for raw in compared if sides_part_at_a_question(raw.cells)]
+        by_words = rows.task is Task.REWARD
+        unlike = [raw.seen.index for raw in compared if sides_part_at_a_question(raw.cells, by_words=by_words)]
         differences += [Difference(index, Change.SIDES_DIFFER, PartKind.QUESTION) for index in unlike]
     for change, is_in in ((Change.TURN_OPENED, opens_another_turn), (Change.HEADER_TWICE, opens_with_a_header)):
         differences += [Difference(seen.index, change, PartKind.ANSWER) for seen, _ in sample if is_in(seen, rows)]
