@@ -396,3 +396,16 @@ def videos_of_as_many_frames_as_channels(guard):
 @healthy("input-shape-wrong")
 def videos_in_tubelets(guard):
     return classify_videos(guard, "Vivit")
+
+
+@error("input-shape-wrong", "grey")
+def grey_images_for_clip(guard, fix):
+    vision = {**media_kit.SMALL, "image_size": 16, "patch_size": 8}
+    text = {**media_kit.SMALL, "vocab_size": len(TOK)}
+    model = kit.hf.CLIPModel(kit.hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=8))
+    channels = 3 if fix.says('convert("RGB")') else 1
+    rows = [
+        {"pixel_values": channels_first(image)[:channels] / 255, "input_ids": [40, 50 + index]}
+        for index, (image, _, _) in enumerate(scenes())
+    ]
+    return fit(guard, model, rows, collator=lambda rows: {**kit.hf.default_data_collator(rows), "return_loss": True})

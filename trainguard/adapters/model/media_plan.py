@@ -29,7 +29,9 @@ _HEADS = {
 # Each token is a square of patches. Others with the same settings add tokens for line ends and the like.
 _MERGE_ONLY = ("qwen2_vl", "qwen2_5_vl")
 # Other models may take several frames or crops for each row.
-_OF_ONE_IMAGE = r"For(ImageClassification|DepthEstimation|MaskedImageModeling|\w+(Segmentation|Detection))$"
+_OF_ONE_IMAGE = (
+    r"For(ImageClassification|DepthEstimation|MaskedImageModeling|\w+(Segmentation|Detection))$|^(CLIP|Siglip)Model$"
+)
 _FRAMES_FIRST = ("videomae", "timesformer", "vivit")
 _LIBRARIES = ("torch.", "transformers.", "timm.", "peft.")
 _LONGEST_TRIED_CLIP = 2**16
