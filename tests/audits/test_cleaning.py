@@ -252,3 +252,16 @@ def test_a_tool_call_that_is_broken_json_is_left_out():
     rows[5]["messages"][1] = {"from": "function_call", "value": '{"name": "loc'}
     reasons = {one.row: one.reason for one in clean(rows, TOK).rejections}
     assert list(reasons) == [3, 5] and "tool call" in reasons[3] and "function_call" in reasons[5]
+
+
+@kit.needs("mid")
+def test_a_pair_that_shares_no_first_turn_is_left_out():
+    rows = [
+        {"chosen": [kit.user(q), kit.assistant(a)], "rejected": [kit.user(q), kit.assistant(b)]}
+        for q, a, b in kit.facts()
+    ]
+    rows[3]["chosen"].insert(0, {"role": "system", "content": "Answer as a pilot would."})
+    assert kit.codes(audit_data(rows, kit.tokenizer()).findings) == ["rows-rejected"]
+    cleaned = clean(rows, kit.tokenizer())
+    assert cleaned.rejected == {3: "rows-rejected"}
+    assert cleaned.report.ok

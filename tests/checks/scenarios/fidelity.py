@@ -430,8 +430,9 @@ def system_turn_alone_is_masked(guard):
 @warning("pair-questions-differ", "24 of 24", stack="mid")
 def rejected_sides_are_one_row_out(guard, fix):
     rows, shift = facts(), 0 if fix.says("the same question") else 1
-    rejected = [[user(q), assistant(b)] for q, _, b in rows[shift:] + rows[:shift]]
-    chosen = [[user(q), assistant(a)] for q, a, _ in rows]
+    rule = {"role": "system", "content": "Answer as a pilot would."}
+    rejected = [[rule, user(q), assistant(b)] for q, _, b in rows[shift:] + rows[:shift]]
+    chosen = [[rule, user(q), assistant(a)] for q, a, _ in rows]
     return audit_data([{"chosen": one, "rejected": other} for one, other in zip(chosen, rejected, strict=True)], TOK)
 
 

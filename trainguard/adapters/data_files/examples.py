@@ -273,7 +273,11 @@ def _with_prompt(pair: dict[str, Any]) -> dict[str, Any]:
         raise UnreadableInput("this version of TRL needs a prompt column beside chosen and rejected")
     if not pair["chosen"] or not pair["rejected"] or pair["chosen"] == pair["rejected"]:
         return {"prompt": pair["chosen"][:0]}
-    return dict(extract_prompt(pair))
+    parts = dict(extract_prompt(pair))
+    # The trainer gives the prompt to the chat template, which refuses an empty chat.
+    if parts["prompt"] == [] and pair["chosen"][0] != pair["rejected"][0]:
+        raise BadRow("chosen and rejected differ from their first turn on, so the trainer finds no prompt in them")
+    return parts
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
