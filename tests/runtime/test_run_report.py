@@ -106,23 +106,17 @@ def test_a_stop_before_step_one_leaves_output_dir_empty_and_the_rerun_tidies_up(
     assert str(INSIDE.absolute() / "report.html") in capsys.readouterr().err
 
 
-def test_a_stop_inside_step_one_leaves_output_dir_empty_and_the_rerun_keeps_its_evidence():
-    for name in ("trainguard-stop-0", "trainguard-stop-0.2"):
-        with pytest.raises(TrainGuardError) as caught:
-            trained(kit.trainer(TrainGuard(), cls=kit.nan_at(1), save_strategy="steps"))
-        assert not os.listdir("out") and str(BESIDE.absolute() / name) in str(caught.value)
-        assert Report.load(BESIDE / name / "report.json") == report_in(BESIDE) == caught.value.report
-    trained(kit.trainer(TrainGuard()))
-    assert os.listdir() == ["out"]
-    assert len(list(INSIDE.glob("earlier/trainguard-stop-*/batch.safetensors"))) == 2
-    assert [report_in(page.parent).run.outcome for page in INSIDE.glob("earlier/*/report.html")] == ["stopped"] * 2
-
-
-def test_a_stop_inside_step_one_stays_in_an_output_dir_that_has_content():
-    saved("out/notes.txt", "")
-    with pytest.raises(TrainGuardError):
+def test_a_stop_inside_step_one_has_its_released_path_and_takes_the_report_along():
+    with pytest.raises(TrainGuardError) as caught:
         trained(kit.trainer(TrainGuard(), cls=kit.nan_at(1)))
-    assert Report.load("out/trainguard-stop-0/report.json").errors and not BESIDE.exists()
+    assert Report.load("out/trainguard-stop-0/report.json") == report_in(INSIDE) == caught.value.report
+    assert not BESIDE.exists()
+
+
+def test_a_stop_inside_step_one_that_saves_nothing_leaves_output_dir_empty():
+    with pytest.raises(TrainGuardError):
+        trained(kit.trainer(TrainGuard(save_on_stop=False), cls=kit.nan_at(1)))
+    assert not os.listdir("out") and report_in(BESIDE).errors
 
 
 def test_an_earlier_stop_never_passes_for_a_run_that_is_killed_early(capsys):

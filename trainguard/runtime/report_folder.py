@@ -49,7 +49,7 @@ class ReportFolder:
                 return folder / _PAGE
         return None
 
-    def make_beside(self) -> None:
+    def _make_beside(self) -> None:
         self.beside.mkdir(parents=True, exist_ok=True)
         # It may quote the data, and a rule that keeps output_dir out of git does not cover it.
         _replace(self.beside, {".gitignore": "*\n"})
@@ -59,7 +59,7 @@ class ReportFolder:
         texts = {_JSON: json.dumps(report.to_dict(), indent=2), _PAGE: report.to_html()}
         folder = self.beside if self.is_output_dir_empty and not has_finished else self.inside
         if folder == self.beside:
-            self.make_beside()
+            self._make_beside()
         else:
             folder.mkdir(parents=True, exist_ok=True)
         if not self._has_kept_earlier:
@@ -87,7 +87,7 @@ class ReportFolder:
         with suppress(OSError):
             for name in (_JSON, _PAGE):
                 (self.beside / name).unlink(missing_ok=True)
-            for kept in [*self.beside.glob(f"{_EARLIER}/*"), *self.beside.glob("trainguard-stop-*")]:
+            for kept in list(self.beside.glob(f"{_EARLIER}/*")):
                 _move(kept, self.inside / _EARLIER)
             with suppress(FileNotFoundError):
                 (self.beside / _EARLIER).rmdir()

@@ -12,7 +12,6 @@ from typing import Any
 from trainguard.adapters.trainer.checkpoint import write_batch
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
-from trainguard.runtime.report_folder import ReportFolder
 from trainguard.runtime.run import Run
 
 
@@ -26,13 +25,9 @@ class StopFolder:
         # A rank that stops alone cannot wait for the others.
         self.ranks = ranks if all_ranks_stop else Ranks()
         self.run_folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
-        self._reports, step = ReportFolder(self._output_dir), trainer.state.global_step
-        # With nothing trained there is nothing to resume, and the rerun may need an empty output_dir.
-        is_beside = step == 0 and self._reports.is_output_dir_empty
-        name, self._is_beside = self.ranks.gather((self._free_name(step), is_beside))[0]
+        name = self.ranks.gather(self._free_name(trainer.state.global_step))[0]
         # Trainer.push_to_hub uploads all of output_dir but for names that start with an underscore or "checkpoint-".
-        inside = self._output_dir / "_trainguard" / self.run_folder.relative_to(self._output_dir)
-        self.path = (self._reports.beside if self._is_beside else inside) / name
+        self.path = self._output_dir / "_trainguard" / self.run_folder.relative_to(self._output_dir) / name
         self._link = self.run_folder / name
 
     def write_evidence(self, error: TrainGuardError, batches: Sequence[Any], offender: int) -> str:
@@ -60,8 +55,7 @@ class StopFolder:
 
     def _free_name(self, step: int) -> str:
         name, attempt = f"trainguard-stop-{step}", 1
-        folders = (self._reports.inside, self._reports.beside)
-        taken = {path.name for folder in folders for path in folder.glob("**/trainguard-stop-*")}
+        taken = {path.name for path in self._output_dir.glob("_trainguard/**/trainguard-stop-*")}
         while name in taken or os.path.lexists(self.run_folder / name):
             attempt += 1
             name = f"trainguard-stop-{step}.{attempt}"
@@ -75,10 +69,7 @@ class StopFolder:
 
     def _write_evidence(self, error: TrainGuardError, batches: Sequence[Any], offender: int) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        if self._is_beside:
-            self._reports.make_beside()
-        else:
-            self._add_link()
+        self._add_link()
         if self.ranks.rank == 0:
             (self.path / "report.json").write_text(json.dumps(error.report.to_dict(), indent=2), encoding="utf-8")
         if batches:
