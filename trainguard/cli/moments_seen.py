@@ -8,7 +8,7 @@ FACTS_GIVEN = {
     "BatchFacts": "setup batch audit_batch",
     "BestMetricFacts": "setup evaluation",
     "BestModelFacts": "end",
-    "BoxFacts": "setup first_rows batch eval_batch",
+    "BoxFacts": "setup first_rows batch eval_batch audit_batch",
     "CheckpointVocabularyFacts": "setup",
     "ChosenFacts": "step",
     "CollatedRowsFacts": "setup",
