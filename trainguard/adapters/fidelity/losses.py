@@ -85,7 +85,8 @@ class Comparison:
                 continue
             if part.kind is PartKind.QUESTION and (copy := self._copy_in_the_answer(part)):
                 # A copy inside the text of a message takes another fix than a turn that is repeated.
-                yield copy if copy.is_message and copy.kind is PartKind.ANSWER else part, Change.ANSWER_REPEATS_PROMPT
+                is_inside_a_message = copy.is_message and copy.kind is PartKind.ANSWER
+                yield (copy if is_inside_a_message else part), Change.ANSWER_REPEATS_PROMPT
             elif self._belongs_once(part) and self.seen.letters.count(wanted) > self._times_written(wanted):
                 yield part, Change.REPEATED
 

@@ -82,10 +82,14 @@ def sides_part_at_a_question(cells: Mapping[str, Any], *, by_words: bool) -> boo
         return False
     for turns in zip(cells["chosen"][:-1], cells["rejected"][:-1], strict=False):
         are_asked = all(turn.get("role") in ("user", "system") for turn in turns)
-        first, second = (" ".join(strings_in(turn.get("content"))).split() for turn in turns)
-        if first != second if by_words and are_asked else turns[0] != turns[1]:
+        chosen, rejected = map(_words_of, turns) if by_words and are_asked else turns
+        if chosen != rejected:
             return are_asked
     return False
+
+
+def _words_of(turn: Mapping[str, Any]) -> list[str]:
+    return " ".join(strings_in(turn.get("content"))).split()
 
 
 def strings_in(value: Any) -> Iterator[str]:
