@@ -49,19 +49,14 @@ class ReportFolder:
                 return folder / _PAGE
         return None
 
-    def _make_beside(self) -> None:
-        self.beside.mkdir(parents=True, exist_ok=True)
-        # It may quote the data, and a rule that keeps output_dir out of git does not cover it.
-        _replace(self.beside, {".gitignore": "*\n"})
-
     def write(self, report: Report, *, has_finished: bool) -> Path:
         """Return the page's path. A reader sees each file whole or not at all."""
         texts = {_JSON: json.dumps(report.to_dict(), indent=2), _PAGE: report.to_html()}
         folder = self.beside if self.is_output_dir_empty and not has_finished else self.inside
+        folder.mkdir(parents=True, exist_ok=True)
         if folder == self.beside:
-            self._make_beside()
-        else:
-            folder.mkdir(parents=True, exist_ok=True)
+            # It may quote the data, and a rule that keeps output_dir out of git does not cover it.
+            _replace(folder, {".gitignore": "*\n"})
         if not self._has_kept_earlier:
             self._keep_earlier_reports(folder)
             self._has_kept_earlier = True
