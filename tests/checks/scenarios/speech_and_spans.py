@@ -116,6 +116,17 @@ def features_are_padded_to_the_longest_clip(guard, fix):
     return dictate(guard, padding="max_length" if fix.says("default padding") else "longest")
 
 
+@healthy("input-shape-wrong")
+def whisper_is_changed_to_keep_every_frame(guard):
+    made = dictate(guard)
+    config = made.model.config
+    config.max_source_positions = 100
+    made.model.model.encoder = encoder = type(made.model.model.encoder)(config)
+    encoder.embed_positions.requires_grad_(False)
+    encoder.conv2.stride = (1,)
+    return made
+
+
 @warning("transcript-outruns-clip", "all 24 clips")
 def transcripts_are_of_the_whole_recording(guard, fix):
     return dictate(guard, lambda answer: answer if fix.says("split long recordings") else answer + kit.FILLER[:68])

@@ -36,8 +36,9 @@ def with_input_shape(plan: MediaPlan, model: Model, names: list[str]) -> MediaPl
         is_known = channels == setting(model, "num_channels") and setting(model, "model_type") in _FRAMES_FIRST
         return replace(plan, input_shape=(None, channels, None, None)) if is_known else plan
     if "WhisperPreTrainedModel" in names and channels == setting(model, "num_mel_bins"):
-        # Its second convolution halves the frames.
-        return replace(plan, input_shape=(channels, 2 * setting(model, "max_source_positions")))
+        # Each position stands for as many frames as the encoder's two convolutions step over.
+        strides = [part.stride[0] for part in model.modules() if isinstance(part, torch.nn.Conv1d)][:2]
+        return replace(plan, input_shape=(channels, math.prod(strides) * setting(model, "max_source_positions")))
     if "ASTPreTrainedModel" in names and channels == 1 and _positions_fit_config(model, layer):
         # It takes any number of frames that gives as many patches.
         return replace(plan, input_shape=(None, setting(model, "num_mel_bins")))
