@@ -22,9 +22,9 @@ def scenes():
         yield image, index % 2, [x, y, width, height]
 
 
-def fit(guard, model, rows, processor=None, collator=hf.default_data_collator, **settings):
+def fit(guard, model, rows, processor=None, collator=hf.default_data_collator, cls=hf.Trainer, **settings):
     args = kit.arguments(**{"per_device_train_batch_size": 4, "learning_rate": 1e-4, **settings})
-    return hf.Trainer(model, args, collator, rows, callbacks=[guard] if guard else [], **{kit.TOKENIZER: processor})
+    return cls(model, args, collator, rows, callbacks=[guard] if guard else [], **{kit.TOKENIZER: processor})
 
 
 def vit():

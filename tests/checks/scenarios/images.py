@@ -107,6 +107,16 @@ def hook_makes_three_channels_of_one(guard):
     return classify_grey(guard, model)
 
 
+@healthy("inputs-not-finite", stack="new")
+def trainer_moves_the_channels_itself(guard):
+    class ChannelsLast(kit.hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            inputs = {**inputs, "pixel_values": inputs["pixel_values"].movedim(-1, 1)}
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    return classify(guard, lambda image: pixels(image).movedim(0, -1), cls=ChannelsLast)
+
+
 @warning("inputs-do-not-vary", "are the same", stack="new")
 def every_row_loads_the_last_image(guard, fix):
     *_, (last, _, _) = scenes()
@@ -398,14 +408,24 @@ def videos_in_tubelets(guard):
     return classify_videos(guard, "Vivit")
 
 
-@error("input-shape-wrong", "grey")
-def grey_images_for_clip(guard, fix):
+def match_grey_images(guard, fix, name):
     vision = {**media_kit.SMALL, "image_size": 16, "patch_size": 8}
     text = {**media_kit.SMALL, "vocab_size": len(TOK)}
-    model = kit.hf.CLIPModel(kit.hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=8))
+    config = getattr(kit.hf, f"{name}Config")(text_config=text, vision_config=vision, projection_dim=8)
+    model = getattr(kit.hf, f"{name}Model")(config)
     channels = 3 if fix.says('convert("RGB")') else 1
     rows = [
         {"pixel_values": channels_first(image)[:channels] / 255, "input_ids": [40, 50 + index]}
         for index, (image, _, _) in enumerate(scenes())
     ]
     return fit(guard, model, rows, collator=lambda rows: {**kit.hf.default_data_collator(rows), "return_loss": True})
+
+
+@error("input-shape-wrong", "grey")
+def grey_images_for_clip(guard, fix):
+    return match_grey_images(guard, fix, "CLIP")
+
+
+@error("input-shape-wrong", "grey", stack="mid")
+def grey_images_for_siglip(guard, fix):
+    return match_grey_images(guard, fix, "Siglip")
