@@ -256,7 +256,7 @@ def pair_questions_differ(facts: FidelityFacts) -> Problem | None:
         found,
         "chosen and rejected answer different questions",
         "the sides were joined by position after one was shuffled or filtered, or each has its own wording",
-        "give both sides of a pair the same question; KTOTrainer learns from answers that have no partner",
+        "give both sides the same question and system turn; KTOTrainer learns from answers that have no partner",
     )
 
 
