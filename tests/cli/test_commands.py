@@ -146,6 +146,7 @@ def test_run(arguments, status, finished):
     [
         ('kit.sft(None, [{"question": "Why?", "answer": "So."}])', "columns-missing"),
         ('kit.kto(None, kit.kto_rows(lambda index: "yes"))', "kto-labels-not-boolean"),
+        ('kit.dpo(None, [{"chosen": [kit.user("A?")], "rejected": [kit.user("B?")]}])', "rows-rejected"),
     ],
 )
 def test_run_checks_the_raw_data_before_a_constructor_crashes_on_it(build, code):

@@ -3,9 +3,11 @@
 import inspect
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 import trl
+from jinja2 import TemplateError
 
 from tests import kit
 from trainguard import GuardedKTOTrainer, GuardedSFTTrainer, GuardedTrainer, GuardMixin, TrainGuard, TrainGuardError
@@ -171,3 +173,42 @@ def test_balance_weights_sets_the_weight_on_a_copy_and_says_so(capsys):
 def test_integer_labels_are_an_error_where_trl_skips_them(cls):
     with pytest.raises(TrainGuardError, match="needs booleans"):
         kit.kto(TrainGuard(), kit.kto_rows(lambda index: index % 2), cls).train()
+
+
+def refusing(text, why):
+    return f"{{% if messages[0]['content'] == '{text}' %}}{{{{ raise_exception('{why}') }}}}{{% endif %}}"
+
+
+def chats_opening_with(openings):
+    rows = kit.chats()
+    for number, text in openings.items():
+        rows[number]["messages"][0] = kit.user(text)
+    return rows
+
+
+@kit.needs("mid")
+def test_only_the_rows_that_raise_the_constructors_own_error_are_blamed():
+    tok = kit.tokenizer(chat_template=refusing("a", "no a") + refusing("b", "no b") + kit.CHATML)
+    with pytest.raises(TrainGuardError, match="no a") as caught:
+        kit.sft(None, chats_opening_with({3: "a", 7: "b", 9: "a"}), tok=tok, cls=GuardedSFTTrainer)
+    assert list(caught.value.findings[0].rows) == [3, 9]
+    assert isinstance(caught.value.__cause__, TemplateError)
+
+
+@kit.needs("mid")
+def test_a_crash_of_another_cause_is_not_blamed_on_a_row_that_the_template_refuses():
+    tok = kit.tokenizer(chat_template=refusing("a", "no a") + kit.CHATML)
+    rows = chats_opening_with({9: "a"})
+    # It renders the first row, and then fails to tokenise it.
+    tok.backend_tokenizer.model = tokenizers.models.WordLevel({}, unk_token="absent")
+    with pytest.raises(Exception, match="WordLevel") as caught:
+        kit.sft(None, rows, tok=tok, model=kit.llama(kit.tokenizer()), cls=GuardedSFTTrainer)
+    assert not isinstance(caught.value, TrainGuardError)
+
+
+@kit.needs("mid")
+def test_the_templates_own_error_passes_where_the_guard_may_not_stop(capsys):
+    tok = kit.tokenizer(chat_template=refusing("a", "no a") + kit.CHATML)
+    with pytest.raises(TemplateError):
+        kit.sft(TrainGuard(fail_on="never"), chats_opening_with({9: "a"}), tok=tok, cls=GuardedSFTTrainer)
+    assert "row 9" in capsys.readouterr().err

@@ -226,8 +226,12 @@ def formatting_func_wrong_type(raw: RawFacts) -> Problem | None:
 
 @check("rows-rejected", Severity.ERROR, eval_sets=True)
 def rows_rejected(raw: RawFacts) -> Problem | None:
-    """Rows cannot be turned into text: the chat template raises on them, or a cell has the wrong shape."""
-    if not raw.is_file:
+    """Rows cannot be turned into text: the chat template raises on them, or a cell has the wrong shape.
+
+    A trainer's rows are rendered only once its constructor has crashed, and those that raise the same error are named.
+    That search takes as long as the constructor did and 5 seconds more, so `trainguard check` may find further rows.
+    """
+    if not (raw.is_file or raw.rejected_rows):
         raise NotApplicable
     if not raw.rejected_rows:
         return None

@@ -20,6 +20,7 @@ from trainguard.findings import Report, TrainGuardError
 from trainguard.ledger.account import Ledger
 from trainguard.render import text
 from trainguard.runtime.arrival import Arrival
+from trainguard.runtime.constructor_crashes import naming_refused_rows
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
@@ -209,7 +210,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         """Give the judge of a trainer's constructor. If that is stopped, the run is over and gets its report."""
         judge = self.new_judge(given.get("args"))
         try:
-            yield judge
+            with naming_refused_rows(judge, trainer, given):
+                yield judge
         except TrainGuardError as error:
             # Without arguments there is no output_dir yet.
             if given.get("args") is not None:

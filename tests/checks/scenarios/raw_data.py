@@ -201,15 +201,48 @@ def write(text, encoding="utf-8"):
     return "rows.jsonl"
 
 
-@error("rows-rejected", "rows.jsonl:3", "must alternate")
-def template_raises_on_one_row(guard, fix):
-    rows = chats()
-    rows[2]["messages"].insert(0, user("Hello?"))
-    strict = (
+def strict_tokenizer():
+    refusal = (
         "{% if messages[1] and messages[1]['role'] == 'user' %}{{ raise_exception('roles must alternate') }}{% endif %}"
     )
-    data, tok = write("\n".join(map(json.dumps, rows))), tokenizer(chat_template=strict + kit.CHATML)
-    return audit_data(clean(data, tok).dataset if fix.says("`trainguard clean`") else data, tok)
+    return tokenizer(chat_template=refusal + kit.CHATML)
+
+
+def with_two_questions(*numbers):
+    rows = chats()
+    for number in numbers:
+        rows[number]["messages"].insert(0, user("Hello?"))
+    return rows
+
+
+def cleaned(fix, rows, tok):
+    return clean(rows, tok).dataset if fix.says("`trainguard clean`") else rows
+
+
+@error("rows-rejected", "rows.jsonl:3", "must alternate")
+def template_raises_on_one_row(guard, fix):
+    data, tok = write("\n".join(map(json.dumps, with_two_questions(2)))), strict_tokenizer()
+    return audit_data(cleaned(fix, data, tok), tok)
+
+
+@error("rows-rejected", "2 of 24 rows", "must alternate", stack="mid")
+def template_raises_while_the_trainer_is_built(guard, fix):
+    tok = strict_tokenizer()
+    return sft(guard, cleaned(fix, with_two_questions(2, 19), tok), tok=tok)
+
+
+@error("rows-rejected", "eval_dataset", "must alternate", stack="mid")
+def template_raises_in_a_worker_on_the_eval_set(guard, fix):
+    tok, rows = strict_tokenizer(), chats(48)
+    rows[40]["messages"].insert(0, user("Hello?"))
+    return sft(guard, rows[:24], tok=tok, held_out=cleaned(fix, rows[24:], tok), dataset_num_proc=2)
+
+
+@error("rows-rejected", "1 of 24 rows", "finds no prompt", stack="mid")
+def one_pair_of_chats_shares_no_turn(guard, fix):
+    rows = [{"chosen": [user(q), assistant(good)], "rejected": [user(q), assistant(bad)]} for q, good, bad in facts()]
+    rows[5]["rejected"][0] = user("Hello?")
+    return dpo(guard, cleaned(fix, rows, tokenizer()))
 
 
 @info("file-read-differently", "UTF-16")

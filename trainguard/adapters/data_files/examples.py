@@ -19,6 +19,7 @@ from trainguard.adapters.fidelity.parts import tools_of_functions
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.chat_template import ToolSupport, template_of, tool_support
+from trainguard.adapters.tokenizer.row_text import NO_SHARED_TURN
 from trainguard.privacy import private
 
 # Columns that change how a trainer reads a row, by being there.
@@ -276,7 +277,7 @@ def _with_prompt(pair: dict[str, Any]) -> dict[str, Any]:
     parts = dict(extract_prompt(pair))
     # The trainer gives the prompt to the chat template, which refuses an empty chat.
     if parts["prompt"] == [] and pair["chosen"][0] != pair["rejected"][0]:
-        raise BadRow("chosen and rejected differ from their first turn on, so the trainer finds no prompt in them")
+        raise BadRow(NO_SHARED_TURN)
     return parts
 
 

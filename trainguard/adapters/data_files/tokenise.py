@@ -22,11 +22,10 @@ from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.dataset.flaws import FlawFinder, Turns, columns_to_judge
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.response_spans import ResponseFinder
-from trainguard.adapters.tokenizer.row_text import Text, render_row
+from trainguard.adapters.tokenizer.row_text import Text, render_row, template_raised
 from trainguard.adapters.tokenizer.vocabulary import bulk_encoder
 from trainguard.facts.base import IGNORE_INDEX
 from trainguard.facts.ragged import Ragged, offsets_of
-from trainguard.privacy import private
 
 Encoder = Callable[[list[Any], bool], list[list[int]]]
 
@@ -162,7 +161,7 @@ class Tokeniser:
         try:
             return Item(example, render_row(self.tokenizer, example))
         except Exception as error:  # a template can raise anything
-            raise BadRow(f"the chat template raised {type(error).__name__}: {private(str(error)[:200])}") from None
+            raise BadRow(template_raised(error)) from None
 
     def _batch(self, encode: Encoder, items: Sequence[Item]) -> Any:
         columns = _stored_columns(items) if not items[0].texts else self._encoded_columns(encode, items)

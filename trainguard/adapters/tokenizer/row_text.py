@@ -10,7 +10,9 @@ from typing import Any
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.adapters.tokenizer.vocabulary import encode
 from trainguard.facts.rows import FullLengths
+from trainguard.privacy import private
 
+NO_SHARED_TURN = "chosen and rejected differ from their first turn on, so the trainer finds no prompt in them"
 _ANSWERS = ("completion", "chosen", "rejected")
 
 
@@ -47,6 +49,10 @@ def render_row(tokenizer: Tokenizer, row: Mapping[str, Any], text_field: str = "
     if isinstance(row.get("messages"), list):
         return [Text(chat(row["messages"]), is_chat=True)]
     return [Text(ended(row[text_field]))] if isinstance(row.get(text_field), str) else []
+
+
+def template_raised(error: Exception) -> str:
+    return f"the chat template raised {type(error).__name__}: {private(str(error)[:200])}"
 
 
 def full_lengths(

@@ -23,6 +23,7 @@ from trainguard.adapters.trainer.splits import TRAIN, named_eval_sets, skips_pre
 from trainguard.adapters.trainer.written_rows import read_before_packing
 from trainguard.facts.base import Facts, Origin, Task
 from trainguard.facts.model import ModelFacts
+from trainguard.facts.raw import RawFacts
 from trainguard.facts.rows import DroppedFacts
 
 
@@ -63,7 +64,7 @@ class Arguments:
         ]
 
 
-def read_given_data(trainer: Trainer, given: Arguments) -> Iterable[Facts]:
+def read_given_data(trainer: Trainer, given: Arguments) -> Iterable[RawFacts]:
     """The raw datasets, before the constructor runs."""
     kind, args = kind_of(trainer), given.get("args")
     # A subclass that prepares the data itself may read other columns.
