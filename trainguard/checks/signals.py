@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from trainguard.checks.support.crashes import Crash
+from trainguard.checks.support.crashes import WRONG_INPUT_SIZE, Crash
 from trainguard.checks.support.media import ENOUGH_ENTRIES, rows_of, unless_own_code
 from trainguard.checks.support.registry import NotApplicable, Problem, check
 from trainguard.checks.support.wording import NEARLY_ALL, counted, listed, of_all, warning_by_share
@@ -28,6 +28,10 @@ _LOUDEST_WAVE, _LOUDEST_LOG_MEL = 10, 2.3
 # Fast speech has about 25.
 _MOST_LETTERS_A_SECOND = 50
 _MISMATCH = r"Mismatch in `\w+` token count"
+_IN_THE_FIRST_LAYER = [
+    Crash(kind, r"torch\.nn\.modules\.conv\.|transformers\.models\.", "channel|conv|unpack|mel input|mask_length")
+    for kind in (ValueError, RuntimeError)
+]
 _SYMPTOMS = ["predictions-collapsed", "non-finite-loss"]
 
 
@@ -126,10 +130,7 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
     explains=["input-scale-wrong", "inputs-do-not-vary", "transcript-outruns-clip"],
     batches=True,
     eval_sets=True,
-    crashes=[
-        Crash(kind, r"torch\.nn\.modules\.conv\.|transformers\.models\.", "channel|conv|unpack|mel input|mask_length")
-        for kind in (ValueError, RuntimeError)
-    ],
+    crashes=[*_IN_THE_FIRST_LAYER, *WRONG_INPUT_SIZE],
 )
 def input_shape_wrong(batch: BatchFacts) -> Problem | None:
     """Images or clips have a shape that the model's first layer cannot take.
@@ -138,8 +139,14 @@ def input_shape_wrong(batch: BatchFacts) -> Problem | None:
     and wav2vec 2.0's family, unless the user's own code comes before that layer. That family also refuses a batch that
     is shorter than the span it masks in training. This is info until it does, since a shuffled batch is padded to its
     longest clip.
+
+    Many models take other sizes and numbers of frames than their config names. So these are blamed only after a crash
+    in training, and only if the same batch passes in the config's shape. That is not tried on a sharded or compiled
+    model.
     """
     plan = batch.model.media
+    if batch.working_shape:
+        return _wrong_size(plan.signal, batch.shapes[plan.signal][1:], batch.working_shape)
     if not (wanted := plan.input_shape) or plan.signal not in batch.shapes:
         raise NotApplicable
     shape = list(batch.shapes[plan.signal][1:])
@@ -152,6 +159,20 @@ def input_shape_wrong(batch: BatchFacts) -> Problem | None:
         f"{plan.signal} has the shape {shape} for each row, and the model takes [{takes}]",
         *_why_misshapen(plan, shape),
         severity=unless_own_code(plan),
+    )
+
+
+def _wrong_size(signal: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> Problem:
+    fixes = []
+    if shape[0] != wanted[0]:
+        fixes.append(f"{'sample' if signal == 'pixel_values' else 'pad or cut'} each clip to {wanted[0]:,} frames")
+    if shape[-2:] != wanted[-2:] and signal == "pixel_values":
+        fixes.append(f"resize each image to a height of {wanted[-2]:,} and a width of {wanted[-1]:,}")
+    return Problem(
+        f"{signal} has the shape {list(shape)} for each row, and the model takes {list(wanted)}",
+        "the model was built for one size, and the processor or transform makes another",
+        " and ".join(fixes),
+        evidence="the batch crashes the model as it is, and passes in that shape",
     )
 
 

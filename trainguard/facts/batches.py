@@ -43,6 +43,8 @@ class BatchFacts(Facts):
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     collator: str = ""
     removed_columns: tuple[str, ...] = ()
+    # After a crash: a shape for each image or clip with which the same batch passes.
+    working_shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

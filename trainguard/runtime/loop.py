@@ -166,7 +166,7 @@ class Loop:
             self._deliver()
             losses = [] if self._last_loss is None else [self._last_loss]
             of_loss = self._judge.look("reading-the-loss", lambda: losses)
-            self._judge.explain(error, [*run.doubts, *batch.hits, *self._watch.suspects(batch), *of_loss])
+            self._judge.explain(error, [*run.doubts, *batch.hits, *self._watch.suspects(batch, error), *of_loss])
             raise
         finally:
             run.current = self._last_loss = None

@@ -70,8 +70,8 @@ class Watch:
         self._looking[watcher.phase] = [one for one in self._looking[watcher.phase] if one is not watcher]
         self._hooking = [one for one in self._hooking if one is not watcher]
 
-    def suspects(self, batch: MicroBatch) -> list[Hit]:
-        return [hit for watcher in self.watchers for hit in watcher.examine(partial(watcher.suspects, batch))]
+    def suspects(self, batch: MicroBatch, crash: Exception) -> list[Hit]:
+        return [hit for watcher in self.watchers for hit in watcher.examine(partial(watcher.suspects, batch, crash))]
 
     def finish(self) -> list[Hit]:
         hits = [hit for watcher in self.watchers for hit in watcher.examine(watcher.finish)]

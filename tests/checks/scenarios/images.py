@@ -94,6 +94,29 @@ def grey_images_for_a_model_of_colour(guard, fix):
     return classify_grey(guard, media_kit.vit(), 3 if fix.says('convert("RGB")') else 1)
 
 
+def classify_wide(guard, repeats=2, **settings):
+    rows = [
+        {"pixel_values": channels_first(image).repeat(1, 1, repeats) / 255, "labels": label}
+        for image, label, _ in scenes()
+    ]
+    return fit(guard, media_kit.vit(), rows, **settings)
+
+
+@error("input-shape-wrong", "[3, 16, 32]", "passes in that shape")
+def images_are_wider_than_the_position_table(guard, fix):
+    return classify_wide(guard, 1 if fix.says("a height of 16 and a width of 16") else 2)
+
+
+class Stretches(kit.hf.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(model, {**inputs, "interpolate_pos_encoding": True}, *args, **kwargs)
+
+
+@healthy("input-shape-wrong")
+def wide_images_with_the_position_table_stretched(guard):
+    return classify_wide(guard, cls=Stretches)
+
+
 @healthy("input-shape-wrong")
 def grey_images_for_a_model_of_one_channel(guard):
     config = kit.hf.ViTConfig(**media_kit.SMALL, image_size=16, patch_size=8, num_channels=1)
@@ -396,6 +419,17 @@ def classify_videos(guard, name, arrange=lambda clip: clip, frames=4):
 @error("input-shape-wrong", "[3, 4, 16, 16]", "before step 1")
 def videos_have_their_channels_before_their_frames(guard, fix):
     return classify_videos(guard, "VideoMAE", lambda clip: fix.value("torch.movedim(", (x := clip.movedim(1, 0)), x=x))
+
+
+@error("input-shape-wrong", "[8, 3, 16, 16]", "passes in that shape")
+def videos_have_twice_the_frames(guard, fix):
+    repeats = 1 if fix.says("sample each clip to 4 frames") else 2
+    return classify_videos(guard, "VideoMAE", lambda clip: clip.repeat(repeats, 1, 1, 1))
+
+
+@healthy("input-shape-wrong")
+def videos_have_twice_the_frames_for_a_model_that_stretches_time(guard):
+    return classify_videos(guard, "Timesformer", lambda clip: clip.repeat(2, 1, 1, 1))
 
 
 @healthy("input-shape-wrong")

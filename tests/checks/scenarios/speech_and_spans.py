@@ -208,6 +208,12 @@ def spectrograms_have_their_mel_bins_first(guard, fix):
     return tag_sounds(guard, lambda: fix.value("torch.t(", (x := torch.randn(32, 40)), x=x))
 
 
+@error("input-shape-wrong", "[100, 32]", "passes in that shape")
+def spectrograms_are_too_long(guard, fix):
+    frames = 40 if fix.says("cut each clip to 40 frames") else 100
+    return tag_sounds(guard, lambda: torch.randn(frames, 32))
+
+
 @healthy("input-shape-wrong")
 def spectrograms_are_shorter_by_less_than_a_patch(guard):
     return tag_sounds(guard, lambda: torch.randn(38, 32))

@@ -47,6 +47,19 @@ def with_input_shape(plan: MediaPlan, model: Model, names: list[str]) -> MediaPl
     return plan
 
 
+def configured_shape(model: Model, signal: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """One row's shape, with the sizes and the number of frames that the config names. Many models take others too."""
+    if signal == "input_values" and len(shape) == 2:
+        return setting(model, "max_length") or shape[0], shape[1]
+    if signal != "pixel_values" or len(shape) < 3:
+        return shape
+    config = setting(model, "vision_config") or getattr(model, "config", None)
+    size = getattr(config, "image_size", None) or shape[-2:]
+    frames = getattr(config, "num_frames", None)
+    leading = (frames, shape[1]) if frames and len(shape) == 4 else shape[:-2]
+    return (*leading, size, size) if isinstance(size, int) else (*leading, *size)
+
+
 def _positions_fit_config(model: Model, layer: Any) -> bool:
     """Users cut AST's table of positions down to other spectrograms. It has a row for each patch, and two more."""
     sizes = setting(model, "num_mel_bins"), setting(model, "max_length")

@@ -1,4 +1,4 @@
-"""Run a batch through the model once more, to find the first module whose output is not finite."""
+"""Run a batch through the model once more, to learn why its loss was not finite or why it crashed."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from trainguard.adapters.dataset.random_state import RandomState
 from trainguard.adapters.model.lookups import is_compiled
 from trainguard.adapters.model.parts import base_model
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.sandbox import sandboxed
 from trainguard.facts.training import Overflow
 
 
@@ -29,19 +30,42 @@ def first_overflow(trainer: Any, batch: Any) -> Overflow | None:
     if not isinstance(batch, Mapping) or not _runs_alone(trainer):
         return None
     model, random_state = trainer.model, RandomState()
-    taken = inspect.signature(base_model(model).forward).parameters
     try:
         with ExitStack() as hooks, torch.no_grad(), trainer.compute_loss_context_manager(), suppress(Exception):
             for name, module in base_model(model).named_modules():
                 # The model's own output holds the loss, which is known to be bad.
                 if name:
                     hooks.callback(module.register_forward_hook(partial(_look, name)).remove)
-            model(**trainer._prepare_inputs({name: value for name, value in batch.items() if name in taken}))
+            _forward(trainer, batch)
     except _Found as found:
         return found.overflow
     finally:
         random_state.restore()
     return None
+
+
+def is_cured_by_shape(trainer: Any, batch: Any, name: str, shape: tuple[int, ...], crash: Exception) -> bool:
+    """Whether the batch repeats the crash, and passes once each row of the tensor `name` has this shape."""
+    if not _runs_alone(trainer):
+        return False
+    reshaped = {**batch, name: batch[name].new_zeros(len(batch[name]), *shape)}
+    # The user's code may catch the crash and train on.
+    with sandboxed(trainer), torch.no_grad(), trainer.compute_loss_context_manager():
+        repeated = _error_of(trainer, batch)
+        return repr(repeated) == repr(crash) and _error_of(trainer, reshaped) is None
+
+
+def _error_of(trainer: Any, batch: Mapping[str, Any]) -> Exception | None:
+    try:
+        _forward(trainer, batch)
+    except Exception as error:
+        return error
+    return None
+
+
+def _forward(trainer: Any, batch: Mapping[str, Any]) -> None:
+    taken = inspect.signature(base_model(trainer.model).forward).parameters
+    trainer.model(**trainer._prepare_inputs({name: value for name, value in batch.items() if name in taken}))
 
 
 def _runs_alone(trainer: Trainer) -> bool:

@@ -43,6 +43,10 @@ TOO_LONG = (
     Crash(RuntimeError, r"transformers\.models\.", "size of (the )?tensor|out of bounds for dimension"),
     Crash(ValueError, r"transformers\.models\.", "length"),
 )
+WRONG_INPUT_SIZE = (
+    Crash(ValueError, r"transformers\.models\.", "image (size|height|width)"),
+    Crash(RuntimeError, r"transformers\.models\.", "size of tensor a|is invalid for input of size"),
+)
 WRONG_TARGET_SHAPE = (
     Crash(ValueError, _LOSS, "size"),
     Crash(RuntimeError, _LOSS),

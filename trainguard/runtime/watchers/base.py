@@ -67,7 +67,7 @@ class Watcher:
         """The facts of this moment."""
         return ()
 
-    def suspects(self, batch: MicroBatch) -> Iterable[Facts]:
+    def suspects(self, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
         """Facts that may explain a crash in this micro-batch's pass."""
         return ()
 

@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 
 from trainguard.adapters.dataset.collator_rule import describe
+from trainguard.adapters.model.input_shapes import configured_shape
 from trainguard.adapters.model.lookups import watching_lookups
+from trainguard.adapters.model.parts import base_model
 from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch, structure_facts
+from trainguard.adapters.trainer.replay import is_cured_by_shape
 from trainguard.adapters.trainer.splits import TRAIN, eval_setup
+from trainguard.checks.support.crashes import WRONG_INPUT_SIZE
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
 from trainguard.facts.batches import BatchFacts
 from trainguard.facts.media import PlaceholderFacts
@@ -55,14 +59,24 @@ class TrainingBatches(Watcher):
             facts.append(structure_facts(run.setup, collated, origin, name, run.removed_columns))
         return facts
 
-    def suspects(self, batch: MicroBatch) -> Iterable[Facts]:
-        """How many features an image gives is known only to the model, which says so by raising."""
+    def suspects(self, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
+        """Only the model knows which sizes it takes and how many features an image gives, and says so by raising."""
         plan, origin = self.run.setup.model.media, Origin(TRAIN, f"a batch of step {self.run.step:,}", _scope(self.run))
         numbers = numbers_in_order(self.run, batch)
         if numbers is None:
             origin, numbers = replace(origin, name_row=_row_of_batch), np.arange(batch.collated.media.rows)
         facts = batch.collated.media.facts(plan, self.run.task, origin, numbers)
-        return [replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts)]
+        yield from (replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts))
+        if shape := self._working_shape(batch, crash):
+            yield replace(structure_facts(self.run.setup, batch.collated, origin), working_shape=shape)
+
+    def _working_shape(self, batch: MicroBatch, crash: Exception) -> tuple[int, ...]:
+        trainer, signal = self.run.trainer, self.run.setup.model.media.signal
+        if signal not in batch.collated.shapes or not any(known.matches(crash) for known in WRONG_INPUT_SIZE):
+            return ()
+        given = batch.collated.shapes[signal][1:]
+        shape = configured_shape(base_model(trainer.model), signal, given)
+        return shape if shape != given and is_cured_by_shape(trainer, batch.inputs, signal, shape, crash) else ()
 
 
 class EvalBatches(Watcher):

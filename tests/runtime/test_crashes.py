@@ -1,0 +1,17 @@
+"""A crash is blamed only on what causes it. Any other passes as it is."""
+
+import pytest
+
+from tests import kit
+from tests.checks.scenarios.images import classify_wide
+from trainguard import TrainGuard
+
+
+def test_the_size_in_the_batch_is_not_blamed_when_the_trainer_makes_another():
+    class Crops(kit.hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            inputs = {**inputs, "pixel_values": inputs["pixel_values"][..., :8]}
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    with pytest.raises(ValueError, match=r"Input image size \(16\*8\)"):
+        classify_wide(TrainGuard(), cls=Crops).train()
