@@ -4,6 +4,7 @@ import pytest
 
 from tests import kit
 from tests.checks.scenarios.images import classify_wide
+from tests.checks.scenarios.own_code import WeighsRows
 from trainguard import TrainGuard
 
 
@@ -15,3 +16,9 @@ def test_the_size_in_the_batch_is_not_blamed_when_the_trainer_makes_another():
 
     with pytest.raises(ValueError, match=r"Input image size \(16\*8\)"):
         classify_wide(TrainGuard(), cls=Crops).train()
+
+
+def test_a_key_that_is_no_removed_column_passes():
+    rows = [{**row, "source": "web"} for row in kit.chat_rows(kit.tokenizer())]
+    with pytest.raises(KeyError, match="weight"):
+        kit.trainer(TrainGuard(), rows, cls=WeighsRows).train()

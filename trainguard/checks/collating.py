@@ -12,7 +12,7 @@ from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.checks.support.needs import (
     LABELS,
 )
-from trainguard.checks.support.registry import Problem, Skip, check
+from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
 from trainguard.checks.support.wording import info_if, listed, of_all, quoted
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
@@ -48,20 +48,25 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
 
 
 @check(
-    "needed-column-removed", Severity.ERROR, explains=["no-model-inputs", "labels-missing"], crashes=crashes.NO_COLUMNS
+    "needed-column-removed",
+    Severity.ERROR,
+    explains=["no-model-inputs", "labels-missing"],
+    crashes=[*crashes.NO_COLUMNS, Crash(KeyError, crashes.ANYWHERE)],
 )
 def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
-    """The dataset's transform, or the collator, reads a column that Trainer removes before it runs.
+    """The dataset's transform, the collator or your own loss reads a column that Trainer removes before it runs.
 
-    It is measured: a batch can be made with the column, and not without it.
+    It is measured: a batch can be made with the column and not without it, or a step raises KeyError with its name.
     """
     if not facts.needed:
         return None
     edit = Edit("remove_unused_columns", False)
+    others = private(listed(map(quoted, facts.also_removed), 8))
+    drop = f"; that keeps {others} too, so remove any column that your code does not read" if facts.also_removed else ""
     return Problem(
         f"{facts.reader} raises {facts.error_type} for lack of the column {private(listed(map(quoted, facts.needed)))}",
         "Trainer first removes each column that the model's forward() does not name",
-        f"set {edit}",
+        f"set {edit}{drop}",
         edits=[edit],
     )
 
@@ -69,7 +74,7 @@ def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
 @check(
     "labels-missing",
     Severity.ERROR,
-    tasks=_SUPERVISED,
+    tasks=[*_SUPERVISED, Task.OTHER],
     batches=True,
     crashes=[
         Crash(ValueError, r"transformers\.trainer\.", "did not return a loss"),
@@ -79,13 +84,25 @@ def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
 def labels_missing(batch: BatchFacts) -> Problem | None:
     """Batches have no labels, so the model returns no loss.
 
-    Usually the label column has another name, and Trainer removed it as unused. A custom loss may need no labels, so
-    there it is info unless the step crashes for lack of them.
+    Usually Trainer removed the label column as unused, because it has another name or the model has no head. A custom
+    loss, or a model with no known head, may need no labels, so there it is info unless the step crashes for lack of
+    them.
     """
+    if batch.task is Task.OTHER and "labels" not in batch.removed_columns:
+        raise NotApplicable
     if {"labels", "shift_labels"} & set(batch.keys):
         return None
-    severity = info_if(batch.model.unknown_loss)
+    severity = Severity.INFO if batch.task is Task.OTHER else info_if(batch.model.unknown_loss)
     evidence = f"a batch holds {private(listed(batch.keys, 8))}"
+    if "labels" in batch.removed_columns:
+        return Problem(
+            "batches have no labels",
+            f"the forward() of {batch.model.name} takes no labels, so Trainer removed that column",
+            "load a class that has a head and a loss, such as AutoModelForSequenceClassification; "
+            "or let your own forward() take labels and return the loss",
+            evidence,
+            severity=severity,
+        )
     likely = [name for name in batch.removed_columns if _LABEL_LIKE.search(name)]
     if batch.task in (Task.CLASSES, Task.TAGS) and not likely:
         likely = list(batch.removed_columns[-1:])

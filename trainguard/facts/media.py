@@ -145,8 +145,10 @@ class SpanFacts(Facts):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RemovedColumnFacts(Facts):
-    """`reader` is the transform or the collator. `needed` are removed columns without which it raised `error_type`."""
+    """`needed` are removed columns without which `reader`, a transform, collator or step, raised `error_type`."""
 
     reader: str
     needed: tuple[str, ...]
     error_type: str = ""
+    # Other removed columns, which the collator would get too if none were removed.
+    also_removed: tuple[str, ...] = ()

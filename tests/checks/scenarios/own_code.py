@@ -113,6 +113,60 @@ def no_labels_under_an_override_that_needs_them(guard, fix):
     return trainer(guard, rows, cls=Logging, collator=collator)
 
 
+class WeighsRows(hf.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        weight = inputs.pop("weight")
+        return super().compute_loss(model, inputs, *args, **kwargs) * weight.mean()
+
+
+@error("needed-column-removed", "the training step", '"weight"')
+def loss_reads_a_column_that_was_removed(guard, fix):
+    unread = {} if fix.says('keeps "source" too') else {"source": "web"}
+    rows = [{**one, "weight": 1.0, **unread} for one in chat_rows(TOK)]
+    return trainer(guard, rows, cls=WeighsRows, **fix.settings(remove_unused_columns=True))
+
+
+def classify(guard, model, **settings):
+    rows = [{**TOK(question), "labels": index % 2} for index, (question, _, _) in enumerate(facts())]
+    return trainer(guard, rows, model=model, collator=hf.DataCollatorWithPadding(TOK), **settings)
+
+
+class TakesNoLabels(hf.BertForSequenceClassification):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids, attention_mask)
+
+
+@error("needed-column-removed", '"labels"')
+def loss_reads_labels_that_the_model_does_not_name(guard, fix):
+    class OwnLoss(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            logits = model(inputs["input_ids"], inputs["attention_mask"]).logits
+            return torch.nn.functional.cross_entropy(logits, inputs["labels"])
+
+    return classify(guard, kit.bert(TOK, TakesNoLabels), cls=OwnLoss, **fix.settings(remove_unused_columns=True))
+
+
+@error("labels-missing", "TakesNoLabels takes no labels")
+def own_forward_takes_no_labels(guard, fix):
+    return classify(guard, kit.bert(TOK) if fix.says("take labels") else kit.bert(TOK, TakesNoLabels))
+
+
+@error("labels-missing", "BertModel takes no labels")
+def model_has_no_head(guard, fix):
+    has_head = fix.says("AutoModelForSequenceClassification")
+    return classify(guard, kit.bert(TOK) if has_head else kit.bert(TOK, hf.BertModel))
+
+
+@healthy(noted=["labels-missing"])
+def encoder_learns_from_labelled_rows_without_their_labels(guard):
+    class TwoViews(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            first, second = (model(**inputs).pooler_output for _ in range(2))
+            return torch.nn.functional.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+    return classify(guard, kit.bert(TOK, hf.BertModel), cls=TwoViews)
+
+
 class WithTeacher(torch.nn.Module):
     def __init__(self, teacher_learns):
         super().__init__()

@@ -18,7 +18,7 @@ from trainguard.adapters.trainer.splits import TRAIN, eval_setup
 from trainguard.checks.support.crashes import WRONG_INPUT_SIZE
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
 from trainguard.facts.batches import BatchFacts
-from trainguard.facts.media import PlaceholderFacts
+from trainguard.facts.media import PlaceholderFacts, RemovedColumnFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
@@ -60,7 +60,7 @@ class TrainingBatches(Watcher):
         return facts
 
     def suspects(self, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
-        """Only the model knows which sizes it takes and how many features an image gives, and says so by raising."""
+        """Some needs show only in a crash: the sizes and image tokens of a model, and the columns of a loss."""
         plan, origin = self.run.setup.model.media, Origin(TRAIN, f"a batch of step {self.run.step:,}", _scope(self.run))
         numbers = numbers_in_order(self.run, batch)
         if numbers is None:
@@ -69,6 +69,20 @@ class TrainingBatches(Watcher):
         yield from (replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts))
         if shape := self._working_shape(batch, crash):
             yield replace(structure_facts(self.run.setup, batch.collated, origin), working_shape=shape)
+        if isinstance(crash, KeyError):
+            yield from self._removed_column(batch, crash)
+
+    def _removed_column(self, batch: MicroBatch, crash: KeyError) -> Iterable[Facts]:
+        removed = self.run.removed_columns
+        for column in removed:
+            if crash.args == (column,) and column not in batch.collated.keys:
+                yield RemovedColumnFacts(
+                    origin=Origin(TRAIN, f"step {self.run.step:,}"),
+                    reader="the training step",
+                    needed=(column,),
+                    error_type="KeyError",
+                    also_removed=tuple(name for name in removed if name != column),
+                )
 
     def _working_shape(self, batch: MicroBatch, crash: Exception) -> tuple[int, ...]:
         trainer, signal = self.run.trainer, self.run.setup.model.media.signal
