@@ -38,6 +38,7 @@ _OF_WATCHERS = {
 _AROUND_WATCHERS = {
     "runtime.generation.": "generate",
     "runtime.watch.finish": "end",
+    "runtime.watch.suspects": "crash",
     "runtime.watchers.finite_weights._before_save": "save",
 }
 # The callers that are no watchers. The innermost one counts.
