@@ -260,7 +260,7 @@ class TrainGuardError(Exception):
         self.report = Report(self.findings) if report is None else report
         self.checkpoint = checkpoint
         self.notes = tuple(notes)
-        super().__init__(self.findings, self.report, checkpoint, self.notes)
+        self.args = (self.findings, self.report, checkpoint, self.notes)
 
     def with_note(self, note: str) -> TrainGuardError:
         return TrainGuardError(self.findings, self.report, self.checkpoint, (*self.notes, note))

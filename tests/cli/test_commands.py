@@ -154,6 +154,25 @@ def test_run_checks_the_raw_data_before_a_constructor_crashes_on_it(build, code)
     assert result.exit_code == 1 and f"error[{code}]" in result.output
 
 
+FALLS_BACK = """
+from tests import kit
+tok = kit.tokenizer(chat_template="{{ raise_exception('no system') if messages[0]['role'] == 'system' }}" + kit.CHATML)
+rows = [{"messages": [{"role": "system", "content": "Be kind."}, *row["messages"]]} for row in kit.chats()]
+try:
+    trainer = kit.sft(None, rows, tok=tok)
+except CAUGHT:
+    trainer = kit.sft(None, kit.chats(), tok=tok)
+trainer.train()
+"""
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(("caught", "status"), [("jinja2.TemplateError", 0), ("KeyError", 1)])
+def test_run_lets_a_script_recover_from_a_templates_refusal(caught, status):
+    result = call("run", saved("train.py", "import jinja2" + FALLS_BACK.replace("CAUGHT", caught)))
+    assert result.exit_code == status and ("error[rows-rejected]" in result.output) == bool(status)
+
+
 def test_run_says_so_when_nothing_trains():
     assert call("run", saved("idle.py", "")).exit_code == 2
 

@@ -1,6 +1,7 @@
 """The mixins and the guarded trainers."""
 
 import inspect
+import pickle
 
 import pytest
 import tokenizers
@@ -193,6 +194,16 @@ def test_only_the_rows_that_raise_the_constructors_own_error_are_blamed():
         kit.sft(None, chats_opening_with({3: "a", 7: "b", 9: "a"}), tok=tok, cls=GuardedSFTTrainer)
     assert list(caught.value.findings[0].rows) == [3, 9]
     assert isinstance(caught.value.__cause__, TemplateError)
+
+
+@kit.needs("mid")
+def test_a_script_can_still_catch_the_templates_refusal(capsys):
+    tok = kit.tokenizer(chat_template=refusing("a", "no a") + kit.CHATML)
+    with pytest.raises(TemplateError, match="no a") as caught:
+        kit.sft(None, chats_opening_with({3: "a"}), tok=tok, cls=GuardedSFTTrainer)
+    assert "no a" in caught.value.message
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert "rows-rejected" not in capsys.readouterr().err
 
 
 @kit.needs("mid")

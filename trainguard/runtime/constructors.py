@@ -14,6 +14,7 @@ from trainguard.adapters.trainer.construction import Arguments, read_given_data,
 from trainguard.facts.base import Facts, Task
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.callback import Construction, TrainGuard, put_guard_among
+from trainguard.runtime.constructor_crashes import RefusedChats
 
 
 @contextmanager
@@ -37,6 +38,8 @@ def checking_raw_data(
             given = Arguments(cls.__mro__, args, kwargs)
             try:
                 _construct(trainer, constructor, given, put_guard_among(given, new_guard))
+            except RefusedChats:
+                raise  # it is a stop only if the script does not catch it
             except TrainGuardError as error:
                 on_stop(error)
                 raise
