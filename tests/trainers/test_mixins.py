@@ -218,6 +218,31 @@ def test_a_crash_of_another_cause_is_not_blamed_on_a_row_that_the_template_refus
 
 
 @kit.needs("mid")
+def test_a_column_that_the_trainer_does_not_read_is_not_rendered():
+    tok = kit.tokenizer(chat_template=refusing("a", "no a") + kit.CHATML)
+    rows = [{**row, "chosen": [kit.user("b")], "rejected": [kit.user("c")]} for row in chats_opening_with({3: "a"})]
+    rows[8].update(chosen=[kit.user("a")], rejected=[kit.user("a")])
+    with pytest.raises(TrainGuardError) as caught:
+        kit.sft(None, rows, tok=tok, cls=GuardedSFTTrainer)
+    assert list(caught.value.findings[0].rows) == [3]
+
+
+@kit.needs("mid")
+def test_pairs_are_not_blamed_for_a_crash_in_the_code_that_adds_their_prompt():
+    class AddsPrompts(trl.DPOTrainer):
+        def __init__(self, *args, train_dataset, **kwargs):
+            prompted = train_dataset.map(lambda row: {"prompt": [kit.user(f"{int(row['count'])} ferries?")]})
+            super().__init__(*args, train_dataset=prompted, **kwargs)
+
+    class Guarded(GuardMixin, AddsPrompts):
+        pass
+
+    rows = [{"count": "two", "chosen": [kit.assistant("Yes.")], "rejected": [kit.assistant("No.")]}]
+    with pytest.raises(ValueError, match="invalid literal"):
+        kit.dpo(None, rows, cls=Guarded)
+
+
+@kit.needs("mid")
 def test_the_templates_own_error_passes_where_the_guard_may_not_stop(capsys):
     tok = kit.tokenizer(chat_template=refusing("a", "no a") + kit.CHATML)
     with pytest.raises(TemplateError):

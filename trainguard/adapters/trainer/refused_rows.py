@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters import compat
+from trainguard.adapters.frameworks import is_library_code
 from trainguard.adapters.protocols import Tokenizer, Trainer
 from trainguard.adapters.tokenizer.row_text import NO_SHARED_TURN, render_row, template_raised
 from trainguard.adapters.trainer.construction import Arguments, read_given_data
@@ -16,6 +17,7 @@ from trainguard.facts.base import Task
 from trainguard.facts.raw import RawFacts
 
 _EXTRA_SECONDS = 5.0
+_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 
 
 def read_refused_rows(trainer: Trainer, given: Arguments, crash: Exception, seconds_taken: float) -> Iterable[RawFacts]:
@@ -30,7 +32,8 @@ def read_refused_rows(trainer: Trainer, given: Arguments, crash: Exception, seco
             continue
         reasons, rows_read = {}, 0
         for row in datasets[raw.origin.split]:
-            if reason := _why_refused(tokenizer, row, raw.task, crash):
+            cells = {name: cell for name, cell in row.items() if name in raw.used or name in _TEMPLATE_OPTIONS}
+            if reason := _why_refused(tokenizer, cells, raw.task, crash, given):
                 reasons[rows_read] = reason
             rows_read += 1
             if time.monotonic() > deadline:
@@ -46,13 +49,15 @@ def _is_raised_in_a_map(crash: Exception) -> bool:
     return any(frame.f_globals.get("__name__") == "datasets.arrow_dataset" for frame, _ in frames)
 
 
-def _why_refused(tokenizer: Tokenizer, row: Mapping[str, Any], task: Task, crash: Exception) -> str:
+def _why_refused(tokenizer: Tokenizer, row: Mapping[str, Any], task: Task, crash: Exception, given: Arguments) -> str:
     """Empty unless the row accounts for this very crash."""
     extract_prompt = compat.prompt_extractor()
     if extract_prompt and task is not Task.REWARD and "prompt" not in row and row.get("chosen") and row.get("rejected"):
-        # TRL or the tokenizer trips over the empty prompt first, by the order of a set.
         if row["chosen"][0] != row["rejected"][0]:
-            return NO_SHARED_TURN if isinstance(crash, IndexError | ValueError) else ""
+            # TRL or the tokenizer trips over the empty prompt first, by the order of a set.
+            is_that_crash = isinstance(crash, IndexError | ValueError)
+            # The user's own constructor may add the prompt.
+            return NO_SHARED_TURN if is_that_crash and all(map(is_library_code, given.constructors)) else ""
         row = {**row, **extract_prompt(row)}
     try:
         render_row(tokenizer, row)
