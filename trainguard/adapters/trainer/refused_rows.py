@@ -17,12 +17,14 @@ from trainguard.facts.base import Task
 from trainguard.facts.raw import RawFacts
 
 _EXTRA_SECONDS = 5.0
+# TRL looks at the first row by itself, and then maps them all.
+_READERS_OF_ROWS = ("trl.data_utils", "datasets.arrow_dataset")
 _TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 
 
 def read_refused_rows(trainer: Trainer, given: Arguments, crash: Exception, seconds_taken: float) -> Iterable[RawFacts]:
     """Rendering is only a part of the constructor's work, so in as much time this reaches the row that crashed it."""
-    if not _is_raised_in_a_map(crash):
+    if not _is_raised_on_a_row(crash):
         return
     deadline = time.monotonic() + seconds_taken + _EXTRA_SECONDS
     tokenizer = compat.processing_class_among(given.get)
@@ -44,9 +46,9 @@ def read_refused_rows(trainer: Trainer, given: Arguments, crash: Exception, seco
             yield replace(raw, origin=origin, rows=rows_read, rejected_rows=tuple(reasons), rejection=rejection)
 
 
-def _is_raised_in_a_map(crash: Exception) -> bool:
+def _is_raised_on_a_row(crash: Exception) -> bool:
     frames = traceback.walk_tb(crash.__traceback__)
-    return any(frame.f_globals.get("__name__") == "datasets.arrow_dataset" for frame, _ in frames)
+    return any(frame.f_globals.get("__name__") in _READERS_OF_ROWS for frame, _ in frames)
 
 
 def _why_refused(tokenizer: Tokenizer, row: Mapping[str, Any], task: Task, crash: Exception, given: Arguments) -> str:
