@@ -235,10 +235,14 @@ def rows_rejected(raw: RawFacts) -> Problem | None:
         raise NotApplicable
     if not raw.rejected_rows:
         return None
+    if len(raw.rejected_rows) == raw.rows:
+        fix = "no row passes, so correct what they all share: the chat template, or the code that writes the rows"
+    else:
+        fix = "correct these rows, or leave them out with `trainguard clean`; the trainer would crash on the first"
     return Problem(
         f"{of_all(len(raw.rejected_rows), raw.rows or 0)} cannot be turned into text",
         raw.rejection,
-        "correct these rows, or leave them out with `trainguard clean`; the trainer would crash on the first",
+        fix,
         rows=raw.rejected_rows,
     )
 

@@ -238,6 +238,16 @@ def template_raises_in_a_worker_on_the_eval_set(guard, fix):
     return sft(guard, rows[:24], tok=tok, held_out=cleaned(fix, rows[24:], tok), dataset_num_proc=2)
 
 
+@error("rows-rejected", "all 24 rows", "'bos' is undefined", stack="mid")
+def template_raises_on_every_row(guard, fix):
+    opening = "" if fix.says("correct what they all share: the chat template") else "{{ bos + '' }}"
+    rows = [
+        {"prompt": [user(q)], "chosen": [assistant(good)], "rejected": [assistant(bad)]} for q, good, bad in facts()
+    ]
+    tok = tokenizer(chat_template=opening + kit.CHATML)
+    return kit.dpo(guard, rows, trainguard.GuardedDPOTrainer, extra={kit.TOKENIZER: tok})
+
+
 @error("rows-rejected", "1 of 24 rows", "finds no prompt", stack="mid")
 def one_pair_of_chats_shares_no_turn(guard, fix):
     rows = [{"chosen": [user(q), assistant(good)], "rejected": [user(q), assistant(bad)]} for q, good, bad in facts()]
