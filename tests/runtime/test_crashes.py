@@ -1,6 +1,7 @@
 """A crash is blamed only on what causes it. Any other passes as it is."""
 
 import pytest
+import transformers as hf
 
 from tests import kit
 from tests.checks.scenarios.images import classify_wide
@@ -22,3 +23,15 @@ def test_a_key_that_is_no_removed_column_passes():
     rows = [{**row, "source": "web"} for row in kit.chat_rows(kit.tokenizer())]
     with pytest.raises(KeyError, match="weight"):
         kit.trainer(TrainGuard(), rows, cls=WeighsRows).train()
+
+
+def test_a_removed_columns_name_that_another_mapping_lacks_passes():
+    class CountsLengths(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            counts = {}
+            counts["length"] += inputs["input_ids"].shape[1]
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    rows = [{**row, "length": 3} for row in kit.chat_rows(kit.tokenizer())]
+    with pytest.raises(KeyError, match="length"):
+        kit.trainer(TrainGuard(), rows, cls=CountsLengths).train()

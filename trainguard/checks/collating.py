@@ -56,17 +56,21 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
 def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
     """The dataset's transform, the collator or your own loss reads a column that Trainer removes before it runs.
 
-    It is measured: a batch can be made with the column and not without it, or a step raises KeyError with its name.
+    It is measured: a batch can be made with the column and not without it, or a step raises KeyError on a line that
+    looks the column up in the batch by name.
     """
     if not facts.needed:
         return None
     edit = Edit("remove_unused_columns", False)
-    others = private(listed(map(quoted, facts.also_removed), 8))
-    drop = f"; that keeps {others} too, so remove any column that your code does not read" if facts.also_removed else ""
+    fix = f"set {edit}"
+    if facts.dropping_collator:
+        fix += f", and give a data_collator that adds the column to the batch, as {facts.dropping_collator} does not"
+    elif facts.crashing_columns:
+        fix += f", and remove {private(listed(map(quoted, facts.crashing_columns), 8))}, which the collator cannot take"
     return Problem(
         f"{facts.reader} raises {facts.error_type} for lack of the column {private(listed(map(quoted, facts.needed)))}",
         "Trainer first removes each column that the model's forward() does not name",
-        f"set {edit}{drop}",
+        fix,
         edits=[edit],
     )
 

@@ -150,5 +150,6 @@ class RemovedColumnFacts(Facts):
     reader: str
     needed: tuple[str, ...]
     error_type: str = ""
-    # Other removed columns, which the collator would get too if none were removed.
-    also_removed: tuple[str, ...] = ()
+    # If no column were removed: the collator that would still not pass it on, or the other columns that would crash it.
+    dropping_collator: str = ""
+    crashing_columns: tuple[str, ...] = ()

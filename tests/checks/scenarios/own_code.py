@@ -121,9 +121,22 @@ class WeighsRows(hf.Trainer):
 
 @error("needed-column-removed", "the training step", '"weight"')
 def loss_reads_a_column_that_was_removed(guard, fix):
-    unread = {} if fix.says('keeps "source" too') else {"source": "web"}
+    unread = {} if fix.says('remove "source"') else {"source": "web"}
     rows = [{**one, "weight": 1.0, **unread} for one in chat_rows(TOK)]
     return trainer(guard, rows, cls=WeighsRows, **fix.settings(remove_unused_columns=True))
+
+
+@error("needed-column-removed", '"weight"', stack="mid")
+def loss_reads_a_column_that_the_collator_drops_too(guard, fix):
+    class WeighsChats(WeighsRows, trl.SFTTrainer):
+        pass
+
+    rows = [{**one, "weight": 1.0} for one in kit.chats()]
+    built = kit.sft(guard, rows, cls=WeighsChats, **fix.settings(remove_unused_columns=True))
+    if fix.says("a data_collator that adds the column"):
+        stock = built.data_collator
+        built.data_collator = lambda rows: {**stock(rows), "weight": torch.tensor([row["weight"] for row in rows])}
+    return built
 
 
 def classify(guard, model, **settings):

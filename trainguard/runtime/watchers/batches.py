@@ -18,12 +18,13 @@ from trainguard.adapters.trainer.splits import TRAIN, eval_setup
 from trainguard.checks.support.crashes import WRONG_INPUT_SIZE
 from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
 from trainguard.facts.batches import BatchFacts
-from trainguard.facts.media import PlaceholderFacts, RemovedColumnFacts
+from trainguard.facts.media import PlaceholderFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watchers.removed_columns import column_lacked_by_step
 from trainguard.runtime.wraps import Wraps
 
 # A collator builds every batch in the same way, so the structure of the first few is enough.
@@ -69,20 +70,7 @@ class TrainingBatches(Watcher):
         yield from (replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts))
         if shape := self._working_shape(batch, crash):
             yield replace(structure_facts(self.run.setup, batch.collated, origin), working_shape=shape)
-        if isinstance(crash, KeyError):
-            yield from self._removed_column(batch, crash)
-
-    def _removed_column(self, batch: MicroBatch, crash: KeyError) -> Iterable[Facts]:
-        removed = self.run.removed_columns
-        for column in removed:
-            if crash.args == (column,) and column not in batch.collated.keys:
-                yield RemovedColumnFacts(
-                    origin=Origin(TRAIN, f"step {self.run.step:,}"),
-                    reader="the training step",
-                    needed=(column,),
-                    error_type="KeyError",
-                    also_removed=tuple(name for name in removed if name != column),
-                )
+        yield from column_lacked_by_step(self.run, batch, crash)
 
     def _working_shape(self, batch: MicroBatch, crash: Exception) -> tuple[int, ...]:
         trainer, signal = self.run.trainer, self.run.setup.model.media.signal
