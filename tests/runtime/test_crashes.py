@@ -5,7 +5,7 @@ import transformers as hf
 
 from tests import kit
 from tests.checks.scenarios.images import classify_wide
-from tests.checks.scenarios.own_code import WeighsRows
+from tests.checks.scenarios.own_code import WeighsRows, classify
 from trainguard import TrainGuard
 
 
@@ -35,3 +35,9 @@ def test_a_removed_columns_name_that_another_mapping_lacks_passes():
     rows = [{**row, "length": 3} for row in kit.chat_rows(kit.tokenizer())]
     with pytest.raises(KeyError, match="length"):
         kit.trainer(TrainGuard(), rows, cls=CountsLengths).train()
+
+
+def test_a_model_with_a_head_is_not_told_to_load_one():
+    model = kit.bert(kit.tokenizer(), hf.BertForQuestionAnswering)
+    with pytest.raises(ValueError, match="did not return a loss"):
+        classify(TrainGuard(), model).train()

@@ -92,7 +92,9 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
     loss, or a model with no known head, may need no labels, so there it is info unless the step crashes for lack of
     them.
     """
-    if batch.task is Task.OTHER and "labels" not in batch.removed_columns:
+    if batch.task is Task.OTHER and batch.model.is_headless:
+        return _no_head(batch)
+    if batch.task is Task.OTHER and not (batch.model.has_own_forward and "labels" in batch.removed_columns):
         raise NotApplicable
     if {"labels", "shift_labels"} & set(batch.keys):
         return None
@@ -102,8 +104,7 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
         return Problem(
             "batches have no labels",
             f"the forward() of {batch.model.name} takes no labels, so Trainer removed that column",
-            "load a class that has a head and a loss, such as AutoModelForSequenceClassification; "
-            "or let your own forward() take labels and return the loss",
+            "let forward() take labels and return the loss",
             evidence,
             severity=severity,
         )
@@ -122,6 +123,24 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
     }.get(batch.task, "add a labels column")
     cause = f"neither the dataset nor the collator {batch.collator} gives labels"
     return Problem("batches have no labels", cause, fix, evidence, severity=severity)
+
+
+def _no_head(batch: BatchFacts) -> Problem:
+    # The user's own loss may put the hidden states to any use.
+    if batch.model.media.own_code:
+        raise NotApplicable
+    if "pixel_values" in batch.keys:
+        head = "AutoModelForImageClassification"
+    elif {"input_values", "input_features"} & set(batch.keys):
+        head = "AutoModelForAudioClassification or AutoModelForCTC"
+    else:
+        head = "AutoModelForCausalLM or AutoModelForSequenceClassification"
+    return Problem(
+        "the model takes no labels, so it returns no loss",
+        f"{batch.model.name} has no head",
+        f"load the class for your task in place of AutoModel, such as {head}",
+        severity=Severity.INFO,
+    )
 
 
 @check("labels-not-padded", Severity.ERROR, crashes=crashes.NOT_COLLATED)

@@ -65,6 +65,9 @@ class ModelFacts:
     num_labels: int | None = None
     # A multiple-choice head, which takes several sequences for each row.
     has_choices: bool = False
+    # A bare encoder or decoder of transformers, which returns no loss whatever the batch holds.
+    is_headless: bool = False
+    has_own_forward: bool = False
     problem_type: str | None = None
     has_label_names: bool = False
     class_names: tuple[str, ...] = ()

@@ -164,13 +164,18 @@ def own_forward_takes_no_labels(guard, fix):
     return classify(guard, kit.bert(TOK) if fix.says("take labels") else kit.bert(TOK, TakesNoLabels))
 
 
-@error("labels-missing", "BertModel takes no labels")
+@error("labels-missing", "BertModel has no head")
 def model_has_no_head(guard, fix):
     has_head = fix.says("AutoModelForSequenceClassification")
     return classify(guard, kit.bert(TOK) if has_head else kit.bert(TOK, hf.BertModel))
 
 
-@healthy(noted=["labels-missing"])
+@error("labels-missing", "LlamaModel has no head", stack="mid")
+def decoder_has_no_head(guard, fix):
+    return trainer(guard, model=kit.llama(TOK) if fix.says("AutoModelForCausalLM") else kit.llama(TOK, hf.LlamaModel))
+
+
+@healthy()
 def encoder_learns_from_labelled_rows_without_their_labels(guard):
     class TwoViews(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):

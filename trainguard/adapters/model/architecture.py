@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainguard.adapters.model import conventions, positions, vocabulary
+from trainguard.adapters.model.forward import has_own_forward
 from trainguard.adapters.model.media_plan import read_media_plan
 from trainguard.adapters.model.packing import CACHE_OFF, Packing, read_packing
 from trainguard.adapters.model.parts import base_model, name_of, part_from, peft_configs, setting, token_table
@@ -44,6 +45,8 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         positions_skip_padding=positions.skip_padding(base),
         num_labels=None if has_choices else getattr(base, "num_labels", None) or setting(base, "num_labels"),
         has_choices=has_choices,
+        is_headless=conventions.is_headless(base),
+        has_own_forward=has_own_forward(base),
         problem_type="single_label_classification" if has_choices else setting(base, "problem_type"),
         has_label_names="LABEL_0" not in (setting(base, "label2id") or ["LABEL_0"]),
         class_names=_class_names(base),

@@ -76,6 +76,12 @@ def custom_loss(model: Model) -> str:
     return ""
 
 
+def is_headless(model: Model) -> bool:
+    """CLIP and its like are named as bare models, and have a loss that `return_loss` turns on."""
+    takes_no_target = forward_lacks(model, "labels") and forward_lacks(model, "return_loss")
+    return takes_no_target and forward_owner(model).__name__.endswith("Model") and not has_own_forward(model)
+
+
 def custom_inputs(model: Model, task: Task) -> str:
     """Why the batch's ids or lengths may not be what reaches the tables."""
     name, owner, model_type = type(model).__name__, forward_owner(model), setting(model, "model_type")
