@@ -209,7 +209,11 @@ def loss_not_scalar(loss: LossFacts) -> Problem | None:
         return Problem(
             f"the loss is a {loss.type_name}", "backward() needs a tensor", "return the tensor, with no .item()"
         )
-    fix = "reduce it, for example with trainguard.masked_mean(losses, mask)"
+    # Trainer takes a model's first output for the loss, and the mean of logits would train without complaint.
+    fix = (
+        "if it holds losses, reduce it, for example with trainguard.masked_mean(losses, mask); "
+        "if it holds logits, compute the loss from them and return that first"
+    )
     return Problem(f"the loss has shape {list(loss.shape)}", "backward() needs a single value", fix)
 
 
