@@ -31,6 +31,12 @@ def in_full_precision(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
 
 
+@pytest.fixture(autouse=True)
+def with_the_same_environ(monkeypatch):
+    # Dataset.map(num_proc=...) leaves a copy in os.environ, and patches of the original then miss later tests.
+    monkeypatch.setattr(os, "environ", os.environ)
+
+
 def pytest_addoption(parser):
     parser.addoption("--update-snapshots", action="store_true", help="rewrite the snapshots and docs/checks.md")
 
