@@ -197,14 +197,19 @@ def test_the_tokenizer_keeps_its_saved_settings():
 
 @kit.needs("mid")
 @mock.patch.dict(os.environ)  # TrainingArguments passes the backend on through the environment
-def test_compile_gains_no_graph_or_break():
+@pytest.mark.parametrize("asked_by", ["TrainingArguments", "accelerate launch"])
+def test_compile_gains_no_graph_or_break(asked_by):
+    compiling = {}
+    if asked_by == "TrainingArguments":
+        compiling = {"torch_compile": True, "torch_compile_backend": "eager"}
+    else:
+        os.environ["ACCELERATE_DYNAMO_BACKEND"] = "eager"
+
     def run(guard, **settings):
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
         collator = hf.DataCollatorForSeq2Seq(TOK, padding="max_length", max_length=48)
-        result = outcome(
-            kit.trainer(guard, collator=collator, torch_compile=True, torch_compile_backend="eager", **settings)
-        )
+        result = outcome(kit.trainer(guard, collator=collator, **compiling, **settings))
         counters = torch._dynamo.utils.counters
         return *result, counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 

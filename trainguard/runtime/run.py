@@ -9,7 +9,7 @@ from typing import Any
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.frameworks.profile import MethodNames
-from trainguard.adapters.model.lookups import is_compiled
+from trainguard.adapters.model.lookups import trains_compiled
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.rows.batch import Collated
 from trainguard.adapters.rows.setup import Setup
@@ -110,7 +110,7 @@ class Run:
     @cached_property
     def can_hook(self) -> bool:
         """Whether hooks can go on the model without changing what is compiled."""
-        return not (getattr(self.trainer.args, "torch_compile", False) or is_compiled(self.trainer.model))
+        return not trains_compiled(self.trainer)
 
     @property
     def can_hook_one_pass(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import base_model
-from trainguard.adapters.protocols import Model
+from trainguard.adapters.protocols import Model, Trainer
 from trainguard.facts.batches import LookupFacts
 
 
@@ -20,6 +20,16 @@ def is_compiled(model: Model) -> bool:
         "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
         for module in model.modules()
     )
+
+
+def trains_compiled(trainer: Trainer) -> bool:
+    """`accelerate launch --dynamo_backend` compiles too, and shows in neither the arguments nor `trainer.model`."""
+    if getattr(trainer.args, "torch_compile", False) or is_compiled(trainer.model):
+        return True
+    # The stand-in for a trainer that was not found has no accelerator, and new TrainingArguments empty its state.
+    with suppress(AttributeError):
+        return bool(trainer.accelerator.state.dynamo_plugin.backend != "NO")
+    return False
 
 
 @contextmanager
