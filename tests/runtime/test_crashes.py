@@ -1,12 +1,13 @@
 """A crash is blamed only on what causes it. Any other passes as it is."""
 
 import pytest
+import torch
 import transformers as hf
 
-from tests import kit
+from tests import kit, media_kit
 from tests.checks.scenarios.images import classify_wide
-from tests.checks.scenarios.own_code import WeighsRows, classify
-from trainguard import TrainGuard
+from tests.checks.scenarios.own_code import TakesNoLabels, WeighsRows, classify
+from trainguard import TrainGuard, TrainGuardError
 
 
 def test_the_size_in_the_batch_is_not_blamed_when_the_trainer_makes_another():
@@ -41,3 +42,25 @@ def test_a_model_with_a_head_is_not_told_to_load_one():
     model = kit.bert(kit.tokenizer(), hf.BertForQuestionAnswering)
     with pytest.raises(ValueError, match="did not return a loss"):
         classify(TrainGuard(), model).train()
+
+
+@pytest.mark.parametrize("cls", [hf.BertModel, TakesNoLabels])
+def test_a_model_that_takes_no_labels_is_not_blamed_on_the_rows(cls):
+    with pytest.raises(TrainGuardError, match="labels-missing") as stop:
+        classify(TrainGuard(), kit.bert(kit.tokenizer(), cls)).train()
+    assert "same batch" not in str(stop.value)
+
+
+@kit.needs("new")
+@pytest.mark.parametrize(
+    ("with_head", "signal", "shape", "advice"),
+    [
+        (media_kit.vit, "pixel_values", (3, 16, 16), "AutoModelForImageClassification"),
+        (media_kit.wav2vec2, "input_values", (800,), "AutoModelForCTC"),
+    ],
+)
+def test_a_model_with_no_head_is_offered_one_for_its_input(with_head, signal, shape, advice):
+    model = with_head().base_model
+    rows = [{signal: torch.randn(shape), "labels": index % 2} for index in range(8)]
+    with pytest.raises(TrainGuardError, match=f"has no head(?s:.*){advice}"):
+        media_kit.fit(TrainGuard(), model, rows).train()

@@ -107,6 +107,7 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
             "let forward() take labels and return the loss",
             evidence,
             severity=severity,
+            outlasts_step=True,
         )
     likely = [name for name in batch.removed_columns if _LABEL_LIKE.search(name)]
     if batch.task in (Task.CLASSES, Task.TAGS) and not likely:
@@ -140,6 +141,7 @@ def _no_head(batch: BatchFacts) -> Problem:
         f"{batch.model.name} has no head",
         f"load the class for your task in place of AutoModel, such as {head}",
         severity=Severity.INFO,
+        outlasts_step=True,
     )
 
 
