@@ -62,17 +62,19 @@ def try_keeping(split: Split, column: str, others: list[str], budget: TimeBudget
     Raises Unsafe. The dataset and the collator run only in a forked process.
     """
 
-    def keys_without(removed: list[str]) -> set[str] | None:
+    def batch_keys(also_kept: str | None = None) -> set[str] | None:
+        """None if no batch can be made."""
+        removed = [name for name in others if name != also_kept]
         try:
             return set(split.collator(_rows_without(_with_every_column(split), removed)))
         except Exception:
             return None
 
     def try_each() -> Iterator[tuple[str, tuple[str, ...]]]:
-        if column not in (keys_without(others) or ()):
+        if column not in (batch_keys() or ()):
             yield collator_name(split.collator), ()
         else:
-            yield "", tuple(kept for kept in others if keys_without([one for one in others if one != kept]) is None)
+            yield "", tuple(name for name in others if batch_keys(also_kept=name) is None)
 
     (outcome,) = run_forked(try_each, budget)
     return outcome
