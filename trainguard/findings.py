@@ -260,6 +260,7 @@ class TrainGuardError(Exception):
         self.report = Report(self.findings) if report is None else report
         self.checkpoint = checkpoint
         self.notes = tuple(notes)
+        # Pickle calls the class with these. super().__init__ would reach TemplateError's in RefusedChats.
         self.args = (self.findings, self.report, checkpoint, self.notes)
 
     def with_note(self, note: str) -> TrainGuardError:
