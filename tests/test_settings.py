@@ -1,6 +1,7 @@
 """The settings file: how it is found, what it refuses, and what it rules."""
 
 import json
+import os
 import pickle
 import signal
 import sys
@@ -65,6 +66,50 @@ def test_the_nearest_file_wins_and_files_are_not_merged(monkeypatch):
     monkeypatch.setenv("TRAINGUARD_SETTINGS", "gone.toml")
     with pytest.raises(ValueError, match="no such file"):
         TrainGuard()
+
+
+@pytest.mark.parametrize("marker", [".git/HEAD", ".git"], ids=["clone", "worktree"])
+def test_the_search_stops_at_the_root_of_the_repository(marker, monkeypatch):
+    settings("skip-steps = 1")
+    saved(f"project/{marker}", "")
+    Path("project/job").mkdir()
+    monkeypatch.chdir("project/job")
+    assert load_options() == Options()
+    saved("../trainguard.toml", "skip-steps = 2")
+    assert load_options().skip_steps == 2
+
+
+as_root = pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can give a file away")
+
+
+@as_root
+@pytest.mark.parametrize("kind", ["file", "broken file", "link"])
+def test_another_users_file_is_named_once_and_not_read(kind, monkeypatch, capsys):
+    path = Path("trainguard.toml").absolute()
+    if kind == "link":
+        path.symlink_to(saved("mine.toml", "skip-steps = 1"))
+    else:
+        path.write_text("skip-steps = 1" if kind == "file" else "= =")
+    for name in (path, saved("job/pyproject.toml", '[project]\ndependencies = ["trainguard"]')):
+        os.lchown(name, 4321, 4321)
+    monkeypatch.chdir("job")
+    assert load_options() == load_options() == Options()
+    (said,) = capsys.readouterr().err.splitlines()
+    assert str(path) in said and "TRAINGUARD_SETTINGS" in said
+    path.write_text("skip-steps = 1")
+    monkeypatch.setenv("TRAINGUARD_SETTINGS", str(path))
+    assert load_options().skip_steps == 1
+
+
+@as_root
+@pytest.mark.parametrize(("marker", "working_folder"), [(".git/HEAD", "checkout/made-by-root"), ("a.py", "checkout")])
+def test_root_in_a_container_obeys_the_checkout_of_a_user(marker, working_folder, monkeypatch, capsys):
+    saved(f"checkout/{marker}", "")
+    Path("checkout/made-by-root").mkdir()
+    for name in ("checkout", saved("checkout/trainguard.toml", "skip-steps = 1")):
+        os.chown(name, 4321, 4321)
+    monkeypatch.chdir(working_folder)
+    assert load_options().skip_steps == 1 and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Find the settings file as Ruff finds its own, and read it."""
+"""Find the settings file, and read it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,14 @@ def find_settings() -> Path | None:
         if not os.path.exists(named):
             raise ValueError(f"{SETTINGS_VARIABLE} names {named}, and there is no such file")
         return Path(named).absolute()
-    for folder in _folders():
-        for path in (folder / name for name in _NAMES):
-            if os.path.isfile(path) and _table_in(path) is not None:
+    project = _project_folders()
+    for path in _files_in(project):
+        if not _is_another_users(path, project):
+            if _table_in(path) is not None:
                 return path
-    return None
+        elif _may_hold_settings(path):
+            _say_it_is_not_read(path)
+    return next((path for path in _files_in([_user_folder()]) if _table_in(path) is not None), None)
 
 
 def read_settings(path: Path) -> Options:
@@ -75,15 +78,57 @@ def read_settings(path: Path) -> Options:
         raise ValueError(f"{path}: {_in_kebab_case(str(error))}") from error.__cause__
 
 
-def _folders() -> Iterator[Path]:
-    """The working folder, each one above it, and then the user's own."""
+def _project_folders() -> list[Path]:
+    """The working folder and each one above it, up to the repository's root."""
     try:
         here = Path.cwd()
     except FileNotFoundError:  # it has been removed
-        pass
-    else:
-        yield from (here, *here.parents)
-    yield Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "trainguard")
+        return []
+    folders = []
+    for folder in (here, *here.parents):
+        folders.append(folder)
+        if _is_repository(folder):
+            break
+    return folders
+
+
+def _is_repository(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (".git", ".hg"))
+
+
+def _user_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "trainguard")
+
+
+def _files_in(folders: list[Path]) -> Iterator[Path]:
+    return (folder / name for folder in folders for name in _NAMES if os.path.isfile(folder / name))
+
+
+def _is_another_users(path: Path, project: list[Path]) -> bool:
+    """Root's files count as everyone's own, since an image's files are root's whoever runs it."""
+    if os.name != "posix":
+        return False
+    owners = {os.geteuid(), 0}
+    # In a container, root works in a checkout that is mounted from a user's machine.
+    if os.geteuid() == 0:
+        owners.add((project[-1] if _is_repository(project[-1]) else project[0]).stat().st_uid)
+    return not {path.lstat().st_uid, path.stat().st_uid} <= owners
+
+
+def _may_hold_settings(path: Path) -> bool:
+    try:
+        return _table_in(path) is not None
+    except ValueError:
+        return True
+
+
+@cache
+def _say_it_is_not_read(path: Path) -> None:
+    print(
+        f"trainguard: {str(path)!r} is another user's, so its settings do not apply; "
+        f"if they should, name it in {SETTINGS_VARIABLE}",
+        file=sys.stderr,
+    )
 
 
 def _table_in(path: Path) -> Mapping[str, Any] | None:
