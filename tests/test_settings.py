@@ -143,7 +143,7 @@ def test_a_bad_file_is_refused_by_name(text, says):
         TrainGuard()
     assert str(caught.value).startswith(f"{path}: ") and says in str(caught.value)
     for command in (["explain"], ["doctor", "."], ["run", "json.py"], ["show", "json.py", *MODEL]):
-        result = call(*command)
+        result = call(command[0], "--settings", path, *command[1:])
         assert result.exit_code == 2 and says in result.output
 
 
@@ -203,6 +203,37 @@ def test_the_teams_checks_run_in_the_callback_and_the_commands(entry, house_rule
     assert call("check", "chats.jsonl", *MODEL, "--fail-on", "warning", "--ignore", "answers-name-days").exit_code == 0
     explained = call("explain", "answers-name-days").stdout
     assert "Our answers give dates" in explained and "sets its severity to warning" in explained
+
+
+READING_COMMANDS = [
+    ["check", "chats.jsonl", *MODEL],
+    ["show", "chats.jsonl", *MODEL],
+    ["clean", "chats.jsonl", *MODEL, "-o", "clean.jsonl", "--overwrite"],
+    ["tokens", "ids.bin", "--sequence-length", 8, "--global-batch-size", 2],
+    ["doctor", "."],
+    ["explain"],
+]
+
+
+@pytest.mark.parametrize("command", READING_COMMANDS, ids=lambda command: command[0])
+def test_a_command_that_reads_data_imports_checks_only_from_a_named_file(command, house_rules):
+    saved("chats.jsonl", as_lines(kit.chats()))
+    path = settings('checks = ["tools/house_rules.py"]')
+    refused = call(*command)
+    assert refused.exit_code == 2 and "tools/house_rules.py" in refused.stderr and "--settings" in refused.stderr
+    assert "asks to run" not in call(*command, "--settings", os.devnull).output
+    assert "house_rules" not in sys.modules
+    assert "asks to run" not in call(*command, "--settings", path).output
+    assert "house_rules" in sys.modules and "TRAINGUARD_SETTINGS" not in os.environ
+
+
+@pytest.mark.parametrize("way", ["variable", "own folder"])
+def test_the_user_may_choose_a_file_once_for_all_commands(way, house_rules, monkeypatch):
+    path = saved(".config/trainguard/trainguard.toml", 'checks = ["../../tools/house_rules.py"]')
+    if way == "variable":
+        monkeypatch.setenv("XDG_CONFIG_HOME", "elsewhere")
+        monkeypatch.setenv("TRAINGUARD_SETTINGS", path)
+    assert "answers-name-days" in call("explain").stdout
 
 
 def test_a_pickled_guard_brings_the_teams_checks_to_a_new_process(house_rules):

@@ -137,6 +137,7 @@ def show(
     reading: DataFlags,
     row: Annotated[int, typer.Option(help="The row to show, counted from 0.", min=0, metavar="N")] = 0,
     colour: Annotated[bool | None, typer.Option("--color/--no-color", help="By default, colour on a terminal.")] = None,
+    settings: output.Settings = None,
 ) -> None:
     """Show a row as the loss sees it: trained, masked, padded and truncated text."""
     options = output.options_of()

@@ -10,6 +10,7 @@ from trainguard.cli import output
 def explain(
     code: Annotated[str | None, typer.Argument(help="A check's code. By default, list them all.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the whole reference as Markdown.")] = False,
+    settings: output.Settings = None,
 ) -> None:
     """Say what a check finds, when it runs, and why its threshold is what it is."""
     from trainguard.checks.support.registry import CHECKS, known_codes

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -15,7 +16,8 @@ import typer
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.findings import Coverage, Report
 from trainguard.render import terminal, text
-from trainguard.settings import Options, load_options
+from trainguard.settings import Options, load_options_for_data
+from trainguard.settings.file import SETTINGS_VARIABLE
 
 
 class Level(str, Enum):
@@ -24,6 +26,27 @@ class Level(str, Enum):
     NEVER = "never"
 
 
+def _name_the_settings(context: typer.Context, path: Path | None) -> None:
+    """In the environment, where the audits and child processes look for it too."""
+    if path is None:
+        return
+    if SETTINGS_VARIABLE in os.environ:
+        context.call_on_close(partial(os.environ.update, {SETTINGS_VARIABLE: os.environ[SETTINGS_VARIABLE]}))
+    else:
+        context.call_on_close(partial(os.environ.pop, SETTINGS_VARIABLE))
+    os.environ[SETTINGS_VARIABLE] = str(path.absolute())
+
+
+Settings = Annotated[
+    Path | None,
+    typer.Option(
+        help="The settings file. Naming it allows its checks to run.",
+        metavar="FILE",
+        exists=True,
+        dir_okay=False,
+        callback=_name_the_settings,
+    ),
+]
 FailOn = Annotated[Level | None, typer.Option(help="The severity that gives exit status 1. By default, error.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
 Html = Annotated[Path | None, typer.Option(help="Also write the report as one self-contained page.", metavar="FILE")]
@@ -43,6 +66,7 @@ class ReportFlags:
     as_json: Json = False
     html: Html = None
     no_excerpts: NoExcerpts = False
+    settings: Settings = None
 
     def checked_options(self) -> Options:
         """Before the work starts, so that a slip in a flag or in the settings costs no time."""
@@ -68,7 +92,7 @@ def given_flags(fail_on: Level | None, ignore: list[str] | None, *, no_excerpts:
 def options_of(fail_on: Level | None = None, ignore: list[str] | None = None, *, no_excerpts: bool = False) -> Options:
     """The settings in effect, with the flags over them."""
     with judging():
-        return load_options(**given_flags(fail_on, ignore, no_excerpts=no_excerpts))
+        return load_options_for_data(**given_flags(fail_on, ignore, no_excerpts=no_excerpts))
 
 
 @contextmanager

@@ -34,6 +34,7 @@ def run(
     html: output.Html = None,
     no_excerpts: output.NoExcerpts = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no report into output_dir.")] = False,
+    settings: output.Settings = None,
 ) -> None:
     """Run an unedited script or command with the guard on every Trainer, in every Python process that it starts."""
     from trainguard.cli.run_outcome import Outcome

@@ -13,7 +13,7 @@ from typing import Any
 
 from trainguard.findings import Severity
 from trainguard.settings.options import Options, checked_codes
-from trainguard.settings.own_checks import import_checks
+from trainguard.settings.own_checks import import_checks, not_yet_imported
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -60,7 +60,12 @@ def find_settings() -> Path | None:
     return next((path for path in _files_in([_user_folder()]) if _table_in(path) is not None), None)
 
 
-def read_settings(path: Path) -> Options:
+def is_chosen_by_the_user(path: Path) -> bool:
+    """Whether they named it or keep it in their own folder. Any other file may have come with a download."""
+    return bool(os.environ.get(SETTINGS_VARIABLE)) or path.parent == _user_folder()
+
+
+def read_settings(path: Path, *, may_import: bool) -> Options:
     """The file's options. Its modules of checks are imported first, since it may name their codes."""
     if path == Path(os.devnull):
         return Options()
@@ -72,6 +77,11 @@ def read_settings(path: Path) -> Options:
             _require_valid(key, value)
         given = {key.replace("-", "_"): value for key, value in table.items()}
         options = Options(checks=tuple(given.pop("checks", ())), settings_file=str(path))
+        if not may_import and (modules := not_yet_imported(options)):
+            raise ValueError(
+                f"it asks to run {', '.join(map(repr, modules))}, and may have come with the data. If you trust that "
+                f"code, name this file with --settings or {SETTINGS_VARIABLE}. To go without it, name {os.devnull}"
+            )
         import_checks(options)
         return options.overridden_by({**given, "severity": _severities(given.get("severity", {}))})
     except ValueError as error:

@@ -24,6 +24,12 @@ def import_checks(options: Options) -> None:
         raise ValueError(f"there is no check in {', '.join(options.checks)}; put @check(...) on each function")
 
 
+def not_yet_imported(options: Options) -> list[str]:
+    """The entries whose code `import_checks` would run."""
+    names = {entry: Path(entry).stem if entry.endswith(".py") else entry for entry in options.checks}
+    return [entry for entry, name in names.items() if name not in sys.modules]
+
+
 def _has_own_checks() -> bool:
     from trainguard.checks.support.registry import CHECKS  # not at the top, since it loads NumPy
 
