@@ -1,7 +1,9 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -11,6 +13,7 @@ from tests.adapters.test_data_files import as_lines, saved
 from tests.checks.scenarios import token_files
 from trainguard.cli import app
 
+ROOT = str(Path(__file__).parents[2])
 MODEL = ["--model", kit.tokenizer_folder()]
 SCRIPT = """
 import sys
@@ -32,9 +35,25 @@ data: {memmap_dtype: uint32, drop_last: true, paths: [part-0.npy]}
 
 
 def call(*arguments):
+    if arguments[0] == "run":
+        return call_in_a_process(*arguments)
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert "Traceback" not in result.output
     return result
+
+
+def call_in_a_process(*arguments):
+    """CliRunner captures nothing that a child prints."""
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), ROOT]))
+    done = subprocess.run(
+        [sys.executable, "-m", "trainguard", *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": search_path},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    output = done.stdout + done.stderr
+    return SimpleNamespace(exit_code=done.returncode, stdout=done.stdout, stderr=done.stderr, output=output)
 
 
 @pytest.fixture
@@ -122,6 +141,7 @@ def test_explain():
     assert "kto-one-class" in call("explain").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "finished"),
     [
@@ -141,6 +161,7 @@ def test_run(arguments, status, finished):
 
 
 @kit.needs("mid")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "code"),
     [
@@ -167,6 +188,7 @@ trainer.train()
 
 
 @kit.needs("mid")
+@pytest.mark.slow
 @pytest.mark.parametrize(("caught", "status"), [("jinja2.TemplateError", 0), ("KeyError", 1)])
 def test_run_lets_a_script_recover_from_a_templates_refusal(caught, status):
     result = call("run", saved("train.py", "import jinja2" + FALLS_BACK.replace("CAUGHT", caught)))
@@ -178,6 +200,7 @@ def test_run_says_so_when_nothing_trains():
 
 
 @kit.needs("new")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "rows", "code"),
     [

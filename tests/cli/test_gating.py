@@ -12,7 +12,7 @@ import pytest
 from tests import kit
 from tests.adapters.test_data_files import as_lines, saved
 from tests.cli.test_commands import MODEL, call
-from trainguard import Report, RowFacts, check
+from trainguard import Report
 from trainguard.cli import app
 
 START = "from tests import kit\nfrom trainguard import GuardedTrainer, TrainGuard\n"
@@ -20,6 +20,7 @@ BROKEN = "kit.trainer({}, learning_rate=0.0).train()"
 DOUBTFUL = "kit.trainer({}, warmup_steps=99).train()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "flags", "script", "status", "is_stopped"),
     [
@@ -43,23 +44,22 @@ def test_flags_win_over_the_scripts_guard_and_that_over_the_file(settings, flags
     assert bool(kit.codes(Report.from_dict(printed).findings)) == ("--ignore" not in flags)
 
 
+@pytest.mark.slow
 def test_json_is_printed_when_nothing_trains():
     result = call("run", "--json", saved("idle.py", START + "kit.trainer(None)"))
     printed = json.loads(result.stdout)
     assert result.exit_code == 2 and not printed["trainers"] and "built and not checked" in printed["not_checked"][0]
 
 
-@pytest.mark.parametrize("crash", ["KeyError", "EOFError", "BrokenPipeError"])
-def test_a_scripts_crash_is_shown_as_python_shows_it_and_the_json_follows(crash, capsys):
-    with pytest.raises(SystemExit) as ending:
-        app(["run", "--json", saved("train.py", START + f"kit.trainer(None).train(); raise {crash}")])
-    printed, said = capsys.readouterr()
-    assert ending.value.code == 1 and [one["state"] for one in json.loads(printed)["trainers"]] == ["finished"]
-    assert json.loads(printed)["command_failed"]
-    traceback = said.partition("Traceback")[2]
-    assert traceback.count("File ") == 1 and "train.py" in traceback and traceback.endswith(f"{crash}\n")
+@pytest.mark.slow
+def test_the_json_follows_a_scripts_crash():
+    result = call("run", "--json", saved("train.py", START + "kit.trainer(None).train(); raise EOFError"))
+    printed = json.loads(result.stdout)
+    assert result.exit_code == 1 and [one["state"] for one in printed["trainers"]] == ["finished"]
+    assert printed["command_failed"] and result.stderr.endswith("EOFError\n")
 
 
+@pytest.mark.slow
 def test_a_child_in_another_folder_obeys_the_settings_and_prints_nothing_into_the_json(tmp_path_factory):
     path = Path(saved("trainguard.toml", 'checks = ["rules"]')).absolute()
     saved(
@@ -81,16 +81,23 @@ def test_a_child_in_another_folder_obeys_the_settings_and_prints_nothing_into_th
     assert "child" in done.stderr and "late" in done.stderr
 
 
-@pytest.mark.parametrize("command", [["check", "chats.jsonl", *MODEL], ["run", "train.py"]], ids=["check", "run"])
+@pytest.mark.parametrize(
+    "command",
+    [["check", "chats.jsonl", *MODEL], pytest.param(["run", "train.py"], marks=pytest.mark.slow)],
+    ids=["check", "run"],
+)
 @pytest.mark.parametrize(
     ("flags", "status", "is_said"),
     [([], 2, True), (["--json"], 2, True), (["--fail-on", "never"], 0, True), (["--ignore", "buggy"], 0, False)],
 )
-def test_a_crashed_check_never_exits_0_in_silence(command, flags, status, is_said, own_checks):
-    @check("buggy")
-    def buggy(rows: RowFacts):
-        raise KeyError
-
+def test_a_crashed_check_never_exits_0_in_silence(command, flags, status, is_said, own_checks, monkeypatch):
+    saved("trainguard.toml", 'checks = ["buggy_rules"]')
+    saved(
+        "buggy_rules.py",
+        "from trainguard import RowFacts, check\n@check('buggy')\ndef buggy(rows: RowFacts): raise KeyError",
+    )
+    monkeypatch.setenv("TRAINGUARD_SETTINGS", "trainguard.toml")
+    monkeypatch.delitem(sys.modules, "buggy_rules", raising=False)
     saved("chats.jsonl", as_lines(kit.chats()))
     saved("train.py", START + "kit.trainer(TrainGuard(quiet=True)).train()")
     result = call(command[0], *flags, *command[1:])

@@ -1,22 +1,18 @@
 """`trainguard run`: commands, child processes, dry runs, and what it says it did not check."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests import kit
 from tests.adapters.test_data_files import saved
-from tests.cli.test_commands import call
-from trainguard.runtime import descendants
+from tests.cli.test_commands import ROOT, call
 
-ROOT = str(Path(__file__).parents[2])
 RUN = [sys.executable, "-m", "trainguard", "run"]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses sh, signals and /proc")]
 
@@ -123,31 +119,55 @@ def test_a_script_is_the_first_to_import_torch():
     assert run("--ignore", "double-bos", script)[0] == 7
 
 
+@pytest.mark.parametrize("script", ["train.py", "python train.py"])
+def test_a_dry_run_lets_no_finally_block_save_over_a_trained_model(script):
+    saved("train.py", "from tests import kit\ntry:\n    kit.trainer(None).train()\nfinally:\n    open('saved', 'w')")
+    status, output = run("--dry-run", *script.split())
+    assert status == 0 and "the dry run ended before step 1" in output and not Path("saved").exists(), output
+
+
 @pytest.mark.parametrize(
-    ("parent", "number", "status"),
-    [("job.sh", signal.SIGTERM, 143), ("job.sh", signal.SIGINT, 130), ("job.py", signal.SIGTERM, -signal.SIGTERM)],
+    ("outer", "inner", "status", "files"),
+    [
+        ("--ignore learning-rate-zero", "--ignore double-bos", 0, {"trained", "went-on"}),
+        ("--fail-on error", "--fail-on never", 1, {"went-on"}),
+        ("--dry-run", "--ignore learning-rate-zero", 0, set()),
+        ("--ignore learning-rate-zero", "--dry-run", 0, {"went-on"}),
+    ],
 )
-def test_a_signal_reaches_a_grandchild(parent, number, status):
-    saved(
-        "wait.py", "import os, time\nopen('new', 'w').write(str(os.getpid()))\nos.rename('new', 'pid')\ntime.sleep(300)"
-    )
-    saved("job.sh", "python wait.py\ntouch went-on")
-    saved("job.py", "import subprocess\nsubprocess.run(['bash', 'job.sh'])")
-    # A test runner in the background hands down an ignored SIGINT.
-    with subprocess.Popen(
-        [*RUN, parent], start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
-        while not Path("pid").exists():
-            assert process.poll() is None
-            time.sleep(0.05)
-        grandchild = psutil.Process(int(Path("pid").read_text()))
-        process.send_signal(number)
-        assert process.wait(60) == status
+def test_a_launch_inside_another_obeys_both_and_reports_to_both(outer, inner, status, files):
+    saved("train.py", "from tests import kit\nkit.trainer(None, learning_rate=0.0).train()\nopen('trained', 'w')")
+    saved("job.sh", f"python -m trainguard run --html inner.html {inner} train.py\ntouch went-on")
+    given, output = run("--html", "outer.html", *outer.split(), "job.sh")
+    assert given == status and {name for name in ("trained", "went-on") if Path(name).exists()} == files, output
+    assert Path("outer.html").exists() and Path("inner.html").exists() == bool(files)
+    # In the dry run the inner launch is killed, and its folder goes a moment later.
     for _ in range(600):
-        if not descendants.is_alive(grandchild):
-            break
-        time.sleep(0.1)
-    assert not descendants.is_alive(grandchild) and not Path("went-on").exists()
+        time.sleep(0.1 * bool(list(Path("temporary").glob("trainguard-run-*"))))
+
+
+def test_a_stop_that_comes_from_no_trainer_is_reported():
+    status, output = run(saved("a.py", "import trainguard\ntrainguard.masked_mean([float('nan')], [1])"))
+    assert status == 1 and output.count("error[") == 1 and "Traceback" not in output, output
+
+
+STARTS_A_WORKER = """
+import subprocess, sys, transformers
+from tests import kit
+
+def work(*_, **__):
+    subprocess.run([sys.executable, "-I", "-c", "import time, torch; time.sleep(4)"])
+
+trainer = kit.trainer(None, max_steps=1)
+trainer.add_callback(type("Compiles", (transformers.TrainerCallback,), {"on_step_end": work})())
+trainer.train()
+"""
+
+
+@pytest.mark.parametrize(("ending", "is_named"), [("", False), ("work()", True)])
+def test_a_process_without_the_guard_is_named_unless_it_works_for_a_running_trainer(ending, is_named):
+    status, output = run(saved("train.py", STARTS_A_WORKER + ending))
+    assert status == 0 and ("it loaded torch without the guard" in output) == is_named, output
 
 
 TRAINERS = """

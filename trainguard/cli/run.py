@@ -1,10 +1,6 @@
 """`trainguard run`."""
 
-import atexit
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Annotated
 
 import typer
@@ -39,6 +35,8 @@ def run(
     """Run an unedited script or command with the guard on every Trainer, in every Python process that it starts."""
     from trainguard.cli.run_outcome import Outcome
     from trainguard.runtime.launch import launching
+    from trainguard.runtime.launch_flags import with_flags_of_launch
+    from trainguard.runtime.launch_signals import exit_as
 
     target, *arguments = command
     output.require_page_path(html)
@@ -49,40 +47,15 @@ def run(
     if no_report:
         flags.update(save_report=False)
     with output.judging():
-        if is_module:
-            targets.require_module(target)
-        program = [] if is_module else targets.program_of(target)
-        options = load_options(**flags)
-    # The script may change the working directory.
-    page = html and html.absolute()
+        program = targets.module_command(target) if is_module else targets.command_of(target)
+        options = with_flags_of_launch(load_options(**flags))
     with launching(dry_run=dry_run, options=flags, settings_file=options.settings_file) as launch:
         try:
-            with _output_to_stderr() if as_json else nullcontext():
-                if program:
-                    with output.judging():
-                        status = launch.run_command([*program, *arguments])
-                else:
-                    status = launch.run_script(target, arguments, is_module=is_module)
-        except typer.Exit:
-            Outcome(launch, options).write(page, as_json=as_json, has_failed=True)
-            raise
+            status = launch.run([*program, *arguments], stdout=sys.stderr if as_json else None)
+        except OSError as error:
+            Outcome(launch, options).write(html, as_json=as_json, has_failed=True)
+            output.refuse(error)
         outcome = Outcome(launch, options)
-        outcome.write(page, as_json=as_json, has_failed=bool(status))
-        sys.exit(outcome.conclude(status, dry_run=dry_run))
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Keep standard output for the JSON. Child processes and compiled code write to the descriptor itself."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
-        # The latest handler runs first, so this one precedes those of the script.
-        atexit.register(os.dup2, 2, 1)
+        outcome.write(html, as_json=as_json, has_failed=bool(status))
+        status = outcome.conclude(status)
+    exit_as(status)

@@ -6,7 +6,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from trainguard.cli import output
 from trainguard.findings import Report
@@ -22,7 +21,7 @@ class Outcome:
     def __init__(self, launch: Launch, options: Options) -> None:
         self._launch, self._options = launch, options
         self._is_first_rank = os.environ.get("RANK", "0") == "0"
-        self._stops, self._gaps = launch.notes.stops(), launch.notes.gaps()
+        self._stops, self._gaps = launch.notes.stops(), launch.notes.gaps() + launch.unguarded
         self._checked = [one for one in launch.notes.trainers() if one.was_checked]
         # The one that speaks for the launch: the first rank's latest that trained, or else that was evaluated.
         self._chosen = max(reversed(self._checked), key=lambda one: (one.has_trained, one.is_first_rank), default=None)
@@ -61,8 +60,8 @@ class Outcome:
         if self._chosen or self._stops:
             output.write_page(self.report, html)
 
-    def conclude(self, status: Any, *, dry_run: bool) -> Any:
-        """Say what came of the launch, and return the exit status. `status` is the script's or the command's own."""
+    def conclude(self, status: int) -> int:
+        """Say what came of the launch, and return the exit status. `status` is the command's own."""
         if self._is_first_rank and not self._stops and not status:
             self._say_what_did_not_run()
         for gap in self._gaps:
@@ -79,12 +78,12 @@ class Outcome:
             return status
         judged = output.exit_status([one.report for one in self._checked], self._options)
         if judged != output.ERRORS_FOUND:
-            self._require_whole_run(dry_run=dry_run)
+            self._require_whole_run()
         return judged
 
-    def _require_whole_run(self, *, dry_run: bool) -> None:
+    def _require_whole_run(self) -> None:
         chosen = self._chosen
-        if self._gaps and dry_run:
+        if self._gaps and self._launch.is_dry_run:
             output.refuse("the dry run was ended, so that nothing trains unchecked")
         if self._gaps and not chosen:
             output.refuse("nothing was checked")
@@ -92,7 +91,8 @@ class Outcome:
             output.refuse(
                 "nothing was checked, because no guarded process trained, evaluated or predicted with a Trainer"
             )
-        if chosen.pid != os.getpid() and chosen.state in (State.RUNNING, State.CRASHED):
+        # A script that catches its own trainer's crash has dealt with it.
+        if not chosen.is_in_main_process and chosen.state in (State.RUNNING, State.CRASHED):
             output.refuse(
                 f"the command gave exit status 0, but its {chosen.name} crashed, was killed or is still running"
             )

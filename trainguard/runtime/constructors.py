@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from transformers import Trainer
@@ -17,17 +16,15 @@ from trainguard.runtime.callback import Construction, TrainGuard, put_guard_amon
 from trainguard.runtime.constructor_crashes import RefusedChats
 
 
-@contextmanager
-def checking_raw_data(
+def check_raw_data_in_constructors(
     new_guard: Callable[[], TrainGuard], on_stop: Callable[[TrainGuardError], None]
-) -> Iterator[None]:
+) -> None:
     """Wrap the constructor of each framework's trainer that prepares raw rows, even if it is imported later."""
-    originals: dict[Any, Callable[..., None]] = {}
 
     def wrap(cls: Any) -> None:
-        if cls in originals or not _prepares_raw_rows(cls):
+        if not _prepares_raw_rows(cls):
             return
-        constructor = originals[cls] = cls.__init__
+        constructor = cls.__init__
 
         @functools.wraps(constructor)
         def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -50,15 +47,9 @@ def checking_raw_data(
         super(Trainer, cls).__init_subclass__(**kwargs)
         wrap(cls)
 
-    for cls in _descendants(Trainer):
+    for cls in set(_descendants(Trainer)):
         wrap(cls)
     Trainer.__init_subclass__ = classmethod(on_new_subclass)
-    try:
-        yield
-    finally:
-        del Trainer.__init_subclass__
-        for cls, constructor in originals.items():
-            cls.__init__ = constructor
 
 
 def _descendants(cls: Any) -> Iterator[type]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+# These clean up after the others, and then exit by themselves.
+_CLEANERS = ("multiprocessing.resource_tracker", "_signal_witness.py")
 
 
 class Descendants:
@@ -16,14 +19,25 @@ class Descendants:
         self._badge = str(badge.resolve())
         self._earlier = set(psutil.Process().children(recursive=True))
         self._suspects: set[psutil.Process] = set()
+        self._helpers: set[psutil.Process] = set()
 
     def all(self) -> list[psutil.Process]:
         """Each parent comes before its children."""
         return [one for one in psutil.Process().children(recursive=True) if one not in self._earlier]
 
-    def unguarded(self) -> list[psutil.Process]:
-        """Those that have loaded torch without the guard. One look is not enough: a new process looks so at first."""
-        earlier, self._suspects = self._suspects, set(filter(self._is_unguarded, self.all()))
+    def unguarded(self, training: Callable[[], set[int]]) -> list[psutil.Process]:
+        """Those that have loaded torch without the guard. One look is not enough: a new process looks so at first.
+
+        Not those below a process that is `training`, such as torch.compile's workers, which get their own PYTHONPATH.
+        """
+        processes = self.all()
+        suspects = set(filter(self._is_unguarded, set(processes) - self._helpers))
+        if suspects - self._suspects:
+            pids = training()
+            for process in processes:
+                with suppress(psutil.Error):
+                    self._helpers.update(process.children(recursive=True) if process.pid in pids else ())
+        earlier, self._suspects = self._suspects, suspects - self._helpers
         return list(earlier & self._suspects)
 
     def _is_unguarded(self, process: psutil.Process) -> bool:
@@ -34,18 +48,11 @@ class Descendants:
         return False
 
 
-def send(signal_number: int, processes: Iterable[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(signal_number)
-
-
 def kill(processes: Iterable[psutil.Process]) -> None:
     """At once, since a process that is asked to end may save, or go on to its next command."""
     for process in processes:
         with suppress(psutil.Error):
-            # The tracker frees the others' shared memory, and then exits by itself.
-            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+            if not any(name in word for word in process.cmdline() for name in _CLEANERS):
                 process.kill()
 
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import json
-import os
-
-from trainguard.runtime.startup._trainguard_process import PLAN_VARIABLE
+from trainguard.runtime.startup._trainguard_process import plan_of_launch
 from trainguard.settings import Options
 
 
 def with_flags_of_launch(options: Options) -> Options:
-    plan = os.environ.get(PLAN_VARIABLE)
-    return options.overridden_by(json.loads(plan)["options"]) if plan else options
+    plan = plan_of_launch()
+    return options.overridden_by(plan["options"]) if plan else options

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import uuid
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainguard.findings import Coverage, Report, TrainGuardError
+
+if TYPE_CHECKING:
+    from trainguard.runtime.startup._trainguard_process import Process
 
 
 class State(str, Enum):
@@ -28,6 +32,7 @@ class TrainerNote:
     state: State
     has_trained: bool
     is_first_rank: bool
+    is_in_main_process: bool
     report: Report
 
     @property
@@ -35,13 +40,24 @@ class TrainerNote:
         return self.state is not State.BUILT and self.report.coverage is not Coverage.NOTHING
 
 
-def stop_note(error: TrainGuardError) -> dict[str, Any]:
-    return {
-        "findings": Report(error.findings).to_dict(),
-        "report": error.report.to_dict(),
-        "checkpoint": error.checkpoint,
-        "notes": error.notes,
-    }
+class ReportedStop(TrainGuardError):
+    """A stop in a child process. The command prints it, so tracebacks and launchers that quote it stay short."""
+
+    def __str__(self) -> str:
+        codes = ", ".join(finding.code for finding in self.findings)
+        return f"trainguard stopped this process ({codes}); the report follows when the command ends"
+
+
+def note_stop(process: Process, error: TrainGuardError) -> bool:
+    """Return False if no launch is left to print it."""
+    return process.note(
+        "stop",
+        uuid.uuid4().hex,
+        findings=Report(error.findings).to_dict(),
+        report=error.report.to_dict(),
+        checkpoint=error.checkpoint,
+        notes=error.notes,
+    )
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,7 @@ class Notes:
                 State(note["state"]),
                 note["has_trained"],
                 note["rank"] == "0",
+                note["is_main"],
                 Report.from_dict(note["report"]),
             )
             for note in self._read("trainer")
@@ -73,10 +90,6 @@ class Notes:
                 report = Report.from_dict(note["report"])
                 stops[key] = TrainGuardError(findings, report, note["checkpoint"], note["notes"])
         return list(stops.values())
-
-    def stopped(self) -> set[int]:
-        """The processes that met a stop."""
-        return {note["pid"] for note in self._read("stop")}
 
     def gaps(self) -> list[str]:
         """Each thing that trained unchecked, or would have."""

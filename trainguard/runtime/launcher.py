@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
-import sys
-import uuid
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,20 +16,12 @@ from transformers import Trainer, TrainerCallback
 from trainguard.adapters.frameworks import kind_of, overrides_of
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.callback import TrainGuard, guard_of
-from trainguard.runtime.constructors import checking_raw_data
-from trainguard.runtime.launch_notes import State, stop_note
+from trainguard.runtime.constructors import check_raw_data_in_constructors
+from trainguard.runtime.launch_notes import ReportedStop, State, note_stop
 from trainguard.runtime.wraps import StandingWrap, Wraps
 
 if TYPE_CHECKING:
     from trainguard.runtime.startup._trainguard_process import Process
-
-
-class ReportedStop(TrainGuardError):
-    """A stop in a child process. The command prints it, so tracebacks and launchers that quote it stay short."""
-
-    def __str__(self) -> str:
-        codes = ", ".join(finding.code for finding in self.findings)
-        return f"trainguard stopped this process ({codes}); the report follows when the command ends"
 
 
 @dataclass(eq=False)
@@ -51,30 +42,22 @@ class Launcher:
         self._built: list[_Built] = []
         self._added_guards: weakref.WeakSet[TrainGuard] = weakref.WeakSet()
 
-    @contextmanager
-    def guarding(self) -> Iterator[None]:
-        constructor, print_exception = Trainer.__init__, sys.excepthook
+    def start(self) -> None:
+        constructor = Trainer.__init__
 
         @functools.wraps(constructor)
         def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
             constructor(trainer, *args, **kwargs)
             self._attach(trainer)
 
-        def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-            if isinstance(error, TrainGuardError) and self._note_stop(error):
-                print(ReportedStop(error.findings), file=sys.stderr)
-            else:
-                print_exception(kind, error, traceback)
+        Trainer.__init__ = construct
+        check_raw_data_in_constructors(self._new_guard, self._stop)
+        atexit.register(self._finish_own_loops)
 
-        Trainer.__init__, sys.excepthook = construct, on_uncaught
-        try:
-            with checking_raw_data(self._new_guard, self._stop):
-                yield
-        finally:
-            Trainer.__init__, sys.excepthook = constructor, print_exception
-            for built in self._built:
-                if built.state is State.IN_OWN_LOOP:
-                    self._note(built, State.FINISHED)
+    def _finish_own_loops(self) -> None:
+        for built in self._built:
+            if built.state is State.IN_OWN_LOOP:
+                self._note(built, State.FINISHED)
 
     def follows_own_loop(self) -> bool:
         """Whether a guard is following a loop of the script's own, as it can if the loop fires events. It is noted."""
@@ -86,7 +69,7 @@ class Launcher:
         return False
 
     def _new_guard(self) -> TrainGuard:
-        guard = TrainGuard(**self._process.options)
+        guard = TrainGuard()
         self._added_guards.add(guard)
         return guard
 
@@ -159,14 +142,13 @@ class Launcher:
 
     def _stop(self, error: TrainGuardError) -> NoReturn:
         """It is noted here, because a script may catch the error, and a launcher may hide its exit status."""
-        if not self._note_stop(error) or self._process.is_host:
+        if not note_stop(self._process, error):
             raise error
         if self._process.dry_run:
             self._process.end_dry_run()
+        if self._process.is_main:
+            raise error
         raise ReportedStop(error.findings, error.report, error.checkpoint, error.notes) from error.__cause__
-
-    def _note_stop(self, error: TrainGuardError) -> bool:
-        return self._process.note("stop", uuid.uuid4().hex, **stop_note(error))
 
     def _note(self, built: _Built, state: State) -> None:
         built.state = state
@@ -178,6 +160,7 @@ class Launcher:
                 name=built.name,
                 state=state.value,
                 has_trained=built.has_trained,
+                is_main=self._process.is_main,
                 rank=os.environ.get("RANK", "0"),
                 report=built.guard.report.to_dict(),
             )

@@ -6,13 +6,11 @@ loaded, this module still ends a dry run.
 
 from __future__ import annotations
 
-import atexit
 import functools
 import importlib.machinery
 import json
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,60 +24,49 @@ _SECONDS_TO_BE_ENDED = 600
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 
 
-class DryRunOver(BaseException):
-    """Not an Exception, so that the script's own handlers let it pass."""
-
-
 class Process:
-    """`plan` has the `folder` for notes to the command, whether this is a `dry_run`, and the guard's `options`."""
+    """`plan` is that of `plan_of_launch`."""
 
-    def __init__(self, plan: dict[str, Any], *, is_host: bool = False) -> None:
-        self.folder: str = plan["folder"]
+    def __init__(self, plan: dict[str, Any]) -> None:
         self.dry_run: bool = plan["dry_run"]
-        self.options: dict[str, Any] = plan["options"]
-        self._host_pid = os.getpid() if is_host else None
-        self._undo = ExitStack()
+        self._folders: list[str] = plan["folders"]
+        self._launch_pid: int = plan["pid"]
         self._launcher: Any = None
         self._waits_for_a_trainer = True
         self._step_watch = ExitStack()
         self._seen_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
-    def is_host(self) -> bool:
-        """Whether this is the process of `trainguard run` itself."""
-        return os.getpid() == self._host_pid
+    def is_main(self) -> bool:
+        """Whether `trainguard run` itself started this process."""
+        return os.getppid() == self._launch_pid
 
     def start(self) -> None:
-        with suppress(OSError):  # on another machine, or after the command has ended
-            badge = os.open(os.path.join(self.folder, BADGE), os.O_RDONLY)
-            # A child wears it to the end, or it would be taken for a stranger as it exits.
-            if self.is_host:
-                self._undo.callback(os.close, badge)
-        finder = _Finder({"torch": self._watch_steps, "transformers.trainer": self._await_a_trainer})
-        sys.meta_path.insert(0, finder)
-        self._undo.callback(sys.meta_path.remove, finder)
-        if "torch" in sys.modules:
-            self._watch_steps()
-        if "transformers.trainer" in sys.modules:
-            self._load_the_guard()
-
-    def close(self) -> None:
-        self._waits_for_a_trainer = False
-        # The script may have taken a hook off already.
-        with suppress(ValueError, AttributeError):
-            self._undo.close()
-        self._step_watch.close()
+        for folder in self._folders:
+            with suppress(OSError):  # on another machine, or after the command has ended
+                os.open(os.path.join(folder, BADGE), os.O_RDONLY)
+        after_import = {
+            "torch": self._watch_steps,
+            "transformers.trainer": self._await_a_trainer,
+            "trainguard.findings": self._note_uncaught_stops,
+        }
+        sys.meta_path.insert(0, _Finder(after_import))
+        # The user's own sitecustomize may have imported them.
+        for name, call in after_import.items():
+            if name in sys.modules:
+                call()
 
     def note(self, kind: str, key: object, **content: Any) -> bool:
-        """Leave a note for the command, in place of this process's last with that key. Return False if it is gone."""
-        path = os.path.join(self.folder, f"{kind}-{os.getpid()}-{key}")
-        try:
-            with open(path, "w", encoding="utf-8") as file:
-                json.dump({"pid": os.getpid(), "time": time.time(), **content}, file, default=str)
-            os.replace(path, path + ".json")
-        except OSError:
-            return False
-        return True
+        """Leave a note for each launch, in place of this process's last with that key. False if they are all gone."""
+        text, is_noted = json.dumps({"pid": os.getpid(), "time": time.time(), **content}, default=str), False
+        for folder in self._folders:
+            path = os.path.join(folder, f"{kind}-{os.getpid()}-{key}")
+            with suppress(OSError):
+                with open(path, "w", encoding="utf-8") as file:
+                    file.write(text)
+                os.replace(path, path + ".json")
+                is_noted = True
+        return is_noted
 
     def note_gap(self, key: str, reason: str) -> None:
         """Say that something trains unchecked. A dry run ends instead."""
@@ -89,15 +76,13 @@ class Process:
             self.end_dry_run()
 
     def end_dry_run(self) -> None:
-        if self.is_host and threading.current_thread() is threading.main_thread():
-            raise DryRunOver
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        # To exit would let the parent process go on, so this one waits for the command to end them both.
+        # To exit would let a `finally` block or the parent process go on to save, so this one waits to be killed.
         deadline = time.monotonic() + _SECONDS_TO_BE_ENDED
         self.note("waiting", "")
-        while os.path.isdir(self.folder) and time.monotonic() < deadline:
+        while all(map(os.path.isdir, self._folders)) and time.monotonic() < deadline:
             time.sleep(0.1)
         raise SystemExit("trainguard: the dry run ends here, before step 1")
 
@@ -143,6 +128,20 @@ class Process:
     def _note_own_loop(self, name: str) -> None:
         self.note_gap(f"loop-{name}", f"{name} was not checked: it trains outside the loop of transformers' Trainer")
 
+    def _note_uncaught_stops(self) -> None:
+        """The command prints them when it ends. Some come from no trainer, such as those of `mask_responses`."""
+        print_exception, stop_class = sys.excepthook, sys.modules["trainguard.findings"].TrainGuardError
+
+        def on_uncaught(kind: type[BaseException], error: Any, traceback: Any) -> None:
+            if isinstance(error, stop_class):
+                notes = importlib.import_module("trainguard.runtime.launch_notes")
+                if notes.note_stop(self, error):
+                    print(notes.ReportedStop(error.findings), file=sys.stderr)
+                    return
+            print_exception(kind, error, traceback)
+
+        sys.excepthook = on_uncaught
+
     def _await_a_trainer(self) -> None:
         trainer_class = sys.modules["transformers.trainer"].Trainer
 
@@ -159,7 +158,7 @@ class Process:
         self._waits_for_a_trainer = False
         try:
             launcher = importlib.import_module("trainguard.runtime.launcher").Launcher(self)
-            self._undo.enter_context(launcher.guarding())
+            launcher.start()
             self._launcher = launcher
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
@@ -210,8 +209,12 @@ def _training_caller() -> str:
     return ""
 
 
+def plan_of_launch() -> dict[str, Any] | None:
+    """The `folders` for notes, whether this is a `dry_run`, the guard's `options`, and the innermost launch's `pid`."""
+    return json.loads(os.environ[PLAN_VARIABLE]) if os.environ.get(PLAN_VARIABLE) else None
+
+
 def join_the_launch() -> None:
-    if PLAN_VARIABLE in os.environ:
-        process = Process(json.loads(os.environ[PLAN_VARIABLE]))
-        process.start()
-        atexit.register(process.close)
+    # Nested launches from two environments put two sitecustomize modules on the path.
+    if (plan := plan_of_launch()) and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        Process(plan).start()

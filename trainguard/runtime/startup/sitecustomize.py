@@ -1,4 +1,4 @@
-"""Python imports this as it starts. It joins the launch, then gives way to the sitecustomize that it hides."""
+"""Python imports this as it starts. It runs the sitecustomize that it hides, and then joins the launch."""
 
 import importlib
 import os
@@ -6,7 +6,7 @@ import sys
 
 
 def _start() -> None:
-    importlib.import_module("_trainguard_process").join_the_launch()
+    process = importlib.import_module("_trainguard_process")
     folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
     this = sys.modules.pop(__name__)
@@ -17,6 +17,7 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault(__name__, this)
+        process.join_the_launch()
 
 
 if __name__ == "sitecustomize":
