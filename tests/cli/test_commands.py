@@ -114,6 +114,12 @@ def test_remote_code_runs_only_when_trusted(chats):
     assert Path("ran").exists()
 
 
+def test_python_m_imports_no_library_from_the_working_folder():
+    for name in ("typer.py", "numpy.py"):
+        saved(name, "open('ran', 'w')")
+    assert call_in_a_process("explain").exit_code == 0 and not Path("ran").exists()
+
+
 def test_show_with_and_without_colour():
     path = saved(
         "a.jsonl", as_lines([*kit.chats(1), {"messages": [kit.user("何時?"), kit.assistant("船は着く🚢です")]}])
