@@ -22,7 +22,7 @@ from tests import kit
 from tests.checks.scenarios.rollouts import online
 from trainguard import GuardedTrainer, TrainGuard, audit
 from trainguard.checks.support.registry import CHECKS
-from trainguard.runtime.wraps import StandingWrap, Wrap
+from trainguard.runtime.wraps import Wrap
 
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
@@ -263,9 +263,7 @@ def wraps_on(trainer):
     hooks = [
         hook for module in trainer.model.modules() for hook in (*module._forward_hooks, *module._forward_pre_hooks)
     ]
-    return [
-        name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrap | StandingWrap)
-    ] + hooks
+    return [name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrap)] + hooks
 
 
 @pytest.mark.parametrize("added_later", [False, True])

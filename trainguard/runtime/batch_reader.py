@@ -16,7 +16,6 @@ from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.watch import Watch
 from trainguard.runtime.watchers.base import Phase
-from trainguard.runtime.wraps import Wraps
 
 # The host takes up to a millisecond over this many values. A wait for the device costs less than that.
 _MOST_VALUES_SWEPT = 2**16
@@ -33,20 +32,27 @@ class BatchReader:
         self._ahead: MicroBatch | None = None
         self._accumulates = run.trainer.args.gradient_accumulation_steps > 1
 
-    def attach(self, wraps: Wraps) -> None:
-        run = self._run
-        wraps.on_removal(self._host.close)
-        # An online trainer trains on what it generates from a batch, over several steps.
-        if run.task is not Task.ONLINE:
-            with run.judge.safely("naming-the-rows"):
-                self._sampler.attach(run.trainer, run.loader, wraps)
+    def close(self) -> None:
+        self._sampler.close()
+        self._host.close()
+
+    def begin_epoch(self) -> None:
+        self._follow_sampler(self._run.loader)
 
     def follow(self, iterator: Iterator[Any]) -> None:
-        """Call it before each fetch from the epoch's iterator."""
+        """Call it before each fetch from the epoch's iterator. A resume makes a new loader, which only that knows."""
         if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
             self._ahead = None
+            loader = inspect.getgeneratorlocals(iterator).get("self")
+            self._follow_sampler(loader)
             with self._run.judge.safely("reading-batches-on-the-host"):
-                self._host.follow(iterator)
+                self._host.follow(loader)
+
+    def _follow_sampler(self, loader: Any) -> None:
+        # An online trainer trains on what it generates from a batch, over several steps.
+        if self._run.task is not Task.ONLINE:
+            with self._run.judge.safely("naming-the-rows"):
+                self._sampler.follow(loader)
 
     def from_loader(self, inputs: Any) -> MicroBatch:
         """For the batch that the loader has just handed on. It may have been read already."""

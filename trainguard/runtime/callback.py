@@ -169,6 +169,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             judge.say(text.brief_lines(judge.report))
         judge.publish(Publisher.begin)
 
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._event(Loop.begin_epoch)
+
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._event(Loop.judge_step)
 

@@ -13,6 +13,7 @@ import torch
 from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import base_model, read_model
 from trainguard.adapters.model.generation import LogitFlags, read_decoding, read_prompt
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.model.lookups import watching_lookups
 from trainguard.adapters.protocols import GenerativeModel, Model
 from trainguard.adapters.transfers import to_host
@@ -89,8 +90,8 @@ def _generate(
     with ExitStack() as hooks:
         call = _Call(model, check, hooks, is_streamed=kwargs.get("streamer") is not None)
         call.judge(lambda: call.read_arguments(model_facts(), args, kwargs))
-        hooks.enter_context(model.register_forward_pre_hook(call.before_forward, with_kwargs=True))
-        hooks.enter_context(model.register_forward_hook(call.after_forward))
+        hooks.enter_context(hooked(model.register_forward_pre_hook, call.before_forward, with_kwargs=True))
+        hooks.enter_context(hooked(model.register_forward_hook, call.after_forward))
         try:
             output = generate(*args, **kwargs)
         except TrainGuardError:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,10 +29,9 @@ class HostTap:
         # The addresses of each tensor of the batch that was drawn last.
         self._memory: dict[Any, range] = {}
 
-    def follow(self, iterator: Generator[Any, Any, Any]) -> None:
-        """Call it with an epoch's iterator before that starts. A resume makes a new loader, which only it knows."""
+    def follow(self, loader: Any) -> None:
+        """Call it with an epoch's loader before that starts."""
         self.close()
-        loader: Any = inspect.getgeneratorlocals(iterator).get("self")
         if _hands_batches_on_whole(loader):
             self._lead = -loader.skip_batches
             self._wrap = Wrap(loader.base_dataloader, "__iter__", self._start_pass)

@@ -25,7 +25,7 @@ from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.stop import save_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch
 from trainguard.runtime.watchers.base import Phase
-from trainguard.runtime.wraps import Wraps
+from trainguard.runtime.wraps import Call, Wraps
 
 
 class Loop:
@@ -64,11 +64,11 @@ class Loop:
             for event in ("on_pre_optimizer_step", "on_optimizer_step"):
                 add(trainer.callback_handler, event, self._optimizer_event)
         self._watch.attach(self._wraps)
-        self._reader.attach(self._wraps)
         self._rescue.attach(self._wraps)
 
     def close(self) -> None:
         self._wraps.remove()
+        self._reader.close()
         self._judge.before_stop = None
         self._forget_step()
 
@@ -77,6 +77,9 @@ class Loop:
     def resume(self) -> None:
         if self.run.first_step:
             self._judge.decide(self._watch.look(Phase.RESUME))
+
+    def begin_epoch(self) -> None:
+        self._reader.begin_epoch()
 
     def judge_step(self) -> None:
         if not self._is_judged and not self._is_skipped:
@@ -115,11 +118,13 @@ class Loop:
 
     # The wraps
 
-    def _fetch_step(self, original: Callable[..., Any], iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+    def _fetch_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(original, args, kwargs)
+        iterator = call.argument(0, "epoch_iterator")
         self._mark()
         self._reader.follow(iterator)
-        wanted = args[0] if args else kwargs.get("num_batches")
-        fetched = original(self._checked(iterator, wanted), *args, **kwargs)
+        call.replace(0, "epoch_iterator", self._checked(iterator, call.argument(1, "num_batches")))
+        fetched = call.make()
         self._judge_batches()
         return fetched
 
@@ -139,8 +144,8 @@ class Loop:
                 self._judge_batches()
             yield inputs
 
-    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run, inputs = self.run, kwargs["inputs"] if "inputs" in kwargs else args[1]
+    def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        run, inputs = self.run, Call(original, args, kwargs).argument(1, "inputs")
         batch = next((one for one in run.micro_batches if one.inputs is inputs and one.loss is None), None)
         if batch is None:
             # Where whole steps are fetched, a batch that is new here was made by the user's code.
@@ -173,8 +178,8 @@ class Loop:
         self._reader.read_ahead()
         return loss
 
-    def _backward(self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
-        run = self.run
+    def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        run, loss = self.run, Call(original, args, kwargs).argument(0, "loss")
         # Its description and not the tensor, which would keep the graph alive.
         self._last_loss = read_loss(loss, self._replicas, run.at_step())
         detached = loss.detach() if hasattr(loss, "detach") else loss
@@ -184,9 +189,9 @@ class Loop:
         if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.accelerator.sync_gradients:
             (run.current or run.micro_batches[-1]).loss = detached
             self.judge_step()
-        return original(loss, *args, **kwargs)
+        return original(*args, **kwargs)
 
-    def _clip_grad_norm(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _clip_grad_norm(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_skipped:  # there is no gradient to unscale
             return torch.tensor(math.nan)
         try:
@@ -196,11 +201,11 @@ class Loop:
             raise
         return self.run.grad_norm
 
-    def _optimizer_event(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_event(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Callbacks read the gradients here, and a step that was skipped for its batch has none."""
         return self._trainer.control if self._is_skipped and not self._is_judged else original(*args, **kwargs)
 
-    def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.judge_step()  # some loops never fire on_pre_optimizer_step
         if not self._is_skipped:
             return original(*args, **kwargs)

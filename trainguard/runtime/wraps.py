@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,51 +16,101 @@ _ABSENT: Any = object()
 class Wrap:
     """Stands in an object's `__dict__`, and calls `around(original, *args, **kwargs)`.
 
-    The original is looked up at each call, so a class that is patched or swapped later still takes effect. A copy or a
+    The original is looked up at each call, so a class that is patched later still takes effect. A deep copy or a
     pickle of the object gets the plain method, and so never drives the original's guard.
     """
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = owner, name, around
+        self._name, self._around = name, around
+        self._find_owner: Callable[[], Any] = lambda: owner
         self._earlier = vars(owner).get(name, _ABSENT)
-        self._is_on = True
+        self._first_definition = _definition(owner, name)
+        self._is_on, self._is_running = True, False
         vars(owner)[name] = self
 
     @property
     def __wrapped__(self) -> Any:
-        if self._earlier is not _ABSENT:
-            return self._earlier
-        return getattr(type(self._owner), self._name).__get__(self._owner)
+        return self._original(self._find_owner())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_on:
-            return self.__wrapped__(*args, **kwargs)
-        return self._around(self.__wrapped__, *args, **kwargs)
+    def _original(self, owner: Any) -> Any:
+        return _bound(_definition(owner, self._name), owner) if self._earlier is _ABSENT else self._earlier
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        owner, was_running = self._find_owner(), self._is_running
+        if was_running and self._earlier is _ABSENT and _definition(owner, self._name) is not self._first_definition:
+            # A spy on the class took this wrap for the real method, and calls it in turn.
+            return _bound(self._first_definition, owner)(*args, **kwargs)
+        self._is_running = True
+        try:
+            return self._call(owner, args, kwargs)
+        finally:
+            self._is_running = was_running
+
+    def _call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        original = self._original(owner)
+        return self._around(original, *args, **kwargs) if self._is_on else original(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_owner", "_earlier", "__deepcopy__", "__setstate__"):
+        if name in ("__wrapped__", "__deepcopy__", "__setstate__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (getattr, (self._owner, self._name)) if self._earlier is _ABSENT else (_itself, (self._earlier,))
+        """It names only the standard library, so that a pickled model loads where trainguard is not installed."""
+        if self._earlier is _ABSENT:
+            return getattr, (self._find_owner(), self._name)
+        return operator.getitem, ([self._earlier], 0)
 
     def remove(self) -> None:
         """If something else has wrapped this wrap since, it stays in that chain and passes calls through."""
-        self._is_on = False
-        if vars(self._owner).get(self._name) is not self:
+        self._is_on, attributes = False, vars(self._find_owner())
+        if attributes.get(self._name) is not self:
             return
         earlier = self._earlier
         while isinstance(earlier, Wrap) and not earlier._is_on:
             earlier = earlier._earlier
         if earlier is _ABSENT:
-            del vars(self._owner)[self._name]
+            del attributes[self._name]
         else:
-            vars(self._owner)[self._name] = earlier
+            attributes[self._name] = earlier
 
 
-def _itself(value: Any) -> Any:
-    return value
+class StandingWrap(Wrap):
+    """A wrap that stays on a trainer between runs, and calls `around(trainer, original, *args, **kwargs)`.
+
+    It holds no reference to its trainer, which is therefore freed as soon as it is deleted, and it serves a shallow
+    copy as well as the original. It is only for a method that the trainer calls on itself: that is how it finds it.
+    """
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        super().__init__(owner, name, around)
+        self._first_owner = weakref.ref(owner)
+        self._find_owner = self._calling_trainer
+
+    def _calling_trainer(self) -> Any:
+        caller = find_caller(self._stands_on)
+        return self._first_owner() if caller is None else caller
+
+    def _stands_on(self, owner: Any) -> bool:
+        """Also where it lies beneath later wraps."""
+        method = vars(owner).get(self._name)
+        while method is not self and isinstance(method, Wrap):
+            method = method._earlier
+        return method is self
+
+    def _call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._around(owner, self._original(owner), *args, **kwargs)
+
+
+def _definition(owner: Any, name: str) -> Any:
+    """What the object's class holds under this name, before Python binds it."""
+    return next((vars(cls)[name] for cls in type(owner).__mro__ if name in vars(cls)), _ABSENT)
+
+
+def _bound(definition: Any, owner: Any) -> Any:
+    """As Python binds it. A mock or a partial has no `__get__`, and is called as it is."""
+    bind = getattr(type(definition), "__get__", None)
+    return definition if bind is None else bind(definition, owner, type(owner))
 
 
 class Wraps:
@@ -67,7 +119,6 @@ class Wraps:
     def __init__(self, on_error: Callable[[], None] | None = None) -> None:
         self._wraps: list[Wrap] = []
         self._on_error = on_error
-        self._undo: list[Callable[[], None]] = []
 
     def add(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
         """Wrap the method. Return False if the object has none of that name."""
@@ -77,15 +128,9 @@ class Wraps:
             self._wraps.append(Wrap(owner, name, call))
         return exists
 
-    def on_removal(self, undo: Callable[[], None]) -> None:
-        """For a change that is no wrap, and ends with them."""
-        self._undo.append(undo)
-
     def remove(self) -> None:
         while self._wraps:
             self._wraps.pop().remove()
-        while self._undo:
-            self._undo.pop()()
 
 
 def _call(around: Callable[..., Any], on_error: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
@@ -96,54 +141,39 @@ def _call(around: Callable[..., Any], on_error: Callable[[], None], /, *args: An
         raise
 
 
-class StandingWrap:
-    """A wrap that stays on a trainer between runs, and calls `around(trainer, original, *args, **kwargs)`.
+class Call:
+    """One call of a wrapped method. Its arguments are found by position, under whatever name an override gives them."""
 
-    It holds no reference to its trainer, which is therefore freed as soon as it is deleted, and it serves a shallow
-    copy as well as the original. It is only for a method that the trainer calls on itself: that is how it finds it.
-    """
+    def __init__(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._method, self._args, self._kwargs = method, list(args), kwargs
 
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = weakref.ref(owner), name, around
-        self._earlier = vars(owner).get(name)
-        self.__name__ = name
-        vars(owner)[name] = self
+    def argument(self, position: int, usual_name: str) -> Any:
+        """None if it was not passed."""
+        if position < len(self._args):
+            return self._args[position]
+        return self._kwargs.get(self._name(position, usual_name))
 
-    def _trainer(self) -> Any:
-        caller = find_caller(self._is_on)
-        return self._owner() if caller is None else caller
+    def replace(self, position: int, usual_name: str, value: Any) -> None:
+        if position < len(self._args):
+            self._args[position] = value
+        else:
+            self._kwargs[self._name(position, usual_name)] = value
 
-    def _is_on(self, owner: Any) -> bool:
-        """Also where it lies beneath later wraps."""
-        method = vars(owner).get(self._name)
-        while method is not self and isinstance(method, Wrap | StandingWrap):
-            method = method._earlier
-        return method is self
+    def make(self) -> Any:
+        return self._method(*self._args, **self._kwargs)
 
-    def _original(self, trainer: Any) -> Any:
-        return self._earlier or getattr(type(trainer), self._name).__get__(trainer)
-
-    @property
-    def __wrapped__(self) -> Any:
-        """For `inspect.signature`, which auto_find_batch_size calls."""
-        return self._original(self._trainer())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer()
-        return self._around(trainer, self._original(trainer), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (getattr, (self._owner(), self._name)) if self._earlier is None else (_itself, (self._earlier,))
+    def _name(self, position: int, usual_name: str) -> str:
+        if usual_name not in self._kwargs:
+            with suppress(ValueError, TypeError, IndexError):  # it has no signature, or a shorter one
+                return list(inspect.signature(self._method).parameters)[position]
+        return usual_name
 
 
-def find_caller(is_wanted: Callable[[Any], bool], method: str | None = None) -> Any | None:
-    """The nearest object up the call stack whose method is running, and which passes the test.
-
-    Name the method if there may be no such object: each frame that is read keeps a copy of its variables alive.
-    """
+def find_caller(is_wanted: Callable[[Any], bool]) -> Any | None:
+    """The nearest object up the call stack whose method is running, and which passes the test."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_argcount and method in (None, frame.f_code.co_name):
+        if frame.f_code.co_argcount:
             caller = frame.f_locals.get(frame.f_code.co_varnames[0])
             if hasattr(caller, "__dict__") and is_wanted(caller):
                 return caller

@@ -10,6 +10,7 @@ import torch
 
 from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import base_model
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.protocols import Model, Trainer
 from trainguard.facts.batches import LookupFacts
 
@@ -42,8 +43,8 @@ def watching_lookups(model: Model, on_lookup: Callable[[Callable[[], LookupFacts
         for name, module in base.named_modules():
             if isinstance(module, torch.nn.Embedding):
                 mode = _Lookups(name, on_lookup, is_token_table=module in token_modules)
-                hooks.enter_context(module.register_forward_pre_hook(mode.enter))
-                hooks.enter_context(module.register_forward_hook(mode.leave, always_call=True))
+                hooks.enter_context(hooked(module.register_forward_pre_hook, mode.enter))
+                hooks.enter_context(hooked(module.register_forward_hook, mode.leave, always_call=True))
         yield
 
 

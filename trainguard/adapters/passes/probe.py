@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.model.parts import base_model, token_table
 from trainguard.adapters.passes.given import GivenBatch
 from trainguard.adapters.passes.head import PREDICT_TOKENS, heads_of, table_before_head
@@ -75,11 +76,11 @@ class PassProbe:
     def attach(self, hooks: ExitStack) -> None:
         safely = self.observer.safely
         if self._table is not None:
-            hooks.enter_context(self._table.register_forward_pre_hook(safely(self._before_lookup)))
+            hooks.enter_context(hooked(self._table.register_forward_pre_hook, safely(self._before_lookup)))
         for head in heads_of(self._model, self._task):
-            hooks.enter_context(head.register_forward_hook(safely(self._after_head)))
-        hooks.enter_context(self._model.register_forward_pre_hook(safely(self._before_forward)))
-        hooks.enter_context(self._model.register_forward_hook(safely(self._after_forward), with_kwargs=True))
+            hooks.enter_context(hooked(head.register_forward_hook, safely(self._after_head)))
+        hooks.enter_context(hooked(self._model.register_forward_pre_hook, safely(self._before_forward)))
+        hooks.enter_context(hooked(self._model.register_forward_hook, safely(self._after_forward), with_kwargs=True))
 
     def _before_forward(self, *_: Any) -> None:
         self._lookups, self._calls_in_forward = [], []

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.passes.head import heads_of
 from trainguard.adapters.passes.hooks import Observer
 from trainguard.adapters.protocols import Model
@@ -32,7 +33,9 @@ class HeadInputs:
     def attach(self, hooks: ExitStack, rows: int | None) -> None:
         """With `rows`, an input of another number of rows is left out."""
         for head in self._heads:
-            hooks.enter_context(head.register_forward_pre_hook(self._observer.safely(partial(self._before_head, rows))))
+            hooks.enter_context(
+                hooked(head.register_forward_pre_hook, self._observer.safely(partial(self._before_head, rows)))
+            )
         hooks.callback(self._end_pass)
 
     def _before_head(self, rows: int | None, _: Any, arguments: tuple[Any, ...]) -> None:

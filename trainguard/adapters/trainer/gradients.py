@@ -10,6 +10,7 @@ import torch
 
 from trainguard.adapters.compat import is_compiling
 from trainguard.adapters.model.architecture import peft_configs
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.protocols import Model, Trainer
 from trainguard.adapters.trainer.parameters import trainable_weights
 from trainguard.facts.base import Origin, Task
@@ -26,7 +27,7 @@ class ModuleCalls:
     def attach(self, model: Model, hooks: ExitStack) -> None:
         for name, module in model.named_modules():
             if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._note, name)))
+                hooks.enter_context(hooked(module.register_forward_pre_hook, partial(self._note, name)))
 
     def _note(self, name: str, *_: Any) -> None:
         if not is_compiling():

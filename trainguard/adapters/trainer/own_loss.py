@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.protocols import Model
 
 _COMPARED = ("input_ids", "labels")
@@ -28,7 +29,7 @@ class LossPath:
         return any(bool(descent > 0) for descent in self._descents)
 
     def attach(self, model: Model, hooks: ExitStack) -> None:
-        hooks.enter_context(model.register_forward_hook(self._after_forward, with_kwargs=True))
+        hooks.enter_context(hooked(model.register_forward_hook, self._after_forward, with_kwargs=True))
 
     def _after_forward(self, _: Any, __: Any, kwargs: Mapping[str, Any], output: Any) -> None:
         if "labels" not in self._given or not all(_equal(kwargs.get(name), one) for name, one in self._given.items()):

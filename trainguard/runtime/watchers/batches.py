@@ -25,7 +25,7 @@ from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 from trainguard.runtime.watchers.removed_columns import column_lacked_by_step
-from trainguard.runtime.wraps import Wraps
+from trainguard.runtime.wraps import Call, Wraps
 
 # A collator builds every batch in the same way, so the structure of the first few is enough.
 _STRUCTURES_READ = 8
@@ -94,8 +94,8 @@ class EvalBatches(Watcher):
     def attach(self, wraps: Wraps) -> None:
         wraps.add(self.run.trainer, self.run.methods.prediction_step, self._prediction_step)
 
-    def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run, inputs = self.run, kwargs["inputs"] if "inputs" in kwargs else args[1]
+    def _prediction_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        run, inputs = self.run, Call(original, args, kwargs).argument(1, "inputs")
         detail = f"a batch after step {run.step - 1:,}"
         origin = Origin("eval_dataset", detail, _scope(run), is_eval=True, name_row=_row_of_batch)
         hits = self.examine(lambda: self._read(inputs, origin))

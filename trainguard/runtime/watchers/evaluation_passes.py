@@ -30,7 +30,7 @@ from trainguard.facts.evaluation import (
 )
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.watchers.base import Phase, Watcher
-from trainguard.runtime.wraps import Wraps
+from trainguard.runtime.wraps import Call, Wraps
 
 _LOOP_ARGUMENTS = ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix")
 
@@ -78,7 +78,7 @@ class EvaluationPasses(Watcher):
         self, record: EvaluationPass, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         with self.run.judge.safely(type(self).__name__):
-            record.start_batch(kwargs["inputs"] if "inputs" in kwargs else args[1])
+            record.start_batch(Call(original, args, kwargs).argument(1, "inputs"))
         result = original(*args, **kwargs)
         # A loop of the user's own may pass on anything.
         if isinstance(result, tuple | list) and len(result) == 3:
@@ -102,7 +102,7 @@ class EvaluationPasses(Watcher):
     def _compute_metrics(
         self, record: EvaluationPass, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        given = args[0] if args else None
+        given = Call(original, args, kwargs).argument(0, "eval_pred")
         record.has_called_metrics = True
         self._judge(lambda: record.read_given_to_metrics(given))
         try:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from trainguard.adapters.model.architecture import read_model
+from trainguard.adapters.model.hooks import hooked
 from trainguard.adapters.model.lookups import is_compiled
 from trainguard.adapters.trainer.other_models import RunModel, dropping_modules, extent_of, other_models, read_weights
 from trainguard.facts.base import Facts, Task
@@ -78,7 +79,7 @@ class OtherInputs(Watcher):
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         for tables in self._at_risk:
             hook = partial(self._before_forward, tables)
-            hooks.enter_context(tables.owner.module.register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(hooked(tables.owner.module.register_forward_pre_hook, hook, with_kwargs=True))
 
     def _tables_of(self, one: RunModel) -> _Tables:
         model, setup = read_model(one.module), self.run.setup

@@ -12,7 +12,7 @@ from trainguard.adapters.trainer.objectives import RolloutHistory
 from trainguard.facts.base import Array, Facts, Origin, Task
 from trainguard.facts.preference import RolloutFacts
 from trainguard.runtime.watchers.base import Phase, Watcher
-from trainguard.runtime.wraps import Wraps
+from trainguard.runtime.wraps import Call, Wraps
 
 
 class Rollouts(Watcher):
@@ -32,12 +32,14 @@ class Rollouts(Watcher):
         if self._history is not None and self._history.facts.rounds:
             yield replace(self._history.facts, origin=Origin(detail="the whole run"), is_last=True)
 
-    def _score(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _score(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rewards, run = original(*args, **kwargs), self.run
         # Evaluation scores completions too, outside any training step.
         if run.current is not None:
             with run.judge.safely("reading-the-rewards"):
-                run.transfer.send_along(rewards, partial(self._judge, args[2], args[3], run.at_step()))
+                call = Call(original, args, kwargs)
+                completions, ids = call.argument(2, "completions"), call.argument(3, "completion_ids_list")
+                run.transfer.send_along(rewards, partial(self._judge, completions, ids, run.at_step()))
                 if not run.can_wait_for_transfer:
                     run.transfer.deliver()
         return rewards

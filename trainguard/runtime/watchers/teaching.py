@@ -29,7 +29,7 @@ from trainguard.facts.teaching import (
 )
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
-from trainguard.runtime.wraps import Wraps
+from trainguard.runtime.wraps import Call, Wraps
 
 _WATCHED_BATCHES = 16
 # Over five times what any check needs to name a stock loss's wrong shift.
@@ -62,12 +62,12 @@ class Teaching(Watcher):
         if self._has_own_loss:
             wraps.add(self.run.trainer.accelerator, "backward", self._backward)
 
-    def _backward(self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._graph is None:
             self._graph = LossGraph()
             with self.run.judge.safely("reading-the-loss"):
-                self._graph = read_loss_graph(loss)
-        return original(loss, *args, **kwargs)
+                self._graph = read_loss_graph(Call(original, args, kwargs).argument(0, "loss"))
+        return original(*args, **kwargs)
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         run = self.run
