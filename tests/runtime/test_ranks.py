@@ -18,6 +18,9 @@ HEALTHY = [
     "healthy",
     "healthy-stream",
     "healthy-uneven-streams",
+    "healthy-redraw",
+    "healthy-remade-batches",
+    "healthy-other-options",
     "healthy-mixin",
     "healthy-tiny-dataset",
     *(["fsdp-healthy"] if kit.has_stack("new") else []),
@@ -162,11 +165,16 @@ def test_a_crashed_ranks_exception_is_not_quoted_with_excerpts_off(played):
 
 
 def test_a_guard_on_one_rank_says_that_it_judges_alone(played):
-    assert played[1].count("not every rank has a guard") == 1
+    assert played[1].count("not every rank has a guard, so each judges alone") == 1
+
+
+def test_guards_with_other_options_name_them_and_judge_alone(played):
+    assert "the ranks' guards differ in rehearse, so each judges alone" in played[1]
 
 
 def test_only_rank_zero_prints(played):
-    assert played[1].count("trainguard: after step 4") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"])
+    """But for the one run in which both ranks have a guard and judge alone."""
+    assert played[1].count("trainguard: after step 4") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"]) + 1
 
 
 @kit.needs("new")

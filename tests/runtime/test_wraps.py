@@ -86,7 +86,9 @@ def test_the_loader_and_its_sampler_can_be_pickled_in_mid_run(workers):
 
     trainer = kit.trainer(guard := TrainGuard(), dataloader_num_workers=workers)
     trainer.data_collator = hf.default_data_collator
-    trainer.train_dataset = kit.table([kit.row([9, 10 + number], [40 + number, TOK.eos_token_id]) for number in range(24)])
+    trainer.train_dataset = kit.table(
+        [kit.row([9, 10 + number], [40 + number, TOK.eos_token_id]) for number in range(24)]
+    )
     trainer.add_callback(At("on_step_end", save))
     assert_trains_quietly(trainer, guard)
 
@@ -107,3 +109,29 @@ def test_a_teacher_that_is_copied_inside_the_first_pass_is_a_plain_model(make_co
     saved = pickle.dumps(trainer.teacher)
     assert make_copy is not copy.deepcopy or b"trainguard" not in saved
     assert pickle.loads(saved).generate(torch.tensor([[9]]), max_new_tokens=2).shape[0] == 1
+
+
+@kit.needs("mid")
+def test_a_batch_that_the_trainers_own_fetch_drops_is_not_judged():
+    class Filtering(hf.Trainer):
+        def get_batch_samples(self, batches, *args, **kwargs):
+            good = (batch for batch in batches if batch["input_ids"].max() < limit)
+            return super().get_batch_samples(good, *args, **kwargs)
+
+    rows, limit = kit.chat_rows(TOK), len(TOK)
+    rows[0]["input_ids"][1] = 9999
+    assert_trains_quietly(kit.trainer(guard := TrainGuard(), kit.stream(rows), cls=Filtering), guard)
+    limit = 10_000
+    with pytest.raises(TrainGuardError, match="token-id-out-of-range"):
+        kit.trainer(TrainGuard(), kit.stream(rows), cls=Filtering).train()
+
+
+@kit.needs("new")
+def test_batches_that_a_callback_fetches_for_itself_are_not_judged():
+    def fetch(**_):
+        other = iter([{"input_ids": torch.tensor([[9999]]), "labels": torch.tensor([[9999]])}])
+        assert len(trainer.get_batch_samples(epoch_iterator=other, num_batches=1, device="cpu")[0]) == 1
+
+    trainer = kit.trainer(guard := TrainGuard())
+    trainer.add_callback(At("on_step_end", fetch))
+    assert_trains_quietly(trainer, guard)

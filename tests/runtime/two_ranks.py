@@ -61,6 +61,27 @@ class ShrinksOnFirstRank(hf.Trainer):
         return loss
 
 
+class Redraws(hf.Trainer):
+    """Rank 1 passes over a batch in step 2."""
+
+    def get_batch_samples(self, batches, *args, **kwargs):
+        if RANK == 1 and self.state.global_step == 1:
+            next(batches)
+        return super().get_batch_samples(batches, *args, **kwargs)
+
+
+def remaking_batches(trainer):
+    """Rank 1 trains on a copy of each batch."""
+    if RANK == 1:
+        trainer.add_callback(callback := hf.TrainerCallback())
+
+        def remake(*args, **kwargs):
+            step = trainer.training_step
+            trainer.training_step = lambda model, inputs, *rest: step(model, dict(inputs), *rest)
+
+        callback.on_train_begin = remake
+
+
 class LoneStop(hf.Trainer):
     """Rank 1 meets a checked computation's error. Rank 0 then crashes, as it would on the lost connection."""
 
@@ -120,6 +141,9 @@ RUNS = {
         "accelerator_config": {"dispatch_batches": False},
     },
     "healthy-guard-on-one-rank": dict,
+    "healthy-redraw": lambda: {"cls": Redraws},
+    "healthy-remade-batches": dict,
+    "healthy-other-options": lambda: {"held_out": kit.chat_rows(TOK, 8, 1)},
     "healthy-mixin": lambda: {"cls": GuardedTrainer},
     "healthy-tiny-dataset": lambda: {"rows": kit.chat_rows(TOK, 2)},
     "forward-bypasses-ddp": lambda: {"cls": BypassesDdp},
@@ -150,9 +174,11 @@ RUNS = {
 
 def play(name, guard):
     settings = {"rows": kit.chat_rows(TOK, 48), "model": kit.gpt2(TOK), "collator": PAD, **RUNS[name]()}
-    if guard is None:
-        settings.pop("cls", None)
+    if guard is None and settings.get("cls") is GuardedTrainer:
+        del settings["cls"]
     trainer = kit.trainer(guard, output_dir=name, max_steps=4, ddp_find_unused_parameters=False, **settings)
+    if name == "healthy-remade-batches":
+        remaking_batches(trainer)
     seen = {"error": None}
     try:
         trainer.train()
@@ -179,11 +205,9 @@ def main():
     Scanner.scan = lambda scanner, rows: sizes.append(len(rows)) or scan(scanner, rows)
     for name in sys.argv[1:]:
         sizes.clear()
-        guard = (
-            None
-            if "one-rank" in name and RANK
-            else TrainGuard(skip_steps=int("skipped" in name), excerpts="private" not in name)
-        )
+        options = {"skip_steps": int("skipped" in name), "excerpts": "private" not in name}
+        options["rehearse"] = name == "healthy-other-options" and RANK == 0
+        guard = None if "one-rank" in name and RANK else TrainGuard(**options)
         arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name else 60
         with ExitStack() as patches:
             if name == "guard-crashes" and RANK == 1:

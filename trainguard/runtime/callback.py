@@ -147,10 +147,10 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._has_begun, trainer = True, self._find_trainer()
         judge = self.new_judge(args, account_of_construction(trainer))
         with judge.safely("joining-the-ranks"):
-            judge.ranks = Ranks.join(args, self._arrival or Arrival.announce(args))
+            judge.ranks = Ranks.join(args, self._arrival or Arrival.announce(args), self.options)
         if judge.ranks.is_apart:
             judge.prints = True
-            judge.ledger.note_gap("ranks-stop-together", "not every rank has a guard, so each judges alone")
+            judge.ledger.note_gap("ranks-stop-together", f"{judge.ranks.why_apart}, so each judges alone")
         loader = kwargs.get("train_dataloader")
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
         self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)

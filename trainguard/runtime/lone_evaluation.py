@@ -19,7 +19,7 @@ def evaluate_alone(run: Run, loop: Callable[..., Any], /, *args: Any, **kwargs: 
     """Call the trainer's evaluation loop. A script may do so on one rank alone, so each rank judges by itself."""
     judge, wraps = run.judge, Wraps()
     if run.trainer.args.world_size > 1:
-        judge.ranks = Ranks(run.trainer.args.process_index, is_apart=True)
+        judge.ranks = Ranks(run.trainer.args.process_index, why_apart="a rank may evaluate alone")
     with judge.safely("reading-the-model"):
         run.setup = read_setup(run.trainer)
     for watcher in (EvalBatches, Generation):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trainguard.adapters import compat
+from trainguard.adapters.frameworks import overrides_of
 from trainguard.adapters.trainer.checkpoint import LastGoodStep
 from trainguard.adapters.trainer.loss import read_loss
 from trainguard.adapters.trainer.parameters import inner_optimizer, loss_scaler
@@ -46,10 +47,12 @@ class Loop:
         self._reader = BatchReader(run, self._watch)
         self._rescue = Rescue(run, lambda: self._saved_step)
         self._replicas = run.trainer.args.n_gpu
+        self._has_own_fetch = bool(overrides_of(run.trainer, run.methods.fetch_step))
+        self._epoch_iterator: Iterator[Any] | None = None
         # The step in progress.
         self._unjudged: list[MicroBatch] = []
         self._last_loss: LossFacts | None = None
-        self._is_judged = self._is_skipped = False
+        self._has_voted_on_fetch = self._is_judged = self._is_skipped = False
 
     def attach(self) -> None:
         trainer, methods, add = self._trainer, self.run.methods, self._wraps.add
@@ -104,6 +107,7 @@ class Loop:
         self._judge.defer(self._watch.look(Phase.SAVE))
 
     def end_epoch(self) -> None:
+        self._epoch_iterator = None
         self._judge.defer(self._watch.look(Phase.EPOCH))
 
     def end(self) -> None:
@@ -121,11 +125,34 @@ class Loop:
     def _fetch_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = Call(original, args, kwargs)
         iterator = call.argument(0, "epoch_iterator")
+        if self._epoch_iterator is None:
+            self._epoch_iterator = iterator
+        if iterator is not self._epoch_iterator:  # the user's code is fetching batches for itself
+            return call.make()
         self._mark()
-        self._reader.follow(iterator)
-        call.replace(0, "epoch_iterator", self._checked(iterator, call.argument(1, "num_batches")))
-        fetched = call.make()
+        self._has_voted_on_fetch = False
+        if self._has_own_fetch:
+            fetched = self._fetch_with_own_code(call)
+        else:
+            self._reader.follow(iterator)
+            call.replace(0, "epoch_iterator", self._checked(iterator, call.argument(1, "num_batches")))
+            fetched = call.make()
         self._judge_batches()
+        self._has_voted_on_fetch = bool(self.run.micro_batches)
+        return fetched
+
+    def _fetch_with_own_code(self, call: Call) -> Any:
+        """It may drop batches, or draw more on one rank than on another. So only those that it returns are judged."""
+        try:
+            fetched = call.make()
+        except TrainGuardError:
+            raise
+        except Exception as error:
+            explain_loader_crash(self.run, error, can_vote=False)
+            raise
+        batches = fetched[0] if isinstance(fetched, tuple) else None
+        for inputs in batches if isinstance(batches, list) else ():
+            self._add(self._reader.from_elsewhere(inputs))
         return fetched
 
     def _checked(self, iterator: Iterator[Any], wanted: int | None) -> Iterator[Any]:
@@ -228,8 +255,14 @@ class Loop:
 
     def _judge_batches(self) -> None:
         batches, self._unjudged = self._unjudged, []
-        if batches and not self._is_skipped:
-            self._decide([hit for batch in batches for hit in batch.hits])
+        if not batches or self._is_skipped:
+            return
+        hits = [hit for batch in batches for hit in batch.hits]
+        if self._has_voted_on_fetch and not self._judge.ranks.is_whole_run:
+            # The user's code has made these since the vote, perhaps on this rank alone.
+            self._judge.decide_alone(hits)
+        else:
+            self._decide(hits)
 
     def _deliver(self) -> None:
         with self._judge.safely("reading-from-the-device"):
@@ -245,7 +278,7 @@ class Loop:
 
     def _forget_step(self) -> None:
         self.run.micro_batches, self.run.grad_norm = [], None
-        self._is_judged = self._is_skipped = False
+        self._has_voted_on_fetch = self._is_judged = self._is_skipped = False
 
     def _before_stop(self, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError:
         judge = self._judge

@@ -9,35 +9,49 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainguard.checks.support.registry import CHECKS
 from trainguard.findings import Severity
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.arrival import Arrival
+from trainguard.settings import Options
 
 _Value = TypeVar("_Value")
 # One gloo group for each default group. It is on the host, so that a vote never waits for the GPU.
 _groups: list[tuple[Any, Any]] = []
+# These decide which collectives a rank makes, when it stops, and what it may send to the others.
+_SHARED_OPTIONS = ("fail_on", "ignore", "severity", "skip_steps", "rehearse", "save_on_stop", "excerpts")
 
 
 class Ranks:
     """The processes that vote together. `Ranks()` is this process alone, and `join` finds the others."""
 
     def __init__(
-        self, rank: int = 0, size: int = 1, group: Any = None, *, is_apart: bool = False, arrival: Arrival | None = None
+        self, rank: int = 0, size: int = 1, group: Any = None, *, why_apart: str = "", arrival: Arrival | None = None
     ) -> None:
-        self.rank, self.size, self._group, self.is_apart = rank, size, group, is_apart
+        """`why_apart` is for one of several ranks that has to judge alone."""
+        self.rank, self.size, self._group, self.why_apart = rank, size, group, why_apart
         self._arrival = arrival
 
     @staticmethod
-    def join(args: Any, arrival: Arrival | None) -> Ranks:
-        """All ranks together if every one of them has a guard. Otherwise each judges alone, and `is_apart` is set."""
+    def join(args: Any, arrival: Arrival | None, options: Options) -> Ranks:
+        """All ranks together, if each has a guard and they would all decide alike. Otherwise this rank alone."""
         if arrival is None:
             return Ranks()
         if not arrival.have_all_arrived():
-            return Ranks(dist.get_rank(), is_apart=True, arrival=arrival)
+            return Ranks(dist.get_rank(), why_apart="not every rank has a guard", arrival=arrival)
         if not _groups or _groups[0][0] is not dist.group.WORLD:
             timeout = timedelta(seconds=args.ddp_timeout)
             _groups[:] = [(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout))]
-        return Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1], arrival=arrival)
+        ranks = Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1], arrival=arrival)
+        mine = {**{name: getattr(options, name) for name in _SHARED_OPTIONS}, "checks": set(CHECKS)}
+        everyone = ranks.gather(mine)
+        if differing := [name for name in mine if any(theirs[name] != mine[name] for theirs in everyone)]:
+            return Ranks(ranks.rank, why_apart=f"the ranks' guards differ in {', '.join(differing)}", arrival=arrival)
+        return ranks
+
+    @property
+    def is_apart(self) -> bool:
+        return bool(self.why_apart)
 
     def arrive_at(self, point: str) -> Arrival | None:
         """Note that this rank has reached a point that others may not. It is no collective. None in one process."""

@@ -90,7 +90,7 @@ class _Rehearsal:
 
     def why_not(self) -> str:
         if self._judge.ranks.is_apart:
-            return "not every rank has a guard, so nothing is rehearsed"
+            return f"{self._judge.ranks.why_apart}, so nothing is rehearsed"
         if not holds_whole_model(self._trainer):
             return "the model is sharded, and an early pass could change how it trains"
         return ""

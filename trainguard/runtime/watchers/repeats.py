@@ -68,7 +68,7 @@ class Repeats(Watcher):
         if not ranks or not all(any(batches) for batches in ranks):
             return []
         if run.judge.ranks.is_apart:
-            return [Unavailable(kinds=self.gives, reason="some ranks have no guard")]
+            return [Unavailable(kinds=self.gives, reason=run.judge.ranks.why_apart)]
         if ranks_share_batches(run.trainer):
             return [Unavailable(kinds=self.gives, reason="ranks share their batches by design")]
         origin = Origin(TRAIN, f"the first {len(self._batches):,} batches")

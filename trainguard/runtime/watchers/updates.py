@@ -109,7 +109,7 @@ class Updates(Watcher):
         if len(read) == len(gathered):
             return [self._replicas.compare(read, self.run.at_step("step {}, before the optimizer step"))]
         if ranks.is_apart:
-            reason = "some ranks have no guard"
+            reason = ranks.why_apart
         elif read:
             reason = "the weights could not be read on every rank"
         else:
