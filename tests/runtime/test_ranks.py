@@ -156,11 +156,11 @@ def test_a_stop_writes_one_checkpoint_with_every_ranks_state(played, name):
     # transformers cannot save the optimizer of a model that is sharded at load time.
     expected = {"model.safetensors"} | (set() if "fsdp" in name else {"rng_state_0.pth", "rng_state_1.pth"})
     assert expected <= {path.name for path in folder.glob("checkpoint-2/*")}
-    assert (folder / "trainguard-stop-2/batch-rank1.safetensors").exists()
+    assert (folder / "_trainguard/trainguard-stop-2/batch-rank1.safetensors").exists()
 
 
 def test_a_crashed_ranks_exception_is_not_quoted_with_excerpts_off(played):
-    saved = (played[2] / "private-collator-crash/trainguard-stop-1/report.json").read_text()
+    saved = (played[2] / "private-collator-crash/_trainguard/trainguard-stop-1/report.json").read_text()
     assert "lost column" not in saved + played[0][0]["private-collator-crash"]["error"]
 
 

@@ -1,4 +1,4 @@
-"""A crash in evaluating or saving loses no training."""
+"""A crash loses no training."""
 
 import errno
 from pathlib import Path
@@ -82,7 +82,7 @@ def test_an_explained_crash_names_the_checkpoint_and_keeps_its_cause(added_later
     error = crash_of(trainer, TrainGuardError)
     assert kit.codes(error.findings) == ["metric-decodes-non-tokens"] and isinstance(error.__cause__, OverflowError)
     assert error.checkpoint == "out/checkpoint-3" and error.checkpoint in str(error)
-    assert Report.load("out/trainguard-stop-3/report.json").errors
+    assert Report.load("out/_trainguard/trainguard-stop-3/report.json").errors
 
 
 def test_padding_in_the_labels_is_not_blamed_for_another_crash():
@@ -159,13 +159,52 @@ def test_a_callbacks_own_evaluation_is_rescued_unless_it_catches_the_crash():
 @pytest.mark.parametrize(
     ("options", "settings", "error"),
     [
-        ({}, {"save_strategy": "no"}, LookupError()),
         ({"save_on_stop": False}, {}, LookupError()),
-        ({}, {}, type("TrialPruned", (Exception,), {})()),
         ({}, {}, KeyboardInterrupt()),
     ],
-    ids=["never saves", "save_on_stop off", "pruned trial", "interrupt"],
+    ids=["save_on_stop off", "interrupt"],
 )
 def test_nothing_is_written(options, settings, error):
     assert crash_of(build(TrainGuard(**options), raising(error), **settings), type(error)) is error
     assert not list(Path("out").iterdir())
+
+
+def test_a_run_that_saves_no_checkpoints_keeps_its_weights():
+    trainer = build(TrainGuard(), raising(LookupError("mine")), save_strategy="no")
+    crash_of(trainer, LookupError)
+    loaded = hf.GPT2LMHeadModel.from_pretrained("out/_trainguard/trainguard-stop-3/checkpoint-3")
+    assert kit.same_weights(kit.weights(loaded), kit.weights(trainer.model))
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize("added_later", [False, True])
+def test_a_crash_in_the_middle_of_a_step_resumes_like_an_uninterrupted_run(added_later):
+    def lose_the_server(loss, step):
+        calls.append(step)
+        if calls.count(4) == 2:
+            raise ConnectionError("mine")
+        return loss
+
+    calls, settings = [], {"gradient_accumulation_steps": 2, "eval_strategy": "no"}
+    whole = build(None, output_dir="whole", **settings)
+    whole.train()
+    crashing = build(None if added_later else TrainGuard(), cls=kit.loss_changed(lose_the_server), **settings)
+    if added_later:
+        crashing.add_callback(TrainGuard())
+    crash_of(crashing, ConnectionError)
+    resumed = build(None, **settings)
+    resumed.train(resume_from_checkpoint="out/checkpoint-3")
+    assert kit.same_weights(kit.weights(whole.model), kit.weights(resumed.model))
+
+
+@kit.needs("mid")
+def test_weights_that_are_a_step_ahead_of_the_count_are_not_offered_for_a_resume(capsys):
+    class Late(hf.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                raise LookupError("mine")
+
+    trainer = build(TrainGuard())
+    trainer.add_callback(Late())
+    crash_of(trainer, LookupError)
+    assert "weights-2" in capsys.readouterr().err and not list(Path("out").rglob("checkpoint-*"))

@@ -60,7 +60,7 @@ def test_a_finished_run_leaves_its_report():
     assert run.options == {"ignore": ["double-bos"]} and set(run.data) == {"train_dataset", "eval_dataset"}
     assert run.data["train_dataset"] in page and "finished after step 2" in page
     assert "hf_secret" not in page + json.dumps(report.to_dict())
-    assert sorted(os.listdir(INSIDE)) == ["report.html", "report.json"] and os.listdir() == ["out"]
+    assert sorted(os.listdir(INSIDE)) == [".gitignore", "report.html", "report.json"] and os.listdir() == ["out"]
 
 
 def fingerprint(rows, **settings):
@@ -106,10 +106,10 @@ def test_a_stop_before_step_one_leaves_output_dir_empty_and_the_rerun_tidies_up(
     assert str(INSIDE.absolute() / "report.html") in capsys.readouterr().err
 
 
-def test_a_stop_inside_step_one_has_its_released_path_and_takes_the_report_along():
+def test_a_stop_inside_step_one_takes_the_report_along():
     with pytest.raises(TrainGuardError) as caught:
         trained(kit.trainer(TrainGuard(), cls=kit.nan_at(1)))
-    assert Report.load("out/trainguard-stop-0/report.json") == report_in(INSIDE) == caught.value.report
+    assert Report.load("out/_trainguard/trainguard-stop-0/report.json") == report_in(INSIDE) == caught.value.report
     assert not BESIDE.exists()
 
 
@@ -155,7 +155,7 @@ def test_a_run_that_dies_says_how(error, outcome, has_content):
     if has_content:
         saved("out/notes.txt", "")
     with pytest.raises(type(error)):
-        trained(kit.trainer(TrainGuard()), raising(error))
+        trained(kit.trainer(TrainGuard(save_on_stop=False)), raising(error))
     run = report_in(INSIDE if has_content else BESIDE).run
     assert (run.outcome, run.step, run.error) == (outcome, 1, type(error).__name__)
     assert bool(os.listdir("out")) == has_content
@@ -183,7 +183,7 @@ def test_the_error_of_a_checked_computation_is_in_the_report():
     empty_mean = kit.loss_changed(lambda loss, step: trainguard.masked_mean(loss[None], torch.zeros(1)))
     with pytest.raises(TrainGuardError) as caught:
         trained(kit.trainer(TrainGuard(), cls=empty_mean))
-    assert report_in(BESIDE).errors == caught.value.findings and report_in(BESIDE).run.outcome == "stopped"
+    assert report_in(INSIDE).errors == caught.value.findings and report_in(INSIDE).run.outcome == "stopped"
 
 
 def test_a_long_run_has_a_report_before_it_could_be_killed(monkeypatch):
@@ -209,7 +209,7 @@ def test_a_full_disk_leaves_the_last_whole_report(monkeypatch):
 
     saved("out/notes.txt", "")
     trained(kit.trainer(TrainGuard()), lambda: monkeypatch.setattr(Path, "write_text", half))
-    assert report_in(INSIDE).run.outcome == "running" and len(os.listdir(INSIDE)) == 2
+    assert report_in(INSIDE).run.outcome == "running" and len(os.listdir(INSIDE)) == 3
 
 
 def test_it_can_be_turned_off_and_a_dry_run_writes_none():

@@ -2,6 +2,8 @@
 
 import errno
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests import kit
 from tests.checks.scenarios.updates import after, ruin
-from trainguard import Report, TrainGuard, TrainGuardError
+from trainguard import Report, TrainGuard, TrainGuardError, masked_mean
 
 TOK = kit.tokenizer()
 SAVING = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_steps": 8}
@@ -123,10 +125,10 @@ def test_the_saved_batch_replays_the_step():
         TrainGuard(), kit.stream(rows), cls=Fragile, gradient_accumulation_steps=2, label_smoothing_factor=0.1
     )
     error = stopped(trainer)
-    assert trainer.compute_loss(trainer.model, load_file("out/trainguard-stop-1/batch.safetensors")).isnan()
-    assert {"0/labels", "1/labels"} <= set(load_file("out/trainguard-stop-1/step.safetensors"))
-    assert Report.load("out/trainguard-stop-1/report.json") == error.report
-    assert error.checkpoint is None and checkpoints() == []
+    assert trainer.compute_loss(trainer.model, load_file("out/_trainguard/trainguard-stop-1/batch.safetensors")).isnan()
+    assert {"0/labels", "1/labels"} <= set(load_file("out/_trainguard/trainguard-stop-1/step.safetensors"))
+    assert Report.load("out/_trainguard/trainguard-stop-1/report.json") == error.report
+    assert error.checkpoint == "out/_trainguard/trainguard-stop-1/checkpoint-1" and checkpoints() == []
     assert [chart.mark for chart in error.report.charts if chart.kind == "line"] == [2]
 
 
@@ -151,7 +153,9 @@ def test_a_full_disk_does_not_hide_the_finding(monkeypatch):
     monkeypatch.setattr(torch, "save", full)
     monkeypatch.setattr(Path, "write_text", full)
     error = stopped(trainer)
-    assert kit.codes(error.findings) == ["non-finite-loss"] and str(error).count("No space left") == 2
+    assert kit.codes(error.findings) == [
+        "non-finite-loss"
+    ] and "could not be saved: OSError: [Errno 28] No space left" in str(error)
     assert not list(Path("out").rglob("checkpoint-*"))
 
 
@@ -163,7 +167,7 @@ def test_a_stop_before_step_one_and_save_on_stop_off_write_nothing():
 
 def test_private_data_is_neither_quoted_nor_saved():
     error = stopped(kit.trainer(TrainGuard(excerpts=False), kit.stream(kit.masked(kit.chat_rows(TOK))), max_steps=4))
-    (saved,) = Path("out").glob("trainguard-stop-*/*")
+    (saved,) = Path("out").glob("_trainguard/trainguard-stop-*/*.*")
     assert "ship" not in str(error) + json.dumps(json.loads(saved.read_text())) + error.report.to_html()
 
 
@@ -173,7 +177,7 @@ def test_nothing_that_a_stop_writes_would_be_pushed_to_the_hub():
     # As upload_folder lists a folder, with the patterns that Trainer.push_to_hub gives it.
     files = [path.relative_to("out").as_posix() for path in Path("out").glob("**/*") if path.is_file()]
     assert len(files) > 4 and list(filter_repo_objects(files, ignore_patterns=["_*", "checkpoint-*"])) == []
-    assert Report.load("out/trainguard-stop-1.2/report.json").errors
+    assert Report.load("out/_trainguard/trainguard-stop-1.2/report.json").errors
 
 
 @kit.needs("mid")
@@ -209,3 +213,109 @@ def test_a_nan_update_does_not_rotate_the_last_good_checkpoint_away():
     error = stopped(after({4}, ruin, build(TrainGuard())))
     assert kit.codes(error.findings) == ["update-not-finite"]
     assert checkpoints() == ["checkpoint-2"] and error.checkpoint == "out/checkpoint-2"
+
+
+def empty_mean_at(bad_step):
+    return kit.loss_changed(lambda loss, step: masked_mean(loss[None], torch.tensor([step != bad_step])))
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize("failing", [kit.nan_at, empty_mean_at])
+def test_a_run_that_saves_no_checkpoints_can_still_be_resumed(failing):
+    whole = build(None, output_dir="whole", save_strategy="no")
+    whole.train()
+    error = stopped(build(TrainGuard(), cls=failing(4), save_strategy="no"))
+    assert error.checkpoint == "out/_trainguard/trainguard-stop-3/checkpoint-3" and os.listdir("out") == ["_trainguard"]
+    assert torch.load(f"{error.checkpoint}/training_args.bin", weights_only=False).output_dir == "out"
+    resumed = build(TrainGuard(), save_strategy="no")
+    resumed.train(resume_from_checkpoint=error.checkpoint)
+    assert kit.same_weights(kit.weights(whole.model), kit.weights(resumed.model))
+
+
+class Averaging(torch.nn.Module):
+    """Keeps a moving average of its input. `overflows` makes that input NaN."""
+
+    def __init__(self, update, size):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(size, 16))
+        self.update, self.overflows = update, lambda: False
+
+    def forward(self, hidden):
+        centered = hidden - self.average[0].clone()
+        self.update(self, hidden.detach().mean((0, 1)) * (torch.nan if self.overflows() else 1))
+        return centered
+
+
+UPDATES = {
+    "in place": lambda layer, mean: layer.average.lerp_(mean, 0.1),
+    "through data": lambda layer, mean: layer.average.data.lerp_(mean, 0.1),
+    "replaced": lambda layer, mean: setattr(layer, "average", layer.average.lerp(mean, 0.1)),
+    "grown": lambda layer, mean: setattr(layer, "average", torch.cat([mean[None], layer.average])),
+}
+
+
+def averaging(guard, update, size=1, overflow_at=0, **settings):
+    trainer, layer = build(guard, **settings), Averaging(UPDATES[update], size)
+    trainer.model.transformer.ln_f = torch.nn.Sequential(trainer.model.transformer.ln_f, layer)
+    layer.overflows = lambda: trainer.state.global_step + 1 == overflow_at
+    return trainer
+
+
+@pytest.mark.parametrize(("update", "size"), [*((update, 1) for update in UPDATES), ("through data", 2**13)])
+def test_every_buffer_is_that_of_the_last_good_step(update, size):
+    settings = {"lr_scheduler_type": "constant", "save_steps": 50}
+    good = averaging(None, update, size, max_steps=3, output_dir="good", **settings)
+    good.train()
+    error = stopped(averaging(TrainGuard(), update, size, overflow_at=4, cls=kit.nan_at(4), **settings))
+    name = "transformer.ln_f.1.average"
+    assert torch.equal(load_file(f"{error.checkpoint}/model.safetensors")[name], good.model.get_buffer(name))
+
+
+def test_a_skipped_step_leaves_no_trace_in_a_buffer():
+    trainer = averaging(TrainGuard(skip_steps=1), "replaced", overflow_at=4, cls=kit.nan_at(4))
+    assert trainer.train().global_step == 8 and all(one.isfinite().all() for one in trainer.model.buffers())
+
+
+def test_a_buffer_that_was_ruined_a_step_earlier_is_named_and_the_weights_are_kept():
+    error = stopped(averaging(TrainGuard(), "in place", overflow_at=3))
+    assert error.checkpoint == "out/checkpoint-2" and "ln_f.1.average is not finite" in str(error)
+    assert load_file("out/_trainguard/trainguard-stop-3/weights-3/model.safetensors")
+
+
+class AddsAverage(hf.TrainerCallback):
+    def on_save(self, args, state, control, **kwargs):
+        Path(args.output_dir, f"checkpoint-{state.global_step}", "average.txt").write_text(str(state.global_step))
+
+
+class AddsNotes(kit.nan_at(4)):
+    def _save_checkpoint(self, *args, **kwargs):
+        super()._save_checkpoint(*args, **kwargs)
+        Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", "notes.txt").touch()
+
+
+@pytest.mark.parametrize("strategy", ["steps", "no"])
+def test_the_checkpoint_holds_what_callbacks_and_subclasses_add(strategy):
+    trainer = build(TrainGuard(), cls=AddsNotes, save_strategy=strategy)
+    trainer.add_callback(AddsAverage())
+    checkpoint = Path(stopped(trainer).checkpoint)
+    assert (checkpoint / "average.txt").read_text() == "3" and (checkpoint / "notes.txt").exists()
+    assert trainer.args.output_dir == "out"
+
+
+@pytest.mark.parametrize("excerpts", [True, False])
+def test_a_callback_that_fails_on_the_checkpoint_costs_only_its_own_file(excerpts):
+    class Failing(hf.TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            raise ValueError("ZEBRA")
+
+    trainer = build(TrainGuard(excerpts=excerpts), cls=kit.nan_at(2))
+    trainer.add_callback(Failing())
+    error = stopped(trainer)
+    assert error.checkpoint == "out/checkpoint-1" and "a callback could not add to it: ValueError" in str(error)
+    assert ("ZEBRA" in str(error)) == excerpts
+
+
+def test_git_leaves_out_the_evidence():
+    stopped(build(TrainGuard(), cls=kit.nan_at(2), save_strategy="no"))
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    assert subprocess.run(["git", "status", "--porcelain"], capture_output=True, check=True).stdout == b""

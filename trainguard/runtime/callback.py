@@ -29,6 +29,7 @@ from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.rehearsal import rehearse
 from trainguard.runtime.run import Run
+from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
 from trainguard.runtime.wraps import StandingWrap, find_caller
 from trainguard.settings import Options, load_options
@@ -155,7 +156,11 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
         self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)
         _give_a_publisher(judge, run.trainer)
-        judge.decide(set_up(run))
+        hits = set_up(run)
+        # Every trial would meet a fault in the data, so that ends the whole search.
+        is_data_sound = not any(hit.split and self.options.stops_at(hit.finding) for hit in hits)
+        judge.prunes_trial = prunes_on_stop(run.trainer) and all(judge.ranks.gather(is_data_sound))
+        judge.decide(hits)
         if trainer is None:
             Watch(run, LIVE_PHASES).note_gaps("the trainer was not found, so nothing is checked after step 1 begins")
         else:
@@ -257,14 +262,15 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
     def _explaining_crashes(self, trainer: Trainer, train: Callable[[], Any]) -> Any:
         try:
             return train()
-        except TrainGuardError:
-            raise
         except Exception as error:
-            if not self._has_begun:
+            if is_pruned(error) and isinstance(error, TrainGuardError) and trainer.args.process_index:
+                return leave_trial(trainer)
+            if self._loop is not None:
+                self._loop.leave(error)
+                if not isinstance(error, TrainGuardError):
+                    self._loop.run.judge.repeat_findings()
+            elif not self._has_begun and not isinstance(error, TrainGuardError):
                 self._explain_early_crash(trainer, error)
-            elif self._loop is not None:
-                self._loop.explain(error)
-                self._loop.run.judge.repeat_findings()
             raise
 
     def _evaluate(self, trainer: Trainer, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,8 @@ from trainguard.render import terminal, text
 from trainguard.runtime.decision import Action, decide, way_past
 from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
-from trainguard.settings import Options  # released pickles look for it in this module
+from trainguard.runtime.search import as_pruned_trial
+from trainguard.settings import Options
 
 _SKIPPED_STEPS_NAMED = 20
 
@@ -51,6 +52,7 @@ class Judge:
         self.ledger = Ledger(options) if earlier is None else earlier.continued(options)
         self.before_stop: BeforeStop | None = None
         self.publisher: Publisher | None = None
+        self.prunes_trial = False
         self._deferred: list[Hit] = []
         self._skipped_steps: list[int] = []
 
@@ -177,6 +179,9 @@ class Judge:
         if self.options.settings_file:
             error = error.with_note(f"The settings are from {self.options.settings_file}")
         self.publish(lambda publisher: publisher.stop(error, all_ranks_stop=all_ranks_stop))
+        if self.prunes_trial and all_ranks_stop:
+            self.say([[], *text.error_lines(error)])
+            error = as_pruned_trial(error)
         raise error from cause
 
     def _note_skip(self, reasons: Sequence[Hit], step: int) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,116 +14,109 @@ from typing import Any
 from trainguard.adapters import compat
 from trainguard.adapters.model.run_folder import last_good_checkpoint
 from trainguard.adapters.model.weights_file import write_weights
-from trainguard.adapters.trainer.checkpoint import is_complete
+from trainguard.adapters.trainer.checkpoint import (
+    LastGoodStep,
+    is_complete,
+    rewrite_arguments,
+    saves_checkpoints,
+    saving_in,
+)
 from trainguard.adapters.trainer.metrics import without_unstorable
 from trainguard.adapters.trainer.parallelism import holds_whole_model
 from trainguard.adapters.trainer.parameters import non_finite_names, trainable_weights
 from trainguard.adapters.trainer.resume import resumed_from
 from trainguard.adapters.trainer.resumed_weights import untrained_keys
-from trainguard.findings import TrainGuardError
 from trainguard.runtime.run import Run
-from trainguard.runtime.stop_folder import StopFolder
+from trainguard.runtime.stop_folder import StopFolder, failure_of
 from trainguard.runtime.wraps import Wraps
 
 
+@dataclass(frozen=True)
+class Saved:
+    """The checkpoint to resume from, if there is one, and what to tell the user."""
+
+    checkpoint: Path | None = None
+    note: str = ""
+
+
 class LastCheckpoint:
-    """Its methods return the checkpoint to resume from, if there is one, and a note for the user."""
+    """The ranks of the folder make the same calls. A whole checkpoint takes all of the run's."""
 
-    def __init__(self, run: Run, *, all_ranks_stop: bool) -> None:
-        self.folder = StopFolder(run, all_ranks_stop=all_ranks_stop)
-        self._trainer, self._ranks, self._all_ranks_stop = run.trainer, self.folder.ranks, all_ranks_stop
+    def __init__(self, run: Run, folder: StopFolder, last_good: LastGoodStep) -> None:
+        self._trainer, self._folder, self._ranks, self._last_good = run.trainer, folder, folder.ranks, last_good
+        self._has_all_ranks = run.judge.ranks.is_whole_run or folder.ranks.size > 1
         self._step, self._first_step = run.trainer.state.global_step, run.first_step
+        # Where Trainer itself puts the checkpoint of this step.
+        self._usual = folder.run_folder / f"checkpoint-{self._step}"
 
-    def after_stop(self, error: TrainGuardError, saved_step: int) -> tuple[Path | None, str]:
-        """Where the resume itself is at fault, the same resume is no way forward."""
-        codes = {finding.code for finding in error.findings}
+    def save(self, saved_step: int, codes: Collection[str]) -> Saved:
+        """`saved_step` is the latest that is on disk, or that the run began with. `codes` are those of the stop."""
+        # Where the resume itself is at fault, the same resume is no way forward.
         if "resume-not-finite" in codes:
-            return self._last_finite(saved_step - 1)[0], ""
-        if self._step == saved_step and any(code.startswith("resume-") for code in codes):
-            return None, ""
-        return self._checkpoint(saved_step)
-
-    def after_crash(self, saved_step: int) -> tuple[Path | None, str]:
-        """A whole checkpoint, or else the weights alone."""
-        checkpoint, note = self._checkpoint_or_weights(saved_step)
-        begun = self.folder.run_folder / f"checkpoint-{self._step}"
-        if begun.is_dir() and begun != checkpoint and not is_complete(begun):
-            note += f" (the crash left {begun} incomplete: remove it before resume_from_checkpoint=True)"
-        return checkpoint, note
-
-    def _checkpoint_or_weights(self, saved_step: int) -> tuple[Path | None, str]:
-        checkpoint, note = self._checkpoint(saved_step)
-        if checkpoint is not None or self._step == saved_step:
-            return checkpoint, note
-        folder = self.folder.path / f"weights-{self._step}"
-        if failure := self.folder.attempt(partial(self._write_weights, folder)):
-            shutil.rmtree(folder, ignore_errors=True)
-            return None, f"Step {self._step} could not be saved, and the earlier checkpoints are untouched: {failure}"
-        why = "a whole checkpoint could not be written" if self._all_ranks_stop else "not every rank stopped here"
-        return None, f"The weights of step {self._step} are in {folder}, without the optimizer, because {why}."
-
-    def _write_weights(self, folder: Path) -> None:
-        if not holds_whole_model(self._trainer):
-            raise ValueError("no single rank holds the whole model")
-        self._refuse_bad_weights()
-        if self._ranks.rank == 0:
-            write_weights(self._trainer.model, folder)
-
-    def _last_finite(self, up_to_step: int) -> tuple[Path | None, str]:
-        """An existing checkpoint, whose weights are all read before it is named."""
-        untrained = untrained_keys(self._trainer.model)
-        found = last_good_checkpoint(self.folder.run_folder, up_to_step=up_to_step, except_for=untrained)
-        if found is None:
-            return None, "No earlier checkpoint was found to have finite weights."
-        resume = f"trainer.train(resume_from_checkpoint={str(found.path)!r})"
-        return found.path, f"The last checkpoint with finite weights is that of step {found.step}. Resume with {resume}"
-
-    def _checkpoint(self, saved_step: int) -> tuple[Path | None, str]:
-        name = f"checkpoint-{self._step}"
-        final, staged = self.folder.run_folder / name, self.folder.path / name
-        resume = f"Step {self._step} was the last good one. Resume with trainer.train(resume_from_checkpoint={{!r}})"
+            return Saved(self._last_finite(saved_step - 1).checkpoint)
         if self._step == saved_step:
-            if self._step and (failure := self.folder.attempt(self._refuse_bad_weights)):
-                earlier, note = self._last_finite(saved_step - 1)
-                return earlier, f"Do not resume from step {self._step}: {failure}. {note}"
-            # A checkpoint of this name in output_dir may be another run's.
-            source = resumed_from(self._trainer)
-            path = source.path if source is not None and self._step == self._first_step else final
-            return (path, resume.format(str(path))) if self._step and path.exists() else (None, "")
-        if not self._all_ranks_stop:
-            return None, "No checkpoint was written, because the other ranks did not stop at the same point."
-        # One of that name from an earlier run is not replaced.
-        is_taken = any(self._ranks.gather(final.exists()))
-        write = partial(self._write_staged, staged if is_taken else final)
-        if failure := self.folder.attempt(self._refuse_bad_weights):
-            earlier, note = self._last_finite(saved_step)
-            return earlier, f"No checkpoint was written: {failure}. {note}"
-        if failure := self.folder.attempt(write):
-            shutil.rmtree(staged, ignore_errors=True)
-            return None, f"No checkpoint was written, and the earlier ones are untouched: {failure}"
-        if not is_taken and self._trainer.args.local_process_index == 0:
-            with suppress(OSError):  # on a shared disk another node may have been first
-                staged.rename(final)
-        self._ranks.gather(None)
-        path = self._ranks.gather(staged if staged.exists() else final)[0]
-        return path, resume.format(str(path))
+            return Saved() if any(code.startswith("resume-") for code in codes) else self._name_the_saved_one()
+        saved = self._write(saved_step)
+        if self._usual.is_dir() and not is_complete(self._usual):
+            advice = f"the crash left {self._usual} incomplete: remove it before resume_from_checkpoint=True"
+            return Saved(saved.checkpoint, f"{saved.note} ({advice})")
+        return saved
 
-    def _refuse_bad_weights(self) -> None:
-        if names := non_finite_names(trainable_weights(self._trainer.model).items()):
-            raise ValueError(f"{names[0]} is not finite")
+    def _name_the_saved_one(self) -> Saved:
+        if not self._step:
+            return Saved()
+        if fault := self._bad_weight() or self._bad_buffer():
+            earlier = self._last_finite(self._step - 1)
+            return Saved(earlier.checkpoint, f"Do not resume from step {self._step}: {fault}. {earlier.note}")
+        # A checkpoint of this name in output_dir may be another run's.
+        source = resumed_from(self._trainer)
+        path = source.path if source is not None and self._step == self._first_step else self._usual
+        return self._good(path) if path.exists() else Saved()
 
-    def _write_staged(self, destination: Path) -> None:
+    def _write(self, saved_step: int) -> Saved:
+        if fault := self._bad_weight():
+            earlier = self._last_finite(saved_step)
+            return Saved(earlier.checkpoint, f"No checkpoint was written: {fault}. {earlier.note}")
+        if not self._has_all_ranks:
+            return self._write_weights("not every rank stopped here")
+        if fault := self._bad_buffer():
+            earlier = self._last_finite(saved_step)
+            return Saved(earlier.checkpoint, f"{self._write_weights(fault).note} {earlier.note}")
+        if any(self._ranks.gather(self._last_good.is_overwritten)):
+            return self._write_weights("the next optimizer step had begun")
+        return self._write_checkpoint()
+
+    def _write_checkpoint(self) -> Saved:
         """Inside the stop's own folder, rotation sees no other checkpoint, and a resume sees no partial one."""
-        wraps = Wraps()
-        wraps.add(self._trainer, "_get_output_dir", lambda *_, **__: str(self.folder.path))
-        wraps.add(self._trainer, "_push_from_checkpoint", lambda *_, **__: None)
-        wraps.add(self._trainer, "save_model", self._save_model_or_fail_together)
-        # If this step is the best so far, Trainer records the place where it is staged as the best checkpoint.
-        wraps.add(self._trainer.state, "save_to_json", partial(self._save_state, destination))
+        trainer, folder = self._trainer, self._folder
+        # It stays there if an earlier run has taken its name, or if the user wants no checkpoints in output_dir.
+        stays = any(self._ranks.gather(self._usual.exists())) or not saves_checkpoints(trainer)
+        staged = folder.path / self._usual.relative_to(trainer.args.output_dir)
+        if failure := folder.attempt(partial(self._write_staged, staged, staged if stays else self._usual)):
+            shutil.rmtree(staged, ignore_errors=True)
+            return self._write_weights(f"a whole checkpoint could not be written ({failure})")
+        if not stays and trainer.args.local_process_index == 0:
+            with suppress(OSError):  # on a shared disk another node may have been first
+                staged.rename(self._usual)
+        self._ranks.gather(None)
+        path = self._ranks.gather(staged if staged.exists() else self._usual)[0]
+        saved = self._good(path)
+        # No collective follows, since a callback's own may have left the other ranks waiting.
+        with saving_in(trainer, folder.path if path == staged else trainer.args.output_dir):
+            failure = failure_of(self._call_on_save)
+        return Saved(path, f"{saved.note} (a callback could not add to it: {failure})") if failure else saved
+
+    def _write_staged(self, staged: Path, destination: Path) -> None:
+        trainer, wraps = self._trainer, Wraps()
+        self._folder.make()
+        wraps.add(trainer, "save_model", self._save_model_or_fail_together)
+        wraps.add(trainer.state, "save_to_json", partial(self._save_state, staged, destination))
         try:
-            compat.save_checkpoint(self._trainer)
+            with saving_in(trainer, self._folder.path):
+                compat.save_checkpoint(trainer)
         finally:
             wraps.remove()
+        rewrite_arguments(trainer, staged)
 
     def _save_model_or_fail_together(self, save_model: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Only the first rank writes the model. If that fails, the others must not go on to the trainer's barrier."""
@@ -133,13 +128,65 @@ class LastCheckpoint:
         if any(self._ranks.gather(False)):
             raise OSError("another rank could not write the model")
 
-    def _save_state(self, destination: Path, save_to_json: Callable[[str], None], path: str) -> None:
+    def _save_state(
+        self, staged: Path, destination: Path, save_to_json: Callable[..., None], /, *args: Any, **kwargs: Any
+    ) -> None:
         state = self._trainer.state
-        if state.best_model_checkpoint == str(self.folder.path / destination.name):
+        # If this step is the best so far, Trainer has recorded the place where it is staged.
+        if state.best_model_checkpoint == str(staged):
             state.best_model_checkpoint = str(destination)
         # A metric that JSON cannot hold may be the very reason for the stop.
         logs, state.log_history = state.log_history, [without_unstorable(entry) for entry in state.log_history]
         try:
-            save_to_json(path)
+            save_to_json(*args, **kwargs)
         finally:
             state.log_history = logs
+
+    def _call_on_save(self) -> None:
+        """Callbacks add their own files to each checkpoint, such as a moving average of the weights."""
+        trainer = self._trainer
+        trainer.callback_handler.on_save(trainer.args, trainer.state, copy.copy(trainer.control))
+
+    def _write_weights(self, why: str) -> Saved:
+        path = self._folder.path / f"weights-{self._step}"
+
+        def write() -> None:
+            if self._ranks.rank == 0:
+                self._folder.make()
+                write_weights(self._trainer.model, path)
+
+        failure = (
+            self._folder.attempt(write) if holds_whole_model(self._trainer) else f"{why}, and the model is sharded"
+        )
+        if not failure:
+            return Saved(note=f"The weights of step {self._step} are in {path}, without the optimizer, because {why}.")
+        shutil.rmtree(path, ignore_errors=True)
+        return Saved(note=f"Step {self._step} could not be saved, and the earlier checkpoints are untouched: {failure}")
+
+    def _good(self, path: Path) -> Saved:
+        return Saved(path, f"Step {self._step} was the last good one. {_resume_with(path)}")
+
+    def _last_finite(self, up_to_step: int) -> Saved:
+        """An existing checkpoint, whose weights are all read before it is named."""
+        untrained = untrained_keys(self._trainer.model)
+        found = last_good_checkpoint(self._folder.run_folder, up_to_step=up_to_step, except_for=untrained)
+        if found is None:
+            return Saved(note="No earlier checkpoint was found to have finite weights.")
+        said = f"The last checkpoint with finite weights is that of step {found.step}."
+        return Saved(found.path, f"{said} {_resume_with(found.path)}")
+
+    def _bad_weight(self) -> str:
+        return self._first_fault(lambda: non_finite_names(trainable_weights(self._trainer.model).items()))
+
+    def _bad_buffer(self) -> str:
+        return self._first_fault(self._last_good.ruined_buffers)
+
+    def _first_fault(self, find: Callable[[], Collection[str]]) -> str:
+        """On any rank. After a device-side assert, the weights cannot even be read."""
+        names: list[str] = []
+        fault = failure_of(lambda: names.extend(find())) or (f"{names[0]} is not finite" if names else "")
+        return next(filter(None, self._ranks.gather(fault)), "")
+
+
+def _resume_with(path: Path) -> str:
+    return f"Resume with trainer.train(resume_from_checkpoint={str(path)!r})"

@@ -23,7 +23,6 @@ from trainguard.runtime.decision import Action, StepAbandoned
 from trainguard.runtime.loader_crashes import explain_loader_crash
 from trainguard.runtime.rescue import Rescue
 from trainguard.runtime.run import MicroBatch, Run
-from trainguard.runtime.stop import save_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch
 from trainguard.runtime.watchers.base import Phase
 from trainguard.runtime.wraps import Call, Wraps
@@ -39,13 +38,13 @@ class Loop:
     def __init__(self, run: Run, *, closes_on_crash: bool) -> None:
         """`closes_on_crash` is for where no wrap around the whole loop will take these wraps off."""
         self.run, self._trainer, self._judge = run, run.trainer, run.judge
-        run.first_step = self._saved_step = run.trainer.state.global_step
+        run.first_step = run.trainer.state.global_step
         self.closes_on_crash = closes_on_crash
         self._wraps = Wraps(on_error=self.close if closes_on_crash else None)
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
         self._reader = BatchReader(run, self._watch)
-        self._rescue = Rescue(run, lambda: self._saved_step)
+        self._rescue = Rescue(run, self._last_good)
         self._replicas = run.trainer.args.n_gpu
         self._has_own_fetch = bool(overrides_of(run.trainer, run.methods.fetch_step))
         self._epoch_iterator: Iterator[Any] | None = None
@@ -56,7 +55,7 @@ class Loop:
 
     def attach(self) -> None:
         trainer, methods, add = self._trainer, self.run.methods, self._wraps.add
-        self._judge.before_stop = self._before_stop
+        self._judge.before_stop = self._rescue.before_stop
         self._mark()
         add(trainer, methods.fetch_step, self._fetch_step)
         add(trainer, methods.training_step, self._training_step)
@@ -67,7 +66,9 @@ class Loop:
             for event in ("on_pre_optimizer_step", "on_optimizer_step"):
                 add(trainer.callback_handler, event, self._optimizer_event)
         self._watch.attach(self._wraps)
-        self._rescue.attach(self._wraps)
+        if self.closes_on_crash:
+            for name in (methods.fetch_step, methods.training_step, methods.after_step):
+                add(trainer, name, self._rescuing)
 
     def close(self) -> None:
         self._wraps.remove()
@@ -103,8 +104,10 @@ class Loop:
         self._judge.defer(self._watch.look(Phase.EVALUATION))
 
     def end_save(self) -> None:
-        self._saved_step = self._trainer.state.global_step
-        self._judge.defer(self._watch.look(Phase.SAVE))
+        # The rescue's own checkpoint fires this event too.
+        if not self._rescue.has_acted:
+            self._rescue.saved_step = self._trainer.state.global_step
+            self._judge.defer(self._watch.look(Phase.SAVE))
 
     def end_epoch(self) -> None:
         self._epoch_iterator = None
@@ -114,11 +117,16 @@ class Loop:
         self._deliver()
         self._judge.decide(self._watch.finish())
 
-    def explain(self, error: Exception) -> None:
-        """For a crash that has left the loop. Older loops fetch their batches outside any wrap."""
-        self._rescue.after_leaving_the_loop(error)
-        if not compat.fetches_whole_steps(self._trainer):
-            explain_loader_crash(self.run, error, can_vote=False)
+    def leave(self, error: Exception) -> None:
+        """For an exception that is ending the run. Raises a stop in its place, or returns to let it pass."""
+        try:
+            # Older loops fetch their batches outside any wrap.
+            if not isinstance(error, TrainGuardError) and not compat.fetches_whole_steps(self._trainer):
+                explain_loader_crash(self.run, error, can_vote=False)
+        except TrainGuardError as stop:
+            self._rescue.after(stop)
+            raise
+        self._rescue.after(error)
 
     # The wraps
 
@@ -184,6 +192,9 @@ class Loop:
             return torch.tensor(math.nan, device=self._trainer.args.device)
         # compute_loss may take the labels out, and a stop must save them.
         batch.inputs = dict(inputs) if hasattr(inputs, "keys") else inputs
+        if not self._last_good.is_marked:
+            self._mark()
+        self._last_good.note_pass()
         run.current = batch
         try:
             with ExitStack() as hooks:
@@ -204,6 +215,14 @@ class Loop:
             run.current = self._last_loss = None
         self._reader.read_ahead()
         return loss
+
+    def _rescuing(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For a guard that was added with add_callback, which has no wrap around the whole loop."""
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            self._rescue.after(error)
+            raise
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run, loss = self.run, Call(original, args, kwargs).argument(0, "loss")
@@ -235,6 +254,7 @@ class Loop:
     def _optimizer_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.judge_step()  # some loops never fire on_pre_optimizer_step
         if not self._is_skipped:
+            self._last_good.note_update()
             return original(*args, **kwargs)
         self._last_good.undo_passes()
         # Else torch warns, after a skip of step 1, that the scheduler steps before the optimizer.
@@ -279,14 +299,3 @@ class Loop:
     def _forget_step(self) -> None:
         self.run.micro_batches, self.run.grad_norm = [], None
         self._has_voted_on_fetch = self._is_judged = self._is_skipped = False
-
-    def _before_stop(self, error: TrainGuardError, *, all_ranks_stop: bool) -> TrainGuardError:
-        judge = self._judge
-        judge.ledger.overview.stopped_at = self.run.step
-        error = TrainGuardError(error.findings, judge.report)
-        with judge.safely("restoring-the-last-good-step"):
-            self._last_good.restore()
-        if judge.options.save_on_stop:
-            with judge.safely("saving-the-stop"):
-                error = save_stop(self.run, error, self._saved_step, all_ranks_stop=all_ranks_stop)
-        return error

@@ -100,7 +100,8 @@ class Publisher:
         title = f"trainguard stopped the run: {error.findings[0].code if error.findings else 'no finding'}"
         for tracker in self._trackers:
             with self._trying(f"{tracker.name} did not take the findings"):
-                tracker.alert(title, str(error.without_excerpts()))
+                # The notes may quote an exception.
+                tracker.alert(title, str(TrainGuardError(error.findings, error.report).without_excerpts()))
 
     def leave(self, error: BaseException) -> None:
         """An exception ends the run. The judge has published its own stops already."""

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from trainguard.findings import Report
 
+# Trainer.push_to_hub uploads all of output_dir but for names that start with an underscore or "checkpoint-".
+GUARD_FOLDER = "_trainguard"
 _JSON, _PAGE, _EARLIER = "report.json", "report.html", "earlier"
 
 
@@ -23,7 +25,7 @@ class ReportFolder:
 
     def __init__(self, output_dir: str | Path, trial: str = "") -> None:
         self._output_dir = Path(os.path.abspath(output_dir))
-        self.inside = self._output_dir / "_trainguard" / trial
+        self.inside = self._output_dir / GUARD_FOLDER / trial
         self.beside = Path(f"{self._output_dir}.trainguard")
         # What lies there now is an earlier run's, and what appears later is this run's.
         self._earlier = {folder: _text_in(folder) for folder in (self.inside, self.beside)}
@@ -53,10 +55,8 @@ class ReportFolder:
         """Return the page's path. A reader sees each file whole or not at all."""
         texts = {_JSON: json.dumps(report.to_dict(), indent=2), _PAGE: report.to_html()}
         folder = self.beside if self.is_output_dir_empty and not has_finished else self.inside
+        make_ignored_folder(self.beside if folder == self.beside else self._output_dir / GUARD_FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
-        if folder == self.beside:
-            # It may quote the data, and a rule that keeps output_dir out of git does not cover it.
-            _replace(folder, {".gitignore": "*\n"})
         if not self._has_kept_earlier:
             self._keep_earlier_reports(folder)
             self._has_kept_earlier = True
@@ -88,6 +88,13 @@ class ReportFolder:
                 (self.beside / _EARLIER).rmdir()
             if os.listdir(self.beside) == [".gitignore"]:
                 shutil.rmtree(self.beside)
+
+
+def make_ignored_folder(folder: Path) -> None:
+    """Make a folder that git leaves out, since a stop's evidence quotes the data."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text("*\n")
 
 
 def _text_in(folder: Path) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import save
 
 from trainguard.adapters.dataset.random_state import RandomState
+from trainguard.adapters.model.buffers import BufferCopies, buffers_with_nan
 from trainguard.adapters.protocols import Trainer
 
 
@@ -23,39 +25,80 @@ def is_complete(checkpoint: Path) -> bool:
     return state.is_file() and state.stat().st_size > 0
 
 
+@contextmanager
+def saving_in(trainer: Trainer, output_dir: str | Path) -> Iterator[None]:
+    """Inside, the trainer and its callbacks take this for `output_dir`, and push nothing to the Hub."""
+    args = trainer.args
+    before = args.output_dir, args.push_to_hub
+    args.output_dir, args.push_to_hub = str(output_dir), False
+    try:
+        yield
+    finally:
+        args.output_dir, args.push_to_hub = before
+
+
+def rewrite_arguments(trainer: Trainer, checkpoint: Path) -> None:
+    """For a checkpoint that was written inside `saving_in`, and so holds other arguments than the user's."""
+    if trainer.args.should_save and (path := checkpoint / "training_args.bin").exists():
+        torch.save(trainer.args, path)
+
+
 class LastGoodStep:
-    """The random generators, and the running statistics that a forward pass updates by itself."""
+    """What a step changes before its optimizer runs: the random generators, the gradients and the buffers."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        norms = (module for module in trainer.model.modules() if getattr(module, "track_running_stats", False))
-        self._buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
-        self._copies = [buffer.clone() for buffer in self._buffers]
+        self._buffers = BufferCopies(trainer.model)
+        self._nan_at_start = set(buffers_with_nan(trainer.model))
         self._random: RandomState | None = None
-        self._step: int | None = None
+        # The value of global_step at the latest mark, forward pass and optimizer step.
+        self._marked_at = self._pass_at = self._update_at = -1
 
     def mark(self) -> None:
-        self._step = self._trainer.state.global_step
-        self._random = RandomState() if saves_checkpoints(self._trainer) else None
-        if self._buffers:
-            torch._foreach_copy_(self._copies, self._buffers)
+        """Call it before a step's batches are drawn."""
+        self._random = RandomState()
+        self._buffers.take()
+        self._marked_at = self._step
+
+    def note_pass(self) -> None:
+        self._pass_at = self._step
+
+    def note_update(self) -> None:
+        self._pass_at = self._update_at = self._step
+
+    @property
+    def is_marked(self) -> bool:
+        """After a step that was taken, as during an evaluation, it is not: the present state is the good one."""
+        return self._marked_at == self._step
+
+    @property
+    def is_in_pass(self) -> bool:
+        """From a step's first forward pass until Trainer has counted that step."""
+        return self._pass_at == self._step
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether the optimizer has begun to change the weights, in a step that Trainer has not counted."""
+        return self._update_at == self._step
+
+    def ruined_buffers(self) -> list[str]:
+        return [name for name in buffers_with_nan(self._trainer.model) if name not in self._nan_at_start]
 
     def undo_passes(self) -> None:
-        """Drop the gradients of the step in progress, and put the running statistics back."""
+        """Drop the gradients of the step in progress, and put the buffers back."""
         self._trainer.model.zero_grad()
-        if self._buffers and self._is_in_marked_step:
-            torch._foreach_copy_(self._buffers, self._copies)
+        if self.is_marked:
+            self._buffers.put_back()
 
     def restore(self) -> None:
         """The same, and the random generators too, so that a resume repeats the step."""
         self.undo_passes()
-        if self._random is not None and self._is_in_marked_step:
+        if self._random is not None and self.is_marked:
             self._random.restore()
 
     @property
-    def _is_in_marked_step(self) -> bool:
-        """After a step that was taken, as during an evaluation, the present state is the good one."""
-        return bool(self._step == self._trainer.state.global_step)
+    def _step(self) -> int:
+        return int(self._trainer.state.global_step)
 
 
 def write_batch(path: Path, batches: Mapping[str, Any]) -> bool:
