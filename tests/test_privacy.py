@@ -20,12 +20,14 @@ TOK = kit.tokenizer()
 MARK = "ZEBRA"
 # Every row that the kit makes holds one of these words, and no message does.
 KIT_WORDS = r"\b(ship|docks|ferry|pier)\b"
+# What the guard writes, beside a stop's checkpoint with its tokenizer.
+TEXTS = ("report.json", "report.html")
 
 
 def every_output(report, capsys):
     captured = capsys.readouterr()
     paths = [*Path().glob("out/_trainguard/**/*.*"), *Path().glob("out.trainguard/*")]
-    written = [path.read_bytes().decode(errors="ignore") for path in paths if path.is_file()]
+    written = [path.read_bytes().decode(errors="ignore") for path in paths if path.name in TEXTS]
     return "\n".join([captured.err, str(report), json.dumps(report.to_dict()), report.to_html(), *written])
 
 
@@ -38,7 +40,7 @@ def test_no_scenario_quotes_a_row(scenario, capsys):
     if "read as " in str(report) or "rows.jsonl" in str(report) or scenario.name == "every_logit_of_a_large_eval_set":
         report = report.without_excerpts()
     assert report.findings and not re.search(KIT_WORDS, every_output(report, capsys))
-    assert not list(Path().glob("out/_trainguard/**/*.safetensors"))
+    assert not [path for name in ("batch", "step") for path in Path().glob(f"out/_trainguard/**/{name}*.safetensors")]
 
 
 def guarded_sft(guard, rows, **settings):
@@ -129,3 +131,13 @@ def test_the_command_line_quotes_no_file_with_no_excerpts(name):
     for output in ([], ["--json"], ["--html", "page.html"]):
         assert MARK not in call("check", path, *MODEL, *flags, *output, "--no-excerpts").output
     assert not Path("page.html").exists() or MARK not in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("save_excerpts", [False, True])
+def test_a_finished_run_leaves_rows_on_disk_only_on_request(save_excerpts, capsys):
+    tok = kit.tokenizer()
+    rows = [kit.chat_row(tok, f"{MARK} {question}", answer, end="") for question, answer, _ in kit.facts()]
+    kit.trainer(TrainGuard(save_excerpts=save_excerpts), rows).train()
+    assert MARK in capsys.readouterr().err
+    assert any(MARK.encode() in path.read_bytes() for path in Path().rglob("*") if path.is_file()) == save_excerpts
+    assert Report.load("out/_trainguard/report.json").warnings[0].rows

@@ -52,7 +52,7 @@ def test_a_finished_run_leaves_its_report():
     trained(kit.trainer(guard, held_out=held_out, warmup_steps=99, hub_token="hf_secret"))
     report, page = report_in(INSIDE), (INSIDE / "report.html").read_text()
     run = report.run
-    assert report == guard.report and kit.codes(report.findings) == ["warmup-covers-run"]
+    assert report == guard.report.without_excerpts() and kit.codes(report.findings) == ["warmup-covers-run"]
     assert (run.outcome, run.step, run.trainer, run.model) == ("finished", 2, "Trainer", "LlamaForCausalLM")
     assert datetime.fromisoformat(run.started) <= datetime.fromisoformat(run.updated) <= datetime.now(timezone.utc)
     assert (run.versions["torch"], run.versions["trainguard"]) == (torch.__version__, trainguard.__version__)
@@ -97,7 +97,7 @@ def test_a_stop_before_step_one_leaves_output_dir_empty_and_the_rerun_tidies_up(
     with pytest.raises(TrainGuardError) as caught:
         trained(kit.trainer(TrainGuard(), learning_rate=0.0))
     report = report_in(BESIDE)
-    assert report == caught.value.report and (report.run.outcome, report.run.step) == ("stopped", 0)
+    assert report == caught.value.report.without_excerpts() and (report.run.outcome, report.run.step) == ("stopped", 0)
     assert not os.listdir("out") and (BESIDE / ".gitignore").exists()
     assert str(BESIDE.absolute() / "report.html") in capsys.readouterr().err
     trained(kit.trainer(TrainGuard()))
@@ -109,7 +109,8 @@ def test_a_stop_before_step_one_leaves_output_dir_empty_and_the_rerun_tidies_up(
 def test_a_stop_inside_step_one_takes_the_report_along():
     with pytest.raises(TrainGuardError) as caught:
         trained(kit.trainer(TrainGuard(), cls=kit.nan_at(1)))
-    assert Report.load("out/_trainguard/trainguard-stop-0/report.json") == report_in(INSIDE) == caught.value.report
+    assert Report.load("out/_trainguard/trainguard-stop-0/report.json") == caught.value.report
+    assert report_in(INSIDE) == caught.value.report.without_excerpts()
     assert not BESIDE.exists()
 
 

@@ -67,11 +67,12 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         ignore: Codes of checks whose findings are intended.
         quiet: Whether to leave out the summary and the progress bar. Warnings are still printed.
         excerpts: Whether findings may quote the data. If False, a stop does not save its batch either.
-        save_on_stop: Whether a stop in mid-run writes its report, its batch and the last good checkpoint.
+        save_on_stop: Whether a stop or a crash in mid-run writes the last good checkpoint, and a stop its evidence.
         scan_seconds: The time allowed for a dataset that must be read through Python code. Past it, a sample is read.
         skip_steps: How many steps with a bad batch, loss or gradient may be left out. The next one stops the run.
         rehearse: Whether to try evaluating and saving before step 1. That runs your metric code on two batches.
         save_report: Whether the run's report is written to `output_dir/_trainguard`.
+        save_excerpts: Whether that report may quote the data too. Otherwise it names rows by their numbers.
         trackers: Whether findings go to TensorBoard and W&B too, where the trainer reports to them.
     """
 
@@ -90,6 +91,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         skip_steps: int = 0,
         rehearse: bool = False,
         save_report: bool = True,
+        save_excerpts: bool = False,
         trackers: bool = True,
     ) -> None:
         given = {
@@ -102,6 +104,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             "skip_steps": skip_steps,
             "rehearse": rehearse,
             "save_report": save_report,
+            "save_excerpts": save_excerpts,
             "trackers": trackers,
         }
         self._start(load_options(**{name: given[name] for name in self._passed}))

@@ -140,7 +140,9 @@ class Publisher:
         # Once a rank has stopped alone, the others' crashes are only its symptoms.
         if not self._judge.ranks.is_whole_run and not has_finished and (page := folder.page_of_a_stop()):
             return page
-        page = folder.write(report, has_finished=has_finished)
+        # People zip and upload output_dir, without a look into this folder.
+        saved = report if self._judge.options.save_excerpts else report.without_excerpts()
+        page = folder.write(saved, has_finished=has_finished)
         self._has_written = True
         return page
 

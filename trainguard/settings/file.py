@@ -38,6 +38,7 @@ _KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "skip-steps": ((int,), "a whole number"),
     "rehearse": _SWITCH,
     "save-report": _SWITCH,
+    "save-excerpts": _SWITCH,
     "trackers": _SWITCH,
     "severity": ((dict,), 'a table of check codes, as in { double-bos = "error" }'),
     "checks": _NAME_LIST,

@@ -26,6 +26,7 @@ class Options:
     skip_steps: int = 0
     rehearse: bool = False
     save_report: bool = True
+    save_excerpts: bool = False
     trackers: bool = True
 
     severity: tuple[tuple[str, Severity], ...] = ()
