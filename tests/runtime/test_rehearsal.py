@@ -1,10 +1,14 @@
 """A rehearsal leaves the run as it was."""
 
+import json
 import multiprocessing
+import os
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -36,7 +40,7 @@ def files(folder):
     """All but the run's report. Whatever else is in its folder, a rehearsal has left there."""
     found = {str(path.relative_to(folder)) for path in Path(folder).rglob("*")}
     if "_trainguard/report.json" in found:
-        found = {name for name in found if not re.fullmatch(r"_trainguard(/report.*|/earlier.*)?", name)}
+        found = {name for name in found if not re.fullmatch(r"_trainguard(/report.*|/.gitignore|/earlier.*)?", name)}
     return sorted(found)
 
 
@@ -200,3 +204,67 @@ def test_a_collator_that_cannot_run_in_a_fork_is_left_alone(needs):
         threads.submit(int).result()
         assert evaluated(guard, collator=collate).train().global_step == 4
     assert not kit.codes(guard.report.findings) and "evaluation-crashes" in {one.code for one in guard.report.skipped}
+
+
+class Temperature:
+    value = 2.0
+
+
+class Stateful(torch.nn.Module):
+    """Each of its passes, also in eval mode, changes every kind of state that a module can keep."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.history, self.temperature = 0, [], Temperature()
+        self.mean, self.counts = torch.zeros(()), np.ones(1)
+        self.generators = [torch.Generator().manual_seed(0), np.random.default_rng(0), random.Random(0)]
+        self.codebook = torch.nn.Parameter(torch.zeros(16), requires_grad=False)
+        self.register_buffer("queue", torch.zeros(2**17, 16))
+
+    def forward(self, hidden):
+        self.calls += 1
+        self.history.append(self.calls)
+        self.temperature.value *= 0.9
+        self.counts += 1
+        for state in (self.mean, self.codebook.data, self.queue[0]):
+            state.add_(hidden.detach().abs().mean())
+        noise = torch.rand((), generator=self.generators[0]) + self.generators[1].random() + self.generators[2].random()
+        scale = self.calls + len(self.history) + self.temperature.value + self.counts[0] + noise
+        return hidden * (1 + scale / 100) + (self.mean + self.codebook + self.queue[0]) / 100
+
+
+def test_a_module_that_keeps_state_trains_the_same():
+    def make(guard, **settings):
+        trainer = evaluated(guard, save_strategy="no", **settings)
+        trainer.model.transformer.ln_f = torch.nn.Sequential(trainer.model.transformer.ln_f, Stateful())
+        return trainer
+
+    assert_unchanged(make)
+
+
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_the_offset_of_an_open_eval_file_stays(mode):
+    class Lines(torch.utils.data.Dataset):
+        def __init__(self, file):
+            self.file = file
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return json.loads(self.file.readline())
+
+    saved("eval.jsonl", "".join(json.dumps(row) + "\n" for row in kit.chat_rows(TOK, 200, 1)))
+    with open("eval.jsonl", mode, buffering=0) as file:
+        trainer = evaluated(guard := TrainGuard(rehearse=True), eval_strategy="no")
+        trainer.eval_dataset = Lines(file)
+        trainer.train()
+        assert file.tell() == 0 and "evaluation-crashes" in guard.report.passed
+
+
+def test_only_the_scratch_of_a_dead_rehearsal_is_removed():
+    dead, alive = (f"out/_trainguard/rehearsal-{process}" for process in (2**22 + 1, os.getppid()))
+    for folder in (dead, alive):
+        saved(f"{folder}/checkpoint-0/model.safetensors", "")
+    build(TrainGuard()).train()
+    assert not os.path.exists(dead) and os.path.exists(alive)

@@ -27,7 +27,7 @@ from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
-from trainguard.runtime.rehearsal import rehearse
+from trainguard.runtime.rehearsal import rehearse, remove_scratch_of_killed_rehearsals
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
@@ -159,6 +159,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
         self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)
         _give_a_publisher(judge, run.trainer)
+        with judge.safely("rehearsing"):
+            remove_scratch_of_killed_rehearsals(args.output_dir)
         hits = set_up(run)
         # Every trial would meet a fault in the data, so that ends the whole search.
         is_data_sound = not any(hit.split and self.options.stops_at(hit.finding) for hit in hits)

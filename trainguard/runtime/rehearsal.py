@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import shutil
-import sysconfig
 import traceback
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from trainguard.adapters import compat
 from trainguard.adapters.trainer.checkpoint import saves_checkpoints
@@ -21,12 +22,14 @@ from trainguard.adapters.trainer.metrics import has_own_callback, has_own_code, 
 from trainguard.adapters.trainer.parallelism import holds_whole_model
 from trainguard.adapters.trainer.perfect_predictions import with_perfect_predictions
 from trainguard.adapters.trainer.read_back import read_back
-from trainguard.adapters.trainer.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_patience
+from trainguard.adapters.trainer.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
+from trainguard.adapters.trainer.snapshot import LIBRARY_FOLDERS
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.rehearsal import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
 from trainguard.findings import Severity, TrainGuardError
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge, is_out_of_memory
+from trainguard.runtime.report_folder import GUARD_FOLDER
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.evaluation_passes import EvaluationPasses
 from trainguard.runtime.watchers.evaluation_results import EvaluationResults
@@ -53,6 +56,15 @@ def rehearse(run: Run, guard: object) -> None:
         except _RanksLeftWaiting as waiting:
             raise waiting.crash from None
         judge.decide(outcome.hits, outcome.error)
+
+
+def remove_scratch_of_killed_rehearsals(output_dir: str) -> None:
+    """Each is a whole checkpoint. Its folder has the id of its process, since runs may share an output_dir."""
+    for folder in Path(output_dir, GUARD_FOLDER).glob("rehearsal-*"):
+        process = folder.name.removeprefix("rehearsal-")
+        # In a container each start of a job has the same id.
+        if not process.isdigit() or int(process) == os.getpid() or not psutil.pid_exists(int(process)):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class _RanksLeftWaiting(BaseException):
@@ -135,7 +147,7 @@ class _Rehearsal:
                 trainer.eval_dataset = dataset
                 if in_a_child:
                     load_in_a_child(trainer)
-                    wraps.add(trainer, self._run.methods.eval_loader, self._patient_loader)
+                    wraps.add(trainer, self._run.methods.eval_loader, self._eval_loader)
                 # A schedule-free optimizer moves the weights when it is put into evaluation mode.
                 wraps.add(trainer.optimizer, "eval", lambda _: None)
                 for watcher in (EvaluationPasses, EvaluationResults):
@@ -151,8 +163,8 @@ class _Rehearsal:
         outcome.hits = [hit for hit in hits if hit.finding.code not in _NOT_FROM_A_REHEARSAL]
         return outcome
 
-    def _patient_loader(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return with_patience(original(*args, **kwargs), self._judge.options.scan_seconds)
+    def _eval_loader(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return with_careful_workers(original(*args, **kwargs), self._judge.options.scan_seconds)
 
     def _metrics(self, outcome: _Outcome, compute_metrics: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """If it crashes, find out whether it would for a model that has learned its task."""
@@ -196,8 +208,8 @@ class _Rehearsal:
     def save(self) -> _Outcome:
         trainer, ranks = self._trainer, self._judge.ranks
         # On the disk that the checkpoints will use, and under a name that push_to_hub leaves out.
-        parent = Path(trainer.args.output_dir) / "_trainguard"
-        folder = parent / f"rehearsal-{ranks.gather(uuid.uuid4().hex[:8])[0]}"
+        parent = Path(trainer.args.output_dir) / GUARD_FOLDER
+        folder = parent / f"rehearsal-{ranks.gather(os.getpid())[0]}"
         is_written, doubt = False, "" if saves_checkpoints(trainer) else "the run saves no checkpoint by itself"
         try:
             with sandboxed(trainer):
@@ -265,8 +277,7 @@ def _at_most_a_warning(hit: Hit) -> Hit:
 
 def _failure(error: Exception, doubt: str) -> Failure:
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/")
-    frame = next((one for one in reversed(frames) if not one.filename.startswith(libraries)), frames[-1])
+    frame = next((one for one in reversed(frames) if not one.filename.startswith(LIBRARY_FOLDERS)), frames[-1])
     place = f"{Path(frame.filename).name}, in {frame.name}: {frame.line}"
     # An error from a loader's worker holds that worker's whole traceback, with the cause last.
     text = str(error).strip()

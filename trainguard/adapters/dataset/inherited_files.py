@@ -31,11 +31,21 @@ class Tripwire:
             self._refuse("it uses a pipe, a socket or a device")
 
 
+def separate_offsets() -> None:
+    """Open anew each inherited file that can be read, so that reading it here does not move the parent's offset."""
+    import fcntl  # Windows has no such module
+
+    for descriptor in _open_descriptors():
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        is_read = descriptor not in _OUTPUT_DESCRIPTORS and flags & os.O_ACCMODE != os.O_WRONLY
+        if is_read and (copy := _reopened(descriptor, flags & (os.O_ACCMODE | os.O_APPEND))) is not None:
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
 def detach_files(result_pipe: int, refuse: Callable[[str], NoReturn]) -> Tripwire:
     """Replace every inherited descriptor but `result_pipe`, under its own number."""
-    listed = [int(name) for name in os.listdir("/proc/self/fd")]
-    # The listing held a descriptor of its own, which is closed by now.
-    inherited = [number for number in listed if number != result_pipe and os.path.lexists(_link(number))]
+    inherited = [number for number in _open_descriptors() if number != result_pipe]
     tripwire = Tripwire(refuse)
     for descriptor in inherited:
         replacement = _private_copy(descriptor)
@@ -61,13 +71,26 @@ def _private_copy(descriptor: int) -> int | None:
         return None
     if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
         return os.open(os.devnull, os.O_WRONLY)
+    return _reopened(descriptor, os.O_RDONLY)
+
+
+def _reopened(descriptor: int, flags: int) -> int | None:
+    """The same regular file at the same offset, which is now its own. None for anything else."""
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return None
     try:
         offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-        copy = os.open(link, os.O_RDONLY)
+        copy = os.open(_link(descriptor), flags)
     except OSError:
         return None
     os.lseek(copy, offset, os.SEEK_SET)
     return copy
+
+
+def _open_descriptors() -> list[int]:
+    listed = [int(name) for name in os.listdir("/proc/self/fd")]
+    # The listing held a descriptor of its own, which is closed by now.
+    return [number for number in listed if os.path.lexists(_link(number))]
 
 
 def _link(descriptor: int) -> str:

@@ -15,7 +15,7 @@ class BufferCopies:
     """Running statistics, moving averages, codebooks and queues: whether a pass writes into them or replaces them."""
 
     def __init__(self, model: Model) -> None:
-        self._places = [(module._buffers, name) for module in model.modules() for name in _stateful_buffers(module)]
+        self._places = [(module._buffers, name) for module in model.modules() for name in stateful_buffers(module)]
         self._buffers: list[Any] = [None] * len(self._places)
         self._copies: list[Any] = [None] * len(self._places)
 
@@ -64,7 +64,7 @@ def buffers_with_nan(model: Any) -> list[str]:
     return [name for name, buffer in buffers if buffer.isnan().any()]
 
 
-def _stateful_buffers(module: Any) -> list[str]:
+def stateful_buffers(module: Any) -> list[str]:
     """All but the large ones that no pass updates, whose copies would cost too much memory."""
     large = {
         name: one for name, one in module._buffers.items() if is_plain_tensor(one) and one.numel() > _MAX_SMALL_NUMEL
