@@ -6,11 +6,12 @@ import os
 import random
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ import torch
 import transformers as hf
 
 from tests import kit
-from trainguard import TrainGuard, audit, show
+from trainguard import TrainGuard, TrainGuardError, audit, show
 from trainguard.adapters.dataset import python_sources
 from trainguard.adapters.dataset.forked import TimeBudget, run_forked
 
@@ -289,3 +290,53 @@ def test_stored_ids_are_not_blamed_where_the_collator_was_not_run(monkeypatch):
         return PAD([{**row, "input_ids": [9, *row["input_ids"][1:]]} for row in batch])
 
     assert "this platform" in why_unread(rows, repair)
+
+
+class WithFallback(Calling):
+    """Gives a dummy for each of its `fragile` rows that cannot be read. It also adds noise from its own generator."""
+
+    def __init__(self, effect, fragile=range(24), rows=None):
+        super().__init__(effect, rows)
+        self.fragile, self.noise = fragile, random.Random(0)
+
+    def __getitem__(self, index):
+        try:
+            row = super().__getitem__(index) if index in self.fragile else self.rows[index]
+        except Exception:
+            return {"input_ids": [9999] * 8, "labels": [-100] * 8}
+        return {**row, "input_ids": [self.noise.randrange(9, 99), *row["input_ids"][1:]]}
+
+
+def read_a_database():
+    """Even to read, SQLite makes files beside a database in WAL mode. Compiled code does, so Python sees nothing."""
+    with closing(sqlite3.connect("rows.db")) as database:
+        database.execute("select * from rows").fetchall()
+
+
+@pytest.mark.parametrize("fragile", [range(24), [7]], ids=["every row", "one row"])
+def test_a_dummy_row_that_only_the_confinement_causes_is_no_finding(fragile):
+    with closing(sqlite3.connect("rows.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table rows (cells)")
+    guard = TrainGuard()
+    runs = [kit.trainer(one, WithFallback(read_a_database, fragile), as_table=False) for one in (guard, None)]
+    for trainer in runs:
+        trainer.train()
+    assert kit.same_weights(*(kit.weights(trainer.model) for trainer in runs))
+    assert not guard.report.findings and not guard.report.crashed and ROW_CHECK in guard.report.passed
+
+
+def test_a_dummy_row_that_any_fork_causes_stops_no_run():
+    parent = os.getpid()
+
+    def use_the_gpu():
+        if os.getpid() != parent:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    kit.trainer(guard := TrainGuard(), WithFallback(use_the_gpu), as_table=False).train()
+    assert not guard.report.findings and not guard.report.crashed
+
+
+def test_a_dummy_row_that_training_would_get_too_stops_the_run_before_step_one():
+    with pytest.raises(TrainGuardError, match="before step 1") as stop:
+        kit.trainer(TrainGuard(), WithFallback(Path("lost.jpg").read_bytes, [7]), as_table=False).train()
+    assert stop.value.findings[0].rows == (7,)

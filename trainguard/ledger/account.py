@@ -92,6 +92,14 @@ class Ledger:
         new = [hit for hit in self._reported() if hit not in before]
         return [hit.finding for hit in self._in_agreement(new, self._minimums)]
 
+    def withdraw(self, origin: Origin, hits: Sequence[Hit], reason: str) -> None:
+        """What was read of this split is not to be trusted. Its checks count as skipped until they look again."""
+        self._failed -= {hit.finding.code for hit in hits}
+        for look in [look for look in self._looked if look[1] == origin.split]:
+            self._looked.remove(look)
+            self._unmet_needs[look] = _skipped(look[0], reason)
+        self.overview.forget(origin)
+
     def add_rows(self, repeats: Sequence[Hit]) -> None:
         """Let the recorded finding of each of these codes name their rows too."""
         for repeat in repeats:

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.wording import counted, listed
-from trainguard.facts.base import Array, Facts, Scope, Task
+from trainguard.facts.base import Array, Facts, Origin, Scope, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.labelled import LabelledFacts
 from trainguard.facts.preference import KtoClassFacts
@@ -61,6 +61,13 @@ class Overview:
                 self._read_classes(facts)
             elif isinstance(facts, LabelledFacts) and not facts.origin.is_eval:
                 self._count_classes(facts)
+
+    def forget(self, origin: Origin) -> None:
+        """Drop what was read of one split."""
+        self._digests.pop(origin.split, None)
+        self.lines = {key: line for key, line in self.lines.items() if not line.startswith(f"{origin.split}:")}
+        if not origin.is_eval:
+            self.figures, self.charts, self.preview = {}, {}, ()
 
     def show_losses(self, losses: list[tuple[int, float]]) -> None:
         """Draw these steps and losses, thinned out evenly."""

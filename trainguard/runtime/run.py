@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from trainguard.adapters.dataset.collator_probe import Split
+from trainguard.adapters.dataset.sources import Source
 from trainguard.adapters.frameworks import kind_of
 from trainguard.adapters.frameworks.profile import MethodNames
 from trainguard.adapters.model.lookups import trains_compiled
@@ -73,6 +74,8 @@ class Run:
     # What the scan read, while the first step may still show how its labels reach the loss.
     scanned: list[Facts] = field(default_factory=list)
 
+    # The splits whose rows or batches were read in the confined child, until the set-up ends.
+    confined: dict[str, tuple[Split, Source]] = field(default_factory=dict)
     # What its watchers have read so far, for those that come later. It is emptied when the set-up ends.
     setup_facts: list[Facts] = field(default_factory=list)
 

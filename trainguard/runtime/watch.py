@@ -9,6 +9,7 @@ from functools import partial
 
 from trainguard.adapters.trainer.setup import read_setup
 from trainguard.ledger.hits import Hit
+from trainguard.runtime.confirmation import confirmed
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watchers import WATCHERS
 from trainguard.runtime.watchers.base import Phase, Watcher
@@ -25,6 +26,8 @@ def set_up(run: Run) -> list[Hit]:
         run.setup = read_setup(run.trainer)
     watch = Watch(run, [Phase.SETUP])
     hits = watch.look(Phase.SETUP)
+    with run.judge.safely("confirming-the-scan"):
+        hits = confirmed(run, hits)
     watch.note_gaps()
     if run.is_live and run.setup.model.custom_loss:
         run.scanned = run.setup_facts

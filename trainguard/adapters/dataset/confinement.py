@@ -42,15 +42,19 @@ _LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF = 444, 446
 _LANDLOCK_WRITES = 0b1_1111_1111_0010
 
 
+def prepare_child(refuse: Refuse) -> None:
+    """What any forked child needs, confined or not: it ends with its parent, says nothing, and waits for no thread."""
+    _prctl(ctypes.CDLL(None), _PR_SET_PDEATHSIG, signal.SIGKILL)
+    _reset_signals()
+    _silence()
+    _limit_torch(refuse)
+
+
 def confine(result_pipe: int, refuse: Refuse) -> Tripwire:
     """Call this in the child, before any of the user's code. Raises OSError if it cannot be done."""
     libc = ctypes.CDLL(None, use_errno=True)
-    _prctl(libc, _PR_SET_PDEATHSIG, signal.SIGKILL)
-    _reset_signals()
     tripwire = detach_files(result_pipe, refuse)
-    _silence()
     _protect_shared_memory(libc)
-    _limit_torch(refuse)
     _forbid_native_writes(libc)
     _forbid_python_events(refuse)
     # A write to shared memory ends the child with a signal, which must leave no core dump.

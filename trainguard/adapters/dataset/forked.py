@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
-from trainguard.adapters.dataset.confinement import confine
+from trainguard.adapters.dataset.confinement import confine, prepare_child
+from trainguard.adapters.dataset.inherited_files import separate_offsets
 
 _Result = TypeVar("_Result")
 
@@ -58,7 +59,7 @@ def can_fork() -> bool:
 
 
 def run_forked(
-    produce: Callable[[], Iterable[_Result]], budget: TimeBudget, share: float = 1.0
+    produce: Callable[[], Iterable[_Result]], budget: TimeBudget, share: float = 1.0, *, is_confined: bool = True
 ) -> Generator[_Result, None, None]:
     """Yield what `produce` yields in a fresh, confined child, which may use this share of the budget.
 
@@ -74,7 +75,7 @@ def run_forked(
     receiver, sender = multiprocessing.Pipe(duplex=False)
     try:
         with sender:
-            child = _fork(lambda: _serve(produce, sender))
+            child = _fork(lambda: _serve(produce, sender, is_confined=is_confined))
         while not isinstance(message := _receive(receiver, deadline), _End):
             yield message
     except EOFError:
@@ -122,7 +123,7 @@ def _fork(serve: Callable[[], None]) -> int:
             os.environ["TOKENIZERS_PARALLELISM"] = parallelism
 
 
-def _serve(produce: Callable[[], Iterable[Any]], sender: Connection) -> None:
+def _serve(produce: Callable[[], Iterable[Any]], sender: Connection, *, is_confined: bool) -> None:
     def send(message: Any) -> None:
         # Connection.send would pass tensors through shared memory.
         sender.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -134,21 +135,29 @@ def _serve(produce: Callable[[], Iterable[Any]], sender: Connection) -> None:
         finally:
             os._exit(0)
 
+    def send_if_untripped(message: Any) -> None:
+        if tripwire is not None:
+            tripwire.check()
+        send(message)
+
+    tripwire = None
     try:
-        tripwire = confine(sender.fileno(), refuse)
+        prepare_child(refuse)
+        if is_confined:
+            tripwire = confine(sender.fileno(), refuse)
+        else:
+            separate_offsets()
     except OSError as error:
         refuse(f"confining its process raised {type(error).__name__}")
     end = _End()
     try:
         for result in produce():
-            tripwire.check()
-            send(result)
+            send_if_untripped(result)
     except Unsafe as reason:
         end = _End(reason)
     except Exception as error:
         end = _End(RuntimeError(f"{type(error).__name__} in a forked process"))
-    tripwire.check()
-    send(end)
+    send_if_untripped(end)
 
 
 def _receive(receiver: Connection, deadline: float) -> Any:

@@ -10,6 +10,7 @@ from trainguard.adapters.compat import has_lazy_transform
 from trainguard.adapters.dataset.collator_probe import Split
 from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
 from trainguard.adapters.dataset.forked import TimeBudget, Unsafe
+from trainguard.adapters.dataset.pure_code import copy_of_stock_collator
 from trainguard.adapters.dataset.python_sources import open_source
 from trainguard.adapters.dataset.split_reader import SplitReader
 from trainguard.adapters.dataset.table_scan import Chunks
@@ -87,6 +88,8 @@ class Datasets(Watcher):
             source = open_source(split.dataset, budget)
         except Unsafe as reason:
             return [self._unread(origin, f"{origin.split} is not read early, because {reason}")]
+        if source.runs_user_code or copy_of_stock_collator(split.collator) is None:
+            run.confined[origin.split] = (split, source)
         show_progress = run.judge.prints and not run.judge.options.quiet
         self._readers[origin.split] = SplitReader(setup, split, source, budget, show_progress=show_progress)
         return [dropped]
