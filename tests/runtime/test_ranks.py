@@ -133,9 +133,14 @@ def test_one_rank_writes_the_runs_report(played, name, outcome):
 
 def test_the_report_of_a_rank_that_stops_alone_outlasts_the_first_ranks_crash(played):
     first, second = (rank["lone-stop"] for rank in played[0])
-    report = Report.load(played[2] / "lone-stop.trainguard/report.json")
+    report = Report.load(played[2] / "lone-stop/_trainguard/report.json")
     assert (report.run.outcome, report.run.step, first["error"]) == ("stopped", 2, None)
     assert report.errors[0].message in second["error"]
+
+
+def test_a_rank_that_stops_alone_writes_the_weights(played):
+    folder = "lone-stop/_trainguard/trainguard-stop-2/weights-2"
+    assert folder in played[0][1]["lone-stop"]["error"] and (played[2] / folder / "model.safetensors").exists()
 
 
 def test_the_scan_is_sharded_and_its_finding_is_shared(played):

@@ -208,7 +208,7 @@ def main():
         options = {"skip_steps": int("skipped" in name), "excerpts": "private" not in name}
         options["rehearse"] = name == "healthy-other-options" and RANK == 0
         guard = None if "one-rank" in name and RANK else TrainGuard(**options)
-        arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name else 60
+        arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name or name == "lone-stop" else 60
         with ExitStack() as patches:
             if name == "guard-crashes" and RANK == 1:
                 patches.enter_context(patch("trainguard.runtime.watchers.updates.sample_weights", unreadable))
