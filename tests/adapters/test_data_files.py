@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -104,6 +105,22 @@ def test_each_way_of_saving_gives_the_same_rows(name):
     report = audit_data(name, TOK)
     assert "12 desirable, 12 undesirable" in str(report)
     assert [note in str(finding) and finding.severity == "info" for finding in report.findings] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.csv", as_csv), ("a.jsonl", partial(as_lines, ensure_ascii=False))])
+def test_another_encoding_is_read_once_it_is_named(name, write):
+    rows = [{"prompt": f"{q} Café, 5 €?", "completion": a} for q, a, _ in facts()]
+    with pytest.raises(UnreadableInput, match="byte 0xe9 is not UTF-8; name the encoding with --encoding"):
+        audit_data(saved(name, write(rows).encode("cp1252")), TOK)
+    assert sequences(name, encoding="windows-1252") == sequences(rows)
+    assert 'encoding="cp1252"' in audit_data(name, TOK, encoding="cp1252").findings[0].fix
+    assert cells(saved(name, write(rows).encode("utf-8-sig")), encoding="utf8") == rows
+
+
+@pytest.mark.parametrize(("encoding", "says"), [("ascii", "byte 0xc3 .*--encoding"), ("excel", "no text encoding")])
+def test_a_wrong_encoding_is_refused(encoding, says):
+    with pytest.raises(ValueError, match=says):
+        audit_data(saved("a.csv", as_csv(KTO_ROWS)), TOK, encoding=encoding)
 
 
 def test_parquet_saved_datasets_folders_and_several_files():

@@ -265,3 +265,9 @@ def test_a_pair_that_shares_no_first_turn_is_left_out():
     cleaned = clean(rows, kit.tokenizer())
     assert cleaned.rejected == {3: "rows-rejected"}
     assert cleaned.report.ok
+
+
+def test_the_command_converts_a_file_from_its_encoding():
+    rows = [{"prompt": f"{q} Café?", "completion": a} for q, a, _ in facts()]
+    call("clean", saved("a.csv", as_csv(rows).encode("cp1252")), *MODEL, "--encoding", "cp1252", "-o", "clean.jsonl")
+    assert Path("clean.jsonl").read_text(encoding="utf-8") == as_lines(rows, ensure_ascii=False)

@@ -46,6 +46,7 @@ class DataSettings:
     instruction_marker: str | None = None
     chat_template: str | None = None
     split: str | None = None
+    encoding: str | None = None
     trust_remote_code: bool = False
     show_progress: bool = True
 
@@ -56,6 +57,10 @@ class DataSettings:
             raise ValueError(f"max_length must be 1 or more, not {self.max_length}")
         if unknown := set(self.columns or ()) - KNOWN_COLUMNS:
             raise ValueError(f"a column can be mapped to {', '.join(sorted(KNOWN_COLUMNS))}; not to {min(unknown)!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f'there is no text encoding {self.encoding!r}; Windows-1252 is "cp1252"') from None
         live = load_tokenizer(self.tokenizer, trust_remote_code=self.trust_remote_code)
         if self.chat_template is not None:
             live = copy.copy(live)
@@ -68,7 +73,7 @@ class DataSettings:
 
     def records(self, *, keeps_going: bool = False) -> Records:
         known = KNOWN_COLUMNS | set(map(plain_name, (self.columns or {}).values()))
-        return Records(known, self.trust_remote_code, self.split, keeps_going)
+        return Records(known, self.trust_remote_code, self.split, keeps_going, self.encoding)
 
     def tokeniser(self, quirks: dict[str, str], *, mends: bool = False) -> Tokeniser:
         examples = Examples(self.live_tokenizer, self.task, self.columns or {}, quirks, mends=mends)
@@ -106,6 +111,7 @@ def audit_data(
     instruction_marker: str | None = None,
     chat_template: str | None = None,
     split: str | None = None,
+    encoding: str | None = None,
     trust_remote_code: bool = False,
     ignore: Iterable[str] = (),
     show_progress: bool = True,
@@ -123,6 +129,7 @@ def audit_data(
         response_marker: As for `mask_responses`, and so is `instruction_marker`.
         chat_template: Jinja source to use in place of the tokenizer's, which is not changed.
         split: The split to read from a saved or hub dataset; "train" by default.
+        encoding: That of the text files, such as "cp1252". By default they are UTF-8, UTF-16 or UTF-32.
 
     Raises ValueError, naming the file and line, for data that cannot be read.
     """
@@ -137,6 +144,7 @@ def audit_data(
         instruction_marker=instruction_marker,
         chat_template=chat_template,
         split=split,
+        encoding=encoding,
         trust_remote_code=trust_remote_code,
         show_progress=show_progress,
     )

@@ -34,6 +34,9 @@ Template = Annotated[
     Path | None, typer.Option(help="A Jinja file to use in place of the model's template.", metavar="FILE")
 ]
 SplitName = Annotated[str | None, typer.Option(help="The split of a saved or hub dataset.", metavar="NAME")]
+Encoding = Annotated[
+    str | None, typer.Option(help="That of the text files, such as cp1252. By default UTF-8.", metavar="NAME")
+]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class DataFlags:
     instruction_marker: Marker = None
     chat_template: Template = None
     split: SplitName = None
+    encoding: Encoding = None
     trust_remote_code: output.Trust = False
 
     def as_arguments(self) -> dict[str, Any]:
@@ -62,6 +66,7 @@ class DataFlags:
             "instruction_marker": self.instruction_marker and self.instruction_marker.replace("\\n", "\n"),
             "chat_template": self.chat_template and self.chat_template.read_text(encoding="utf-8-sig"),
             "split": self.split,
+            "encoding": self.encoding,
             "trust_remote_code": self.trust_remote_code,
         }
 

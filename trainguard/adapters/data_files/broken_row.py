@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainguard.adapters.paths import UnreadableInput
 
+NAME_THE_ENCODING = 'name the encoding with --encoding or encoding=, such as "cp1252" for Excel on Western Windows'
 # The reader keeps an invalid byte as a surrogate, so that its line can be named.
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -28,4 +29,4 @@ def with_invalid_byte(source: str, first_line: int) -> BrokenRow | None:
     if source.isascii() or not (found := _UNDECODED_BYTE.search(source)):
         return None
     line, byte = first_line + source.count("\n", 0, found.start()), ord(found.group()) - 0xDC00
-    return BrokenRow(line, f"byte 0x{byte:02x} is not UTF-8 (Windows-1252, perhaps); save the file as UTF-8", source)
+    return BrokenRow(line, f"byte 0x{byte:02x} is not UTF-8; {NAME_THE_ENCODING}", source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import json
 import lzma
@@ -21,7 +22,7 @@ import pyarrow.parquet
 from datasets.utils.file_utils import MAGIC_NUMBER_TO_COMPRESSION_PROTOCOL
 
 from trainguard.adapters.compat import dataset_script_options
-from trainguard.adapters.data_files.broken_row import BrokenRow, with_invalid_byte
+from trainguard.adapters.data_files.broken_row import NAME_THE_ENCODING, BrokenRow, with_invalid_byte
 from trainguard.adapters.data_files.csv_rows import csv_rows
 from trainguard.adapters.data_files.folders import DATA_SUFFIX, chosen_split, files_in, kind_of
 from trainguard.adapters.data_files.json_rows import is_prose, json_rows, starts_as_json
@@ -66,6 +67,8 @@ class Records:
     split: str | None = None
     # Whether a broken row is given as a record, where the rows after it can still be told apart. Otherwise it raises.
     keeps_going: bool = False
+    # Of all text files. By default each is UTF-8, or the UTF-16 or UTF-32 that its first bytes show.
+    encoding: str | None = None
     # Each way in which `datasets` would differ, with its remedy.
     quirks: dict[str, str] = field(default_factory=dict)
     # The local files and saved datasets that have been opened.
@@ -133,14 +136,15 @@ class Records:
         return self._objects(place, (row for batch in batches for row in batch.to_pylist()), is_from_arrow=True)
 
     def _text_file(self, path: Path, content: io.BufferedReader, start: bytes) -> Iterator[Record]:
-        encoding = json.detect_encoding(start)
+        encoding = codecs.lookup(self.encoding or json.detect_encoding(start)).name
         is_utf8 = encoding.startswith("utf-8")
         opening = start.decode(encoding, "ignore")
         if opening.count("\0") > 2 + len(opening) // 500:
             raise UnreadableInput(f"{path}: this is a binary file; {_WHAT_TO_GIVE}")
         if not is_utf8:
-            self.quirks[f"{path.name} is {encoding.upper()}"] = "save it as UTF-8"
-        text = io.TextIOWrapper(content, encoding, errors="surrogateescape" if is_utf8 else "strict")
+            self.quirks[f"{path.name} is {encoding.upper()}"] = f'pass encoding="{encoding}", or save it as UTF-8'
+        # "utf-8-sig" also reads a file that has no byte-order mark.
+        text = io.TextIOWrapper(content, *(("utf-8-sig", "surrogateescape") if is_utf8 else (encoding, "strict")))
         form = self._form(path, opening)
         if form == "table":
             rows = csv_rows(text, path, self.known_names, self.quirks)
@@ -204,6 +208,11 @@ def _as_unreadable(path: Path) -> Iterator[None]:
         yield
     except UnreadableInput:
         raise
+    except UnicodeDecodeError as error:
+        cause = (
+            f"byte 0x{error.object[error.start]:02x} cannot be decoded, so the file is damaged or in another encoding"
+        )
+        raise UnreadableInput(f"{path}: {cause}; {NAME_THE_ENCODING}") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, ValueError, KeyError, NotImplementedError) as error:
         raise UnreadableInput(
             f"{path}: {getattr(error, 'strerror', None) or f'the file is damaged or cut short ({private(error)})'}"
