@@ -30,10 +30,13 @@ def _sizes(facts: LabelledFacts) -> Array:
 def _misspelt(facts: LabelledFacts, meant: dict[int, int], cause: str, severity: Severity | None = None) -> Problem:
     found = np.flatnonzero(np.isin(facts.classes, list(meant)))
     renames = {facts.names[wrong]: facts.names[right] for wrong, right in meant.items()}
+    fix = f"before the labels are numbered, replace them by this mapping: {private(renames)}"
+    if severity is Severity.INFO:
+        fix = "read these rows, and correct the label where it is a typo; a rare class can have a similar name"
     return Problem(
         f"one class is spelt in two ways, and {of_all(len(found), len(facts.rows))} would be a class of their own",
         cause,
-        f"before the labels are numbered, replace them by this mapping: {private(renames)}",
+        fix,
         evidence=private(listed(f"{wrong!r} beside {right!r}" for wrong, right in renames.items())),
         rows=facts.rows.numbers[found],
         severity=severity,

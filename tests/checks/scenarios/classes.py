@@ -120,12 +120,18 @@ def class_names_as_labels(guard, fix):
     return classify(guard, lambda index: ["early", "late"][index % 2], relabelled(fix, lambda index: index % 2))
 
 
-@error("labels-are-strings", "for misspelt", "num_labels=3")
+@error("labels-are-strings", "if 'erly' is a typo for 'early'", "num_labels=4")
 def class_names_with_a_typo_and_a_capital(guard, fix):
     def label(index):
         return {0: "erly", 1: "Late "}.get(index) or ["early", "late", "lost"][index % 3]
 
-    return classify(guard, label, relabelled(fix, lambda index: index % 3), **fix.settings())
+    # The rare name stays a class, as "horse" must beside "house".
+    return classify(guard, label, relabelled(fix, lambda index: [0, 2, 3][index % 3] if index else 1), **fix.settings())
+
+
+@error("labels-are-strings", "names=['1.1', '1.10']")
+def class_codes_that_are_equal_as_numbers(guard, fix):
+    return classify(guard, lambda index: ["1.1", "1.10"][index % 2], relabelled(fix, lambda index: index % 2))
 
 
 @error("labels-are-strings", "names=['happy', 'unhappy']", "drops 1 blank label")

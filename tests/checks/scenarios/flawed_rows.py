@@ -128,9 +128,10 @@ def numbered_labels_differ_by_case_and_spaces(guard, fix):
     return classify(guard, respelt(fix, ["late", "early"] * 11 + ["Late", "early "]))
 
 
-@info("class-spelt-twice", "'dleayed': 'delayed'")
+@info("class-spelt-twice", "'dleayed' beside 'delayed'")
 def one_label_of_a_file_has_a_typo(guard, fix):
-    return audit_data(respelt(fix, ["delayed", "punctual"] * 24 + ["dleayed"]), TOK)
+    last = "delayed" if fix.says("correct the label") else "dleayed"
+    return audit_data(labelled(["delayed", "punctual"] * 24 + [last]), TOK)
 
 
 @healthy("class-spelt-twice", "class-blank", "text-under-two-labels")

@@ -10,11 +10,12 @@ from trainguard.checks.support.wording import counted, listed, quoted
 from trainguard.edits import Edit
 from trainguard.facts.base import Scope, Task
 from trainguard.facts.batches import TargetFacts
+from trainguard.facts.labelled import plain_spelling
 from trainguard.privacy import private
 
 _MOST_NAMES_WRITTEN = 40
 _MOST_NAMES_COMPARED = 500
-# A misspelling is at least this many times rarer than the name that it resembles.
+# A typo is at least this many times rarer than the name that it resembles.
 _RARER = 5
 
 
@@ -40,10 +41,11 @@ def column_note(targets: TargetFacts) -> str:
 
 
 def number_the_names(targets: TargetFacts) -> tuple[str, list[Edit]]:
-    """The fix for labels that are strings. It makes no class of a blank or a misspelling without showing it."""
+    """The fix for labels that are strings. It joins no two classes, and names what looks like a typo."""
     counts = Counter(targets.values.ravel().tolist())
     is_list = targets.task is Task.TAGS or targets.values.ndim > 1
-    if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in counts):
+    # As numbers, the codes "1.1" and "1.10" would be one class.
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in counts) and len(set(map(float, counts))) == len(counts):
         dtype = "float32" if any("." in name for name in counts) else "int64"
         return f"convert them with dataset{cast(targets, f'Value({quoted(dtype)})', is_list=is_list)}", []
     code, notes = "dataset", []
@@ -51,10 +53,12 @@ def number_the_names(targets: TargetFacts) -> tuple[str, list[Edit]]:
     if not is_list and len(names) < len(counts):
         code += f'.filter(lambda row: ({cell(targets)} or "").strip() != "")'
         notes.append(f"that drops {counted(counts.total() - sum(map(counts.__getitem__, names)), 'blank label')}")
-    if meant := {} if is_list else _misspellings(Counter({name: counts[name] for name in names})):
+    if meant := {} if is_list else _other_spellings(Counter({name: counts[name] for name in names})):
         code += mapped(targets, f"{private(repr(meant))}.get({cell(targets)}, {cell(targets)})")
-        notes.append(f"that takes {private(listed(map(repr, meant)))} for misspelt: keep any that is a class")
+        notes.append("that joins the names that differ only by case or spaces")
         names = [name for name in names if name not in meant]
+    if not is_list and (typos := _likely_typos(Counter({name: counts[name] for name in names}))):
+        notes.append(f"if {private(listed(typos))}, correct that first, or it stays a class of its own")
     if targets.model.has_label_names:
         numbered = f"[model.config.label2id[tag] for tag in {cell(targets)}]"
         code += mapped(targets, numbered if is_list else f"model.config.label2id[{cell(targets)}]")
@@ -72,22 +76,26 @@ def number_the_names(targets: TargetFacts) -> tuple[str, list[Edit]]:
     return "; ".join([f"number them with {code}", *notes]), edits
 
 
-def _misspellings(counts: Counter[str]) -> dict[str, str]:
-    """Each name that differs from a more common one by case or spaces, or is rare and a slip away from it."""
-    meant: dict[str, str] = {}
-    usual: dict[str, str] = {}
-    for name, count in counts.most_common(_MOST_NAMES_COMPARED):
-        plain = " ".join(name.casefold().split())
-        common = (key for key, other in usual.items() if counts[other] >= _RARER * count and _is_slip(plain, key))
-        if match := plain if plain in usual else next(common, None):
-            meant[name] = usual[match]
-        else:
-            usual[plain] = name
-    return meant
+def _other_spellings(counts: Counter[str]) -> dict[str, str]:
+    """Each name that differs from a more common one only by case or spaces."""
+    commonest: dict[str, str] = {}
+    meant = {name: commonest.setdefault(plain_spelling(name), name) for name, _ in counts.most_common()}
+    return {name: usual for name, usual in meant.items() if name != usual}
 
 
-def _is_slip(name: str, other: str) -> bool:
-    """Classes often differ by a prefix, a number or their last letter, and those are no slips."""
+def _likely_typos(counts: Counter[str]) -> list[str]:
+    """A clause for each name that is rare, and one letter away from a common one."""
+    names = counts.most_common(_MOST_NAMES_COMPARED)
+    return [
+        f"{name!r} is a typo for {other!r}"
+        for name, count in names
+        for other, other_count in names
+        if other_count >= _RARER * count and _is_typo(plain_spelling(name), plain_spelling(other))
+    ]
+
+
+def _is_typo(name: str, other: str) -> bool:
+    """Classes often differ by a prefix, a number or their last letter, and those are no typos."""
     if name[0] != other[0] or name[:-1] == other[:-1] or re.findall(r"\d+", name) != re.findall(r"\d+", other):
         return False
     shared = sum(block.size for block in difflib.SequenceMatcher(None, name, other).get_matching_blocks())
