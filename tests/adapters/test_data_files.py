@@ -290,6 +290,7 @@ BROKEN_LINES = {
     b"[INFO] saved": "not valid JSON",
     b"# a comment": "does not start with {",
     b"[1, 2]": "must be a JSON object",
+    b'{"text": "b", "text": "c"}': "'text'",
     b"null": "must be a JSON object",
     b'{"text": "caf\xe9"}': "byte 0xe9 is not UTF-8",
     b'{"text": "\\ud83d"}': "half of a surrogate",

@@ -6,19 +6,16 @@ import copy
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 
-from trainguard.adapters.data_files.csv_rows import plain_name
 from trainguard.adapters.data_files.intake import Intake
-from trainguard.adapters.data_files.labels import as_number
-from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS
+from trainguard.adapters.data_files.kept_rows import KeptRows
 from trainguard.adapters.data_files.output import Row, Spool, as_dataset, write_lines
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.rejections import find_rejections
@@ -26,8 +23,7 @@ from trainguard.adapters.progress import no_dataset_bars_in_a_log
 from trainguard.audits.data_files import DataSettings, judge_data, name_of
 from trainguard.checks.support.registry import CHECKS, Problem
 from trainguard.checks.support.wording import listed, of_all, severity_by_share
-from trainguard.facts.base import Facts, Origin
-from trainguard.facts.labelled import LabelledFacts, plain_spelling
+from trainguard.facts.base import Origin
 from trainguard.findings import Finding, Report, TrainGuardError
 from trainguard.ledger.account import Ledger
 from trainguard.ledger.hits import Hit, hit_of
@@ -36,6 +32,7 @@ from trainguard.settings import load_options
 
 # With one of these, no row can be converted.
 _FATAL = ("columns-missing", "chat-template-missing", "marker-never-matches", "dataset-empty")
+_NOT_BOOLEAN = "kto-labels-not-boolean"
 _SUFFIXES = (".jsonl", ".parquet")
 
 
@@ -96,35 +93,44 @@ def require_free(path: str | os.PathLike[str], inputs: Iterable[Path], *, overwr
 def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[str] = (), **options: Any) -> Cleaned:
     """Give the data in the layout that TRL's trainer takes, without the rows that it cannot learn from.
 
+    Each row is either kept or listed in `rejections`. Each filled cell of a kept row arrives: in the trainer's columns,
+    or else unchanged in a column of its own.
+
     It takes the arguments of `audit_data`. The input is read once, as a stream, and is not changed. Rows whose only
     fault is in `ignore` are kept, where they can be tokenised. `eval_data` is only compared with the result.
 
-    Raises TrainGuardError for unknown columns or a missing chat template, and ValueError for unreadable data. If every
-    row is rejected, the dataset is empty and the report has an error.
+    Raises TrainGuardError for unknown columns, a missing chat template or KTO labels on another scale, and ValueError
+    for unreadable data. If every row is rejected, the dataset is empty and the report has an error.
     """
     ledger, settings = Ledger(load_options(ignore=ignore)), DataSettings(tokenizer, **options)
     records, name = settings.records(keeps_going=True), name_of(data)
-    tokeniser = settings.tokeniser(records.quirks, mends=True)
+    tokeniser = settings.tokeniser({}, mends=True)
     intake, examples = tokeniser.intake, tokeniser.examples
     spool = Spool()
-    tokeniser.on_example = lambda number, record, row: spool.add(number, row, examples.other_cells(record, row))
-    with closing(spool), settings.scan(records.read(data), tokeniser, name) as (_, facts):
+    tokeniser.on_example = spool.add
+    with closing(spool), settings.scan(records.read(data), tokeniser, name) as (file, facts):
         hits = Ledger().run(facts)
-        _require_convertible(hits, ledger)
+        _require_convertible(hits, _FATAL, ledger)
         found = find_rejections(intake, facts, ledger.ignore)
-        kept = _Kept(spool, found, examples.task, _spellings(facts))
+        # So many labels are no slips. They are on another scale, on which 0 and 1 mean something else too.
+        off_scale = sum(code == _NOT_BOOLEAN for code, _ in found.values())
+        if off_scale and severity_by_share(off_scale, len(intake.lines)).weight:
+            _require_convertible(hits, [_NOT_BOOLEAN], ledger)
+        kept = KeptRows(spool, found, examples, file.labels, facts)
     report = _judge_kept(ledger, settings, kept, intake, name, eval_data)
-    dataset = as_dataset(kept.rows, spool.folder, {**_other_features(data, examples.task), **kept.features})
+    dataset = as_dataset(kept.rows, spool.folder, kept.features(records.features))
     rejected = _left_out(found, hits, Origin(name, name_row=intake.name_row), len(intake.lines))
     left_out = [ledger.with_set_severity(hit).finding for hit in rejected]
     layout = f"read as {examples.layout.name}, for {examples.task}" if examples.layout else "no row could be read"
-    heading = (layout, f"kept {len(intake.lines) - len(found):,} of {len(intake.lines):,} rows")
+    heading = [layout, f"kept {len(intake.lines) - len(found):,} of {len(intake.lines):,} rows", *kept.changes]
+    if records.skipped:
+        heading.append(f"not read as rows: {listed(records.skipped)}")
     report = replace(
         report,
         findings=tuple(sorted([*left_out, *report.findings], key=lambda one: -one.severity.weight)),
         passed=tuple(code for code in report.passed if code not in {one.code for one in left_out}),
-        summary=(*heading, *report.summary),
-        public_summary=(*heading, *report.public_summary) if report.public_summary else (),
+        summary=(*map(revealed, heading), *report.summary),
+        public_summary=(*map(hidden, heading), *(report.public_summary or report.summary)),
     )
     shown = revealed if ledger.options.excerpts else hidden
     report = report if ledger.options.excerpts else report.without_excerpts()
@@ -135,64 +141,14 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
     return Cleaned(dataset, tuple(rejections), report, (*records.paths, *records.local_paths(eval_data)), kept.rows)
 
 
-@dataclass(eq=False)
-class _Kept:
-    """The rows that are kept. `spellings` gives the commonest spelling of each label, where the labels are names."""
-
-    spool: Spool
-    rejected: Mapping[int, object]
-    task: str | None
-    spellings: Mapping[str, str]
-
-    @property
-    def features(self) -> dict[str, Any]:
-        return {"label": datasets.ClassLabel(names=sorted(set(self.spellings.values())))} if self.spellings else {}
-
-    def __iter__(self) -> Iterator[tuple[int, Row, Row]]:
-        for number, example, others in self.spool:
-            if number not in self.rejected:
-                yield (
-                    number,
-                    {**example, "label": self._label(example["label"])} if "label" in example else example,
-                    others,
-                )
-
-    def rows(self) -> Iterator[Row]:
-        return ({**example, **others} for _, example, others in self)
-
-    def _label(self, label: Any) -> Any:
-        if self.task == "kto":
-            return bool(label)
-        if self.spellings:
-            return self.spellings[str(label)]
-        return label if (number := as_number(label)) is None else number
-
-
-def _require_convertible(hits: Sequence[Hit], ledger: Ledger) -> None:
-    if fatal := [hit.finding for hit in hits if hit.finding.code in _FATAL]:
+def _require_convertible(hits: Sequence[Hit], codes: Collection[str], ledger: Ledger) -> None:
+    if fatal := [hit.finding for hit in hits if hit.finding.code in codes]:
         error = TrainGuardError(fatal[:1])
         raise error if ledger.options.excerpts else error.without_excerpts()
 
 
-def _other_features(data: Any, task: str | None) -> dict[str, Any]:
-    """A dataset's other columns keep their types, such as images and class labels."""
-    features = data.features if isinstance(data, datasets.Dataset) else {}
-    others = {name: feature for name, feature in features.items() if plain_name(name) not in KNOWN_COLUMNS}
-    has_class_names = task == "classification" and isinstance(features.get("label"), datasets.ClassLabel)
-    return {**others, "label": features["label"]} if has_class_names else others
-
-
-def _spellings(scanned: Iterable[Facts]) -> dict[str, str]:
-    labelled = next((one for one in scanned if isinstance(one, LabelledFacts)), None)
-    if labelled is None or not labelled.names:
-        return {}
-    names = [labelled.names[index] for index in np.argsort(-np.bincount(labelled.classes), kind="stable")]
-    commonest: dict[str, str] = {}
-    return {name: commonest.setdefault(plain_spelling(name), name.strip()) for name in names}
-
-
 def _judge_kept(
-    ledger: Ledger, settings: DataSettings, kept: _Kept, intake: Intake, name: str, eval_data: Any
+    ledger: Ledger, settings: DataSettings, kept: KeptRows, intake: Intake, name: str, eval_data: Any
 ) -> Report:
     """What `check` would say of the result, with its rows named as in the input."""
     numbers = np.array([number for number in intake.numbers if number not in kept.rejected], np.int64)

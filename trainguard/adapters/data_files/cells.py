@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from trainguard.adapters.fidelity.parts import function_of, parsed
 from trainguard.facts.flaws import SHAREGPT_ROLES
 from trainguard.privacy import private
 
+_MESSAGE_KEYS = ("role", "content", "from", "value", "tool_calls")
 _BOOLEAN_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -29,12 +31,12 @@ class MissingCell(BadRow):
     """A cell that the layout needs is None, or a message in it has no role or content."""
 
     def __init__(
-        self, column: str, *, in_message: bool = False, is_blank: bool = False, others: tuple[str, ...] = ()
+        self, column: str, *, in_message: bool = False, stands_for_none: str = "", others: tuple[str, ...] = ()
     ) -> None:
-        """`others` are the keys of a row that lacks this one altogether."""
+        """`stands_for_none` is what the cell holds instead. `others` are the keys of a row that lacks this one."""
         reason = f"a message in {column} has None for its role or content" if in_message else f"{column} is None"
-        if is_blank:
-            reason = f"{column} is blank"
+        if stands_for_none:
+            reason = f"{column} is {stands_for_none}"
         if others:
             reason = f"the row has no {column}, only {private(', '.join(map(repr, others)))}"
         super().__init__(reason, "null-cells")
@@ -81,6 +83,8 @@ class CellReader:
     def text(self, value: Any, name: str) -> str:
         if isinstance(value, str):
             return value
+        if is_nan(value):
+            raise BadRow(f"{name} is NaN, where text belongs")
         if not isinstance(value, int | float):
             raise BadRow(f"{name} holds a {type(value).__name__} where text belongs")
         self.quirks[f"{name} holds numbers or booleans, which the trainer cannot tokenise"] = "store them as strings"
@@ -125,10 +129,10 @@ class CellReader:
         is_plain = type(turn.get("role")) is type(turn.get("content")) is str
         if is_plain and not (self.mends and turn["role"] in SHAREGPT_ROLES):
             return turn
-        keys = {plain_name(key): value for key, value in turn.items()}
-        self.has_sharegpt_keys = self.has_sharegpt_keys or keys.get("from") is not None
-        speaker = keys.pop("from", None) or keys.get("role")
-        content = keys.get("content") if (value := keys.pop("value", None)) is None else value
+        keys = _with_plain_keys(turn)
+        self.has_sharegpt_keys = self.has_sharegpt_keys or ("from" in keys and "role" not in keys)
+        speaker = keys.pop("role" if "role" in keys else "from", None)
+        content = keys.pop("content" if "content" in keys else "value", None)
         if not isinstance(speaker, str) or (content is None and not keys.get("tool_calls")):
             self._refuse(turn, column)
         role = SHAREGPT_ROLES.get(speaker, speaker)
@@ -137,7 +141,7 @@ class CellReader:
         if speaker == "function_call":
             calls = self.parsed(content, "a function_call")
             wrapped = [{"type": "function", "function": one} for one in (calls if isinstance(calls, list) else [calls])]
-            return {"role": role, "content": "", "tool_calls": wrapped}
+            return {**keys, "role": role, "content": "", "tool_calls": [*(keys.get("tool_calls") or ()), *wrapped]}
         is_text = content is not None and not isinstance(content, list)
         return {**keys, "role": role, "content": self.text(content, "content") if is_text else content}
 
@@ -149,6 +153,20 @@ class CellReader:
             given = private(", ".join(repr(key) for key in turn if plain_name(key) in filled))
             raise BadRow(f'a message in {column} needs "role" and "content", and has {given}', "message-keys-wrong")
         raise MissingCell(column, in_message=True)
+
+
+def is_nan(cell: Any) -> bool:
+    """pandas gives NaN for a missing value."""
+    return isinstance(cell, float) and math.isnan(cell)
+
+
+def _with_plain_keys(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the None that a table fills in. The keys that templates read may be written in another case."""
+    keys = {key: value for key, value in turn.items() if value is not None}
+    for key in list(keys):
+        if (plain := plain_name(key)) in _MESSAGE_KEYS and plain not in keys:
+            keys[plain] = keys.pop(key)
+    return keys
 
 
 def _with_names_of_tools(turn: Mapping[str, Any]) -> Mapping[str, Any]:

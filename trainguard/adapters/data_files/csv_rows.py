@@ -16,7 +16,9 @@ from trainguard.adapters.paths import UnreadableInput
 _SEPARATORS = (",", "\t", ";", "|")
 _LINES_ABOVE_HEADER = 20
 # pandas, which datasets reads CSV with, turns these into missing values.
-_READ_AS_MISSING = {"NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "None", "<NA>", "#N/A"}
+READ_AS_MISSING = {"NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "None", "<NA>", "#N/A"}
+# And it gives this name, with its place, to a column that has none.
+UNNAMED = "Unnamed: "
 _TEXT_COLUMNS = ("text", "prompt", "completion", "output", "chosen", "rejected")
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -27,8 +29,9 @@ def plain_name(name: Any) -> str:
 
 
 def csv_rows(
-    text: TextIO, path: Path, known: Collection[str], quirks: dict[str, str]
+    text: TextIO, path: Path, known: Collection[str], quirks: dict[str, str], not_rows: list[str]
 ) -> Iterator[tuple[int, dict[str, Any]] | BrokenRow]:
+    """It notes in `quirks` what `datasets` would read otherwise, and in `not_rows` the text that it skips."""
     source = lines(text, path)
     head = list(islice(source, _LINES_ABOVE_HEADER))
     if not any(line.strip() for line in head):
@@ -41,6 +44,7 @@ def csv_rows(
             raise broken.refusal(path)
         if any(line.strip() for line in head[:skipped]):
             quirks[f"{path.name} has text above its header"] = f"pass skiprows={skipped}"
+            not_rows.append(f"the text above the header at {path}:{skipped + 1}")
         if separator != ("\t" if ".tsv" in path.suffixes else ","):
             quirks[f"{path.name} is separated by {separator!r}"] = f"pass sep={separator!r}"
         is_spaced = f"{separator} " in head[skipped] and all(
@@ -50,7 +54,7 @@ def csv_rows(
             quirks[f"{path.name} has a space after each separator"] = "pass skipinitialspace=True"
         body = chain(head[skipped:], source)
         rows = _split(body, path, skipped + 1, delimiter=separator, strict=True, skipinitialspace=is_spaced)
-        yield from _under_header(rows, path, quirks)
+        yield from _under_header(rows, path, quirks, not_rows)
     finally:
         csv.field_size_limit(usual_limit)
 
@@ -104,19 +108,21 @@ def _find_header(head: list[str], path: Path, known: Collection[str]) -> tuple[i
 
 
 def _under_header(
-    rows: Iterator[tuple[int, list[str], str]], path: Path, quirks: dict[str, str]
+    rows: Iterator[tuple[int, list[str], str]], path: Path, quirks: dict[str, str], not_rows: list[str]
 ) -> Iterator[tuple[int, dict[str, Any]] | BrokenRow]:
     line, header, _ = next(rows)
     names = [plain_name(name) for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise UnreadableInput(f"{path}:{line}: the header names a column twice")
     width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
+    unnamed = [index for index, name in enumerate(header) if not name.strip()]
     numeric = {name for name in header if plain_name(name) in _TEXT_COLUMNS}
     for line, cells, source in rows:
         if broken := with_invalid_byte(source, line):
             yield broken
         elif cells == header:
             quirks[f"{path.name} repeats its header"] = f"delete line {line}"
+            not_rows.append(f"the repeated header at {path}:{line}")
         elif not any(cell.strip() for cell in cells):
             if any(cells) or len(cells) > 1:
                 quirks[f"{path.name} has rows of empty cells, which become rows of None"] = "delete those rows"
@@ -124,10 +130,11 @@ def _under_header(
             cause = f"{len(cells)} cells under a header of {width}; a cell that holds the separator needs quotes"
             yield BrokenRow(line, cause, source)
         else:
-            if not _READ_AS_MISSING.isdisjoint(cells):
+            if not READ_AS_MISSING.isdisjoint(cells):
                 quirk = f"{path.name} has cells such as NA or None, which become missing values"
                 quirks[quirk] = "pass keep_default_na=False"
             row = {name: cell or None for name, cell in zip(header, cells, strict=False) if name.strip()}
+            row.update({f"{UNNAMED}{index}": cells[index] for index in unnamed if "".join(cells[index : index + 1])})
             numeric = {name for name in numeric if _NUMBER.fullmatch(row.get(name) or "")}
             yield line, row
     for name in sorted(numeric):

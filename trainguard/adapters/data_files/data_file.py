@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 
 from trainguard.adapters.data_files.cells import MissingCell
-from trainguard.adapters.data_files.labels import read_labels
+from trainguard.adapters.data_files.labels import Labels, read_labels
 from trainguard.adapters.data_files.layouts import TASKS, columns_to_suggest
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.tokenise import Tokeniser
@@ -29,6 +29,7 @@ from trainguard.facts.batches import TargetFacts
 from trainguard.facts.ragged import Sequences
 from trainguard.facts.raw import Column, FileFacts, RawFacts
 from trainguard.facts.rows import CollatorFacts, DroppedFacts, FullLengths, RowFacts
+from trainguard.privacy import private
 
 _REASONS_SHOWN = 3
 
@@ -43,6 +44,8 @@ class DataFile:
     tokeniser: Tokeniser
     scratch: Path
     show_progress: bool = False
+    # Of a classification file, once it has been read.
+    labels: Labels | None = None
 
     def read(self, records: Iterable[Record]) -> list[Facts]:
         with progress(None, self.name, show=self.show_progress) as bar:
@@ -50,6 +53,8 @@ class DataFile:
         examples, intake, finder = self.tokeniser.examples, self.tokeniser.intake, self.tokeniser.finder
         self.setup = replace(self.setup, task=TASKS[examples.task or "sft"])
         task, layout = self.setup.task, examples.layout
+        if has_rows and task is Task.CLASSES:
+            has_rows = self._read_labels()
         detail = f"all {len(intake.lines):,} rows" if has_rows else ""
         origin = Origin(self.name, detail, is_eval=self.is_eval, name_row=intake.name_row, is_raw_data=True)
         broken = {number: str(reason) for number, reason in intake.refused.items() if reason.code == "line-broken"}
@@ -81,22 +86,34 @@ class DataFile:
         whole = Sequences.stack(stored.apply(source.getter(range(len(source)))) if stored else [])
         return list(whole.ids.row(index)[len(rows.fetch(index).ids.values) :].tolist())
 
+    def _read_labels(self) -> bool:
+        """Refuse the rows whose label turns out to be none. Return whether any row is left."""
+        cells, intake = datasets.Dataset.from_file(str(self.scratch)).data.column("label"), self.tokeniser.intake
+        self.labels = read_labels(cells, self.tokeniser.examples.quirks)
+        for index in np.flatnonzero(self.labels.is_missing).tolist():
+            what = f"{private(cells[index].as_py())}, which is no class or score like the others"
+            intake.refused[intake.numbers[index]] = MissingCell("label", stands_for_none=what)
+        return not self.labels.is_missing.all()
+
     def _rows(self, origin: Origin) -> list[Facts]:
-        setup, source = self.setup, ArrowSource(datasets.Dataset.from_file(str(self.scratch)))
-        source.numbers = np.asarray(self.tokeniser.intake.numbers)
+        table, numbers = datasets.Dataset.from_file(str(self.scratch)), np.asarray(self.tokeniser.intake.numbers)
+        if self.labels is not None and self.labels.is_missing.any():
+            labelled = np.flatnonzero(~self.labels.is_missing)
+            table, numbers = table.select(labelled, keep_in_memory=True), numbers[labelled]
+        setup, source = self.setup, ArrowSource(table)
+        source.numbers = numbers
         stored, limit = stored_rule(source.columns, setup.task), setup.truncation.max_length
         assert stored is not None
         # RewardTrainer drops long pairs, and GRPO leaves prompts whole.
         rule = stored if setup.task in (Task.REWARD, Task.ONLINE) else replace(stored, max_length=limit)
         table_scan = TableScan(setup, source, origin, stored, self.show_progress)
         sides, targets = table_scan.sides(rule), source.targets("label") if setup.task is Task.KTO else None
-        names: tuple[str, ...] = ()
-        if setup.task is Task.CLASSES:
-            targets, names, outputs = read_labels(source.column("label"))
-            setup = replace(setup, model=replace(setup.model, num_labels=outputs, problem_type=None))
+        if self.labels is not None:
+            targets = self.labels.targets
+            setup = replace(setup, model=replace(setup.model, num_labels=self.labels.outputs, problem_type=None))
         provenance = table_scan.provenance(rule, np.arange(len(source)), CollatorFacts())
         facts = facts_of_sides(setup, sides, targets, origin, source.numbers, provenance)
-        facts += self._against_the_raw_rows(facts, names)
+        facts += self._against_the_raw_rows(facts)
         if setup.task is Task.REWARD and limit:
             lengths = np.maximum(sides[0].counts.length, sides[1].counts.length)
             too_long = source.numbers[lengths > limit]
@@ -114,12 +131,12 @@ class DataFile:
             )
         return facts
 
-    def _against_the_raw_rows(self, scanned: list[Facts], class_names: tuple[str, ...]) -> list[Facts]:
+    def _against_the_raw_rows(self, scanned: list[Facts]) -> list[Facts]:
         rows, sample = main_rows(scanned), self.tokeniser.intake.sample
         assert rows is not None
-        if self.setup.task is Task.CLASSES:
+        if self.labels is not None:
             targets = (one for one in scanned if isinstance(one, TargetFacts))
-            return [labelled for one in targets for labelled in read_labelled(rows, one, class_names)]
+            return [labelled for one in targets for labelled in read_labelled(rows, one, self.labels.names)]
         examples = len(self.tokeniser.intake.numbers)
         return [] if self.is_eval else read_fidelity(self.setup, rows, lambda at: sample[at % examples], list(sample))
 

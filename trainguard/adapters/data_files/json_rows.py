@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import mode
 from typing import Any, TextIO
 
 from trainguard.adapters.data_files.broken_row import BrokenRow, with_invalid_byte
 from trainguard.adapters.data_files.limits import MAX_NESTING, MAX_ROW_CHARACTERS, is_too_deep, too_long
 from trainguard.adapters.paths import UnreadableInput
+from trainguard.privacy import private
 
 _BLOCK = 1 << 18
 # Files that were joined with cat keep a byte-order mark in the middle.
 _SPACE = re.compile("[\\s\ufeff]*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-# pandas writes NaN for a missing value.
-_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
-_WRAPPERS = ("data", "rows", "train", "examples", "records", "items", "instances", "dataset")
-_WRAPPER = re.compile(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{')
+WRAPPERS = ("data", "rows", "train", "examples", "records", "items", "instances", "dataset")
+_WRAPPER = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\[\s*\{{')
 # The second line of an object that is spread over lines: a key, or an indented item of a list.
 _INNER_LINE = re.compile(r'\s*("[^"\n]*"\s*:|[ \t]\{(.*\},)? *\n)')
 # What may follow a row on its line: nothing, or the next row.
@@ -37,10 +37,15 @@ def starts_as_json(opening: str) -> bool:
 def is_prose(opening: str) -> bool:
     """Whether the JSON value that opens a text is followed by words, and not by more JSON."""
     try:
-        _, end = _DECODER.raw_decode(opening.lstrip())
+        _, end = json.JSONDecoder().raw_decode(opening.lstrip())
     except (ValueError, RecursionError):
         return False
     return opening.lstrip()[end:].lstrip()[:1] not in ("", "{", "[", ",", "\ufeff")
+
+
+def _constant(word: str) -> float | None:
+    """pandas writes NaN for a missing value."""
+    return None if word == "NaN" else float(word)
 
 
 class _NotJson(Exception):
@@ -50,6 +55,9 @@ class _NotJson(Exception):
 class _Cursor:
     def __init__(self, text: TextIO, path: Path) -> None:
         self._file, self.path, self._buffer, self._at, self.line = text, path, "", 0, 1
+        # A key that one object of the last value has twice. JSON keeps only its second value.
+        self.repeated_key: str | None = None
+        self._decoder = json.JSONDecoder(parse_constant=_constant, object_pairs_hook=self._object)
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -77,8 +85,9 @@ class _Cursor:
     def value(self) -> tuple[Any, str]:
         """Take the next value, and give it with its text."""
         while True:
+            self.repeated_key = None
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
                 break
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
@@ -96,6 +105,12 @@ class _Cursor:
 
     def error(self, cause: object) -> UnreadableInput:
         return UnreadableInput(f"{self.path}:{self.line}: {cause}")
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        value = dict(pairs)
+        if len(value) < len(pairs):
+            self.repeated_key = mode(key for key, _ in pairs)
+        return value
 
     def _syntax_error(self, error: json.JSONDecodeError) -> str:
         line = self.line + self._buffer.count("\n", self._at, error.pos)
@@ -116,7 +131,8 @@ class _Cursor:
         return True
 
 
-def json_rows(text: TextIO, path: Path, quirks: dict[str, str]) -> Iterator[_Row]:
+def json_rows(text: TextIO, path: Path, unwrap: Callable[[dict[str, Any]], list[dict[str, Any]]]) -> Iterator[_Row]:
+    """`unwrap` gives the rows of a file that is a single object."""
     cursor, is_first = _Cursor(text, path), True
     while start := cursor.peek():
         if is_first and start == "[" and _ARRAY_OF_ROWS.match(cursor.ahead(4096)):
@@ -124,7 +140,7 @@ def json_rows(text: TextIO, path: Path, quirks: dict[str, str]) -> Iterator[_Row
             continue
         rows = _next_rows(cursor)
         if is_first and len(rows) == 1 and not cursor.peek():
-            rows = _unwrapped(rows[0], path, quirks)
+            rows = _unwrapped(rows[0], path, unwrap)
         yield from rows
         is_first = False
 
@@ -147,13 +163,13 @@ def _next_rows(cursor: _Cursor) -> list[_Row]:
         cause = "the row is not valid JSON: text follows its end"
         return [with_invalid_byte(source + rest, line) or BrokenRow(line, cause, source + rest)]
     if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
-        return [_judged(value, source, line)]
+        return [_judged(value, source, line, cursor.repeated_key)]
     # The list shares one text, so it is judged as one.
-    whole = _judged({"rows": value}, source, line)
+    whole = _judged({"rows": value}, source, line, cursor.repeated_key)
     return [whole] if isinstance(whole, BrokenRow) else [(line, item) for item in value]
 
 
-def _judged(value: Any, source: str, line: int) -> _Row:
+def _judged(value: Any, source: str, line: int, repeated_key: str | None) -> _Row:
     """A value that has parsed, as a row, or else what is wrong with it."""
     if broken := with_invalid_byte(source, line):
         return broken
@@ -161,6 +177,8 @@ def _judged(value: Any, source: str, line: int) -> _Row:
         return BrokenRow(line, _TOO_DEEP, source)
     if not isinstance(value, dict):
         return BrokenRow(line, f"a row must be a JSON object, not {type(value).__name__}", source)
+    if repeated_key is not None:
+        return BrokenRow(line, f"an object has the key {private(repr(repeated_key))} twice", source)
     if _SURROGATE_ESCAPE.search(source):
         try:
             json.dumps(value, ensure_ascii=False).encode()
@@ -179,7 +197,7 @@ def _array(cursor: _Cursor) -> Iterator[_Row]:
             value, source = cursor.value()
         except _NotJson as error:
             raise cursor.error(error) from None
-        yield _judged(value, source, line)
+        yield _judged(value, source, line, cursor.repeated_key)
         if cursor.peek() == ",":
             cursor.advance(1)
             if cursor.peek() == "]":
@@ -189,15 +207,10 @@ def _array(cursor: _Cursor) -> Iterator[_Row]:
     cursor.advance(1)
 
 
-def _unwrapped(only: _Row, path: Path, quirks: dict[str, str]) -> list[_Row]:
-    """The rows of a file that is one object around a list of them."""
+def _unwrapped(only: _Row, path: Path, unwrap: Callable[[dict[str, Any]], list[dict[str, Any]]]) -> list[_Row]:
     if isinstance(only, BrokenRow):
         if _WRAPPER.search(only.source):
             raise only.refusal(path)
         return [only]
     line, value = only
-    for name in _WRAPPERS:
-        if isinstance(rows := value.get(name), list) and all(isinstance(row, dict) for row in rows):
-            quirks[f'{path.name} keeps its rows under "{name}"'] = f'pass field="{name}"'
-            return [(line, row) for row in rows]
-    return [only]
+    return [(line, row) for row in unwrap(value)]

@@ -6,14 +6,18 @@ import atexit
 import json
 import os
 import pickle
+import re
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import date, time
+from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import islice
+from numbers import Integral
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import datasets
 import numpy as np
@@ -21,10 +25,17 @@ import pyarrow as pa
 from datasets.arrow_writer import ArrowWriter
 
 from trainguard.adapters.compat import has_json_columns
+from trainguard.adapters.data_files.arrow_rows import map_json_values
+from trainguard.adapters.paths import UnreadableInput
+from trainguard.privacy import private
 
 Row = dict[str, Any]
 
 _CHUNK_ROWS = 256
+_INT64 = range(-(2**63), 2**63)
+_LONG_NUMBER = re.compile("[0-9]{19}")
+# An integer that a float64 may not hold exactly.
+_BIG_INT = "big int"
 
 
 class Spool:
@@ -34,9 +45,13 @@ class Spool:
         self.folder = Path(tempfile.mkdtemp(prefix="trainguard-"))
         atexit.register(_remove, self.folder, os.getpid())
         self._file = (self.folder / "rows.pickle").open("wb")
+        self.columns: set[str] = set()
+        self.other_columns: dict[str, None] = {}
 
-    def add(self, *entry: Any) -> None:
-        pickle.dump(entry, self._file)
+    def add(self, number: int, example: Row, others: Row) -> None:
+        self.columns.update(example)
+        self.other_columns.update(dict.fromkeys(others))
+        pickle.dump((number, example, others), self._file)
 
     def close(self) -> None:
         self._file.close()
@@ -60,21 +75,27 @@ def as_dataset(read_rows: Callable[[], Iterable[Row]], folder: Path, known: Mapp
         return datasets.Dataset.from_dict({})
     # TRL passes this cell on with **, which None does not survive.
     blank: Row = {name: {} if name == "chat_template_kwargs" else None for name in features}
+    in_nanoseconds = [name for name, feature in known.items() if name in features and _is_in_nanoseconds(feature)]
     with ArrowWriter(features=features, path=str(folder / "rows.arrow"), writer_batch_size=_CHUNK_ROWS) as writer:
         for row in read_rows():
-            cells = {name: _stored(cell, features[name]) for name, cell in {**blank, **row}.items()}
+            cells = map_json_values(_as_stored_json, {**blank, **row}, features)
+            # datasets would cut a pandas Timestamp to microseconds.
+            cells.update({name: cells[name].value for name in in_nanoseconds if cells[name] is not None})
             writer.write(features.encode_example(cells))
         writer.finalize()
     return datasets.Dataset.from_file(str(folder / "rows.arrow"))
 
 
-def _stored(cell: Any, feature: Any) -> Any:
-    """datasets would round the floats of a JSON column, and take a string such as "12" for a number."""
-    if cell is None or not has_json_columns():
-        return cell
-    if isinstance(feature, datasets.List) and isinstance(feature.feature, datasets.Json):
-        return [_as_json(item) for item in cell]
-    return _as_json(cell) if isinstance(feature, datasets.Json) else cell
+def _is_in_nanoseconds(feature: Any) -> bool:
+    return isinstance(feature, datasets.Value) and feature.dtype.startswith(("timestamp[ns", "duration[ns"))
+
+
+def _as_stored_json(value: Any) -> str:
+    """datasets would round the floats, take a string such as "12" for a number, and cannot read past 64 bits."""
+    text = _as_json(value)
+    if _LONG_NUMBER.search(text):
+        return _as_json(json.loads(text, parse_int=lambda digits: int(digits) if int(digits) in _INT64 else digits))
+    return text
 
 
 def _as_json(value: Any) -> str:
@@ -82,7 +103,7 @@ def _as_json(value: Any) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    if isinstance(value, date | time | Decimal):
+    if isinstance(value, date | time | timedelta | Decimal | UUID):
         return str(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
@@ -107,41 +128,50 @@ def _features_of(rows: Iterable[Row], known: Mapping[str, Any]) -> dict[str, Any
 
 
 class _ColumnType:
-    """Arrow gives all mappings of a column the same keys. Where that would add some, the column is stored as JSON."""
+    """Arrow gives all values at one place the same type and keys. Where that would alter any, the column is JSON."""
 
     def __init__(self, name: str) -> None:
         self._name, self._schema = name, pa.schema([(name, pa.null())])
-        self._shapes: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._holds_lists, self._is_json = True, False
+        # By the keys that lead to a place, the kinds of values found there. None leads into a list.
+        self._kinds: dict[tuple[str | None, ...], set[Any]] = defaultdict(set)
+        self._is_json = False
 
     def add(self, cells: list[Any]) -> None:
-        self._holds_lists = self._holds_lists and all(isinstance(cell, list) for cell in cells)
-        self._is_json = self._is_json or (has_json_columns() and not _has_one_shape(cells, self._shapes))
-        if self._is_json:
-            return
-        try:
-            added = pa.schema([(self._name, pa.array(cells).type)])
-            self._schema = pa.unify_schemas([self._schema, added], promote_options="permissive")
-        except (pa.ArrowException, OverflowError):
-            if not has_json_columns():
-                raise ValueError(f"{self._name} holds values of several types, which needs a newer datasets") from None
-            self._is_json = True
+        self._note_kinds(cells, ())
+        self._is_json = self._is_json or not all(_share_a_type(kinds, path) for path, kinds in self._kinds.items())
+        if not self._is_json:
+            try:
+                added = pa.schema([(self._name, pa.array(cells).type)])
+                self._schema = pa.unify_schemas([self._schema, added], promote_options="permissive")
+            except (pa.ArrowException, OverflowError):
+                self._is_json = True
 
     def feature(self) -> Any:
-        if self._is_json:
-            return datasets.List(datasets.Json()) if self._holds_lists else datasets.Json()
-        return datasets.Features.from_arrow_schema(self._schema)[self._name]
+        if not self._is_json:
+            return datasets.Features.from_arrow_schema(self._schema)[self._name]
+        if not has_json_columns():
+            raise UnreadableInput(f"the values of {private(self._name)} fit no one type, which needs a newer datasets")
+        return datasets.List(datasets.Json()) if self._kinds[()] == {list} else datasets.Json()
+
+    def _note_kinds(self, values: Iterable[Any], path: tuple[str | None, ...]) -> None:
+        kinds = self._kinds[path]
+        for value in values:
+            if isinstance(value, Mapping):
+                # A datasets with no JSON columns can only fill in None for the keys that a mapping lacks.
+                kinds.add(tuple(value) if has_json_columns() else Mapping)
+                for key, item in value.items() if not self._is_json else ():
+                    self._note_kinds([item], (*path, key))
+            elif isinstance(value, list):
+                kinds.add(list)
+                self._note_kinds(value if not self._is_json else (), (*path, None))
+            elif isinstance(value, int | Integral) and not isinstance(value, bool):
+                kinds.add(int if abs(int(value)) <= 2**53 else _BIG_INT)
+            elif value is not None:
+                kinds.add(float if isinstance(value, float) else type(value))
 
 
-def _has_one_shape(value: Any, shapes: dict[tuple[str, ...], tuple[str, ...]], path: tuple[str, ...] = ()) -> bool:
-    """Whether each mapping has the keys that the others at its place had. `shapes` remembers those."""
-    if isinstance(value, list):
-        return all(_has_one_shape(item, shapes, path) for item in value if isinstance(item, list | Mapping))
-    if not value or shapes.setdefault(path, tuple(value)) != tuple(value):
-        return False
-    # Arrow would also turn an argument of 3 into 3.0, if another row has 2.5 there.
-    numbers = ((key, (type(item).__name__,)) for key, item in value.items() if type(item) in (int, float))
-    if any(shapes.setdefault((*path, key), kind) != kind for key, kind in numbers):
-        return False
-    inner = ((key, item) for key, item in value.items() if isinstance(item, list | Mapping))
-    return all(_has_one_shape(item, shapes, (*path, key)) for key, item in inner)
+def _share_a_type(kinds: set[Any], path: tuple[str | None, ...]) -> bool:
+    """A score of 3 beside 2.5 may become 3.0, and a tool's argument may not. Parquet holds no empty mapping."""
+    if kinds == {int, float}:
+        return not any(path) or not has_json_columns()
+    return kinds == {int, _BIG_INT} or (len(kinds) <= 1 and () not in kinds)

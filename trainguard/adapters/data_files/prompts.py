@@ -31,10 +31,17 @@ def with_prompt_once(row: dict[str, Any]) -> dict[str, Any]:
             continue
         system, asked = _split_off_system(row["prompt"])
         own_system, turns = _split_off_system(row[name])
-        repeats = 0 < len(asked) < len(turns) and _words(turns[: len(asked)]) == _words(asked)
-        if repeats and (not system or not own_system or _words(system) == _words(own_system)):
-            row["prompt"], row[name] = [*(system or own_system), *asked], turns[len(asked) :]
+        repeats = 0 < len(asked) < len(turns) and all(map(_are_one_turn, asked, turns))
+        if repeats and all(map(_are_one_turn, system, own_system)):
+            copies = zip([*(system or own_system), *asked], [*(own_system or system), *turns], strict=False)
+            row["prompt"], row[name] = [{**turn, **copy} for turn, copy in copies], turns[len(asked) :]
     return row
+
+
+def adds_to_pair(prompt: Any, pair: Mapping[str, Any]) -> bool:
+    """Whether the prompt says anything that the sides do not both hold."""
+    sides = ("".join(strings_in(pair.get(side))) for side in ("chosen", "rejected"))
+    return any(text.strip() not in side for side in sides for text in strings_in(prompt))
 
 
 def _split_off_system(chat: Chat) -> tuple[Chat, Chat]:
@@ -42,5 +49,6 @@ def _split_off_system(chat: Chat) -> tuple[Chat, Chat]:
     return chat[:count], chat[count:]
 
 
-def _words(chat: Chat) -> list[tuple[Any, ...]]:
-    return [(turn["role"], turn["content"], turn.get("tool_calls")) for turn in chat]
+def _are_one_turn(turn: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Either may have further keys, such as a name."""
+    return all(turn.get(key) == other.get(key) for key in {"tool_calls", *(turn.keys() & other.keys())})

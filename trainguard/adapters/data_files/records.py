@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,11 +22,12 @@ import pyarrow.dataset
 import pyarrow.parquet
 from datasets.utils.file_utils import MAGIC_NUMBER_TO_COMPRESSION_PROTOCOL
 
-from trainguard.adapters.compat import dataset_script_options
+from trainguard.adapters.compat import dataset_script_options, has_lazy_transform
+from trainguard.adapters.data_files.arrow_rows import arrow_rows, features_of_schema
 from trainguard.adapters.data_files.broken_row import NAME_THE_ENCODING, BrokenRow, with_invalid_byte
-from trainguard.adapters.data_files.csv_rows import csv_rows
+from trainguard.adapters.data_files.csv_rows import csv_rows, plain_name
 from trainguard.adapters.data_files.folders import DATA_SUFFIX, chosen_split, files_in, kind_of
-from trainguard.adapters.data_files.json_rows import is_prose, json_rows, starts_as_json
+from trainguard.adapters.data_files.json_rows import WRAPPERS, is_prose, json_rows, starts_as_json
 from trainguard.adapters.data_files.limits import lines
 from trainguard.adapters.paths import UnreadableInput, expand
 from trainguard.privacy import private
@@ -35,6 +37,7 @@ _NOT_READ = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x93NUM": "a token file, which `trainguard tokens` reads",
 }
+_BATCH_ROWS = 256
 _WHAT_TO_GIVE = "give JSON Lines, JSON, CSV, TSV or Parquet"
 
 
@@ -71,6 +74,10 @@ class Records:
     encoding: str | None = None
     # Each way in which `datasets` would differ, with its remedy.
     quirks: dict[str, str] = field(default_factory=dict)
+    # Whatever a file holds that is not a row.
+    skipped: list[str] = field(default_factory=list)
+    # For each file or dataset that has been opened, the features of its columns where it has any.
+    _features: list[Mapping[str, Any]] = field(default_factory=list)
     # The local files and saved datasets that have been opened.
     paths: list[Path] = field(default_factory=list)
 
@@ -85,6 +92,12 @@ class Records:
                 with _as_unreadable(path):
                     yield from self._file(path)
 
+    @property
+    def features(self) -> dict[str, Any]:
+        """Those on which all that was read agrees."""
+        first, *others = self._features or [{}]
+        return {name: feature for name, feature in first.items() if all(one.get(name) == feature for one in others)}
+
     def local_paths(self, data: Any) -> list[Path]:
         """The files and saved datasets that `read` would open. None of them is read."""
         local = [name for name in _names(data) if not _is_hub_name(name)]
@@ -94,16 +107,19 @@ class Records:
         with _as_unreadable(folder):
             return files_in(folder, self.split, self.quirks)
 
-    def _objects(self, place: str, rows: Any, *, is_from_arrow: bool = False) -> Iterator[Record]:
+    def _objects(self, place: str, rows: Any) -> Iterator[Record]:
         if isinstance(rows, Mapping) and all(hasattr(split, "features") for split in rows.values()):
             rows = chosen_split(rows, self.split)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise TypeError(f"the data must be paths, a Dataset or a list of rows, not {type(rows).__name__}")
-        plain = rows.with_format(None) if getattr(rows, "format", {}).get("type") not in (None, "custom") else rows  # type: ignore[attr-defined]
-        for number, row in enumerate(plain):
+        if isinstance(rows, datasets.Dataset) and not has_lazy_transform(rows):
+            yield from self._table(place, rows.features.arrow_schema, rows.with_format("arrow").iter(_BATCH_ROWS))
+            return
+        self._features.append({})
+        for number, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise UnreadableInput(f"{place}{number}: a row must be a mapping of columns, not {type(row).__name__}")
-            yield Record(place, number, row, is_from_arrow=is_from_arrow or hasattr(rows, "features"))
+            yield Record(place, number, row, is_from_arrow=hasattr(rows, "features"))
 
     def _from_hub(self, name: str) -> Any:
         scripts = dataset_script_options(trust_remote_code=self.trust_remote_code)
@@ -124,18 +140,33 @@ class Records:
             if start[:4] in _NOT_READ:
                 raise UnreadableInput(f"{path}: this is {_NOT_READ[start[:4]]}; {_WHAT_TO_GIVE}")
             if start.startswith(b"PAR1"):
-                yield from self._batches(place, pyarrow.parquet.ParquetFile(content).iter_batches(batch_size=256))
+                parquet = pyarrow.parquet.ParquetFile(content)
+                yield from self._table(place, parquet.schema_arrow, parquet.iter_batches(batch_size=_BATCH_ROWS))
             elif start.startswith(b"ARROW1"):
-                yield from self._batches(place, pyarrow.dataset.dataset(path, format="ipc").to_batches(batch_size=256))
+                table = pyarrow.dataset.dataset(path, format="ipc")
+                yield from self._table(place, table.schema, table.to_batches(batch_size=_BATCH_ROWS))
             elif kind_of(path) == "arrow":
                 yield from self._objects(place, datasets.Dataset.from_file(str(path)))
             else:
                 yield from self._text_file(path, content, start)
 
-    def _batches(self, place: str, batches: Iterable[Any]) -> Iterator[Record]:
-        return self._objects(place, (row for batch in batches for row in batch.to_pylist()), is_from_arrow=True)
+    def _table(self, place: str, schema: Any, batches: Iterable[Any]) -> Iterator[Record]:
+        if len(set(schema.names)) < len(schema.names):
+            raise UnreadableInput(f"{place}0: two columns have the same name")
+        features = features_of_schema(schema)
+        for name, earlier in self.features.items():
+            are_classes = all(isinstance(one, datasets.ClassLabel) for one in (earlier, features.get(name)))
+            if are_classes and earlier.names != features[name].names:
+                raise UnreadableInput(
+                    f"{place}0: {private(name)} numbers its classes differently than in the files before; "
+                    "give them one numbering with align_labels_with_mapping"
+                )
+        self._features.append(features)
+        for number, row in enumerate(arrow_rows(batches, features)):
+            yield Record(place, number, row, is_from_arrow=True)
 
     def _text_file(self, path: Path, content: io.BufferedReader, start: bytes) -> Iterator[Record]:
+        self._features.append({})
         encoding = codecs.lookup(self.encoding or json.detect_encoding(start)).name
         is_utf8 = encoding.startswith("utf-8")
         opening = start.decode(encoding, "ignore")
@@ -147,9 +178,9 @@ class Records:
         text = io.TextIOWrapper(content, *(("utf-8-sig", "surrogateescape") if is_utf8 else (encoding, "strict")))
         form = self._form(path, opening)
         if form == "table":
-            rows = csv_rows(text, path, self.known_names, self.quirks)
+            rows = csv_rows(text, path, self.known_names, self.quirks, self.skipped)
         else:
-            rows = json_rows(text, path, self.quirks) if form == "json" else _text_rows(text, path)
+            rows = json_rows(text, path, partial(self._unwrap, path)) if form == "json" else _text_rows(text, path)
         for row in rows:
             if not isinstance(row, BrokenRow):
                 yield Record(f"{path}:", *row, is_from_table=form == "table")
@@ -157,6 +188,21 @@ class Records:
                 yield Record(f"{path}:", row.line, {}, row.cause, is_from_table=form == "table")
             else:
                 raise row.refusal(path)
+
+    def _unwrap(self, path: Path, whole: dict[str, Any]) -> list[dict[str, Any]]:
+        """The rows of a file that is one JSON object: a list of objects in it, unless it is a row itself."""
+        lists = {
+            name: rows
+            for name, rows in whole.items()
+            if isinstance(rows, list) and all(isinstance(row, dict) for row in rows) and (rows or len(whole) == 1)
+        }
+        name = next((name for name in (self.split, *WRAPPERS) if name in lists), None)
+        if name is None or any(plain_name(key) in self.known_names for key in whole):
+            return [whole]
+        self.quirks[f'{path.name} keeps its rows under "{name}"'] = f'pass field="{name}"'
+        if others := [key for key in whole if key != name]:
+            self.skipped.append(f'{private(", ".join(others))} beside "{name}" in {path.name}')
+        return chosen_split(lists, self.split) if name == "train" else lists[name]
 
     def _form(self, path: Path, opening: str) -> str:
         """Whether a text file holds "json", a "table" or plain "text"."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from trainguard.adapters.data_files.intake import Intake
+from trainguard.adapters.data_files.labels import kto_scale
 from trainguard.facts.base import Facts, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.flaws import Flaw, FlawFacts
@@ -49,7 +50,7 @@ def _rejected_by(facts: Facts) -> Iterator[_Rejected]:
         for number in facts.numbers:
             yield number, "rows-dropped", f"the pair is longer than max_length={facts.truncation.max_length}"
     elif isinstance(facts, TargetFacts) and facts.task is Task.KTO:
-        for number in facts.numbers[~np.isin(facts.values, (0, 1))]:
+        for number in facts.numbers[~np.isin(facts.values, kto_scale(facts.values))]:
             yield number, "kto-labels-not-boolean", "the label is neither true nor false"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +17,7 @@ import pyarrow as pa
 from trainguard.adapters.data_files.cells import BadRow
 from trainguard.adapters.data_files.examples import Examples
 from trainguard.adapters.data_files.intake import Intake
+from trainguard.adapters.data_files.labels import label_key
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.dataset.flaws import FlawFinder, Turns, columns_to_judge
 from trainguard.adapters.protocols import Tokenizer
@@ -51,8 +51,8 @@ class Tokeniser:
     flaw_finder: FlawFinder
     response_marker: str | None = None
     instruction_marker: str | None = None
-    # Called with each row's number, its record and each example that it gave.
-    on_example: Callable[[int, Record, dict[str, Any]], None] | None = None
+    # Called for each example, with the number of its row and the other cells of that row.
+    on_example: Callable[[int, dict[str, Any], dict[str, Any]], None] | None = None
     intake: Intake = field(default_factory=Intake)
     finder: ResponseFinder | None = None
     _holds_chats: bool | None = None
@@ -89,7 +89,7 @@ class Tokeniser:
             if self.examples.layout is None and not record.broken:
                 return
             try:
-                items = self._items(record)
+                items, others = self._items(record)
             except BadRow as reason:
                 intake.refused[number] = reason.with_traceback(None)
                 continue
@@ -99,7 +99,7 @@ class Tokeniser:
                 item.number = number
                 intake.add_example(number, item.example)
                 if self.on_example is not None:
-                    self.on_example(number, record, item.example)
+                    self.on_example(number, item.example, others)
             chunk += items
             characters += (
                 64 + sum(len(text.whole) for text in items[0].texts) + 4 * len(items[0].example.get("input_ids", ()))
@@ -122,18 +122,20 @@ class Tokeniser:
         kinds = []
         for record in records if self.examples.layout else ():
             with suppress(BadRow):
-                kinds.append(_is_chat(self.examples.convert(record)[0]))
+                kinds.append(_is_chat(self.examples.convert(record).examples[0]))
         return mode(kinds) if kinds else None
 
-    def _items(self, record: Record) -> list[Item]:
+    def _items(self, record: Record) -> tuple[list[Item], dict[str, Any]]:
+        """And the row's other cells."""
         if record.broken:
             raise BadRow(record.broken, "line-broken")
-        examples = self.examples.convert(record)
+        converted = self.examples.convert(record)
+        examples = converted.examples
         if self._holds_chats is None:
             self._holds_chats = _is_chat(examples[0])
         if _is_chat(examples[0]) != self._holds_chats:
             raise BadRow("some rows hold plain text and others lists of messages")
-        return [self._render(example) for example in examples]
+        return [self._render(example) for example in examples], converted.others
 
     def _find_flaws(self, items: Sequence[Item]) -> None:
         first, numbers = items[0].example, np.array([item.number for item in items])
@@ -174,7 +176,7 @@ class Tokeniser:
         if self.examples.task == "kto":
             arrays["label"] = pa.array([float(item.example["label"]) for item in items], pa.float64())
         if self.examples.task == "classification":
-            arrays["label"] = pa.array([json.dumps(item.example["label"], default=str) for item in items])
+            arrays["label"] = pa.array([label_key(item.example["label"]) for item in items])
         return pa.RecordBatch.from_pydict(arrays)
 
     def _encoded_columns(self, encode: Encoder, items: Sequence[Item]) -> dict[str, Ragged]:

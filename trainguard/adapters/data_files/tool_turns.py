@@ -38,7 +38,10 @@ def _mended(turn: Mapping[str, Any], tools: list[Any], support: ToolSupport, is_
     calls = [_call(parsed(call), tools, support, is_from_arrow) for call in calls]
     if support.renders_calls or not isinstance(mended["content"], str):
         return {**mended, "tool_calls": calls}
-    del mended["tool_calls"]
+    written = mended.pop("tool_calls")
+    # The text has only each function, and a call may also have an id.
+    if any(isinstance(call, Mapping) and "function" in call and call.keys() - {"type", "function"} for call in calls):
+        mended["original_tool_calls"] = written
     lines = [json.dumps(function_of(call) or call, ensure_ascii=False) for call in calls]
     return {**mended, "content": "\n".join(filter(None, [mended["content"], *lines]))}
 
