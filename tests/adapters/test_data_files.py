@@ -437,26 +437,73 @@ def collated(trainer):
         )
 
 
+TAGGED = kit.CHATML.replace(
+    "{{ m['content'] }}<|im_end|>\n",
+    "{% if m['role'] == 'assistant' %}{% generation %}{{ m['content'] }}<|im_end|>\n{% endgeneration "
+    "%}{% else %}{{ m['content'] }}<|im_end|>\n{% endif %}",
+)
+
+
+def with_masks(name):
+    rows = kit.chat_rows(TOK)
+    return [{"input_ids": one["input_ids"], name: [int(label >= 0) for label in one["labels"]]} for one in rows]
+
+
+SFT_ROWS = {
+    "text": lambda: in_layout("text"),
+    "completion": lambda: [{"prompt": q + " Answer:", "completion": f'"{a}"'} for q, a, _ in facts()],
+    "chat completion": lambda: [
+        {"prompt": [user("Hi"), assistant("Hi")], "completion": [user(q), assistant(a)]} for q, a, _ in facts()
+    ],
+    "messages": kit.chats,
+    "labels": lambda: kit.chat_rows(TOK),
+    "assistant_masks": lambda: with_masks("assistant_masks"),
+    "completion_mask": lambda: with_masks("completion_mask"),
+    "completion_mask and texts": lambda: [
+        {**one, "prompt": "Why?", "completion": "So."} for one in with_masks("completion_mask")
+    ],
+    "attention_mask": lambda: with_masks("attention_mask"),
+}
+
+
 @kit.needs("new")
 @pytest.mark.parametrize("limit", [256, 26])
-@pytest.mark.parametrize("name", ["text", "completion", "chat completion", "messages", "kto", "dpo", "implicit dpo"])
-def test_tokens_and_masks_equal_what_trl_prepares(name, limit):
-    tagged = kit.CHATML.replace(
-        "{{ m['content'] }}<|im_end|>\n",
-        "{% if m['role'] == 'assistant' %}{% generation %}{{ m['content'] }}<|im_end|>\n{% endgeneration "
-        "%}{% else %}{{ m['content'] }}<|im_end|>\n{% endif %}",
-    )
-    build, rows, settings = {
-        "text": (kit.sft, in_layout("text"), {}),
-        "completion": (kit.sft, [{"prompt": q + " Answer:", "completion": f'"{a}"'} for q, a, _ in facts()], {}),
-        "chat completion": (kit.sft, [{"prompt": [user(q)], "completion": [assistant(a)]} for q, a, _ in facts()], {}),
-        "messages": (kit.sft, kit.chats(), {"tok": kit.tokenizer(chat_template=tagged), "assistant_only_loss": True}),
-        "kto": (kit.kto, kit.kto_rows(), {}),
-        "dpo": (kit.dpo, kit.pairs(), {}),
-        "implicit dpo": (kit.dpo, in_layout("preference pairs with no prompt column"), {}),
-    }[name]
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in SFT_ROWS),
+        ("completion", {"completion_only_loss": False}),
+        ("completion_mask", {"completion_only_loss": True}),
+        ("messages", {"assistant_only_loss": True}),
+        ("messages", {"completion_only_loss": True}),
+        ("chat completion", {"assistant_only_loss": True}),
+        ("chat completion", {"assistant_only_loss": True, "completion_only_loss": False}),
+    ],
+    ids=str,
+)
+def test_tokens_and_labels_equal_those_of_an_sft_trainer(name, settings, limit):
+    rows, limit = SFT_ROWS[name](), limit + 24 * (name == "chat completion")
+    ours = [one for one in sequences(rows, max_length=limit, **settings) if max(one[1]) >= 0]
+    trainer = kit.sft(None, rows, tok=kit.tokenizer(chat_template=TAGGED), max_length=limit, **settings)
+    assert ours and ours == list(collated(trainer))
+
+
+@kit.needs("new")
+@pytest.mark.parametrize("limit", [256, 26])
+@pytest.mark.parametrize(
+    ("build", "rows"),
+    [(kit.kto, kit.kto_rows()), (kit.dpo, kit.pairs()), (kit.dpo, in_layout("preference pairs with no prompt column"))],
+    ids=["kto", "dpo", "implicit dpo"],
+)
+def test_tokens_and_masks_equal_those_of_a_preference_trainer(build, rows, limit):
     ours = [one for one in sequences(rows, max_length=limit) if max(one[1]) >= 0]
-    assert ours and sorted(ours) == sorted(collated(build(None, rows, max_length=limit, **settings)))
+    assert ours and sorted(ours) == sorted(collated(build(None, rows, max_length=limit)))
+
+
+@pytest.mark.parametrize(("rows", "says"), [(in_layout("text"), "needs messages"), (kit.pairs(), "not for dpo")])
+def test_assistant_only_loss_is_refused_where_the_trainer_has_no_use_for_it(rows, says):
+    with pytest.raises(ValueError, match=says):
+        audit_data(rows, TOK, assistant_only_loss=True)
 
 
 def test_an_answer_that_spells_out_messages_stays_text():

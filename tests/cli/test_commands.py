@@ -124,11 +124,19 @@ def test_show_with_and_without_colour():
     path = saved(
         "a.jsonl", as_lines([*kit.chats(1), {"messages": [kit.user("何時?"), kit.assistant("船は着く🚢です")]}])
     )
-    assert "⟦船は着く🚢です<|im_end|>" in call("show", path, *MODEL, "--row", 1).stdout
+    assert "<|im_start|>⟦user" in call("show", path, *MODEL, "--row", 1).stdout
+    second = ("show", path, *MODEL, "--row", 1, "--assistant-only-loss")
+    assert "⟦船は着く🚢です<|im_end|>" in call(*second).stdout
     length = len(kit.chat_row(kit.tokenizer(), "何時?", "船は着く", end="")["labels"])
-    cut = call("show", path, *MODEL, "--row", 1, "--max-length", length + 1).stdout
+    cut = call(*second, "--max-length", length + 1).stdout
     assert "⟦船は着く🚢⟧⟨cut off: です" in cut and "\x1b" not in cut and "a.jsonl:2" in cut
     assert "\x1b[" in call("show", path, *MODEL, "--color").stdout
+
+
+def test_show_says_where_a_row_is_not_trained_as_it_asks():
+    turns = [{"from": "human", "value": "Why so late?"}, {"from": "gpt", "value": "No idea at all.", "weight": 0}]
+    shown = call("show", saved("a.jsonl", as_lines([{"conversations": turns}])), *MODEL).stdout
+    assert "warning[layout-needs-converting]" in shown and 'marked "weight": 0 are trained' in shown
 
 
 def test_tokens_with_an_olmo_config_and_a_decoded_sample():

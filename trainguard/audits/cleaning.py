@@ -20,7 +20,7 @@ from trainguard.adapters.data_files.output import Row, Spool, as_dataset, write_
 from trainguard.adapters.data_files.records import Record
 from trainguard.adapters.data_files.rejections import find_rejections
 from trainguard.adapters.progress import no_dataset_bars_in_a_log
-from trainguard.audits.data_files import DataSettings, judge_data, name_of
+from trainguard.audits.data_files import DataSettings, judge_data, name_of, run_checks
 from trainguard.checks.support.registry import CHECKS, Problem
 from trainguard.checks.support.wording import listed, of_all, severity_by_share
 from trainguard.facts.base import Origin
@@ -109,13 +109,14 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
     spool = Spool()
     tokeniser.on_example = spool.add
     with closing(spool), settings.scan(records.read(data), tokeniser, name) as (file, facts):
-        hits = Ledger().run(facts)
+        hits = run_checks(Ledger(), facts)
         _require_convertible(hits, _FATAL, ledger)
         found = find_rejections(intake, facts, ledger.ignore)
         # So many labels are no slips. They are on another scale, on which 0 and 1 mean something else too.
         off_scale = sum(code == _NOT_BOOLEAN for code, _ in found.values())
         if off_scale and severity_by_share(off_scale, len(intake.lines)).weight:
             _require_convertible(hits, [_NOT_BOOLEAN], ledger)
+        settings.completion_only_loss = tokeniser.completion_only_loss
         kept = KeptRows(spool, found, examples, file.labels, facts)
     report = _judge_kept(ledger, settings, kept, intake, name, eval_data)
     dataset = as_dataset(kept.rows, spool.folder, kept.features(records.features))

@@ -24,13 +24,20 @@ from trainguard.adapters.model.pretrained import load_model_facts, load_tokenize
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.rows.setup import Setup
 from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
+from trainguard.checks.chat_formats import only_prompts_are_left
 from trainguard.checks.support.excerpts import row_excerpt
+from trainguard.checks.support.registry import CHECKS
 from trainguard.facts.base import Facts, Task
 from trainguard.facts.labelled import LabelledFacts
+from trainguard.facts.raw import CutAnswerFacts
 from trainguard.facts.rows import OverlapFacts, Truncation
-from trainguard.findings import Excerpt, Report
+from trainguard.findings import Excerpt, Finding, Report
 from trainguard.ledger.account import Ledger
+from trainguard.ledger.hits import Hit, hit_of
 from trainguard.settings import load_options
+
+# The row is not trained as it is shown, or not as it asks to be.
+_SAID_BY_SHOW = ("layout-needs-converting", "marked-turns-trained")
 
 
 @dataclass(eq=False)
@@ -44,6 +51,8 @@ class DataSettings:
     columns: Mapping[str, str] | None = None
     response_marker: str | None = None
     instruction_marker: str | None = None
+    assistant_only_loss: bool = False
+    completion_only_loss: bool | None = None
     chat_template: str | None = None
     split: str | None = None
     encoding: str | None = None
@@ -77,8 +86,16 @@ class DataSettings:
 
     def tokeniser(self, quirks: dict[str, str], *, mends: bool = False) -> Tokeniser:
         examples = Examples(self.live_tokenizer, self.task, self.columns or {}, quirks, mends=mends)
-        finder = FlawFinder(self.setup)
-        return Tokeniser(self.live_tokenizer, examples, finder, self.response_marker, self.instruction_marker)
+        return Tokeniser(
+            self.live_tokenizer,
+            examples,
+            FlawFinder(self.setup),
+            self.response_marker,
+            self.instruction_marker,
+            self.assistant_only_loss,
+            self.completion_only_loss,
+            finds_answers=self.max_length is not None,
+        )
 
     @contextmanager
     def read(
@@ -109,6 +126,8 @@ def audit_data(
     columns: Mapping[str, str] | None = None,
     response_marker: str | None = None,
     instruction_marker: str | None = None,
+    assistant_only_loss: bool = False,
+    completion_only_loss: bool | None = None,
     chat_template: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
@@ -127,6 +146,8 @@ def audit_data(
         model: A model, a config or a name, for the sizes of its tables.
         columns: The data's name for a column that TRL reads, as in `{"prompt": "question"}`.
         response_marker: As for `mask_responses`, and so is `instruction_marker`.
+        assistant_only_loss: As in `SFTConfig`. By default every turn of a chat is trained, the user's too.
+        completion_only_loss: As in `SFTConfig`. By default a prompt is masked where the rows have a completion.
         chat_template: Jinja source to use in place of the tokenizer's, which is not changed.
         split: The split to read from a saved or hub dataset; "train" by default.
         encoding: That of the text files, such as "cp1252". By default they are UTF-8, UTF-16 or UTF-32.
@@ -142,6 +163,8 @@ def audit_data(
         columns=columns,
         response_marker=response_marker,
         instruction_marker=instruction_marker,
+        assistant_only_loss=assistant_only_loss,
+        completion_only_loss=completion_only_loss,
         chat_template=chat_template,
         split=split,
         encoding=encoding,
@@ -157,7 +180,7 @@ def judge_data(ledger: Ledger, settings: DataSettings, file: DataFile, facts: li
     """Run the checks on the facts of a train set, and on an eval set if there is one."""
     if layout := file.tokeniser.examples.layout:
         ledger.overview.lines["layout"] = f"read as {layout.name}, for {file.tokeniser.examples.task}"
-    ledger.examine(facts)
+    ledger.record(run_checks(ledger, facts))
     ledger.overview.read(facts)
     if eval_data is None:
         return
@@ -167,12 +190,18 @@ def judge_data(ledger: Ledger, settings: DataSettings, file: DataFile, facts: li
             more.append(OverlapFacts(task=train.task, origin=held_out.origin, train=train, held_out=held_out))
         names = next((one.names for one in facts if isinstance(one, LabelledFacts)), ())
         more = [replace(one, train_names=names) if isinstance(one, LabelledFacts) else one for one in more]
-        ledger.examine(more)
+        ledger.record(run_checks(ledger, more))
         ledger.overview.read(more)
 
 
-def show_data(data: Any, settings: DataSettings, row: int) -> list[Excerpt]:
-    """Each sequence of one raw row, with what the length limit cuts from it."""
+def run_checks(ledger: Ledger, facts: list[Facts]) -> list[Hit]:
+    cut = (one for one in facts if isinstance(one, CutAnswerFacts))
+    hits = (hit_of(CHECKS["answers-truncated-away"], only_prompts_are_left(one), one.origin) for one in cut)
+    return [*map(ledger.with_set_severity, hits), *ledger.run(facts)]
+
+
+def show_data(data: Any, settings: DataSettings, row: int) -> tuple[list[Excerpt], list[Finding]]:
+    """Each sequence of one raw row, with what the length limit cuts from it; and what its reader has to know."""
     with settings.read(data, only_row=row) as (file, facts):
         if not file.tokeniser.intake.lines:
             raise UnreadableInput(f"the data has no row {row}; rows count from 0")
@@ -185,9 +214,8 @@ def show_data(data: Any, settings: DataSettings, row: int) -> list[Excerpt]:
             )
         names = ("chosen", "rejected") if len(rows) == 2 else ("",)
         shown = [row_excerpt(rows, side, None, file.cut_off(side, rows)) for side in range(len(rows))]
-    return [
-        replace(excerpt, label=f"{excerpt.label} {name}".strip()) for excerpt, name in zip(shown, names, strict=True)
-    ]
+        notes = [hit.finding for hit in Ledger().run(facts) if hit.finding.code in _SAID_BY_SHOW]
+    return [replace(one, label=f"{one.label} {name}".strip()) for one, name in zip(shown, names, strict=True)], notes
 
 
 def name_of(data: Any, *, is_eval: bool = False) -> str:

@@ -16,9 +16,11 @@ from trainguard.checks.support.wording import (
     listed,
     of_all,
     quoted,
+    severity_by_share,
 )
 from trainguard.edits import Edit
 from trainguard.facts.base import Array, Task
+from trainguard.facts.raw import CutAnswerFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.facts.templates import TemplateFacts
 from trainguard.findings import Severity
@@ -120,3 +122,17 @@ def _are_cut_chats(rows: RowFacts, found: Array, opener: tuple[int, ...]) -> boo
         if opener[0] not in ids[: rows.detail.first_trained[index]] or ids[-1] == ids[-2]:
             return False
     return True
+
+
+def only_prompts_are_left(facts: CutAnswerFacts) -> Problem:
+    """`answers-truncated-away` for a file whose prompts are trained too, so that the labels do not show it."""
+    rows, low, high = facts.rows, int(facts.starts.min()), int(facts.starts.max())
+    limit, severity = rows.truncation.max_length, severity_by_share(len(facts.cut), len(rows))
+    problem = Problem(
+        f"no answer is left in {of_all(len(facts.cut), len(rows))}, so only the prompt is trained there",
+        f"the answers start at token {low:,}{f' to {high:,}' if high > low else ''}, past max_length={limit}",
+        rows=rows.numbers[facts.cut],
+        excerpts=[row_excerpt(rows, facts.cut[0])],
+        severity=Severity.WARNING if rows.origin.is_eval and severity is Severity.ERROR else severity,
+    )
+    return with_higher_limit(problem, rows, rows.read_full_lengths(np.arange(len(rows))), limit, "every answer whole")

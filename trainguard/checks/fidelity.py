@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -10,7 +11,7 @@ import numpy as np
 from trainguard.checks.support.excerpts import row_excerpt, text_excerpt
 from trainguard.checks.support.needs import need
 from trainguard.checks.support.registry import NotApplicable, Problem, check
-from trainguard.checks.support.wording import counted, quoted
+from trainguard.checks.support.wording import NEXT_TOKEN, counted, quoted
 from trainguard.facts.base import Task
 from trainguard.facts.fidelity import Change, Difference, FidelityFacts, MaskStartFacts, PartKind
 from trainguard.findings import Severity
@@ -257,6 +258,45 @@ def pair_questions_differ(facts: FidelityFacts) -> Problem | None:
         "chosen and rejected answer different questions",
         "the sides were joined by position after one was shuffled or filtered, or each has its own wording",
         "give both sides the same question and system turn; KTOTrainer learns from answers that have no partner",
+    )
+
+
+@check("marked-turns-trained", Severity.WARNING, tasks=NEXT_TOKEN, needs=[_UNPACKED])
+def marked_turns_trained(facts: FidelityFacts) -> Problem | None:
+    """Turns are trained although the data marks them not to be, as with `"weight": 0`.
+
+    Other tools heed such a key, and TRL does not. The keys are `weight`, `loss_scale` and `loss_mask` at 0; `train`,
+    `training`, `trainable` and `loss` at false; and `masked` at true. The labels of the compared rows decide, so your
+    own code that masks these turns passes. Further marked rows are sought in all of a file, and in 2,000 rows of a
+    dataset if its sample has such a key. A warning for any answer, since a marked one is usually a wrong one; info for
+    the other turns.
+    """
+    _require_raw_rows(facts)
+    if not (trained := [one for one in facts.differences if one.change is Change.MARK_IGNORED]):
+        return None
+    answers = [one for one in trained if one.kind in (PartKind.ANSWER, PartKind.REASONING)]
+    found = list({one.index: one for one in reversed(answers or trained)}.values())
+    first = min(found, key=lambda one: one.index)
+    key, value = first.mark
+    fix = "move these turns into the prompt, or remove them"
+    if not answers and facts.task is Task.CAUSAL:
+        fix = "set assistant_only_loss=True, which the data commands take as --assistant-only-loss"
+    elif first.column == "messages":
+        fix = (
+            "give each wanted answer a row, with the turns before it as its prompt: datasets.Dataset.from_list(["
+            '{**{key: row[key] for key in row if key != "messages"}, '
+            '"prompt": row["messages"][:i], "completion": [turn]} '
+            'for row in dataset for i, turn in enumerate(row["messages"]) '
+            f'if turn["role"] == "assistant" and turn.get({quoted(key)}) != {value}])'
+        )
+    return Problem(
+        f"{'answers' if answers else 'turns'} marked {quoted(key)}: {json.dumps(value)} are trained all the same",
+        f"TRL does not read the key {quoted(key)} of a message",
+        fix,
+        evidence=f"seen in {counted(len(found), 'row')} of a sample",
+        rows=np.sort(facts.rows.numbers[[one.index for one in found]]),
+        excerpts=[text_excerpt("marked", first.written.strip()), row_excerpt(facts.rows, first.index, run_tokens=96)],
+        severity=None if answers else Severity.INFO,
     )
 
 

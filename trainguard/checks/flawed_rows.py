@@ -17,6 +17,7 @@ _OF_WRONG_ROLES = [
     "answers-empty",
     "answer-missing",
     "content-lost",
+    "marked-turns-trained",
     "eval-rows-in-train",
     "no-stop-token",
     "no-supervised-tokens",

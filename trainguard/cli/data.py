@@ -30,6 +30,16 @@ Columns = Annotated[
 Marker = Annotated[
     str | None, typer.Option(help="The text before each such turn; \\n is a line break.", metavar="TEXT")
 ]
+AssistantOnly = Annotated[
+    bool, typer.Option("--assistant-only-loss", help="As in SFTConfig. By default the user's turns are trained too.")
+]
+CompletionOnly = Annotated[
+    bool | None,
+    typer.Option(
+        "--completion-only-loss/--no-completion-only-loss",
+        help="As in SFTConfig. By default on for prompts and completions.",
+    ),
+]
 Template = Annotated[
     Path | None, typer.Option(help="A Jinja file to use in place of the model's template.", metavar="FILE")
 ]
@@ -47,6 +57,8 @@ class DataFlags:
     task: TaskName = None
     max_length: MaxLength = None
     column: Columns = None
+    assistant_only_loss: AssistantOnly = False
+    completion_only_loss: CompletionOnly = None
     response_marker: Marker = None
     instruction_marker: Marker = None
     chat_template: Template = None
@@ -62,6 +74,8 @@ class DataFlags:
             "task": self.task,
             "max_length": self.max_length,
             "columns": dict(pair.split("=", 1) for pair in self.column or ()),
+            "assistant_only_loss": self.assistant_only_loss,
+            "completion_only_loss": self.completion_only_loss,
             "response_marker": self.response_marker and self.response_marker.replace("\\n", "\n"),
             "instruction_marker": self.instruction_marker and self.instruction_marker.replace("\\n", "\n"),
             "chat_template": self.chat_template and self.chat_template.read_text(encoding="utf-8-sig"),
@@ -150,8 +164,10 @@ def show(
         arguments = {**reading.as_arguments(), "show_progress": not options.quiet}
         from trainguard.audits.data_files import DataSettings, show_data
 
-        excerpts = show_data(data, DataSettings(reading.model, **arguments), row)
+        excerpts, notes = show_data(data, DataSettings(reading.model, **arguments), row)
     lines: list[text.Line] = [[(text.LEGEND, "note")]]
     for excerpt in excerpts:
         lines += [[], [(text.printable(excerpt.label), "label")], text.excerpt_line(excerpt, keep_lines=True)]
+    for note in notes:
+        lines += [[], [(text.printable(f"{note.severity}[{note.code}]: {note.message}: {note.cause}"), "note")]]
     terminal.write(lines, sys.stdout, colour)

@@ -47,6 +47,7 @@ class Change(Enum):
     SIDES_DIFFER = "another on the other side of its pair"
     HEADER_TWICE = "opened by a second header"
     TURN_OPENED = "followed by a new turn"
+    MARK_IGNORED = "trained, though marked not to be"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Difference:
     written: str = ""
     is_message: bool = False
     has_old_name: bool = False
+    # The key and the value with which a turn asks not to be trained.
+    mark: tuple[str, int] = ("", 0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

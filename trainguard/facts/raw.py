@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainguard.facts.base import Array, Facts
+from trainguard.facts.rows import RowFacts
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,3 +68,13 @@ class FileFacts(Facts):
     conversions: tuple[str, ...] = ()
     # By row, why it could not be parsed. Only `clean` reads on past such a line.
     broken_lines: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CutAnswerFacts(Facts):
+    """Rows of a file that train their prompt too, and whose first answer `starts` past the length limit."""
+
+    rows: RowFacts
+    # Their positions among the rows.
+    cut: Array
+    starts: Array

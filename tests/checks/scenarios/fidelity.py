@@ -503,3 +503,57 @@ def reward_pairs_differ_by_a_space_and_a_turns_id(guard):
         for q, a, b in facts()
     ]
     return audit_data(rows, TOK, task="reward")
+
+
+def corrected_chats(mark=None, every=1, rows=24):
+    """Some have a wrong answer that is marked, a complaint, and then the right answer."""
+    mark = {"weight": 0} if mark is None else mark
+    return [
+        {
+            "messages": [
+                user(q),
+                *[{**assistant(b), **mark}, user("Look again.")] * (at % every == every - 1),
+                assistant(a),
+            ]
+        }
+        for at, (q, a, b) in enumerate(facts(rows))
+    ]
+
+
+def with_a_row_for_each_answer(fix, rows):
+    if not fix:
+        return rows
+    mended = fix.run("datasets.Dataset.from_list(", dataset=kit.table(rows))
+    assert [one["completion"][0]["content"] for one in mended] == [one["messages"][-1]["content"] for one in rows]
+    return mended
+
+
+@warning("marked-turns-trained", '"weight": 0', stack="mid")
+def wrong_answers_have_weight_zero(guard, fix):
+    return sft(guard, with_a_row_for_each_answer(fix, corrected_chats()))
+
+
+@warning("marked-turns-trained", '"train": false', "row 148", stack="mid")
+def one_answer_in_many_is_marked(guard, fix):
+    return sft(guard, with_a_row_for_each_answer(fix, corrected_chats({"train": False}, every=149, rows=200)))
+
+
+@warning("marked-turns-trained", "row 698")
+def one_answer_of_a_file_is_marked(guard, fix):
+    rows = with_a_row_for_each_answer(fix, corrected_chats(every=699, rows=800))
+    return audit_data(rows, TOK, assistant_only_loss=True)
+
+
+@info("marked-turns-trained", "--assistant-only-loss")
+def questions_have_weight_zero(guard, fix):
+    rows = [{"messages": [{**user(q), "weight": 0}, {**assistant(a), "weight": 1}]} for q, a, _ in facts()]
+    return audit_data(rows, TOK, assistant_only_loss=fix.says("assistant_only_loss=True"))
+
+
+@healthy("marked-turns-trained")
+def own_labels_leave_marked_turns_out(guard):
+    def tokenised(chat):
+        prompt = kit.ids(TOK, kit.render(TOK, chat[:-1], add_generation_prompt=True))
+        return kit.row(prompt, kit.ids(TOK, chat[-1]["content"] + "<|im_end|>"))
+
+    return kit.trainer(guard, [{**one, **tokenised(one["messages"])} for one in corrected_chats()])

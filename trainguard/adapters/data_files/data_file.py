@@ -27,7 +27,7 @@ from trainguard.adapters.rows.setup import Setup
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.ragged import Sequences
-from trainguard.facts.raw import Column, FileFacts, RawFacts
+from trainguard.facts.raw import Column, CutAnswerFacts, FileFacts, RawFacts
 from trainguard.facts.rows import CollatorFacts, DroppedFacts, FullLengths, RowFacts
 from trainguard.privacy import private
 
@@ -138,7 +138,12 @@ class DataFile:
             targets = (one for one in scanned if isinstance(one, TargetFacts))
             return [labelled for one in targets for labelled in read_labelled(rows, one, self.labels.names)]
         examples = len(self.tokeniser.intake.numbers)
-        return [] if self.is_eval else read_fidelity(self.setup, rows, lambda at: sample[at % examples], list(sample))
+        known = {**sample, **self.tokeniser.intake.marked}
+        found = [] if self.is_eval else read_fidelity(self.setup, rows, lambda at: known[at % examples], list(known))
+        starts, limit = np.asarray(self.tokeniser.intake.answer_starts), rows.truncation.max_length
+        if limit and len(cut := np.flatnonzero(starts >= limit)):
+            found.append(CutAnswerFacts(task=rows.task, origin=rows.origin, rows=rows, cut=cut, starts=starts[cut]))
+        return found
 
     def _raw(self, origin: Origin) -> RawFacts:
         examples, intake = self.tokeniser.examples, self.tokeniser.intake

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainguard.adapters.data_files.cells import BadRow
 from trainguard.adapters.data_files.records import Record
+from trainguard.adapters.fidelity.marked_turns import MARKED_ROWS, has_marked_turn
 
 _ROWS_KEPT = 256
 
@@ -18,11 +19,15 @@ class Intake:
     lines: array[int] = field(default_factory=lambda: array("q"))
     # The row that each tokenised example came from.
     numbers: array[int] = field(default_factory=lambda: array("q"))
+    # For each example, the token at which its first answer starts. Empty where the labels show that themselves.
+    answer_starts: array[int] = field(default_factory=lambda: array("q"))
     # Those that could not be tokenised.
     refused: dict[int, BadRow] = field(default_factory=dict)
     lacks_template: bool = False
     # Examples at even distances, by their place among all examples.
     sample: dict[int, dict[str, Any]] = field(default_factory=dict)
+    # The first few examples that mark a turn as not to be trained, wherever they are.
+    marked: dict[int, dict[str, Any]] = field(default_factory=dict)
     _stride: int = 1
     _first_rows: list[int] = field(default_factory=list)
     _places: list[str] = field(default_factory=list)
@@ -39,6 +44,8 @@ class Intake:
         if len(self.sample) > _ROWS_KEPT:
             self._stride *= 2
             self.sample = {index: one for index, one in self.sample.items() if index % self._stride == 0}
+        if len(self.marked) < MARKED_ROWS and has_marked_turn(example):
+            self.marked[len(self.numbers)] = example
         self.numbers.append(number)
 
     def place_of(self, number: int) -> str:

@@ -12,12 +12,14 @@ from trainguard.facts.base import Facts, Task
 from trainguard.facts.batches import TargetFacts
 from trainguard.facts.flaws import Flaw, FlawFacts
 from trainguard.facts.preference import PairFacts
+from trainguard.facts.raw import CutAnswerFacts
 from trainguard.facts.rows import DroppedFacts, RowFacts
 from trainguard.privacy import private
 
 # A row's number, the code of a check, and the reason.
 _Rejected = tuple[int, str, str]
 
+_NO_ANSWER_LEFT = "no answer token is left within max_length={}"
 _REASONS = {
     Flaw.ROLE_SKIPPED: "the chat template leaves out the role {}",
     Flaw.ROLE_UNKNOWN: "a turn has the unknown role {}",
@@ -44,6 +46,9 @@ def _rejected_by(facts: Facts) -> Iterator[_Rejected]:
                 yield number, flaw.value, _REASONS[flaw].format(private(repr(detail)))
     elif isinstance(facts, RowFacts) and facts.has_labels:
         yield from _without_targets(facts)
+    elif isinstance(facts, CutAnswerFacts):
+        for number in facts.rows.numbers[facts.cut]:
+            yield number, "answers-truncated-away", _NO_ANSWER_LEFT.format(facts.rows.truncation.max_length)
     elif isinstance(facts, PairFacts):
         yield from _without_a_preference(facts)
     elif isinstance(facts, DroppedFacts):
@@ -58,7 +63,7 @@ def _without_targets(rows: RowFacts) -> Iterator[_Rejected]:
     limit = rows.truncation.max_length
     for index in np.flatnonzero(rows.counts.supervised == 0):
         if rows.counts.length[index] == limit:
-            yield rows.numbers[index], "answers-truncated-away", f"no answer token is left within max_length={limit}"
+            yield rows.numbers[index], "answers-truncated-away", _NO_ANSWER_LEFT.format(limit)
         else:
             yield rows.numbers[index], "no-supervised-tokens", "it has no token to learn from"
 

@@ -51,10 +51,16 @@ class Tokeniser:
     flaw_finder: FlawFinder
     response_marker: str | None = None
     instruction_marker: str | None = None
+    # As in SFTConfig. None is decided by the columns, once those are known.
+    assistant_only_loss: bool = False
+    completion_only_loss: bool | None = None
+    # Whether to note in `intake` where each answer starts, for rows whose prompt is trained too.
+    finds_answers: bool = False
     # Called for each example, with the number of its row and the other cells of that row.
     on_example: Callable[[int, dict[str, Any], dict[str, Any]], None] | None = None
     intake: Intake = field(default_factory=Intake)
     finder: ResponseFinder | None = None
+    _answer_finder: ResponseFinder | None = None
     _holds_chats: bool | None = None
 
     def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
@@ -65,8 +71,7 @@ class Tokeniser:
         chunks, writer = self._chunks(records), None
         if (first := next(chunks, None)) is None:
             return False
-        if "messages" in first[0].example or self.response_marker or self.instruction_marker:
-            self.finder = ResponseFinder(self.tokenizer, self.response_marker, self.instruction_marker)
+        self._choose_masks(first[0].example)
         with bulk_encoder(self.tokenizer) as encode, ThreadPoolExecutor(1) as pool, pa.OSFile(str(path), "wb") as sink:
             pending: Future[Any] | None = None
             for chunk in chain([first], chunks, [None]):
@@ -81,6 +86,20 @@ class Tokeniser:
             assert writer is not None
             writer.close()
         return True
+
+    def _choose_masks(self, first: dict[str, Any]) -> None:
+        """As SFTTrainer does, or with markers as `mask_responses` does."""
+        if self.examples.task != "sft" and (self.assistant_only_loss or self.completion_only_loss):
+            raise ValueError(f"assistant_only_loss and completion_only_loss are for sft, not for {self.examples.task}")
+        if self.assistant_only_loss and not self._holds_chats and "input_ids" not in first:
+            raise ValueError("assistant_only_loss needs messages; for plain text, give a response marker")
+        if self.completion_only_loss is None and self.examples.task == "sft":
+            columns = self.examples.columns if "input_ids" in first else first
+            self.completion_only_loss = "prompt" in columns and "completion" in columns
+        if self.response_marker or self.instruction_marker or (self.assistant_only_loss and self._holds_chats):
+            self.finder = ResponseFinder(self.tokenizer, self.response_marker, self.instruction_marker)
+        elif self.finds_answers and "messages" in first:
+            self._answer_finder = ResponseFinder(self.tokenizer, None, None)
 
     def _chunks(self, records: Iterable[Record]) -> Iterator[list[Item]]:
         intake, chunk, characters = self.intake, list[Item](), 0
@@ -166,9 +185,12 @@ class Tokeniser:
             raise BadRow(template_raised(error)) from None
 
     def _batch(self, encode: Encoder, items: Sequence[Item]) -> Any:
-        columns = _stored_columns(items) if not items[0].texts else self._encoded_columns(encode, items)
-        if self.finder is not None and self.examples.task == "sft":
-            columns["labels"] = self.finder.labels(columns["input_ids"], columns.get("attention_mask"))
+        if items[0].texts:
+            columns = self._encoded_columns(encode, items)
+        else:
+            columns = _stored_columns(items, completion_only_loss=bool(self.completion_only_loss))
+        if self.examples.task == "sft":
+            columns["labels"] = self._labels(columns, has_prompts="completion" in items[0].example)
         arrays = {
             name: pa.ListArray.from_arrays(rows.offsets.astype(np.int32), rows.values.astype(np.int32))
             for name, rows in columns.items()
@@ -178,6 +200,21 @@ class Tokeniser:
         if self.examples.task == "classification":
             arrays["label"] = pa.array([label_key(item.example["label"]) for item in items])
         return pa.RecordBatch.from_pydict(arrays)
+
+    def _labels(self, columns: dict[str, Ragged], *, has_prompts: bool) -> Ragged:
+        """Of SFT rows. Those in `columns` mask each prompt, where there are prompts."""
+        ids, labels = columns["input_ids"], columns["labels"]
+        if self._answer_finder is not None:
+            self.intake.answer_starts.extend(_first_trained(self._answer_finder.labels(ids)))
+        if has_prompts and not self.completion_only_loss:
+            self.intake.answer_starts.extend(_first_trained(labels) if self.finder is None else ())
+            labels = ids
+        if self.finder is None:
+            return labels
+        answers = self.finder.labels(ids, columns.get("attention_mask"))
+        if not self.assistant_only_loss or "attention_mask" in columns:
+            return answers
+        return ids.like(np.where(labels.values == IGNORE_INDEX, IGNORE_INDEX, answers.values))
 
     def _encoded_columns(self, encode: Encoder, items: Sequence[Item]) -> dict[str, Ragged]:
         task, adds_special = self.examples.task, not items[0].texts[0].is_chat
@@ -216,20 +253,28 @@ def _shared_length(prompt: list[int], wholes: list[list[int]]) -> int:
     return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(prompt, *wholes, strict=False)))
 
 
+def _first_trained(labels: Ragged) -> list[int]:
+    """The position of each row's first label, or 0 if it has none."""
+    return [
+        int((labels.row(index) != IGNORE_INDEX).argmax()) if size else 0 for index, size in enumerate(labels.lengths)
+    ]
+
+
 def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
     return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
 
 
-def _stored_columns(items: Sequence[Item]) -> dict[str, Ragged]:
-    """Pre-tokenised rows, with labels made from their masks where they have none."""
+def _stored_columns(items: Sequence[Item], *, completion_only_loss: bool) -> dict[str, Ragged]:
+    """Pre-tokenised rows. For those with no labels, SFTTrainer heeds these two masks, and not attention_mask."""
     rows = [item.example for item in items]
 
     def mask(name: str) -> Ragged:
         return _ragged([row.get(name) or [1] * len(row["input_ids"]) for row in rows])
 
-    ids, attended = _ragged([row["input_ids"] for row in rows]), mask("attention_mask")
-    is_trained = (mask("completion_mask").values != 0) & (mask("assistant_masks").values != 0) & (attended.values != 0)
+    ids, is_trained = _ragged([row["input_ids"] for row in rows]), mask("assistant_masks").values != 0
+    if completion_only_loss:
+        is_trained &= mask("completion_mask").values != 0
     made = ids.like(np.where(is_trained, ids.values, IGNORE_INDEX))
     labels = Ragged.of([row["labels"] if "labels" in row else made.row(index) for index, row in enumerate(rows)])
-    return {"input_ids": ids, "labels": labels, "attention_mask": attended}
+    return {"input_ids": ids, "labels": labels, "attention_mask": mask("attention_mask")}

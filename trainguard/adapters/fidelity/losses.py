@@ -78,6 +78,16 @@ class Comparison:
             if fate is not None and not part.is_optional and self.is_whole:
                 yield part, fate
 
+    def trained_marks(self) -> Iterator[Part]:
+        """The parts that are marked as not to be trained, and whose last token is trained."""
+        said = [part for part in self.parts if part.kind is not PartKind.TOOL_CALL and part.text.strip()]
+        turns = [part for part in said if part.kind is not PartKind.TOOL_SCHEMA and part.is_message]
+        for part, following in zip(turns, [*turns[1:], *turns[-1:]], strict=True):
+            # Where the user's code drops the turn, its words may be found in a later one, which is then missed.
+            is_there = part in self.spans and (following in self.spans or not self.is_whole)
+            if part.mark and is_there and self.seen.trained[self.seen.token_at(self.spans[part][1] - 1)]:
+                yield part
+
     def repeats(self) -> Iterator[tuple[Part, Change]]:
         for part in self.parts:
             wanted = self._letters[part]

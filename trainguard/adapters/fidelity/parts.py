@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from trainguard.adapters.fidelity.marked_turns import mark_of
 from trainguard.adapters.tokenizer.chat_template import USUAL_ROLE
 from trainguard.facts.fidelity import PartKind
 
@@ -34,6 +35,8 @@ class Part:
     is_missing: bool = False
     # Under "functions" or "function_call", the names that "tools" and "tool_calls" replaced.
     has_old_name: bool = False
+    # The key of its turn that says not to train it.
+    mark: str = ""
 
 
 def readings(cells: Mapping[str, Any], side: str | None) -> Iterator[list[Part]]:
@@ -129,7 +132,8 @@ def _parts(cells: Mapping[str, Any], columns: list[str]) -> list[Part]:
             cell = [cell]
         if _is_chat(cell):
             for number, turn in enumerate(cell, 1):
-                parts += _turn_parts(turn, name, is_last=is_last and number == len(cell))
+                of_turn = _turn_parts(turn, name, is_last=is_last and number == len(cell))
+                parts += (replace(part, mark=mark) for part in of_turn) if (mark := mark_of(turn, name)) else of_turn
         elif isinstance(cell, str):
             parts += _answer_parts(cell, name) if is_last else [Part(PartKind.QUESTION, name, cell)]
         elif is_last:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters.dataset.python_sources import spread_order
+from trainguard.adapters.dataset.sources import spread
 from trainguard.adapters.fidelity.distortions import (
     distortions,
     null_arguments,
@@ -14,6 +16,7 @@ from trainguard.adapters.fidelity.distortions import (
     opens_with_a_header,
 )
 from trainguard.adapters.fidelity.losses import Comparison
+from trainguard.adapters.fidelity.marked_turns import MARKS, marked_rows, may_have_marks
 from trainguard.adapters.fidelity.mask_starts import read_mask_starts
 from trainguard.adapters.fidelity.parts import Part, readings, sides_part_at_a_question, texts_of_a_pair
 from trainguard.adapters.fidelity.seen import Seen, letters, read_seen
@@ -28,6 +31,7 @@ SAMPLE_ROWS = 64
 _FEWEST_ROWS = 8
 _ROWS_WITH_NO_RAW = 16
 _MOST_TOKENS = 60_000
+_ROWS_SEARCHED_FOR_MARKS = 2000
 _NO_LIMIT = 2**31
 
 Cells = Mapping[str, Any]
@@ -61,6 +65,12 @@ def read_fidelity(
         differences += [Difference(index, Change.SIDES_DIFFER, PartKind.QUESTION) for index in unlike]
     for change, is_in in ((Change.TURN_OPENED, opens_another_turn), (Change.HEADER_TWICE, opens_with_a_header)):
         differences += [Difference(seen.index, change, PartKind.ANSWER) for seen, _ in sample if is_in(seen, rows)]
+    if candidates is not None or any(may_have_marks(raw.cells) for raw in compared):
+        further = _marked_beyond(rows, raw_row, candidates, {seen.index for seen, _ in sample})
+        found = (
+            _best_reading(read_seen(rows, at, spelling, limits), raw_row(at), None, setup.text_field) for at in further
+        )
+        differences += _trained_marks(rows, [*compared, *filter(None, found)])
     rows_with = Counter(kind for raw in compared for kind in {part.kind for part in raw.parts if part.text.strip()})
     facts = FidelityFacts(
         task=rows.task,
@@ -120,6 +130,24 @@ def _chosen(rows: RowFacts, candidates: Sequence[int] | None) -> Iterator[tuple[
         index = known[place] + (size if is_paired and count % 2 else 0)
         tokens += int(rows.counts.length[index])
         yield index, ("chosen", "rejected")[count % 2] if is_paired else None
+
+
+def _marked_beyond(
+    rows: RowFacts, raw_row: Callable[[int], Cells], candidates: Sequence[int] | None, sampled: set[int]
+) -> list[int]:
+    """Marks are often rare, so some rows that have one are sought outside the sample."""
+    if rows.task in (Task.PAIRS, Task.REWARD):
+        return []
+    positions = spread(len(rows), _ROWS_SEARCHED_FOR_MARKS).tolist() if candidates is None else candidates
+    return marked_rows(raw_row, (position for position in positions if position not in sampled))
+
+
+def _trained_marks(rows: RowFacts, compared: list[Comparison]) -> Iterator[Difference]:
+    for raw in compared:
+        for part in raw.trained_marks():
+            # Rows that were rendered before packing have no cells, and do not show whether questions are masked.
+            if part.kind in (PartKind.ANSWER, PartKind.REASONING) or rows.read_cells(raw.seen.index):
+                yield replace(_difference(raw, part, Change.MARK_IGNORED), mark=(part.mark, MARKS[part.mark]))
 
 
 def _best_reading(seen: Seen, cells: Cells, side: str | None, text_column: str) -> Comparison | None:
