@@ -13,8 +13,10 @@ from pathlib import Path
 import datasets
 import pyarrow
 import pytest
+import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers.processors import TemplateProcessing
 
 from tests import kit
 from tests.kit import assistant, facts, user
@@ -513,3 +515,33 @@ def test_an_answer_that_spells_out_messages_stays_text():
 
 def test_a_column_with_the_exact_name_wins():
     assert sequences([{"text": q, "Text": a} for q, a, _ in facts()]) == sequences([{"text": q} for q, _, _ in facts()])
+
+
+def encoder_folder(config):
+    """Its tokenizer opens each text with a [CLS] token."""
+    tok = kit.tokenizer(chat_template=None, cls_token="<|bos|>")
+    opening = [("<|bos|>", tok.cls_token_id)]
+    tok.backend_tokenizer.post_processor = TemplateProcessing("<|bos|> $A", special_tokens=opening)
+    tok.save_pretrained("encoder")
+    if config is not None:
+        config(vocab_size=len(tok)).save_pretrained("encoder")
+    return "encoder"
+
+
+@pytest.mark.parametrize("config", [hf.BertConfig, hf.DistilBertConfig, None])
+def test_an_encoder_is_not_taken_to_write_the_texts(config):
+    rows = [{"Text": q, "Category": "ab"[at % 2]} for at, (q, _, _) in enumerate(facts())]
+    name, model = saved("a.csv", as_csv(rows, delimiter=";")), encoder_folder(config)
+    with pytest.raises(UnreadableInput, match=r"--column label=Category.*--task sft"):
+        audit_data(name, model)
+    assert audit_data(name, model, columns={"label": "Category"}).summary[0].endswith("for classification")
+    assert audit_data(name, model, task="sft").summary[0] == "read as text, for sft"
+    assert audit_data(kit.pairs(), model).summary[0].endswith("for reward")
+    (unknown,) = audit_data([{"Review": one["Text"], "Topic": one["Category"]} for one in rows], model).errors
+    assert "--column text=Review --column label=Topic" in unknown.fix
+
+
+def test_a_causal_model_trains_on_texts_whatever_stands_beside_them():
+    rows = [{"text": q, "source": "log"} for q, _, _ in facts()]
+    for model in (TOK, encoder_folder(hf.GPT2Config)):
+        assert audit_data(rows, model).summary[0] == "read as text, for sft"

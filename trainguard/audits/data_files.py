@@ -23,7 +23,7 @@ from trainguard.adapters.dataset.flaws import FlawFinder
 from trainguard.adapters.model.pretrained import load_model_facts, load_tokenizer
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
+from trainguard.adapters.tokenizer.vocabulary import encode, read_tokenizer
 from trainguard.checks.chat_formats import only_prompts_are_left
 from trainguard.checks.support.excerpts import row_excerpt
 from trainguard.checks.support.registry import CHECKS
@@ -80,12 +80,22 @@ class DataSettings:
         model = load_model_facts(named, words, trust_remote_code=self.trust_remote_code)
         self.setup = Setup(Task.CAUSAL, model, words, live, Truncation(self.max_length))
 
+    def _is_encoder(self) -> bool:
+        """As BERT is. Where the config does not say, such a model's tokenizer opens each text with its [CLS] token."""
+        model = self.setup.model
+        if model.input_size is not None:
+            return model.task in (Task.CLASSES, Task.MASKED) or bool(model.sees_ahead)
+        first = encode(self.live_tokenizer, ["a"], add_special_tokens=True)[0][:1]
+        return first == [getattr(self.live_tokenizer, "cls_token_id", None)]
+
     def records(self, *, keeps_going: bool = False) -> Records:
         known = KNOWN_COLUMNS | set(map(plain_name, (self.columns or {}).values()))
         return Records(known, self.trust_remote_code, self.split, keeps_going, self.encoding)
 
     def tokeniser(self, quirks: dict[str, str], *, mends: bool = False) -> Tokeniser:
-        examples = Examples(self.live_tokenizer, self.task, self.columns or {}, quirks, mends=mends)
+        examples = Examples(
+            self.live_tokenizer, self.task, self.columns or {}, quirks, mends=mends, is_encoder=self._is_encoder()
+        )
         return Tokeniser(
             self.live_tokenizer,
             examples,
@@ -140,7 +150,7 @@ def audit_data(
     Args:
         data: Paths, a hub name, a `Dataset` or a list of rows. It is read once, as a stream.
         tokenizer: A tokenizer, or a model's name, which also gives the config.
-        task: "sft", "kto", "dpo", "reward", "grpo" or "classification". By default it follows from the columns.
+        task: "sft", "kto", "dpo", "reward", "grpo" or "classification". By default the columns and model decide.
         max_length: The trainer's length limit. By default there is none.
         eval_data: An eval set, in any form that `data` takes.
         model: A model, a config or a name, for the sizes of its tables.

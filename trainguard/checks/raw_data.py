@@ -17,14 +17,15 @@ from trainguard.facts.raw import FileFacts, MarkerFacts, RawFacts
 from trainguard.findings import Severity
 from trainguard.privacy import private
 
+_CLASS_COLUMNS = ("category", "class", "sentiment", "intent", "topic", "target")
 _SYNONYMS = {
     "prompt": ("question", "instruction", "query", "input", "problem", "context", "source"),
     "completion": ("answer", "output", "response", "target", "solution", "reply"),
     "chosen": ("better", "preferred", "accepted", "winner", "good", "positive", "response_j", "best"),
     "rejected": ("worse", "dispreferred", "loser", "bad", "negative", "response_k", "worst"),
-    "label": ("labels", "vote", "kto_tag", "is_good", "desirable", "rating", "score"),
+    "label": ("labels", "vote", "kto_tag", "is_good", "desirable", "rating", "score", *_CLASS_COLUMNS),
     "messages": ("conversation", "conversations", "chat", "dialogue", "dialog"),
-    "text": ("content", "document", "body", "sentence"),
+    "text": ("content", "document", "body", "sentence", "review", "comment"),
 }
 _KEY_SYNONYMS: dict[str, tuple[str, ...]] = {
     "role": ("from", "speaker", "author"),

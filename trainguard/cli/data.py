@@ -18,7 +18,9 @@ Data = Annotated[
 Model = Annotated[str, typer.Option(help="The model's name or folder. No weights are loaded.", metavar="NAME")]
 TaskName = Annotated[
     str | None,
-    typer.Option(help="sft, kto, dpo, reward, grpo or classification. By default from the columns.", metavar="NAME"),
+    typer.Option(
+        help="sft, kto, dpo, reward, grpo or classification. By default from the data and model.", metavar="NAME"
+    ),
 ]
 MaxLength = Annotated[
     int | None, typer.Option(help="The trainer's length limit. By default there is none.", metavar="N")

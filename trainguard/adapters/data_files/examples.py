@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +40,8 @@ class Examples:
     """Finds the layout of raw rows, and converts each.
 
     `mapping` gives the data's name for a column that TRL reads. With `mends`, it also repairs what the trainer would
-    lose or mangle. Without, a layout that the trainer takes is read as the trainer reads it.
+    lose or mangle. Without, a layout that the trainer takes is read as the trainer reads it. An encoder such as
+    BERT writes no text, so it decides the task together with the columns.
     """
 
     def __init__(
@@ -50,11 +52,13 @@ class Examples:
         quirks: dict[str, str],
         *,
         mends: bool = False,
+        is_encoder: bool = False,
     ) -> None:
         self.task, self.quirks, self.has_template = task, quirks, template_of(tokenizer) is not None
         self.layout: Layout | None = None
         self.columns: tuple[str, ...] = ()
         self._tokenizer, self._mapping, self._mends = tokenizer, mapping, mends
+        self._is_encoder = is_encoder
         self._cells = CellReader(quirks, mends=mends)
         self._names_among = lru_cache(self._read_names)
         self._question = ""
@@ -90,6 +94,8 @@ class Examples:
         self._has_text_beside_completion = any(self._gives_eos_to_text(one.cells) for one in first)
         if self.layout and self.layout.columns == _BARE_PAIR:
             self._find_question(first)
+        if self.task is None and self._is_encoder:
+            self.task = self._task_of_an_encoder(record)
         self.task = self.task or (self.layout.tasks[0] if self.layout else None)
 
     def convert(self, record: Record) -> Converted:
@@ -109,6 +115,25 @@ class Examples:
     def given_name(self, name: str) -> str | None:
         """The data's own name for the column that is read as this one."""
         return self._names_among(self.columns).get(name)
+
+    def _task_of_an_encoder(self, record: Record) -> str:
+        """With no known layout it is classification, so that the report suggests those columns."""
+        tasks = self.layout.tasks if self.layout else ("classification",)
+        if task := next((task for task in tasks if task in ("classification", "reward")), None):
+            return task
+        names = self._names_among(self.columns)
+        spare = [given for name, given in names.items() if name not in ("text", *TOKEN_COLUMNS)]
+        # Texts alone are data for masked language modeling.
+        if not spare:
+            return tasks[0]
+        remedy = f"to judge them for {tasks[0]} all the same, pass --task {tasks[0]}"
+        if "text" in names:
+            flag = shlex.quote(f"label={spare[0] if len(spare) == 1 else 'NAME'}")
+            remedy = f"name the classes with --column {private(flag)}; or, {remedy}"
+        raise UnreadableInput(
+            f"{record}: the model is an encoder, which writes no text, and the columns "
+            f"{private(', '.join(map(str, self.columns)))} are no texts with a label; {remedy}"
+        )
 
     def _layout_for(self, cells: Mapping[str, Any]) -> Layout:
         """Among pairs with no prompt column, one may still have a prompt."""
