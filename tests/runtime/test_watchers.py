@@ -1,10 +1,12 @@
 """A new thing to watch is one class, and what it could not see is listed by itself."""
 
+import os
 from dataclasses import dataclass
 
 import pytest
 
 from tests import kit
+from tests.checks.scenarios import SCENARIOS
 from trainguard import Problem, TrainGuard, TrainGuardError, check
 from trainguard.facts.base import Facts
 from trainguard.runtime import watch
@@ -94,3 +96,20 @@ def test_a_phase_that_this_run_does_not_have_leaves_no_gap(add_watcher):
     guard = TrainGuard()
     build(guard).train()
     assert "too-late" not in [*guard.report.passed, *(entry.code for entry in guard.report.skipped)]
+
+
+@kit.needs("new")
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", SCENARIOS[::12], ids=lambda one: one.path)
+def test_only_the_stated_order_of_the_watchers_matters(scenario, monkeypatch):
+    def outcome(folder):
+        os.mkdir(folder)
+        with monkeypatch.context() as patches:
+            patches.chdir(folder)
+            report, _ = scenario.play()
+        return {one.code for one in report.findings}, report.passed, {one.code for one in report.skipped}
+
+    usual = outcome("usual")
+    backwards = watch.WATCHERS[::-1]
+    monkeypatch.setattr(watch, "WATCHERS", sorted(backwards, key=lambda cls: cls.order))
+    assert outcome("reversed") == usual

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from trainguard.adapters.trainer.setup import read_setup
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers.batches import EvalBatches
-from trainguard.runtime.watchers.evaluation_passes import EvaluationPasses
-from trainguard.runtime.watchers.generation import Generation
+from trainguard.runtime.watchers import WATCHERS
 from trainguard.runtime.wraps import Wraps
 
 
@@ -22,11 +21,14 @@ def evaluate_alone(run: Run, loop: Callable[..., Any], /, *args: Any, **kwargs: 
         judge.ranks = Ranks(run.trainer.args.process_index, why_apart="a rank may evaluate alone")
     with judge.safely("reading-the-model"):
         run.setup = read_setup(run.trainer)
-    for watcher in (EvalBatches, Generation):
-        with judge.safely(watcher.__name__):
-            watcher(run).attach(wraps)
+    for cls in WATCHERS:
+        if cls.in_lone_evaluation:
+            with judge.safely(cls.__name__):
+                watcher = cls(run)
+                watcher.attach(wraps)
+                loop = partial(watcher.follow_evaluation, loop)
     try:
-        return EvaluationPasses(run).follow(loop, *args, **kwargs)
+        return loop(*args, **kwargs)
     except TrainGuardError:
         raise
     except Exception as error:

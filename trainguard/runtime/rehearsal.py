@@ -31,8 +31,7 @@ from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge, is_out_of_memory
 from trainguard.runtime.report_folder import GUARD_FOLDER
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers.evaluation_passes import EvaluationPasses
-from trainguard.runtime.watchers.evaluation_results import EvaluationResults
+from trainguard.runtime.watchers import WATCHERS
 from trainguard.runtime.wraps import Wraps
 
 _BATCHES = 2
@@ -150,8 +149,9 @@ class _Rehearsal:
                     wraps.add(trainer, self._run.methods.eval_loader, self._eval_loader)
                 # A schedule-free optimizer moves the weights when it is put into evaluation mode.
                 wraps.add(trainer.optimizer, "eval", lambda _: None)
-                for watcher in (EvaluationPasses, EvaluationResults):
-                    watcher(run).attach(wraps)
+                for cls in WATCHERS:
+                    if cls.in_rehearsal:
+                        cls(run).attach(wraps)
                 if trainer.compute_metrics is not None:
                     wraps.add(trainer, "compute_metrics", partial(self._metrics, outcome))
                 outcome.error = self._attempt(name, trainer.evaluate)

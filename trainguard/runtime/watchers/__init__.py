@@ -10,5 +10,5 @@ from trainguard.runtime.watchers.base import Watcher
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-# By name, so that every rank calls them in the same order. Those that read `run.step_loss` come after `steps`.
-WATCHERS: list[type[Watcher]] = sorted(Watcher.__subclasses__(), key=lambda cls: (cls.__module__, cls.__name__))
+# Then by name, so that every rank calls them in the same order.
+WATCHERS: list[type[Watcher]] = sorted(Watcher.__subclasses__(), key=lambda cls: (cls.order, cls.__name__))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from enum import Enum
+from enum import Enum, IntEnum
+from typing import Any
 
 from trainguard.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.findings import TrainGuardError
@@ -32,6 +33,19 @@ class Phase(Enum):
         return self not in (Phase.RESUME, Phase.EVALUATION, Phase.SAVE, Phase.EPOCH)
 
 
+class Order(IntEnum):
+    """Where a watcher comes in its phase. It may read what those of a lower order have put on the `Run`."""
+
+    # The scan of the datasets, the arrays of a batch, and the loss and gradient norm of a step.
+    INPUTS = 1
+    # Whether the labels reach the model's own loss.
+    LOSS_PATH = 2
+    # How the loss is scaled.
+    LOSS_SCALE = 3
+    # These put nothing there for each other, so their order among themselves does not matter.
+    LAST = 4
+
+
 class Watcher:
     """Subclass it in a module of this package, and set `phase` and `gives`.
 
@@ -41,6 +55,9 @@ class Watcher:
 
     phase: Phase
     gives: tuple[type[Facts], ...]
+    order = Order.LAST
+    # Whether it also follows an evaluate() or a predict() outside training, and the evaluation of a rehearsal.
+    in_lone_evaluation = in_rehearsal = False
     # A batch scope limits that list to the checks that run on batches.
     scope = Scope.WHOLE
     # True if it has facts only when something happens that many runs never do, so that giving none is no gap.
@@ -62,6 +79,10 @@ class Watcher:
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         """Put any hooks on the model for this micro-batch's forward and backward pass. They come off after it."""
+
+    def follow_evaluation(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the trainer's evaluation loop. Outside training that has begun already, and no wrap can see it."""
+        return loop(*args, **kwargs)
 
     def look(self) -> Iterable[Facts]:
         """The facts of this moment."""

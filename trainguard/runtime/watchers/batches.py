@@ -23,8 +23,7 @@ from trainguard.facts.rows import RowFacts
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.run import MicroBatch, Run
-from trainguard.runtime.watchers.base import Phase, Watcher
-from trainguard.runtime.watchers.removed_columns import column_lacked_by_step
+from trainguard.runtime.watchers.base import Order, Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
 
 # A collator builds every batch in the same way, so the structure of the first few is enough.
@@ -33,6 +32,7 @@ _STRUCTURES_READ = 8
 
 class TrainingBatches(Watcher):
     phase = Phase.BATCH
+    order = Order.INPUTS
     scope = Scope.UNSCANNED_BATCH
     why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
 
@@ -61,7 +61,7 @@ class TrainingBatches(Watcher):
         return facts
 
     def suspects(self, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
-        """Some needs show only in a crash: the sizes and image tokens of a model, and the columns of a loss."""
+        """Some needs show only in a crash: the sizes and the image tokens that a model takes."""
         plan, origin = self.run.setup.model.media, Origin(TRAIN, f"a batch of step {self.run.step:,}", _scope(self.run))
         numbers = numbers_in_order(self.run, batch)
         if numbers is None:
@@ -70,7 +70,6 @@ class TrainingBatches(Watcher):
         yield from (replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts))
         if shape := self._working_shape(batch, crash):
             yield replace(structure_facts(self.run.setup, batch.collated, origin), working_shape=shape)
-        yield from column_lacked_by_step(self.run, batch, crash)
 
     def _working_shape(self, batch: MicroBatch, crash: Exception) -> tuple[int, ...]:
         trainer, signal = self.run.trainer, self.run.setup.model.media.signal
@@ -83,6 +82,7 @@ class TrainingBatches(Watcher):
 
 class EvalBatches(Watcher):
     phase = Phase.EVALUATION
+    in_lone_evaluation = True
     scope = Scope.UNSCANNED_BATCH
     is_occasional = True
 

@@ -19,13 +19,14 @@ from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
 from trainguard.facts.rows import OverlapFacts, RowFacts
 from trainguard.ledger.account import crash_reason
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watchers.base import Order, Phase, Watcher
 
 
 class Datasets(Watcher):
     """Each split is read by itself, so that a crash on one does not hide the others."""
 
     phase = Phase.SETUP
+    order = Order.INPUTS
     why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
 
     def __init__(self, run: Run) -> None:

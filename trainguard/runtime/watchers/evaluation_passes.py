@@ -39,13 +39,14 @@ class EvaluationPasses(Watcher):
     """A user's callback may evaluate on one rank alone, so nothing here votes."""
 
     phase = Phase.EVALUATION
+    in_lone_evaluation = in_rehearsal = True
     gives = (EvalLabelFacts, EvalCoverageFacts, PredictionFacts, GenerationRoomFacts, MetricCallFacts, MetricFacts)
     is_occasional = True
 
     def attach(self, wraps: Wraps) -> None:
-        wraps.add(self.run.trainer, self.run.methods.evaluation_loop, self.follow)
+        wraps.add(self.run.trainer, self.run.methods.evaluation_loop, self.follow_evaluation)
 
-    def follow(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def follow_evaluation(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the trainer's evaluation loop, with wraps that last as long as it does."""
         run, wraps = self.run, Wraps()
         given = {**dict(zip(_LOOP_ARGUMENTS, args, strict=False)), **kwargs}

@@ -25,6 +25,7 @@ class EvaluationResults(Watcher):
     """It reads what evaluate() returns, since overrides and callbacks may add to the metrics until then."""
 
     phase = Phase.EVALUATION
+    in_rehearsal = True
     gives = (BestMetricFacts, MetricTrendFacts)
     is_occasional = True
 

@@ -15,6 +15,7 @@ from trainguard.runtime.wraps import Wraps
 
 class Generation(Watcher):
     phase = Phase.EVALUATION
+    in_lone_evaluation = True
     gives = (PromptFacts, DecodingFacts, LogitFacts)
     is_occasional = True
 

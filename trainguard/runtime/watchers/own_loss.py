@@ -12,13 +12,14 @@ from trainguard.facts.base import Facts
 from trainguard.facts.batches import BatchFacts, TargetFacts
 from trainguard.facts.rows import RowFacts
 from trainguard.runtime.run import MicroBatch
-from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watchers.base import Order, Phase, Watcher
 
 
 class OwnLoss(Watcher):
-    """If they do, the scanned rows are judged again, by the checks that had to wait for that."""
+    """Re-run the label checks once step 1 shows that the labels reach the loss unchanged."""
 
     phase = Phase.STEP
+    order = Order.LOSS_PATH
     # The scan has listed these checks as skipped already, with its own reason.
     gives = ()
     _path: LossPath | None = None

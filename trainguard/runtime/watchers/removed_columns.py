@@ -43,26 +43,33 @@ class RemovedColumns(Watcher):
                 yield read_removed_columns(split, kept, _budget(run))
 
 
-def column_lacked_by_step(run: Run, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
-    split = run.train_split
-    column = next((name for name in run.removed_columns if crash.args == (name,)), None)
-    if not isinstance(crash, KeyError) or column is None or split is None:
-        return
-    if column in batch.collated.keys or not was_asked_of_batch(crash, column, batch.collated.keys):
-        return
-    others = [name for name in run.removed_columns if name != column]
-    try:
-        dropping_collator, crashing_columns = try_keeping(split, column, others, _budget(run))
-    except Unsafe:
-        dropping_collator, crashing_columns = "", ()
-    yield RemovedColumnFacts(
-        origin=Origin(TRAIN, f"step {run.step:,}"),
-        reader="the training step",
-        needed=(column,),
-        error_type="KeyError",
-        dropping_collator=dropping_collator,
-        crashing_columns=crashing_columns,
-    )
+class ColumnLackedByStep(Watcher):
+    """Which columns a loss reads shows only in a crash."""
+
+    phase = Phase.BATCH
+    gives = ()
+    is_done = True
+
+    def suspects(self, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
+        run, split = self.run, self.run.train_split
+        column = next((name for name in run.removed_columns if crash.args == (name,)), None)
+        if not isinstance(crash, KeyError) or column is None or split is None:
+            return
+        if column in batch.collated.keys or not was_asked_of_batch(crash, column, batch.collated.keys):
+            return
+        others = [name for name in run.removed_columns if name != column]
+        try:
+            dropping_collator, crashing_columns = try_keeping(split, column, others, _budget(run))
+        except Unsafe:
+            dropping_collator, crashing_columns = "", ()
+        yield RemovedColumnFacts(
+            origin=Origin(TRAIN, f"step {run.step:,}"),
+            reader="the training step",
+            needed=(column,),
+            error_type="KeyError",
+            dropping_collator=dropping_collator,
+            crashing_columns=crashing_columns,
+        )
 
 
 def _budget(run: Run) -> TimeBudget:

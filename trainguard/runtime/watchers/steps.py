@@ -12,11 +12,12 @@ from trainguard.adapters.trainer.steps import StepHistory
 from trainguard.facts.base import Facts, Origin
 from trainguard.facts.training import StepFacts
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watchers.base import Order, Phase, Watcher
 
 
 class Steps(Watcher):
     phase = Phase.STEP
+    order = Order.INPUTS
     gives = (StepFacts,)
 
     def __init__(self, run: Run) -> None:

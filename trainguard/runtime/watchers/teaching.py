@@ -28,7 +28,7 @@ from trainguard.facts.teaching import (
     TeachingFacts,
 )
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
-from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watchers.base import Order, Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
 
 _WATCHED_BATCHES = 16
@@ -38,6 +38,7 @@ _POSITIONS_THAT_SETTLE = 64
 
 class Teaching(Watcher):
     phase = Phase.STEP
+    order = Order.LOSS_SCALE
     why_missing = "the loss does not go through logits that the guard can see"
 
     def __init__(self, run: Run) -> None:
