@@ -268,3 +268,14 @@ def test_only_the_scratch_of_a_dead_rehearsal_is_removed():
         saved(f"{folder}/checkpoint-0/model.safetensors", "")
     build(TrainGuard()).train()
     assert not os.path.exists(dead) and os.path.exists(alive)
+
+
+def test_a_model_that_holds_an_iterator_is_not_evaluated():
+    def make(guard, **settings):
+        trainer = evaluated(guard, save_strategy="no", **settings)
+        norm = trainer.model.transformer.ln_f
+        norm.scales = (1 + count / 100 for count in range(999))
+        norm.register_forward_hook(lambda module, _, hidden: hidden * next(module.scales))
+        return trainer
+
+    assert_unchanged(make, passed={"saving-crashes"})

@@ -208,3 +208,23 @@ def test_weights_that_are_a_step_ahead_of_the_count_are_not_offered_for_a_resume
     trainer.add_callback(Late())
     crash_of(trainer, LookupError)
     assert "weights-2" in capsys.readouterr().err and not list(Path("out").rglob("checkpoint-*"))
+
+
+def test_a_crash_in_a_later_callbacks_on_train_end_keeps_the_weights():
+    trainer, uploader = build(TrainGuard(), save_strategy="no"), hf.TrainerCallback()
+    uploader.on_train_end = raising(ConnectionError("mine"))
+    trainer.add_callback(uploader)
+    crash_of(trainer, ConnectionError)
+    assert load_file("out/_trainguard/trainguard-stop-5/checkpoint-5/model.safetensors")
+
+
+@pytest.mark.parametrize("swaps", [True, False])
+def test_weights_that_a_crashed_evaluation_has_swapped_are_said_to_be(swaps, capsys):
+    class Averaging(hf.Trainer):
+        def evaluate(self, *args, **kwargs):
+            for weight in self.model.parameters() if swaps else ():
+                weight.data = weight.data * 0.9
+            return super().evaluate(*args, **kwargs)
+
+    crash_of(build(TrainGuard(), raising(LookupError("mine")), cls=Averaging), LookupError)
+    assert ("the evaluation had changed the weights" in capsys.readouterr().err) == swaps

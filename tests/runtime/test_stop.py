@@ -310,9 +310,10 @@ def test_a_callback_that_fails_on_the_checkpoint_costs_only_its_own_file(excerpt
 
     trainer = build(TrainGuard(excerpts=excerpts), cls=kit.nan_at(2))
     trainer.add_callback(Failing())
+    trainer.add_callback(AddsAverage())
     error = stopped(trainer)
     assert error.checkpoint == "out/checkpoint-1" and "a callback could not add to it: ValueError" in str(error)
-    assert ("ZEBRA" in str(error)) == excerpts
+    assert ("ZEBRA" in str(error)) == excerpts and Path("out/checkpoint-1/average.txt").exists()
 
 
 def test_git_leaves_out_the_evidence():

@@ -113,6 +113,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self.options = with_flags_of_launch(options)
         self._judge: Judge | None = None
         self._loop: Loop | None = None
+        # From on_train_end until train() returns, since a later callback may still crash.
+        self._ended_loop: Loop | None = None
         self._arrival: Arrival | None = None
         self._is_inside_train = self._has_begun = self._is_evaluating = False
         # The latest account that a lone evaluate() or predict() goes on with, and whose it is.
@@ -125,7 +127,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and none of the run."""
-        return {**vars(self), "_judge": None, "_loop": None, "_arrival": None, "_account": None}
+        return {**vars(self), "_judge": None, "_loop": None, "_ended_loop": None, "_arrival": None, "_account": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -201,6 +203,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._event(Loop.end)
+        self._ended_loop = self._loop if self._is_inside_train else None
         self._close()
         if (judge := self._judge) is not None:
             judge.publish(Publisher.finish)
@@ -261,7 +264,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                 self._judge.publish(functools.partial(Publisher.leave, error=error))
             raise
         finally:
-            self._is_inside_train, self._arrival = False, None
+            self._is_inside_train, self._arrival, self._ended_loop = False, None, None
             self._close()
 
     def _explaining_crashes(self, trainer: Trainer, train: Callable[[], Any]) -> Any:
@@ -274,6 +277,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                 self._loop.leave(error)
                 if not isinstance(error, TrainGuardError):
                     self._loop.run.judge.repeat_findings()
+            elif self._ended_loop is not None:
+                self._ended_loop.leave(error)
             elif not self._has_begun and not isinstance(error, TrainGuardError):
                 self._explain_early_crash(trainer, error)
             raise

@@ -83,7 +83,7 @@ class LastCheckpoint:
             earlier = self._last_finite(saved_step)
             return Saved(earlier.checkpoint, f"{self._write_weights(fault).note} {earlier.note}")
         if any(self._ranks.gather(self._last_good.is_overwritten)):
-            return self._write_weights("the next optimizer step had begun")
+            return self._write_weights(f"step {self._step + 1} had begun to update them, so they may be its own")
         return self._write_checkpoint()
 
     def _write_checkpoint(self) -> Saved:
@@ -100,11 +100,13 @@ class LastCheckpoint:
                 staged.rename(self._usual)
         self._ranks.gather(None)
         path = self._ranks.gather(staged if staged.exists() else self._usual)[0]
-        saved = self._good(path)
         # No collective follows, since a callback's own may have left the other ranks waiting.
         with saving_in(trainer, folder.path if path == staged else trainer.args.output_dir):
-            failure = failure_of(self._call_on_save)
-        return Saved(path, f"{saved.note} (a callback could not add to it: {failure})") if failure else saved
+            failures = [failure_of(partial(self._call_on_save, one)) for one in trainer.callback_handler.callbacks]
+        doubts = [f" (a callback could not add to it: {failure})" for failure in failures if failure]
+        if self._last_good.has_other_weights:
+            doubts.append(" (but the evaluation had changed the weights, as by swapping in an average of them)")
+        return Saved(path, self._good(path).note + "".join(doubts))
 
     def _write_staged(self, staged: Path, destination: Path) -> None:
         trainer, wraps = self._trainer, Wraps()
@@ -142,10 +144,11 @@ class LastCheckpoint:
         finally:
             state.log_history = logs
 
-    def _call_on_save(self) -> None:
+    def _call_on_save(self, callback: Any) -> None:
         """Callbacks add their own files to each checkpoint, such as a moving average of the weights."""
-        trainer = self._trainer
-        trainer.callback_handler.on_save(trainer.args, trainer.state, copy.copy(trainer.control))
+        trainer, handler = self._trainer, copy.copy(self._trainer.callback_handler)
+        handler.callbacks = [callback]
+        handler.call_event("on_save", trainer.args, trainer.state, copy.copy(trainer.control))
 
     def _write_weights(self, why: str) -> Saved:
         path = self._folder.path / f"weights-{self._step}"

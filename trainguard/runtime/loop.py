@@ -61,6 +61,7 @@ class Loop:
         add(trainer, methods.training_step, self._training_step)
         add(trainer.accelerator, "backward", self._backward)
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
+        add(trainer, "evaluate", self._last_good.evaluating)
         add(trainer.optimizer, "step", self._optimizer_step)
         if self._judge.options.skip_steps:
             for event in ("on_pre_optimizer_step", "on_optimizer_step"):

@@ -23,7 +23,7 @@ from trainguard.adapters.trainer.parallelism import holds_whole_model
 from trainguard.adapters.trainer.perfect_predictions import with_perfect_predictions
 from trainguard.adapters.trainer.read_back import read_back
 from trainguard.adapters.trainer.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
-from trainguard.adapters.trainer.snapshot import LIBRARY_FOLDERS
+from trainguard.adapters.trainer.snapshot import LIBRARY_FOLDERS, reads_from_an_iterator
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.rehearsal import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
 from trainguard.findings import Severity, TrainGuardError
@@ -119,6 +119,9 @@ class _Rehearsal:
             return _Outcome()
         if not can_be_sampled(dataset) or has_own_code(trainer, self._run.methods.eval_loader):
             reason = "the eval rows come from your own stream or loader, which a rehearsal could use up"
+            return self.skip(reason, RehearsedEvaluationFacts)
+        if any(ranks.gather(reads_from_an_iterator(trainer.model))):
+            reason = "a module of the model holds an iterator or an open file, which a rehearsal could use up"
             return self.skip(reason, RehearsedEvaluationFacts)
         outcome = self._try_evaluating("sample", first_rows(dataset, rows))
         # Two batches may lack a class, or the row that a metric is named after.

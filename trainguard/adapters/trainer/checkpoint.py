@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,11 @@ import torch
 from safetensors.torch import save
 
 from trainguard.adapters.dataset.random_state import RandomState
-from trainguard.adapters.model.buffers import BufferCopies, buffers_with_nan
+from trainguard.adapters.model.buffers import BufferCopies, buffers_with_nan, is_plain_tensor
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.parallelism import holds_whole_model
+
+_WEIGHTS_COMPARED, _VALUES_COMPARED = 4, 64
 
 
 def saves_checkpoints(trainer: Trainer) -> bool:
@@ -51,6 +54,8 @@ class LastGoodStep:
         self._buffers = BufferCopies(trainer.model)
         self._nan_at_start = set(buffers_with_nan(trainer.model))
         self._random: RandomState | None = None
+        # Of an evaluation that crashed: its step, and a few weights before and after it.
+        self._samples_of_crash: tuple[int, list[Any], list[Any]] | None = None
         # The value of global_step at the latest mark, forward pass and optimizer step.
         self._marked_at = self._pass_at = self._update_at = -1
 
@@ -59,6 +64,23 @@ class LastGoodStep:
         self._random = RandomState()
         self._buffers.take()
         self._marked_at = self._step
+
+    def evaluating(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `evaluate`. If it crashes, find out whether it has left other weights in the model than it found."""
+        parameters = self._trainer.model.parameters() if holds_whole_model(self._trainer) else ()
+        weights = [one for one in parameters if one.requires_grad and is_plain_tensor(one)][-_WEIGHTS_COMPARED:]
+        before = [weight.detach().flatten()[:_VALUES_COMPARED].clone() for weight in weights]
+        try:
+            return evaluate(*args, **kwargs)
+        except Exception:
+            after = [weight.detach().flatten()[:_VALUES_COMPARED] for weight in weights]
+            self._samples_of_crash = (self._step, before, after)
+            raise
+
+    @property
+    def has_other_weights(self) -> bool:
+        step, before, after = self._samples_of_crash or (-1, [], [])
+        return step == self._step and not all(map(torch.equal, before, after))
 
     def note_pass(self) -> None:
         self._pass_at = self._step

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import random
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,13 @@ class Snapshot:
 
     def _add_tensor(self, tensor: Any) -> None:
         self._undo[id(tensor)] = partial(set_values, tensor, tensor.detach().to("cpu", copy=True))
+
+
+def reads_from_an_iterator(model: Any) -> bool:
+    """Whether a module holds an iterator or a file to read, whose place a snapshot cannot put back."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    iterators = (value for value in values if isinstance(value, Iterator))
+    return any(not isinstance(one, io.IOBase) or (not one.closed and one.readable()) for one in iterators)
 
 
 def _is_users_helper(value: Any) -> bool:
