@@ -1,7 +1,7 @@
 """Every difference between the supported versions of transformers, TRL, datasets and torch.
 
-Each is found by looking at the object and not at a version number, so that a patched copy is read rightly too. The
-names that TRL's versions give to token columns are data, and are in `rows/layout.py`.
+Each is found by an attribute or a signature where there is one, so that a patched copy is read rightly too, and else by
+the version number. The names that TRL's versions give to token columns are data, and are in `rows/layout.py`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,15 @@ import datasets
 import safetensors.torch
 import torch
 import transformers
+from packaging.version import Version
 
 from trainguard.adapters.protocols import Tokenizer, Trainer
+
+
+def is_at_least(library: str, *release: int) -> bool:
+    """A development build counts as the release that it leads to."""
+    return Version(importlib.import_module(library).__version__).release >= release
+
 
 # transformers
 
@@ -134,9 +141,10 @@ def tensors_that_share_memory(tensors: Mapping[str, Any]) -> list[set[str]]:
 
 
 def saves_contiguous_copies(model: Any) -> bool:
-    """transformers 4.41 and PEFT 0.11 hand their tensors to safetensors as they are."""
-    saves = [vars(cls)["save_pretrained"] for cls in type(model).__mro__ if "save_pretrained" in vars(cls)]
-    return any("contiguous" in inspect.unwrap(save).__code__.co_names for save in saves)
+    """Older versions hand their tensors to safetensors as they are."""
+    if isinstance(model, transformers.PreTrainedModel):
+        return is_at_least("transformers", 4, 45)
+    return is_at_least("peft", 0, 19)
 
 
 def loader_ties_whatever_is_stored() -> bool:
@@ -146,16 +154,11 @@ def loader_ties_whatever_is_stored() -> bool:
 
 def peft_reads_local_config() -> bool:
     """To notice resized embeddings. PEFT 0.11 looks for the base's config on the Hub alone."""
-    from peft import get_peft_model_state_dict
-
-    return "os" in inspect.unwrap(get_peft_model_state_dict).__code__.co_names
+    return is_at_least("peft", 0, 12)
 
 
 def peft_unties_on_merge() -> bool:
-    from peft.tuners.tuners_utils import BaseTuner
-
-    merge = getattr(BaseTuner, "_unload_and_optionally_merge", None)
-    return merge is not None and "tie_word_embeddings" in inspect.unwrap(merge).__code__.co_names
+    return is_at_least("peft", 0, 19)
 
 
 # TRL
@@ -191,14 +194,9 @@ def kto_needs_bool(trainer: Trainer) -> bool:
     return hasattr(trainer, "get_batch_loss_metrics")
 
 
-def kto_divides_by_class_sizes(trainer_class: type) -> bool:
-    """TRL 0.8's constructor divides by each class's size, in its advice on the weights."""
-    for parent in trainer_class.__mro__:
-        constructor = inspect.unwrap(vars(parent).get("__init__", object))
-        names = getattr(getattr(constructor, "__code__", None), "co_varnames", ())
-        if "des_weight_lower_bound" in names and "num_desirable" not in names:
-            return True
-    return False
+def kto_divides_by_class_sizes() -> bool:
+    """An early KTOTrainer's constructor divides by each class's size, in its advice on the weights."""
+    return not is_at_least("trl", 0, 9, 6)
 
 
 def preparation_drops_rows(trainer: Trainer) -> bool:
@@ -210,9 +208,9 @@ def _class_names(trainer: Trainer) -> set[str]:
     return {cls.__name__ for cls in type(trainer).__mro__}
 
 
-def sft_computes_its_own_loss(compute_loss: Callable[..., Any]) -> bool:
-    """Whether this is a recent SFTTrainer's, which shifts the labels whatever the model's own loss would do."""
-    return "label_smoother" in inspect.unwrap(compute_loss).__code__.co_names
+def sft_computes_its_own_loss(trainer: Trainer) -> bool:
+    """Whether this is a recent SFTTrainer, which shifts the labels whatever the model's own loss would do."""
+    return any(name.endswith("SFTTrainer") for name in _class_names(trainer)) and is_at_least("trl", 1, 15)
 
 
 def sft_formats_single_rows(args: Any) -> bool:
@@ -266,7 +264,7 @@ def prompt_extractor() -> Callable[[Any], Any] | None:
 
 def dataset_script_options(*, trust_remote_code: bool) -> dict[str, bool]:
     """datasets 4 runs no loading script, and refuses the argument."""
-    return {"trust_remote_code": trust_remote_code} if int(datasets.__version__.partition(".")[0]) < 4 else {}
+    return {} if is_at_least("datasets", 4) else {"trust_remote_code": trust_remote_code}
 
 
 def has_json_columns() -> bool:

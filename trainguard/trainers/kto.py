@@ -51,7 +51,7 @@ class KTOGuardMixin(GuardMixin):
     def _construct(self, given: Arguments) -> None:
         counts = self._given_classes
         has_one_class = counts is not None and not (counts.desirable and counts.undesirable)
-        if has_one_class and compat.kto_divides_by_class_sizes(type(self)):
+        if has_one_class and compat.kto_divides_by_class_sizes():
             self._construct_with_both_classes(given)
         else:
             super()._construct(given)

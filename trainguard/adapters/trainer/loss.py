@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters import compat
-from trainguard.adapters.frameworks import definitions_of, framework_of, is_library_code, kind_of, overrides_of
+from trainguard.adapters.frameworks import is_library_code, kind_of, overrides_of
 from trainguard.adapters.model.architecture import CACHE_OFF, base_model, read_model
 from trainguard.adapters.protocols import Trainer
 from trainguard.edits import Edit
@@ -55,19 +55,13 @@ def has_stock_model_loss(trainer: Trainer) -> bool:
 
 
 def _under_stock_loss(model: ModelFacts, trainer: Trainer) -> ModelFacts:
-    if kind_of(trainer).task is Task.CAUSAL and _sft_computes_its_own_loss(trainer):
+    if kind_of(trainer).task is Task.CAUSAL and compat.sft_computes_its_own_loss(trainer):
         return replace(model, unshifted_loss="", custom_loss="")
     if getattr(trainer, "label_smoother", None) is not None and model.task is Task.CAUSAL:
         fault = _smoothing_fault(trainer)
         edit = Edit("label_smoothing_factor", 0) if fault else None
         return replace(model, unshifted_loss=fault, shift_edit=edit, custom_loss="")
     return model
-
-
-def _sft_computes_its_own_loss(trainer: Trainer) -> bool:
-    """Trainer's own compute_loss comes last, and is left out."""
-    *definitions, _ = filter(framework_of, definitions_of(trainer, "compute_loss"))
-    return any(map(compat.sft_computes_its_own_loss, definitions))
 
 
 def _smoothing_fault(trainer: Trainer) -> str:
