@@ -194,3 +194,14 @@ def test_the_names_of_the_users_fields_can_be_left_out():
     model = changed(llama(), lambda m: setattr(m.config, "secret_weights", np.ones(2)))
     report = audit(kit.trainer(TrainGuard(excerpts=False), model=model, **SAVING))
     assert report.errors and "secret" not in str(report)
+
+
+@pytest.mark.parametrize(("save_strategy", "severity"), [("no", "warning"), ("steps", "error")])
+def test_the_save_settings_decide_the_severity_and_the_script_does_not(save_strategy, severity):
+    model = llama()
+    model.model = torch.compile(model.model, backend="eager")
+    trainer = saving(None, model, save_strategy=save_strategy)
+    assert finding_of(trainer, "saved-keys-wrong").severity == severity
+    (finding,) = (one for one in audit(trainer).findings if one.code == "saved-keys-wrong")
+    model.save_pretrained("later")
+    assert finding.severity == severity

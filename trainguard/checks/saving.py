@@ -32,17 +32,20 @@ def _require_stock_save(saves: Saves) -> None:
 
 
 def _crash_severity(saves: Saves, *, in_trainer_only: bool) -> Severity:
-    """A crash is certain only where Trainer's own code is going to write a checkpoint."""
+    """A crash is certain only where Trainer's own code is going to write a checkpoint.
+
+    A script that writes none saves at its end, but need not do so through the trainer.
+    """
     if saves.override:
         return Severity.INFO
     if saves.checkpoints:
         return Severity.ERROR
-    return Severity.WARNING if (saves.by_trainer if in_trainer_only else saves.at_all) else Severity.INFO
+    return Severity.INFO if in_trainer_only else Severity.WARNING
 
 
 def _loss_severity(saves: Saves) -> Severity:
     """A save that works and loses weights is never certain to harm: the user may keep them in another way."""
-    return Severity.WARNING if saves.at_all and not (saves.override or saves.saving_callback) else Severity.INFO
+    return Severity.INFO if saves.override or saves.saving_callback else Severity.WARNING
 
 
 def _when(severity: Severity) -> str:
@@ -54,8 +57,9 @@ def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
     """A config, the tokenizer or the training arguments cannot be written, so the save will crash.
 
     The model's, the generation, the adapter's and the tokenizer's config are written to a scratch folder by their own
-    code, and the training arguments and the scheduler are pickled. It is an error if Trainer will write a checkpoint, a
-    warning if the script or a notebook may save later, and info otherwise or if your own code replaces the save.
+    code, and the training arguments and the scheduler are pickled. It is an error if Trainer will write a checkpoint,
+    and otherwise a warning. It is info if your own code replaces the save, or if only a merge or a later
+    `trainer.save_model()` would meet it.
     """
     judged = [(_refusal_severity(one, facts.saves), one) for one in facts.refusals]
     if not judged:
@@ -76,7 +80,7 @@ def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
 
 def _refusal_severity(refusal: Refusal, saves: Saves) -> Severity:
     if refusal.needs_merge:
-        return Severity.WARNING if saves.calls_merge else Severity.INFO
+        return Severity.INFO
     return _crash_severity(saves, in_trainer_only=refusal.is_trainers_file)
 
 
@@ -165,10 +169,10 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
 def saved_keys_wrong(facts: SavedWeightFacts) -> Problem | None:
     """A wrapper's name will be in the saved keys, so a fresh load finds none of them, and only logs that.
 
-    `torch.compile`, `DataParallel` and a second `get_peft_model` all do this. It is a warning where the weights may
-    still get out whole: by a merge, by a script that unwraps the model or calls its own `save_pretrained`, or from a
-    later notebook cell. It is info if no save is in sight, or if your own code saves or may wrap the model again when
-    it is loaded.
+    `torch.compile`, `DataParallel` and a second `get_peft_model` all do this. It is an error if Trainer will write such
+    a checkpoint, and otherwise a warning, since the script may unwrap the model before it saves. A wrapper around the
+    whole model is one degree milder, because its own `save_pretrained` is sound. It is info if your own code saves, or
+    may wrap the model again when it is loaded.
     """
     if (wrapper := facts.wrapper) is None:
         _require_stock_save(facts.saves)
@@ -195,26 +199,24 @@ def saved_keys_wrong(facts: SavedWeightFacts) -> Problem | None:
 
 
 def _wrapper_severity(wrapper: Wrapper, saves: Saves) -> Severity:
-    # A wrapper around the whole model hands save_pretrained on to the model inside, whose keys are right.
-    is_outermost = not wrapper.place
-    if wrapper.may_be_rebuilt or _loss_severity(saves) is Severity.INFO or (is_outermost and not saves.by_trainer):
+    if wrapper.may_be_rebuilt or _loss_severity(saves) is Severity.INFO:
         return Severity.INFO
-    is_the_result = saves.calls_save_model or (not is_outermost and (saves.checkpoints or saves.calls_save_pretrained))
-    has_way_out = saves.calls_merge or saves.unwraps or (is_outermost and saves.calls_save_pretrained)
-    return Severity.ERROR if is_the_result and not has_way_out else Severity.WARNING
+    if wrapper.place:
+        return Severity.ERROR if saves.checkpoints else Severity.WARNING
+    # A wrapper around the whole model hands save_pretrained on to the model inside, whose keys are right.
+    return Severity.WARNING if saves.checkpoints else Severity.INFO
 
 
 @check("trained-weights-not-saved", Severity.WARNING, explains=[*_AFTER_A_SAVE, "resume-weights-differ"])
 def trained_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
     """Some weights are trained, and are not among those that a save writes.
 
-    PEFT saves the adapter and `modules_to_save`, and not layers that were unfrozen by hand. It is info if no save is in
-    sight, if your own code saves, or if the run writes no checkpoint and the script merges the adapter.
+    PEFT saves the adapter and `modules_to_save`, and not layers that were unfrozen by hand. It is info if your own code
+    saves, or a callback of yours has an `on_save`.
     """
     if not facts.left_out:
         _require_stock_save(facts.saves)
         return None
-    saves = facts.saves
     edits = [Edit("modules_to_save", list(facts.modules_to_save))] if facts.modules_to_save else []
     if not facts.is_adapter:
         cause = "the model's state_dict() or its _keys_to_ignore_on_save leaves them out"
@@ -229,13 +231,12 @@ def trained_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
         )
     if edits and facts.is_resumed:
         fix += "; that config cannot load the checkpoint, which lacks them, so start the run again, in a new output_dir"
-    is_kept_by_merge = facts.is_adapter and saves.calls_merge and not (saves.checkpoints or saves.calls_save_model)
     return Problem(
         f"{of_all(len(facts.left_out), facts.trained, 'trained tensor')} will not be saved",
         cause,
         fix,
         evidence=listed(facts.left_out),
-        severity=Severity.INFO if is_kept_by_merge else _loss_severity(saves),
+        severity=_loss_severity(facts.saves),
         edits=edits,
     )
 
@@ -249,9 +250,7 @@ def new_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
     if not facts.random_and_left_out:
         _require_stock_save(facts.saves)
         return None
-    saves = facts.saves
     edits = [Edit("modules_to_save", list(facts.modules_to_save))] if facts.modules_to_save else []
-    is_kept_by_merge = saves.calls_merge and not (saves.checkpoints or saves.calls_save_model)
     return Problem(
         "part of the new head will not be saved, and will be random in another way at each load",
         "the base checkpoint does not have it, and PEFT saves only the adapter and modules_to_save",
@@ -259,7 +258,7 @@ def new_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
         if edits
         else "move its layers from target_modules to modules_to_save",
         evidence=listed(facts.random_and_left_out),
-        severity=Severity.INFO if is_kept_by_merge else _loss_severity(saves),
+        severity=_loss_severity(facts.saves),
         edits=edits,
     )
 
@@ -270,7 +269,8 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
 
     The model's class is built from its config with no memory, and the two are compared. An added head or parameter is
     dropped at the load, a layer of another shape is refused, and a removed layer comes back random. An added tensor of
-    up to 8 values, such as a loss's temperature, is info.
+    up to 8 values, such as a loss's temperature, is info. So is a larger one if the run writes no checkpoint, since it
+    may serve the training alone.
     """
     severity = _loss_severity(facts.saves)
     if facts.resized_stacks:
@@ -293,7 +293,7 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
         cause = f"{facts.model} has no place for these trained weights, so a load drops them and only logs that"
         fix = f"add them in the __init__ of a subclass of {facts.model}, and load that class"
         evidence = listed(facts.dropped)
-        if max(facts.dropped.values()) <= _FEW_VALUES:
+        if max(facts.dropped.values()) <= _FEW_VALUES or not facts.saves.checkpoints:
             severity = Severity.INFO
     else:
         return None
@@ -304,10 +304,9 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
 def merge_changes_tied_weights(facts: MergeFacts) -> Problem | None:
     """An adapted layer shares its weight with another layer, so merging the adapter changes both.
 
-    The merged model is then not the trained one; the adapter by itself is sound. It is info if no save is in sight.
-    With `ensure_weight_tying`, or with copies that an older PEFT leaves tied, it is info unless the script merges.
+    The merged model is then not the trained one; the adapter by itself is sound. With `ensure_weight_tying`, or with
+    copies that an older PEFT leaves tied, it is info.
     """
-    if_merged = Severity.WARNING if facts.saves.calls_merge else Severity.INFO
     if facts.shared_with:
         name, others = next(iter(facts.shared_with.items()))
         return Problem(
@@ -315,14 +314,14 @@ def merge_changes_tied_weights(facts: MergeFacts) -> Problem | None:
             "their weights are tied, so a merge adds the adapter's change to one tensor that all of them use",
             f"move {listed(one.rpartition('.')[2] for one in facts.shared_with)} from target_modules to "
             "modules_to_save, or never merge this adapter",
-            severity=Severity.WARNING if facts.saves.at_all and not facts.ties_adapters else if_merged,
+            severity=Severity.INFO if facts.ties_adapters else None,
         )
     if facts.retied_copies:
         return Problem(
             f"a merged model will lose the training of {listed(facts.retied_copies)} when it is loaded",
             "modules_to_save trains an untied copy, and the merged model's config still says that it is tied",
             "set merged.config.tie_word_embeddings = False before saving the merged model",
-            severity=if_merged,
+            severity=Severity.INFO,
         )
     return None
 
@@ -332,7 +331,8 @@ def checkpoint_differs(facts: WrittenCheckpointFacts) -> Problem | None:
     """The first checkpoint does not hold the weights that were trained, whatever code wrote it.
 
     Every trained weight is looked up by its key, and a few rows of about 50 are compared. Values that differ and are
-    still alike, as a moving average's are, are info. So are missing weights where a callback of yours saves too.
+    still alike, as a moving average's are, are info. So are missing weights where a callback of yours has an
+    `on_save`.
     """
     weights, saves = facts.weights, facts.saves
     checkpoint, writer = private(weights.checkpoint), saves.override or "the save"

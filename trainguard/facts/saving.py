@@ -11,26 +11,13 @@ from trainguard.facts.base import Facts
 
 @dataclass(frozen=True, kw_only=True)
 class Saves:
-    """The saves that are in sight. All but `checkpoints` are guessed from names in the code that called train()."""
+    """How a run is saved. What its script does after train() is not known."""
 
+    # Whether Trainer will write one.
     checkpoints: bool = False
-    calls_save_model: bool = False
-    calls_save_pretrained: bool = False
-    calls_merge: bool = False
-    unwraps: bool = False
-    # A later cell may do anything.
-    is_notebook: bool = False
-    # A method of the user's that replaces the stock save, and a callback of theirs that writes weights.
+    # A method of the user's that replaces the stock save, and a callback of theirs that acts on each checkpoint.
     override: str = ""
     saving_callback: str = ""
-
-    @property
-    def by_trainer(self) -> bool:
-        return self.checkpoints or self.calls_save_model or self.is_notebook
-
-    @property
-    def at_all(self) -> bool:
-        return self.by_trainer or self.calls_save_pretrained or self.calls_merge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +99,6 @@ class FreshModelFacts(Facts):
 class MergeFacts(Facts):
     """What merging the adapter would do to tied weights."""
 
-    saves: Saves
     # For each adapted layer, the other layers that use its weight.
     shared_with: Mapping[str, tuple[str, ...]]
     ties_adapters: bool = False

@@ -10,7 +10,7 @@ from peft import get_peft_model
 from safetensors.torch import save_file
 
 from tests import kit
-from tests.checks.scenarios import error, healthy, info, warning
+from tests.checks.scenarios import error, healthy, warning
 from tests.checks.scenarios.checkpoints import saved
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
@@ -110,11 +110,6 @@ def bad_config_and_a_script_that_saves_later(guard, fix):
     trainer.train()
     if fix:
         trainer.save_model()
-
-
-@info("config-not-saveable", stack="mid")
-def bad_config_and_no_save_in_sight(guard, fix):
-    return kit.trainer(guard, model=sampling_without_do_sample(fix))
 
 
 @healthy(noted=["config-not-saveable"], stack="mid")
@@ -325,13 +320,6 @@ def resized_embeddings_that_peft_saves_by_itself(guard):
 def prompt_with_an_encoder(guard):
     config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8)
     return saving(guard, get_peft_model(llama(), config))
-
-
-@healthy(noted=["trained-weights-not-saved"])
-def unfrozen_norms_kept_by_a_merge(guard):
-    model = with_unfrozen("norm")
-    kit.trainer(guard, model=model).train()
-    model.merge_and_unload().save_pretrained("merged")
 
 
 @healthy(noted=["trained-weights-not-saved"])

@@ -7,10 +7,10 @@ from typing import Any
 from trainguard.adapters import compat
 from trainguard.adapters.model.parts import base_model, part_from, peft_configs, setting
 from trainguard.adapters.model.weight_samples import unwrapped_name
-from trainguard.facts.saving import MergeFacts, Saves
+from trainguard.facts.saving import MergeFacts
 
 
-def read_merge(model: Any, saves: Saves) -> MergeFacts:
+def read_merge(model: Any) -> MergeFacts:
     base = base_model(model)
     users: dict[int, list[str]] = {}
     for name, module in base.named_modules():
@@ -26,7 +26,6 @@ def read_merge(model: Any, saves: Saves) -> MergeFacts:
             if others := tuple(user for user in users.get(id(weight), ()) if user != adapted):
                 shared_with[adapted] = others
     return MergeFacts(
-        saves=saves,
         shared_with=shared_with,
         ties_adapters=any(getattr(config, "ensure_weight_tying", False) for config in peft_configs(model)),
         retied_copies=() if compat.peft_unties_on_merge() else _copied_embeddings(base),

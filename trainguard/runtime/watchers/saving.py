@@ -39,14 +39,14 @@ class Saving(Watcher):
         except OSError:
             yield Unavailable(kinds=(SavedConfigFacts,), reason="no scratch folder could be written")
         if peft_configs(trainer.model):
-            yield read_merge(trainer.model, saves)
+            yield read_merge(trainer.model)
         if is_sharded(trainer):
             yield Unavailable(kinds=(SavedWeightFacts, FreshModelFacts), reason=SHARDED)
             return
         plan = SavePlan(trainer)
         weights = read_saved_weights(trainer, plan, saves)
         yield weights
-        if saves.at_all and plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
+        if plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
             yield _beside_a_fresh_model(plan, saves)
 
 
