@@ -9,7 +9,7 @@ from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
 from tests import kit
-from trainguard.adapters.model import run_folder
+from trainguard.adapters.model import stored_tensors
 from trainguard.adapters.model.run_folder import CheckpointFolder, checkpoints_of, last_good_checkpoint
 from trainguard.adapters.model.saved_arguments import saved_arguments
 from trainguard.adapters.paths import UnreadableInput
@@ -32,12 +32,12 @@ def test_checkpoints_are_listed_by_step():
     (OUT / "checkpoint-best").mkdir(parents=True)
     found = run()
     assert [one.step for one in found] == [one.state()["global_step"] for one in found] == [4, 8, 12]
-    assert all(one.has_optimizer_state and one.is_good() and not one.other_tensor_files() for one in found)
+    assert all(one.has_optimizer_state and one.is_finite() and not one.other_tensor_files() for one in found)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_one_bad_value_in_the_last_chunk_is_found(value, monkeypatch):
-    monkeypatch.setattr(run_folder, "_VALUES_AT_A_TIME", 112)
+    monkeypatch.setattr(stored_tensors, "_VALUES_AT_A_TIME", 112)
     *_, before, last = run()
     spoil(last.path / "model.safetensors", "lm_head.weight", value)
     assert last.first_non_finite() == "lm_head.weight"
@@ -83,12 +83,39 @@ def test_scalars_integers_and_empty_tensors_are_read():
     assert CheckpointFolder(Path()).first_non_finite() == "scale"
 
 
-def test_pickled_weights_are_left_unread():
-    torch.save({"weight": torch.ones(2)}, "pytorch_model.bin")
-    folder = CheckpointFolder(Path())
-    assert folder.other_tensor_files() == [Path("pytorch_model.bin")]
-    with pytest.raises(UnreadableInput, match="no weights in safetensors format"):
-        folder.first_non_finite()
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def pickle_the_weights(folder, **others):
+    (path,) = folder.weight_files()
+    name = "adapter_model.bin" if folder.holds_adapter else "pytorch_model.bin"
+    torch.save({**load_file(path), **others}, folder.path / name)
+    path.unlink()
+    return folder.path / name
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_bin_checkpoints_are_told_good_bad_and_cut(has_adapter):
+    model = kit.llama(kit.tokenizer())
+    good, bad, cut = run(model=get_peft_model(model, kit.lora()) if has_adapter else model)
+    pickle_the_weights(good)
+    pickle_the_weights(bad, scale=torch.tensor(torch.nan))
+    os.truncate(path := pickle_the_weights(cut), 100)
+    assert bad.first_non_finite() == "scale" and [one.path for one in cut.damage()] == [path]
+    assert last_good_checkpoint(OUT) == good
+
+
+def test_a_pickle_with_code_in_it_is_not_run_and_not_called_bad():
+    (folder,) = run(max_steps=4)
+    pickle_the_weights(folder, extra=MakesAFolder())
+    assert folder.is_whole and folder.is_finite() is None and not Path("made").exists()
+
+
+def test_a_value_that_spells_a_setting_is_not_taken_for_it():
+    run(max_steps=4, output_dir="seed", run_name="learning_rate", seed=7)
+    assert saved_arguments(Path("seed/checkpoint-4"), ["seed", "learning_rate"]) == {"seed": 7, "learning_rate": 1e-3}
 
 
 def test_the_saved_arguments_are_read():
@@ -99,10 +126,6 @@ def test_the_saved_arguments_are_read():
 
 
 def test_reading_the_arguments_runs_none_of_their_code():
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, ("made",)
-
     torch.save({"extra": MakesAFolder(), "seed": 1}, "training_args.bin")
     assert saved_arguments(Path(), ["seed"]) == {"seed": 1}
     assert not Path("made").exists()

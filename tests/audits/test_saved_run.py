@@ -66,14 +66,16 @@ def test_the_checkpoint_before_a_climb_is_kept():
     assert kit.codes(report.findings) == ["loss-climbs"] and report.figures["keep_step"] == 20
 
 
-def test_weights_that_are_pickled_are_not_called_finite():
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_pickled_weights_are_judged_if_they_hold_only_tensors(is_readable):
     train(cls=kit.nan_at(10))
     for path in Path("out").glob("*/model.safetensors"):
-        torch.save(load_file(path), path.with_name("pytorch_model.bin"))
+        torch.save({**load_file(path), "origin": None if is_readable else path}, path.with_name("pytorch_model.bin"))
         path.unlink()
     report = audit_run("out")
-    assert kit.codes(report.findings) == ["log-not-finite"] and report.coverage is Coverage.PARTIAL
-    assert "keep checkpoint-8" in report.summary[-1] and "by the log alone" in report.summary[-1]
+    assert kit.codes(report.findings) == ["saved-weights-not-finite" if is_readable else "log-not-finite"]
+    assert is_readable or report.coverage is Coverage.PARTIAL
+    assert "keep checkpoint-8" in report.summary[-1] and ("by the log alone" in report.summary[-1]) != is_readable
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,7 @@ def zero_the_end(path):
         ("model.safetensors", zero_the_end),
         ("model.safetensors", Path.unlink),
         ("model.safetensors", lambda path: path.rename(path.with_name("model-00001-of-00002.safetensors"))),
-        ("pytorch_model.bin", lambda path: path.symlink_to("gone")),
+        ("rng_state_0.pth", lambda path: path.symlink_to("gone")),
     ],
 )
 def test_damage_to_the_latest_checkpoint(name, damage):

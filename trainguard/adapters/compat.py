@@ -272,5 +272,10 @@ def has_json_columns() -> bool:
     return hasattr(datasets, "Json")
 
 
+def loads_pickles_safely() -> bool:
+    """Before torch 2.6, a crafted file could run code in spite of weights_only=True."""
+    return is_at_least("torch", 2, 6)
+
+
 def is_compiling() -> bool:
     return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())

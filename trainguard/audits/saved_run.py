@@ -130,7 +130,7 @@ def _name_the_one_to_keep(ledger: Ledger, run: SavedRun, keep: Save | None, why:
         has_weights = any(one.has_weights for one in run.saves)
         ledger.overview.lines["keep"] = "no checkpoint is worth keeping" if has_weights else "no weights were found"
         return
-    unread = "" if keep.shapes else ", going by the log alone, since its weights are not in safetensors format"
+    unread = "" if keep.shapes else ", going by the log alone, since its weights cannot be read"
     ledger.overview.lines["keep"] = f"keep {keep.name}, {why}{unread}"
     if keep.step is not None:
         ledger.overview.figures["keep_step"] = keep.step

@@ -34,6 +34,10 @@ def _new_run_from(checkpoint: str) -> str:
     )
 
 
+def _resume_from(checkpoint: str) -> str:
+    return f"trainer.train(resume_from_checkpoint={private(quoted(checkpoint))})"
+
+
 def _described(changes: tuple[Change, ...]) -> str:
     return listed((f"{one.setting} was {one.saved} and is {one.asked}" for one in changes), _ALL_SETTINGS)
 
@@ -80,9 +84,8 @@ def resume_not_finite(facts: ResumedValueFacts) -> Problem | None:
     is_certain = facts.nan_optimizer_state or (facts.nan_weights and not facts.is_one_vector)
     what = "weights that are" if facts.nan_weights or not facts.nan_optimizer_state else "an optimizer state that is"
     if facts.last_good:
-        fix = (
-            f"resume from the last finite one: trainer.train(resume_from_checkpoint={private(quoted(facts.last_good))})"
-        )
+        which = "the last finite one" if facts.was_last_good_read else "an earlier one, whose weights were not read"
+        fix = f"resume from {which}: {_resume_from(facts.last_good)}"
     else:
         fix = "start the run again: no earlier checkpoint beside it was found to be finite"
     return Problem(

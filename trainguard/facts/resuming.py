@@ -76,8 +76,9 @@ class ResumedValueFacts(Facts):
     infinite_weights: tuple[str, ...] = ()
     nan_optimizer_state: tuple[str, ...] = ()
     is_one_vector: bool = False
-    # The latest earlier checkpoint whose weights are all finite.
+    # The latest earlier checkpoint whose weights are all finite, or could not be read.
     last_good: str | None = None
+    was_last_good_read: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -122,6 +122,15 @@ def two_latest_checkpoints_are_nan(guard, fix):
     return as_printed(guard, fix, max_steps=8) if fix else resume(guard, True, max_steps=8)
 
 
+@error("resume-not-finite", 'the last finite one: trainer.train(resume_from_checkpoint="out/checkpoint-2")')
+def nan_after_a_good_bin_checkpoint(guard, fix):
+    first_run()
+    ruin(CHECKPOINT)
+    torch.save(load_file(path := Path("out/checkpoint-2/model.safetensors")), path.with_name("pytorch_model.bin"))
+    path.unlink()
+    return as_printed(guard, fix) if fix else resume(guard)
+
+
 @error("resume-not-finite", "optimizer state")
 def moments_are_nan(guard, fix):
     first_run()

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainguard.adapters import compat
 from trainguard.adapters.model.architecture import base_model, peft_configs
-from trainguard.adapters.model.checkpoint_files import Checkpoint, saved_vocabulary
+from trainguard.adapters.model.checkpoint_files import saved_vocabulary
+from trainguard.adapters.model.run_folder import CheckpointFolder
+from trainguard.adapters.model.stored_tensors import StoredTensors
 from trainguard.adapters.model.weight_samples import (
     are_equal,
     are_related,
@@ -20,6 +24,7 @@ from trainguard.adapters.model.weight_samples import (
     spread,
     unwrapped_name,
 )
+from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Tokenizer
 from trainguard.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role, SavedAdapterFacts
 
@@ -41,10 +46,15 @@ def pretrained_parts(model: Any) -> list[Any]:
 class Provenance:
     """One transformers model beside its checkpoint. Like the loader, it compares names without the base prefix."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, role: Role) -> None:
-        self._model, self._checkpoint, self._role = model, checkpoint, role
+    def __init__(self, model: Any, folder: Path, role: Role, files: ExitStack) -> None:
+        """The weight files stay open until `files` closes."""
+        self._model, self._folder, self._role = model, CheckpointFolder(folder), role
+        self._config, self._checkpoint = self._folder.config(), StoredTensors()
+        with suppress(UnreadableInput):
+            if not self._folder.holds_adapter:
+                self._checkpoint = files.enter_context(self._folder.tensors())
         self._matrices = matrices_of(model)
-        self._keys = {self._bare(key): key for key in checkpoint.shapes}
+        self._keys = {self._bare(key): key for key in self._checkpoint.shapes}
         # A tied weight has several names, and is stored under any one of them.
         self._names: dict[int, list[str]] = {}
         for name, weight in model.named_parameters(remove_duplicate=False):
@@ -75,7 +85,7 @@ class Provenance:
             role=self._role,
             model=type(self._model).__name__,
             checkpoint=str(self._model.name_or_path),
-            saved_as=next(iter(self._checkpoint.config.get("architectures") or ()), ""),
+            saved_as=next(iter(self._config.get("architectures") or ()), ""),
             other_family=self._other_family(),
             compared=len(body),
             left_behind=left_behind,
@@ -94,7 +104,7 @@ class Provenance:
 
     def vocabulary(self, tokenizer: Tokenizer, *, reads_these_ids: bool) -> CheckpointVocabularyFacts | None:
         """None if the checkpoint has no tokenizer to compare with."""
-        saved, added = saved_vocabulary(self._checkpoint.folder), tokenizer.added_tokens_decoder
+        saved, added = saved_vocabulary(self._folder.path), tokenizer.added_tokens_decoder
         size = tokenizer.vocab_size
         ids = spread([number for number in saved if number < size and number not in added], _IDS_COMPARED)
         if not ids:
@@ -165,13 +175,13 @@ class Provenance:
 
     def _is_certainly_loaded(self, body: Iterable[str]) -> bool:
         """Whether from_pretrained made it. Where that leaves no mark, only it gives a checkpoint to another family."""
-        family = self._checkpoint.config.get("model_type", self._model.config.model_type)
+        family = self._config.get("model_type", self._model.config.model_type)
         is_marked = compat.came_from_pretrained(self._model)
         return bool(is_marked or self._stored(body) or family != self._model.config.model_type)
 
     def _other_family(self) -> str:
         """The class's own model_type is compared, since loading may copy the checkpoint's onto the config."""
-        family = self._checkpoint.config.get("model_type", "")
+        family = self._config.get("model_type", "")
         return "" if family == type(self._model.config).model_type else str(family)
 
     def _was_wiped(self, body: Iterable[str]) -> bool:
@@ -199,7 +209,7 @@ class Provenance:
         return next((one for one in self._matrices.values() if any(one is weight for weight in tables)), None)
 
     def _should_be_whole(self) -> bool:
-        saved, config = self._checkpoint.config, self._model.config
+        saved, config = self._config, self._model.config
         sizes = {name: value for name, value in saved.items() if type(value) is int and not name.endswith("_id")}
         return (
             type(self._model).__name__ in (saved.get("architectures") or ())

@@ -1,18 +1,40 @@
-"""Read plain settings from a checkpoint's training_args.bin. Its pickle is read as a list of values and never run."""
+"""Read plain settings from a checkpoint's training_args.bin, with a stand-in for every class and function in it."""
 
 from __future__ import annotations
 
-import pickletools
+import pickle
 import zipfile
-from collections.abc import Collection, Iterator
-from itertools import pairwise
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-# Stands for anything that is no number, string, bool or None.
-_OTHER: Any = object()
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE")
+
+class _StandIn:
+    """Takes whatever a pickle gives an object, and keeps its fields."""
+
+    fields: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.fields = state
+
+    def _drop(self, *items: Any) -> None:
+        pass
+
+    __setitem__ = append = extend = add = __call__ = _drop
+
+
+class _Unpickler(pickle.Unpickler):
+    """It imports nothing, so the file can run no code."""
+
+    def find_class(self, module: str, name: str) -> type[_StandIn]:
+        # A pickle can set attributes on the class itself, so each gets one of its own.
+        return type("StandIn", (_StandIn,), {})
+
+    def persistent_load(self, storage: Any) -> None:
+        pass
 
 
 def saved_arguments(checkpoint: Path, names: Collection[str]) -> dict[str, Any]:
@@ -20,29 +42,15 @@ def saved_arguments(checkpoint: Path, names: Collection[str]) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(checkpoint / "training_args.bin") as archive:
             (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            values = list(_values_in(archive.read(member)))
-    except (OSError, ValueError, zipfile.BadZipFile):
+            with archive.open(member) as file:
+                saved = _fields_of(_Unpickler(file).load())
+    except Exception:  # a damaged pickle can raise anything
         return {}
-    found: dict[str, Any] = {}
-    # An object's fields are written as name, value, name, value. A nested config that repeats a name comes later.
-    for name, value in pairwise(values):
-        if name in names:
-            found.setdefault(name, value)
-    return {name: value for name, value in found.items() if value is not _OTHER}
+    # num_processes is a field of this one.
+    saved = {**_fields_of(saved.get("distributed_state")), **saved}
+    return {name: saved[name] for name in names if isinstance(saved.get(name, ...), int | float | str | None)}
 
 
-def _values_in(pickled: bytes) -> Iterator[Any]:
-    """For pickle's protocol 2, which torch.save writes. A repeated string is written as a number in the memo."""
-    memo: dict[Any, Any] = {}
-    value = _OTHER
-    for opcode, argument, _ in pickletools.genops(pickled):
-        if opcode.name in ("BINPUT", "LONG_BINPUT"):
-            memo[argument] = value
-            continue
-        if opcode.name in ("BINGET", "LONG_BINGET"):
-            value = memo.get(argument, _OTHER)
-        elif opcode.name in _LITERALS:
-            value = argument
-        else:
-            value = _CONSTANTS.get(opcode.name, _OTHER)
-        yield value
+def _fields_of(value: Any) -> dict[str, Any]:
+    fields = value.fields if isinstance(value, _StandIn) else value
+    return fields if isinstance(fields, dict) else {}

@@ -72,7 +72,7 @@ class SavedRun:
 
     def _weights_facts(self, keep: str) -> Facts:
         if not self._readable:
-            reason = "no weights were found in safetensors format, and pickled ones are never opened"
+            reason = "no weights were found in safetensors or .bin files that can be read"
             return Unavailable(kinds=(RunWeightsFacts,), reason=reason)
         latest = self._readable[-1]
         checkpoints, same = self._readable_checkpoints, self._same_as_last_checkpoint
@@ -150,6 +150,6 @@ def _holds_no_run(path: Path) -> str:
     if runs:
         return f"{path}: it holds no run of its own; try {', '.join(list(runs)[:_RUNS_SUGGESTED])}"
     return (
-        f"{path}: it holds no {STATE}, no checkpoint-N folder and no weights in safetensors format; "
+        f"{path}: it holds no {STATE}, no checkpoint-N folder and no weights that can be read; "
         "Trainer writes its log with each checkpoint, and on trainer.save_state()"
     )

@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-import zipfile
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
-from trainguard.adapters.model.run_folder import STATE, CheckpointFolder, StoredTensors, read_json
+from trainguard.adapters.model.run_folder import STATE, CheckpointFolder
+from trainguard.adapters.model.stored_tensors import StoredTensors
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.saved_run.log import SavedLog, read_log
-from trainguard.privacy import private
 
 _STARTS_AT_ZERO = re.compile(r"\.lora_(B|E|embedding_A)(\.|$)")
 _IS_LEARNT = re.compile(r"(^|\.)(weight|prompt_embeddings)$|lora_")
-_ARCHIVES = ("*model*.bin", "optimizer.pt", "scheduler.pt", "rng_state*.pth")
-_CONFIGS = ("config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-_BYTES_AT_A_TIME = 2**20
-_ZIP_START = b"PK\x03\x04"
 
 
 class Save:
@@ -43,9 +36,7 @@ class Save:
 
     @cached_property
     def has_weights(self) -> bool:
-        """In any format. A folder that holds only the log has none."""
-        names = ("*.safetensors", "*.safetensors.index.json", "*model*.bin", "*.distcp", "global_step*", "*fsdp*")
-        return any(any(self.folder.path.glob(name)) for name in names) or bool(self.folder.weight_files())
+        return self.folder.has_weights
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -59,7 +50,7 @@ class Save:
     @cached_property
     def damage(self) -> str:
         """Why it cannot be loaded, or "". The weights' values are not read."""
-        return self._damage_to_weights() or self._damage_to_other_files() or self.why_no_log
+        return next(map(str, self.folder.damage()), self.why_no_log)
 
     @cached_property
     def first_bad_key(self) -> str:
@@ -90,57 +81,6 @@ class Save:
                 for key in sorted(self.shapes, key=lambda key: math.prod(self.shapes[key]))
                 for first, second in zip(mine.chunks(key), theirs.chunks(key), strict=True)
             )
-
-    def _damage_to_weights(self) -> str:
-        path = self.folder.path
-        try:
-            if not (files := self.folder.weight_files()):
-                shard = next(path.glob("model-*-of-*.safetensors"), None)
-                # People delete the weights of old checkpoints to free the disk, and share a log without them.
-                return "" if shard is None else f"{private(path)}: it has shards, and no model.safetensors.index.json"
-            with self.folder.tensors() as stored:
-                shapes = stored.shapes
-        except UnreadableInput as error:
-            return str(error)
-        if not shapes:
-            return f"{private(files[0])}: it holds no tensor"
-        # ZeRO-3 leaves a tensor of shape (0,) where a weight was not gathered.
-        if empty := [key for key, shape in shapes.items() if shape == (0,) and key.endswith("weight")]:
-            return f"{private(path)}: {empty[0]} is empty"
-        for file in files:
-            if not file.name.startswith("adapter"):
-                if _ends_in_zeros(file):
-                    return f"{private(file)}: its last quarter is all zeros, as in a copy that did not finish"
-            elif not (config := file.with_name("adapter_config.json")).is_file():
-                return f"{private(config)}: no such file"
-        return ""
-
-    def _damage_to_other_files(self) -> str:
-        for path in sorted(path for pattern in _ARCHIVES for path in self.folder.path.glob(pattern)):
-            if reason := _why_archive_is_unreadable(path):
-                return f"{private(path)}: {reason}"
-        try:
-            for name in _CONFIGS:
-                if (self.folder.path / name).is_file():
-                    read_json(self.folder.path / name)
-        except UnreadableInput as error:
-            return str(error)
-        return ""
-
-
-def _why_archive_is_unreadable(path: Path) -> str:
-    """torch.save writes a zip archive, whose index is at its end. Nothing in it is unpickled."""
-    try:
-        with path.open("rb") as file:
-            return "the file is cut" if _ZIP_START.startswith(file.read(4)) and not zipfile.is_zipfile(file) else ""
-    except OSError as error:
-        return str(error.strerror)
-
-
-def _ends_in_zeros(path: Path) -> bool:
-    content = np.memmap(path, np.uint8, mode="r")
-    starts = range(len(content) - len(content) // 4, len(content), _BYTES_AT_A_TIME)
-    return not any(content[start : start + _BYTES_AT_A_TIME].any() for start in starts)
 
 
 def _is_broken(stored: StoredTensors, key: str) -> bool:

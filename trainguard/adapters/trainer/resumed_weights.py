@@ -10,7 +10,7 @@ import torch
 
 from trainguard.adapters.frameworks import overrides_of
 from trainguard.adapters.model.parts import base_model
-from trainguard.adapters.model.run_folder import CheckpointFolder, last_good_checkpoint
+from trainguard.adapters.model.run_folder import CheckpointFolder, whole_checkpoints
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer, local_shard, trainable_weights
 from trainguard.adapters.trainer.save_plan import SavePlan
@@ -63,10 +63,11 @@ def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedVa
         for name, weight in weights.items()
         if any(_has_values(one) and _some_rows(one, share).isnan().any() for one in state.get(weight, {}).values())
     ]
-    good = None
+    good, is_finite = None, None
     if bad or nan_state:
-        before = trainer.state.global_step - 1
-        good = last_good_checkpoint(folder.path.parent, up_to_step=before, except_for=untrained_keys(trainer.model))
+        earlier = whole_checkpoints(folder.path.parent, up_to_step=trainer.state.global_step - 1)
+        judged = ((one, one.is_finite(untrained_keys(trainer.model))) for one in earlier)
+        good, is_finite = next((pair for pair in judged if pair[1] is not False), (None, None))
     return ResumedValueFacts(
         checkpoint=str(folder.path),
         nan_weights=tuple(nan),
@@ -74,6 +75,7 @@ def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedVa
         nan_optimizer_state=tuple(nan_state),
         is_one_vector=len(nan) == 1 and weights[nan[0]].ndim < 2,
         last_good=None if good is None else str(good.path),
+        was_last_good_read=bool(is_finite),
     )
 
 

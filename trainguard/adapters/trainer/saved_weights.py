@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from trainguard.adapters import compat
 from trainguard.adapters.frameworks import is_library_code
-from trainguard.adapters.model.checkpoint_files import Checkpoint, checkpoint_folder
+from trainguard.adapters.model.checkpoint_files import checkpoint_folder
 from trainguard.adapters.model.parts import base_model, peft_configs
 from trainguard.adapters.model.provenance import Provenance
 from trainguard.adapters.model.task import task_of
@@ -94,7 +94,7 @@ def _random_and_left_out(plan: SavePlan) -> dict[str, Any]:
         return {}
     candidates = {name: weight for name, weight in matrices_of(base).items() if id(weight) in frozen}
     with ExitStack() as files:
-        provenance = Provenance(base, Checkpoint(folder, files), Role.POLICY)
+        provenance = Provenance(base, folder, Role.POLICY, files)
         return {name: candidates[name] for name in provenance.not_loaded(candidates)}
 
 

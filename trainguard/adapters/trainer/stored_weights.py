@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from trainguard.adapters.model.run_folder import CheckpointFolder, StoredTensors
+from trainguard.adapters.model.run_folder import CheckpointFolder
+from trainguard.adapters.model.stored_tensors import StoredTensors
 from trainguard.adapters.model.weight_samples import are_related, middle_rows, spread, unwrapped_name
 from trainguard.adapters.trainer.save_plan import SavePlan
 from trainguard.facts.saving import WeightComparison
@@ -85,7 +86,7 @@ class StoredWeights:
             misnamed=misnamed,
             differing=tuple(differing),
             unrelated=tuple(name for name in differing if _are_unrelated(*pairs[name])),
-            holds_adapter=self._folder.weight_files()[0].name.startswith("adapter"),
+            holds_adapter=self._folder.holds_adapter,
             is_adapter=self._plan.is_adapter,
         )
 

@@ -32,5 +32,5 @@ class BestModel(Watcher):
         try:
             loaded = read_resumed_weights(trainer, CheckpointFolder(Path(best)))
         except UnreadableInput:
-            raise CannotLook("the best checkpoint has no safetensors that can be read") from None
+            raise CannotLook("the best checkpoint has no weights that can be read") from None
         return [BestModelFacts(task=self.run.task, origin=Origin(detail="after the last step"), loaded=loaded)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.adapters.model.architecture import read_model
-from trainguard.adapters.model.checkpoint_files import Checkpoint, checkpoint_folder
+from trainguard.adapters.model.checkpoint_files import checkpoint_folder
 from trainguard.adapters.model.parts import base_model
 from trainguard.adapters.model.provenance import Provenance, pretrained_parts, read_saved_adapters
 from trainguard.adapters.trainer.other_models import RunModel, other_models, policy_of
@@ -47,7 +47,7 @@ class Checkpoints(Watcher):
         if (folder := checkpoint_folder(part)) is None:
             yield Unavailable(kinds=self.gives, reason=f"the checkpoint of {one.role.value} is not on this machine")
             return
-        provenance = Provenance(part, Checkpoint(folder, files), one.role)
+        provenance = Provenance(part, folder, one.role, files)
         if provenance.is_comparable:
             yield provenance.weights(is_a_part=part is not base_model(one.module))
         else:

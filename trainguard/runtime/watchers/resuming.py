@@ -50,7 +50,7 @@ class Resuming(Watcher):
         try:
             return read_resumed_weights(self.run.trainer, folder)
         except UnreadableInput:
-            return Unavailable(kinds=(ResumedWeightFacts,), reason="the checkpoint has no safetensors that can be read")
+            return Unavailable(kinds=(ResumedWeightFacts,), reason="the checkpoint has no weights that can be read")
 
 
 class OverriddenSettings(Watcher):
