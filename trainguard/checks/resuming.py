@@ -11,6 +11,7 @@ from trainguard.facts.resuming import (
     BestModelFacts,
     Change,
     OverriddenSettingFacts,
+    ResumedFileFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
@@ -42,12 +43,35 @@ def _described(changes: tuple[Change, ...]) -> str:
     return listed((f"{one.setting} was {one.saved} and is {one.asked}" for one in changes), _ALL_SETTINGS)
 
 
-@check("resume-has-no-steps", Severity.ERROR, explains=["resume-changes-data", "resume-without-optimizer"])
+@check("resume-checkpoint-damaged", Severity.ERROR, explains=["resume-without-optimizer"])
+def resume_checkpoint_damaged(facts: ResumedFileFacts) -> Problem | None:
+    """A file of the checkpoint is missing, empty or cut, as after a job that was killed while it saved.
+
+    It is an error if Trainer would crash on that file, and is then found before anything is loaded. Damage to a file
+    that a resume does not read is a warning. A missing one that Trainer can do without is info.
+    """
+    if not facts.damage and not facts.missing:
+        return None
+    if facts.last_whole:
+        fix = f"resume from the last whole checkpoint: {_resume_from(facts.last_whole)}"
+    else:
+        fix = "no whole checkpoint is beside it: restore a copy, or call train() without resume_from_checkpoint"
+    damage = facts.damage or dict.fromkeys(facts.missing, "no such file")
+    return Problem(
+        f"{private(facts.checkpoint)} {'cannot be resumed from' if facts.stops_the_resume else 'is not whole'}",
+        "the job was killed or the disk filled up during the save, or the folder was copied or cleaned in part",
+        fix if facts.stops_the_resume else f"go on if you do not need that file; otherwise, {fix}",
+        evidence=listed((f"{private(name)}: {reason}" for name, reason in damage.items()), 2),
+        severity=None if facts.stops_the_resume else Severity.WARNING if facts.damage else Severity.INFO,
+    )
+
+
+@check("resume-has-no-steps", Severity.WARNING, explains=["resume-changes-data", "resume-without-optimizer"])
 def resume_has_no_steps(run: ResumeFacts) -> Problem | None:
     """The checkpoint has taken all the steps that this run plans, so there is nothing left to train.
 
     `num_train_epochs` and `max_steps` count from the start of the first run. Trainer returns normally, after one step
-    at most.
+    at most. A job that was requeued after its last step can therefore still export its model.
     """
     if run.steps_done < run.steps_planned:
         return None
@@ -59,7 +83,7 @@ def resume_has_no_steps(run: ResumeFacts) -> Problem | None:
     return Problem(
         "the checkpoint has finished this run already, so nothing is left to train",
         f"{private(run.checkpoint)} is at step {run.steps_done:,}, and {edit.setting} counts from step 0",
-        f"set {edit} to train {more} more, or {_new_run_from(run.checkpoint)}",
+        f"if only the export was left, go on; to train {more} more, set {edit}, or {_new_run_from(run.checkpoint)}",
         evidence=f"{counted(run.steps_done, 'step')} done, of {run.steps_planned:,} planned",
         edits=[edit],
     )
@@ -258,13 +282,16 @@ def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
         raise Skip("DeepSpeed loads its own state")
     if not run.starts_optimizer_anew:
         return None
+    if run.last_with_optimizer:
+        fix = f"resume from the last whole checkpoint: {_resume_from(run.last_with_optimizer)}"
+    else:
+        fix = "resume from a checkpoint that has both files, which takes save_only_model=False"
     return Problem(
         f"the optimizer and the learning rate schedule start anew at step {run.steps_done:,}",
         f"{private(run.checkpoint)} was written with save_only_model=True"
         if run.was_saved_without_optimizer
         else f"{private(run.checkpoint)} lacks optimizer.pt or scheduler.pt, and Trainer loads both or neither",
-        "resume from a checkpoint that has both files, which takes save_only_model=False, "
-        f"or {_new_run_from(run.checkpoint)}",
+        f"{fix}; or {_new_run_from(run.checkpoint)}",
     )
 
 

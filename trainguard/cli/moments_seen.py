@@ -69,6 +69,7 @@ FACTS_GIVEN = {
     "RemovedColumnFacts": "setup crash",
     "ReplicaFacts": "step",
     "ResumeFacts": "resume",
+    "ResumedFileFacts": "resume",
     "ResumedValueFacts": "resume",
     "ResumedWeightFacts": "resume",
     "RolloutFacts": "step end",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +42,22 @@ class ResumeFacts(Facts):
     # Whether the optimizer and the schedule start anew, with no files to load. None under DeepSpeed.
     starts_optimizer_anew: bool | None = False
     was_saved_without_optimizer: bool = False
+    last_with_optimizer: str | None = None
     # The settings that scale the adapter's output.
     adapter_changes: tuple[Change, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResumedFileFacts(Facts):
+    """The files of the checkpoint."""
+
+    checkpoint: str
+    # What is wrong with each, by its name. If Trainer will crash on some, it holds only those.
+    damage: Mapping[str, str]
+    stops_the_resume: bool
+    # Those that the last whole checkpoint before it has, and it lacks.
+    missing: tuple[str, ...]
+    last_whole: str | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

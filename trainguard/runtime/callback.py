@@ -31,6 +31,7 @@ from trainguard.runtime.rehearsal import rehearse, remove_scratch_of_killed_rehe
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
+from trainguard.runtime.watchers.resuming import damage_that_stops_resume
 from trainguard.runtime.wraps import StandingWrap, find_caller
 from trainguard.settings import Options, load_options
 from trainguard.settings.own_checks import import_checks
@@ -144,7 +145,11 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         And around the evaluation loop, since no event precedes an evaluate() or a predict() outside training.
         """
         methods = kind_of(trainer).methods
-        for name, around in ((methods.loop, self._train), (methods.evaluation_loop, self._evaluate)):
+        for name, around in (
+            (methods.before_loading, self._before_loading),
+            (methods.loop, self._train),
+            (methods.evaluation_loop, self._evaluate),
+        ):
             if hasattr(trainer, name):
                 StandingWrap(trainer, name, around)
 
@@ -248,6 +253,12 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             if loop.closes_on_crash:
                 self._close()
             raise
+
+    def _before_loading(self, trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_on(trainer) and (damage := damage_that_stops_resume(trainer)):
+            judge = self.new_judge(trainer.args)
+            judge.decide(judge.look("reading-the-checkpoint", lambda: damage))
+        return method(*args, **kwargs)
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside_train or not self._is_on(trainer):

@@ -20,6 +20,7 @@ error, warning, healthy = (partial(one, stack="mid") for one in (scenarios.error
 SETTINGS = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
 CHECKPOINT = "out/checkpoint-4"
 ALL = (
+    "resume-checkpoint-damaged",
     "resume-has-no-steps",
     "resume-not-finite",
     "resume-weights-differ",
@@ -90,16 +91,26 @@ def stream_resumed_in_bfloat16(guard):
     resume(guard, rows=kit.stream(rows(24)), learning_rate=0.01, model=llama().bfloat16())
 
 
+# The files
+
+
+@error("resume-checkpoint-damaged", "trainer_state.json", 'resume_from_checkpoint="out/checkpoint-4"')
+def killed_before_the_state_was_written(guard, fix):
+    first_run()
+    Path("out/checkpoint-6/trainer_state.json").unlink()
+    return as_printed(guard, fix) if fix else resume(guard, True)
+
+
 # Steps remain
 
 
-@error("resume-has-no-steps", "max_steps=12")
+@warning("resume-has-no-steps", "max_steps=12")
 def all_steps_are_done(guard, fix):
     first_run()
     resume(guard, True, **fix.settings())
 
 
-@error("resume-has-no-steps", "num_train_epochs=3")
+@warning("resume-has-no-steps", "num_train_epochs=3")
 def one_more_epoch_asked_as_one_epoch(guard, fix):
     first_run(rows=rows(4), max_steps=-1, num_train_epochs=2)
     resume(guard, rows=rows(4), max_steps=-1, **fix.settings(num_train_epochs=1))
@@ -315,7 +326,7 @@ def checkpoint_of_the_model_alone(guard, fix):
 def optimizer_deleted_to_save_space(guard, fix):
     first_run()
     Path(CHECKPOINT, "optimizer.pt").unlink()
-    return new_run(guard, fix, learning_rate=1e-4) if fix else resume(guard, learning_rate=1e-4)
+    return as_printed(guard, fix) if fix else resume(guard, learning_rate=1e-4)
 
 
 @healthy("resume-without-optimizer")

@@ -74,6 +74,8 @@ class TextPlan:
 class MethodNames:
     """The trainer's methods that the guard wraps, or looks at for an override."""
 
+    # Called by train() under every engine, just before it loads a checkpoint.
+    before_loading: str = "_hp_search_setup"
     # Called by train() alone, and around all of the run but for loading a checkpoint.
     loop: str = "_inner_training_loop"
     fetch_step: str = "get_batch_samples"

@@ -22,7 +22,10 @@ STATE = "trainer_state.json"
 _MODELS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _ANY_WEIGHTS = ("*.safetensors", "*.index.json", "*model*.bin", "*.distcp", "global_step*", "*fsdp*")
-_ARCHIVES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "training_args.bin")
+_ARCHIVES = (
+    "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "training_args.bin",
+    "optimizer.bin", "*model_fsdp*.bin", "global_step*/*.pt",
+)  # fmt: skip
 _CONFIGS = (STATE, "*config.json", "tokenizer.json", "special_tokens_map.json")
 _BYTES_AT_A_TIME = 2**20
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz", ".distcp")
@@ -143,9 +146,6 @@ def _require_whole_weights(path: Path) -> None:
     # With no shard either, nothing is amiss: people delete the weights of old checkpoints to free the disk.
     if not files and any(path.glob("model-*-of-*.safetensors")):
         raise DamagedFile(path / "model.safetensors.index.json", "no such file, though there are shards")
-    if not files:
-        for archive in path.glob("*model*.bin"):
-            require_whole_archive(archive)
     with folder.tensors() as stored:
         shapes = stored.shapes
     if not shapes and files[0].suffix == ".safetensors":

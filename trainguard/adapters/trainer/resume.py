@@ -12,8 +12,10 @@ from typing import Any
 from trainguard.adapters.model.parts import peft_configs
 from trainguard.adapters.model.run_folder import STATE, CheckpointFolder, checkpoints_of, read_json
 from trainguard.adapters.model.saved_arguments import saved_arguments
+from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer
+from trainguard.adapters.trainer.resumed_files import checkpoints_before
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.splits import train_batch_size
 from trainguard.facts.resuming import Change, ResumeFacts
@@ -23,13 +25,14 @@ _SAVED = (_BATCH_SIZE, _ACCUMULATION, "num_processes", "_n_gpu", "seed", "data_s
 
 
 def resumed_from(trainer: Trainer) -> CheckpointFolder | None:
-    """Callbacks are not told, but it is an argument of the training loop that calls them."""
+    """Callbacks are not told, but it is an argument of train() and of the training loop that calls them."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if "resume_from_checkpoint" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
             path = frame.f_locals.get("resume_from_checkpoint")
-            if isinstance(path, str | os.PathLike):
-                return CheckpointFolder(Path(path))
+            if path is True:  # train() has not looked it up yet
+                return next(reversed(checkpoints_of(Path(trainer.args.output_dir))), None)
+            return CheckpointFolder(Path(path)) if isinstance(path, str | os.PathLike) else None
     return None
 
 
@@ -40,6 +43,7 @@ def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder) -> Resu
     epochs_assumed, tolerance = _epochs_in(state.global_step, batches, accumulation) if batches else (None, 0.0)
     seed = "seed" if args.data_seed is None and saved.get("data_seed") is None else "data_seed"
     seed_changes = _changes(saved, {seed: getattr(args, seed)})
+    earlier = () if folder.has_optimizer_state else checkpoints_before(folder)
     return ResumeFacts(
         checkpoint=str(folder.path),
         steps_done=state.global_step,
@@ -54,6 +58,7 @@ def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder) -> Resu
         batch_changes=_batch_changes(trainer, saved) if saved else None,
         seed_change=seed_changes[0] if seed_changes else None,
         starts_optimizer_anew=_starts_optimizer_anew(trainer, folder),
+        last_with_optimizer=next((str(one.path) for one in earlier if one.has_optimizer_state), None),
         was_saved_without_optimizer=bool(saved.get("save_only_model")),
         adapter_changes=_adapter_changes(trainer, folder),
     )
@@ -69,11 +74,14 @@ def checkpoint_named_in(args: Any) -> str:
 
 
 def _adapter_changes(trainer: Trainer, folder: CheckpointFolder) -> tuple[Change, ...]:
-    configs, path = peft_configs(trainer.model), folder.path / "adapter_config.json"
-    if len(configs) != 1 or not path.is_file():
+    configs = peft_configs(trainer.model)
+    if len(configs) != 1:
         return ()
     now = {name: getattr(configs[0], name) for name in ("lora_alpha", "use_rslora") if hasattr(configs[0], name)}
-    return _changes(read_json(path), now)
+    try:
+        return _changes(read_json(folder.path / "adapter_config.json"), now)
+    except UnreadableInput:
+        return ()
 
 
 def _epochs_in(steps: int, batches: int, accumulation: int) -> tuple[float, float]:

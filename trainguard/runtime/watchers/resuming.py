@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from trainguard.adapters.model.run_folder import CheckpointFolder
 from trainguard.adapters.paths import UnreadableInput
+from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.overridden_settings import overridden_settings
 from trainguard.adapters.trainer.resume import checkpoint_named_in, read_resume, resumed_from
+from trainguard.adapters.trainer.resumed_files import read_resumed_files
 from trainguard.adapters.trainer.resumed_weights import read_resumed_values, read_resumed_weights
 from trainguard.adapters.trainer.save_plan import SHARDED, is_sharded
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.resuming import (
     OverriddenSettingFacts,
+    ResumedFileFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
@@ -31,15 +35,26 @@ def _checkpoint_of(run: Run) -> CheckpointFolder:
     return folder
 
 
+def damage_that_stops_resume(trainer: Trainer) -> list[Facts]:
+    """For train() before it loads the checkpoint, since it would crash on this before any callback is called."""
+    # If the reading fails, it fails in `Resuming` too, which reports that.
+    with suppress(Exception):
+        if (folder := resumed_from(trainer)) is not None and folder.path.is_dir():
+            facts = read_resumed_files(trainer, folder)
+            return [facts] if facts.stops_the_resume else []
+    return []
+
+
 class Resuming(Watcher):
     phase = Phase.RESUME
-    gives = (ResumeFacts, ResumedValueFacts, ResumedWeightFacts)
+    gives = (ResumedFileFacts, ResumeFacts, ResumedValueFacts, ResumedWeightFacts)
 
     def look(self) -> Iterable[Facts]:
         return [replace(facts, task=self.run.task, origin=_ORIGIN) for facts in self._read(_checkpoint_of(self.run))]
 
     def _read(self, folder: CheckpointFolder) -> Iterator[Facts]:
         trainer = self.run.trainer
+        yield read_resumed_files(trainer, folder)
         yield read_resume(trainer, self.run.loader, folder)
         yield read_resumed_values(trainer, folder) or Unavailable(kinds=(ResumedValueFacts,), reason=SHARDED)
         yield self._weights(folder)
