@@ -15,6 +15,7 @@ from trainguard.facts.resuming import (
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
+    RowFingerprint,
     UnusedCheckpointFacts,
 )
 from trainguard.facts.saving import WeightComparison
@@ -23,6 +24,7 @@ from trainguard.privacy import private
 
 # Packing and batching by length change the number of batches a little from one start to the next.
 _SAME_POSITION = 0.02
+_MANY_ROWS = 0.2
 _MOST_VALUES = 0.75
 _ALL_SETTINGS = 8
 
@@ -218,8 +220,10 @@ def resume_changes_data(run: ResumeFacts) -> Problem | None:
     """The data, the batch size, the accumulation or the number of devices has changed, so rows are skipped or repeated.
 
     Trainer finds its place in the data from the step count alone. That place is compared with the epoch that the
-    checkpoint recorded; for a stream, the rows in a step are compared. A change that keeps the rows in a step, a new
-    seed, and any change under `ignore_data_skip=True` are info. Other rows of the same number cannot be seen.
+    checkpoint recorded; for a stream, the rows in a step are compared. If the first run was guarded, the stored
+    tokens, texts and labels are compared too, and it is a warning from a fifth of the rows. A few repaired rows, the
+    same rows in another order, a change that keeps the rows in a step, a new seed, and any change under
+    `ignore_data_skip=True` are info.
     """
     changes = run.batch_changes or ()
     keeps_step_size = math.prod(one.saved for one in changes) == math.prod(one.asked for one in changes)
@@ -242,6 +246,8 @@ def resume_changes_data(run: ResumeFacts) -> Problem | None:
             severity=Severity.INFO if run.ignores_data_skip else None,
             edits=edits if len(edits) == len(changes) else (),
         )
+    if run.data and run.data[0].in_order != run.data[1].in_order:
+        return _other_rows(run, *run.data)
     if run.seed_change:
         changes = (*changes, run.seed_change)
     if not changes:
@@ -251,6 +257,25 @@ def resume_changes_data(run: ResumeFacts) -> Problem | None:
         _described(changes),
         "set these back, if the run is to equal an uninterrupted one",
         severity=Severity.INFO,
+    )
+
+
+def _other_rows(run: ResumeFacts, saved: RowFingerprint, now: RowFingerprint) -> Problem:
+    if saved.in_any_order == now.in_any_order:
+        return Problem(
+            "the train set has the first run's rows in another order, so this epoch skips some and repeats others",
+            "it is shuffled without a seed, or put together in another order",
+            "give the shuffle a seed, if the run is to equal an uninterrupted one",
+            severity=Severity.INFO,
+        )
+    share = now.share_not_in(saved)
+    cause = "the data, its split or its tokenization has changed" + (", or its order" if now.is_sample else "")
+    return Problem(
+        f"the train set has other rows than {private(run.checkpoint)} was trained on",
+        f"{cause}, and Trainer still skips as many rows as the first run had trained on",
+        f"resume with the data of the first run; to train on the new rows, {_new_run_from(run.checkpoint)}",
+        evidence=f"{f'about {share:.0%}' if share else 'a few'} of the rows differ in {listed(now.columns)}",
+        severity=Severity.INFO if share < _MANY_ROWS or run.ignores_data_skip else None,
     )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from trainguard.facts.base import Facts
 from trainguard.facts.saving import WeightComparison
 
+HASHES_KEPT = 64
+
 
 @dataclass(frozen=True)
 class Change:
@@ -17,6 +19,31 @@ class Change:
     setting: str
     saved: Any
     asked: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowFingerprint:
+    """Hashes of some columns of a dataset. They are the same in every process."""
+
+    columns: list[str]
+    rows: int
+    # Whether only some evenly spaced rows were read.
+    is_sample: bool
+    # Of all the rows that were read.
+    in_order: int
+    in_any_order: int
+    # The smallest of the rows' own hashes: a sample that falls on the same rows whatever their order.
+    smallest: list[int]
+
+    def is_comparable_with(self, other: RowFingerprint) -> bool:
+        are_read_alike = self.columns == other.columns and self.is_sample == other.is_sample
+        return are_read_alike and (self.rows == other.rows or not self.is_sample)
+
+    def share_not_in(self, other: RowFingerprint) -> float:
+        """An estimate of the share of these rows that the other dataset lacks."""
+        is_complete = len(other.smallest) < HASHES_KEPT
+        compared = [value for value in self.smallest if is_complete or value <= other.smallest[-1]]
+        return len(set(compared) - set(other.smallest)) / len(compared) if compared else 1.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +66,8 @@ class ResumeFacts(Facts):
     # The settings that decide which rows a step gets. None if the checkpoint's arguments could not be read.
     batch_changes: tuple[Change, ...] | None = ()
     seed_change: Change | None = None
+    # The train set of the checkpoint's run and this one's, where both are known and can be compared.
+    data: tuple[RowFingerprint, RowFingerprint] | None = None
     # Whether the optimizer and the schedule start anew, with no files to load. None under DeepSpeed.
     starts_optimizer_anew: bool | None = False
     was_saved_without_optimizer: bool = False

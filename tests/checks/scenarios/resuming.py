@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests import kit
 from tests.checks import scenarios
 from tests.checks.scenarios.saving import llama, with_unfrozen
+from trainguard import TrainGuard
 
 error, warning, healthy = (partial(one, stack="mid") for one in (scenarios.error, scenarios.warning, scenarios.healthy))
 
@@ -31,8 +32,8 @@ ALL = (
 )
 
 
-def first_run(**settings):
-    kit.trainer(None, **{**SETTINGS, **settings}).train()
+def first_run(guard=None, **settings):
+    kit.trainer(guard, **{**SETTINGS, **settings}).train()
 
 
 def resume(guard, checkpoint=CHECKPOINT, *, callback=None, **settings):
@@ -287,6 +288,12 @@ def new_kind_of_schedule_which_does_apply(guard):
 def twice_as_many_rows(guard, fix):
     first_run()
     return new_run(guard, fix, rows=rows(48)) if fix else resume(guard, rows=rows(48))
+
+
+@warning("resume-changes-data", "has other rows", "about 100%")
+def other_rows_of_the_same_number(guard, fix):
+    first_run(TrainGuard(quiet=True))
+    resume(guard, rows=kit.chat_rows(kit.tokenizer(), seed=0 if fix.says("the data of the first run") else 1))
 
 
 @warning("resume-changes-data", "set gradient_accumulation_steps=1")

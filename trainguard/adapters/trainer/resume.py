@@ -14,11 +14,12 @@ from trainguard.adapters.model.run_folder import STATE, CheckpointFolder, checkp
 from trainguard.adapters.model.saved_arguments import saved_arguments
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.data_record import recorded_data
 from trainguard.adapters.trainer.parameters import inner_optimizer
 from trainguard.adapters.trainer.resumed_files import checkpoints_before
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.splits import train_batch_size
-from trainguard.facts.resuming import Change, ResumeFacts
+from trainguard.facts.resuming import Change, ResumeFacts, RowFingerprint
 
 _BATCH_SIZE, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 _SAVED = (_BATCH_SIZE, _ACCUMULATION, "num_processes", "_n_gpu", "seed", "data_seed", "save_only_model")
@@ -36,13 +37,14 @@ def resumed_from(trainer: Trainer) -> CheckpointFolder | None:
     return None
 
 
-def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder) -> ResumeFacts:
+def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder, rows: RowFingerprint | None) -> ResumeFacts:
     args, state = trainer.args, trainer.state
     saved = saved_arguments(folder.path, _SAVED)
     batches, accumulation = length_of(loader), args.gradient_accumulation_steps
     epochs_assumed, tolerance = _epochs_in(state.global_step, batches, accumulation) if batches else (None, 0.0)
     seed = "seed" if args.data_seed is None and saved.get("data_seed") is None else "data_seed"
     seed_changes = _changes(saved, {seed: getattr(args, seed)})
+    saved_rows = rows and recorded_data(folder)
     earlier = () if folder.has_optimizer_state else checkpoints_before(folder)
     return ResumeFacts(
         checkpoint=str(folder.path),
@@ -57,6 +59,7 @@ def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder) -> Resu
         ignores_data_skip=args.ignore_data_skip,
         batch_changes=_batch_changes(trainer, saved) if saved else None,
         seed_change=seed_changes[0] if seed_changes else None,
+        data=(saved_rows, rows) if rows and saved_rows and rows.is_comparable_with(saved_rows) else None,
         starts_optimizer_anew=_starts_optimizer_anew(trainer, folder),
         last_with_optimizer=next((str(one.path) for one in earlier if one.has_optimizer_state), None),
         was_saved_without_optimizer=bool(saved.get("save_only_model")),

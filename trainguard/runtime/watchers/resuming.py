@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from trainguard.adapters.dataset.fingerprint import fingerprint_of
+from trainguard.adapters.dataset.forked import TimeBudget
 from trainguard.adapters.model.run_folder import CheckpointFolder
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Trainer
+from trainguard.adapters.trainer.checkpoint import saves_checkpoints
+from trainguard.adapters.trainer.data_record import record_data
 from trainguard.adapters.trainer.overridden_settings import overridden_settings
 from trainguard.adapters.trainer.resume import checkpoint_named_in, read_resume, resumed_from
 from trainguard.adapters.trainer.resumed_files import read_resumed_files
@@ -21,12 +27,15 @@ from trainguard.facts.resuming import (
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
+    RowFingerprint,
     UnusedCheckpointFacts,
 )
 from trainguard.runtime.run import CannotLook, Run
 from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
 
 _ORIGIN = Origin(detail="the resume")
+_SHARE_OF_SCAN = 0.2
 
 
 def _checkpoint_of(run: Run) -> CheckpointFolder:
@@ -49,13 +58,36 @@ class Resuming(Watcher):
     phase = Phase.RESUME
     gives = (ResumedFileFacts, ResumeFacts, ResumedValueFacts, ResumedWeightFacts)
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._rows: RowFingerprint | None = None
+
+    def attach(self, wraps: Wraps) -> None:
+        """The rows are read now, as a resume will find them: a callback may change them later."""
+        run, trainer = self.run, self.run.trainer
+        # Each rank may hold rows of its own, so the first speaks for all.
+        if trainer.args.process_index or run.train_split is None:
+            return
+        records = run.judge.options.save_report and saves_checkpoints(trainer)
+        if records or trainer.state.global_step:
+            budget = TimeBudget(run.judge.options.scan_seconds * _SHARE_OF_SCAN)
+            self._rows = fingerprint_of(run.train_split.dataset, budget)
+        if records and self._rows:
+            wraps.add(trainer, "_save_checkpoint", partial(self._save_and_record, self._rows))
+
+    def _save_and_record(self, rows: RowFingerprint, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = save(*args, **kwargs)
+        with self.run.judge.safely("noting-the-train-set"):
+            record_data(self.run.trainer, rows)
+        return result
+
     def look(self) -> Iterable[Facts]:
         return [replace(facts, task=self.run.task, origin=_ORIGIN) for facts in self._read(_checkpoint_of(self.run))]
 
     def _read(self, folder: CheckpointFolder) -> Iterator[Facts]:
         trainer = self.run.trainer
         yield read_resumed_files(trainer, folder)
-        yield read_resume(trainer, self.run.loader, folder)
+        yield read_resume(trainer, self.run.loader, folder, self._rows)
         yield read_resumed_values(trainer, folder) or Unavailable(kinds=(ResumedValueFacts,), reason=SHARDED)
         yield self._weights(folder)
 

@@ -1,0 +1,119 @@
+"""Fingerprint the content of a dataset's rows as they are stored, before any collator or transform.
+
+Only tokens, text and labels count. Ids, paths and computed floats may differ when the same data is built again.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from trainguard.adapters.dataset.forked import TimeBudget, Unsafe, run_forked
+from trainguard.adapters.dataset.light_rows import light_row
+from trainguard.adapters.dataset.pure_code import is_plain_data
+from trainguard.adapters.dataset.python_sources import ListSource
+from trainguard.adapters.dataset.sources import ArrowSource, spread
+from trainguard.adapters.rows.hashes import HASH_BASE, row_hashes
+from trainguard.facts.base import Array
+from trainguard.facts.resuming import HASHES_KEPT, RowFingerprint
+
+# KTO's KL_ columns hold a neighbor's answer, and so follow the order and the batch size.
+_TOKENS = re.compile(r"(?!KL_)(.*input|prompt|completion|chosen|rejected)_ids(_chosen|_rejected)?")
+_TEXTS = re.compile(
+    r"text|prompt|completion|messages|conversations|chosen|rejected|instruction|input|output|question|answer|query"
+    r"|anchor|positive|negative|sentence\d?"
+)
+_LABELS = ("label", "labels")
+# Of more than this, a sample is read. It has a fixed size, so that it does not depend on the machine's speed.
+_TABLE_ROWS, _TABLE_BYTES, _LIST_ROWS = 200_000, 256 << 20, 10_000
+_SAMPLED_ROWS = 64
+
+
+def fingerprint_of(dataset: Any, budget: TimeBudget) -> RowFingerprint | None:
+    """None for a stream, and for rows that cannot be read or have no such content."""
+    if isinstance(dataset, datasets.Dataset):
+        table = ArrowSource(dataset)
+        columns = _content_columns(dataset.column_names)
+        if table.scanned_rows <= _TABLE_ROWS and sum(table.table[name].nbytes for name in columns) <= _TABLE_BYTES:
+            return _fingerprint(len(table), {name: _hashes(table, name) for name in columns})
+        sample = [table.cells(int(row)) for row in spread(len(table), _SAMPLED_ROWS)]
+        return _fingerprint(len(table), _hashed_columns(sample))
+    if type(dataset) in (list, tuple):
+        rows = dataset if len(dataset) <= _LIST_ROWS else [dataset[row] for row in spread(len(dataset), _SAMPLED_ROWS)]
+        if is_plain_data(rows):
+            return _fingerprint(len(dataset), _hashed_columns(rows))
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
+    return None if is_stream or not hasattr(dataset, "__len__") else _of_own_dataset(dataset, budget)
+
+
+def _of_own_dataset(dataset: Any, budget: TimeBudget) -> RowFingerprint | None:
+    """Its code may draw at random, so the sample is read twice, and a column counts only if it stays the same."""
+
+    def read() -> Iterator[RowFingerprint | None]:
+        try:
+            numbers = spread(len(dataset), _SAMPLED_ROWS).tolist()
+            first, second = (_hashed_columns([light_row(dataset[row]) for row in numbers]) for _ in range(2))
+        except Exception as error:
+            raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+        stable = {name: hashes for name, hashes in first.items() if np.array_equal(hashes, second.get(name, ()))}
+        yield _fingerprint(len(dataset), stable)
+
+    try:
+        with closing(run_forked(read, budget)) as results:
+            return next(results)
+    except Unsafe:
+        return None
+
+
+def _content_columns(names: Iterable[str]) -> list[str]:
+    names = sorted(map(str, names))
+    inputs = list(filter(_TOKENS.fullmatch, names)) or list(filter(_TEXTS.fullmatch, names))
+    return inputs + [name for name in names if name in _LABELS]
+
+
+def _hashed_columns(rows: Sequence[Any]) -> dict[str, Array]:
+    source = ListSource(rows)
+    return {name: _hashes(source, name) for name in _content_columns(source.columns)}
+
+
+def _hashes(source: ArrowSource | ListSource, name: str) -> Array:
+    """One for each row, in the dataset's order."""
+    chunks = []
+    for get, _ in source.chunks(name):
+        if (tokens := get(name)) is None:
+            return np.array([zlib.crc32(ascii(cell).encode()) for cell in _cells(source, name)], np.int64)
+        chunks.append(row_hashes(tokens, tokens.offsets[1:], tokens.offsets[1:])[0])
+    hashes = np.concatenate(chunks) if chunks else np.zeros(0, np.int64)
+    return hashes if source.order is None else hashes[source.order]
+
+
+def _cells(source: ArrowSource | ListSource, name: str) -> Iterator[Any]:
+    if isinstance(source, ArrowSource):
+        return (cell.as_py() for cell in source.column(name))
+    cells = (source.cells(row).get(name) for row in range(len(source)))
+    return (cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells)
+
+
+def _fingerprint(rows: int, columns: dict[str, Array]) -> RowFingerprint | None:
+    if not columns or not rows:
+        return None
+    hashes: Any = 0
+    for column in columns.values():
+        hashes = (hashes + column) * HASH_BASE
+    # The high bits are the well-mixed ones, and so few of them give no row away.
+    hashes = (hashes >> 32).astype(np.uint32)
+    return RowFingerprint(
+        columns=list(columns),
+        rows=rows,
+        is_sample=len(hashes) < rows,
+        in_order=zlib.crc32(hashes.tobytes()),
+        in_any_order=zlib.crc32(np.sort(hashes).tobytes()),
+        smallest=np.unique(hashes)[:HASHES_KEPT].tolist(),
+    )
