@@ -201,7 +201,6 @@ def test_the_save_settings_decide_the_severity_and_the_script_does_not(save_stra
     model = llama()
     model.model = torch.compile(model.model, backend="eager")
     trainer = saving(None, model, save_strategy=save_strategy)
-    assert finding_of(trainer, "saved-keys-wrong").severity == severity
-    (finding,) = (one for one in audit(trainer).findings if one.code == "saved-keys-wrong")
+    finding = finding_of(trainer, "saved-keys-wrong")
     model.save_pretrained("later")
     assert finding.severity == severity

@@ -36,7 +36,10 @@ def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
     cause, fix = _why_not_loaded(facts)
     if stay_random and not (is_mostly_random or facts.left_behind or facts.should_be_whole):
         cause = "the config asks for layers that the checkpoint does not have, and beside an adapter they are frozen"
-        fix = "load the model with the checkpoint's own config, or name the new layers in modules_to_save"
+        fix = (
+            "load the model with the checkpoint's own config, or name the new layers in modules_to_save "
+            "and give the base this config wherever the adapter is loaded"
+        )
     return Problem(
         f"{'the' if is_mostly_random else 'some'} weights of {facts.role.value} were not loaded, and are random",
         cause,
@@ -154,7 +157,7 @@ def checkpoint_vocabulary_differs(facts: CheckpointVocabularyFacts) -> Problem |
     number, (given, saved) = list(facts.differing.items())[len(facts.differing) // 2]
     fix = {
         Role.POLICY: f"load AutoTokenizer.from_pretrained({checkpoint}), and tokenise the data with it",
-        Role.REFERENCE: "load the reference from the same checkpoint as the policy",
+        Role.REFERENCE: "load the reference from the checkpoint that the policy started from",
         Role.TEACHER: "use a teacher with the student's tokenizer, or TRL's GOLDTrainer with use_uld_loss=True",
         Role.REWARD: f"give AutoTokenizer.from_pretrained({checkpoint}) for it in reward_processing_classes",
     }[facts.role]

@@ -11,7 +11,9 @@ from trainguard.facts.resuming import (
     BestModelFacts,
     Change,
     OverriddenSettingFacts,
+    Restart,
     ResumedFileFacts,
+    ResumedReferenceFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
@@ -29,12 +31,26 @@ _MOST_VALUES = 0.75
 _ALL_SETTINGS = 8
 
 
-def _new_run_from(checkpoint: str) -> str:
+def _load_by_hand(restart: Restart) -> str:
+    path = private(quoted(restart.checkpoint))
+    if restart.has_reference and restart.holds_adapter == bool(restart.adapter):
+        load = (
+            f"trainer.model.load_adapter({path}, {private(quoted(restart.adapter))}, is_trainable=True)"
+            if restart.adapter
+            else f"trainer.model.load_state_dict(type(trainer.model).from_pretrained({path}).state_dict())"
+        )
+        return f"build the trainer from the first run's starting model, so that it stays the reference, then run {load}"
+    if not restart.holds_adapter:
+        return f"load the model with from_pretrained({path})"
+    if restart.adapter:
+        return f"load the model with PeftModel.from_pretrained(base, {path}, is_trainable=True) and no new peft_config"
+    return f"load the model with PeftModel.from_pretrained(base, {path}).merge_and_unload().requires_grad_(True)"
+
+
+def _new_run_from(restart: Restart) -> str:
     """In the same folder, the new run would overwrite the first one's checkpoints."""
-    return (
-        f"load the weights from {private(quoted(checkpoint))} and call train() without resume_from_checkpoint, "
-        "in a new output_dir"
-    )
+    fix = f"{_load_by_hand(restart)}, and call train() without resume_from_checkpoint, in a new output_dir"
+    return f"{fix} (reference-not-the-start is then expected)" if restart.has_reference else fix
 
 
 def _resume_from(checkpoint: str) -> str:
@@ -85,7 +101,7 @@ def resume_has_no_steps(run: ResumeFacts) -> Problem | None:
     return Problem(
         "the checkpoint has finished this run already, so nothing is left to train",
         f"{private(run.checkpoint)} is at step {run.steps_done:,}, and {edit.setting} counts from step 0",
-        f"if only the export was left, go on; to train {more} more, set {edit}, or {_new_run_from(run.checkpoint)}",
+        f"if only the export was left, go on; to train {more} more, set {edit}, or {_new_run_from(run.restart)}",
         evidence=f"{counted(run.steps_done, 'step')} done, of {run.steps_planned:,} planned",
         edits=[edit],
     )
@@ -138,7 +154,7 @@ def resume_weights_differ(facts: ResumedWeightFacts) -> Problem | None:
     checkpoint = private(weights.checkpoint)
     if facts.lost:
         is_certain = facts.lost_share >= _MOST_VALUES and not weights.absent
-        cause, fix = _why_not_resumed(weights)
+        cause, fix = _why_not_resumed(weights, facts.restart)
         return Problem(
             f"the resume left {of_all(len(facts.lost), weights.trained, 'trained tensor')} unloaded from {checkpoint}",
             cause,
@@ -159,12 +175,12 @@ def resume_weights_differ(facts: ResumedWeightFacts) -> Problem | None:
     return None
 
 
-def _why_not_resumed(weights: WeightComparison) -> tuple[str, str]:
+def _why_not_resumed(weights: WeightComparison, restart: Restart) -> tuple[str, str]:
     if weights.holds_adapter != weights.is_adapter:
         kinds = ("an adapter", "has none") if weights.holds_adapter else ("a whole model", "trains an adapter")
         return (
             f"the checkpoint is of {kinds[0]}, and this run {kinds[1]}",
-            f"build the model as the first run did, or {_new_run_from(weights.checkpoint)}",
+            f"build the model as the first run did, or {_new_run_from(restart)}",
         )
     if weights.misnamed:
         name, key = next(iter(weights.misnamed.items()))
@@ -180,7 +196,7 @@ def _why_not_resumed(weights: WeightComparison) -> tuple[str, str]:
     if not weights.absent:
         return (
             "it stores them under other keys or in another layout, which only from_pretrained converts",
-            f"load the model with from_pretrained({private(quoted(weights.checkpoint))}), and then resume as before",
+            f"{_load_by_hand(restart)}, and resume as before",
         )
     return (
         "the checkpoint does not hold them, so they start again from their first values",
@@ -206,7 +222,7 @@ def resume_overrides_setting(facts: OverriddenSettingFacts) -> Problem | None:
         values = listed(f'"{one.setting}": {one.asked}' for one in in_state)
         to_apply = f"write {values} in the checkpoint's trainer_state.json"
     else:
-        to_apply = _new_run_from(facts.checkpoint)
+        to_apply = _new_run_from(facts.restart)
     return Problem(
         f"the resume ignores {asked}",
         f"the checkpoint brings back {listed(edits, _ALL_SETTINGS)}",
@@ -241,7 +257,7 @@ def resume_changes_data(run: ResumeFacts) -> Problem | None:
         return Problem(
             "the resume goes on from another place in the data, so rows are skipped or repeated",
             _why_moved(run),
-            f"{_way_back(changes, edits)}, or {_new_run_from(run.checkpoint)}",
+            f"{_way_back(changes, edits)}, or {_new_run_from(run.restart)}",
             evidence=evidence,
             severity=Severity.INFO if run.ignores_data_skip else None,
             edits=edits if len(edits) == len(changes) else (),
@@ -273,7 +289,7 @@ def _other_rows(run: ResumeFacts, saved: RowFingerprint, now: RowFingerprint) ->
     return Problem(
         f"the train set has other rows than {private(run.checkpoint)} was trained on",
         f"{cause}, and Trainer still skips as many rows as the first run had trained on",
-        f"resume with the data of the first run; to train on the new rows, {_new_run_from(run.checkpoint)}",
+        f"resume with the data of the first run; to train on the new rows, {_new_run_from(run.restart)}",
         evidence=f"{f'about {share:.0%}' if share else 'a few'} of the rows differ in {listed(now.columns)}",
         severity=Severity.INFO if share < _MANY_ROWS or run.ignores_data_skip else None,
     )
@@ -316,7 +332,7 @@ def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
         f"{private(run.checkpoint)} was written with save_only_model=True"
         if run.was_saved_without_optimizer
         else f"{private(run.checkpoint)} lacks optimizer.pt or scheduler.pt, and Trainer loads both or neither",
-        f"{fix}; or {_new_run_from(run.checkpoint)}",
+        f"{fix}; or {_new_run_from(run.restart)}",
     )
 
 
@@ -334,6 +350,22 @@ def resume_rescales_adapter(run: ResumeFacts) -> Problem | None:
         f"{_described(run.adapter_changes)}, and a resume does not read the checkpoint's adapter_config.json",
         f"set {listed(edits)} in the adapter's config",
         edits=edits,
+    )
+
+
+@check("resume-changes-reference", Severity.WARNING)
+def resume_changes_reference(facts: ResumedReferenceFacts) -> Problem | None:
+    """The reference model of a resumed DPO, KTO or GRPO run is the checkpoint, and not the first run's.
+
+    The rewards then start again from 0, and nothing holds the policy to its first weights. The reference is compared
+    with the resumed policy by a few rows of about 50 weights.
+    """
+    if not facts.is_the_checkpoint:
+        return None
+    return Problem(
+        f"the reference model is now {private(facts.checkpoint)}, and not the one that the first run had",
+        "the checkpoint was loaded before the trainer was built, and the trainer took it as the reference",
+        "build the model and the trainer as the first run did, and let resume_from_checkpoint load the checkpoint",
     )
 
 
@@ -363,10 +395,16 @@ def best_model_not_loaded(facts: BestModelFacts) -> Problem | None:
         if not weights.sampled and not loaded.converted:
             raise Skip("the checkpoint stores the weights in another form")
         return None
+    if weights.absent:
+        fix = "they cannot be had from it: train again with them in the state dict, or under PEFT in modules_to_save"
+    elif weights.misnamed:
+        fix = "rename its keys to the model's own, and load it with from_pretrained"
+    else:
+        fix = f"use from_pretrained({private(quoted(weights.checkpoint))}) in place of trainer.model"
     return Problem(
         f"the best checkpoint was not loaded into {of_all(len(loaded.lost), weights.trained, 'trained tensor')}",
         "it lacks them, or stores them under other keys than the model's own; they keep the last step's values",
-        f"use from_pretrained({private(quoted(weights.checkpoint))}) in place of trainer.model",
+        fix,
         evidence=listed(loaded.lost),
         severity=Severity.INFO if loaded.may_load_otherwise else None,
     )

@@ -183,7 +183,11 @@ def saved_keys_wrong(facts: SavedWeightFacts) -> Problem | None:
         fix = "remove that call and set torch_compile=True, or compile in place with module.compile()"
     elif wrapper.kind == "PeftModel":
         cause = "get_peft_model was applied to a model that was a PeftModel already, which doubles the keys' prefix"
-        fix = "apply it once: give the trainer a PeftModel or a peft_config, and merge any earlier adapter first"
+        # A new adapter names its base by a path, and a merge that stays in memory has none.
+        fix = (
+            "apply it once: give the trainer a PeftModel or a peft_config; "
+            "to build on an earlier adapter, merge it, save the merged model, and load that as the base"
+        )
     else:
         cause = f"{wrapper.kind} wraps {place}, which puts module into the keys"
         fix = "remove that wrapper: Trainer adds its own where there are several devices"
@@ -269,10 +273,10 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
 
     The model's class is built from its config with no memory, and the two are compared. An added head or parameter is
     dropped at the load, a layer of another shape is refused, and a removed layer comes back random. An added tensor of
-    up to 8 values, such as a loss's temperature, is info. So is a larger one if the run writes no checkpoint, since it
-    may serve the training alone.
+    up to 8 values, such as a loss's temperature, is info. So is any change if the run writes no checkpoint, since the
+    script may save a state dict and build the model in the same way again.
     """
-    severity = _loss_severity(facts.saves)
+    severity = _loss_severity(facts.saves) if facts.saves.checkpoints else Severity.INFO
     if facts.resized_stacks:
         name, (here, there) = next(iter(facts.resized_stacks.items()))
         cause = f"{name} has {counted(here, 'layer')}, and the config still gives {there}"
@@ -293,7 +297,7 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
         cause = f"{facts.model} has no place for these trained weights, so a load drops them and only logs that"
         fix = f"add them in the __init__ of a subclass of {facts.model}, and load that class"
         evidence = listed(facts.dropped)
-        if max(facts.dropped.values()) <= _FEW_VALUES or not facts.saves.checkpoints:
+        if max(facts.dropped.values()) <= _FEW_VALUES:
             severity = Severity.INFO
     else:
         return None
@@ -307,20 +311,22 @@ def merge_changes_tied_weights(facts: MergeFacts) -> Problem | None:
     The merged model is then not the trained one; the adapter by itself is sound. With `ensure_weight_tying`, or with
     copies that an older PEFT leaves tied, it is info.
     """
+    untie = "set merged.config.tie_word_embeddings = False before saving the merged model"
     if facts.shared_with:
         name, others = next(iter(facts.shared_with.items()))
+        then_untie = "" if facts.merge_unties else f" and {untie}"
         return Problem(
             f"merging the adapter will change {listed(others)} as well as {name}",
             "their weights are tied, so a merge adds the adapter's change to one tensor that all of them use",
             f"move {listed(one.rpartition('.')[2] for one in facts.shared_with)} from target_modules to "
-            "modules_to_save, or never merge this adapter",
+            f"modules_to_save{then_untie}, or never merge this adapter",
             severity=Severity.INFO if facts.ties_adapters else None,
         )
     if facts.retied_copies:
         return Problem(
             f"a merged model will lose the training of {listed(facts.retied_copies)} when it is loaded",
             "modules_to_save trains an untied copy, and the merged model's config still says that it is tied",
-            "set merged.config.tie_word_embeddings = False before saving the merged model",
+            untie,
             severity=Severity.INFO,
         )
     return None

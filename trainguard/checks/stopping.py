@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
@@ -24,7 +25,8 @@ from trainguard.findings import Severity
 
 _DOCUMENT_TOKENS = 512
 _SENTENCE_TOKENS = 8
-_BLOCKS_COMPARED = 32
+_BLOCKS_COMPARED = _ENDINGS_COMPARED = 32
+_ORDINARY_SHARE = 0.9
 _SHARED_BY_A_TEMPLATE = 0.25
 _PREFERENCE = (Task.PAIRS, Task.KTO)
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
@@ -98,7 +100,8 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
     pad_fix = "mask padding by position, with data_collator=DataCollatorForSeq2Seq(tokenizer)"
     if rows.stored is None or not rows.stored.has_labels:
         pad_fix += ' and, if the rows have no labels, dataset.map(lambda row: {"labels": row["input_ids"]})'
-    pad_fix += "; or give the tokenizer a pad token of its own"
+    # A new one would need new embeddings, which the base of a saved adapter does not have.
+    pad_fix += "; or give the tokenizer a pad token of its own, from those that it has"
     if rows.collator.masks_pad_id:
         cause, fix = f"the pad token is the EOS token, and {rows.collator.name} masks every pad id", pad_fix
     elif rows.tokenizer and token == rows.tokenizer.pad_id:
@@ -192,24 +195,55 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     """Answers end with a special token that generation does not stop on.
 
     Typical of a base model that is given a chat template. A warning when half the rows end with the same such token and
-    train no stop token.
+    train no stop token. An adapter is saved without a generation config, so only the stop tokens of its base's
+    checkpoint count; it is info if the token is the tokenizer's EOS, which is saved and which many servers stop on.
     """
+    learns, saved = rows.counts.supervised > 0, _saved_stop_ids(rows)
     endless, total = _endless(rows)
+    if rows.model.base_stop_ids:
+        endless |= learns & np.isin(rows.detail.closing_id, list(rows.stop_ids - saved))
     closing = rows.detail.closing_id[endless]
     tokens, counts = np.unique(closing[closing >= 0], return_counts=True)
     if not len(tokens) or 2 * counts.max() < total:
         return None
     token = int(tokens[counts.argmax()])
-    name, stops = token_name(rows.tokenizer, token), sorted(rows.stop_ids)
+    name, is_eos = token_name(rows.tokenizer, token), rows.tokenizer is not None and token == rows.tokenizer.eos_id
+    cause = f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in sorted(saved))}"
+    if rows.model.base_stop_ids is not None:
+        cause += " once the adapter is loaded onto its base, since an adapter is saved without a generation config"
+    fix, edits = _make_it_a_stop(rows, token)
+    found = np.flatnonzero(endless & (rows.detail.closing_id == token))
+    what = f"{name} is not a stop token, yet ends the answer"
+    return replace(_problem(rows, found, what, cause, fix, Severity.INFO if is_eos else None), edits=edits)
+
+
+def _saved_stop_ids(rows: RowFacts) -> frozenset[int]:
+    """Those that the model stops on after it is saved and loaded. generate() does not ask the tokenizer."""
+    return rows.model.base_stop_ids or rows.model.stop_ids or rows.stop_ids
+
+
+def _make_it_a_stop(rows: RowFacts, token: int) -> tuple[str, list[Edit]]:
+    stops = sorted(_saved_stop_ids(rows))
     edit = Edit("eos_token_id", [*stops, token])
-    problem = _problem(
-        rows,
-        np.flatnonzero(endless & (rows.detail.closing_id == token)),
-        f"{name} is not a stop token, yet ends the answer",
-        f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in stops)}",
-        f"set model.generation_config.{edit}, or make it the tokenizer's eos_token",
+    if rows.model.base_stop_ids is None:
+        return f"set model.generation_config.{edit}", [edit]
+    return (
+        f"end each answer with {token_name(rows.tokenizer, stops[0])} after it, and keep that in the labels; "
+        f"or make it the tokenizer's eos_token, and pass {edit} to generate() wherever the adapter is loaded",
+        [],
     )
-    return replace(problem, edits=[edit])
+
+
+def _unnamed_ending(rows: RowFacts, found: Array) -> int | None:
+    """With no tokenizer: the id that ends these rows, if it lies where vocabularies keep their special tokens."""
+    if rows.tokenizer is not None or not rows.model.input_size:
+        return None
+    sample = [rows.fetch(int(index)) for index in found[:: len(found) // _ENDINGS_COMPARED + 1]]
+    targets = [(row.ids if row.labels is None else row.labels).values for row in sample]
+    ((token, count),) = Counter(int(labels[labels >= 0][-1]) for labels in targets).most_common(1)
+    is_added = token >= _ORDINARY_SHARE * rows.model.input_size
+    is_beside_a_stop = any(abs(token - stop) <= 2 for stop in rows.stop_ids)
+    return token if count >= NEARLY_ALL * len(sample) and (is_added or is_beside_a_stop) else None
 
 
 @check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS])
@@ -218,12 +252,18 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
 
     Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info where the model is not
     meant to stop by itself: for one-token answers, and for pretraining blocks, which have one length and share under a
-    quarter of their tokens position by position.
+    quarter of their tokens position by position. It is also info if the trainer has no tokenizer, and the answers end
+    with one id that may be its EOS: one from the last tenth of the vocabulary, or next to a stop token.
     """
     endless, total = _endless(rows)
     found = np.flatnonzero(endless)
     if len(found) < NEARLY_ALL * total or not len(found):
         return None
+    if (ending := _unnamed_ending(rows, found)) is not None:
+        edit = Edit("eos_token_id", [*sorted(_saved_stop_ids(rows)), ending])
+        what = f"id {ending} is not among the model's stop tokens, yet ends the answer"
+        cause = "the trainer has no tokenizer to say whether that is its EOS token"
+        return _problem(rows, found, what, cause, f"if it is, pass {edit} to generate()", Severity.INFO)
     intended = _are_blocks(rows) or rows.truncation.packing or rows.counts.supervised.max() == 1
     tokenizer = rows.tokenizer
     eos = tokenizer.eos_id if tokenizer and tokenizer.eos_id is not None else min(rows.stop_ids)
@@ -235,6 +275,8 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
         fix = f"mask the labels where their attention_mask is 0, and not by the pad id; if they have no EOS, {fix}"
     if rows.detail.answers[found].all():
         fix += "; if the chat template does not end the last answer, add the token there"
+    if eos not in (stops := _saved_stop_ids(rows)):
+        fix += f"; it is not among the model's stop tokens, so pass eos_token_id={[*sorted(stops), eos]} to generate()"
     return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)
 
 

@@ -70,6 +70,7 @@ FACTS_GIVEN = {
     "ReplicaFacts": "step",
     "ResumeFacts": "resume",
     "ResumedFileFacts": "resume",
+    "ResumedReferenceFacts": "resume",
     "ResumedValueFacts": "resume",
     "ResumedWeightFacts": "resume",
     "RolloutFacts": "step end",

@@ -72,6 +72,8 @@ class ModelFacts:
     has_label_names: bool = False
     class_names: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
+    # Under an adapter, which is saved without a generation config: those that it will have when it is loaded again.
+    base_stop_ids: frozenset[int] | None = None
     # Ids that a multimodal model swaps for image or audio features before any lookup.
     placeholder_ids: frozenset[int] = frozenset()
     is_multimodal: bool = False

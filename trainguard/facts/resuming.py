@@ -22,6 +22,18 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Restart:
+    """What decides how a checkpoint's weights can be loaded without a resume."""
+
+    checkpoint: str
+    holds_adapter: bool
+    # The adapter that this run trains, or "".
+    adapter: str
+    # Whether the trainer takes its reference from the model that it is given, as those of DPO, KTO and GRPO do.
+    has_reference: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowFingerprint:
     """Hashes of some columns of a dataset. They are the same in every process."""
 
@@ -51,6 +63,7 @@ class ResumeFacts(Facts):
     """Where the checkpoint stands, and where this run takes that to be."""
 
     checkpoint: str
+    restart: Restart
     steps_done: int
     steps_planned: int
     # The arguments. max_steps is below 1 where the epochs decide.
@@ -93,7 +106,7 @@ class ResumedFileFacts(Facts):
 class OverriddenSettingFacts(Facts):
     """The settings whose saved value is in force at the first step."""
 
-    checkpoint: str
+    restart: Restart
     overridden: tuple[Change, ...]
 
 
@@ -102,6 +115,7 @@ class ResumedWeightFacts(Facts):
     """The model after the checkpoint was loaded."""
 
     weights: WeightComparison
+    restart: Restart
     # The trained weights that got no values from it, and their share of all trained values.
     lost: tuple[str, ...] = ()
     lost_share: float = 0.0
@@ -123,6 +137,14 @@ class ResumedValueFacts(Facts):
     # The latest earlier checkpoint whose weights are all finite, or could not be read.
     last_good: str | None = None
     was_last_good_read: bool = True
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResumedReferenceFacts(Facts):
+    """The reference model of a resumed run, which should still be the one that the first run started from."""
+
+    checkpoint: str
+    is_the_checkpoint: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

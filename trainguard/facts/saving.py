@@ -102,6 +102,8 @@ class MergeFacts(Facts):
     # For each adapted layer, the other layers that use its weight.
     shared_with: Mapping[str, tuple[str, ...]]
     ties_adapters: bool = False
+    # Whether PEFT corrects the merged model's config for a copy in modules_to_save.
+    merge_unties: bool = True
     # Copies in modules_to_save that a merged model's config would tie again.
     retied_copies: tuple[str, ...] = ()
 

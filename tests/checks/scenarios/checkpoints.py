@@ -88,11 +88,11 @@ def tokenizer_numbers_its_tokens_differently(guard, fix):
 
 def on_a_saved_adapter(guard, rename):
     tok = kit.tokenizer()
-    get_peft_model(kit.llama(tok), kit.lora()).save_pretrained("adapter")
+    get_peft_model(kit.llama(tok), kit.lora(modules_to_save=["lm_head"])).save_pretrained("adapter")
     path = "adapter/adapter_model.safetensors"
-    save_file({rename(key): value + 0.01 for key, value in load_file(path).items()}, path)
+    save_file({rename(key) if "lora_" in key else key: value + 0.01 for key, value in load_file(path).items()}, path)
     model = PeftModel.from_pretrained(kit.llama(tok), "adapter")
-    model.get_output_embeddings().requires_grad_(True)
+    model.get_output_embeddings().modules_to_save.requires_grad_(True)
     return kit.trainer(guard, model=model)
 
 

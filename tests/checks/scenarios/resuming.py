@@ -44,9 +44,8 @@ def resume(guard, checkpoint=CHECKPOINT, *, callback=None, **settings):
 
 
 def new_run(guard, fix, adapt=lambda model: model, **settings):
-    assert fix.says(f'load the weights from "{CHECKPOINT}" and call train() without resume_from_checkpoint')
-    assert fix.says("in a new output_dir")
-    model = adapt(hf.LlamaForCausalLM.from_pretrained(CHECKPOINT))
+    assert fix.says("call train() without resume_from_checkpoint, in a new output_dir")
+    model = adapt(fix.run("from_pretrained(", from_pretrained=hf.LlamaForCausalLM.from_pretrained))
     return kit.trainer(guard, model=model, output_dir="second", **{**SETTINGS, **settings})
 
 
@@ -358,6 +357,28 @@ def checkpoint_named_only_in_the_arguments(guard, fix):
 @healthy("resume-not-passed-to-train")
 def first_start_of_a_script_that_resumes_if_it_can(guard):
     return kit.trainer(guard, resume_from_checkpoint=True)
+
+
+# The reference
+
+
+def kto(guard, start="base", **settings):
+    """With no reference of its own, so that the trainer makes one."""
+    if not Path("base").exists():
+        llama().save_pretrained("base")
+    return kit.kto(guard, models=lambda _: [hf.LlamaForCausalLM.from_pretrained(start)], **{**SETTINGS, **settings})
+
+
+@warning("resume-changes-reference", "loaded before the trainer was built")
+def checkpoint_loaded_by_hand_before_a_kto_resume(guard, fix):
+    kto(None).train()
+    kto(guard, "base" if fix.says("as the first run did") else CHECKPOINT).train(resume_from_checkpoint=CHECKPOINT)
+
+
+@healthy(*ALL, "resume-changes-reference")
+def kto_resumed_from_its_base(guard):
+    kto(None).train()
+    kto(guard).train(resume_from_checkpoint=CHECKPOINT)
 
 
 # The best model

@@ -276,8 +276,8 @@ def compiled_peft_model_given_to_the_trainer(guard, fix):
 @error("saved-keys-wrong", "apply it once")
 def adapter_added_twice(guard, fix):
     model = get_peft_model(llama(), kit.lora())
-    if fix.says("merge any earlier adapter first"):
-        model = model.merge_and_unload()
+    if fix.says("merge it, save the merged model, and load that as the base"):
+        model = hf.LlamaForCausalLM.from_pretrained(saved(model.merge_and_unload()))
     return saving(guard, get_peft_model(model, kit.lora()), remove_unused_columns=False)
 
 

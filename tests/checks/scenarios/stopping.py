@@ -1,7 +1,9 @@
 import transformers as hf
+from peft import get_peft_model
 
 from tests import kit
 from tests.checks.scenarios import healthy, warning
+from tests.checks.scenarios.checkpoints import saved
 from tests.kit import FILLER, assistant, chat_rows, facts, ids, row, sft, tokenizer, trainer, user
 
 TOK = tokenizer()
@@ -120,6 +122,37 @@ def end_of_turn_is_in_the_generation_config(guard):
     model = kit.llama(tok)
     model.generation_config.eos_token_id = [3, 2]
     return trainer(guard, tok=tok, model=model)
+
+
+@warning("end-of-turn-not-a-stop", "an adapter is saved without a generation config")
+def stop_token_set_only_in_memory_under_an_adapter(guard, fix):
+    tok = tokenizer(eos_token="<|bos|>")
+    model = hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(tok)))
+    model.generation_config.eos_token_id = [3, 2]
+    end = "<|im_end|><|bos|>" if fix.says("end each answer with <|bos|> (id 3) after it") else "<|im_end|>"
+    return trainer(guard, chat_rows(tok, end=end), tok=tok, model=get_peft_model(model, kit.lora()))
+
+
+@healthy(noted=["end-of-turn-not-a-stop"])
+def adapter_whose_tokenizer_names_the_new_eos(guard):
+    model = hf.LlamaForCausalLM.from_pretrained(saved(kit.llama(TOK, eos_token_id=3)))
+    return trainer(guard, model=get_peft_model(model, kit.lora()))
+
+
+def with_no_tokenizer(guard, last):
+    rows = [row([40, 100 + index, 50], [60, 200 + index, 70, last]) for index in range(24)]
+    model = kit.llama(TOK, vocab_size=len(TOK) + 1)
+    return hf.Trainer(model, kit.arguments(), hf.default_data_collator, kit.table(rows), callbacks=[guard])
+
+
+@healthy(noted=["no-stop-token"])
+def added_eos_and_a_trainer_with_no_tokenizer(guard):
+    return with_no_tokenizer(guard, len(TOK))
+
+
+@warning("no-stop-token")
+def full_stop_and_a_trainer_with_no_tokenizer(guard, fix):
+    return with_no_tokenizer(guard, *ids(TOK, ending(fix) or "."))
 
 
 def ending(fix):

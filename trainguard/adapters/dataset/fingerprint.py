@@ -98,7 +98,7 @@ def _cells(source: ArrowSource | ListSource, name: str) -> Iterator[Any]:
     if isinstance(source, ArrowSource):
         return (cell.as_py() for cell in source.column(name))
     cells = (source.cells(row).get(name) for row in range(len(source)))
-    return (cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells)
+    return (cell.tolist() if isinstance(cell, np.ndarray | np.generic | torch.Tensor) else cell for cell in cells)
 
 
 def _fingerprint(rows: int, columns: dict[str, Array]) -> RowFingerprint | None:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from trainguard.adapters.model import conventions, positions, vocabulary
+from trainguard.adapters.model.checkpoint_files import checkpoint_folder
 from trainguard.adapters.model.forward import has_own_forward
 from trainguard.adapters.model.media_plan import read_media_plan
 from trainguard.adapters.model.packing import CACHE_OFF, Packing, read_packing
 from trainguard.adapters.model.parts import base_model, name_of, part_from, peft_configs, setting, token_table
+from trainguard.adapters.model.run_folder import read_json
 from trainguard.adapters.model.task import task_of
 from trainguard.adapters.model.untrained_tokens import untrained_ids
+from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Model
 from trainguard.facts.base import Task
 from trainguard.facts.model import ModelFacts, TokenizerFacts
@@ -51,6 +55,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         has_label_names="LABEL_0" not in (setting(base, "label2id") or ["LABEL_0"]),
         class_names=_class_names(base),
         stop_ids=_stop_ids(base, text_config),
+        base_stop_ids=_base_stop_ids(base, text_config) if hasattr(model, "get_base_model") else None,
         placeholder_ids=_placeholder_ids(config),
         is_multimodal=any(setting(base, name) for name in _OTHER_MODALITIES)
         or getattr(base, "main_input_name", "input_ids") != "input_ids",
@@ -82,6 +87,20 @@ def _stop_ids(model: Model, config: Any) -> frozenset[int]:
     ids = getattr(config, "eos_token_id", None) if ids is None else ids
     if setting(model, "model_type") == "blip":  # its generate() passes this one, whatever the configs say
         ids = config.sep_token_id
+    return _id_set(ids)
+
+
+def _base_stop_ids(model: Model, config: Any) -> frozenset[int]:
+    """From its checkpoint, since the script, TRL and Trainer all change those in memory."""
+    folder = checkpoint_folder(model) if hasattr(model, "name_or_path") else None
+    for name in ("generation_config.json", "config.json"):
+        with suppress(UnreadableInput):
+            if folder and (ids := read_json(folder / name).get("eos_token_id")) is not None:
+                return _id_set(ids)
+    return _stop_ids(model, config)
+
+
+def _id_set(ids: Any) -> frozenset[int]:
     return frozenset(int(token) for token in np.ravel([] if ids is None else ids) if token is not None)
 
 

@@ -28,6 +28,7 @@ def read_merge(model: Any) -> MergeFacts:
     return MergeFacts(
         shared_with=shared_with,
         ties_adapters=any(getattr(config, "ensure_weight_tying", False) for config in peft_configs(model)),
+        merge_unties=compat.peft_unties_on_merge(),
         retied_copies=() if compat.peft_unties_on_merge() else _copied_embeddings(base),
     )
 

@@ -15,11 +15,12 @@ from trainguard.adapters.model.saved_arguments import saved_arguments
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.data_record import recorded_data
+from trainguard.adapters.trainer.drift import has_reference
 from trainguard.adapters.trainer.parameters import inner_optimizer
 from trainguard.adapters.trainer.resumed_files import checkpoints_before
 from trainguard.adapters.trainer.schedule import length_of
 from trainguard.adapters.trainer.splits import train_batch_size
-from trainguard.facts.resuming import Change, ResumeFacts, RowFingerprint
+from trainguard.facts.resuming import Change, Restart, ResumeFacts, RowFingerprint
 
 _BATCH_SIZE, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 _SAVED = (_BATCH_SIZE, _ACCUMULATION, "num_processes", "_n_gpu", "seed", "data_seed", "save_only_model")
@@ -48,6 +49,7 @@ def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder, rows: R
     earlier = () if folder.has_optimizer_state else checkpoints_before(folder)
     return ResumeFacts(
         checkpoint=str(folder.path),
+        restart=read_restart(trainer, folder),
         steps_done=state.global_step,
         steps_planned=state.max_steps,
         max_steps=args.max_steps,
@@ -64,6 +66,16 @@ def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder, rows: R
         last_with_optimizer=next((str(one.path) for one in earlier if one.has_optimizer_state), None),
         was_saved_without_optimizer=bool(saved.get("save_only_model")),
         adapter_changes=_adapter_changes(trainer, folder),
+    )
+
+
+def read_restart(trainer: Trainer, folder: CheckpointFolder) -> Restart:
+    adapter = getattr(trainer.model, "active_adapter", None) if peft_configs(trainer.model) else ""
+    return Restart(
+        checkpoint=str(folder.path),
+        holds_adapter=folder.holds_adapter,
+        adapter=adapter if isinstance(adapter, str) else "default",
+        has_reference=has_reference(trainer),
     )
 
 

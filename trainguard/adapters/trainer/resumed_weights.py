@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from trainguard.adapters.frameworks import overrides_of
+from trainguard.adapters.frameworks import kind_of, overrides_of
 from trainguard.adapters.model.parts import base_model
 from trainguard.adapters.model.run_folder import CheckpointFolder, whole_checkpoints
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import inner_optimizer, local_shard, trainable_weights
+from trainguard.adapters.trainer.resume import read_restart
 from trainguard.adapters.trainer.save_plan import SavePlan
 from trainguard.adapters.trainer.steps import read_numbers
-from trainguard.adapters.trainer.stored_weights import StoredWeights
-from trainguard.facts.resuming import ResumedValueFacts, ResumedWeightFacts
+from trainguard.adapters.trainer.stored_weights import StoredWeights, sample_of, sampled_names
+from trainguard.facts.resuming import ResumedReferenceFacts, ResumedValueFacts, ResumedWeightFacts
 
 # In all. A run that has blown up has NaN everywhere, and a lone NaN shows in the first loss.
 _VALUES_READ = 2**24
@@ -36,6 +37,7 @@ def read_resumed_weights(trainer: Trainer, folder: CheckpointFolder) -> ResumedW
     is_overridden = bool(overrides_of(trainer, "_load_from_checkpoint"))
     return ResumedWeightFacts(
         weights=weights,
+        restart=read_restart(trainer, folder),
         lost=lost,
         lost_share=sum(sizes[name] for name in lost) / max(sum(sizes.values()), 1),
         converted=len(loaded),
@@ -46,6 +48,29 @@ def read_resumed_weights(trainer: Trainer, folder: CheckpointFolder) -> ResumedW
 def _is_built_from(model: Any, folder: CheckpointFolder) -> bool:
     name = getattr(base_model(model), "name_or_path", "")
     return bool(name) and Path(name).resolve() == folder.path.resolve()
+
+
+def read_resumed_reference(trainer: Trainer, folder: CheckpointFolder) -> ResumedReferenceFacts:
+    reference = getattr(trainer, kind_of(trainer).models.reference)
+    trained = trainable_weights(trainer.model)
+    if reference is None:
+        # TRL copies an adapter that it is given to one named "ref". A resume restores that, if the checkpoint has it.
+        weights = {} if (folder.path / "ref").is_dir() else dict(trainer.model.named_parameters())
+        pairs = [(trained[name], weights.get(name.replace(".default.", ".ref."))) for name in sampled_names(trained)]
+    else:
+        weights = dict(base_model(reference).named_parameters())
+        pairs = [(trained[name], weights.get(name)) for name in sampled_names(trained)]
+    # The first step of a warm-up changes no weight.
+    is_copy = trainer.state.global_step > 1 and bool(pairs) and all(_is_twin(*pair) for pair in pairs)
+    return ResumedReferenceFacts(
+        checkpoint=str(folder.path),
+        is_the_checkpoint=is_copy or (reference is not None and _is_built_from(reference, folder)),
+    )
+
+
+def _is_twin(weight: Any, other: Any) -> bool:
+    are_comparable = other is not weight and _has_values(weight) and _has_values(other) and weight.dtype == other.dtype
+    return are_comparable and torch.equal(sample_of(weight), sample_of(other))
 
 
 def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedValueFacts | None:

@@ -15,15 +15,21 @@ from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.checkpoint import saves_checkpoints
 from trainguard.adapters.trainer.data_record import record_data
+from trainguard.adapters.trainer.drift import has_reference
 from trainguard.adapters.trainer.overridden_settings import overridden_settings
-from trainguard.adapters.trainer.resume import checkpoint_named_in, read_resume, resumed_from
+from trainguard.adapters.trainer.resume import checkpoint_named_in, read_restart, read_resume, resumed_from
 from trainguard.adapters.trainer.resumed_files import read_resumed_files
-from trainguard.adapters.trainer.resumed_weights import read_resumed_values, read_resumed_weights
+from trainguard.adapters.trainer.resumed_weights import (
+    read_resumed_reference,
+    read_resumed_values,
+    read_resumed_weights,
+)
 from trainguard.adapters.trainer.save_plan import SHARDED, is_sharded
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.resuming import (
     OverriddenSettingFacts,
     ResumedFileFacts,
+    ResumedReferenceFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
     ResumeFacts,
@@ -100,6 +106,22 @@ class Resuming(Watcher):
             return Unavailable(kinds=(ResumedWeightFacts,), reason="the checkpoint has no weights that can be read")
 
 
+class ResumedReference(Watcher):
+    phase = Phase.RESUME
+    gives = (ResumedReferenceFacts,)
+
+    def applies(self) -> bool:
+        """With sync_ref_model, the reference is meant to follow the policy."""
+        trainer = self.run.trainer
+        return has_reference(trainer) and not getattr(trainer.args, "sync_ref_model", False)
+
+    def look(self) -> Iterable[Facts]:
+        if is_sharded(self.run.trainer):
+            raise CannotLook(SHARDED)
+        facts = read_resumed_reference(self.run.trainer, _checkpoint_of(self.run))
+        yield replace(facts, task=self.run.task, origin=_ORIGIN)
+
+
 class OverriddenSettings(Watcher):
     """It waits for the first step, because a callback that runs after the guard may put the new values in force."""
 
@@ -113,7 +135,7 @@ class OverriddenSettings(Watcher):
         self.is_done, folder = True, _checkpoint_of(self.run)
         changes = overridden_settings(self.run.trainer, folder)
         yield OverriddenSettingFacts(
-            task=self.run.task, origin=_ORIGIN, checkpoint=str(folder.path), overridden=changes
+            task=self.run.task, origin=_ORIGIN, restart=read_restart(self.run.trainer, folder), overridden=changes
         )
 
 
