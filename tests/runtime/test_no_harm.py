@@ -26,7 +26,7 @@ from trainguard.runtime.wraps import Wrap
 
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
-STANDING = ["_inner_training_loop", "evaluation_loop"]
+STANDING = ["_hp_search_setup", "_inner_training_loop", "evaluation_loop"]
 TIMINGS = ("runtime", "per_second", "step_time")
 
 

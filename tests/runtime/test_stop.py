@@ -108,8 +108,9 @@ def test_no_checkpoint_is_named_if_the_only_one_is_nan():
 def test_a_resume_that_is_refused_is_not_offered_again():
     ruined_after(4, save_total_limit=2)
     for checkpoint, max_steps, good in (("out/checkpoint-4", 8, "out/checkpoint-2"), ("out/checkpoint-2", 2, None)):
+        guard = TrainGuard(fail_on="error" if good else "warning")
         with pytest.raises(TrainGuardError) as caught:
-            build(TrainGuard(), max_steps=max_steps).train(resume_from_checkpoint=checkpoint)
+            build(guard, max_steps=max_steps).train(resume_from_checkpoint=checkpoint)
         assert caught.value.checkpoint == good and "last good one" not in str(caught.value)
 
 

@@ -273,10 +273,10 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
 
     The model's class is built from its config with no memory, and the two are compared. An added head or parameter is
     dropped at the load, a layer of another shape is refused, and a removed layer comes back random. An added tensor of
-    up to 8 values, such as a loss's temperature, is info. So is any change if the run writes no checkpoint, since the
+    up to 8 values, such as a loss's temperature, is info. A run that writes no checkpoint is not judged, since its
     script may save a state dict and build the model in the same way again.
     """
-    severity = _loss_severity(facts.saves) if facts.saves.checkpoints else Severity.INFO
+    severity = _loss_severity(facts.saves)
     if facts.resized_stacks:
         name, (here, there) = next(iter(facts.resized_stacks.items()))
         cause = f"{name} has {counted(here, 'layer')}, and the config still gives {there}"

@@ -14,12 +14,12 @@ from trainguard.adapters.model.run_folder import CheckpointFolder
 from trainguard.adapters.protocols import Trainer
 from trainguard.facts.resuming import RowFingerprint
 
-_RECORD = Path("_trainguard", "checkpoint-data.jsonl")
+_RECORD = Path("_trainguard", "report-checkpoints.jsonl")
 
 
-def record_data(trainer: Trainer, fingerprint: RowFingerprint) -> None:
+def record_data(trainer: Trainer, output_dir: Path, fingerprint: RowFingerprint) -> None:
     """For the checkpoint that was just written."""
-    path = trainer.args.output_dir / _RECORD
+    path = output_dir / _RECORD
     line = json.dumps({"checkpoint": _identity(vars(trainer.state)), "train_dataset": asdict(fingerprint)})
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trainguard.adapters.dataset.fingerprint import fingerprint_of
@@ -67,6 +68,8 @@ class Resuming(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._rows: RowFingerprint | None = None
+        # A stop points the argument at its own folder while it saves.
+        self._output_dir = Path(run.trainer.args.output_dir)
 
     def attach(self, wraps: Wraps) -> None:
         """The rows are read now, as a resume will find them: a callback may change them later."""
@@ -84,7 +87,7 @@ class Resuming(Watcher):
     def _save_and_record(self, rows: RowFingerprint, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = save(*args, **kwargs)
         with self.run.judge.safely("noting-the-train-set"):
-            record_data(self.run.trainer, rows)
+            record_data(self.run.trainer, self._output_dir, rows)
         return result
 
     def look(self) -> Iterable[Facts]:

@@ -46,7 +46,7 @@ class Saving(Watcher):
         plan = SavePlan(trainer)
         weights = read_saved_weights(trainer, plan, saves)
         yield weights
-        if plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
+        if saves.checkpoints and plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
             yield _beside_a_fresh_model(plan, saves)
 
 
