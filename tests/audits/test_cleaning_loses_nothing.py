@@ -179,6 +179,7 @@ SCORES = [str(number / 8) for number in range(1, 31)]
         (["+", "-", "0"] * 4, ["+", "-", "0"] * 4),
         (["None", "mild", "#N/A"] * 4, ["None", "mild", None] * 4),
         (["0", "1.0", "1", "NA", "?"], [0, 1, 1, None, None]),
+        (["\uff10", "1", "0"], [0, 1, 0]),
         (["TRUE", "false"] * 4, [True, False] * 4),
         (["4.50", "3.25", ".75", "n.a."], [4.5, 3.25, 0.75, None]),
         ([*SCORES, "#N/A", "#DIV/0!", "pending"], [*map(float, SCORES), None, None, None]),
@@ -276,3 +277,17 @@ def test_what_is_not_read_as_a_row_is_named():
 def test_a_lone_row_is_not_taken_for_the_list_that_it_holds(examples):
     row = {**kit.chats()[0], "examples": examples}
     assert written(saved("one.jsonl", as_lines([row]))) == [row]
+
+
+def test_a_role_in_another_case_or_with_spaces_costs_no_row():
+    turns = [{"role": "User", "content": "Why?"}, {"role": "assistant ", "content": "So."}]
+    assert written([{"messages": turns}]) == [{"messages": [kit.user("Why?"), kit.assistant("So.")]}]
+
+
+def test_the_images_of_a_shuffled_dataset_keep_their_bytes():
+    pytest.importorskip("PIL")
+    rows = [{**one, "photo": {"bytes": bytes([at]), "path": None}} for at, one in enumerate(kit.chats())]
+    table = kit.table(rows).cast_column("photo", datasets.Image()).shuffle(seed=0)
+    result = clean(table, TOK).dataset
+    assert result.features["photo"] == datasets.Image()
+    assert result.data["photo"].to_pylist() == table.flatten_indices().data["photo"].to_pylist()

@@ -127,7 +127,7 @@ class CellReader:
             turn = _with_names_of_tools(turn)
             _require_whole_arguments(turn.get("tool_calls"))
         is_plain = type(turn.get("role")) is type(turn.get("content")) is str
-        if is_plain and not (self.mends and turn["role"] in SHAREGPT_ROLES):
+        if is_plain and not (self.mends and _usual_role(turn["role"]) != turn["role"]):
             return turn
         keys = _with_plain_keys(turn)
         self.has_sharegpt_keys = self.has_sharegpt_keys or ("from" in keys and "role" not in keys)
@@ -135,10 +135,10 @@ class CellReader:
         content = keys.pop("content" if "content" in keys else "value", None)
         if not isinstance(speaker, str) or (content is None and not keys.get("tool_calls")):
             self._refuse(turn, column)
-        role = SHAREGPT_ROLES.get(speaker, speaker)
+        role = _usual_role(speaker)
         if role != speaker:
-            self.conversions["the trainer would keep the roles human and gpt, which no model is prompted with"] = None
-        if speaker == "function_call":
+            self.conversions["the trainer would keep roles such as gpt, which no model is prompted with"] = None
+        if speaker.strip().lower() == "function_call":
             calls = self.parsed(content, "a function_call")
             wrapped = [{"type": "function", "function": one} for one in (calls if isinstance(calls, list) else [calls])]
             return {**keys, "role": role, "content": "", "tool_calls": [*(keys.get("tool_calls") or ()), *wrapped]}
@@ -158,6 +158,12 @@ class CellReader:
 def is_nan(cell: Any) -> bool:
     """pandas gives NaN for a missing value."""
     return isinstance(cell, float) and math.isnan(cell)
+
+
+def _usual_role(role: str) -> str:
+    """For ShareGPT's roles, and for the usual ones in another case or with spaces."""
+    plain = role.strip().lower()
+    return SHAREGPT_ROLES.get(plain, plain if plain in ("system", "user", "assistant", "tool") else role)
 
 
 def _with_plain_keys(turn: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def kto_scale(labels: Array) -> tuple[int, int]:
 def _meanings(rows_with: Counter[str], quirks: dict[str, str]) -> Mapping[str, Any]:
     """Each text as a number, or else each as a name. One that is neither means None."""
     names = {text: None if _SPREADSHEET_ERROR.fullmatch(text.strip()) else text for text in rows_with}
-    numbers = {text: _as_number(text.strip()) for text in rows_with}
+    numbers = {text: _as_number(unicodedata.normalize("NFKC", text).strip()) for text in rows_with}
     words = (text for text, number in numbers.items() if number is None and names[text])
     strays = [text for text in words if text.strip().lower() not in _NO_NUMBER]
     if strays and all(_DECIMAL_COMMA.fullmatch(text.strip()) for text in strays):
