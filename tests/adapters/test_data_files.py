@@ -401,6 +401,11 @@ def test_a_limit_that_cuts_off_every_answer_is_an_error_with_the_limit_that_fits
     assert finding.code == "answers-truncated-away" and f"set max_length={longest}," in finding.fix
 
 
+def test_a_limit_inside_a_trained_system_prompt_gives_one_finding():
+    rows = [{"messages": [{"role": "system", "content": kit.FILLER}, *one["messages"]]} for one in kit.chats()]
+    assert kit.codes(audit_data(rows, TOK, max_length=12).findings) == ["answers-truncated-away"]
+
+
 def test_findings_point_to_file_and_line():
     rows = kit.pairs()
     rows[20]["chosen"] = None

@@ -36,6 +36,7 @@ from trainguard.ledger.account import Ledger
 from trainguard.ledger.hits import Hit, hit_of
 from trainguard.settings import load_options
 
+_OF_CUT_ANSWERS = ("answers-identical", "no-stop-token", "end-of-turn-not-a-stop")
 # The row is not trained as it is shown, or not as it asks to be.
 _SAID_BY_SHOW = ("layout-needs-converting", "marked-turns-trained")
 
@@ -205,9 +206,13 @@ def judge_data(ledger: Ledger, settings: DataSettings, file: DataFile, facts: li
 
 
 def run_checks(ledger: Ledger, facts: list[Facts]) -> list[Hit]:
-    cut = (one for one in facts if isinstance(one, CutAnswerFacts))
-    hits = (hit_of(CHECKS["answers-truncated-away"], only_prompts_are_left(one), one.origin) for one in cut)
-    return [*map(ledger.with_set_severity, hits), *ledger.run(facts)]
+    """The checks' hits, and one for rows that keep labels but no answer, which no check of labels can see."""
+    hits = ledger.run(facts)
+    if (cut := next((one for one in facts if isinstance(one, CutAnswerFacts)), None)) is None:
+        return hits
+    cause = hit_of(CHECKS["answers-truncated-away"], only_prompts_are_left(cut), cut.origin)
+    symptoms = _OF_CUT_ANSWERS if cause.finding.severity.weight else ()
+    return [ledger.with_set_severity(cause), *(hit for hit in hits if hit.finding.code not in symptoms)]
 
 
 def show_data(data: Any, settings: DataSettings, row: int) -> tuple[list[Excerpt], list[Finding]]:
