@@ -144,10 +144,13 @@ def updates_vanish(updates: UpdateFacts) -> Problem | None:
     Judged on 128 values of each tensor, over 3 watched steps past the warm-up, at a quarter of the peak rate or more.
     Movement is what remains after weight decay and float32 rounding. A warning when under 1% of the values move, or
     none at all in a model that has learnt before; under Adam, also when a third of the float32 matrices stand still.
-    A group with a rate of 0 is frozen on purpose, and bfloat16 norm weights alone are too few to count.
+    A group with a rate of 0 is frozen on purpose, and bfloat16 norm weights alone are too few to count. An optimizer
+    other than Adam or SGD may start late, as RAdam does, so it gets 8 steps unless rounding may be the cause.
     """
     matrices = [name for name, streak in updates.stalled_matrices.items() if streak >= _STREAK]
-    if updates.stalled_streak >= _STREAK:
+    may_be_rounding = updates.is_half_precision or updates.rate < _SMALLEST_USUAL_RATE
+    may_start_late = not (updates.starts_at_once or updates.has_learnt or may_be_rounding)
+    if updates.stalled_streak >= (_LONG_STREAK if may_start_late else _STREAK):
         message, where = "the optimizer steps do not move the weights", ""
     elif len(matrices) > 1 and 3 * len(matrices) >= len(updates.stalled_matrices):
         message, where = f"the optimizer steps do not move {len(matrices):,} weight matrices", f": {_modules(matrices)}"

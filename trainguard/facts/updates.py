@@ -53,6 +53,8 @@ class UpdateFacts(Facts):
     max_grad_norm: float = 0.0
     is_half_precision: bool = False
     optimizer: str = ""
+    # Whether it is known to take a full step from the first. RAdam, for one, spends five on gathering its moments.
+    starts_at_once: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

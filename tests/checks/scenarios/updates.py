@@ -205,6 +205,51 @@ def weights_restored_after_each_step(guard, fix):
     return after(range(9), lambda model: model.load_state_dict(start), built)
 
 
+class GathersMomentsFirst(torch.optim.AdamW):
+    """It moves no weight in its first five steps, as the optimizers of the RAdam family may."""
+
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        (group,) = self.param_groups
+        rate, group["lr"] = group["lr"], group["lr"] * (self.steps > 5)
+        super().step(closure)
+        group["lr"] = rate
+
+
+@healthy("updates-vanish", "learning-rate-stays-zero")
+def optimizer_that_starts_late(guard):
+    return optimized(guard, lambda model: GathersMomentsFirst(model.parameters(), 1e-3), max_steps=12)
+
+
+@healthy("learning-rate-stays-zero")
+def schedule_free_optimizer_warms_up_from_zero(guard):
+    class ScheduleFree(torch.optim.AdamW):
+        def step(self, closure=None):
+            (group,) = self.param_groups
+            rate, group["taken"] = group["lr"], group.get("taken", 0) + 1
+            group["lr"] = group["scheduled_lr"] = rate * (group["taken"] > 12)
+            super().step(closure)
+            group["lr"] = rate
+
+    return optimized(guard, lambda model: ScheduleFree(model.parameters(), 1e-3), max_steps=18)
+
+
+@healthy("updates-vanish")
+def radam_starts_with_plain_gradient_steps(guard):
+    return optimized(guard, lambda model: torch.optim.RAdam(model.parameters(), 2e-7), max_steps=12)
+
+
+@warning("updates-vanish", "skipped or undone")
+def optimizer_that_never_starts(guard):
+    class Idle(torch.optim.AdamW):
+        def step(self, closure=None):
+            pass
+
+    return optimized(guard, lambda model: Idle(model.parameters(), 1e-3), max_steps=12)
+
+
 @healthy(*MOVES, "learning-rate-stays-zero")
 def most_groups_idle_on_purpose(guard):
     def groups(model):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,17 +24,21 @@ def parameter_groups(trainer: Trainer) -> list[dict[str, Any]]:
 
 
 def rate_of(group: Mapping[str, Any]) -> float | None:
-    """None where the optimizer finds its own rate, or keeps it on the device."""
+    """The rate that the scheduler has set. None where the optimizer finds its own, or keeps it on the device."""
     rate = group.get("lr")
     if rate is None or group.get("relative_step") or (isinstance(rate, torch.Tensor) and not rate.is_cpu):
         return None
-    # Schedule-free optimizers warm up by themselves, and note the result.
-    return float(group.get("scheduled_lr") or rate)
+    return float(rate)
 
 
-def applied_rate(trainer: Trainer) -> float | None:
-    """The highest rate among the groups that hold a weight."""
-    rates = [rate_of(group) for group in parameter_groups(trainer) if len(group["params"])]
+def effective_rate_of(group: Mapping[str, Any]) -> float | None:
+    """A schedule-free optimizer warms up by itself, from 0, and notes the rate of its latest step."""
+    return float(group["scheduled_lr"]) if "scheduled_lr" in group else rate_of(group)
+
+
+def highest_rate(trainer: Trainer, read_rate: Callable[[Mapping[str, Any]], float | None]) -> float | None:
+    """Among the groups that hold a weight."""
+    rates = [read_rate(group) for group in parameter_groups(trainer) if len(group["params"])]
     known = [rate for rate in rates if rate is not None]
     return max(known) if known and len(known) == len(rates) else None
 
@@ -56,7 +60,7 @@ class RateHistory:
 
     def add(self, step: int) -> bool:
         """Call it before each optimizer step. False if the rate is not known."""
-        if (rate := applied_rate(self._trainer)) is None:
+        if (rate := highest_rate(self._trainer, rate_of)) is None:
             return False
         self._highest = max(self._highest, rate)
         if rate > self._idle_share * self._highest:

@@ -79,6 +79,7 @@ class UpdateHistory:
             rate_setting=rate_setting(trainer),
             max_grad_norm=trainer.args.max_grad_norm or 0.0,
             optimizer=type(optimizer).__name__,
+            starts_at_once=self._is_adam or type(optimizer) is torch.optim.SGD,
         )
 
     @property

@@ -12,7 +12,7 @@ import torch
 
 from trainguard.adapters.protocols import Model, Trainer
 from trainguard.adapters.trainer.parameters import local_shard, steps_inside_backward, trainable_weights
-from trainguard.adapters.trainer.rates import applied_rate, parameter_groups, rate_of
+from trainguard.adapters.trainer.rates import effective_rate_of, highest_rate, parameter_groups
 from trainguard.adapters.transfers import to_host
 from trainguard.facts.base import Array
 
@@ -60,7 +60,7 @@ class WeightSample:
 def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
     """The tensors are looked up by name each time, since they may be replaced, frozen or unfrozen in mid-run."""
     weights, groups = trainable_weights(trainer.model), parameter_groups(trainer)
-    rates = {id(held): rate_of(group) or 0.0 for group in groups for held in group["params"]}
+    rates = {id(held): effective_rate_of(group) or 0.0 for group in groups for held in group["params"]}
     on_device: dict[str, Any] = {"norm": local_shard(grad_norm)}
     for name, weight in weights.items():
         # ZeRO-3 empties the weight itself, and keeps this rank's part beside it.
@@ -88,7 +88,7 @@ def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
     return WeightSample(
         step=step,
         tensors=tensors,
-        rate=applied_rate(trainer),
+        rate=highest_rate(trainer, effective_rate_of),
         grad_norm=float(on_host["norm"].max()) if "norm" in on_host else None,
         sees_gradients=_leaves_gradients_on_weights(trainer, weights),
         any_gradient=any(one.grad is not None for one in (*weights.values(), *held)),
