@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from dataclasses import replace
 
 from trainguard.checks.support import crashes
@@ -23,6 +24,7 @@ _PROMPTS_TO_MEET_EVERY_TASK = 256
 _GROUPS_TO_GIVE_UP = 256
 _ROUNDS_TO_LEARN = 50
 _SCORES_OF_A_PROMPT = 8
+_PENALTY_NAME = re.compile("penal|punish|overlong|repetition|violat|deduct|cost", re.IGNORECASE)
 
 
 def _settled(rollouts: RolloutFacts, groups: int, rounds: int) -> bool:
@@ -158,7 +160,10 @@ def reward_always_none(rollouts: RolloutFacts) -> Problem | None:
 
 
 @check(
-    "completions-cut-off", Severity.ERROR, explains=["rewards-flat", "completions-identical"], needs=[_ENOUGH_GROUPS]
+    "completions-cut-off",
+    Severity.ERROR,
+    explains=["rewards-flat", "completions-identical", "reward-never-pays"],
+    needs=[_ENOUGH_GROUPS],
 )
 def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     """Completions reach `max_completion_length` before they end.
@@ -169,12 +174,14 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     - An error when 95% are, and no reward has varied inside a group in 256 groups, or in a whole run of 32.
     - A warning from 90%, since the model is then never rewarded for an ending; info from half. At the end of a shorter
       run it is a warning only if they are masked or the rewards are flat.
+    - Info for plain text that every reward function tells apart all the same: a continuation need not end.
     """
     share = rollouts.cut_off / max(rollouts.completions, 1)
     if share < 0.5:
         return None
     limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
-    is_certain = flat or rollouts.masks_truncated or rollouts.groups >= _GROUPS
+    needs_an_ending = rollouts.chat_completions or not all(one.has_varied for one in rollouts.rewards if one.weight)
+    is_certain = flat or rollouts.masks_truncated or (needs_an_ending and rollouts.groups >= _GROUPS)
     severity = Severity.WARNING if share >= NEARLY_ALL and is_certain else Severity.INFO
     taught_nothing = flat and rollouts.groups >= (_GROUPS if rollouts.is_last else _GROUPS_TO_GIVE_UP)
     cause = "they are scored with no ending"
@@ -242,13 +249,15 @@ def reward_never_pays(rollouts: RolloutFacts) -> Problem | None:
     """One of several reward functions has given every completion the same score, of 0 or less, while others teach.
 
     A hard test may be passed only late, so it is judged after 256 groups and 50 rounds, or at the end of a run of 32
-    groups. A reward that is mastered is above 0, and is fine. So is a penalty that stays at 0: a function with a
-    negative weight, one that is named as a penalty, or one whose source can give a negative score.
+    groups. A reward that is mastered is above 0, and is fine. So is a penalty that stays at 0. To tell, the function is
+    tried in a forked process on an empty completion, on a long loop and on the whole vocabulary. It counts as a penalty
+    if it gives one of them less than 0 or cannot be tried, has a negative weight, or is logged under such a name.
     """
     has_waited = rollouts.groups >= _GROUPS_TO_GIVE_UP and rollouts.rounds >= _ROUNDS_TO_LEARN
     is_due = has_waited or (rollouts.is_last and rollouts.groups >= _GROUPS)
-    unpaid = tuple(filter(_has_never_paid, rollouts.rewards))
-    if not (is_due and unpaid and any(reward.has_varied for reward in rollouts.rewards)):
+    if not is_due or not any(reward.has_varied for reward in rollouts.rewards):
+        return None
+    if not (unpaid := tuple(filter(_has_never_paid, rollouts.rewards))):
         return None
     fix = "call it on this completion; if it is right, the model never gets there, and needs partial credit or SFT"
     if rollouts.chat_completions:
@@ -265,7 +274,9 @@ def reward_never_pays(rollouts: RolloutFacts) -> Problem | None:
 def _has_never_paid(reward: RewardHistory) -> bool:
     if reward.weight <= 0 or reward.scored < _GROUPS or reward.lowest != reward.highest:
         return False
-    return reward.highest < 0 or (reward.highest == 0 and not reward.may_be_penalty)
+    if reward.highest != 0:
+        return reward.highest < 0
+    return not _PENALTY_NAME.search(reward.name) and not reward.read_may_be_penalty()
 
 
 @check("reward-never-varies", Severity.INFO, needs=[_ENOUGH_GROUPS])
@@ -274,9 +285,10 @@ def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
 
     It then teaches nothing. That is only info, because it may be mastered, or be a penalty that is never incurred. It
     is a warning if it has given 8 different scores across the groups, since it then scores the prompt and not the
-    completion. A function that stays at one score of 0 or less is left to `reward-never-pays`.
+    completion. A function that stays at one score of 0 or less is left to `reward-never-pays`. One with a weight of 0
+    is only logged, and is not judged.
     """
-    idle = tuple(reward for reward in rollouts.rewards if reward.scored and not reward.has_varied)
+    idle = tuple(reward for reward in rollouts.rewards if reward.weight and reward.scored and not reward.has_varied)
     if not idle or not any(reward.has_varied for reward in rollouts.rewards):
         return None
     if of_prompt := [reward.name for reward in idle if len(reward.values) >= _SCORES_OF_A_PROMPT]:

@@ -122,8 +122,8 @@ class RewardHistory:
     lowest: float = math.inf
     # The first few different scores.
     values: frozenset[float] = frozenset()
-    # A guess, from its name and its source.
-    may_be_penalty: bool = False
+    # Whether it may give less than 0. That runs the function, so it is asked only of one that has always given 0.
+    read_may_be_penalty: Callable[[], bool] = lambda: True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

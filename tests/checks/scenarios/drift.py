@@ -33,9 +33,23 @@ def mastered_reward_and_unused_penalty(guard):
         return [float(isinstance(text, str)) for text in completions]
 
     def manners(completions, **_):
-        return [-1.0 if "scoundrel" in text else 0.0 for text in completions]
+        return [-1.0 if "ferry" in text and "crew" in text else 0.0 for text in completions]
 
     return online(guard, [length, is_text, manners], max_steps=20, **SMALL)
+
+
+@healthy("reward-never-pays", stack="mid")
+def penalties_that_are_never_incurred(guard):
+    def brevity(completions, **_):
+        return [min(0.0, 500.0 - len(text)) for text in completions]
+
+    def variety(completion_ids, solution, **_):
+        return [-1.0 if len(ids) > 20 * len(set(ids)) else 0.0 for ids in completion_ids]
+
+    def disclaimer_penalty(completions, **_):
+        return [-1.0 if "as a language model" in text else 0.0 for text in completions]
+
+    return online(guard, [length, brevity, variety, disclaimer_penalty], max_steps=8)
 
 
 @warning("reward-never-pays", "boxed gave 0", stack="mid")

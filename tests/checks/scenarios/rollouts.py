@@ -136,7 +136,15 @@ def rewards_that_abstain_by_task(guard):
 
 @warning("completions-cut-off", "max_completion_length=3", stack="mid")
 def every_completion_cut_but_scored(guard, fix):
-    return online(guard, max_steps=8, **too_short(fix))
+    def has_ended(completion_ids, **_):
+        return [float(ids[-1] == kit.tokenizer().eos_token_id) for ids in completion_ids]
+
+    return online(guard, [length, has_ended], max_steps=8, **too_short(fix))
+
+
+@healthy(noted=["completions-cut-off"], stack="mid")
+def text_continued_for_a_fixed_length(guard):
+    return online(guard, max_steps=8, max_completion_length=3, generation_kwargs={"min_new_tokens": 3})
 
 
 @info("reward-never-varies", "never gave 0", stack="mid")
@@ -154,3 +162,11 @@ def one_of_two_rewards_scores_the_prompt(guard, fix):
         return [float(sum(map(ord, text))) for text in texts]
 
     return online(guard, [of_the_prompt, length], max_steps=8)
+
+
+@healthy("reward-never-varies", stack="mid")
+def figure_of_the_prompt_logged_with_weight_zero(guard):
+    def difficulty(prompts, **_):
+        return [float(sum(map(ord, text))) for text in prompts]
+
+    return online(guard, [difficulty, length], reward_weights=[0.0, 1.0], max_steps=8)

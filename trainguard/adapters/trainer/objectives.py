@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -126,7 +127,9 @@ def _greedy_setting(args: Any) -> tuple[Edit, Edit] | None:
 class RolloutHistory:
     """Adds up each round of generation. Rewards are those of all ranks, and completions this rank's own."""
 
-    def __init__(self, trainer: OnlineTrainer, setup: Setup) -> None:
+    def __init__(self, trainer: OnlineTrainer, setup: Setup, trial_seconds: float) -> None:
+        self._trainer, self._tokenizer, self._trial_seconds = trainer, setup.tokenizer, trial_seconds
+        self._arguments: dict[str, Any] = {}
         weights = torch.as_tensor(trainer.reward_weights).tolist()
         pad_id = setup.tokenizer.pad_id if setup.tokenizer else None
         self._size = trainer.num_generations
@@ -134,13 +137,25 @@ class RolloutHistory:
         self.facts = RolloutFacts(
             task=Task.ONLINE,
             rewards=tuple(
-                RewardHistory(name, weight, may_be_penalty=may_be_penalty(name, function))
+                RewardHistory(name, weight, read_may_be_penalty=cache(partial(self._may_be_penalty, function)))
                 for (name, function), weight in zip(_reward_functions(trainer), weights, strict=False)
             ),
             prompts=length_of(trainer.train_dataset),
             max_completion_length=getattr(trainer.args, "max_completion_length", None),
             masks_truncated=bool(getattr(trainer.args, "mask_truncated_completions", False)),
         )
+
+    def keep_first_row(self, rows: Sequence[Mapping[str, Any]], prompts: Any, completions: Any) -> None:
+        """Note the arguments that TRL gives a reward function, for the first row of this round alone."""
+        self._arguments = {
+            **{name: [cell] for name, cell in rows[0].items() if name not in ("prompt", "completion")},
+            "prompts": prompts[:1],
+            "completions": completions[:1],
+            "trainer_state": self._trainer.state,
+        }
+
+    def _may_be_penalty(self, function: Any) -> bool:
+        return not self._tokenizer or may_be_penalty(function, self._arguments, self._tokenizer, self._trial_seconds)
 
     def add(
         self, rewards: Array, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], origin: Origin

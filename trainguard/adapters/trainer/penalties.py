@@ -1,40 +1,42 @@
-"""Guess whether a reward function is a penalty, for which 0 is the best score and not the worst."""
+"""Measure whether a reward function is a penalty, for which 0 is the best score and not the worst."""
 
 from __future__ import annotations
 
-import ast
+import asyncio
 import inspect
-import re
-import textwrap
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-_PENALTY_WORDS = re.compile("penal|punish|overlong|repetition|violat|deduct|cost", re.IGNORECASE)
+from trainguard.adapters.dataset.forked import TimeBudget, Unsafe, run_forked
+from trainguard.facts.model import TokenizerFacts
+
+_REPEATS = 2**15
 
 
-def may_be_penalty(name: str, function: Any) -> bool:
-    """Whether it is called one, or its source has a way to give less than 0."""
-    function = getattr(function, "func", function)
-    if _PENALTY_WORDS.search(f"{name} {getattr(function, '__name__', '')}"):
-        return True
+def may_be_penalty(function: Any, arguments: Mapping[str, Any], tokenizer: TokenizerFacts, seconds: float) -> bool:
+    """Whether it scores a bad completion below 0, or cannot be tried. `arguments` are those of a call for one row.
+
+    It runs in a forked child, so that it cannot change the run.
+    """
     try:
-        source = inspect.getsource(function if inspect.isroutine(function) else type(function))
-        return _can_go_negative(ast.parse(textwrap.dedent(source)))
-    except (OSError, TypeError, SyntaxError):
-        return False
+        scores = list(
+            run_forked(lambda: _scores_of_bad_completions(function, arguments, tokenizer), TimeBudget(seconds))
+        )
+    except Unsafe:
+        return True
+    return not scores or min(scores) < 0
 
 
-def _can_go_negative(node: ast.AST) -> bool:
-    match node:
-        case ast.Subscript(value=indexed):  # the -1 of turns[-1] is no score
-            return _can_go_negative(indexed)
-        case ast.UnaryOp(op=ast.USub()) | ast.AugAssign(op=ast.Sub()):
-            return True
-        case ast.Call(func=ast.Name(id="min"), args=arguments) if any(map(_is_zero, arguments)):
-            return True
-        case ast.Name(id=name) | ast.Attribute(attr=name) if _PENALTY_WORDS.search(name):
-            return True
-    return any(map(_can_go_negative, ast.iter_child_nodes(node)))
-
-
-def _is_zero(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant) and node.value == 0
+def _scores_of_bad_completions(
+    function: Any, arguments: Mapping[str, Any], tokenizer: TokenizerFacts
+) -> Iterator[float]:
+    """An empty one, a long loop, and the whole vocabulary, which holds any word or script that may be banned."""
+    is_chat = isinstance(arguments["completions"][0], list)
+    for ids in ([], tokenizer.encode(" again") * _REPEATS, list(range(tokenizer.size))):
+        text = tokenizer.decode(ids)
+        completion = [{"role": "assistant", "content": text}] if is_chat else text
+        # A function that crashes on one of them may still score the next.
+        with suppress(Exception):
+            scores = function(**{**arguments, "completions": [completion], "completion_ids": [ids]})
+            yield float((asyncio.run(scores) if inspect.iscoroutine(scores) else scores)[0])

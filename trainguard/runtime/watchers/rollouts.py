@@ -25,8 +25,9 @@ class Rollouts(Watcher):
         return self.run.task is Task.ONLINE
 
     def attach(self, wraps: Wraps) -> None:
-        if wraps.add(self.run.trainer, self.run.methods.score_completions, self._score):
-            self._history = RolloutHistory(cast(OnlineTrainer, self.run.trainer), self.run.setup)
+        run = self.run
+        if wraps.add(run.trainer, run.methods.score_completions, self._score):
+            self._history = RolloutHistory(cast(OnlineTrainer, run.trainer), run.setup, run.judge.options.scan_seconds)
 
     def finish(self) -> Iterable[Facts]:
         if self._history is not None and self._history.facts.rounds:
@@ -35,10 +36,11 @@ class Rollouts(Watcher):
     def _score(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rewards, run = original(*args, **kwargs), self.run
         # Evaluation scores completions too, outside any training step.
-        if run.current is not None:
+        if run.current is not None and self._history is not None:
             with run.judge.safely("reading-the-rewards"):
                 call = Call(original, args, kwargs)
                 completions, ids = call.argument(2, "completions"), call.argument(3, "completion_ids_list")
+                self._history.keep_first_row(call.argument(0, "inputs"), call.argument(1, "prompts"), completions)
                 run.transfer.send_along(rewards, partial(self._judge, completions, ids, run.at_step()))
                 if not run.can_wait_for_transfer:
                     run.transfer.deliver()
