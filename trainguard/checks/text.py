@@ -23,11 +23,15 @@ from trainguard.facts.rows import OverlapFacts, RowFacts
 from trainguard.findings import Severity
 
 _ANSWERING = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO)
+_WITH_ANSWERS = (*_ANSWERING, Task.PAIRS, Task.REWARD)
 _TEXTUAL = (*_ANSWERING, Task.MASKED, Task.CLASSES, Task.TAGS)
 _DECODED_ROWS = 16
 _DECODED_TOKENS = 2048
 _PLACEHOLDER = re.compile(r"""(?<![\w\\$])\{\{? ?(?:\w+(?:\[['"](\w+)['"]\]|\.(\w+))|([A-Za-z_]\w*)) ?\}\}?""")
 _INPUT_NAMES = {"instruction", "input", "context", "question", "prompt", "text", "query", "document", "problem"}
+_LONGEST_LABEL = 80
+_TRAIN_NAME = re.compile(r"(?<![a-z])(train|seen|fit|in.?sample|memori[sz])", re.IGNORECASE)
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|dev|test|held|holdout)", re.IGNORECASE)
 _NULL_WORDS = ("None", "nan", "NaN", "null", "<NA>")
 _ENOUGH_TO_COMPARE = rows_at_least(ENOUGH_ROWS, in_a_sample=ENOUGH_ROWS)
 _ENOUGH_ANSWERS = need(
@@ -35,6 +39,11 @@ _ENOUGH_ANSWERS = need(
     lambda rows: rows.origin.scope is Scope.WHOLE and np.count_nonzero(rows.counts.supervised) >= 2 * ENOUGH_ROWS,
     TOO_FEW_ROWS,
 )
+
+
+def is_named_as_train_rows(name: str) -> bool:
+    """Whether the name of an eval set, or of its loss, says that it is made of train rows."""
+    return bool(_TRAIN_NAME.search(name)) and not _HELD_OUT_NAME.search(name)
 
 
 def _spread(rows: RowFacts) -> Array:
@@ -59,6 +68,18 @@ def _words(rows: RowFacts, text: str) -> str:
 def _answer_words(rows: RowFacts, index: int) -> str:
     start, end = int(rows.detail.answer_start[index]), int(rows.detail.answer_end[index])
     return _words(rows, row_text(rows, index, start, min(end, start + _DECODED_TOKENS)))
+
+
+def _features(rows: RowFacts, index: int) -> dict[str, str]:
+    """The row's real numbers, where a model of the user's own may read them beside the tokens."""
+    cells = rows.read_cells(int(index)) if rows.model.custom_inputs else {}
+    return {name: repr(cell) for name, cell in cells.items() if name not in ("label", "labels") and _is_real(cell)}
+
+
+def _is_real(cell: object) -> bool:
+    while isinstance(cell, list) and cell:
+        cell = cell[0]
+    return isinstance(cell, float) or "float" in str(getattr(cell, "dtype", ""))
 
 
 def rows_answering(rows: RowFacts, words: tuple[str, ...]) -> Array:
@@ -86,11 +107,12 @@ def rows_identical(rows: RowFacts) -> Problem | None:
     """Nearly every row is the same text.
 
     A warning when one text makes up 90% of 8 rows or more. Repeats are common in real data, and are not reported.
+    Neither is one text beside images, sound or numbers that differ.
     """
     if rows.model.is_multimodal:
         raise NotApplicable
     (same,) = _largest_groups(rows.detail.row_hash)
-    if len(same) < NEARLY_ALL * len(rows):
+    if len(same) < NEARLY_ALL * len(rows) or _features(rows, same[0]) != _features(rows, same[-1]):
         return None
     cause, fix = "the code that formats a row does not use the row", "make the text from each row's own fields"
     length, edits = int(rows.counts.length[same[0]]), []
@@ -112,47 +134,86 @@ def rows_identical(rows: RowFacts) -> Problem | None:
 def unfilled_placeholder(rows: RowFacts) -> Problem | None:
     """The text holds a `{placeholder}` where a field should be.
 
-    Judged on 16 rows spread over the data. A warning when all of them hold the same placeholder, and it indexes a row,
-    names a column whose value is missing from the text, or stands alone in a field that never varies. A format
-    instruction such as "reply as {answer}" gives no finding.
+    Judged on 16 rows spread over the data, all of which must hold the same placeholder. A warning when it indexes a
+    row, when the rows are all the same, or when it stands alone in a field and something is missing: the value of the
+    column that it names, or any difference between the prompts or answers that hold it. Where only its name or its
+    place suggests a field, it is info. A format instruction gives no finding: one inside a sentence, as in "reply as
+    {answer}", or one whose field the rows go on to fill.
     """
     sample = _spread(rows)
     texts: list[str] = []
     shared: dict[str, re.Match[str]] = {}
     for index in sample:
-        texts.append(row_text(rows, index, 0, _DECODED_TOKENS))
+        texts.append(row_text(rows, index))
         found = {match.group(): match for match in _PLACEHOLDER.finditer(texts[-1])}
         shared = found if len(texts) == 1 else {text: match for text, match in shared.items() if text in found}
         if not shared:
             return None
-    unfilled = [text for text, match in shared.items() if _is_unfilled(rows, sample, texts, match)]
-    if len(sample) < 2 or not unfilled:
+    judged = {text: severity for text, match in shared.items() if (severity := _judge(rows, sample, texts, match))}
+    if len(sample) < 2 or not judged:
         return None
     return Problem(
         "the text holds a placeholder that was never filled in",
         "the format string lacks its f prefix or its .format() call",
         "fill in each row's fields, and decode a row to confirm",
         evidence=f"it is in all {len(sample)} rows sampled",
-        excerpts=[text_excerpt("found", ", ".join(unfilled)), row_excerpt(rows, sample[0])],
+        excerpts=[text_excerpt("found", ", ".join(judged)), row_excerpt(rows, sample[0])],
+        severity=max(judged.values(), key=lambda severity: severity.weight),
     )
 
 
-def _is_unfilled(rows: RowFacts, sample: Array, texts: list[str], match: re.Match[str]) -> bool:
+def _judge(rows: RowFacts, sample: Array, texts: list[str], match: re.Match[str]) -> Severity | None:
+    """How sure it is that this placeholder of the first text should have been filled. None if it is meant."""
     name = match.group(1) or match.group(2) or match.group(3)
-    if match.group(1) or len(set(texts)) == 1:
-        return True
+    if match.group(1) or (len(set(texts)) == 1 and not rows.model.is_multimodal):
+        return Severity.WARNING
     values = [rows.read_cells(int(index)).get(name) for index in sample]
-    if all(isinstance(value, str) for value in values):
-        return not any(str(value).strip()[:40] in text for value, text in zip(values, texts, strict=True) if value)
-    before, after = match.string[: match.start()], _words(rows, match.string[match.end() :].partition("\n")[0])
-    if after or not re.search(r"(^|[\n>]|: ?)$", before):
+    is_column = all(isinstance(value, str) for value in values)
+    if is_column and any(_has_value(text, str(value)) for value, text in zip(values, texts, strict=True)):
+        return None
+    before, after = match.string[: match.start()], match.string[match.end() :]
+    if _is_filled_elsewhere(before, match.group(), texts):
+        return None
+    is_alone = re.search(r"(^|[\n>]|: ?)$", before) and not _words(rows, after.partition("\n")[0])
+    if not (is_alone or is_column):
+        return None
+    is_last = not _words(rows, after)
+    if sides := _prompts_and_answers(rows, sample, texts):
+        never_varies = any(len(set(side)) == 1 and match.group() in side[0] for side in sides)
+        is_missing = (never_varies and not rows.model.is_multimodal) or (is_alone and is_column)
+    else:
+        is_missing = is_column or (is_last and rows.task in _WITH_ANSWERS)
+    if is_missing:
+        return Severity.WARNING
+    return Severity.INFO if is_column or is_last or name in _INPUT_NAMES else None
+
+
+def _has_value(text: str, value: str) -> bool:
+    """Whatever a tokenizer does to case and spaces."""
+    wanted = "".join(value.lower().split())[:40]
+    return bool(wanted) and wanted in "".join(text.lower().split())
+
+
+def _is_filled_elsewhere(before: str, placeholder: str, texts: list[str]) -> bool:
+    """Whether the label before a placeholder, such as "Answer:", also stands before text that differs between rows."""
+    label = re.search(r"([^\n>]+:|<\w+>)\s*$", before[-_LONGEST_LABEL:])
+    if label is None:
         return False
-    is_last = not _words(rows, match.string[match.end() :])
-    return (
-        is_last
-        or name in _INPUT_NAMES
-        or len(set(rows.detail.prompt_hash[sample].tolist())) == 1 < rows.detail.answer_start[sample[0]]
-    )
+    lines = (re.findall(rf"{re.escape(label.group(1))}\s*(.*)", text) for text in texts)
+    return len({tuple(line for line in found if placeholder not in line) for found in lines}) > 1
+
+
+def _prompts_and_answers(rows: RowFacts, sample: Array, texts: list[str]) -> tuple[list[str], ...]:
+    """Split by the mask or the chat template, or else at the last label that all texts share. Empty without either."""
+    if rows.task not in _WITH_ANSWERS:
+        return ()
+    if ((starts := rows.detail.answer_start[sample]) > 1).all():
+        places = list(zip(sample.tolist(), starts.tolist(), strict=True))
+        return [row_text(rows, row, 0, at) for row, at in places], [row_text(rows, row, at) for row, at in places]
+    for label in reversed(re.findall(r"\b\w+:(?=\s)", texts[0])):
+        if all(label in text for text in texts):
+            return [text.rpartition(label)[0] for text in texts], [text.rpartition(label)[2] for text in texts]
+    return ()
 
 
 @check(
@@ -201,10 +262,13 @@ def _no_answer(rows: RowFacts, found: Array, what: str, *, loud: bool) -> Proble
 def answers_identical(rows: RowFacts) -> Problem | None:
     """Every row has the same answer, so the model learns to ignore the prompt.
 
-    A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task.
+    A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task. Chats that all end
+    alike give no finding if they train earlier answers that differ.
     """
     learns = np.flatnonzero(rows.counts.supervised > 0)
     if (rows.detail.answer_hash[learns] != rows.detail.answer_hash[learns[0]]).any():
+        return None
+    if len({_earlier_answers(rows, index) for index in _spread(rows) if rows.detail.answers_trained[index] > 1}) > 1:
         return None
     return Problem(
         f"{of_all(len(learns), len(rows))} have the same answer",
@@ -214,12 +278,21 @@ def answers_identical(rows: RowFacts) -> Problem | None:
     )
 
 
+def _earlier_answers(rows: RowFacts, index: int) -> frozenset[str]:
+    """The assistant's turns of a chat, but for the last."""
+    assert rows.tokenizer is not None and rows.tokenizer.chat is not None
+    chat = rows.tokenizer.chat
+    turns = row_text(rows, index).split(chat.response_marker)[1:-1]
+    return frozenset(turn.partition(chat.instruction_marker)[0] for turn in turns)
+
+
 @check("eval-rows-in-train", Severity.WARNING, eval_sets=True)
 def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
     """Eval rows are also in the train set, so the eval loss flatters the model.
 
     Rows are compared by a 64-bit hash of their tokens. A warning from 10% of the eval rows and at least 4, or all; info
-    below that, since real data repeats a few short rows. Rows of under 3 tokens are left out.
+    below that, since real data repeats a few short rows. Rows of under 3 tokens are left out. A set gives no finding
+    if it holds only train rows and its name says so, as in `eval_dataset={"train": ..., "validation": ...}`.
     """
     held_out = facts.held_out
     if held_out.model.is_multimodal:
@@ -228,7 +301,12 @@ def eval_rows_in_train(facts: OverlapFacts) -> Problem | None:
     if held_out.task in (Task.PAIRS, Task.REWARD):
         shared = np.logical_and(*shared.reshape(2, -1))
     found, total = np.flatnonzero(shared), len(shared)
-    if not len(found):
+    # A data file is called by its path, which says nothing of why it is evaluated.
+    is_meant = not facts.origin.is_raw_data and is_named_as_train_rows(facts.origin.split) and facts.is_in_train.all()
+    if not len(found) or is_meant:
+        return None
+    twins = np.flatnonzero(facts.train.detail.row_hash == held_out.detail.row_hash[found[0]])[:_DECODED_ROWS]
+    if all(_features(facts.train, twin) != _features(held_out, found[0]) for twin in twins):
         return None
     ignores_case = held_out.tokenizer and held_out.tokenizer.encode("A") == held_out.tokenizer.encode("a")
     same_tokens = "; compare the texts in lower case, as this tokenizer does" if ignores_case else ""

@@ -1,6 +1,10 @@
+import torch
+import transformers as hf
+
 from tests import kit
 from tests.checks.scenarios import healthy, warning
 from tests.kit import assistant, chat_row, chat_rows, facts, sft, tokenizer, trainer, user
+from trainguard import audit_data
 
 TOK = tokenizer()
 
@@ -37,6 +41,57 @@ def format_instruction_with_braces(guard):
     return sft(guard, [{"messages": [rule, user(q), assistant(a)], "answer": a} for q, a, _ in facts()])
 
 
+def instructed(guard, instruction, chats, **settings):
+    system = {"role": "system", "content": instruction}
+    return sft(guard, [{"messages": [system, user(q), assistant(a)], **cells} for q, a, cells in chats], **settings)
+
+
+@healthy("unfilled-placeholder", stack="mid")
+def format_that_every_answer_follows(guard):
+    chats = [("Write a riddle.", f"Question: {q}\nAnswer: {a}", {}) for q, a, _ in facts()]
+    return instructed(guard, "Use this format.\nQuestion: {question}\nAnswer: {answer}", chats)
+
+
+@healthy("unfilled-placeholder", stack="mid")
+def format_names_a_column_that_is_not_trained(guard):
+    chats = [(q, f"Final: {a}", {"answer": other}) for q, a, other in facts()]
+    return instructed(guard, "End like this.\nFinal: {answer}", chats)
+
+
+@healthy(noted=["unfilled-placeholder"], stack="mid")
+def sentence_names_a_column_that_is_not_trained(guard):
+    return instructed(guard, "Reply with {answer} alone.", [(q, a, {"answer": other}) for q, a, other in facts()])
+
+
+@healthy(noted=["unfilled-placeholder"], stack="mid")
+def instruction_describes_the_input(guard):
+    return instructed(guard, "You will be sent\n{question}", [(q, a, {}) for q, a, _ in facts()])
+
+
+@healthy(noted=["unfilled-placeholder"])
+def answers_are_prompt_templates(guard):
+    return trainer(guard, answering(lambda index, answer: f"Say whether '{answer}' is true.\nText: {{text}}"))
+
+
+@healthy("unfilled-placeholder")
+def format_in_an_opening_of_many_tokens(guard):
+    opening = "Reply with {answer} alone. " + "~" * 2100
+    rows = [chat_row(TOK, opening + q, a) for q, a, _ in facts(8)]
+    return trainer(guard, rows, model=kit.llama(TOK, max_position_embeddings=4096), max_steps=1)
+
+
+@warning("unfilled-placeholder", "{instruction}", stack="mid")
+def instruction_never_filled_in_plain_text(guard, fix):
+    fill = str.format if fix.says("fill in each row's fields") else lambda text, instruction: text
+    template = "### Instruction:\n{instruction}\n\n### Reply:\n"
+    return sft(guard, [{"text": fill(template, instruction=q) + a} for q, a, _ in facts()])
+
+
+@warning("unfilled-placeholder", "{context}", stack="mid")
+def context_column_never_filled_in(guard):
+    return instructed(guard, "Use this.\nContext: {context}", [(q, a, {"context": other}) for q, a, other in facts()])
+
+
 @warning("answers-empty", 'the word "None"')
 def answers_are_none(guard, fix):
     field = "answer" if fix.says("name of the answer field") else "output"
@@ -66,6 +121,18 @@ def one_answer_for_every_question(guard, fix):
     return trainer(guard, answering(lambda index, answer: answer if is_mended else "It docks in 3 days."))
 
 
+@healthy("answers-identical", stack="mid")
+def every_chat_ends_with_the_same_farewell(guard):
+    farewell = [user("Is that all?"), assistant("Yes. Goodbye!")]
+    return sft(guard, [{"messages": [user(q), assistant(a), *farewell]} for q, a, _ in facts()])
+
+
+@warning("answers-identical", stack="mid")
+def one_answer_after_a_worked_example(guard):
+    example = [user("When does the ferry dock?"), assistant("It docks at dawn.")]
+    return sft(guard, [{"messages": [*example, user(q), assistant("It docks in 3 days.")]} for q, _, _ in facts()])
+
+
 @healthy(noted=["answers-empty"])
 def a_third_of_the_questions_are_unanswerable(guard):
     rows = [dict(TOK(q, text_target=a * bool(index % 3) + "<|im_end|>")) for index, (q, a, _) in enumerate(facts())]
@@ -85,3 +152,46 @@ def half_the_eval_set_is_in_train(guard, fix):
 def eval_set_split_from_the_same_table(guard):
     split = kit.table(chat_rows(TOK, 32)).train_test_split(8, seed=0)
     return trainer(guard, split["train"], held_out=split["test"], eval_strategy="steps", eval_steps=2)
+
+
+def evaluated_on(guard, **sets):
+    held_out = {name: kit.table(rows) for name, rows in sets.items()}
+    return trainer(guard, held_out=held_out, eval_strategy="steps", eval_steps=2)
+
+
+@healthy("eval-rows-in-train")
+def train_rows_evaluated_on_purpose(guard):
+    return evaluated_on(guard, train_sample=chat_rows(TOK)[:8], validation=chat_rows(TOK, 8, seed=1))
+
+
+@warning("eval-rows-in-train", 'eval_dataset["validation"]')
+def validation_rows_leak_beside_a_train_sample(guard):
+    return evaluated_on(guard, train=chat_rows(TOK)[:8], validation=chat_rows(TOK)[8:16])
+
+
+@warning("eval-rows-in-train", "4 of 8 eval rows")
+def split_of_the_train_file_leaks_in_part(guard):
+    return evaluated_on(guard, train_split=chat_rows(TOK, 4, seed=1) + chat_rows(TOK)[:4])
+
+
+@warning("eval-rows-in-train", "all 24 eval rows")
+def train_file_given_as_the_eval_file(guard):
+    kit.table(kit.chats()).to_json("train.jsonl")
+    return audit_data("train.jsonl", TOK, eval_data="train.jsonl")
+
+
+class TextAndNumbers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = kit.bert(TOK, hf.BertModel), torch.nn.Linear(16 + 2, 2)
+
+    def forward(self, input_ids, readings, labels):
+        logits = self.head(torch.cat([self.body(input_ids).pooler_output, readings], dim=1))
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+@healthy()
+def one_question_about_numbers_that_differ(guard):
+    question = kit.ids(TOK, "Is the tide rising?")
+    rows = [{"input_ids": question, "readings": [index / 32, 0.5], "labels": int(index > 12)} for index in range(32)]
+    return trainer(guard, rows[:24], held_out=rows[24:], model=TextAndNumbers(), collator=hf.default_data_collator)
