@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+import transformers as hf
 
 from tests import kit
 from tests.checks.scenarios import SCENARIOS
@@ -113,3 +114,22 @@ def test_only_the_stated_order_of_the_watchers_matters(scenario, monkeypatch):
     backwards = watch.WATCHERS[::-1]
     monkeypatch.setattr(watch, "WATCHERS", sorted(backwards, key=lambda cls: cls.order))
     assert outcome("reversed") == usual
+
+
+def test_an_evaluation_reads_no_log_entry_that_an_earlier_one_has_read():
+    read_at = set()
+
+    class Entry(dict):
+        def __iter__(self):
+            read_at.add(built.state.global_step)
+            return super().__iter__()
+
+    class LogsEarly(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            state.log_history.append(Entry(loss=1.0, step=0))
+
+    held_out = kit.chat_rows(kit.tokenizer(), 2, seed=1)
+    built = kit.trainer(TrainGuard(), held_out=held_out, eval_strategy="steps", eval_steps=1, max_steps=5)
+    built.add_callback(LogsEarly())
+    built.train()
+    assert read_at == {1}

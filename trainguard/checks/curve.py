@@ -9,6 +9,7 @@ import numpy as np
 from trainguard.checks.support.needs import need
 from trainguard.checks.support.rates import set_usual_rate
 from trainguard.checks.support.registry import Problem, check
+from trainguard.checks.text import is_named_as_train_rows
 from trainguard.edits import Edit
 from trainguard.facts.base import Task
 from trainguard.facts.curve import CurveFacts, EvalCurveFacts, Evaluation, SpreadFacts
@@ -130,7 +131,8 @@ def eval_loss_rises(facts: EvalCurveFacts) -> Problem | None:
 
     A warning when the last two evaluations are above the best by 15%, by 0.05, and by three times the noise between
     evaluations. It is info if the run goes back to its best checkpoint by itself, or if one of its metrics has improved
-    since, as accuracy often does while a classifier grows overconfident.
+    since, as accuracy often does while a classifier grows overconfident. So it is while the loss of another eval set is
+    at its best, since a second set is often there to show what the model gives up.
     """
     evaluations = facts.evaluations
     losses = np.array([one.loss for one in evaluations])
@@ -142,13 +144,14 @@ def eval_loss_rises(facts: EvalCurveFacts) -> Problem | None:
     before = next((one.train_loss for one in evaluations if one.step >= best.step and one.train_loss is not None), None)
     if before is None or latest.train_loss is None or latest.train_loss >= before:
         return None
+    is_traded = any(not is_named_as_train_rows(name) for name in facts.others_at_their_best)
     return Problem(
         f"{facts.name} was best at step {best.step:,}, and has risen since",
         "the model is overfitting: it fits the train rows better and the eval rows worse",
         _back_to(best.step, facts),
         evidence=f"it went from {best.loss:.3g} to {latest.loss:.3g}, "
         f"while the training loss fell from {before:.3g} to {latest.train_loss:.3g}",
-        severity=Severity.INFO if facts.keeps_best or _a_metric_improved(best, latest) else None,
+        severity=Severity.INFO if facts.keeps_best or is_traded or _a_metric_improved(best, latest) else None,
     )
 
 

@@ -69,10 +69,13 @@ class Evaluation:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class EvalCurveFacts(Facts):
-    """Every evaluation of one eval set so far. `name` is its loss's key in the log."""
+    """The evaluations of one eval set: at least the best and the latest. `name` is its loss's key in the log."""
 
     name: str
     evaluations: tuple[Evaluation, ...]
     # Whether the run will go back to its best checkpoint, or stop early, by itself.
     keeps_best: bool
+    # Steps that have a checkpoint. Only the best evaluation's is looked for in it.
     saved_steps: tuple[int, ...]
+    # The other eval sets whose latest loss is their lowest, by their loss's key.
+    others_at_their_best: tuple[str, ...] = ()

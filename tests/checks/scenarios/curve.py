@@ -184,3 +184,28 @@ def warm_up_that_never_ends(guard, fix):
         return fix.value("min(1, ", 500 * step, step=step, warmup_steps=1 / 500)
 
     return scheduled(guard, factor, model=pretrained_language_model(), max_steps=14)
+
+
+@info("eval-loss-rises", "eval_flipped_loss")
+def a_second_eval_set_gets_worse_as_the_first_improves(guard):
+    held_out = reviews(n=16, seed=1)
+    flipped = [{**one, "label": 1 - one["label"]} for one in held_out]
+    return evaluated(guard, reviews(), {"new": kit.table(held_out), "flipped": kit.table(flipped)})
+
+
+@warning("eval-loss-rises", "eval_validation_loss")
+def rows_learnt_by_heart_beside_a_train_sample(guard):
+    sets = {"train": kit.table(coin_flips(16)), "validation": kit.table(coin_flips(32, seed=1))}
+    return evaluated(guard, coin_flips(16), sets)
+
+
+@warning("eval-loss-rises", "was best at step")
+def best_evaluation_lies_far_back(guard):
+    class Slow(hf.Trainer):
+        def log(self, logs, *args):
+            if "eval_loss" in logs:
+                logs["eval_loss"] = 1 + abs(self.state.global_step - 3) / 500
+            super().log(logs, *args)
+
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "max_steps": 82}
+    return kit.trainer(guard, cls=Slow, held_out=kit.chat_rows(TOK, 2, seed=1), **settings)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 import torch
 
@@ -37,11 +36,6 @@ def shuffles_rows(trainer: Trainer) -> bool:
         getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "random") != "random"
     )
     return not (is_ordered or has_own_train_loader(trainer) or overrides_of(trainer, "_get_train_sampler"))
-
-
-def saved_steps(trainer: Trainer) -> tuple[int, ...]:
-    names = (path.name.removeprefix("checkpoint-") for path in Path(trainer.args.output_dir).glob("checkpoint-*"))
-    return tuple(sorted(int(name) for name in names if name.isdigit()))
 
 
 def given_rate(trainer: Trainer) -> float | None:

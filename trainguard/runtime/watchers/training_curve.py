@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 
 from transformers import EarlyStoppingCallback
 
 from trainguard.adapters.curves import LossCurve, read_evaluations
 from trainguard.adapters.model.parts import peft_configs
-from trainguard.adapters.trainer.curve import (
-    given_rate,
-    loss_of_guessing,
-    maximises,
-    rate_setting,
-    saved_steps,
-    shuffles_rows,
-)
+from trainguard.adapters.trainer.curve import given_rate, loss_of_guessing, maximises, rate_setting, shuffles_rows
 from trainguard.adapters.trainer.parameters import peak_learning_rate
 from trainguard.adapters.trainer.splits import train_batch_size
 from trainguard.facts.base import Facts, Origin, Task
-from trainguard.facts.curve import CurveFacts, EvalCurveFacts
+from trainguard.facts.curve import CurveFacts, EvalCurveFacts, Evaluation
 from trainguard.runtime.run import Run
 from trainguard.runtime.watchers.base import Phase, Watcher
 
 _ROWS_IN_A_LARGE_STEP = 8
+_EVALUATIONS_KEPT = 64
 
 
 class TrainingCurve(Watcher):
@@ -82,28 +77,49 @@ class TrainingCurve(Watcher):
 
 
 class EvalCurve(Watcher):
+    """It reads each entry of the trainer's log once, so an evaluation costs the same however long the run is."""
+
     phase = Phase.EVALUATION
     gives = (EvalCurveFacts,)
     is_occasional = True
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        self._curves: dict[str, tuple[Evaluation, ...]] = {}
+        self._logs_read = 0
         self._train_losses: dict[int, float] = {}
         self._earlier = (0.0, 0)
 
     def look(self) -> Iterable[Facts]:
-        run, trainer = self.run, self.run.trainer
+        run, trainer, step = self.run, self.run.trainer, self.run.trainer.state.global_step
         total, count = run.loss_total - self._earlier[0], run.losses_counted - self._earlier[1]
         if count:
-            self._train_losses[trainer.state.global_step] = total / count
+            self._train_losses[step] = total / count
             self._earlier = run.loss_total, run.losses_counted
+        logs, self._logs_read = trainer.state.log_history[self._logs_read :], len(trainer.state.log_history)
         stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
-        for name, evaluations in read_evaluations(trainer.state.log_history, self._train_losses).items():
+        for name, new in read_evaluations(logs, self._train_losses).items():
+            evaluations = self._curves[name] = _extended(self._curves.get(name, ()), new)
+            best = _best_of(evaluations).step
             yield EvalCurveFacts(
                 task=run.task,
-                origin=Origin(detail=f"the evaluations up to step {trainer.state.global_step:,}"),
+                origin=Origin(detail=f"the evaluations up to step {step:,}"),
                 name=name,
-                evaluations=tuple(evaluations),
+                evaluations=evaluations,
                 keeps_best=stops_early or bool(trainer.args.load_best_model_at_end),
-                saved_steps=saved_steps(trainer),
+                saved_steps=(best,) if Path(trainer.args.output_dir, f"checkpoint-{best}").is_dir() else (),
+                others_at_their_best=tuple(
+                    other for other, curve in self._curves.items() if other != name and _best_of(curve) is curve[-1]
+                ),
             )
+
+
+def _best_of(evaluations: Iterable[Evaluation]) -> Evaluation:
+    return min(evaluations, key=lambda evaluation: evaluation.loss)
+
+
+def _extended(earlier: Iterable[Evaluation], new: Iterable[Evaluation]) -> tuple[Evaluation, ...]:
+    """The latest evaluations, and the best however old. A second one at the same step replaces the first."""
+    evaluations = list({evaluation.step: evaluation for evaluation in (*earlier, *new)}.values())
+    best, latest = _best_of(evaluations), evaluations[-_EVALUATIONS_KEPT:]
+    return tuple(latest) if best in latest else (best, *latest)
