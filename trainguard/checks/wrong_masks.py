@@ -56,14 +56,19 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
     """The first user turn is masked, but later ones are trained.
 
     That is what a wrong instruction marker does. A warning when it holds for half the chats with several user turns.
-    Training on every turn is a choice, and gives no finding.
+    Training on every turn is a choice, and gives no finding, even where the tokens of an image are masked. It is info
+    where the later turns stand in a `completion` column, which asks for all of it to be trained.
     """
     if rows.tokenizer is None or rows.tokenizer.chat is None:
         raise NotApplicable
     detail = rows.detail
-    leaking = np.flatnonzero((detail.first_question_trained == 0) & (detail.questions_trained > 0))
+    masks_first_turn = (detail.first_question_trained == 0) & (detail.first_trained > 1)
+    leaking = np.flatnonzero(masks_first_turn & (detail.questions_trained > 0))
     if not len(leaking):
         return None
+    completion = rows.read_cells(int(leaking[0])).get("completion")
+    is_asked_for = isinstance(completion, list) and len(completion) > 1
+    is_common = 2 * len(leaking) >= (detail.questions > 1).sum()
     marker = quoted(rows.tokenizer.chat.instruction_marker)
     return Problem(
         f"later user turns are trained in {of_all(len(leaking), len(rows))}",
@@ -71,7 +76,7 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
         f"set the instruction marker to {marker}, or use trainguard.mask_responses(dataset, tokenizer)",
         rows=rows.numbers[leaking],
         excerpts=[row_excerpt(rows, leaking[0])],
-        severity=Severity.WARNING if 2 * len(leaking) >= (detail.questions > 1).sum() else Severity.INFO,
+        severity=Severity.WARNING if is_common and not is_asked_for else Severity.INFO,
     )
 
 

@@ -262,6 +262,24 @@ def only_the_last_answer_trained(guard):
     return trainer(guard, two_turn_rows([False, False, False, True]))
 
 
+@healthy("user-turns-trained")
+def whole_chats_trained_but_for_placeholders(guard):
+    """As in the usual collator for images, which masks only the padding and the image's tokens."""
+    rows, turn, image = two_turn_rows([True] * 4), len(ids(TOK, "<|im_start|>user\n")), [TOK.mask_token_id] * 64
+    for one in rows:
+        one["input_ids"][turn:turn], one["labels"][turn:turn] = image, [-100] * len(image)
+    return trainer(guard, rows)
+
+
+@healthy(noted=["user-turns-trained"], stack="mid")
+def completion_of_several_turns(guard):
+    def row(question, answer, other):
+        later = [kit.assistant(answer), kit.user("Are you sure of that?"), kit.assistant(other)]
+        return {"prompt": [kit.user(question)], "completion": later}
+
+    return kit.sft(guard, [row(*fact) for fact in facts()])
+
+
 def minus_one(rows):
     return [{**one, "labels": [max(label, -1) for label in one["labels"]]} for one in rows]
 
