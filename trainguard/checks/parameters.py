@@ -65,11 +65,13 @@ def nothing_trainable(facts: ParameterFacts) -> Problem | None:
 def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are not in the optimizer.
 
-    An error for all of them. Leaving out only some can be a way to train a part, and is a warning.
+    An error for all of them. Leaving out only some can be a way to train a part, and is a warning. Under a third of
+    them may be a part that is never used, so that is info until the first backward pass has reached them.
     """
     if not (missing := facts.outside_optimizer):
         return None
     everything = len(missing) == len(facts.trainable)
+    matters = facts.outside_gets_gradient or 3 * len(missing) >= len(facts.trainable)
     return Problem(
         "the optimizer holds none of the trainable weights"
         if everything
@@ -77,7 +79,7 @@ def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
         "it was given other parameters, or made before get_peft_model or resize_token_embeddings added these",
         "create the optimizer last, or let Trainer do it; freeze any weight that is left out on purpose",
         evidence=f"missing: {listed(missing)}",
-        severity=None if everything else Severity.WARNING,
+        severity=None if everything else Severity.WARNING if matters else Severity.INFO,
     )
 
 
@@ -85,7 +87,7 @@ def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
 def head_frozen(facts: ParameterFacts) -> Problem | None:
     """A newly initialised classifier or score head is frozen, so it stays random and is not saved with the adapter.
 
-    A head counts as new unless the checkpoint was saved from the same class.
+    A head counts as new unless the checkpoint was saved from the same class, or its weights show that it was trained.
     """
     if not facts.frozen_new_head:
         return None

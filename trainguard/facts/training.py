@@ -38,6 +38,8 @@ class ParameterFacts(Facts):
     has_adapter: bool = False
     adapter_in_inference_mode: bool = False
     outside_optimizer: tuple[str, ...] | None = None
+    # Whether each of those is known to get a gradient. An unused pooler gets none.
+    outside_gets_gradient: bool = False
     frozen_new_head: tuple[str, ...] = ()
     on_meta: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()

@@ -60,6 +60,14 @@ def optimizer_without_the_head(guard, fix):
     return with_optimizer(guard, model, model.model.parameters())
 
 
+@healthy("weights-not-updated", noted=["optimizer-misses-weights"])
+def rates_by_layer_leave_out_an_unused_pooler(guard):
+    model = llama(TOK)
+    groups = [{"params": list(model.model.parameters()), "lr": 5e-4}, {"params": list(model.lm_head.parameters())}]
+    model.pooler = torch.nn.Linear(16, 16)
+    return trainer(guard, model=model, extra={"optimizers": (torch.optim.AdamW(groups, lr=1e-3), None)}, max_steps=5)
+
+
 @healthy("optimizer-misses-weights", "learning-rate-zero")
 def own_optimizer_with_one_idle_group(guard):
     model = llama(TOK)
@@ -79,6 +87,22 @@ def lora_under_a_head_that_was_trained_before(guard):
     kit.bert(TOK).save_pretrained("tuned")
     model = hf.BertForSequenceClassification.from_pretrained("tuned")
     return classifier(guard, get_peft_model(model, lora(task_type=None, target_modules=["query"])))
+
+
+@healthy("head-frozen")
+def head_trained_first_and_then_frozen(guard):
+    model = kit.bert(TOK)
+    model.bert.requires_grad_(False)
+    classifier(None, model).train()
+    model.requires_grad_(True).classifier.requires_grad_(False)
+    return classifier(guard, model)
+
+
+@warning("head-frozen", "classifier")
+def own_linear_head_frozen(guard):
+    model = kit.bert(TOK)
+    model.classifier = torch.nn.Linear(16, 2).requires_grad_(False)
+    return classifier(guard, model)
 
 
 @healthy("head-frozen", "nothing-trainable")

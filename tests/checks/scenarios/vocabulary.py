@@ -166,6 +166,19 @@ def new_token_trained_by_index(guard):
     return with_new_token(guard, kit.lora(trainable_token_indices=[SIZE]))
 
 
+@healthy("untrained-tokens-frozen")
+def new_pad_token_in_rows_that_were_padded_beforehand(guard):
+    tok = tokenizer()
+    model = kit.llama(tok)
+    tok.add_special_tokens({"pad_token": "<fill>"})
+    model.resize_token_embeddings(len(tok))
+    rows = [
+        {name: (one[name] + [fill] * 64)[:64] for name, fill in (("input_ids", tok.pad_token_id), ("labels", -100))}
+        for one in chat_rows(tok)
+    ]
+    return trainer(guard, rows, tok=tok, model=get_peft_model(model, kit.lora()), collator=hf.default_data_collator)
+
+
 def speech(guard, longest):
     sizes = {
         f"{stack}_{name}": size

@@ -29,7 +29,9 @@ def untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> di
     table = inner_layer(embedding)
     if not hasattr(table, "num_embeddings"):
         return {}
-    frozen = sorted(token for token in tokenizer.special_ids - by_index if token < table.num_embeddings)
+    # Nothing is learned from padding, unless the same token also starts or ends a text.
+    padding = {tokenizer.pad_id} - {tokenizer.bos_id, tokenizer.eos_id}
+    frozen = sorted(token for token in tokenizer.special_ids - by_index - padding if token < table.num_embeddings)
     # A checkpoint from elsewhere than the tokenizer may have been trained with these tokens.
     same_source = getattr(model, "name_or_path", "") in ("", tokenizer.name)
     untrained = {

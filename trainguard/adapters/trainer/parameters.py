@@ -167,9 +167,24 @@ def _frozen_new_head(model: Model) -> tuple[str, ...]:
     if not has_new_head(model):
         return ()
     heads = {name: list(module.parameters()) for name, module in model.named_children() if name in _HEADS}
-    frozen = [name for name, weights in heads.items() if weights and not any(one.requires_grad for one in weights)]
+    frozen = [
+        name
+        for name, weights in heads.items()
+        if weights and not any(one.requires_grad for one in weights) and not _was_trained(weights)
+    ]
     # PEFT's task types train the last layer alone in some models, and that is enough to learn.
     return tuple(frozen) if set(frozen) - {"pre_classifier"} else ()
+
+
+def _was_trained(head: list[Any]) -> bool:
+    """Whether the last layer has left both starts: transformers' bias of 0, and torch's uniform weights."""
+    if [one.ndim for one in head[-2:]] != [2, 1] or any(
+        type(one) is not torch.nn.Parameter or one.is_meta for one in head
+    ):
+        return False
+    weight, bias = head[-2:]
+    # nn.Linear draws up to 1 / sqrt(inputs), and the largest of its weights comes close to that.
+    return bool(bias.any()) and not 0.8 < float(weight.abs().max()) * weight.shape[1] ** 0.5 < 1.01
 
 
 def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any]) -> Array | None:

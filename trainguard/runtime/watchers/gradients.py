@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 
-import torch
-
 from trainguard.adapters.trainer.gradients import ModuleCalls, keeps_gradients, read_gradients
 from trainguard.adapters.trainer.parameters import read_parameters, trainable_weights
 from trainguard.facts.base import Facts, Origin, Unavailable
@@ -36,13 +34,18 @@ class Gradients(Watcher):
         reached = read_gradients(run.trainer.model, self._calls, run.task, origin)
         if not self._calls.at_all:
             reason = "the model is compiled, or its forward pass cannot be seen"
-            return [Unavailable(kinds=self.gives, reason=reason), *self._float16_reached(origin)]
-        return [reached, *self._float16_reached(origin)]
+            return [Unavailable(kinds=self.gives, reason=reason), *self._suspects_reached(origin)]
+        return [reached, *self._suspects_reached(origin)]
 
-    def _float16_reached(self, origin: Origin) -> list[Facts]:
-        weights = trainable_weights(self.run.trainer.model).items()
-        reached = tuple(name for name, weight in weights if weight.dtype is torch.float16 and weight.grad is not None)
-        if not reached:
-            return []
+    def _suspects_reached(self, origin: Origin) -> list[Facts]:
+        """Weights that are float16, or outside the optimizer, do harm only if they get a gradient."""
+        weights = trainable_weights(self.run.trainer.model)
         facts = read_parameters(self.run.trainer, self.run.task, is_prepared=True)
-        return [replace(facts, origin=origin, float16=reached, float16_is_updated=True)]
+        float16, outside = (
+            tuple(name for name in names or () if weights[name].grad is not None)
+            for names in (facts.float16, facts.outside_optimizer)
+        )
+        if not float16 and not outside:
+            return []
+        reached = replace(facts, origin=origin, float16=float16, outside_optimizer=outside)
+        return [replace(reached, float16_is_updated=True, outside_gets_gradient=True)]
