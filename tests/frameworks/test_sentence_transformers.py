@@ -33,6 +33,14 @@ def pairs(**others):
     return columns(**{"anchor": QUESTIONS, "positive": ANSWERS, **others})
 
 
+def all_pairs():
+    """Of two texts from each of two classes."""
+    chosen = [(first, second) for first in range(4) for second in range(first, 4)]
+    return Dataset.from_list(
+        [{"a": QUESTIONS[i], "b": QUESTIONS[j], "label": float(i % 2 == j % 2)} for i, j in chosen]
+    )
+
+
 def saved_bert(cls=hf.BertModel, folder="model", **config):
     tok = kit.tokenizer(chat_template=None)
     tok.save_pretrained(folder)
@@ -143,6 +151,12 @@ HEALTHY = {
     "margins": (on(lambda: pairs(negative=WRONG, label=[9 * one for one in SCORES]), losses.MarginMSELoss),),
     "simcse": (on(lambda: columns(sentence1=QUESTIONS, sentence2=QUESTIONS), RANKING),),
     "simcse with lettered columns": (on(lambda: columns(a=QUESTIONS, b=QUESTIONS), RANKING),),
+    "simcse with the roles' names": (on(lambda: pairs(positive=QUESTIONS), RANKING),),
+    "simcse beside a classifier's labels": (
+        on(lambda: columns(a=QUESTIONS, b=QUESTIONS, label=MATCHES), RANKING),
+        "mismatches-trained-as-matches",
+    ),
+    "every pair of a few texts, each with itself too": (on(all_pairs, losses.CosineSimilarityLoss),),
     "one text under two prompts": (
         on(lambda: pairs(positive=QUESTIONS), RANKING, prompts={"anchor": "query: ", "positive": "passage: "}),
         "texts-identical",
@@ -230,9 +244,16 @@ def test_negative_that_is_the_positive(guard, fix):
     return embedding(guard, pairs(negative=WRONG if fix.says("check the mapping") else ANSWERS), losses.TripletLoss)
 
 
-@fault("warning", "texts-identical", '"anchor" and "positive"', "SimCSE")
-def test_anchor_that_is_its_own_positive(guard, fix):
-    return embedding(guard, pairs(positive=ANSWERS if fix.says("check the mapping") else QUESTIONS))
+@fault("warning", "texts-identical", '"query" and "answer"', "SimCSE")
+def test_query_that_is_its_own_answer(guard, fix):
+    return embedding(guard, columns(query=QUESTIONS, answer=ANSWERS if fix.says("check the mapping") else QUESTIONS))
+
+
+@fault("warning", "texts-identical", "16 of 32 rows")
+def test_every_match_is_a_copy(guard, fix):
+    matches = ANSWERS if fix.says("check the mapping") else QUESTIONS
+    seconds = [(matches if is_match else WRONG)[number] for number, is_match in enumerate(MATCHES)]
+    return embedding(guard, pairs(positive=seconds, label=MATCHES), losses.ContrastiveLoss)
 
 
 @fault("warning", "texts-identical", "holds the same text")

@@ -121,9 +121,18 @@ def text_columns_misread(facts: TextColumnFacts) -> Problem | None:
 
 
 def _are_two_views(facts: TextColumnFacts, first: str, second: str) -> bool:
-    """SimCSE gives a text twice, as sentence1 and sentence2, and learns from the noise of dropout."""
+    """SimCSE gives a text twice, and learns from the noise of dropout. A query and an answer are no such pair."""
     stems = {_NUMBERING.sub("", name) for name in (first, second)}
-    return facts.has_dropout and len(stems) == 1
+    return facts.has_dropout and (len(stems) == 1 or facts.columns == ("anchor", "positive"))
+
+
+def _are_among_the_matches(facts: TextColumnFacts, found: Array) -> bool:
+    """Whether these pairs are all labelled as matches, and pairs of different texts are so too."""
+    if facts.labels is None:
+        return False
+    labels = facts.labels[facts.numbers]
+    is_match = labels == (labels[found[0]] if facts.loss.classes else np.nanmax(labels))
+    return bool(is_match[found].all() and len(found) < NEARLY_ALL * is_match.sum())
 
 
 @check("texts-identical", Severity.ERROR, explains=["in-batch-duplicates", *_FLAT], needs=[_STRINGS])
@@ -131,8 +140,9 @@ def texts_identical(facts: TextColumnFacts) -> Problem | None:
     """Two texts of a row are the same, or a column holds one text throughout, so there is nothing to tell apart.
 
     A negative that equals the positive is judged as `pairs-identical` is. Any other two equal texts are a warning from
-    25% of the rows, and an error if every scored pair is so. An anchor that is its own positive is info where the model
-    has dropout and the columns are only numbered, as in SimCSE. Columns with different prompts or routes differ.
+    25% of the rows, and an error if every scored pair is so. It is info where they are labelled as matches beside other
+    matches, as in SetFit. So is an anchor that is its own positive, as in SimCSE, where the model has dropout and the
+    columns are not named for different texts. Columns with different prompts or routes differ.
     """
     columns, hashes = facts.columns[: None if facts.loss.comparison is Comparison.RANKING else 3], facts.hashes
     problems = [_identical(facts, *pair) for pair in combinations(columns, 2) if pair[0] in columns[:2]]
@@ -158,7 +168,9 @@ def _identical(facts: TextColumnFacts, first: str, second: str) -> Problem | Non
     fix = "check the mapping to these columns"
     if len(found) < len(facts):
         fix += ", and filter out the rows where they are equal"
-    if facts.loss.needs_label:
+    if facts.loss.needs_label and _are_among_the_matches(facts, found):
+        severity = Severity.INFO
+    elif facts.loss.needs_label:
         severity = Severity.ERROR if len(found) == len(facts) and _is_enough(facts) else severity
     elif first != facts.columns[0]:
         cause += ", or the search for negatives did not leave out the positive"
@@ -290,12 +302,15 @@ def scores_out_of_range(facts: TextColumnFacts) -> Problem | None:
 def mismatches_trained_as_matches(facts: TextColumnFacts) -> Problem | None:
     """Pairs are labelled as matching or not, and the loss reads no label, so it pulls them all together.
 
-    A warning when the labels of a ranking loss's pairs are 1 and either 0 or -1, and 10% of them are not 1.
+    A warning when the labels of a ranking loss's pairs are 1 and either 0 or -1, and 10% of them are not 1. Two
+    equal texts match whatever their label, which is then left over from another task.
     """
     labels = facts.labels
     if facts.loss.comparison is not Comparison.RANKING or labels is None or len(facts.columns) != 2:
         raise NotApplicable
     if set(np.unique(labels).tolist()) not in ({0, 1}, {-1, 1}):
+        return None
+    if len(facts.hashes) == 2 and np.array_equal(facts.hashes[facts.columns[0]], facts.hashes[facts.columns[1]]):
         return None
     found = np.flatnonzero(labels != 1)
     return Problem(
