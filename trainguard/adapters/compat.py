@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import io
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -80,14 +83,44 @@ def has_loss_scaling_switch(trainer: Trainer) -> bool:
 def save_checkpoint(trainer: Trainer) -> None:
     """The trainer's own checkpoint of the current step."""
     extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}
-    trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None), **extra)
+    trainer._save_checkpoint(trainer.model_wrapped, trial_of(trainer), **extra)
+
+
+def trial_of(trainer: Trainer) -> Any | None:
+    """The trial of a hyperparameter search that is in progress."""
+    return getattr(trainer, "_trial", None)
+
+
+def run_folder(trainer: Trainer) -> Path:
+    """Where the checkpoints go: output_dir, or a trial's folder in it."""
+    trial = trial_of(trainer)
+    return Path(trainer.args.output_dir if trial is None else trainer._get_output_dir(trial))
 
 
 def came_from_pretrained(model: Any) -> bool | None:
-    """Whether from_pretrained made it, and not a config. None before transformers 5, whose loader leaves no mark."""
+    """Whether from_pretrained made it, and not a config. None if the loader leaves no mark, as in transformers 4."""
     if "_weight_conversions" in vars(model):
         return True
-    return False if importlib.util.find_spec("transformers.core_model_loading") else None
+    return False if is_at_least("transformers", 5) and _loader_leaves_a_mark() else None
+
+
+@cache
+def _loader_leaves_a_mark() -> bool:
+    """Tried on a model of one weight, since a missing mark would otherwise excuse any model that failed to load."""
+
+    class OneWeight(transformers.PreTrainedModel):  # type: ignore[misc]
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.post_init()
+
+    # Its progress bar goes to standard error.
+    with suppress(Exception), redirect_stderr(io.StringIO()):
+        loaded = OneWeight.from_pretrained(None, config=OneWeight.config_class(), state_dict={"weight": torch.zeros(1)})
+        return "_weight_conversions" in vars(loaded)
+    return False
 
 
 def is_marked_as_loaded(weight: Any) -> bool:

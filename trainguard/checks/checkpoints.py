@@ -15,7 +15,12 @@ _SOME_IDS, _MANY_IDS = 0.05, 0.25
 _ADAPTED = ".base_layer."
 
 
-@check("checkpoint-not-loaded", Severity.ERROR, explains=["new-head-never-trained", "model-misreads-input"])
+@check(
+    "checkpoint-not-loaded",
+    Severity.ERROR,
+    explains=["new-head-never-trained", "model-misreads-input"],
+    assumes_library=True,
+)
 def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
     """The model names a checkpoint, and its weights are random instead of that checkpoint's.
 

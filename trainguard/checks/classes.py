@@ -119,6 +119,7 @@ def _bring_into_range(targets: TargetFacts, classes: list[int], size: int) -> tu
     batches=True,
     crashes=crashes.WRONG_TARGET_SHAPE,
     needs=[_NUM_LABELS],
+    assumes_library=True,
 )
 def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     """The labels' dtype or shape does not suit the problem type.

@@ -84,6 +84,7 @@ def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
         Crash(ValueError, r"transformers\.trainer\.", "did not return a loss"),
         Crash(ValueError, r"transformers\.models\.", "decoder_input"),
     ],
+    assumes_library=True,
 )
 def labels_missing(batch: BatchFacts) -> Problem | None:
     """Batches have no labels, so the model returns no loss.

@@ -84,7 +84,7 @@ def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
     )
 
 
-@check("generation-too-long", Severity.ERROR)
+@check("generation-too-long", Severity.ERROR, assumes_library=True)
 def generation_too_long(prompt: PromptFacts) -> Problem | None:
     """The prompt plus `max_new_tokens` is longer than the model's learned positions.
 

@@ -24,6 +24,7 @@ _IN_THE_FIRST_LAYER = [
     batches=True,
     eval_sets=True,
     crashes=[*_IN_THE_FIRST_LAYER, *WRONG_INPUT_SIZE],
+    assumes_library=True,
 )
 def input_shape_wrong(batch: BatchFacts) -> Problem | None:
     """Images or clips have a shape that the model's first layer cannot take.

@@ -66,6 +66,7 @@ _ENOUGH_FOR_A_RATIO = rows_at_least(2, in_a_sample=_CERTAIN_SAMPLE, count=lambda
         Crash(TypeError, _IN_KTO, "unsupported operand|NoneType"),
         *crashes.NO_GRADIENT,
     ],
+    assumes_library=True,
 )
 def kto_labels_not_boolean(targets: TargetFacts) -> Problem | None:
     """A KTO label is not a boolean, 0 or 1.

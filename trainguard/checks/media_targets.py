@@ -176,6 +176,7 @@ def _in_any(flags: Array) -> Array:
     batches=True,
     eval_sets=True,
     crashes=_CRASHES,
+    assumes_library=True,
 )
 def boxes_malformed(facts: BoxFacts) -> Problem | None:
     """A box has NaN or a negative size, or boxes are in pixels where the loss takes fractions of the image.

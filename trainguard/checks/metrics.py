@@ -98,6 +98,7 @@ def metrics_not_a_dict(call: MetricCallFacts) -> Problem | None:
     explains=["best-metric-missing"],
     eval_sets=True,
     crashes=[Crash(TypeError, r"json\.encoder\.")],
+    assumes_library=True,
 )
 def metric_cannot_be_stored(facts: MetricFacts) -> Problem | None:
     """A metric's value is not JSON, so the next checkpoint crashes as it writes `trainer_state.json`.
@@ -161,6 +162,7 @@ def metric_not_finite(facts: MetricFacts) -> Problem | None:
     explains=["best-metric-backwards"],
     crashes=[*MISSING_METRIC, Crash(TypeError, r"transformers\.trainer\.|torch\.optim\.lr_scheduler")],
     needs=[need("the metrics' names", lambda facts: facts.names is not None, NO_EVALUATION_YET)],
+    assumes_library=True,
 )
 def best_metric_missing(facts: BestMetricFacts) -> Problem | None:
     """`metric_for_best_model` is not among the metrics, or is no number.

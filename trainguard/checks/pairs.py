@@ -152,6 +152,7 @@ def reference_shares_weights(facts: ObjectiveFacts) -> Problem | None:
     explains=["no-learning-signal", "non-finite-loss"],
     tasks=[Task.PAIRS, Task.KTO],
     crashes=[Crash(ZeroDivisionError, r"trl\..*_loss$")],
+    assumes_library=True,
 )
 def beta_zero(facts: ObjectiveFacts) -> Problem | None:
     """`beta` is 0 or negative in a preference loss, which multiplies or divides the margin by it.

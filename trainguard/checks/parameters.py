@@ -160,6 +160,7 @@ def weights_on_meta(facts: ParameterFacts) -> Problem | None:
             "device_map|multiple devices|device_ids|same type of devices",
         )
     ],
+    assumes_library=True,
 )
 def model_split_under_ddp(facts: ParameterFacts) -> Problem | None:
     """`device_map` spreads the model over devices, in a run with several data-parallel processes."""
@@ -223,6 +224,7 @@ def weight_decay_erases_weights(facts: ParameterFacts) -> Problem | None:
     Severity.ERROR,
     explains=["bf16-updates-lost"],
     crashes=[Crash(RuntimeError, r"torch\.amp\.|torch\.cuda\.amp\.", "BFloat16")],
+    assumes_library=True,
 )
 def loss_scaler_on_bf16_weights(facts: ParameterFacts) -> Problem | None:
     """`fp16=True` adds a loss scaler, and on CUDA that cannot unscale the gradients of bfloat16 weights.
@@ -250,6 +252,7 @@ def loss_scaler_on_bf16_weights(facts: ParameterFacts) -> Problem | None:
     explains=["non-finite-loss", "non-finite-gradients"],
     crashes=[Crash(ValueError, r"torch\.amp\.|torch\.cuda\.amp\.", "unscale FP16")],
     is_never_meant=True,
+    assumes_library=True,
 )
 def fp16_weights(facts: ParameterFacts) -> Problem | None:
     """Trainable weights are float16, under Adam or a loss scaler.

@@ -93,7 +93,7 @@ def dataset_empty(raw: RawFacts) -> Problem | None:
     return Problem("the dataset is empty", "a filter, split or path left no rows", "print len(dataset) after each step")
 
 
-@check("columns-missing", Severity.ERROR, eval_sets=True)
+@check("columns-missing", Severity.ERROR, eval_sets=True, assumes_library=True)
 def columns_missing(raw: RawFacts) -> Problem | None:
     """The dataset has none of the sets of columns that the trainer reads."""
     if raw.used or raw.is_tokenised or raw.has_formatting_func:
@@ -148,7 +148,7 @@ def null_cells(raw: RawFacts) -> Problem | None:
     )
 
 
-@check("message-keys-wrong", Severity.ERROR, explains=["null-cells"], eval_sets=True)
+@check("message-keys-wrong", Severity.ERROR, explains=["null-cells"], eval_sets=True, assumes_library=True)
 def message_keys_wrong(raw: RawFacts) -> Problem | None:
     """Messages lack the keys "role" and "content", which chat templates read."""
     for name, column in raw.used.items():
@@ -167,7 +167,7 @@ def message_keys_wrong(raw: RawFacts) -> Problem | None:
     return None
 
 
-@check("formats-mixed", Severity.ERROR, eval_sets=True)
+@check("formats-mixed", Severity.ERROR, eval_sets=True, assumes_library=True)
 def formats_mixed(raw: RawFacts) -> Problem | None:
     """Some columns are plain text and others are lists of messages, and the trainer cannot join them."""
     if raw.is_file:
@@ -183,7 +183,7 @@ def formats_mixed(raw: RawFacts) -> Problem | None:
     )
 
 
-@check("cells-not-text", Severity.ERROR, explains=["formats-mixed"], eval_sets=True)
+@check("cells-not-text", Severity.ERROR, explains=["formats-mixed"], eval_sets=True, assumes_library=True)
 def cells_not_text(raw: RawFacts) -> Problem | None:
     """A column holds numbers or other values where text or messages belong."""
     if raw.is_file:  # a file's cells are judged one by one, as they are read
@@ -211,7 +211,7 @@ def cells_not_text(raw: RawFacts) -> Problem | None:
     return None
 
 
-@check("formatting-func-wrong-type", Severity.ERROR, eval_sets=True)
+@check("formatting-func-wrong-type", Severity.ERROR, eval_sets=True, assumes_library=True)
 def formatting_func_wrong_type(raw: RawFacts) -> Problem | None:
     """`formatting_func` returns something other than one string for a row."""
     if raw.bad_formatting is None:
@@ -248,7 +248,7 @@ def rows_rejected(raw: RawFacts) -> Problem | None:
     )
 
 
-@check("chat-template-missing", Severity.ERROR)
+@check("chat-template-missing", Severity.ERROR, assumes_library=True)
 def chat_template_missing(raw: RawFacts) -> Problem | None:
     """The data is conversational, and the tokenizer has no chat template.
 

@@ -64,7 +64,7 @@ def _values(rollouts: RolloutFacts) -> str:
     return listed((f"{one.name} {f'gave {one.last_value:g}' if one.weight else 'has weight 0'}" for one in scoring), 6)
 
 
-@check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"])
+@check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"], assumes_library=True)
 def greedy_sampling(facts: SamplingFacts) -> Problem | None:
     """Sampling is greedy, so all completions of a prompt are the same and every advantage is 0.
 
@@ -87,6 +87,7 @@ def greedy_sampling(facts: SamplingFacts) -> Problem | None:
     Severity.ERROR,
     crashes=[Crash(TypeError, r"trl\.|[Uu]nsloth", "required (positional|keyword-only) argument")],
     needs=[_KNOWN_COLUMNS],
+    assumes_library=True,
 )
 def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
     """A reward function requires an argument that is neither a dataset column nor given by the trainer.
@@ -121,6 +122,7 @@ def reward_argument_unmatched(facts: SamplingFacts) -> Problem | None:
     explains=["no-steps", "stream-exhausted"],
     crashes=crashes.NO_ROWS,
     needs=[_KNOWN_LENGTH],
+    assumes_library=True,
 )
 def too_few_prompts(facts: SamplingFacts) -> Problem | None:
     """The data has fewer prompts than one generation batch, and the sampler drops an incomplete batch."""

@@ -52,7 +52,7 @@ def _when(severity: Severity) -> str:
     return "the first checkpoint will crash" if severity is Severity.ERROR else "a save would crash"
 
 
-@check("config-not-saveable", Severity.ERROR)
+@check("config-not-saveable", Severity.ERROR, assumes_library=True)
 def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
     """A config, the tokenizer or the training arguments cannot be written, so the save will crash.
 
@@ -122,7 +122,7 @@ def _why_refused(refusal: Refusal) -> tuple[str, str, tuple[Edit, ...]]:
     return "its own validation refuses it", f"change the setting of {what} that the error names", ()
 
 
-@check("weights-not-saveable", Severity.ERROR)
+@check("weights-not-saveable", Severity.ERROR, assumes_library=True)
 def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
     """safetensors will refuse the weights: some share memory in a way that is not declared, or are not contiguous.
 
@@ -165,7 +165,7 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
     )
 
 
-@check("saved-keys-wrong", Severity.ERROR, explains=_AFTER_A_SAVE)
+@check("saved-keys-wrong", Severity.ERROR, explains=_AFTER_A_SAVE, assumes_library=True)
 def saved_keys_wrong(facts: SavedWeightFacts) -> Problem | None:
     """A wrapper's name will be in the saved keys, so a fresh load finds none of them, and only logs that.
 

@@ -93,6 +93,7 @@ def rows_nested(crash: CollationFacts) -> Problem | None:
     tasks=_WITH_A_HEAD,
     batches=True,
     crashes=[*_CRASHES, *crashes.WRONG_TARGET_SHAPE],
+    assumes_library=True,
 )
 def labels_do_not_suit_head(batch: BatchFacts) -> Problem | None:
     """A head that classifies rows gets a label for each token, or a head that predicts tokens gets one for each row.

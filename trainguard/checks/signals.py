@@ -187,6 +187,7 @@ def transcript_outruns_clip(facts: SignalFacts) -> Problem | None:
     Severity.ERROR,
     explains=["non-finite-loss", "non-finite-gradients", "no-learning-signal"],
     batches=True,
+    assumes_library=True,
 )
 def clip_too_short(facts: AlignmentFacts) -> Problem | None:
     """A clip gives fewer frames than its transcript has letters, so its CTC loss is infinite.
@@ -227,6 +228,7 @@ def clip_too_short(facts: AlignmentFacts) -> Problem | None:
         )
         for kind in (ValueError, RuntimeError)
     ],
+    assumes_library=True,
 )
 def image_tokens_mismatch(facts: PlaceholderFacts) -> Problem | None:
     """The text has more or fewer image tokens than the images give features.

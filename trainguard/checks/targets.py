@@ -37,6 +37,7 @@ def _targets(rows: RowFacts) -> int:
     tasks=[Task.CAUSAL],
     batches=True,
     needs=[LABELS, MODELS_OWN_LOSS],
+    assumes_library=True,
 )
 def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     """The labels are shifted by hand, and the model shifts them again.
@@ -66,6 +67,7 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     explains=_TAUGHT_WRONGLY,
     tasks=[Task.CAUSAL],
     needs=[LABELS, MODELS_OWN_LOSS],
+    assumes_library=True,
 )
 def labels_never_shifted(rows: RowFacts) -> Problem | None:
     """Nothing shifts the labels, so the model learns to copy its input.
@@ -101,6 +103,7 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     batches=True,
     crashes=crashes.WRONG_TARGET_SHAPE,
     needs=[LABELS, MODELS_OWN_LOSS],
+    assumes_library=True,
 )
 def labels_unrelated(rows: RowFacts) -> Problem | None:
     """A causal model's labels do not line up with its inputs.
@@ -206,6 +209,7 @@ def answer_not_attended(rows: RowFacts) -> Problem | None:
     explains=_STOPPING,
     tasks=[Task.CAUSAL, Task.MASKED],
     needs=[LABELS, MODELS_OWN_LOSS],
+    assumes_library=True,
 )
 def model_sees_ahead(rows: RowFacts) -> Problem | None:
     """The model can read the token that it is asked to predict.
@@ -234,7 +238,7 @@ def model_sees_ahead(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("attention-mask-not-causal", Severity.ERROR, tasks=[Task.CAUSAL], batches=True)
+@check("attention-mask-not-causal", Severity.ERROR, tasks=[Task.CAUSAL], batches=True, assumes_library=True)
 def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
     """A 4D attention mask shows the model the tokens that it must predict.
 
@@ -254,7 +258,7 @@ def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
     )
 
 
-@check("decoder-inputs-equal-labels", Severity.ERROR, tasks=[Task.SEQ2SEQ], batches=True)
+@check("decoder-inputs-equal-labels", Severity.ERROR, tasks=[Task.SEQ2SEQ], batches=True, assumes_library=True)
 def decoder_inputs_equal_labels(batch: BatchFacts) -> Problem | None:
     """`decoder_input_ids` are the labels, not shifted right, so the decoder learns to copy.
 

@@ -74,6 +74,7 @@ def _remove(columns: list[str] | tuple[str, ...]) -> str:
     explains=["texts-identical", "in-batch-duplicates", *_FLAT],
     eval_sets=True,
     crashes=[Crash(kind, r"sentence_transformers\.") for kind in (ValueError, AssertionError, TypeError)],
+    assumes_library=True,
 )
 def text_columns_misread(facts: TextColumnFacts) -> Problem | None:
     """The loss reads the columns in other roles than they were meant for.
@@ -231,7 +232,7 @@ def in_batch_duplicates(facts: TextColumnFacts) -> Problem | None:
     )
 
 
-@check("nothing-to-contrast", Severity.ERROR, explains=_FLAT)
+@check("nothing-to-contrast", Severity.ERROR, explains=_FLAT, assumes_library=True)
 def nothing_to_contrast(facts: TextColumnFacts) -> Problem | None:
     """The loss compares a row with the others of its batch, and no batch can hold what it needs.
 
@@ -260,7 +261,7 @@ def nothing_to_contrast(facts: TextColumnFacts) -> Problem | None:
     )
 
 
-@check("scores-out-of-range", Severity.ERROR, eval_sets=True)
+@check("scores-out-of-range", Severity.ERROR, eval_sets=True, assumes_library=True)
 def scores_out_of_range(facts: TextColumnFacts) -> Problem | None:
     """Scores lie outside what the loss can reach.
 

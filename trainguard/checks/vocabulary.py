@@ -161,6 +161,7 @@ def tokenizer_mismatch(rows: RowFacts) -> Problem | None:
     eval_sets=True,
     crashes=crashes.TOO_LONG,
     explains=["lookup-out-of-range"],
+    assumes_library=True,
 )
 def position_overflow(rows: RowFacts) -> Problem | None:
     """A row is longer than the model's table of learned positions.

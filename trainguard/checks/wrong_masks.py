@@ -89,6 +89,7 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
     eval_sets=True,
     crashes=crashes.BAD_TARGET,
     needs=[LABELS],
+    assumes_library=True,
 )
 def ignore_value_wrong(rows: RowFacts) -> Problem | None:
     """Labels are masked with a negative value other than -100.

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trainguard.checks.support.registry import CHECKS, Check, NotApplicable, Skip
+from trainguard.checks.support.registry import CHECKS, Check, NotApplicable, Problem, Skip
 from trainguard.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.findings import IGNORED, Finding, Report, Severity, Skipped
 from trainguard.ledger.agreement import choose, with_chosen_values
@@ -35,6 +35,7 @@ class Ledger:
         self._skipped: dict[_Look, Skipped] = {}
         # These count as skipped only while the check has not had a look at the same split.
         self._unmet_needs: dict[_Look, Skipped] = {}
+        self._libraries_are_known = True
         self._plans: dict[tuple[object, ...], list[Check]] = {}
 
     @property
@@ -133,6 +134,16 @@ class Ledger:
         report = self.overview.fill(report, self.options.settings_file)
         return report if self.options.excerpts else report.without_excerpts()
 
+    def note_libraries(self, untested: Sequence[str], missing_names: Sequence[str]) -> None:
+        """With a library that is newer or other than those tested, what the guard knows of it may be wrong."""
+        self._libraries_are_known = not untested and not missing_names
+        if untested:
+            self.overview.lines["libraries"] = (
+                f"not tested with {', '.join(untested)}: what rests on knowledge of that code is at most a warning"
+            )
+        if missing_names:
+            self.note_gap("known-libraries", f"the installed libraries have no {', '.join(missing_names)}")
+
     def note_gap(self, name: str, reason: str) -> None:
         """Record that a part of the guard that is no check could not do its work."""
         self._skip((name, ""), _skipped(name, reason))
@@ -192,7 +203,7 @@ class Ledger:
                 self._unmet_needs[look] = _skipped(check.code, reason)
                 return None
             problem = check.function(facts)
-            hit = None if problem is None else self.with_set_severity(hit_of(check, problem, facts.origin))
+            hit = None if problem is None else self._hit_of(check, problem, facts.origin)
         except NotApplicable:
             self._not_applicable.add(look)
             return None
@@ -206,6 +217,11 @@ class Ledger:
         if hit is not None:
             self._failed.add(check.code)
         return hit
+
+    def _hit_of(self, check: Check, problem: Problem, origin: Origin) -> Hit:
+        hit = hit_of(check, problem, origin)
+        is_in_doubt = check.assumes_library and not self._libraries_are_known
+        return self.with_set_severity(hit.at_most_a_warning() if is_in_doubt else hit)
 
 
 def crash_reason(error: Exception) -> str:

@@ -50,6 +50,9 @@ class Hit:
     def with_finding(self, **changes: Any) -> Hit:
         return replace(self, finding=replace(self.finding, **changes))
 
+    def at_most_a_warning(self) -> Hit:
+        return self.with_finding(severity=Severity.WARNING) if self.finding.severity is Severity.ERROR else self
+
     def with_severity_set_to(self, severity: Severity) -> Hit:
         own = self.finding.severity
         return replace(self.with_finding(severity=severity), lowered_from=own if own.weight > severity.weight else None)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
+from trainguard.adapters.private_names import missing_names, untested_libraries
 from trainguard.checks.support.wording import listed
 from trainguard.facts.base import Facts
 from trainguard.findings import Finding, Report, Severity, TrainGuardError
@@ -50,6 +51,8 @@ class Judge:
     def __init__(self, options: Options, earlier: Ledger | None = None, *, prints: bool = True) -> None:
         self.options, self.ranks, self.prints = options, Ranks(), prints
         self.ledger = Ledger(options) if earlier is None else earlier.continued(options)
+        with self.safely("reading-the-libraries"):
+            self.ledger.note_libraries(untested_libraries(), missing_names())
         self.before_stop: BeforeStop | None = None
         self.publisher: Publisher | None = None
         self.prunes_trial = False

@@ -57,19 +57,24 @@ class Loop:
         trainer, methods, add = self._trainer, self.run.methods, self._wraps.add
         self._judge.before_stop = self._rescue.before_stop
         self._mark()
-        add(trainer, methods.fetch_step, self._fetch_step)
+        add(trainer, methods.fetch_step, self._fetch_step, is_optional=not compat.is_at_least("transformers", 4, 46))
         add(trainer, methods.training_step, self._training_step)
         add(trainer.accelerator, "backward", self._backward)
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         add(trainer, "evaluate", self._last_good.evaluating)
-        add(trainer.optimizer, "step", self._optimizer_step)
+        # DeepSpeed steps inside the backward pass, and may leave Trainer a stand-in for the optimizer.
+        add(
+            trainer.optimizer, "step", self._optimizer_step, is_optional=getattr(trainer, "is_deepspeed_enabled", False)
+        )
         if self._judge.options.skip_steps:
             for event in ("on_pre_optimizer_step", "on_optimizer_step"):
-                add(trainer.callback_handler, event, self._optimizer_event)
+                add(trainer.callback_handler, event, self._optimizer_event, is_optional=True)
         self._watch.attach(self._wraps)
         if self.closes_on_crash:
             for name in (methods.fetch_step, methods.training_step, methods.after_step):
-                add(trainer, name, self._rescuing)
+                add(trainer, name, self._rescuing, is_optional=True)
+        if missing := ", ".join(self._wraps.missing):
+            self._judge.ledger.note_gap("watching-the-loop", f"there is no {missing} to watch")
 
     def close(self) -> None:
         self._wraps.remove()

@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainguard.adapters import compat
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer import description
 from trainguard.adapters.trainer.construction import Arguments
@@ -50,8 +51,7 @@ class Publisher:
         args, callbacks = trainer.args, getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
         data = description.stored_fingerprints(trainer.train_dataset, getattr(trainer, "eval_dataset", None))
         record = _new_record(judge, type(trainer).__name__ if callbacks else "", trainer.model, args, data)
-        trial = getattr(trainer, "_trial", None)
-        subfolder = "" if trial is None else os.path.relpath(trainer._get_output_dir(trial), args.output_dir)
+        subfolder = os.path.relpath(compat.run_folder(trainer), args.output_dir)
         publisher = Publisher(judge, args, record, trainer.state, subfolder)
         if judge.options.trackers and publisher._is_first_rank:
             publisher._trackers = started_trackers(callbacks)

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from trainguard.checks.support.registry import CHECKS
-from trainguard.findings import Severity
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.arrival import Arrival
 from trainguard.settings import Options
@@ -86,9 +85,7 @@ class Ranks:
         return [self.located(self._weighed(hit, ranks), ranks) for hit, ranks in found.values()]
 
     def _weighed(self, hit: Hit, ranks: Sequence[int]) -> Hit:
-        if hit.needs_every_rank and len(ranks) < self.size and hit.finding.severity is Severity.ERROR:
-            return hit.with_finding(severity=Severity.WARNING)
-        return hit
+        return hit.at_most_a_warning() if hit.needs_every_rank and len(ranks) < self.size else hit
 
     def located(self, hit: Hit, ranks: Sequence[int]) -> Hit:
         if self.is_whole_run:

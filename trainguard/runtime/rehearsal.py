@@ -26,7 +26,7 @@ from trainguard.adapters.trainer.sandbox import is_caused_by_the_fork, load_in_a
 from trainguard.adapters.trainer.snapshot import LIBRARY_FOLDERS, reads_from_an_iterator
 from trainguard.facts.base import Facts, Origin, Unavailable
 from trainguard.facts.rehearsal import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
-from trainguard.findings import Severity, TrainGuardError
+from trainguard.findings import TrainGuardError
 from trainguard.ledger.hits import Hit
 from trainguard.runtime.judge import Judge, is_out_of_memory
 from trainguard.runtime.report_folder import GUARD_FOLDER
@@ -197,7 +197,7 @@ class _Rehearsal:
             hits = self._look(RehearsedEvaluationFacts(origin=self._origin, failure=_failure(error, doubt)))
         elif error is None:
             self._look(RehearsedEvaluationFacts(origin=self._origin))
-        return _Outcome(hits if is_scheduled else [_at_most_a_warning(hit) for hit in hits], error)
+        return _Outcome(hits if is_scheduled else [hit.at_most_a_warning() for hit in hits], error)
 
     def _doubt_about(self, outcome: _Outcome) -> str:
         if outcome.doubt:
@@ -272,10 +272,6 @@ class _Rehearsal:
 
     def _look(self, facts: Facts) -> list[Hit]:
         return self._judge.ledger.run([facts])
-
-
-def _at_most_a_warning(hit: Hit) -> Hit:
-    return hit.with_finding(severity=Severity.WARNING) if hit.finding.severity is Severity.ERROR else hit
 
 
 def _failure(error: Exception, doubt: str) -> Failure:

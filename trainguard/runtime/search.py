@@ -8,12 +8,13 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
+from trainguard.adapters import compat
 from trainguard.adapters.protocols import Trainer
 from trainguard.findings import TrainGuardError
 
 
 def prunes_on_stop(trainer: Trainer) -> bool:
-    return getattr(trainer, "hp_search_backend", None) == "optuna" and getattr(trainer, "_trial", None) is not None
+    return getattr(trainer, "hp_search_backend", None) == "optuna" and compat.trial_of(trainer) is not None
 
 
 def is_pruned(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from trainguard.adapters import compat
 from trainguard.adapters.trainer.checkpoint import write_batch
 from trainguard.findings import TrainGuardError
 from trainguard.privacy import private
@@ -22,7 +23,7 @@ class StopFolder:
         trainer, self._run, self.ranks = run.trainer, run, ranks
         output_dir = Path(trainer.args.output_dir)
         self._root = output_dir / GUARD_FOLDER
-        self.run_folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
+        self.run_folder = compat.run_folder(trainer)
         name = ranks.gather(self._free_name(trainer.state.global_step))[0]
         self.path = self._root / self.run_folder.relative_to(output_dir) / name
 

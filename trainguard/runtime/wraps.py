@@ -117,15 +117,19 @@ class Wraps:
     """Wraps that come off together. `on_error` is called when an exception leaves one of them."""
 
     def __init__(self, on_error: Callable[[], None] | None = None) -> None:
+        # The methods that should have been there to wrap, as "Trainer.training_step".
+        self.missing: list[str] = []
         self._wraps: list[Wrap] = []
         self._on_error = on_error
 
-    def add(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
+    def add(self, owner: Any, name: str, around: Callable[..., Any], *, is_optional: bool = False) -> bool:
         """Wrap the method. Return False if the object has none of that name."""
         exists = hasattr(owner, "__dict__") and (name in vars(owner) or callable(getattr(type(owner), name, None)))
         if exists:
             call = around if self._on_error is None else partial(_call, around, self._on_error)
             self._wraps.append(Wrap(owner, name, call))
+        elif not is_optional:
+            self.missing.append(f"{type(owner).__name__}.{name}")
         return exists
 
     def remove(self) -> None:

@@ -58,6 +58,7 @@ class Check:
     needs: tuple[Need, ...]
     spoils_step: bool
     is_never_meant: bool
+    assumes_library: bool
 
     @property
     def doc(self) -> str:
@@ -108,6 +109,7 @@ def check(
     needs: Iterable[Need] = (),
     spoils_step: bool = False,
     is_never_meant: bool = False,
+    assumes_library: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Register a function from facts to a `Problem` or None. Its argument's annotation says which facts it reads.
 
@@ -122,6 +124,7 @@ def check(
         needs: What it cannot look without. If one is missing, it is listed as skipped.
         spoils_step: Whether its finding is about one optimizer step, which `skip_steps` may then leave out.
         is_never_meant: Whether its finding leaves out the hint on `ignore`, which would let NaN into the weights.
+        assumes_library: Whether it predicts what a library will do. On an untested release it then gives no error.
     """
     if not isinstance(code, str) or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", code):
         raise ValueError(f"a check code is a kebab-case name such as 'rows-too-short', not {code!r}")
@@ -144,6 +147,7 @@ def check(
             needs=tuple(needs),
             spoils_step=spoils_step,
             is_never_meant=is_never_meant,
+            assumes_library=assumes_library,
         )
         return function
 

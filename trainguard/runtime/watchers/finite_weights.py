@@ -25,7 +25,7 @@ class FiniteWeights(Watcher):
         self._nan_at_start = set(mostly_nan_weights(run.trainer))
 
     def attach(self, wraps: Wraps) -> None:
-        wraps.add(self.run.trainer, "_save_checkpoint", self._before_save)
+        wraps.add(self.run.trainer, "save_model", self._before_save)
 
     def _before_save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The save would rotate the last good checkpoint away.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainguard.adapters import compat
 from trainguard.adapters.model.run_folder import CheckpointFolder
 from trainguard.adapters.paths import UnreadableInput
 from trainguard.adapters.trainer.parameters import trainable_weights
@@ -45,7 +45,7 @@ class FirstCheckpoint(Watcher):
         self.is_done, trainer = True, self.run.trainer
         if is_sharded(trainer):
             raise CannotLook(SHARDED)
-        run_folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
+        run_folder = compat.run_folder(trainer)
         folder = CheckpointFolder(run_folder / f"checkpoint-{trainer.state.global_step}")
         try:
             with folder.tensors() as tensors:

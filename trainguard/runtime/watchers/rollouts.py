@@ -26,7 +26,7 @@ class Rollouts(Watcher):
 
     def attach(self, wraps: Wraps) -> None:
         run = self.run
-        if wraps.add(run.trainer, run.methods.score_completions, self._score):
+        if wraps.add(run.trainer, run.methods.score_completions, self._score, is_optional=True):
             self._history = RolloutHistory(cast(OnlineTrainer, run.trainer), run.setup, run.judge.options.scan_seconds)
 
     def finish(self) -> Iterable[Facts]:
