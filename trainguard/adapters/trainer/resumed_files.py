@@ -14,7 +14,7 @@ from trainguard.facts.base import Origin
 from trainguard.facts.resuming import ResumedFileFacts
 
 # Trainer goes on without these. A missing optimizer has a check of its own.
-_OPTIONAL = ("*config.json", "tokenizer.json", "training_args.bin", "rng_state.pth", "scaler.pt")
+_OPTIONAL = ("*config.json", "*token*", "chat_template.*", "training_args.bin", "rng_state.pth", "scaler.pt")
 
 
 def checkpoints_before(folder: CheckpointFolder) -> Iterator[CheckpointFolder]:
@@ -32,7 +32,7 @@ def read_resumed_files(trainer: Trainer, folder: CheckpointFolder) -> ResumedFil
     if _loads_weight_files(trainer):
         fatal |= _damage_to_weights(folder)
     earlier = next(checkpoints_before(folder), None)
-    names = [path.name for name in _OPTIONAL for path in earlier.path.glob(name)] if earlier else []
+    names = {path.name for name in _OPTIONAL for path in earlier.path.glob(name)} if earlier else set()
     return ResumedFileFacts(
         origin=Origin(detail="the resume"),
         checkpoint=str(folder.path),
