@@ -48,8 +48,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "checks.support.excerpts": "input_text row_excerpt trained_text",
     "checks.support.needs": "Need",
-    "checks.support.registry": "NotApplicable Problem Skip",
-    "settings.check_decorator": "check",
+    "checks.support.registry": "NotApplicable Problem Skip check",
     "facts.base": "Task",
     "facts.batches": "TargetFacts",
     "facts.preference": "WeightBounds",

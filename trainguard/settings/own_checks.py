@@ -33,7 +33,7 @@ def not_yet_imported(options: Options) -> list[str]:
 def _has_own_checks() -> bool:
     from trainguard.checks.support.registry import CHECKS  # not at the top, since it loads NumPy
 
-    return any(not one.function.__module__.startswith("trainguard.") for one in CHECKS.values())
+    return not all(check.is_built_in for check in CHECKS.values())
 
 
 def _import_file(path: Path) -> None:

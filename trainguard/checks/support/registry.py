@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
+import json
 import re
+import signal
+import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from trainguard.checks.support.crashes import ANYWHERE, Crash
 from trainguard.checks.support.needs import Need
@@ -71,7 +77,7 @@ class Check:
 
     @property
     def is_built_in(self) -> bool:
-        return self.function.__module__.startswith("trainguard.")
+        return _is_built_in(self.function)
 
     @property
     def topic(self) -> str:
@@ -137,7 +143,7 @@ def check(
         CHECKS[code] = Check(
             code=code,
             severity=Severity(severity),
-            function=function,
+            function=function if _is_built_in(function) else _contained(function),
             reads=_facts_read_by(function),
             explains=frozenset(explains),
             tasks=None if tasks is None else frozenset(tasks),
@@ -164,6 +170,10 @@ def known_codes(codes: str | Iterable[str]) -> frozenset[str]:
     return frozenset(wanted)
 
 
+def _is_built_in(function: Callable[..., Any]) -> bool:
+    return function.__module__.startswith("trainguard.")
+
+
 def _name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
@@ -176,3 +186,43 @@ def _facts_read_by(function: Callable[..., Any]) -> type[Facts]:
     if not (isinstance(kind, type) and issubclass(kind, Facts)):
         raise TypeError(f"{function.__name__} must take one argument annotated with its facts, as `rows: RowFacts`")
     return kind
+
+
+def _contained(function: Callable[[Any], Problem | None]) -> Callable[[Any], Problem | None]:
+    """A slip in a user's function is a crash of that check, and never the end of the process."""
+
+    @functools.wraps(function)
+    def run(facts: Any) -> Problem | None:
+        try:
+            problem = function(facts)
+        except SystemExit as ending:
+            if _is_from_a_signal_handler(ending):
+                raise
+            raise RuntimeError("the check called sys.exit; return a Problem or None") from ending
+        return None if problem is None else _checked(problem)
+
+    return run
+
+
+def _is_from_a_signal_handler(ending: SystemExit) -> bool:
+    """A scheduler's SIGTERM may arrive while a check is running."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(ending.__traceback__))
+
+
+def _checked(problem: object) -> Problem:
+    """Otherwise the slip would show only as the report is written, and cost the whole report."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"a check returns a Problem or None, not {type(problem).__name__}")
+    for name in ("message", "cause", "fix", "evidence"):
+        if not isinstance(value := getattr(problem, name), str):
+            raise TypeError(f"a Problem's {name} is a string, not {type(value).__name__}")
+    problem = replace(problem, excerpts=tuple(problem.excerpts), edits=tuple(problem.edits))
+    if not all(isinstance(excerpt, Excerpt) for excerpt in problem.excerpts):
+        raise TypeError("a Problem's excerpts are a list such as [row_excerpt(rows, index)]")
+    if not all(isinstance(edit, Edit) for edit in problem.edits):
+        raise TypeError("a Problem's edits are a list such as [Edit('max_length', 512)]")
+    json.dumps([edit.value for edit in problem.edits])  # raises for a NumPy number, say
+    if np.asarray(problem.rows).dtype == bool:
+        raise TypeError("a Problem's rows are row numbers, such as rows.numbers[mask], and not a mask")
+    return problem
