@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from transformers import Trainer, TrainerCallback
 
 from trainguard.adapters.frameworks import kind_of, overrides_of
-from trainguard.findings import TrainGuardError
+from trainguard.findings import Report, TrainGuardError
 from trainguard.runtime.callback import TrainGuard, guard_of
 from trainguard.runtime.constructors import check_raw_data_in_constructors
 from trainguard.runtime.launch_notes import ReportedStop, State, note_stop
+from trainguard.runtime.search import is_pruned, prunes_on_stop
 from trainguard.runtime.wraps import StandingWrap, Wraps
 
 if TYPE_CHECKING:
@@ -34,6 +35,16 @@ class _Built:
     guard: TrainGuard
     state: State = State.BUILT
     has_trained: bool = False
+    last_good_trial: Report | None = None
+
+    def report(self) -> Report:
+        """A search goes on after a stopped trial, so that trial speaks for it only if none has done better."""
+        report, trainer = self.guard.report, self.trainer()
+        if trainer is None or not prunes_on_stop(trainer):
+            return report
+        if self.state is State.FINISHED and not any(map(self.guard.options.stops_at, report.findings)):
+            self.last_good_trial = report
+        return self.last_good_trial or report
 
 
 class Launcher:
@@ -125,12 +136,13 @@ class Launcher:
         self._note(built, State.RUNNING)
         try:
             result = loop()
-        except TrainGuardError as error:
-            self._note(built, State.FINISHED)
-            self._stop(error)
         except BaseException as error:
+            if isinstance(error, TrainGuardError) and not is_pruned(error):
+                self._note(built, State.FINISHED)
+                self._stop(error)
+            is_crash = isinstance(error, Exception) and not is_pruned(error)
             if built.state is not State.FINISHED:
-                self._note(built, State.CRASHED if isinstance(error, Exception) else State.FINISHED)
+                self._note(built, State.CRASHED if is_crash else State.FINISHED)
             raise
         self._note(built, State.FINISHED)
         return result
@@ -162,7 +174,7 @@ class Launcher:
                 has_trained=built.has_trained,
                 is_main=self._process.is_main,
                 rank=os.environ.get("RANK", "0"),
-                report=built.guard.report.to_dict(),
+                report=built.report().to_dict(),
             )
 
 
