@@ -130,19 +130,19 @@ def test_root_in_a_container_obeys_the_checkout_of_a_user(marker, working_folder
         ("quiet = ", "cannot be read as TOML"),
         ('checks = ["nowhere"]', "No module named 'nowhere'"),
         ('checks = ["nowhere.py"]', "no such file"),
-        ('checks = ["json.py"]', "another module is named json"),
+        ('checks = ["os.py"]', "another module is named os"),
         ('checks = ["exits.py"]', "cannot be loaded: SystemExit"),
         ('checks = ["string"]', "there is no check in string"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(text, says):
     path = settings(text)
-    saved("json.py", "")
+    saved("os.py", "")
     saved("exits.py", "raise SystemExit(0)")
     with pytest.raises(ValueError) as caught:
         TrainGuard()
     assert str(caught.value).startswith(f"{path}: ") and says in str(caught.value)
-    for command in (["explain"], ["doctor", "."], ["run", "json.py"], ["show", "json.py", *MODEL]):
+    for command in (["explain"], ["doctor", "."], ["run", "os.py"], ["show", "os.py", *MODEL]):
         result = call(command[0], "--settings", path, *command[1:])
         assert result.exit_code == 2 and says in result.output
 
