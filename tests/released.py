@@ -1,4 +1,7 @@
-"""What the tree offers. To pin a release: python -m tests.released > tests/data/released-COMMIT.json"""
+"""What the tree offers. To pin a release: python -m tests.released > tests/data/released-COMMIT.json
+
+Then take out the members of facts that the manual does not show.
+"""
 
 import dataclasses
 import enum

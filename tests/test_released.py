@@ -1,13 +1,12 @@
-"""A program that was written against a release keeps working, and what it pickled still loads."""
+"""A program that was written against a release keeps working, and the reports that it saved still open."""
 
 import json
-import pickle
 from pathlib import Path
 
 import pytest
 
 from tests import kit, released
-from trainguard import Report, TrainGuard, TrainGuardError
+from trainguard import Report
 
 DATA = Path(__file__).parent / "data"
 RELEASES = sorted(DATA.glob("released-*.json"))
@@ -34,15 +33,7 @@ def test_released_calls_mean_the_same(release):
         )
 
 
-def test_a_released_pickle_of_an_error_loads():
-    error = pickle.loads((DATA / "error-aa3d8cf.pickle").read_bytes())
-    assert isinstance(error, TrainGuardError) and error.checkpoint == "out/checkpoint-5"
-    assert error.report == Report.load(DATA / "report-v1.json")
-    assert "error[non-finite-loss]" in str(error) and error.report.to_dict() and error.report.to_html()
-
-
-def test_a_released_pickle_of_a_guard_still_guards():
-    guard = pickle.loads((DATA / "guard-aa3d8cf.pickle").read_bytes())
-    assert guard.options == TrainGuard(fail_on="warning", ignore=["double-bos"], excerpts=False).options
-    with pytest.raises(TrainGuardError, match="warmup-covers-run"):
-        kit.trainer(guard, warmup_steps=99).train()
+@pytest.mark.parametrize("path", sorted(DATA.glob("*-v1*.json")), ids=lambda path: path.stem)
+def test_a_released_report_opens_whole(path):
+    report = Report.load(path)
+    assert report.to_dict() == json.loads(path.read_text()) and report.errors and report.to_html()

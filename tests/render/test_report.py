@@ -3,7 +3,6 @@
 import io
 import json
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -65,12 +64,6 @@ def test_an_ascii_log_does_not_crash():
 @given(st.text())
 def test_json_gives_the_report_back(words):
     assert Report.from_dict(json.loads(json.dumps(report_of(words).to_dict()))) == report_of(words)
-
-
-def test_a_version_1_report_opens_whole():
-    path = Path(__file__).parents[1] / "data" / "report-v1.json"
-    report = Report.load(path)
-    assert report.findings and report.charts and report.skipped and report.to_dict() == json.loads(path.read_text())
 
 
 @pytest.mark.parametrize("saved", [{"schema_version": 99}, {"schema_version": 1}, []])

@@ -106,8 +106,3 @@ class ModelFacts:
     def unknown_loss(self) -> str:
         """`custom_loss`, until a step has shown that the labels reach the model's own loss all the same."""
         return "" if self.labels_reach_own_loss else self.custom_loss
-
-    @property
-    def cold_ids(self) -> Mapping[int, str]:
-        """The released name of `untrained_ids`."""
-        return self.untrained_ids

@@ -85,11 +85,6 @@ class RowDetail(Table):
     prompt_hash: Array
     answer_hash: Array
 
-    @property
-    def cold_id(self) -> Array:
-        """The released name of `untrained_id`."""
-        return self.untrained_id
-
 
 @dataclass(frozen=True)
 class CollatorFacts:

@@ -24,9 +24,6 @@ class ScheduleFacts(Facts):
     total_steps: int | None = None
     warmup_steps: int = 0
     learning_rate: float | None = None
-    # A released field that is always empty. `AccumulationFacts` has the measurement.
-    unscaled_loss: str = ""
-    has_scaling_switch: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -44,7 +44,7 @@ def _noting_what_is_passed(constructor: _Constructor) -> _Constructor:
 
     @functools.wraps(constructor)
     def construct(guard: TrainGuard, *args: Any, **passed: Any) -> None:
-        guard._passed = tuple(passed)
+        guard._passed = passed
         constructor(guard, *args, **passed)
 
     return cast(_Constructor, construct)
@@ -77,7 +77,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         trackers: Whether findings go to TensorBoard and W&B too, where the trainer reports to them.
     """
 
-    _passed: tuple[str, ...]
+    _passed: dict[str, Any]
 
     @_noting_what_is_passed
     def __init__(
@@ -95,20 +95,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         save_excerpts: bool = False,
         trackers: bool = True,
     ) -> None:
-        given = {
-            "fail_on": fail_on,
-            "ignore": ignore,
-            "quiet": quiet,
-            "excerpts": excerpts,
-            "save_on_stop": save_on_stop,
-            "scan_seconds": scan_seconds,
-            "skip_steps": skip_steps,
-            "rehearse": rehearse,
-            "save_report": save_report,
-            "save_excerpts": save_excerpts,
-            "trackers": trackers,
-        }
-        self._start(load_options(**{name: given[name] for name in self._passed}))
+        self._start(load_options(**self._passed))
 
     def _start(self, options: Options) -> None:
         self.options = with_flags_of_launch(options)
@@ -128,7 +115,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and none of the run."""
-        return {**vars(self), "_judge": None, "_loop": None, "_ended_loop": None, "_arrival": None, "_account": None}
+        of_the_run = ("_passed", "_judge", "_loop", "_ended_loop", "_arrival", "_account")
+        return {name: value for name, value in vars(self).items() if name not in of_the_run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

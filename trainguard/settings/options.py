@@ -12,10 +12,7 @@ from trainguard.findings import Finding, Severity
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `TrainGuard`, and then what only a settings file gives.
-
-    A released pickle lacks the later fields and reads them from the class, so each needs a plain default.
-    """
+    """The arguments of `TrainGuard`, and then what only a settings file gives."""
 
     fail_on: str = "error"
     ignore: frozenset[str] = frozenset()

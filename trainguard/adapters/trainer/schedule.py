@@ -6,7 +6,6 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from trainguard.adapters import compat
 from trainguard.adapters.protocols import Trainer
 from trainguard.adapters.trainer.parameters import peak_learning_rate
 from trainguard.adapters.trainer.splits import has_own_train_loader, train_batch_size
@@ -46,7 +45,6 @@ def read_schedule(trainer: Trainer, loader: Any, task: Task) -> ScheduleFacts:
         total_steps=total,
         warmup_steps=_warmup_steps(trainer, total or 0),
         learning_rate=peak_learning_rate(trainer),
-        has_scaling_switch=compat.has_loss_scaling_switch(trainer),
     )
 
 
