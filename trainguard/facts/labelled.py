@@ -22,4 +22,5 @@ class LabelledFacts(Facts):
 def plain_spelling(name: str) -> str:
     """What the spellings of one class have in common. Single letters may differ by case on purpose."""
     name = " ".join(name.split())
-    return name.casefold() if len(name) > 1 else name
+    # Not casefold(), which also joins different words, such as "Maße" and "Masse".
+    return name.lower() if len(name) > 1 else name

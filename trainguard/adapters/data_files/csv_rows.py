@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, TextIO
 from trainguard.adapters.data_files.broken_row import BrokenRow, with_invalid_byte
 from trainguard.adapters.data_files.limits import MAX_ROW_CHARACTERS, lines
 from trainguard.adapters.paths import UnreadableInput
+from trainguard.privacy import private
 
 _SEPARATORS = (",", "\t", ";", "|")
 _LINES_ABOVE_HEADER = 20
@@ -112,8 +114,8 @@ def _under_header(
 ) -> Iterator[tuple[int, dict[str, Any]] | BrokenRow]:
     line, header, _ = next(rows)
     names = [plain_name(name) for name in header if name.strip()]
-    if len(set(names)) < len(names):
-        raise UnreadableInput(f"{path}:{line}: the header names a column twice")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UnreadableInput(f"{path}:{line}: the header names a column twice: {private(repr(repeated[0]))}")
     width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
     unnamed = [index for index, name in enumerate(header) if not name.strip()]
     numeric = {name for name in header if plain_name(name) in _TEXT_COLUMNS}
