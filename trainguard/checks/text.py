@@ -28,7 +28,9 @@ _TEXTUAL = (*_ANSWERING, Task.MASKED, Task.CLASSES, Task.TAGS)
 _DECODED_ROWS = 16
 _DECODED_TOKENS = 2048
 _PLACEHOLDER = re.compile(r"""(?<![\w\\$])\{\{? ?(?:\w+(?:\[['"](\w+)['"]\]|\.(\w+))|([A-Za-z_]\w*)) ?\}\}?""")
-_INPUT_NAMES = {"instruction", "input", "context", "question", "prompt", "text", "query", "document", "problem"}
+# A question comes in the user's turn in any case, but nothing else supplies what it is asked about.
+_SOURCE_NAMES = {"context", "document", "documents", "passage", "passages"}
+_INPUT_NAMES = {"instruction", "input", "question", "prompt", "text", "query", "problem", *_SOURCE_NAMES}
 _LONGEST_LABEL = 80
 _TRAIN_NAME = re.compile(r"(?<![a-z])(train|seen|fit|in.?sample|memori[sz])", re.IGNORECASE)
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|dev|test|held|holdout)", re.IGNORECASE)
@@ -136,9 +138,9 @@ def unfilled_placeholder(rows: RowFacts) -> Problem | None:
 
     Judged on 16 rows spread over the data, all of which must hold the same placeholder. A warning when it indexes a
     row, when the rows are all the same, or when it stands alone in a field and something is missing: the value of the
-    column that it names, or any difference between the prompts or answers that hold it. Where only its name or its
-    place suggests a field, it is info. A format instruction gives no finding: one inside a sentence, as in "reply as
-    {answer}", or one whose field the rows go on to fill.
+    column that it names, any difference between the prompts or answers that hold it, or the context of a question.
+    Where only its name or its place suggests a field, it is info. A format instruction gives no finding: one inside a
+    sentence, as in "reply as {answer}", or one whose field the rows go on to fill.
     """
     sample = _spread(rows)
     texts: list[str] = []
@@ -183,7 +185,7 @@ def _judge(rows: RowFacts, sample: Array, texts: list[str], match: re.Match[str]
         is_missing = (never_varies and not rows.model.is_multimodal) or (is_alone and is_column)
     else:
         is_missing = is_column or (is_last and rows.task in _WITH_ANSWERS)
-    if is_missing:
+    if is_missing or (is_alone and name in _SOURCE_NAMES and not is_last):
         return Severity.WARNING
     return Severity.INFO if is_column or is_last or name in _INPUT_NAMES else None
 

@@ -92,6 +92,11 @@ def context_column_never_filled_in(guard):
     return instructed(guard, "Use this.\nContext: {context}", [(q, a, {"context": other}) for q, a, other in facts()])
 
 
+@warning("unfilled-placeholder", "{context}", stack="mid")
+def retrieved_context_never_filled_in(guard):
+    return instructed(guard, "Answer from this:\n{context}", [(q, a, {}) for q, a, _ in facts()])
+
+
 @warning("answers-empty", 'the word "None"')
 def answers_are_none(guard, fix):
     field = "answer" if fix.says("name of the answer field") else "output"
