@@ -36,7 +36,8 @@ class PrivateNames:
 
 _TRAINER_METHODS = (
     "_inner_training_loop _maybe_log_save_evaluate _save_checkpoint _save _get_output_dir _load_from_checkpoint "
-    "_get_train_sampler _get_eval_sampler _prepare_inputs _prepare_input _set_signature_columns_if_needed"
+    "_get_train_sampler _get_eval_sampler _prepare_inputs _prepare_input _set_signature_columns_if_needed "
+    "_hp_search_setup"
 )
 PRIVATE_NAMES = (
     PrivateNames("transformers", "Trainer", _TRAINER_METHODS),

@@ -31,7 +31,7 @@ from trainguard.runtime.rehearsal import rehearse, remove_scratch_of_killed_rehe
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
-from trainguard.runtime.watchers.resuming import damage_that_stops_resume
+from trainguard.runtime.watchers import WATCHERS
 from trainguard.runtime.wraps import StandingWrap, find_caller
 from trainguard.settings import Options, load_options
 from trainguard.settings.own_checks import import_checks
@@ -243,9 +243,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             raise
 
     def _before_loading(self, trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_on(trainer) and (damage := damage_that_stops_resume(trainer)):
+        if self._is_on(trainer) and (facts := [one for cls in WATCHERS for one in cls.before_loading(trainer)]):
             judge = self.new_judge(trainer.args)
-            judge.decide(judge.look("reading-the-checkpoint", lambda: damage))
+            judge.decide(judge.look("reading-the-checkpoint", lambda: facts))
         return method(*args, **kwargs)
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

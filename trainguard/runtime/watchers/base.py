@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from enum import Enum, IntEnum
 from typing import Any
 
+from trainguard.adapters.protocols import Trainer
 from trainguard.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.findings import TrainGuardError
 from trainguard.ledger.account import crash_reason
@@ -69,6 +70,11 @@ class Watcher:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._given: set[type[Facts]] = set()
+
+    @staticmethod
+    def before_loading(trainer: Trainer) -> list[Facts]:
+        """Facts that cannot wait for the set-up, since train() is about to load a checkpoint. It must not raise."""
+        return []
 
     def applies(self) -> bool:
         """Whether it has anything to watch in this run."""

@@ -51,19 +51,19 @@ def _checkpoint_of(run: Run) -> CheckpointFolder:
     return folder
 
 
-def damage_that_stops_resume(trainer: Trainer) -> list[Facts]:
-    """For train() before it loads the checkpoint, since it would crash on this before any callback is called."""
-    # If the reading fails, it fails in `Resuming` too, which reports that.
-    with suppress(Exception):
-        if (folder := resumed_from(trainer)) is not None and folder.path.is_dir():
-            facts = read_resumed_files(trainer, folder)
-            return [facts] if facts.stops_the_resume else []
-    return []
-
-
 class Resuming(Watcher):
     phase = Phase.RESUME
     gives = (ResumedFileFacts, ResumeFacts, ResumedValueFacts, ResumedWeightFacts)
+
+    @staticmethod
+    def before_loading(trainer: Trainer) -> list[Facts]:
+        """The damage that would crash train() before any callback is called."""
+        # If the reading fails, it fails in `look` too, which reports that.
+        with suppress(Exception):
+            if (folder := resumed_from(trainer)) is not None and folder.path.is_dir():
+                facts = read_resumed_files(trainer, folder)
+                return [facts] if facts.stops_the_resume else []
+        return []
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
