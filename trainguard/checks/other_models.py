@@ -119,7 +119,8 @@ def _why_apart(facts: ReferenceFacts) -> tuple[str, str]:
     if facts.is_adapter_turned_off:
         return (
             "the reference is the base with the adapter turned off, and this adapter does not start at zero",
-            "merge the adapter with merge_and_unload(), and train a new one with the default initialisation",
+            "merge the adapter with merge_and_unload(), save the result and load it as the base, "
+            "so that a new adapter with the default initialization is saved against it",
         )
     return (
         "ref_model comes from another checkpoint, or the trainer loaded it by name and the policy was changed since",
