@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.checks import snapshots
-from trainguard.checks.support.registry import CHECKS
+from trainguard.core.registry import all_checks
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -56,9 +56,10 @@ def assert_snapshot(request):
         if kit.STACK != "new":
             return
         text = "\n".join(f"{finding}\n" for finding in findings)
+        folder = request.path.parent / "snapshots"
         if request.config.getoption("--update-snapshots"):
-            snapshots.write(name, text)
-        assert snapshots.comparable(name, text) == snapshots.comparable(name, snapshots.read(name)), (
+            snapshots.write(folder, name, text)
+        assert snapshots.comparable(name, text) == snapshots.comparable(name, snapshots.read(folder, name)), (
             "if the change is meant, run tests/run --update-snapshots"
         )
 
@@ -73,7 +74,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def own_checks():
     """Checks that a test registers are gone after it."""
-    before = dict(CHECKS)
+    before = dict(all_checks())
     yield
-    CHECKS.clear()
-    CHECKS.update(before)
+    all_checks().clear()
+    all_checks().update(before)

@@ -12,8 +12,8 @@ import typing
 import typer
 
 import trainguard
-from trainguard.checks.support.registry import CHECKS
 from trainguard.cli import app
+from trainguard.core.registry import all_checks
 
 RESULTS = ("Excerpt", "Finding", "Report", "Skipped", "WeightBounds")
 FACTS = ("RowFacts", "ScheduleFacts", "StepFacts", "TargetFacts")
@@ -71,7 +71,7 @@ def describe():
             if flag.startswith("-")
         ],
         "commands": sorted(commands),
-        "codes": sorted(CHECKS),
+        "codes": sorted(all_checks()),
     }
 
 

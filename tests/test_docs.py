@@ -9,14 +9,14 @@ import trl
 
 import trainguard
 from tests import kit
-from tests.adapters.test_data_files import as_lines, saved
 from tests.checks import snapshots
-from tests.checks.scenarios import token_files
 from tests.checks.snapshots import moments
+from tests.checks.token_files import test_token_files as token_files
 from tests.cli.test_commands import call
-from trainguard.checks.support.registry import CHECKS
+from tests.data_files.test_reading import as_lines, saved
 from trainguard.cli.moments import when_it_runs
 from trainguard.cli.reference import anchor_of
+from trainguard.core.registry import all_checks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -75,7 +75,7 @@ def test_the_reference_matches_the_docstrings_and_the_snapshots(request):
 def test_every_check_has_its_index_line_its_moments_an_example_and_a_fix():
     index, details = snapshots.reference_with_examples().split("\n## Checks from A to Z\n\n")
     entries = dict(re.findall(r"^### (\S+)\n(.*?)(?=^### |\Z)", details, re.MULTILINE | re.DOTALL))
-    assert set(entries) == set(CHECKS)
+    assert set(entries) == set(all_checks())
     for code, entry in entries.items():
         assert re.search(rf"^\| \[{code}\]\(#{code}\) \| \w+ \| \S.*\. \|$", index, re.MULTILINE), code
         assert "**In a run:**" in entry or "**Without training:**" in entry, f"{code}: {moments.HOW_TO_UPDATE}"
@@ -94,12 +94,14 @@ def test_the_stored_moments_are_those_of_real_runs(request):
 
 def test_a_check_runs_only_where_its_options_let_it():
     anywhere, on_whole_data, of_tags = (
-        " ".join(when_it_runs(CHECKS[code]).values())
+        " ".join(when_it_runs(all_checks()[code]).values())
         for code in ("token-id-out-of-range", "double-bos", "tags-not-aligned")
     )
     for words in ("on each batch", "on each eval batch", "audit_batch"):
         assert words in anywhere and words not in on_whole_data
-    assert "on each batch" not in when_it_runs(CHECKS["answer-not-attended"])["In a run"]  # one batch is too noisy
+    assert (
+        "on each batch" not in when_it_runs(all_checks()["answer-not-attended"])["In a run"]
+    )  # one batch is too noisy
     assert "trainguard check" in on_whole_data and "trainguard check" not in of_tags
 
 
@@ -118,7 +120,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_a_check_explains_only_codes_that_exist():
-    assert {code for check in CHECKS.values() for code in check.explains} <= set(CHECKS)
+    assert {code for check in all_checks().values() for code in check.explains} <= set(all_checks())
 
 
 def test_the_api_page_names_everything_public():

@@ -10,9 +10,9 @@ import transformers as hf
 
 import trainguard
 from tests import kit
-from tests.checks.scenarios import SCENARIOS
-from tests.checks.scenarios.flawed_rows import KNOWN_ROLES
-from tests.checks.scenarios.rollouts import length, online
+from tests.checks.preference.test_rollouts import length, online
+from tests.checks.raw_data.test_flawed_rows import KNOWN_ROLES
+from tests.checks.scenarios import all_scenarios
 from tests.cli.test_commands import MODEL, call
 from trainguard import Report, RowFacts, TrainGuard, TrainGuardError, check
 
@@ -33,7 +33,7 @@ def every_output(report, capsys):
 
 @kit.needs("new")
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [one for one in SCENARIOS if one.severity], ids=lambda one: one.path)
+@pytest.mark.parametrize("scenario", [one for one in all_scenarios() if one.severity], ids=lambda one: one.path)
 def test_no_scenario_quotes_a_row(scenario, capsys):
     report, _ = scenario.play(excerpts=False)
     # An audit has no such option, and its caller asks the report.

@@ -8,9 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainguard.edits import Edit
-from trainguard.findings import Coverage, Excerpt, Finding, Report, RunRecord, Severity, Skipped, TrainGuardError
-from trainguard.privacy import private
+from trainguard.core.privacy import private
+from trainguard.findings import Coverage, Edit, Excerpt, Finding, Report, RunRecord, Severity, Skipped, TrainGuardError
 
 if TYPE_CHECKING:
     from trainguard.audits.batch import audit_batch
@@ -19,18 +18,18 @@ if TYPE_CHECKING:
     from trainguard.audits.saved_run import audit_run
     from trainguard.audits.token_files import audit_tokens
     from trainguard.audits.trainer import audit, show
-    from trainguard.checks.support.excerpts import input_text, row_excerpt, trained_text
-    from trainguard.checks.support.needs import Need
-    from trainguard.checks.support.registry import NotApplicable, Problem, Skip, check
-    from trainguard.facts.base import Task
-    from trainguard.facts.batches import TargetFacts
-    from trainguard.facts.preference import WeightBounds
-    from trainguard.facts.rows import RowFacts
-    from trainguard.facts.training import ScheduleFacts, StepFacts
+    from trainguard.checks.generation.watch import guard_generation
+    from trainguard.core.excerpts import input_text, row_excerpt, trained_text
+    from trainguard.core.facts.base import Task
+    from trainguard.core.facts.batches import TargetFacts
+    from trainguard.core.facts.preference import WeightBounds
+    from trainguard.core.facts.rows import RowFacts
+    from trainguard.core.facts.training import ScheduleFacts, StepFacts
+    from trainguard.core.needs import Need
+    from trainguard.core.registry import NotApplicable, Problem, Skip, check
     from trainguard.invariants.arithmetic import kto_weight_bounds, masked_mean, steps_per_epoch
     from trainguard.invariants.masking import mask_responses
     from trainguard.runtime.callback import TrainGuard
-    from trainguard.runtime.generation import guard_generation
     from trainguard.trainers import (
         GuardedDPOTrainer,
         GuardedGRPOTrainer,
@@ -46,26 +45,26 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
-    "checks.support.excerpts": "input_text row_excerpt trained_text",
-    "checks.support.needs": "Need",
-    "checks.support.registry": "NotApplicable Problem Skip check",
-    "facts.base": "Task",
-    "facts.batches": "TargetFacts",
-    "facts.preference": "WeightBounds",
-    "facts.rows": "RowFacts",
-    "facts.training": "ScheduleFacts StepFacts",
-    "invariants.arithmetic": "kto_weight_bounds masked_mean steps_per_epoch",
-    "invariants.masking": "mask_responses",
     "audits.batch": "audit_batch",
-    "audits.trainer": "audit show",
-    "audits.cleaning": "clean Cleaned Rejection",
+    "audits.cleaning": "Cleaned Rejection clean",
     "audits.data_files": "audit_data",
     "audits.saved_run": "audit_run",
     "audits.token_files": "audit_tokens",
+    "audits.trainer": "audit show",
+    "checks.generation.watch": "guard_generation",
+    "core.excerpts": "input_text row_excerpt trained_text",
+    "core.facts.base": "Task",
+    "core.facts.batches": "TargetFacts",
+    "core.facts.preference": "WeightBounds",
+    "core.facts.rows": "RowFacts",
+    "core.facts.training": "ScheduleFacts StepFacts",
+    "core.needs": "Need",
+    "core.registry": "NotApplicable Problem Skip check",
+    "invariants.arithmetic": "kto_weight_bounds masked_mean steps_per_epoch",
+    "invariants.masking": "mask_responses",
     "runtime.callback": "TrainGuard",
-    "runtime.generation": "guard_generation",
-    "trainers": "GuardMixin KTOGuardMixin SFTGuardMixin GuardedTrainer GuardedSFTTrainer GuardedKTOTrainer "
-    "GuardedDPOTrainer GuardedRewardTrainer GuardedGRPOTrainer",
+    "trainers": "GuardedDPOTrainer GuardedGRPOTrainer GuardedKTOTrainer GuardedRewardTrainer GuardedSFTTrainer "
+    "GuardedTrainer KTOGuardMixin GuardMixin SFTGuardMixin",
 }
 
 __all__ = [

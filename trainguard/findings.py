@@ -1,4 +1,4 @@
-"""What was found: findings, the report that holds them, and the error that carries it."""
+"""What was found: findings with their fixes, the report that holds them, and the error that carries it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,21 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from trainguard.edits import Edit
-
 # The reason that a report gives for a check that the user left out.
 IGNORED = "ignored on request"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Set `setting` to `value`, as in `Edit("max_length", 212)`. The value is plain data that JSON can hold."""
+
+    setting: str
+    value: Any = field(hash=False)
+    # Whether a larger value would do as well.
+    is_minimum: bool = field(default=False, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.setting}={self.value!r}"
 
 
 class Coverage(str, Enum):
@@ -59,12 +70,12 @@ class Excerpt:
     note: str = ""
 
     def __str__(self) -> str:
-        from trainguard.render.text import excerpt_text
+        from trainguard.report.text import excerpt_text
 
         return f"{self.label}  {excerpt_text(self, keep_lines=True)}"
 
     def _repr_html_(self) -> str:
-        from trainguard.render.html import excerpt_html
+        from trainguard.report.html import excerpt_html
 
         return excerpt_html(self)
 
@@ -97,7 +108,7 @@ class Finding:
         return replace(self, excerpts=(), public_texts=(), **texts)
 
     def __str__(self) -> str:
-        from trainguard.render.text import finding_lines, plain
+        from trainguard.report.text import finding_lines, plain
 
         return plain(finding_lines(self))
 
@@ -209,19 +220,19 @@ class Report:
         return replace(self, findings=findings, skipped=skipped, preview=(), summary=summary, public_summary=())
 
     def to_dict(self) -> dict[str, Any]:
-        from trainguard.render.json import report_to_dict
+        from trainguard.report.json import report_to_dict
 
         return report_to_dict(self)
 
     def to_html(self) -> str:
         """One self-contained page."""
-        from trainguard.render.html import report_html
+        from trainguard.report.html import report_html
 
         return report_html(self, whole_page=True)
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> Report:
-        from trainguard.render.json import report_from_dict
+        from trainguard.report.json import report_from_dict
 
         return report_from_dict(saved)
 
@@ -231,14 +242,14 @@ class Report:
         return Report.from_dict(json.loads(Path(path).read_bytes()))
 
     def __str__(self) -> str:
-        from trainguard.render.text import plain, report_lines
+        from trainguard.report.text import plain, report_lines
 
         return plain(report_lines(self))
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from trainguard.render.html import report_html
+        from trainguard.report.html import report_html
 
         return report_html(self, whole_page=False)
 
@@ -271,12 +282,12 @@ class TrainGuardError(Exception):
         return TrainGuardError(findings, self.report.without_excerpts(), self.checkpoint, self.notes)
 
     def __str__(self) -> str:
-        from trainguard.render.text import error_lines, plain
+        from trainguard.report.text import error_lines, plain
 
         return plain(error_lines(self))
 
     def _render_traceback_(self) -> list[str]:
         """What IPython shows in place of its traceback, whose frames would push the finding out of the cell."""
-        from trainguard.render.notebook import stop_lines
+        from trainguard.report.notebook import stop_lines
 
         return stop_lines(self)

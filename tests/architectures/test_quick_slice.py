@@ -4,7 +4,7 @@ import pytest
 
 from tests import kit
 from tests.architectures import tiny, trials
-from trainguard.adapters.model import conventions, packing, positions, task
+from trainguard.hf.model import conventions, packing, positions, task
 
 pytestmark = kit.needs("new")
 

@@ -7,9 +7,9 @@ import datasets
 import pytest
 
 from tests import kit
-from tests.adapters.test_data_files import as_csv, as_lines, in_layout, saved
-from tests.checks.scenarios.fidelity import TOOLS, WITH_TOOLS, bare_pairs, tool_chats
+from tests.checks.fidelity.test_fidelity import TOOLS, WITH_TOOLS, bare_pairs, tool_chats
 from tests.cli.test_commands import MODEL, call
+from tests.data_files.test_reading import as_csv, as_lines, in_layout, saved
 from tests.kit import assistant, facts, user
 from trainguard import Report, TrainGuard, TrainGuardError, audit_data, clean
 

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import kit
-from tests.adapters.test_data_files import as_csv, as_lines, cells, saved
+from tests.data_files.test_reading import as_csv, as_lines, cells, saved
 from trainguard import TrainGuardError, audit_data, clean
-from trainguard.adapters.data_files.layouts import LAYOUTS
+from trainguard.data_files.layouts import LAYOUTS
 
 TOK = kit.tokenizer()
 ROWS = 70

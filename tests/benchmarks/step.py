@@ -9,7 +9,7 @@ import transformers as hf
 
 import trainguard
 from tests import kit
-from trainguard.runtime.watchers.updates import is_watched
+from trainguard.checks.optimizer.watch import is_watched
 from trainguard.runtime.wraps import Wrap
 
 STEPS = 63

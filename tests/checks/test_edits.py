@@ -7,8 +7,8 @@ import transformers as hf
 
 from tests import kit
 from trainguard import Edit, Finding, Severity, TrainGuard, TrainGuardError, audit
-from trainguard.ledger.account import Ledger
-from trainguard.ledger.hits import Hit
+from trainguard.core.hits import Hit
+from trainguard.core.ledger import Ledger
 
 TOK = kit.tokenizer()
 

@@ -9,7 +9,7 @@ import transformers as hf
 import trl
 
 from tests import kit
-from tests.checks.scenarios import token_files
+from tests.checks.token_files import test_token_files as token_files
 from trainguard import GuardedKTOTrainer, TrainGuard, TrainGuardError, guard_generation
 
 TOK = kit.tokenizer()

@@ -9,10 +9,12 @@ import transformers as hf
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, PeftModel, get_peft_model
 
 from tests import kit
-from tests.checks.scenarios import SCENARIOS, resuming, saving
-from tests.checks.scenarios.checkpoints import saved
-from tests.checks.scenarios.fixes import Fix
-from tests.checks.scenarios.saving import llama
+from tests.checks.fixes import Fix
+from tests.checks.pretrained.test_checkpoints import saved
+from tests.checks.resume import test_resuming as resuming
+from tests.checks.saving import test_saving as saving
+from tests.checks.saving.test_saving import llama
+from tests.checks.scenarios import all_scenarios
 from trainguard import TrainGuard, audit
 
 IDS = torch.tensor([[7, 30, 200, 41]])
@@ -101,7 +103,7 @@ RELOADED = {
 
 @pytest.mark.parametrize(
     "scenario",
-    [pytest.param(one, id=one.name, marks=kit.needs(one.stack)) for one in SCENARIOS if one.name in RELOADED],
+    [pytest.param(one, id=one.name, marks=kit.needs(one.stack)) for one in all_scenarios() if one.name in RELOADED],
 )
 def test_the_checkpoint_of_a_fixed_run_is_the_trained_model(scenario):
     trainer = scenario.run(TrainGuard(), fix_of(scenario.play()[0], scenario.codes[0]))

@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tests import kit
-from tests.adapters.test_data_files import as_lines, saved
-from tests.checks.scenarios import token_files
+from tests.checks.token_files import test_token_files as token_files
+from tests.data_files.test_reading import as_lines, saved
 from trainguard.cli import app
 
 ROOT = str(Path(__file__).parents[2])

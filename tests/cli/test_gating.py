@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests import kit
-from tests.adapters.test_data_files import as_lines, saved
 from tests.cli.test_commands import MODEL, call
+from tests.data_files.test_reading import as_lines, saved
 from trainguard import Report
 from trainguard.cli import app
 

@@ -6,8 +6,8 @@ import pytest
 
 pytest.importorskip("optuna")
 
-from tests.adapters.test_data_files import saved
 from tests.cli.test_commands import call
+from tests.data_files.test_reading import saved
 
 SEARCH = """
 import sys

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from tests import kit
-from tests.checks.scenarios.own_code import Logging, with_segments
+from tests.checks.loss.test_own_code import Logging, with_segments
 from tests.runtime.test_decision import with_bad_ids
 from trainguard import TrainGuard, TrainGuardError
 

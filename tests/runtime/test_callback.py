@@ -75,7 +75,7 @@ def test_each_eval_set_is_scanned():
 def test_a_slow_dataset_is_sampled_and_says_so(monkeypatch):
     # On this clock each row takes a second, and half of scan_seconds goes to reading the rows.
     clock = SimpleNamespace(monotonic=itertools.count().__next__)
-    monkeypatch.setattr("trainguard.adapters.dataset.forked.time", clock)
+    monkeypatch.setattr("trainguard.scan.isolation.forked.time", clock)
     report = audit(kit.trainer(TrainGuard(scan_seconds=604), Indexed(kit.chat_rows(TOK, 400))))
     assert "a sample of 300 rows" in report.summary[0] and "300 of 400" in report.skipped[-1].reason
 

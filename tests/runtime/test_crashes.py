@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 from tests import kit, media_kit
-from tests.checks.scenarios.images import classify_wide
-from tests.checks.scenarios.own_code import TakesNoLabels, WeighsRows, classify
+from tests.checks.loss.test_own_code import TakesNoLabels, WeighsRows, classify
+from tests.checks.media.test_images import classify_wide
 from trainguard import TrainGuard, TrainGuardError
 
 

@@ -8,7 +8,7 @@ import transformers as hf
 from peft import get_peft_model
 
 from tests import kit
-from tests.checks.scenarios.schedule import gradient_made, scaled
+from tests.checks.optimizer.test_schedule import gradient_made, scaled
 from trainguard import TrainGuard, TrainGuardError, guard_generation
 
 TOK = kit.tokenizer()

@@ -11,9 +11,9 @@ import torch
 import transformers as hf
 
 from tests import kit
-from tests.adapters.test_data_files import saved
-from tests.checks.scenarios.evaluation import TOK, classifier, labelled, own_loss, translator
+from tests.checks.evaluation.test_evaluation import TOK, classifier, labelled, own_loss, translator
 from tests.cli.test_commands import call
+from tests.data_files.test_reading import saved
 from tests.runtime.test_no_harm import STANDING, wraps_on
 from tests.runtime.test_rescue import raising
 from trainguard import TrainGuard, TrainGuardError
@@ -123,7 +123,9 @@ def test_a_removed_guard_is_silent():
 
 @pytest.mark.parametrize(("metric", "status"), [("{}", 0), ("None", 1)])
 def test_the_run_command_guards_a_script_that_only_evaluates(metric, status):
-    script = f"from tests.checks.scenarios.evaluation import *\nclassifier(None, lambda given: {metric}).evaluate()"
+    script = (
+        f"from tests.checks.evaluation.test_evaluation import *\nclassifier(None, lambda given: {metric}).evaluate()"
+    )
     assert call("run", saved("score.py", script)).exit_code == status
 
 

@@ -19,9 +19,9 @@ import transformers as hf
 
 import trainguard
 from tests import kit
-from tests.checks.scenarios.rollouts import online
+from tests.checks.preference.test_rollouts import online
 from trainguard import GuardedTrainer, TrainGuard, audit
-from trainguard.checks.support.registry import CHECKS
+from trainguard.core.registry import all_checks
 from trainguard.runtime.wraps import Wrap
 
 TOK = kit.tokenizer()
@@ -224,8 +224,8 @@ def explode(*args, **kwargs):
 
 
 def test_a_crash_in_every_check_is_recorded_and_training_goes_on(monkeypatch):
-    for code, check in CHECKS.items():
-        monkeypatch.setitem(CHECKS, code, replace(check, function=explode))
+    for code, check in all_checks().items():
+        monkeypatch.setitem(all_checks(), code, replace(check, function=explode))
     guard = TrainGuard()
     assert_same(outcome(build(None)), outcome(build(guard)))
     assert not guard.report.passed and not guard.report.findings

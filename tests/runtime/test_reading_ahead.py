@@ -10,8 +10,8 @@ import transformers as hf
 from tests import kit, media_kit
 from tests.device_kit import Device, OnHost, collating_on_host
 from trainguard import RowFacts, TrainGuard, TrainGuardError, check
-from trainguard.adapters.rows import batch
-from trainguard.adapters.rows.media import targets
+from trainguard.scan.media import targets
+from trainguard.scan.rows import batch
 
 pytestmark = [kit.needs("mid"), pytest.mark.usefixtures("own_checks")]
 TOK = kit.tokenizer()

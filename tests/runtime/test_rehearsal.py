@@ -15,9 +15,9 @@ import transformers as hf
 from peft import get_peft_model
 
 from tests import kit
-from tests.adapters.test_data_files import saved
-from tests.checks.scenarios.rollouts import online
+from tests.checks.preference.test_rollouts import online
 from tests.cli.test_commands import call
+from tests.data_files.test_reading import saved
 from tests.runtime.test_no_harm import SETUPS, TOK, Augmented, assert_same, build, explode, outcome
 from tests.runtime.test_rescue import raising
 from trainguard import TrainGuard, TrainGuardError

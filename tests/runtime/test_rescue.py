@@ -11,7 +11,7 @@ from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file
 
 from tests import kit
-from tests.checks.scenarios.schedule import scaled
+from tests.checks.optimizer.test_schedule import scaled
 from tests.runtime.test_no_harm import STANDING, wraps_on
 from trainguard import Report, TrainGuard, TrainGuardError
 
@@ -130,7 +130,7 @@ def test_a_save_that_fails_once_is_written_whole_elsewhere(capsys):
 def test_a_full_disk_is_said_and_hides_nothing(monkeypatch, capsys):
     error, full = LookupError("mine"), raising(OSError(errno.ENOSPC, "No space left on device"))
     monkeypatch.setattr(torch, "save", full)
-    monkeypatch.setattr("trainguard.adapters.model.weights_file.save_file", full)
+    monkeypatch.setattr("trainguard.weights.write.save_file", full)
     assert crash_of(build(TrainGuard(), raising(error))) is error
     assert "Step 3 could not be saved" in capsys.readouterr().err and not list(Path("out").rglob("*.safetensors"))
 

@@ -11,8 +11,8 @@ import transformers as hf
 
 import trainguard
 from tests import kit
-from tests.adapters.test_data_files import saved
 from tests.cli.test_commands import call
+from tests.data_files.test_reading import saved
 from trainguard import Report, TrainGuard, TrainGuardError, audit_run
 
 TOK = kit.tokenizer()

@@ -13,7 +13,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 from tests import kit
-from tests.checks.scenarios.updates import after, ruin
+from tests.checks.optimizer.test_updates import after, ruin
 from trainguard import Report, TrainGuard, TrainGuardError, masked_mean
 
 TOK = kit.tokenizer()

@@ -6,7 +6,7 @@ import transformers as hf
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from tests import kit, media_kit
-from tests.checks.scenarios.rollouts import online
+from tests.checks.preference.test_rollouts import online
 from tests.device_kit import Device, collating_on_host
 from trainguard import TrainGuard, TrainGuardError, guard_generation
 

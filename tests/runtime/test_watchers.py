@@ -7,12 +7,12 @@ import pytest
 import transformers as hf
 
 from tests import kit
-from tests.checks.scenarios import SCENARIOS
+from tests.checks.scenarios import all_scenarios
 from trainguard import Problem, TrainGuard, TrainGuardError, check
-from trainguard.facts.base import Facts
+from trainguard.core.facts.base import Facts
 from trainguard.runtime import watch
 from trainguard.runtime.run import CannotLook
-from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watcher import Phase, Watcher
 
 SETTINGS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
 
@@ -30,7 +30,8 @@ def add_watcher(monkeypatch, own_checks):
 
     def add(phase, look):
         clock = type("Clock", (Watcher,), {"phase": phase, "gives": (ClockFacts,), "look": look})
-        monkeypatch.setattr(watch, "WATCHERS", [*watch.WATCHERS, clock])
+        watchers = [*watch.all_watchers(), clock]
+        monkeypatch.setattr(watch, "all_watchers", lambda: watchers)
 
     return add
 
@@ -101,7 +102,7 @@ def test_a_phase_that_this_run_does_not_have_leaves_no_gap(add_watcher):
 
 @kit.needs("new")
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", SCENARIOS[::12], ids=lambda one: one.path)
+@pytest.mark.parametrize("scenario", all_scenarios()[::12], ids=lambda one: one.path)
 def test_only_the_stated_order_of_the_watchers_matters(scenario, monkeypatch):
     def outcome(folder):
         os.mkdir(folder)
@@ -111,8 +112,9 @@ def test_only_the_stated_order_of_the_watchers_matters(scenario, monkeypatch):
         return {one.code for one in report.findings}, report.passed, {one.code for one in report.skipped}
 
     usual = outcome("usual")
-    backwards = watch.WATCHERS[::-1]
-    monkeypatch.setattr(watch, "WATCHERS", sorted(backwards, key=lambda cls: cls.order))
+    backwards = watch.all_watchers()[::-1]
+    watchers = sorted(backwards, key=lambda cls: cls.order)
+    monkeypatch.setattr(watch, "all_watchers", lambda: watchers)
     assert outcome("reversed") == usual
 
 

@@ -14,8 +14,8 @@ import transformers as hf
 
 from tests import kit
 from trainguard import GuardedTrainer, TrainGuard, TrainGuardError, masked_mean
-from trainguard.adapters.rows.scanner import Scanner
 from trainguard.runtime import arrival
+from trainguard.scan.rows.scanner import Scanner
 
 RANK = int(os.environ["RANK"])
 TOK = kit.tokenizer()
@@ -211,8 +211,8 @@ def main():
         arrival._PATIENCE_SECONDS = 0.5 if "one-rank" in name or name == "lone-stop" else 60
         with ExitStack() as patches:
             if name == "guard-crashes" and RANK == 1:
-                patches.enter_context(patch("trainguard.runtime.watchers.updates.sample_weights", unreadable))
-                patches.enter_context(patch("trainguard.runtime.watchers.repeats.hash_rows", unreadable))
+                patches.enter_context(patch("trainguard.checks.optimizer.watch.sample_weights", unreadable))
+                patches.enter_context(patch("trainguard.checks.dataloader.watch.hash_rows", unreadable))
             results[name] = {**play(name, guard), "largest_scan": max(sizes, default=0)}
         if "healthy" in name:
             results[name]["unguarded"] = play(name, None)["weights"]

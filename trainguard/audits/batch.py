@@ -10,21 +10,18 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from trainguard.adapters.model.architecture import base_model, read_model
-from trainguard.adapters.model.forward import has_own_forward
-from trainguard.adapters.model.media_plan import with_processor
-from trainguard.adapters.rows.layout import preference_layout
-from trainguard.adapters.rows.row_facts import (
-    facts_of_batch,
-    structure_facts,
-)
-from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.tokenizer.vocabulary import read_tokenizer, text_tokenizer
-from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
-from trainguard.facts.rows import RowFacts
+from trainguard.core.facts.base import Facts, Origin, Scope, Task, Unavailable
+from trainguard.core.facts.rows import RowFacts
+from trainguard.core.ledger import Ledger
+from trainguard.core.settings import load_options
 from trainguard.findings import Report
-from trainguard.ledger.account import Ledger
-from trainguard.settings import load_options
+from trainguard.hf.model.architecture import read_model
+from trainguard.hf.model.media_plan import with_processor
+from trainguard.hf.model.parts import base_model, has_own_forward
+from trainguard.hf.tokenizer.vocabulary import read_tokenizer, text_tokenizer
+from trainguard.scan.rows.layout import preference_layout
+from trainguard.scan.rows.row_facts import facts_of_batch, structure_facts
+from trainguard.scan.rows.setup import Setup
 
 # Reading a model and a chat template takes far longer than checking a batch.
 _setups: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Setup]] = WeakKeyDictionary()

@@ -14,21 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.adapters.data_files.intake import Intake
-from trainguard.adapters.data_files.kept_rows import KeptRows
-from trainguard.adapters.data_files.output import Row, Spool, as_dataset, write_lines
-from trainguard.adapters.data_files.records import Record
-from trainguard.adapters.data_files.rejections import find_rejections
-from trainguard.adapters.progress import no_dataset_bars_in_a_log
 from trainguard.audits.data_files import DataSettings, judge_data, name_of, run_checks
-from trainguard.checks.support.registry import CHECKS, Problem
-from trainguard.checks.support.wording import listed, of_all, severity_by_share
-from trainguard.facts.base import Origin
+from trainguard.core.facts.base import Origin
+from trainguard.core.hits import Hit, hit_of
+from trainguard.core.ledger import Ledger
+from trainguard.core.privacy import hidden, revealed
+from trainguard.core.registry import Problem, all_checks
+from trainguard.core.settings import load_options
+from trainguard.core.wording import listed, of_all, severity_by_share
+from trainguard.data_files.intake import Intake
+from trainguard.data_files.kept_rows import KeptRows
+from trainguard.data_files.output import Row, Spool, as_dataset, write_lines
+from trainguard.data_files.records import Record
+from trainguard.data_files.rejections import find_rejections
 from trainguard.findings import Finding, Report, TrainGuardError
-from trainguard.ledger.account import Ledger
-from trainguard.ledger.hits import Hit, hit_of
-from trainguard.privacy import hidden, revealed
-from trainguard.settings import load_options
+from trainguard.hf.progress import no_dataset_bars_in_a_log
 
 # With one of these, no row can be converted.
 _FATAL = ("columns-missing", "chat-template-missing", "marker-never-matches", "dataset-empty")
@@ -186,5 +186,5 @@ def _left_out(found: Mapping[int, tuple[str, str]], hits: Sequence[Hit], origin:
             severity=severity_by_share(total if len(found) == total else len(reasons), total),
             edits=known.edits if known else (),
         )
-        left_out.append(hit_of(CHECKS[code], problem, origin))
+        left_out.append(hit_of(all_checks()[code], problem, origin))
     return left_out

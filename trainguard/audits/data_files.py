@@ -13,28 +13,28 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainguard.adapters.data_files.csv_rows import plain_name
-from trainguard.adapters.data_files.data_file import DataFile, main_rows
-from trainguard.adapters.data_files.examples import Examples
-from trainguard.adapters.data_files.layouts import KNOWN_COLUMNS, TASKS
-from trainguard.adapters.data_files.records import Record, Records
-from trainguard.adapters.data_files.tokenise import Tokeniser
-from trainguard.adapters.dataset.flaws import FlawFinder
-from trainguard.adapters.model.pretrained import load_model_facts, load_tokenizer
-from trainguard.adapters.paths import UnreadableInput
-from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.tokenizer.vocabulary import encode, read_tokenizer
-from trainguard.checks.chat_formats import only_prompts_are_left
-from trainguard.checks.support.excerpts import row_excerpt
-from trainguard.checks.support.registry import CHECKS
-from trainguard.facts.base import Facts, Task
-from trainguard.facts.labelled import LabelledFacts
-from trainguard.facts.raw import CutAnswerFacts
-from trainguard.facts.rows import OverlapFacts, Truncation
+from trainguard.checks.fidelity.rules import only_prompts_are_left
+from trainguard.core.excerpts import row_excerpt
+from trainguard.core.facts.base import Facts, Task
+from trainguard.core.facts.batches import LabelledFacts
+from trainguard.core.facts.raw import CutAnswerFacts
+from trainguard.core.facts.rows import OverlapFacts, Truncation
+from trainguard.core.hits import Hit, hit_of
+from trainguard.core.ledger import Ledger
+from trainguard.core.paths import UnreadableInput
+from trainguard.core.registry import all_checks
+from trainguard.core.settings import load_options
+from trainguard.data_files.csv_rows import plain_name
+from trainguard.data_files.data_file import DataFile, main_rows
+from trainguard.data_files.examples import Examples
+from trainguard.data_files.layouts import KNOWN_COLUMNS, TASKS
+from trainguard.data_files.records import Record, Records
+from trainguard.data_files.tokenise import Tokeniser
 from trainguard.findings import Excerpt, Finding, Report
-from trainguard.ledger.account import Ledger
-from trainguard.ledger.hits import Hit, hit_of
-from trainguard.settings import load_options
+from trainguard.hf.model.pretrained import load_model_facts, load_tokenizer
+from trainguard.hf.tokenizer.vocabulary import encode, read_tokenizer
+from trainguard.scan.flaws import FlawFinder
+from trainguard.scan.rows.setup import Setup
 
 _OF_CUT_ANSWERS = ("answers-identical", "no-stop-token", "end-of-turn-not-a-stop")
 # The row is not trained as it is shown, or not as it asks to be.
@@ -210,7 +210,7 @@ def run_checks(ledger: Ledger, facts: list[Facts]) -> list[Hit]:
     hits = ledger.run(facts)
     if (cut := next((one for one in facts if isinstance(one, CutAnswerFacts)), None)) is None:
         return hits
-    cause = hit_of(CHECKS["answers-truncated-away"], only_prompts_are_left(cut), cut.origin)
+    cause = hit_of(all_checks()["answers-truncated-away"], only_prompts_are_left(cut), cut.origin)
     symptoms = _OF_CUT_ANSWERS if cause.finding.severity.weight else ()
     return [ledger.with_set_severity(cause), *(hit for hit in hits if hit.finding.code not in symptoms)]
 

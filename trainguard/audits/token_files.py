@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.adapters.model.pretrained import load_tokenizer
-from trainguard.adapters.paths import PathLike
-from trainguard.adapters.progress import progress
-from trainguard.adapters.token_files.scan import scan_file, token_paths
-from trainguard.adapters.tokenizer.vocabulary import read_tokenizer
-from trainguard.facts.base import Origin
-from trainguard.facts.token_files import TokenFileFacts
+from trainguard.checks.token_files.read import scan_file, token_paths
+from trainguard.core.facts.base import Origin
+from trainguard.core.facts.token_files import TokenFileFacts
+from trainguard.core.ledger import Ledger
+from trainguard.core.paths import PathLike
+from trainguard.core.settings import load_options
 from trainguard.findings import Report
-from trainguard.ledger.account import Ledger
-from trainguard.settings import load_options
+from trainguard.hf.model.pretrained import load_tokenizer
+from trainguard.hf.progress import progress
+from trainguard.hf.tokenizer.vocabulary import read_tokenizer
 
 _FILES_DECODED = 3
 

@@ -1,7 +1,1 @@
-"""Pure functions from facts to problems, a module a topic. Importing the package registers them all."""
-
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+"""A package for each subject, with its facts, how they are read, its watchers and its rules."""

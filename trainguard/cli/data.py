@@ -10,7 +10,7 @@ import typer
 from trainguard.cli import output
 from trainguard.cli.option_groups import with_option_groups
 from trainguard.findings import TrainGuardError
-from trainguard.render import terminal, text
+from trainguard.report import terminal, text
 
 Data = Annotated[
     list[str], typer.Argument(help="Files, folders, globs, a saved dataset or a hub name.", metavar="DATA...")
@@ -120,9 +120,9 @@ def clean(
     options = flags.checked_options()
     with output.judging(no_excerpts=not options.excerpts):
         arguments = {**reading.as_arguments(), "ignore": options.ignore, "show_progress": not options.quiet}
-        from trainguard.adapters.data_files.records import Records
-        from trainguard.adapters.progress import no_dataset_bars_in_a_log
         from trainguard.audits import cleaning
+        from trainguard.data_files.records import Records
+        from trainguard.hf.progress import no_dataset_bars_in_a_log
 
         cleaning.require_free(out, Records((), split=reading.split).local_paths(data), overwrite=overwrite)
         rejections: tuple[cleaning.Rejection, ...] = ()

@@ -2,7 +2,7 @@
 
 import os
 
-from trainguard.settings.file import SETTINGS_VARIABLE
+from trainguard.core.settings.file import SETTINGS_VARIABLE
 
 
 def demo() -> None:

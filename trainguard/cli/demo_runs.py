@@ -16,8 +16,8 @@ import transformers as hf
 import trl
 
 import trainguard
-from trainguard.adapters.compat import tokenizer_argument
-from trainguard.render import terminal, text
+from trainguard.hf.compat import tokenizer_argument
+from trainguard.report import terminal, text
 
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

@@ -8,7 +8,7 @@ import typer
 
 from trainguard.cli import output
 from trainguard.cli.option_groups import with_option_groups
-from trainguard.render import text
+from trainguard.report import text
 from trainguard.runtime.report_folder import ReportFolder
 
 

@@ -13,9 +13,9 @@ def explain(
     settings: output.Settings = None,
 ) -> None:
     """Say what a check finds, when it runs, and why its threshold is what it is."""
-    from trainguard.checks.support.registry import CHECKS, known_codes
     from trainguard.cli.moments import when_it_runs
     from trainguard.cli.reference import by_topic, reference
+    from trainguard.core.registry import all_checks, known_codes
 
     options = output.options_of()
     if markdown:
@@ -23,7 +23,7 @@ def explain(
     elif code is not None:
         with output.judging():
             known_codes(code)
-        check = CHECKS[code]
+        check = all_checks()[code]
         print(f"{code} ({check.severity})\n\n{check.doc}\n")
         for label, text in when_it_runs(check).items():
             print(f"{label + ':':18}{text.replace('`', '')}")
@@ -32,5 +32,5 @@ def explain(
         elif severity := dict(options.severity).get(code):
             print(f"\n{options.settings_file} sets its severity to {severity}.")
     else:
-        for topic, checks in by_topic(CHECKS.values()).items():
+        for topic, checks in by_topic(all_checks().values()).items():
             print(topic, *(f"  {one.code:34} {one.summary}" for one in checks), "", sep="\n")

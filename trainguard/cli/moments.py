@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from trainguard.adapters.data_files.layouts import TASKS
-from trainguard.checks.support.needs import MORE_THAN_A_LIVE_BATCH
-from trainguard.checks.support.registry import Check
 from trainguard.cli import moments_seen
-from trainguard.facts.base import Origin, Scope, Task
+from trainguard.core.facts.base import Origin, Scope, Task
+from trainguard.core.needs import MORE_THAN_A_LIVE_BATCH
+from trainguard.core.registry import Check
+from trainguard.data_files.layouts import TASKS
 
 
 @dataclass(frozen=True)

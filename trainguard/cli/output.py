@@ -13,11 +13,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from trainguard.adapters.paths import UnreadableInput
+from trainguard.core.paths import UnreadableInput
+from trainguard.core.settings import load_options_for_data
+from trainguard.core.settings.file import SETTINGS_VARIABLE
+from trainguard.core.settings.options import Options
 from trainguard.findings import Coverage, Report
-from trainguard.render import terminal, text
-from trainguard.settings import Options, load_options_for_data
-from trainguard.settings.file import SETTINGS_VARIABLE
+from trainguard.report import terminal, text
 
 
 class Level(str, Enum):
@@ -124,7 +125,7 @@ def _described(error: Exception) -> str:
 
 def _without_data(error: Exception) -> str:
     """A library's exception may quote the row that it failed on."""
-    from trainguard.checks.support.crashes import place_of
+    from trainguard.core.crashes import place_of
 
     if isinstance(error, UnreadableInput):
         return error.public_text

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from trainguard.checks.support.registry import CHECKS, Check
 from trainguard.cli.moments import MOMENTS, when_it_runs
+from trainguard.core.registry import Check, all_checks
 
 _INTRODUCTION = """\
 # Check reference
@@ -26,7 +26,7 @@ _AFTER_MOMENTS = """\
 
 def reference(examples: Mapping[str, str]) -> str:
     """Every built-in check. `examples` holds the text of a finding for some codes."""
-    checks = sorted((one for one in CHECKS.values() if one.is_built_in), key=lambda one: one.code)
+    checks = sorted((one for one in all_checks().values() if one.is_built_in), key=lambda one: one.code)
     topics = by_topic(checks)
     parts = [_INTRODUCTION, _ABOUT_EXAMPLES] if examples else [_INTRODUCTION]
     parts += ["## Index", " ·\n".join(_link(topic) for topic in topics)]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output, targets
-from trainguard.settings import load_options
+from trainguard.core.settings import load_options
 
 
 def run(
@@ -34,9 +34,9 @@ def run(
 ) -> None:
     """Run an unedited script or command with the guard on every Trainer, in every Python process that it starts."""
     from trainguard.cli.run_outcome import Outcome
-    from trainguard.runtime.launch import launching
-    from trainguard.runtime.launch_flags import with_flags_of_launch
-    from trainguard.runtime.launch_signals import exit_as
+    from trainguard.launch.command import launching
+    from trainguard.launch.signals import exit_as
+    from trainguard.runtime.callback import with_flags_of_launch
 
     target, *arguments = command
     output.require_page_path(html)

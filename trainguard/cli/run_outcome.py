@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from trainguard.cli import output
+from trainguard.core.settings.options import Options
 from trainguard.findings import Report
-from trainguard.render import terminal, text
-from trainguard.runtime.launch import Launch
-from trainguard.runtime.launch_notes import State
-from trainguard.settings import Options
+from trainguard.launch.command import Launch
+from trainguard.launch.notes import State
+from trainguard.report import terminal, text
 
 
 class Outcome:

@@ -7,11 +7,11 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-from trainguard.facts.base import Facts, Origin, Task
-from trainguard.facts.preference import KtoClassFacts, WeightBounds
-from trainguard.facts.training import LossFacts, ScheduleFacts, StepFacts
+from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.core.facts.preference import KtoClassFacts, WeightBounds
+from trainguard.core.facts.training import LossFacts, ScheduleFacts, StepFacts
+from trainguard.core.ledger import Ledger
 from trainguard.findings import TrainGuardError
-from trainguard.ledger.account import Ledger
 
 
 def require(facts: Facts, *codes: str) -> None:

@@ -9,14 +9,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from trainguard.adapters.compat import has_lazy_transform
-from trainguard.adapters.dataset.sources import ArrowSource, arrow_column, python_getter
-from trainguard.adapters.progress import no_dataset_bars_in_a_log
-from trainguard.adapters.tokenizer.response_spans import ResponseFinder
-from trainguard.adapters.tokenizer.vocabulary import text_tokenizer
-from trainguard.facts.base import Facts, Origin
-from trainguard.facts.ragged import Ragged
+from trainguard.core.facts.base import Facts, Origin
+from trainguard.core.facts.ragged import Ragged
+from trainguard.hf.compat import has_lazy_transform
+from trainguard.hf.progress import no_dataset_bars_in_a_log
+from trainguard.hf.tokenizer.response_spans import ResponseFinder
+from trainguard.hf.tokenizer.vocabulary import text_tokenizer
 from trainguard.invariants.arithmetic import require
+from trainguard.scan.sources import ArrowSource, arrow_column, python_getter
 
 _BATCH_ROWS = 1000
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from trainguard.facts.base import Array, Task
-from trainguard.facts.media_plan import Head
+from trainguard.core.facts.base import Array, Task
+from trainguard.core.facts.media_plan import Head
 from trainguard.runtime.batch_rows import with_rows_of_batch
 from trainguard.runtime.host_tap import HostTap
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.watch import Watch
-from trainguard.runtime.watchers.base import Phase
+from trainguard.runtime.watcher import Phase
 
 # The host takes up to a millisecond over this many values. A wait for the device costs less than that.
 _MOST_VALUES_SWEPT = 2**16

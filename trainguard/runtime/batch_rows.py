@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from trainguard.adapters.frameworks import is_library_code
-from trainguard.facts.base import Array
-from trainguard.facts.ragged import count_spans
-from trainguard.ledger.hits import Hit
+from trainguard.core.facts.base import Array
+from trainguard.core.facts.ragged import count_spans
+from trainguard.core.hits import Hit
+from trainguard.hf.frameworks import is_library_code
 from trainguard.runtime.run import MicroBatch, Run
 
 

@@ -12,17 +12,19 @@ from typing import Any, Literal, TypeVar, cast
 
 from transformers import TrainerCallback
 
-from trainguard.adapters import compat
-from trainguard.adapters.frameworks import kind_of
-from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.trainer.construction import Arguments
+from trainguard.core.ledger import Ledger
+from trainguard.core.settings import load_options
+from trainguard.core.settings.options import Options
+from trainguard.core.settings.own_checks import import_checks
 from trainguard.findings import Report, TrainGuardError
-from trainguard.ledger.account import Ledger
-from trainguard.render import text
+from trainguard.hf import compat
+from trainguard.hf.frameworks import kind_of
+from trainguard.hf.protocols import Trainer
+from trainguard.report import text
 from trainguard.runtime.arrival import Arrival
+from trainguard.runtime.construction import Arguments
 from trainguard.runtime.constructor_crashes import naming_refused_rows
 from trainguard.runtime.judge import Judge
-from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.publisher import Publisher
@@ -31,12 +33,16 @@ from trainguard.runtime.rehearsal import rehearse, remove_scratch_of_killed_rehe
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
-from trainguard.runtime.watchers import WATCHERS
+from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import StandingWrap, find_caller
-from trainguard.settings import Options, load_options
-from trainguard.settings.own_checks import import_checks
+from trainguard.startup._trainguard_process import plan_of_launch
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+
+def with_flags_of_launch(options: Options) -> Options:
+    plan = plan_of_launch()
+    return options.overridden_by(plan["options"]) if plan else options
 
 
 def _noting_what_is_passed(constructor: _Constructor) -> _Constructor:
@@ -243,7 +249,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             raise
 
     def _before_loading(self, trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_on(trainer) and (facts := [one for cls in WATCHERS for one in cls.before_loading(trainer)]):
+        if self._is_on(trainer) and (facts := [one for cls in all_watchers() for one in cls.before_loading(trainer)]):
             judge = self.new_judge(trainer.args)
             judge.decide(judge.look("reading-the-checkpoint", lambda: facts))
         return method(*args, **kwargs)

@@ -1,26 +1,71 @@
-"""Carry out decisions: agree on them between ranks, record them, print them, and raise."""
+"""Decide what to do about the hits of one moment, with all ranks: go on, skip this step, or stop."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum
 from typing import Protocol
 
-from trainguard.adapters.private_names import missing_names, untested_libraries
-from trainguard.checks.support.wording import listed
-from trainguard.facts.base import Facts
+from trainguard.core.facts.base import Facts
+from trainguard.core.hits import Hit
+from trainguard.core.ledger import Ledger
+from trainguard.core.settings.options import Options
+from trainguard.core.wording import listed
 from trainguard.findings import Finding, Report, Severity, TrainGuardError
-from trainguard.ledger.account import Ledger
-from trainguard.ledger.hits import Hit
-from trainguard.render import terminal, text
-from trainguard.runtime.decision import Action, decide, way_past
+from trainguard.hf.private_names import missing_names, untested_libraries
+from trainguard.report import terminal, text
 from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.search import as_pruned_trial
-from trainguard.settings import Options
 
+_STREAK = 3
 _SKIPPED_STEPS_NAMED = 20
+
+
+class Action(Enum):
+    GO = "go"
+    SKIP = "skip"
+    STOP = "stop"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`reasons` are the hits that forbid going on, the most severe first."""
+
+    action: Action
+    reasons: tuple[Hit, ...] = ()
+
+
+def decide(hits: Sequence[Hit], stops_at: Callable[[Finding], bool], *, can_skip: bool) -> Decision:
+    """Every hit counts, also one that the report holds already: a fault is no less harmful the second time."""
+    reasons = sorted((hit for hit in hits if stops_at(hit.finding)), key=lambda hit: -hit.finding.severity.weight)
+    # Under fail_on="never" nothing stops the run, and a bad step is still left out on request.
+    spoilers = reasons or [hit for hit in hits if hit.finding.severity is Severity.ERROR and hit.spoils_only_this_step]
+    if can_skip and spoilers and all(hit.spoils_only_this_step for hit in spoilers):
+        return Decision(Action.SKIP, tuple(spoilers))
+    return Decision(Action.STOP, tuple(reasons)) if reasons else Decision(Action.GO)
+
+
+def way_past(step: int | None, skipped_steps: Sequence[int]) -> str:
+    """What to do about a bad step, which a resume would only repeat. `step` is None if it cannot be skipped."""
+    if step is None:
+        return "A resume meets the same batch again, so repair or replace its rows first."
+    if list(skipped_steps[-_STREAK:]) == list(range(step - _STREAK, step)):
+        return (
+            f"The {_STREAK} steps before this one were skipped too, so skipping more will hardly help. "
+            "Mend the cause, or resume from an earlier checkpoint with a lower learning rate."
+        )
+    return (
+        "A resume meets the same batch again. Repair its rows, or leave the step out with "
+        f"TrainGuard(skip_steps={len(skipped_steps) + 1}) or more."
+    )
+
+
+class StepAbandoned(Exception):
+    """Leaves a forward pass that must not go on, in a step that is skipped."""
 
 
 class BeforeStop(Protocol):

@@ -11,24 +11,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainguard.adapters import compat
-from trainguard.adapters.model.run_folder import last_good_checkpoint
-from trainguard.adapters.model.weights_file import write_weights
-from trainguard.adapters.trainer.checkpoint import (
+from trainguard.hf import compat
+from trainguard.hf.trainer.log import without_unstorable
+from trainguard.hf.trainer.parallelism import holds_whole_model
+from trainguard.hf.trainer.parameters import non_finite_names, trainable_weights
+from trainguard.runtime.last_good_step import (
     LastGoodStep,
     is_complete,
+    resumed_from,
     rewrite_arguments,
     saves_checkpoints,
     saving_in,
 )
-from trainguard.adapters.trainer.metrics import without_unstorable
-from trainguard.adapters.trainer.parallelism import holds_whole_model
-from trainguard.adapters.trainer.parameters import non_finite_names, trainable_weights
-from trainguard.adapters.trainer.resume import resumed_from
-from trainguard.adapters.trainer.resumed_weights import untrained_keys
 from trainguard.runtime.run import Run
 from trainguard.runtime.stop_folder import StopFolder, failure_of
 from trainguard.runtime.wraps import Wraps
+from trainguard.weights.run_folder import last_good_checkpoint
+from trainguard.weights.samples import untrained_keys
+from trainguard.weights.write import write_weights
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from trainguard.adapters.dataset.collator_probe import crash_facts, rows_in_traceback
-from trainguard.facts.base import Facts
-from trainguard.facts.training import RankCrashFacts
-from trainguard.ledger.hits import Hit
+from trainguard.core.facts.base import Facts, Origin
+from trainguard.core.facts.training import RankCrashFacts, StreamFacts
+from trainguard.core.hits import Hit
 from trainguard.runtime.judge import is_out_of_memory
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers.epochs import read_stream
+from trainguard.scan.collator_probe import crash_facts, rows_in_traceback
+from trainguard.scan.splits import TRAIN
 
 _LONGEST_ERROR = 500
 
@@ -34,3 +34,13 @@ def _suspects(run: Run, error: Exception) -> list[Hit]:
         return [read_stream(run, was_empty=not run.batches_seen)]
 
     return run.judge.look("reading-a-crash", read)
+
+
+def read_stream(run: Run, *, was_empty: bool) -> StreamFacts:
+    state = run.trainer.state
+    return StreamFacts(
+        origin=Origin(TRAIN),
+        batches_seen=run.batches_seen or state.global_step,
+        steps_done=state.global_step,
+        steps_planned=state.max_steps if was_empty else 0,
+    )

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from trainguard.adapters.trainer.setup import read_setup
 from trainguard.findings import TrainGuardError
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers import WATCHERS
+from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import Wraps
+from trainguard.scan.setup import read_setup
 
 
 def evaluate_alone(run: Run, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +21,7 @@ def evaluate_alone(run: Run, loop: Callable[..., Any], /, *args: Any, **kwargs: 
         judge.ranks = Ranks(run.trainer.args.process_index, why_apart="a rank may evaluate alone")
     with judge.safely("reading-the-model"):
         run.setup = read_setup(run.trainer)
-    for cls in WATCHERS:
+    for cls in all_watchers():
         if cls.in_lone_evaluation:
             with judge.safely(cls.__name__):
                 watcher = cls(run)

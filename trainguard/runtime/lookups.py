@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainguard.adapters.rows.batch import Extent
-from trainguard.facts.base import Facts, Origin
-from trainguard.facts.batches import LookupFacts
+from trainguard.core.facts.base import Facts, Origin
+from trainguard.core.facts.batches import LookupFacts
+from trainguard.core.hits import Hit
 from trainguard.findings import Severity
-from trainguard.ledger.hits import Hit
 from trainguard.runtime.batch_rows import among_rows
-from trainguard.runtime.decision import Action, StepAbandoned
-from trainguard.runtime.judge import Judge
+from trainguard.runtime.judge import Action, Judge, StepAbandoned
+from trainguard.scan.rows.batch import Extent
 
 Examine = Callable[[Callable[[], Iterable[Facts]]], list[Hit]]
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from trainguard.adapters import compat
-from trainguard.adapters.frameworks import overrides_of
-from trainguard.adapters.trainer.checkpoint import LastGoodStep
-from trainguard.adapters.trainer.loss import read_loss
-from trainguard.adapters.trainer.parameters import inner_optimizer, loss_scaler
-from trainguard.facts.training import LossFacts
+from trainguard.core.facts.training import LossFacts
+from trainguard.core.hits import Hit
 from trainguard.findings import TrainGuardError
-from trainguard.ledger.hits import Hit
+from trainguard.hf import compat
+from trainguard.hf.frameworks import overrides_of
+from trainguard.hf.trainer.loss import read_loss
+from trainguard.hf.trainer.parameters import inner_optimizer, loss_scaler
 from trainguard.runtime.batch_reader import BatchReader
 from trainguard.runtime.batch_rows import with_rows_of_step
-from trainguard.runtime.decision import Action, StepAbandoned
+from trainguard.runtime.judge import Action, StepAbandoned
+from trainguard.runtime.last_good_step import LastGoodStep
 from trainguard.runtime.loader_crashes import explain_loader_crash
 from trainguard.runtime.rescue import Rescue
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watch import LIVE_PHASES, Watch
-from trainguard.runtime.watchers.base import Phase
+from trainguard.runtime.watcher import Phase
 from trainguard.runtime.wraps import Call, Wraps
 
 

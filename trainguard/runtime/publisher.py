@@ -11,17 +11,18 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainguard.adapters import compat
-from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.trainer import description
-from trainguard.adapters.trainer.construction import Arguments
-from trainguard.adapters.trainer.trackers import Tracker, started_trackers
 from trainguard.findings import Finding, Report, RunRecord, TrainGuardError
-from trainguard.render import text
+from trainguard.hf import compat
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.trackers import Tracker, started_trackers
+from trainguard.report import text
+from trainguard.runtime import description
+from trainguard.runtime.construction import Arguments
 from trainguard.runtime.report_folder import ReportFolder
 
 if TYPE_CHECKING:
     from trainguard.runtime.judge import Judge
+
 
 # So that a run that is killed leaves a recent report.
 _SECONDS_BETWEEN_WRITES = 60.0

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainguard.checks.support.registry import CHECKS
-from trainguard.ledger.hits import Hit
+from trainguard.core.hits import Hit
+from trainguard.core.registry import all_checks
+from trainguard.core.settings.options import Options
 from trainguard.runtime.arrival import Arrival
-from trainguard.settings import Options
 
 _Value = TypeVar("_Value")
 # One gloo group for each default group. It is on the host, so that a vote never waits for the GPU.
@@ -42,7 +42,7 @@ class Ranks:
             timeout = timedelta(seconds=args.ddp_timeout)
             _groups[:] = [(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout))]
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1], arrival=arrival)
-        mine = {**{name: getattr(options, name) for name in _SHARED_OPTIONS}, "checks": set(CHECKS)}
+        mine = {**{name: getattr(options, name) for name in _SHARED_OPTIONS}, "checks": set(all_checks())}
         everyone = ranks.gather(mine)
         if differing := [name for name in mine if any(theirs[name] != mine[name] for theirs in everyone)]:
             return Ranks(ranks.rank, why_apart=f"the ranks' guards differ in {', '.join(differing)}", arrival=arrival)

@@ -14,24 +14,28 @@ from typing import Any
 
 import psutil
 
-from trainguard.adapters import compat
-from trainguard.adapters.trainer.checkpoint import saves_checkpoints
-from trainguard.adapters.trainer.eval_sample import can_be_sampled, first_rows, is_no_longer_than
-from trainguard.adapters.trainer.evaluation_plan import will_evaluate
-from trainguard.adapters.trainer.metrics import has_own_callback, has_own_code, later_callbacks_have_set_up
-from trainguard.adapters.trainer.parallelism import holds_whole_model
-from trainguard.adapters.trainer.perfect_predictions import with_perfect_predictions
-from trainguard.adapters.trainer.read_back import read_back
-from trainguard.adapters.trainer.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
-from trainguard.adapters.trainer.snapshot import LIBRARY_FOLDERS, reads_from_an_iterator
-from trainguard.facts.base import Facts, Origin, Unavailable
-from trainguard.facts.rehearsal import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
+from trainguard.core.facts.base import Facts, Origin, Unavailable
+from trainguard.core.facts.training import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
+from trainguard.core.hits import Hit
 from trainguard.findings import TrainGuardError
-from trainguard.ledger.hits import Hit
+from trainguard.hf import compat
+from trainguard.hf.trainer.log import will_evaluate
+from trainguard.hf.trainer.own_code import has_own_callback, has_own_code, later_callbacks_have_set_up
+from trainguard.hf.trainer.parallelism import holds_whole_model
 from trainguard.runtime.judge import Judge, is_out_of_memory
+from trainguard.runtime.last_good_step import saves_checkpoints
+from trainguard.runtime.rehearsal_inputs import (
+    can_be_sampled,
+    first_rows,
+    is_no_longer_than,
+    read_back,
+    with_perfect_predictions,
+)
 from trainguard.runtime.report_folder import GUARD_FOLDER
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers import WATCHERS
+from trainguard.runtime.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
+from trainguard.runtime.snapshot import LIBRARY_FOLDERS, reads_from_an_iterator
+from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import Wraps
 
 _BATCHES = 2
@@ -152,7 +156,7 @@ class _Rehearsal:
                     wraps.add(trainer, self._run.methods.eval_loader, self._eval_loader)
                 # A schedule-free optimizer moves the weights when it is put into evaluation mode.
                 wraps.add(trainer.optimizer, "eval", lambda _: None)
-                for cls in WATCHERS:
+                for cls in all_watchers():
                     if cls.in_rehearsal:
                         cls(run).attach(wraps)
                 if trainer.compute_metrics is not None:

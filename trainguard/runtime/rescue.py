@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainguard.adapters.trainer.checkpoint import LastGoodStep
-from trainguard.adapters.trainer.parallelism import holds_whole_model
+from trainguard.core.privacy import hidden, revealed
 from trainguard.findings import TrainGuardError
-from trainguard.privacy import hidden, revealed
-from trainguard.render import text
+from trainguard.hf.trainer.parallelism import holds_whole_model
+from trainguard.report import text
 from trainguard.runtime.judge import is_out_of_memory
 from trainguard.runtime.last_checkpoint import LastCheckpoint, Saved
+from trainguard.runtime.last_good_step import LastGoodStep
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trainguard.adapters.dataset.collator_probe import Split
-from trainguard.adapters.dataset.sources import Source
-from trainguard.adapters.frameworks import kind_of
-from trainguard.adapters.frameworks.profile import MethodNames
-from trainguard.adapters.model.lookups import trains_compiled
-from trainguard.adapters.protocols import Trainer
-from trainguard.adapters.rows.batch import Collated
-from trainguard.adapters.rows.setup import Setup
-from trainguard.adapters.trainer.parameters import steps_inside_backward
-from trainguard.facts.base import Array, Facts, Origin, Task
-from trainguard.facts.model import ModelFacts
-from trainguard.ledger.hits import Hit
+from trainguard.core.facts.base import Array, Facts, Origin, Task
+from trainguard.core.facts.model import ModelFacts
+from trainguard.core.hits import Hit
+from trainguard.hf.frameworks import kind_of
+from trainguard.hf.frameworks.profile import MethodNames
+from trainguard.hf.model.lookups import trains_compiled
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.parameters import steps_inside_backward
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.step_transfer import StepTransfer
+from trainguard.scan.collator_probe import Split
+from trainguard.scan.rows.batch import Collated
+from trainguard.scan.rows.setup import Setup
+from trainguard.scan.sources import Source
 
 _BATCHES_WITH_SIGNALS = 32
 

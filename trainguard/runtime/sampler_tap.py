@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderDispatcher
 
-from trainguard.facts.base import Array
+from trainguard.core.facts.base import Array
 from trainguard.runtime.wraps import Wraps
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
-from trainguard.adapters import compat
-from trainguard.adapters.protocols import Trainer
 from trainguard.findings import TrainGuardError
+from trainguard.hf import compat
+from trainguard.hf.protocols import Trainer
 
 
 def prunes_on_stop(trainer: Trainer) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from trainguard.adapters.trainer.steps import read_numbers
-from trainguard.facts.base import Array
+from trainguard.core.facts.base import Array
+from trainguard.hf.transfers import read_numbers
 
 Use = Callable[[Array], None]
 

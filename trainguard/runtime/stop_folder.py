@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from trainguard.adapters import compat
-from trainguard.adapters.trainer.checkpoint import write_batch
+from trainguard.core.privacy import private
 from trainguard.findings import TrainGuardError
-from trainguard.privacy import private
+from trainguard.hf import compat
+from trainguard.runtime.last_good_step import write_batch
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.report_folder import GUARD_FOLDER, make_ignored_folder
 from trainguard.runtime.run import MicroBatch, Run

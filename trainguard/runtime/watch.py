@@ -7,16 +7,17 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 
-from trainguard.adapters.trainer.setup import read_setup
-from trainguard.ledger.hits import Hit
-from trainguard.runtime.confirmation import confirmed
+from trainguard.core.hits import Hit
 from trainguard.runtime.run import MicroBatch, Run
-from trainguard.runtime.watchers import WATCHERS
-from trainguard.runtime.watchers.base import Phase, Watcher
+from trainguard.runtime.watcher import Phase, Watcher, all_watchers
 from trainguard.runtime.wraps import Wraps
+from trainguard.scan.confirmation import is_read_as_in_training
+from trainguard.scan.setup import read_setup
+from trainguard.scan.splits import TRAIN
 
 LIVE_PHASES = tuple(phase for phase in Phase if phase is not Phase.SETUP)
 _BYPASSED = "the training loop does not call the methods that the guard watches"
+_ROWS_OF_EACH_HIT = 2
 
 
 def set_up(run: Run) -> list[Hit]:
@@ -44,7 +45,7 @@ class Watch:
         self._run = run
         self.watchers: list[Watcher] = []
         self._phases_seen: set[Phase] = set()
-        for cls in WATCHERS:
+        for cls in all_watchers():
             with run.judge.safely(cls.__name__):
                 if cls.phase in phases and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
@@ -94,3 +95,22 @@ class Watch:
 def _with_no_facts(hook: Callable[[MicroBatch, ExitStack], None], batch: MicroBatch, hooks: ExitStack) -> tuple[()]:
     hook(batch, hooks)
     return ()
+
+
+def confirmed(run: Run, hits: list[Hit]) -> list[Hit]:
+    """The hits of the set-up, without those of a split that reads otherwise. Its batches are judged as they come."""
+    judge = run.judge
+    while run.confined:
+        name, (split, source) = run.confined.popitem()
+        about_it = [hit for hit in hits if hit.split == name]
+        loud = [hit for hit in judge.ledger.root_causes(about_it) if hit.finding.severity.weight]
+        rows = [row for hit in loud for row in hit.finding.rows[:_ROWS_OF_EACH_HIT]]
+        stops = run.is_live and any(judge.options.stops_at(hit.finding) for hit in loud)
+        if loud and not is_read_as_in_training(split, source, rows, judge.options.scan_seconds, stops=stops):
+            reason = f"{name} gives other rows when it is read early, in a confined process"
+            judge.ledger.withdraw(split.origin, about_it, reason)
+            hits = [hit for hit in hits if hit.split != name]
+            run.setup_facts = [facts for facts in run.setup_facts if facts.origin.split != name]
+            if name == TRAIN:
+                run.unscanned_because = reason
+    return hits

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from trainguard.adapters import compat
-from trainguard.adapters.dataset.raw_columns import is_arrow_dataset
-from trainguard.adapters.dataset.sources import ArrowSource
-from trainguard.adapters.trainer.construction import Arguments, read_kto_classes
-from trainguard.adapters.trainer.splits import TRAIN
-from trainguard.facts.base import Facts, Origin
-from trainguard.facts.preference import KtoClassFacts
+from trainguard.core.facts.base import Facts, Origin
+from trainguard.core.facts.preference import KtoClassFacts
+from trainguard.hf import compat
+from trainguard.runtime.construction import Arguments, read_kto_classes
 from trainguard.runtime.judge import Judge
+from trainguard.scan.raw_columns import is_arrow_dataset
+from trainguard.scan.sources import ArrowSource
+from trainguard.scan.splits import TRAIN
 from trainguard.trainers.mixin import GuardMixin
 
 

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainguard.adapters.model.architecture import base_model
-from trainguard.adapters.trainer.construction import Arguments, read_given_data, read_prepared_data
-from trainguard.adapters.trainer.loss import read_loss
-from trainguard.adapters.trainer.parameters import read_meta_weights
-from trainguard.adapters.trainer.setup import tokenizer_of
-from trainguard.adapters.trainer.steps import find_non_finite
 from trainguard.audits.batch import audit_batch
-from trainguard.checks.support.registry import CHECKS
-from trainguard.facts.base import Facts, Origin
-from trainguard.facts.training import StepFacts
+from trainguard.core.facts.base import Facts, Origin
+from trainguard.core.facts.training import StepFacts
+from trainguard.core.registry import all_checks
 from trainguard.findings import TrainGuardError
+from trainguard.hf.model.parts import base_model
+from trainguard.hf.trainer.loss import read_loss
+from trainguard.hf.trainer.parameters import read_meta_weights
 from trainguard.runtime.callback import Construction, TrainGuard, put_guard_among
+from trainguard.runtime.construction import Arguments, read_given_data
 from trainguard.runtime.judge import Judge
+from trainguard.runtime.watchers.steps import find_non_finite
+from trainguard.scan.setup import tokenizer_of
+from trainguard.trainers.prepared_data import read_prepared_data
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -77,7 +78,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
             return
         options = self.guard.options
         report = audit_batch(inputs, model, tokenizer_of(self), ignore=options.ignore)
-        causes = (found for found in report.errors if "zero-loss-denominator" in CHECKS[found.code].explains)
+        causes = (found for found in report.errors if "zero-loss-denominator" in all_checks()[found.code].explains)
         if fatal := list(filter(options.stops_at, causes)):
             error = TrainGuardError(fatal, report)
             raise error if options.excerpts else error.without_excerpts()

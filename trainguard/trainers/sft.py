@@ -8,16 +8,16 @@ from typing import Any
 
 from transformers import DataCollatorForSeq2Seq
 
-from trainguard.adapters import compat
-from trainguard.adapters.dataset.raw_columns import has_images
-from trainguard.adapters.frameworks import kind_of
-from trainguard.adapters.progress import no_dataset_bars_in_a_log
-from trainguard.adapters.trainer.construction import Arguments
-from trainguard.adapters.trainer.splits import skips_preparation
-from trainguard.facts.base import IGNORE_INDEX, Facts
+from trainguard.core.facts.base import IGNORE_INDEX, Facts
+from trainguard.hf import compat
+from trainguard.hf.frameworks import kind_of
+from trainguard.hf.progress import no_dataset_bars_in_a_log
 from trainguard.invariants.arithmetic import require
 from trainguard.invariants.masking import mask_and_judge
+from trainguard.runtime.construction import Arguments
 from trainguard.runtime.judge import Judge
+from trainguard.scan.raw_columns import has_images
+from trainguard.scan.splits import skips_preparation
 from trainguard.trainers.mixin import GuardMixin
 
 

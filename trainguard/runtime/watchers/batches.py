@@ -1,4 +1,4 @@
-"""Each micro-batch of training and of evaluation, before its forward pass."""
+"""Each micro-batch before its forward pass; and the first rows together, where no scan could read them."""
 
 from __future__ import annotations
 
@@ -8,26 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.adapters.dataset.collator_rule import describe
-from trainguard.adapters.model.input_shapes import configured_shape
-from trainguard.adapters.model.lookups import watching_lookups
-from trainguard.adapters.model.parts import base_model
-from trainguard.adapters.rows.row_facts import Provenance, facts_of_batch, structure_facts
-from trainguard.adapters.trainer.replay import is_cured_by_shape
-from trainguard.adapters.trainer.splits import TRAIN, eval_setup
-from trainguard.checks.support.crashes import WRONG_INPUT_SIZE
-from trainguard.facts.base import IGNORE_INDEX, Facts, Origin, Scope, Task
-from trainguard.facts.batches import BatchFacts
-from trainguard.facts.media import PlaceholderFacts
-from trainguard.facts.rows import RowFacts
+from trainguard.core.crashes import WRONG_INPUT_SIZE
+from trainguard.core.facts.base import CONCLUSIVE_ROWS, IGNORE_INDEX, Facts, Origin, Scope, Task, Unavailable
+from trainguard.core.facts.batches import BatchFacts
+from trainguard.core.facts.media import PlaceholderFacts
+from trainguard.core.facts.preference import KtoClassFacts
+from trainguard.core.facts.rows import RowFacts
+from trainguard.core.hits import Hit
+from trainguard.hf.model.input_shapes import configured_shape
+from trainguard.hf.model.lookups import watching_lookups
+from trainguard.hf.model.parts import base_model
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among
+from trainguard.runtime.replay import is_cured_by_shape
 from trainguard.runtime.run import MicroBatch, Run
-from trainguard.runtime.watchers.base import Order, Phase, Watcher
+from trainguard.runtime.watcher import Order, Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
+from trainguard.scan.collator_rule import describe
+from trainguard.scan.rows.row_facts import Provenance, facts_of_batch, structure_facts
+from trainguard.scan.rows.sample import Sample
+from trainguard.scan.splits import TRAIN, eval_setup
 
 # A collator builds every batch in the same way, so the structure of the first few is enough.
 _STRUCTURES_READ = 8
+_SAMPLE_TOKENS = 2_000_000
 
 
 class TrainingBatches(Watcher):
@@ -128,3 +132,53 @@ def _has_targets(batch: MicroBatch, facts: list[Facts]) -> bool | None:
     # Under any objective, labels that are all ignored are no target.
     labels = batch.collated.extents.get("labels")
     return False if labels is not None and labels.low == labels.high == IGNORE_INDEX else None
+
+
+class FirstRows(Watcher):
+    """The sample is judged each time that it has doubled in size, and once more when it is full or the run ends."""
+
+    phase = Phase.STEP
+    # The scan has listed these checks as skipped already, with its own reason.
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.gives = run.setup.data_kinds
+        self._sample = Sample()
+        self._rows_judged = self._last_step = 0
+
+    def applies(self) -> bool:
+        return bool(self.run.unscanned_because)
+
+    def look(self) -> Iterable[Facts]:
+        sample, self._last_step = self._sample, self.run.step
+        for batch in self.run.micro_batches:
+            sample.add(batch.collated)
+        is_full = sample.rows >= CONCLUSIVE_ROWS or sample.tokens >= _SAMPLE_TOKENS
+        return self._read(sample, is_final=is_full) if is_full or sample.rows >= 2 * self._rows_judged else []
+
+    def finish(self) -> Iterable[Facts]:
+        return [] if self.is_done else self._read(self._sample, is_final=True)
+
+    def examine(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
+        # Each rank has its own first rows, and those of another may well have targets.
+        return [replace(hit, needs_every_rank=True) for hit in super().examine(read)]
+
+    def _read(self, sample: Sample, *, is_final: bool) -> list[Facts]:
+        run, self._rows_judged = self.run, sample.rows
+        if is_final:
+            self.is_done, self._sample = True, Sample()
+        if not sample.rows:
+            return []
+        first_rows = f"the first {sample.rows:,} rows loaded"
+        detail = f"a sample: {first_rows}, up to step {self._last_step:,}"
+        # The rows after a resume say nothing of those that the run has trained on before.
+        origin = Origin(TRAIN, detail, Scope.SAMPLE, is_conclusive=is_final and not run.first_step)
+        collator = describe(run.train_split and run.train_split.collator, None, None, run.setup.live_tokenizer)
+        facts = facts_of_batch(run.setup, sample.joined(), origin, provenance=Provenance(collator))
+        facts = [replace(one, is_final=is_final) if isinstance(one, KtoClassFacts) else one for one in facts]
+        reason = f"{run.unscanned_because}; {first_rows} were checked"
+        return [
+            *facts,
+            Unavailable(task=run.task, origin=origin, kinds=self.gives, reason=reason, batches_are_checked=True),
+        ]

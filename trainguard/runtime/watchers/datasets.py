@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from trainguard.adapters.compat import has_lazy_transform
-from trainguard.adapters.dataset.collator_probe import Split
-from trainguard.adapters.dataset.dropped_rows import read_dropped, whole_table
-from trainguard.adapters.dataset.forked import TimeBudget, Unsafe
-from trainguard.adapters.dataset.pure_code import copy_of_stock_collator
-from trainguard.adapters.dataset.python_sources import open_source
-from trainguard.adapters.dataset.split_reader import SplitReader
-from trainguard.adapters.dataset.table_scan import Chunks
-from trainguard.adapters.trainer.splits import TRAIN, eval_setup, eval_splits, train_split
-from trainguard.facts.base import Facts, Origin, Scope, Task, Unavailable
-from trainguard.facts.rows import OverlapFacts, RowFacts
-from trainguard.ledger.account import crash_reason
+from trainguard.core.facts.base import Facts, Origin, Scope, Task, Unavailable
+from trainguard.core.facts.rows import OverlapFacts, RowFacts
+from trainguard.core.ledger import crash_reason
+from trainguard.hf.compat import has_lazy_transform
 from trainguard.runtime.run import Run
-from trainguard.runtime.watchers.base import Order, Phase, Watcher
+from trainguard.runtime.watcher import Order, Phase, Watcher
+from trainguard.scan.collator_probe import Split
+from trainguard.scan.dropped_rows import read_dropped, whole_table
+from trainguard.scan.isolation.forked import TimeBudget, Unsafe
+from trainguard.scan.isolation.pure_code import copy_of_stock_collator
+from trainguard.scan.python_sources import open_source
+from trainguard.scan.split_reader import SplitReader
+from trainguard.scan.splits import TRAIN, eval_setup, eval_splits, train_split
+from trainguard.scan.table_scan import Chunks
 
 
 class Datasets(Watcher):

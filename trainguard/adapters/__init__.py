@@ -1,1 +1,0 @@
-"""Read trainers, models, Arrow data, batches and files into facts. All version differences live here."""

@@ -1,1 +1,0 @@
-"""Compare a sample of rows, as the loss sees them, with what the user wrote."""

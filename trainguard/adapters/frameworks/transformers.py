@@ -1,7 +1,0 @@
-"""transformers: its trainers take rows that are tokenised already, and leave the loss to the model."""
-
-from trainguard.adapters.frameworks.profile import Loss, Profile, TrainerKind
-
-PLAIN = TrainerKind(loss=Loss.OF_MODEL)
-
-PROFILE = Profile("transformers", r"transformers\.", {"Trainer": PLAIN, "Seq2SeqTrainer": PLAIN})

@@ -1,1 +1,0 @@
-"""Read a model: its tables, its loss conventions and its generate() calls."""

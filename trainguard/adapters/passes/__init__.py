@@ -1,1 +1,0 @@
-"""Read a forward and backward pass that the trainer makes anyway, through hooks that change nothing."""

@@ -1,1 +1,0 @@
-"""Read a finished or dead run from its folder, with no trainer."""

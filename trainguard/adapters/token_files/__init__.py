@@ -1,1 +1,0 @@
-"""Read files of pre-tokenised text."""

@@ -1,1 +1,0 @@
-"""Read a trainer: its settings, its parameters and its steps."""

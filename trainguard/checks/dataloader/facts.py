@@ -1,0 +1,70 @@
+"""What the data loader delivers: how many of its rows, how often each, and in which order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainguard.core.facts.base import Array, Facts
+
+# A hash for each row of each batch, in the order of their arrival.
+BatchHashes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CollatedRowsFacts(Facts):
+    """The collator was run on some batches. A row is lost if the batch comes out the same without it."""
+
+    collator: str
+    # Both have a line for each batch: whether each of its rows is lost, and that row's number.
+    is_lost: Array
+    numbers: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class WorkerFacts(Facts):
+    """The first batches of a dataset that several worker processes read in turn."""
+
+    workers: int
+    batches: BatchHashes
+    is_stream: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RankBatchFacts(Facts):
+    """The first batches of each data-parallel rank."""
+
+    ranks: tuple[BatchHashes, ...]
+    has_own_loader: bool
+    is_stream: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LabelOrderFacts(Facts):
+    """Class labels in the order in which they are trained on."""
+
+    # How many rows each class has, and how often a row's label differs from that of the row before.
+    class_sizes: Array
+    changes: int
+    rows_per_step: float
+    is_stream: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DrawnRowFacts(Facts):
+    """The first batches of a train set that has this many `rows`."""
+
+    rows: int | None
+    # The rows that the sampler drew. Empty for a stream.
+    numbers: tuple[int, ...]
+    batch_size: int
+    # Empty unless the dataset is of the user's own class.
+    batches: BatchHashes
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EpochLengthFacts(Facts):
+    """One whole epoch of a stream that declares its length, in a run that is planned from that length."""
+
+    declared: int
+    delivered: int
+    workers: int

@@ -1,0 +1,285 @@
+"""Read which rows a loader delivers, which ones a collator loses, and which removed columns are needed."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import traceback
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from trainguard.checks.dataloader.facts import CollatedRowsFacts, LabelOrderFacts
+from trainguard.core.facts.base import IGNORE_INDEX, Array, Origin, Task
+from trainguard.core.facts.batches import RemovedColumnFacts
+from trainguard.core.facts.ragged import Sequences
+from trainguard.hf.random_state import RandomState
+from trainguard.hf.transfers import to_host
+from trainguard.scan.collator_probe import Split
+from trainguard.scan.collator_rule import collator_name
+from trainguard.scan.isolation.forked import OutOfTime, TimeBudget, Unsafe, run_forked
+from trainguard.scan.isolation.pure_code import copy_row
+from trainguard.scan.python_sources import open_source
+from trainguard.scan.rows.batch import Collated
+from trainguard.scan.rows.targets import Targets
+from trainguard.scan.sources import spread
+from trainguard.weights.samples import spread_values
+
+_ROWS, _FEWEST_BATCHES, _LARGEST_BATCH = 48, 4, 32
+_ROWS_TRIED = 2
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
+
+
+def is_dispatched(loader: Any) -> bool:
+    """Whether rank 0 reads every batch, and deals them out to the ranks in turn."""
+    return type(loader).__name__ == "DataLoaderDispatcher"
+
+
+def worker_count(loader: Any) -> int:
+    return int(getattr(getattr(loader, "base_dataloader", loader), "num_workers", 0))
+
+
+def reads_in_order(loader: Any) -> bool:
+    """Whether it reads an indexed dataset from first row to last."""
+    batches = getattr(loader, "batch_sampler", None)
+    unsharded = getattr(batches, "batch_sampler", batches)
+    return type(getattr(unsharded, "sampler", None)) is torch.utils.data.SequentialSampler
+
+
+def hash_rows(inputs: Any, collated: Collated, task: Task) -> tuple[int, ...]:
+    """A hash of each row that leaves out its padding and any random mask. Empty for a batch in an unknown layout."""
+    if collated.sides:
+        sides = [[_tokens(side, row, task) for row in range(len(side))] for side in collated.sides]
+        return tuple(zlib.crc32(b"".join(parts)) for parts in zip(*sides, strict=True))
+    values = inputs.values() if isinstance(inputs, Mapping) else ()
+    tensors = [one for one in values if isinstance(one, torch.Tensor) and one.ndim > 1 and one.numel()]
+    if not tensors:
+        return ()
+    # The largest holds the images, the sound or the features.
+    samples = torch.stack([spread_values(row) for row in max(tensors, key=torch.numel)])
+    return tuple(zlib.crc32(row.tobytes()) for row in to_host({"rows": samples})["rows"])
+
+
+def _tokens(side: Sequences, row: int, task: Task) -> bytes:
+    span = slice(side.ids.offsets[row], side.ids.offsets[row + 1])
+    ids, answer = side.ids.values[span], b""
+    if side.labels is not None:
+        labels = side.labels.values[side.labels.offsets[row] : side.labels.offsets[row + 1]]
+        if task is Task.MASKED and labels.shape == ids.shape:
+            ids = np.where(labels == IGNORE_INDEX, ids, labels)
+        else:
+            answer = labels[labels != IGNORE_INDEX].tobytes()
+    if side.attended is not None:
+        ids = ids[side.attended.values[span]]
+    return bytes(ids.tobytes() + answer)
+
+
+def class_labels(targets: Targets | None) -> Array | None:
+    """Those of the labelled rows. None for scores, and for several labels a row."""
+    if targets is None or targets.kind not in ("int", "bool") or targets.values.size != len(targets.values):
+        return None
+    values = targets.values.ravel().astype(np.int64)
+    labels: Array = values[~targets.missing & (values != IGNORE_INDEX)]
+    return labels
+
+
+class LabelOrder:
+    """Counts the classes and the changes between them. It keeps no rows, so a run of any length costs the same."""
+
+    def __init__(self) -> None:
+        self._sizes: Counter[int] = Counter()
+        self._changes = 0
+        self._last: Array = np.zeros(0, np.int64)
+
+    @property
+    def rows(self) -> int:
+        return self._sizes.total()
+
+    def add(self, labels: Array) -> None:
+        self._sizes.update(labels.tolist())
+        joined = np.concatenate([self._last, labels])
+        self._changes += int(np.count_nonzero(np.diff(joined)))
+        self._last = joined[-1:]
+
+    def facts(self, loader: Any, rows_per_step: float, task: Task, origin: Origin) -> LabelOrderFacts:
+        return LabelOrderFacts(
+            task=task,
+            origin=origin,
+            class_sizes=np.array(list(self._sizes.values())),
+            changes=self._changes,
+            rows_per_step=rows_per_step,
+            is_stream=is_stream(loader),
+        )
+
+
+def read_lost_rows(split: Split, task: Task, budget: TimeBudget) -> CollatedRowsFacts:
+    """Raises Unsafe if the dataset or the collator cannot be run early. Both run only in a forked process."""
+    source = open_source(split.dataset, budget, lambda total: _batches_to_try(total, split.batch_size).ravel())
+    numbers = _batches_to_try(source.total, split.batch_size)
+
+    def try_batches() -> Iterator[list[bool]]:
+        for positions in source.numbers.searchsorted(numbers):
+            try:
+                rows = source.rows(positions.tolist(), split.kept)
+            except Exception as error:
+                raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+            yield _lost_rows(split.collator, rows)
+
+    is_lost: list[list[bool]] = []
+    try:
+        for batch in run_forked(try_batches, budget):
+            is_lost.append(batch)
+    except OutOfTime:
+        if not is_lost:
+            raise
+    return CollatedRowsFacts(
+        task=task,
+        origin=split.origin,
+        collator=collator_name(split.collator),
+        is_lost=np.array(is_lost),
+        numbers=numbers[: len(is_lost)],
+    )
+
+
+def _batches_to_try(total: int, batch_size: int) -> Array:
+    """Row numbers, a line for each batch. They are neighbours, since some collators expect a group side by side."""
+    size = max(min(batch_size, _LARGEST_BATCH, total), 1)
+    starts = spread(total // size, max(_FEWEST_BATCHES, _ROWS // size)) * size
+    numbers: Array = starts[:, None] + np.arange(size)
+    return numbers
+
+
+def _lost_rows(collator: Any, rows: list[Any]) -> list[bool]:
+    batch = _collate(collator, rows)
+    if batch is None:
+        raise Unsafe("it raised an exception, or gave no batch")
+    if len(rows) == 1 or _distinct_rows(batch) >= len(rows):
+        return [False] * len(rows)
+    if not _is_same(batch, _collate(collator, rows)):
+        raise Unsafe("it does not give the same batch twice")
+    alone = [_collate(collator, [row]) for row in rows]
+    is_lost = []
+    for index in range(len(rows)):
+        before, after = rows[:index], rows[index + 1 :]
+        trials = [before + after]
+        # Leaving a row out moves the later ones up, which hides a collator that picks by position.
+        unlike = (row for row, its in zip(rows, alone, strict=True) if _differs(its, alone[index]))
+        if (substitute := next(unlike, None)) is not None:
+            trials.append([*before, substitute, *after])
+        is_lost.append(any(_is_same(batch, _collate(collator, trial)) for trial in trials))
+    return is_lost
+
+
+def _collate(collator: Any, rows: Sequence[Any]) -> Any:
+    """None if it raises. Each call starts from the same random state, so that random masks come out alike."""
+    random_state = RandomState()
+    try:
+        return collator([copy_row(row) for row in rows])
+    except Exception:
+        return None
+    finally:
+        random_state.restore()
+
+
+def _distinct_rows(batch: Any) -> int:
+    """In the tensor that has most of them."""
+    arrays = to_host(batch).values() if isinstance(batch, Mapping) else ()
+    return max((len({row.tobytes() for row in array}) for array in arrays if array.ndim > 1), default=0)
+
+
+def _differs(first: Any, second: Any) -> bool:
+    return first is not None and second is not None and not _is_same(first, second)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Mapping):
+        return list(first) == list(second) and all(_is_same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    if isinstance(first, torch.Tensor):
+        return bool(torch.equal(first, second))
+    if isinstance(first, np.ndarray):
+        return bool(np.array_equal(first, second))
+    return first is second or (isinstance(first, str | int | float) and bool(first == second))
+
+
+def read_removed_columns(split: Split, kept: Collection[str], budget: TimeBudget) -> RemovedColumnFacts:
+    """Raises Unsafe. The dataset and the collator run only in a forked process."""
+    dataset = _with_every_column(split)
+
+    def failure_without(removed: list[str]) -> tuple[str, str] | None:
+        """Who raised, and what."""
+        reader = "the dataset's transform"
+        try:
+            rows = _rows_without(dataset, removed)
+            reader = f"the collator {collator_name(split.collator)}"
+            split.collator(rows)
+        except Exception as error:
+            return reader, type(error).__name__
+        return None
+
+    def try_both() -> Iterator[tuple[str, tuple[str, ...], str]]:
+        columns = dataset.column_names if isinstance(dataset, datasets.Dataset) else dataset[0]
+        removed = [name for name in columns if name not in kept]
+        if removed and (failure := failure_without(removed)) and not failure_without([]):
+            needed = [name for name in removed if failure_without([name])] or removed
+            yield failure[0], tuple(map(str, needed)), failure[1]
+
+    reader, needed, error_type = next(iter(list(run_forked(try_both, budget))), ("", (), ""))
+    return RemovedColumnFacts(origin=split.origin, reader=reader, needed=needed, error_type=error_type)
+
+
+def was_asked_of_batch(crash: KeyError, column: str, batch_keys: Collection[str]) -> bool:
+    """Whether a line that raised looks the column up in the batch, and not in another mapping."""
+    lookup = re.compile(rf"""(\w+)(?:\[|\.pop\()["']{re.escape(column)}["']""")
+    for frame, number in traceback.walk_tb(crash.__traceback__):
+        for name in lookup.findall(linecache.getline(frame.f_code.co_filename, number)):
+            asked = frame.f_locals.get(name)
+            if isinstance(asked, Mapping) and any(key in asked for key in batch_keys):
+                return True
+    return False
+
+
+def try_keeping(split: Split, column: str, others: list[str], budget: TimeBudget) -> tuple[str, tuple[str, ...]]:
+    """The collator's name if it would still not pass the column on, and those of `others` that would crash it.
+
+    Raises Unsafe. The dataset and the collator run only in a forked process.
+    """
+
+    def batch_keys(also_kept: str | None = None) -> set[str] | None:
+        """None if no batch can be made."""
+        removed = [name for name in others if name != also_kept]
+        try:
+            return set(split.collator(_rows_without(_with_every_column(split), removed)))
+        except Exception:
+            return None
+
+    def try_each() -> Iterator[tuple[str, tuple[str, ...]]]:
+        if column not in (batch_keys() or ()):
+            yield collator_name(split.collator), ()
+        else:
+            yield "", tuple(name for name in others if batch_keys(also_kept=name) is None)
+
+    (outcome,) = run_forked(try_each, budget)
+    return outcome
+
+
+def _with_every_column(split: Split) -> Any:
+    return split.dataset if split.whole is None else split.whole
+
+
+def _rows_without(dataset: Any, removed: list[str]) -> list[Any]:
+    positions = list(range(min(_ROWS_TRIED, len(dataset))))
+    if isinstance(dataset, datasets.Dataset):
+        return list(dataset.remove_columns(removed).__getitems__(positions))
+    return [{name: cell for name, cell in copy_row(dataset[at]).items() if name not in removed} for at in positions]

@@ -1,0 +1,311 @@
+"""Columns and collators that lose or spoil the labels, and tensors that the model cannot take."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from trainguard.core import crashes
+from trainguard.core.crashes import Crash
+from trainguard.core.excerpts import row_excerpt
+from trainguard.core.facts.base import Task
+from trainguard.core.facts.batches import BatchFacts, CollationFacts, ColumnFacts, RemovedColumnFacts
+from trainguard.core.facts.rows import RowFacts
+from trainguard.core.needs import LABELS
+from trainguard.core.privacy import private
+from trainguard.core.registry import NotApplicable, Problem, Skip, check
+from trainguard.core.wording import info_if, listed, of_all, quoted
+from trainguard.findings import Edit, Severity
+
+_SUPERVISED = [task for task in Task if task.is_supervised]
+_LABEL_LIKE = re.compile(r"label|class|target|tag|categor|sentiment|score|rating|^y$", re.IGNORECASE)
+_WITH_A_HEAD = [task for task in Task if task.is_supervised]
+_LABEL_A_TOKEN = (Task.CAUSAL, Task.MASKED, Task.TAGS, Task.SEQ2SEQ)
+_IN_THE_MODEL = r"torch\.(nn|functional)|transformers\.(models|masking_utils|modeling_|integrations|loss)"
+_CRASHES = [Crash(kind, _IN_THE_MODEL) for kind in (ValueError, RuntimeError, IndexError)]
+_EXTRA_AXIS_CAUSE = (
+    'each row was prepared alone with return_tensors="pt", or inside a list, and kept a batch axis of one'
+)
+_EXTRA_AXIS_FIX = "leave out return_tensors where a single row is prepared, or take [0] of each of its tensors"
+_RIGHT_COLLATOR = {Task.CLASSES: "DataCollatorWithPadding", Task.TAGS: "DataCollatorForTokenClassification"}
+
+
+@check(
+    "no-model-inputs",
+    Severity.ERROR,
+    explains=["labels-missing"],
+    crashes=[*crashes.NO_COLUMNS, Crash(ValueError, r"transformers\.tokenization_utils_base\.pad", "that includes")],
+)
+def no_model_inputs(facts: ColumnFacts) -> Problem | None:
+    """`remove_unused_columns` leaves the model no input.
+
+    Trainer keeps only the columns that the model's `forward` names, so raw text is gone before the collator sees it.
+    """
+    if not facts.columns or set(facts.kept) - {"label", "labels", "label_ids"}:
+        return None
+    return Problem(
+        "no column is an input of the model",
+        "the rows are not tokenised, and Trainer removes each column that the model's forward() does not name",
+        "tokenise the dataset first; if the collator does that, set remove_unused_columns=False",
+        evidence=f"the columns are {private(listed(facts.columns, 12))}",
+    )
+
+
+@check(
+    "needed-column-removed",
+    Severity.ERROR,
+    explains=["no-model-inputs", "labels-missing"],
+    crashes=[*crashes.NO_COLUMNS, Crash(KeyError, crashes.ANYWHERE)],
+)
+def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
+    """The dataset's transform, the collator or your own loss reads a column that Trainer removes before it runs.
+
+    It is measured: a batch can be made with the column and not without it, or a step raises KeyError on a line that
+    looks the column up in the batch by name.
+    """
+    if not facts.needed:
+        return None
+    edit = Edit("remove_unused_columns", False)
+    fix = f"set {edit}"
+    if facts.dropping_collator:
+        fix += f", and give a data_collator that adds the column to the batch, as {facts.dropping_collator} does not"
+    elif facts.crashing_columns:
+        fix += f", and remove {private(listed(map(quoted, facts.crashing_columns), 8))}, which the collator cannot take"
+    return Problem(
+        f"{facts.reader} raises {facts.error_type} for lack of the column {private(listed(map(quoted, facts.needed)))}",
+        "Trainer first removes each column that the model's forward() does not name",
+        fix,
+        edits=[edit],
+    )
+
+
+@check(
+    "labels-missing",
+    Severity.ERROR,
+    tasks=[*_SUPERVISED, Task.OTHER],
+    batches=True,
+    crashes=[
+        Crash(ValueError, r"transformers\.trainer\.", "did not return a loss"),
+        Crash(ValueError, r"transformers\.models\.", "decoder_input"),
+    ],
+    assumes_library=True,
+)
+def labels_missing(batch: BatchFacts) -> Problem | None:
+    """Batches have no labels, so the model returns no loss.
+
+    Usually Trainer removed the label column as unused, because it has another name or the model has no head. A custom
+    loss, or a model with no known head, may need no labels, so there it is info unless the step crashes for lack of
+    them.
+    """
+    if batch.task is Task.OTHER and batch.model.is_headless:
+        return _no_head(batch)
+    if batch.task is Task.OTHER and not (batch.model.has_own_forward and "labels" in batch.removed_columns):
+        raise NotApplicable
+    if {"labels", "shift_labels"} & set(batch.keys):
+        return None
+    severity = Severity.INFO if batch.task is Task.OTHER else info_if(batch.model.unknown_loss)
+    evidence = f"a batch holds {private(listed(batch.keys, 8))}"
+    if "labels" in batch.removed_columns:
+        return Problem(
+            "batches have no labels",
+            f"the forward() of {batch.model.name} takes no labels, so Trainer removed that column",
+            "let forward() take labels and return the loss",
+            evidence,
+            severity=severity,
+            outlasts_step=True,
+        )
+    likely = [name for name in batch.removed_columns if _LABEL_LIKE.search(name)]
+    if batch.task in (Task.CLASSES, Task.TAGS) and not likely:
+        likely = list(batch.removed_columns[-1:])
+    if likely:
+        removed = private(listed(batch.removed_columns, 8))
+        cause = f"remove_unused_columns removed {removed}, which forward() does not name"
+        fix = f'dataset.rename_column({private(quoted(likely[0]))}, "labels")'
+        return Problem("batches have no labels", cause, fix, evidence, severity=severity)
+    fix = {
+        Task.CAUSAL: "add a labels column, or use DataCollatorForLanguageModeling(tokenizer, mlm=False)",
+        Task.MASKED: "use DataCollatorForLanguageModeling(tokenizer)",
+        Task.SEQ2SEQ: "tokenise with tokenizer(source, text_target=target)",
+    }.get(batch.task, "add a labels column")
+    cause = f"neither the dataset nor the collator {batch.collator} gives labels"
+    return Problem("batches have no labels", cause, fix, evidence, severity=severity)
+
+
+def _no_head(batch: BatchFacts) -> Problem:
+    # The user's own loss may put the hidden states to any use.
+    if batch.model.media.own_code:
+        raise NotApplicable
+    if "pixel_values" in batch.keys:
+        head = "AutoModelForImageClassification"
+    elif {"input_values", "input_features"} & set(batch.keys):
+        head = "AutoModelForAudioClassification or AutoModelForCTC"
+    else:
+        head = "AutoModelForCausalLM or AutoModelForSequenceClassification"
+    return Problem(
+        "the model takes no labels, so it returns no loss",
+        f"{batch.model.name} has no head",
+        f"load the class for your task in place of AutoModel, such as {head}",
+        severity=Severity.INFO,
+        outlasts_step=True,
+    )
+
+
+@check("labels-not-padded", Severity.ERROR, crashes=crashes.NOT_COLLATED)
+def labels_not_padded(crash: CollationFacts) -> Problem | None:
+    """Rows carry labels of different lengths, and the collator does not pad labels."""
+    ragged = r"Unable to create tensor|expected sequence of length|equal size|inhomogeneous"
+    if len(set(crash.label_lengths)) < 2 or not re.search(ragged, crash.error):
+        return None
+    right = "DataCollatorForTokenClassification" if crash.task is Task.TAGS else "DataCollatorForSeq2Seq"
+    return Problem(
+        "the collator cannot make a batch: the labels are not padded",
+        f"{crash.collator} does not pad labels",
+        f"set data_collator={right}(tokenizer), which pads them with -100",
+        evidence=f"one batch has labels of length {min(crash.label_lengths)} to {max(crash.label_lengths)}",
+    )
+
+
+@check("collator-overwrites-mask", Severity.WARNING, tasks=[Task.CAUSAL], needs=[LABELS])
+def collator_overwrites_mask(rows: RowFacts) -> Problem | None:
+    """The dataset masks its prompts, and the collator rebuilds the labels from `input_ids`.
+
+    A warning when half the rows gain more than two targets, which is more than a special token or two explains.
+    """
+    stored = rows.stored
+    if stored is None or not stored.has_labels or len(stored) != len(rows):
+        return None
+    gained = rows.counts.supervised - stored.counts.supervised
+    changed = np.flatnonzero(gained > 2)
+    if 2 * len(changed) < len(rows):
+        return None
+    if not rows.collator.rebuilds_labels:
+        raise Skip(f"{rows.collator.name} adds targets in a way that is not understood")
+    return Problem(
+        f"the collator overwrites the prompt mask in {of_all(len(changed), len(rows))}",
+        f"{rows.collator.name} discards the dataset's labels and copies input_ids",
+        "set data_collator=DataCollatorForSeq2Seq(tokenizer), which keeps them",
+        evidence=f"{int(gained[changed].sum()):,} masked tokens become targets",
+        rows=rows.numbers[changed],
+        excerpts=[row_excerpt(rows, changed[0])],
+    )
+
+
+def _ranks(batch: BatchFacts) -> dict[str, int]:
+    """The number of axes that this head takes, for the tensors where that is certain."""
+    model = batch.model
+    ranks = dict.fromkeys(("input_ids", "token_type_ids"), 3 if model.has_choices else 2)
+    if batch.task in _LABEL_A_TOKEN:
+        ranks["labels"] = 2
+    if model.input_size is None:
+        ranks.update(input_features=3, input_values=2)
+        if "Video" not in model.name:
+            ranks["pixel_values"] = 4
+    return ranks
+
+
+@check(
+    "tensor-rank-wrong",
+    Severity.WARNING,
+    explains=["label-type-mismatch", "labels-unrelated", "labels-do-not-suit-head"],
+    tasks=_WITH_A_HEAD,
+    batches=True,
+    crashes=_CRASHES,
+)
+def tensor_rank_wrong(batch: BatchFacts) -> Problem | None:
+    """A tensor of the batch has an extra axis of size 1, or the token ids have no batch axis.
+
+    It becomes the error when the forward pass crashes on it. It is info where the user's own code may reshape it, and
+    for GPT-2, which does so itself.
+    """
+    ranks, shapes = _ranks(batch), batch.shapes
+    extra = [name for name, shape in shapes.items() if len(shape) - 1 == ranks.get(name) and shape[1] == 1]
+    is_flat = len(shapes.get("input_ids", (0, 0))) == 1
+    if not extra and not is_flat:
+        return None
+    name = extra[0] if extra else "input_ids"
+    may_be_reshaped = batch.model.custom_inputs or batch.model.custom_loss or batch.model.name.startswith("GPT2")
+    cause, fix = _EXTRA_AXIS_CAUSE, _EXTRA_AXIS_FIX
+    if not extra:
+        cause = f"{batch.collator} gives one row by itself, or squeeze() took the batch axis of a batch of one"
+        fix = "stack the rows with torch.stack, and use squeeze(1) in place of squeeze()"
+    return Problem(
+        f"{name} has the shape {list(shapes[name])}, and {batch.model.name} takes {ranks[name]} axes",
+        cause,
+        fix,
+        evidence=f"the same holds for {listed(extra[1:])}" if extra[1:] else "",
+        severity=Severity.INFO if may_be_reshaped else None,
+    )
+
+
+@check("rows-nested", Severity.ERROR, explains=["labels-not-padded"], crashes=crashes.NOT_COLLATED)
+def rows_nested(crash: CollationFacts) -> Problem | None:
+    """Each row's token ids are inside another list, and the collator cannot pad them."""
+    if not crash.error or not crash.are_ids_nested:
+        return None
+    return Problem("the collator cannot make a batch: input_ids has an extra axis", _EXTRA_AXIS_CAUSE, _EXTRA_AXIS_FIX)
+
+
+@check(
+    "labels-do-not-suit-head",
+    Severity.ERROR,
+    explains=[
+        "label-type-mismatch",
+        "label-out-of-range",
+        "class-out-of-range",
+        "labels-unrelated",
+        "single-class",
+        "no-supervised-tokens",
+        "tags-not-aligned",
+    ],
+    tasks=_WITH_A_HEAD,
+    batches=True,
+    crashes=[*_CRASHES, *crashes.WRONG_TARGET_SHAPE],
+    assumes_library=True,
+)
+def labels_do_not_suit_head(batch: BatchFacts) -> Problem | None:
+    """A head that classifies rows gets a label for each token, or a head that predicts tokens gets one for each row.
+
+    Under a custom loss this is info unless the step crashes.
+    """
+    labels, ids, model = batch.shapes.get("labels"), batch.shapes.get("input_ids"), batch.model
+    if labels is None or ids is None or len(ids) != 2:
+        raise NotApplicable
+    is_for_language = "ForLanguageModeling" in batch.collator
+    is_one_a_token = batch.task is Task.CLASSES and labels == ids and labels[1] not in (1, model.num_labels)
+    if batch.task in _RIGHT_COLLATOR and is_for_language:
+        cause = f"{batch.collator} is for pretraining, and makes its labels from input_ids"
+        fix = f"set data_collator={_RIGHT_COLLATOR[batch.task]}(tokenizer), or load a ForMaskedLM model to pretrain"
+    elif is_one_a_token:
+        cause = "there is a label for each token, and the head gives one result for each row"
+        fix = "give each row one label, or load the model with AutoModelForTokenClassification"
+    elif batch.task in _LABEL_A_TOKEN and labels == ids[:1]:
+        cause = "there is one label for each row, and the head gives a result for each token"
+        fix = "load the model with AutoModelForSequenceClassification, or give each token a label"
+    else:
+        return None
+    return Problem(
+        f"the labels do not suit the head of {model.name}",
+        cause,
+        fix,
+        evidence=f"labels has the shape {list(labels)}, and input_ids {list(ids)}",
+        severity=info_if(model.custom_loss),
+    )
+
+
+@check(
+    "collator-replaces-targets",
+    Severity.WARNING,
+    explains=["content-lost", "no-stop-token"],
+    tasks=[Task.SEQ2SEQ],
+    needs=[LABELS],
+)
+def collator_replaces_targets(rows: RowFacts) -> Problem | None:
+    """The dataset has target texts, and a language-modelling collator puts the input in their place."""
+    if "ForLanguageModeling" not in rows.collator.name or rows.stored is None or not rows.stored.has_labels:
+        return None
+    return Problem(
+        "the model is trained to copy its input, and never sees the targets",
+        f"{rows.collator.name} discards the dataset's labels and makes new ones from input_ids",
+        "set data_collator=DataCollatorForSeq2Seq(tokenizer), which keeps them",
+    )

@@ -1,0 +1,347 @@
+"""Follow the rows through the collator and the loader: before step 1, in the first batches, and by epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import datasets
+
+from trainguard.checks.dataloader.facts import (
+    BatchHashes,
+    CollatedRowsFacts,
+    DrawnRowFacts,
+    EpochLengthFacts,
+    LabelOrderFacts,
+    RankBatchFacts,
+    WorkerFacts,
+)
+from trainguard.checks.dataloader.read import (
+    LabelOrder,
+    class_labels,
+    hash_rows,
+    is_dispatched,
+    is_stream,
+    read_lost_rows,
+    read_removed_columns,
+    reads_in_order,
+    try_keeping,
+    was_asked_of_batch,
+    worker_count,
+)
+from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
+from trainguard.core.facts.batches import CollationFacts, RemovedColumnFacts
+from trainguard.core.facts.training import StreamFacts
+from trainguard.hf.compat import has_lazy_transform
+from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.trainer.parallelism import ranks_share_batches
+from trainguard.runtime.loader_crashes import read_stream
+from trainguard.runtime.run import CannotLook, MicroBatch, Run
+from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.scan.isolation.forked import TimeBudget, Unsafe
+from trainguard.scan.rows.layout import target_name
+from trainguard.scan.sources import ArrowSource
+from trainguard.scan.splits import TRAIN, has_own_train_loader, kept_columns, length_of, shuffles_rows, train_batch_size
+
+_SHARE_FOR_COLUMNS = 0.3
+_SHARE_FOR_ROWS = 0.2
+_STEPS_BETWEEN_LOOKS = 4
+_LEAST_BATCHES, _LEAST_ROWS = 8, 64
+
+# The same on every rank, since the ranks compare their hashes then.
+_STEPS_JUDGED = (4, 8, 16, 32, 64)
+_MOST_BATCHES = 256
+
+
+class RemovedColumns(Watcher):
+    phase = Phase.SETUP
+    gives = (RemovedColumnFacts,)
+    is_occasional = True
+
+    def applies(self) -> bool:
+        return not has_own_train_loader(self.run.trainer)
+
+    def look(self) -> Iterable[Facts]:
+        run, split = self.run, self.run.train_split
+        if split is None or (split.whole is None and is_library_code(split.collator)):
+            return
+        collated = [one for one in run.setup_facts if isinstance(one, CollationFacts) and not one.origin.is_eval]
+        if any(not one.error for one in collated):
+            yield RemovedColumnFacts(origin=split.origin, reader="", needed=())
+        elif (kept := kept_columns(run.trainer)) is not None and (
+            collated or isinstance(split.dataset, datasets.Dataset)
+        ):
+            # The scan has said why the rows cannot be read early.
+            with suppress(Unsafe):
+                yield read_removed_columns(split, kept, _budget(run))
+
+
+class ColumnLackedByStep(Watcher):
+    """Which columns a loss reads shows only in a crash."""
+
+    phase = Phase.BATCH
+    gives = ()
+    is_done = True
+
+    def suspects(self, batch: MicroBatch, crash: Exception) -> Iterable[Facts]:
+        run, split = self.run, self.run.train_split
+        column = next((name for name in run.removed_columns if crash.args == (name,)), None)
+        if not isinstance(crash, KeyError) or column is None or split is None:
+            return
+        if column in batch.collated.keys or not was_asked_of_batch(crash, column, batch.collated.keys):
+            return
+        others = [name for name in run.removed_columns if name != column]
+        try:
+            dropping_collator, crashing_columns = try_keeping(split, column, others, _budget(run))
+        except Unsafe:
+            dropping_collator, crashing_columns = "", ()
+        yield RemovedColumnFacts(
+            origin=Origin(TRAIN, f"step {run.step:,}"),
+            reader="the training step",
+            needed=(column,),
+            error_type="KeyError",
+            dropping_collator=dropping_collator,
+            crashing_columns=crashing_columns,
+        )
+
+
+def _budget(run: Run) -> TimeBudget:
+    return TimeBudget(_SHARE_FOR_COLUMNS * run.judge.options.scan_seconds)
+
+
+class LostRows(Watcher):
+    phase = Phase.SETUP
+    gives = (CollatedRowsFacts,)
+    # A stock collator keeps its rows.
+    is_occasional = True
+
+    def applies(self) -> bool:
+        return self.run.task is not Task.ONLINE
+
+    def look(self) -> Iterable[Facts]:
+        run, split = self.run, self.run.train_split
+        if split is None or split.collator is None or is_library_code(split.collator):
+            return
+        try:
+            yield read_lost_rows(split, run.task, TimeBudget(_SHARE_FOR_ROWS * run.judge.options.scan_seconds))
+        except Unsafe as reason:
+            raise CannotLook(f"the collator is not tried on rows of {split.origin.split}, because {reason}") from None
+
+
+class StoredLabelOrder(Watcher):
+    phase = Phase.SETUP
+    gives = (LabelOrderFacts,)
+    is_occasional = True
+
+    def applies(self) -> bool:
+        return self.run.task in (Task.CLASSES, Task.KTO) and reads_in_order(self.run.loader)
+
+    def look(self) -> Iterable[Facts]:
+        run, split, args = self.run, self.run.train_split, self.run.trainer.args
+        if split is None or not isinstance(split.dataset, datasets.Dataset):
+            return
+        # The user's code may give a row another label than the stored one.
+        if has_lazy_transform(split.dataset) or not is_library_code(split.collator):
+            return
+        source = ArrowSource(split.dataset)
+        column = target_name(source.columns, run.task)
+        if column and (labels := class_labels(source.targets(column))) is not None and len(labels):
+            order = LabelOrder()
+            order.add(labels)
+            rows_per_step = split.batch_size * args.gradient_accumulation_steps * args.world_size
+            yield order.facts(run.loader, rows_per_step, run.task, split.origin)
+
+
+class LiveLabelOrder(Watcher):
+    phase = Phase.STEP
+    gives = (LabelOrderFacts,)
+    # Scores and multi-label targets have no classes to sort by.
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._order = LabelOrder()
+        self._steps_seen = 0
+
+    def applies(self) -> bool:
+        run, args = self.run, self.run.trainer.args
+        # Batches of like length are shuffled anew each epoch, though a class may well go with the length.
+        strategy = getattr(args, "train_sampling_strategy", "")
+        groups_by_length = getattr(args, "group_by_length", False) or strategy == "group_by_length"
+        return run.task in (Task.CLASSES, Task.KTO) and (is_stream(run.loader) or not groups_by_length)
+
+    def look(self) -> Iterable[Facts]:
+        self._steps_seen += 1
+        for batch in self.run.micro_batches:
+            if (labels := class_labels(batch.collated.targets)) is not None:
+                self._order.add(labels)
+        return self._so_far() if self._steps_seen % _STEPS_BETWEEN_LOOKS == 0 else []
+
+    def finish(self) -> Iterable[Facts]:
+        return self._so_far()
+
+    def _so_far(self) -> list[Facts]:
+        if not (rows := self._order.rows):
+            return []
+        origin = Origin(TRAIN, f"the first {rows:,} rows loaded")
+        return [self._order.facts(self.run.loader, rows / self._steps_seen, self.run.task, origin)]
+
+
+class DrawnRows(Watcher):
+    phase = Phase.STEP
+    gives = (DrawnRowFacts,)
+    # A run of a few rows cannot be harmed by their order.
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._numbers: list[int] = []
+        self._hashes: list[tuple[int, ...]] = []
+        self._batches_seen = 0
+
+    def applies(self) -> bool:
+        """Online RL repeats each prompt by design."""
+        return self.run.task is not Task.ONLINE
+
+    def look(self) -> Iterable[Facts]:
+        run, dataset = self.run, self.run.trainer.train_dataset
+        for batch in run.micro_batches:
+            self._batches_seen += 1
+            if batch.numbers is not None:
+                self._numbers += batch.numbers.tolist()
+            if not is_library_code(type(dataset)):
+                self._hashes.append(hash_rows(batch.readable, batch.collated, run.task))
+        batch_size = train_batch_size(run.trainer)
+        if self._batches_seen >= _LEAST_BATCHES and self._batches_seen * batch_size >= _LEAST_ROWS:
+            self.is_done = True
+            yield DrawnRowFacts(
+                task=run.task,
+                origin=Origin(TRAIN, f"the first {self._batches_seen:,} batches"),
+                rows=length_of(dataset),
+                numbers=tuple(self._numbers),
+                batch_size=batch_size,
+                batches=tuple(self._hashes),
+            )
+
+
+class Repeats(Watcher):
+    phase = Phase.STEP
+    why_missing = "the batches hold no rows in a layout that the guard knows"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.gives = ()
+        if worker_count(run.loader) > 1 and (is_stream(run.loader) or self._reads_rows_by_own_code()):
+            self.gives += (WorkerFacts,)
+        if not run.judge.ranks.is_whole_run:
+            self.gives += (RankBatchFacts,)
+        self._batches: list[tuple[int, ...]] = []
+        self._steps_seen = 0
+
+    def _reads_rows_by_own_code(self) -> bool:
+        """Its __getitem__ may draw at random. A sampler of the user's own may repeat batches on purpose."""
+        trainer = self.run.trainer
+        return not is_library_code(type(trainer.train_dataset)) and shuffles_rows(trainer)
+
+    def applies(self) -> bool:
+        return bool(self.gives)
+
+    def look(self) -> Iterable[Facts]:
+        self._steps_seen += 1
+        self.is_done = self._steps_seen == _STEPS_JUDGED[-1]
+        try:
+            self._hash_batches()
+        finally:
+            # The other ranks wait here, whatever has crashed on this one.
+            ranks = self._gather() if self._steps_seen in _STEPS_JUDGED else []
+        return self._facts(ranks)
+
+    def finish(self) -> Iterable[Facts]:
+        return self._facts(self._gather()) if not self.is_done else []
+
+    def _hash_batches(self) -> None:
+        # Online RL repeats each prompt by design, also across ranks.
+        if self.run.task is not Task.ONLINE:
+            for batch in self.run.micro_batches[: _MOST_BATCHES - len(self._batches)]:
+                self._batches.append(hash_rows(batch.readable, batch.collated, self.run.task))
+
+    def _gather(self) -> list[BatchHashes]:
+        return self.run.judge.ranks.gather(tuple(self._batches))
+
+    def _facts(self, ranks: list[BatchHashes]) -> list[Facts]:
+        run = self.run
+        if not ranks or not all(any(batches) for batches in ranks):
+            return []
+        if run.judge.ranks.is_apart:
+            return [Unavailable(kinds=self.gives, reason=run.judge.ranks.why_apart)]
+        if ranks_share_batches(run.trainer):
+            return [Unavailable(kinds=self.gives, reason="ranks share their batches by design")]
+        origin = Origin(TRAIN, f"the first {len(self._batches):,} batches")
+        facts: list[Facts] = []
+        if WorkerFacts in self.gives:
+            dealt = tuple(batch for turn in zip(*ranks, strict=False) for batch in turn)
+            batches = dealt if is_dispatched(run.loader) else tuple(self._batches)
+            facts.append(
+                WorkerFacts(
+                    task=run.task,
+                    origin=origin,
+                    workers=worker_count(run.loader),
+                    batches=batches,
+                    is_stream=is_stream(run.loader),
+                )
+            )
+        if RankBatchFacts in self.gives:
+            facts.append(
+                RankBatchFacts(
+                    task=run.task,
+                    origin=origin,
+                    ranks=tuple(ranks),
+                    has_own_loader=has_own_train_loader(run.trainer),
+                    is_stream=is_stream(run.loader),
+                )
+            )
+        return facts
+
+
+class Epochs(Watcher):
+    phase = Phase.EPOCH
+    gives = (StreamFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        # A resume may skip every batch of its first epoch, so that one is never taken for empty.
+        self._progress_before: tuple[int, int] | None = None if run.first_step else (0, 0)
+
+    def look(self) -> Iterable[Facts]:
+        progress = (self.run.batches_seen, self.run.trainer.state.global_step)
+        was_empty, self._progress_before = progress == self._progress_before, progress
+        yield read_stream(self.run, was_empty=was_empty)
+
+
+class EpochLength(Watcher):
+    phase = Phase.EPOCH
+    gives = (EpochLengthFacts,)
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._has_looked = False
+
+    def applies(self) -> bool:
+        run = self.run
+        is_planned_by_length = run.trainer.args.max_steps <= 0 and is_stream(run.loader)
+        return bool(is_planned_by_length and not run.first_step and run.task is not Task.ONLINE)
+
+    def look(self) -> Iterable[Facts]:
+        run, is_first, self._has_looked = self.run, not self._has_looked, True
+        control, declared = run.trainer.control, length_of(run.loader)
+        # Each rank gets a share of the batches, which the length of its loader may not allow for.
+        is_whole = not (control.should_training_stop or control.should_epoch_stop) and run.trainer.args.world_size == 1
+        if is_first and is_whole and declared:
+            yield EpochLengthFacts(
+                task=run.task,
+                origin=Origin(TRAIN, "the first epoch"),
+                declared=declared,
+                delivered=run.batches_seen,
+                workers=worker_count(run.loader),
+            )

@@ -1,0 +1,1 @@
+"""Evaluation: rows that are not scored, predictions that do not match them, and metrics that fail."""

@@ -1,0 +1,1 @@
+"""Chats and texts: what the loss sees is not what was written."""

@@ -1,0 +1,115 @@
+"""How a sample of rows, as the loss sees them, differs from what the user wrote; and a framework's chat template."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from trainguard.core.facts.base import Facts
+from trainguard.core.facts.rows import RowFacts
+
+
+class PartKind(Enum):
+    """What a piece of a raw row is for."""
+
+    SYSTEM = "the system prompt"
+    QUESTION = "the question"
+    # What an instruction refers to, as in Alpaca's `input`.
+    INPUT = "the input"
+    # A column that may be left out on purpose, as the context is in closed-book question answering.
+    BACKGROUND = "a column"
+    # A whole row that was rendered with this model's chat markup.
+    RENDERED = "the rendered text"
+    ANSWER = "the answer"
+    REASONING = "the reasoning"
+    TOOL_SCHEMA = "the tool schema"
+    TOOL_CALL = "the tool call"
+    TOOL_RESULT = "the tool's result"
+
+
+class Change(Enum):
+    """What became of a part on its way to the loss."""
+
+    LOST = "lost"
+    CUT_SHORT = "cut short"
+    REPEATED = "repeated"
+    ANSWER_REPEATS_PROMPT = "repeated by the answer"
+    ENCODED_TWICE = "encoded as JSON twice"
+    PYTHON_REPR = "printed as a Python object"
+    UNICODE_ESCAPES = "written with escapes"
+    HTML_ESCAPES = "escaped as HTML"
+    ON_ONE_LINE = "put on one line"
+    NONE_FOR_A_GAP = 'printed as the word "None"'
+    PASSED_OVER = "passed over"
+    NONE_PRINTED = "given the word None"
+    NULL_ARGUMENTS = "given arguments of other tools"
+    SIDES_DIFFER = "another on the other side of its pair"
+    HEADER_TWICE = "opened by a second header"
+    TURN_OPENED = "followed by a new turn"
+    MARK_IGNORED = "trained, though marked not to be"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One part of one row. `index` is the row's position among the rows, and `written` is the user's text."""
+
+    index: int
+    change: Change
+    kind: PartKind
+    column: str = ""
+    written: str = ""
+    is_message: bool = False
+    has_old_name: bool = False
+    # The key and the value with which a turn asks not to be trained.
+    mark: tuple[str, int] = ("", 0)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FidelityFacts(Facts):
+    """`rows_with` counts the compared rows that have each kind of part, and is empty if no raw row was at hand."""
+
+    rows: RowFacts
+    sampled: int
+    rows_with: Mapping[PartKind, int]
+    # Those that the text was made from.
+    columns: frozenset[str]
+    differences: tuple[Difference, ...]
+
+
+@dataclass(frozen=True)
+class Slip:
+    """A row whose training starts inside its prompt (`tokens` is negative) or inside its answer."""
+
+    index: int
+    tokens: int
+    left_padding: int
+    is_in_system_turn: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MaskStartFacts(Facts):
+    """`judged` counts the sampled rows that mask a prompt and whose answer could be found."""
+
+    rows: RowFacts
+    judged: int
+    slips: tuple[Slip, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TemplateFacts(Facts):
+    """One short chat, as the run formats it and as the tokenizer's own template does. `own_text` is "" with none."""
+
+    setting: str
+    chosen: str | None
+    text: str
+    own_text: str = ""
+    # What the own template writes to open or end an answer, and the run does not.
+    missing: tuple[str, ...] = ()
+    # Whether the model stops where its own template ends a turn, as one that was tuned on it does.
+    is_chat_model: bool = False
+    # Tags of the run's format that the tokenizer spells out in pieces, and whether a tag is past the model's table.
+    unknown_tags: tuple[str, ...] = ()
+    overruns_table: bool = False
+    # The framework's template that is nearest to the model's own, if one fits.
+    read_fitting: Callable[[], str | None] = lambda: None

@@ -1,0 +1,1 @@
+"""Generation: the inputs and the steps of generate()."""

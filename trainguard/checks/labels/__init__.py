@@ -1,0 +1,1 @@
+"""Masks and labels: what the rows ask the model to predict."""

@@ -1,0 +1,294 @@
+"""Targets of classification, regression and tagging."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainguard.checks.labels.rules.label_code import cast, cell, column_note, mapped, number_the_names
+from trainguard.core import crashes
+from trainguard.core.excerpts import row_excerpt, text_excerpt
+from trainguard.core.facts.base import IGNORE_INDEX, Array, Scope, Task
+from trainguard.core.facts.batches import TargetFacts
+from trainguard.core.facts.rows import RowFacts
+from trainguard.core.needs import LABELS, need, rows_at_least
+from trainguard.core.registry import NotApplicable, Problem, check
+from trainguard.core.wording import ENOUGH_ROWS, info_if, listed, of_all
+from trainguard.findings import Edit, Severity
+
+_CLASSES = [Task.CLASSES]
+# A shuffled sample of this size with one class leaves under 1% for the others, with 92% confidence.
+_CERTAIN_SAMPLE = 256
+_MOST_CLASSES_WRITTEN = 20
+_NUM_LABELS = need("num_labels", lambda targets: targets.model.num_labels, "the model's num_labels was not found")
+_ENOUGH_CLASSES = rows_at_least(ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda targets: len(_labelled(targets)))
+_ENOUGH_TAGS = rows_at_least(
+    ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
+)
+
+
+def _labelled(targets: TargetFacts) -> Array:
+    return targets.values[targets.values != IGNORE_INDEX] if targets.values.ndim == 1 else targets.values
+
+
+def _problem_type(targets: TargetFacts) -> str:
+    """As transformers decides it on the first batch."""
+    if targets.model.problem_type:
+        return targets.model.problem_type
+    if targets.model.num_labels == 1:
+        return "regression"
+    return "single_label_classification" if targets.kind == "int" else "multi_label_classification"
+
+
+def _outputs(targets: TargetFacts) -> int:
+    if targets.kind == "text":
+        raise NotApplicable
+    assert targets.model.num_labels is not None
+    return targets.model.num_labels
+
+
+@check(
+    "class-out-of-range",
+    Severity.ERROR,
+    explains=["single-class"],
+    tasks=_CLASSES,
+    batches=True,
+    eval_sets=True,
+    crashes=crashes.BAD_TARGET,
+    needs=[_NUM_LABELS],
+)
+def class_out_of_range(targets: TargetFacts) -> Problem | None:
+    """A class number is negative, or not below `num_labels`.
+
+    Under a custom loss this is info unless the loss crashes.
+    """
+    size, values = _outputs(targets), targets.values.ravel()
+    if targets.kind != "int" or len(values) != len(targets.values) or not _problem_type(targets).startswith("single"):
+        return None
+    found = np.flatnonzero(((values < 0) & (values != IGNORE_INDEX)) | (values >= size))
+    if not len(found):
+        return None
+    classes = np.unique(values[values != IGNORE_INDEX])
+    low, high = int(classes[0]), int(classes[-1])
+    fix, edits = _bring_into_range(targets, classes.tolist(), size)
+    return Problem(
+        f"labels run from {low} to {high}, and the model has classes 0 to {size - 1}",
+        f"the model was built with num_labels={size}; a label outside it is an IndexError, or a device-side assert",
+        fix,
+        evidence=f"out of range in {of_all(len(found), len(values))}",
+        rows=targets.numbers[found],
+        severity=info_if(targets.model.custom_loss),
+        edits=edits,
+    )
+
+
+def _bring_into_range(targets: TargetFacts, classes: list[int], size: int) -> tuple[str, list[Edit]]:
+    low, high, label = classes[0], classes[-1], cell(targets)
+    edit = Edit("num_labels", high + 1, is_minimum=True)
+    if low >= 0 and targets.origin.scope is not Scope.WHOLE:
+        # Some rows do not show where the classes begin or end.
+        return f"load the model with {edit}, or more if other rows need it; the classes must count from 0", [edit]
+    if low < 0 and high < 0:
+        return "use a split that has labels; a negative label usually marks a test set", []
+    unless_ignored = f" if {label} != -100 else -100" if (targets.values == IGNORE_INDEX).any() else ""
+    if low and high - low < size:
+        code = mapped(targets, f"{label} {'+' if low < 0 else '-'} {abs(low)}{unless_ignored}")
+        change = f"{'add' if low < 0 else 'subtract'} {abs(low)}"
+        return f"{change}, so that the classes count from 0: dataset{code}{column_note(targets)}", []
+    if low >= 0:
+        return f"load the model with {edit}", [edit]
+    fix = f"if a negative label marks a row with no class, use dataset.filter(lambda row: {label} >= 0)"
+    if high >= size:
+        fix += f" and {edit}"
+    if len(classes) <= _MOST_CLASSES_WRITTEN:
+        code = mapped(targets, f"{classes}.index({label}){unless_ignored}")
+        outputs = f" and give the model {len(classes)} outputs" if len(classes) > size else ""
+        fix += f"; if it is a class, count the classes from 0 with dataset{code}{outputs}"
+    return fix + column_note(targets), []
+
+
+@check(
+    "label-type-mismatch",
+    Severity.ERROR,
+    explains=["single-class", "class-out-of-range"],
+    tasks=_CLASSES,
+    batches=True,
+    crashes=crashes.WRONG_TARGET_SHAPE,
+    needs=[_NUM_LABELS],
+    assumes_library=True,
+)
+def label_type_mismatch(targets: TargetFacts) -> Problem | None:
+    """The labels' dtype or shape does not suit the problem type.
+
+    With no `problem_type`, transformers takes integers for one class a row, floats for multi-label, and `num_labels=1`
+    for regression. Regression on whole numbers trains, so that is info, and so is any of this under a custom loss;
+    it becomes the error if the loss then crashes.
+    """
+    size, kind, wanted = _outputs(targets), targets.kind, _problem_type(targets)
+    width, doubt = int(np.prod(targets.values.shape[1:])), targets.model.unknown_loss
+    how = f'problem_type is "{wanted}"' if targets.model.problem_type else f"from that the model assumes {wanted}"
+    is_single = wanted.startswith("single")
+    if (kind == "float" and width == size) or (is_single and kind == "int" and width == 1):
+        return None
+    if wanted == "regression" and width == size:
+        doubt = "mse_loss converts integers itself"
+    fix, edits = _suit_the_loss(targets, wanted, size, width)
+    shape = f"one {kind}" if width == 1 else f"{width} {kind} values"
+    return Problem(
+        "the labels do not suit the model's loss",
+        f"each label is {shape} and num_labels={size}; {how}",
+        fix,
+        severity=info_if(doubt),
+        edits=edits,
+    )
+
+
+def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> tuple[str, list[Edit]]:
+    """The cast and the settings under which these labels train. Only whole numbers are ever cast to integers."""
+    values = np.nan_to_num(targets.values.astype(float))
+    are_classes = width == 1 and wanted != "regression" and bool(np.all((values % 1 == 0) & (values >= 0)))
+    if are_classes:
+        problem_type, outputs = "single_label_classification", max(size, int(values.max(initial=0)) + 1)
+    elif width == 1 or wanted == "regression":
+        problem_type, outputs = "regression", width
+    else:
+        problem_type, outputs = "multi_label_classification", width
+    steps, edits = [], []
+    if targets.kind != ("int" if are_classes else "float"):
+        name, dtype = ("integers", "int64") if are_classes else ("float", "float32")
+        code = cast(targets, f'Value("{dtype}")', is_list=targets.values.ndim > 1)
+        steps.append(f"cast the labels to {name} with dataset{code}")
+    if outputs != size:
+        edits.append(Edit("num_labels", outputs))
+    if targets.model.problem_type not in (None, problem_type):
+        edits.append(Edit("problem_type", problem_type))
+    if edits:
+        steps.append(f"load the model with {' and '.join(map(str, edits))}")
+    fix = ", and ".join(steps)
+    if wanted == "regression" and width == 1 and targets.kind != "float":
+        fix += f", or set num_labels={int(values.max(initial=1)) + 1} if they are classes"
+    return fix + column_note(targets), edits
+
+
+@check(
+    "labels-are-strings",
+    Severity.ERROR,
+    explains=["labels-not-padded", "class-spelt-twice", "class-blank"],
+    tasks=[Task.CLASSES, Task.TAGS],
+    eval_sets=True,
+    crashes=crashes.NOT_COLLATED,
+)
+def labels_are_strings(targets: TargetFacts) -> Problem | None:
+    """The labels are strings, and nothing turns them into numbers.
+
+    `label2id` does not: it only names the model's outputs.
+    """
+    if targets.kind != "text":
+        return None
+    fix, edits = number_the_names(targets)
+    return Problem(
+        "the labels are strings, and the loss needs integers",
+        "neither Trainer nor the model converts them",
+        fix,
+        excerpts=[text_excerpt("values", listed(map(repr, np.unique(targets.values[:1000]).tolist()), 6))],
+        edits=edits,
+    )
+
+
+@check(
+    "targets-not-finite",
+    Severity.ERROR,
+    explains=["label-type-mismatch", "single-class", "non-finite-loss"],
+    tasks=_CLASSES,
+    batches=True,
+    crashes=crashes.NOT_COLLATED,
+)
+def targets_not_finite(targets: TargetFacts) -> Problem | None:
+    """A target is NaN, infinite or None.
+
+    One is enough to turn every weight into NaN. A custom loss may mask such targets, so there it is info, and
+    `non-finite-loss` stops the run if the loss does not mask them.
+    """
+    bad = targets.missing
+    if targets.kind == "float":
+        bad = bad | ~np.isfinite(targets.values).reshape(len(bad), -1).all(axis=1)
+    if not len(found := np.flatnonzero(bad)):
+        return None
+    is_known = f"{cell(targets)} is not None"
+    if targets.kind == "float":
+        is_known += f" and numpy.isfinite({cell(targets)}).all()"
+    return Problem(
+        f"the target is NaN, infinite or None in {of_all(len(found), len(bad))}",
+        "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
+        f"fill in their {targets.column}, or drop them with dataset.filter(lambda row: {is_known})"
+        + column_note(targets),
+        rows=targets.numbers[found],
+        severity=info_if(targets.model.custom_loss),
+    )
+
+
+@check("single-class", Severity.ERROR, tasks=_CLASSES, needs=[_ENOUGH_CLASSES])
+def single_class(targets: TargetFacts) -> Problem | None:
+    """Every row has the same target, so there is nothing to tell apart.
+
+    An error for a whole dataset of 8 rows or more. A sample gives a warning, and only from 256 rows, since a rare class
+    can be missing from a short stretch. A custom loss may not read the labels, and gets a warning too.
+    """
+    if targets.kind == "text":
+        raise NotApplicable
+    values, is_sample = _labelled(targets), targets.origin.scope is Scope.SAMPLE
+    if (values != values[0]).any():
+        return None
+    subject = "the rows that were read have" if is_sample else "the data has"
+    return Problem(
+        f"{subject} a single class: all {len(values):,} labels are {values[0].tolist()}",
+        "a slice was taken from a file that is sorted by class, or the label mapping gives one value",
+        "shuffle before taking a subset, and count the labels after mapping them",
+        severity=Severity.WARNING if is_sample or targets.model.unknown_loss else None,
+    )
+
+
+@check(
+    "tags-not-aligned",
+    Severity.WARNING,
+    explains=["single-tag"],
+    tasks=[Task.TAGS],
+    crashes=crashes.WRONG_TARGET_SHAPE,
+    needs=[LABELS],
+)
+def tags_not_aligned(rows: RowFacts) -> Problem | None:
+    """There is one tag for each word, where the model needs one for each token.
+
+    The collator pads over the difference, and every tag after the first split word lands on the wrong token. A warning
+    when, in half the rows, the tags start on the opening special token and stop short of the text's end.
+    """
+    counts, detail = rows.counts, rows.detail
+    one_run = (detail.first_trained == 0) & (counts.supervised == detail.last_trained + 1)
+    found = np.flatnonzero((counts.label_length != counts.length) | (one_run & (detail.masked_tail > 0)))
+    if not len(found) or 2 * len(found) < len(rows):
+        return None
+    first = found[0]
+    return Problem(
+        f"the tags are not aligned to the tokens in {of_all(len(found), len(rows))}",
+        "there is one tag per word, but words split into subwords and special tokens are added",
+        "spread the tags with encoding.word_ids(), with -100 on special tokens and later subwords",
+        evidence=f"the first has {counts.length[first]} tokens and {counts.supervised[first]} tags",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, first)],
+    )
+
+
+@check("single-tag", Severity.ERROR, tasks=[Task.TAGS], needs=[LABELS, _ENOUGH_TAGS])
+def single_tag(rows: RowFacts) -> Problem | None:
+    """Every token has the same tag, so there is nothing to tell apart.
+
+    The thresholds are those of `single-class`.
+    """
+    tagged, is_sample = rows.counts.supervised > 0, rows.origin.scope is Scope.SAMPLE
+    if (tag := int(rows.counts.label_min[tagged].min())) != rows.counts.label_max[tagged].max():
+        return None
+    return Problem(
+        f"the data has a single class: every tag is {tag}",
+        "the tag mapping sends every tag to one value",
+        "check the names in the mapping against the tags in the data",
+        severity=Severity.WARNING if is_sample else None,
+    )

@@ -1,0 +1,296 @@
+"""Data that never teaches the model to end, or that starts twice."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from trainguard.core.excerpts import row_excerpt, token_name
+from trainguard.core.facts.base import Array, Task
+from trainguard.core.facts.rows import RowFacts
+from trainguard.core.limits import IN_THE_CONFIG, with_higher_limit
+from trainguard.core.needs import LABELS, STOP_TOKEN, TOKENIZER, rows_at_least
+from trainguard.core.registry import NotApplicable, Problem, check
+from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all
+from trainguard.findings import Edit, Severity
+
+_DOCUMENT_TOKENS = 512
+_SENTENCE_TOKENS = 8
+_BLOCKS_COMPARED = _ENDINGS_COMPARED = 32
+_ORDINARY_SHARE = 0.9
+_SHARED_BY_A_TEMPLATE = 0.25
+_PREFERENCE = (Task.PAIRS, Task.KTO)
+_GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
+_SOME_ANSWERS = rows_at_least(
+    1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
+)
+
+
+def _endless(rows: RowFacts) -> tuple[Array, int]:
+    """Which rows have targets but no stop token among them, and how many rows have targets."""
+    learns = rows.counts.supervised > 0
+    return learns & (rows.detail.stops_trained == 0), int(learns.sum())
+
+
+def _end_ids(rows: RowFacts) -> list[int]:
+    end_of_turn = rows.tokenizer.chat.end_of_turn_id if rows.tokenizer and rows.tokenizer.chat else None
+    return [*rows.stop_ids, *([] if end_of_turn is None else [end_of_turn])]
+
+
+def _is_plain_text(rows: RowFacts) -> bool:
+    """Documents that are trained whole, where running past a block's end is normal."""
+    whole = rows.counts.supervised >= rows.counts.length - 1
+    return rows.task is Task.CAUSAL and bool(whole.mean() >= NEARLY_ALL) and not rows.detail.questions.any()
+
+
+def _are_blocks(rows: RowFacts) -> bool:
+    """Whether the rows were cut from one stream. Rows of one template may have one length too, but line up."""
+    full = np.flatnonzero(rows.counts.length == rows.counts.length.max())
+    if not _is_plain_text(rows) or len(full) < NEARLY_ALL * len(rows):
+        return False
+    tokens = [rows.fetch(int(index)).ids.values for index in full[:_BLOCKS_COMPARED]]
+    shares = [(first == second).mean() for first, second in pairwise(tokens) if len(first) == len(second)]
+    return not shares or bool(np.mean(shares) < _SHARED_BY_A_TEMPLATE)
+
+
+def _problem(
+    rows: RowFacts, found: Array, what: str, cause: str, fix: str, severity: Severity | None = None
+) -> Problem:
+    return Problem(
+        f"the model will not learn to stop: {what} in {of_all(len(found), len(rows))}"
+        if severity is not Severity.INFO
+        else f"{what} in {of_all(len(found), len(rows))}",
+        cause,
+        fix,
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=severity,
+    )
+
+
+@check(
+    "stop-token-masked",
+    Severity.WARNING,
+    explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"],
+    tasks=_GENERATIVE,
+    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
+)
+def stop_token_masked(rows: RowFacts) -> Problem | None:
+    """The token that ends each answer is masked, so the model never learns to stop.
+
+    Either it is also the pad token and the collator masks every pad id, or the answer mask ends one token early. A pad
+    token that is also the EOS is no fault while the EOS is trained. A warning from half the rows, since masking is done
+    by code and so is never rare.
+    """
+    endless, total = _endless(rows)
+    found = np.flatnonzero(endless & np.isin(rows.detail.masked_closing_id, _end_ids(rows)))
+    if 2 * len(found) < total:
+        return None
+    token = int(rows.detail.masked_closing_id[found[0]])
+    name = token_name(rows.tokenizer, token)
+    pad_fix = "mask padding by position, with data_collator=DataCollatorForSeq2Seq(tokenizer)"
+    if rows.stored is None or not rows.stored.has_labels:
+        pad_fix += ' and, if the rows have no labels, dataset.map(lambda row: {"labels": row["input_ids"]})'
+    # A new one would need new embeddings, which the base of a saved adapter does not have.
+    pad_fix += "; or give the tokenizer a pad token of its own, from those that it has"
+    if rows.collator.masks_pad_id:
+        cause, fix = f"the pad token is the EOS token, and {rows.collator.name} masks every pad id", pad_fix
+    elif rows.tokenizer and token == rows.tokenizer.pad_id:
+        cause = (
+            "the pad token is the EOS token, so masking pad ids masks it too; or the answer mask ends just before it"
+        )
+        fix = f"keep {name} in the labels after each answer: {pad_fix}"
+    else:
+        cause, fix = (
+            "the answer mask ends just before the end-of-turn token",
+            f"keep {name} in the labels of each answer",
+        )
+    return _problem(rows, found, f"the stop token {name} is masked", cause, fix)
+
+
+@check(
+    "stop-token-truncated",
+    Severity.WARNING,
+    explains=["no-stop-token"],
+    tasks=_GENERATIVE,
+    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
+)
+def stop_token_truncated(rows: RowFacts) -> Problem | None:
+    """Truncation cuts answers off before their stop token.
+
+    A warning from half the rows; info below that, since a few long rows are normal. Long documents are cut as a matter
+    of course, so plain text is judged from 90%, and is info at a limit of 512 tokens or more. Packed or
+    fixed-size blocks are not judged. A limit that was changed on a built trainer has no effect, and is named as such.
+    """
+    endless, total = _endless(rows)
+    lengths = rows.counts.label_length if rows.task is Task.SEQ2SEQ else rows.counts.length
+    longest = int(lengths.max(initial=0))
+    is_set = longest == rows.truncation.max_length
+    found = np.flatnonzero(endless & (lengths == longest) & ~np.isin(rows.detail.closing_id, _end_ids(rows)))
+    if rows.truncation.packing:
+        return None
+    if problem := _answers_cut_to_one_size(rows):
+        return problem
+    if not len(found):
+        return None
+    full = rows.read_full_lengths(found)
+    # With no limit on record, rows of one length may just be that long. A chat never ends in mid-turn.
+    others_stop = len(found) > 1 and (rows.detail.stops_trained[lengths < longest] > 0).any()
+    # Preference rows are never blocks of one length.
+    line_up = rows.task in _PREFERENCE and len(found) >= max(ENOUGH_ROWS, NEARLY_ALL * total)
+    is_longer = full is not None and full.longest > longest + 1
+    if not (is_set or others_stop or is_longer or (line_up and full is None) or rows.detail.answers[found].all()):
+        return None
+    if not is_set and len(found) < total and (endless & (lengths < longest)).sum() > len(found) / 10:
+        return None
+    plain = _is_plain_text(rows)
+    limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
+    are_documents = plain and longest >= _DOCUMENT_TOKENS
+    loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total and not are_documents
+    has_no_answer = rows.detail.questions[found].all() and not rows.detail.answers[found].any()
+    cause = f"truncation at {limit} ends them before the {'answer even begins' if has_no_answer else 'EOS token'}"
+    problem = _problem(rows, found, "the end is cut off", cause, "", None if loud else Severity.INFO)
+    problem = with_higher_limit(problem, rows, full, longest, "these rows whole")
+    return replace(problem, fix=f"{problem.fix}; or pack the rows") if plain else problem
+
+
+def _answers_cut_to_one_size(rows: RowFacts) -> Problem | None:
+    """Some preference trainers cut the answer by itself, so that the rows end at differing lengths."""
+    endless, total = _endless(rows)
+    size = int(rows.counts.supervised.max())
+    found = np.flatnonzero(endless & (rows.counts.supervised == size))
+    lengths = rows.counts.length[found]
+    if rows.task not in _PREFERENCE or len(np.unique(lengths)) < 2:
+        return None
+    full = rows.read_full_lengths(found)
+    is_longer = full is not None and full.longest > lengths.max() + 1
+    # DPOTrainer may keep no uncut answer. Whole ones do not all have one size, unless they are a word or two.
+    if not is_longer and (len(found) < max(ENOUGH_ROWS, NEARLY_ALL * total) or size < _SENTENCE_TOKENS):
+        return None
+    cause = f"the trainer cuts each answer at {size:,} tokens, before the EOS token"
+    problem = _problem(rows, found, "the end is cut off", cause, "", None if 2 * len(found) >= total else Severity.INFO)
+    if full is not None and rows.truncation.max_length is not None and full.longest > rows.truncation.max_length:
+        return with_higher_limit(problem, rows, full, None, "these rows whole")
+    edit = Edit("max_completion_length", None)
+    return replace(problem, fix=f"set {edit} or, if that is not set, raise max_length; {IN_THE_CONFIG}", edits=[edit])
+
+
+@check(
+    "end-of-turn-not-a-stop",
+    Severity.WARNING,
+    explains=["no-stop-token", "stop-token-truncated"],
+    tasks=_GENERATIVE,
+    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
+)
+def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
+    """Answers end with a special token that generation does not stop on.
+
+    Typical of a base model that is given a chat template. A warning when half the rows end with the same such token and
+    train no stop token. An adapter is saved without a generation config, so only the stop tokens of its base's
+    checkpoint count; it is info if the token is the tokenizer's EOS, which is saved and which many servers stop on.
+    """
+    learns, saved = rows.counts.supervised > 0, _saved_stop_ids(rows)
+    endless, total = _endless(rows)
+    if rows.model.base_stop_ids:
+        endless |= learns & np.isin(rows.detail.closing_id, list(rows.stop_ids - saved))
+    closing = rows.detail.closing_id[endless]
+    tokens, counts = np.unique(closing[closing >= 0], return_counts=True)
+    if not len(tokens) or 2 * counts.max() < total:
+        return None
+    token = int(tokens[counts.argmax()])
+    name, is_eos = token_name(rows.tokenizer, token), rows.tokenizer is not None and token == rows.tokenizer.eos_id
+    cause = f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in sorted(saved))}"
+    if rows.model.base_stop_ids is not None:
+        cause += " once the adapter is loaded onto its base, since an adapter is saved without a generation config"
+    fix, edits = _make_it_a_stop(rows, token)
+    found = np.flatnonzero(endless & (rows.detail.closing_id == token))
+    what = f"{name} is not a stop token, yet ends the answer"
+    return replace(_problem(rows, found, what, cause, fix, Severity.INFO if is_eos else None), edits=edits)
+
+
+def _saved_stop_ids(rows: RowFacts) -> frozenset[int]:
+    """Those that the model stops on after it is saved and loaded. generate() does not ask the tokenizer."""
+    return rows.model.base_stop_ids or rows.model.stop_ids or rows.stop_ids
+
+
+def _make_it_a_stop(rows: RowFacts, token: int) -> tuple[str, list[Edit]]:
+    stops = sorted(_saved_stop_ids(rows))
+    edit = Edit("eos_token_id", [*stops, token])
+    if rows.model.base_stop_ids is None:
+        return f"set model.generation_config.{edit}", [edit]
+    return (
+        f"end each answer with {token_name(rows.tokenizer, stops[0])} after it, and keep that in the labels; "
+        f"or make it the tokenizer's eos_token, and pass {edit} to generate() wherever the adapter is loaded",
+        [],
+    )
+
+
+def _unnamed_ending(rows: RowFacts, found: Array) -> int | None:
+    """With no tokenizer: the id that ends these rows, if it lies where vocabularies keep their special tokens."""
+    if rows.tokenizer is not None or not rows.model.input_size:
+        return None
+    sample = [rows.fetch(int(index)) for index in found[:: len(found) // _ENDINGS_COMPARED + 1]]
+    targets = [(row.ids if row.labels is None else row.labels).values for row in sample]
+    ((token, count),) = Counter(int(labels[labels >= 0][-1]) for labels in targets).most_common(1)
+    is_added = token >= _ORDINARY_SHARE * rows.model.input_size
+    is_beside_a_stop = any(abs(token - stop) <= 2 for stop in rows.stop_ids)
+    return token if count >= NEARLY_ALL * len(sample) and (is_added or is_beside_a_stop) else None
+
+
+@check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS])
+def no_stop_token(rows: RowFacts) -> Problem | None:
+    """No EOS token follows the answers, so the model never learns to stop.
+
+    Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info where the model is not
+    meant to stop by itself: for one-token answers, and for pretraining blocks, which have one length and share under a
+    quarter of their tokens position by position. It is also info if the trainer has no tokenizer, and the answers end
+    with one id that may be its EOS: one from the last tenth of the vocabulary, or next to a stop token.
+    """
+    endless, total = _endless(rows)
+    found = np.flatnonzero(endless)
+    if len(found) < NEARLY_ALL * total or not len(found):
+        return None
+    if (ending := _unnamed_ending(rows, found)) is not None:
+        edit = Edit("eos_token_id", [*sorted(_saved_stop_ids(rows)), ending])
+        what = f"id {ending} is not among the model's stop tokens, yet ends the answer"
+        cause = "the trainer has no tokenizer to say whether that is its EOS token"
+        return _problem(rows, found, what, cause, f"if it is, pass {edit} to generate()", Severity.INFO)
+    intended = _are_blocks(rows) or rows.truncation.packing or rows.counts.supervised.max() == 1
+    tokenizer = rows.tokenizer
+    eos = tokenizer.eos_id if tokenizer and tokenizer.eos_id is not None else min(rows.stop_ids)
+    cause = f"the labels do not end with the EOS token {token_name(tokenizer, eos)}"
+    if tokenizer and tokenizer.pad_id == eos:
+        cause += "; it is also the pad token, so one that is masked as padding does not count"
+    fix = "append tokenizer.eos_token to each row's text before tokenising, and keep it in the labels"
+    if rows.task is Task.SEQ2SEQ and tokenizer and tokenizer.pad_id == eos:
+        fix = f"mask the labels where their attention_mask is 0, and not by the pad id; if they have no EOS, {fix}"
+    if rows.detail.answers[found].all():
+        fix += "; if the chat template does not end the last answer, add the token there"
+    if eos not in (stops := _saved_stop_ids(rows)):
+        fix += f"; it is not among the model's stop tokens, so pass eos_token_id={[*sorted(stops), eos]} to generate()"
+    return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)
+
+
+@check("double-bos", Severity.WARNING, tasks=[*NEXT_TOKEN, Task.REWARD], needs=[TOKENIZER])
+def double_bos(rows: RowFacts) -> Problem | None:
+    """Rows start with two BOS tokens, which the model never sees at inference.
+
+    The chat template writes one, and tokenising the rendered text adds another. A warning from half the rows.
+    """
+    if rows.tokenizer is None or rows.tokenizer.bos_id is None:
+        raise NotApplicable
+    found = np.flatnonzero(rows.detail.double_bos)
+    if not len(found):
+        return None
+    return Problem(
+        f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} "
+        f"is doubled in {of_all(len(found), len(rows))}",
+        "the text already starts with BOS, and the tokenizer added another",
+        "tokenise the rendered text with add_special_tokens=False, or remove the BOS from the text",
+        rows=rows.numbers[found],
+        excerpts=[row_excerpt(rows, found[0])],
+        severity=None if 2 * len(found) >= len(rows) else Severity.INFO,
+    )

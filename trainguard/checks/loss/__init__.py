@@ -1,0 +1,1 @@
+"""Loss and gradients: what the loss teaches, and whether it and its gradients are finite."""

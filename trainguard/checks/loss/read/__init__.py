@@ -1,0 +1,1 @@
+"""Read this subject's facts."""

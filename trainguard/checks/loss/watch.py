@@ -1,0 +1,218 @@
+"""The first micro-batches: what the loss teaches, how strongly, and what the model predicts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainguard.checks.loss.facts import (
+    AccumulationFacts,
+    AttendedTokenFacts,
+    FirstClassFacts,
+    FirstTokenFacts,
+    Lesson,
+    LossGraph,
+    ScoreLesson,
+    TeachingFacts,
+    labelled,
+)
+from trainguard.checks.loss.read.graph import read_loss_graph
+from trainguard.checks.loss.read.lessons import first_classes, first_tokens, lessons_of, weight_of_mean
+from trainguard.checks.loss.read.probe import PassProbe
+from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.hf import compat
+from trainguard.hf.model.head import PREDICT_TOKENS
+from trainguard.hf.model.parts import base_model, has_own_forward, setting
+from trainguard.hf.protocols import Model
+from trainguard.hf.trainer.loss import name_of_own_loss
+from trainguard.hf.trainer.parameters import has_new_head, loss_scaler
+from trainguard.runtime.run import CannotLook, MicroBatch, Run
+from trainguard.runtime.watcher import Order, Phase, Watcher
+from trainguard.runtime.wraps import Call, Wraps
+
+_NORMS_READ = 3
+_WATCHED_BATCHES = 16
+# Over five times what any check needs to name a stock loss's wrong shift.
+_POSITIONS_THAT_SETTLE = 64
+
+
+def has_been_trained(model: Model) -> bool:
+    """A new norm layer scales every channel alike, and any training ends that."""
+    if not setting(model, "name_or_path") or compat.came_from_pretrained(model) is False:
+        return False
+    scales = (
+        weight.detach()
+        for name, weight in model.named_parameters()
+        if re.search(r"(norm|ln_?\w*)\.weight$", name.lower()) and _is_whole_vector(weight)
+    )
+    differ = [bool((scale != scale[0]).any()) for scale in islice(scales, _NORMS_READ)]
+    return any(differ) or not differ
+
+
+def _is_whole_vector(weight: torch.Tensor) -> bool:
+    return bool(type(weight) is torch.nn.Parameter and weight.ndim == 1 and len(weight) > 1 and not weight.is_meta)
+
+
+class Teaching(Watcher):
+    phase = Phase.STEP
+    order = Order.LOSS_SCALE
+    why_missing = "the loss does not go through logits that the guard can see"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._has_own_loss = bool(run.setup.model.custom_loss)
+        accumulates = run.trainer.args.gradient_accumulation_steps > 1
+        self.gives = (TeachingFacts, AccumulationFacts) if accumulates else (TeachingFacts,)
+        # What a stock loss teaches is known, so it leaves no gap if it cannot be seen.
+        self.is_occasional = not self._has_own_loss
+        self._batches_left = _WATCHED_BATCHES
+        self._was_pretrained = self._has_new_head = False
+        self._probes: list[PassProbe] = []
+        self._earlier_probes: list[PassProbe] = []
+        self._lessons: list[Lesson] = []
+        self._score_lessons: list[ScoreLesson] = []
+        self._graph: LossGraph | None = None
+
+    def applies(self) -> bool:
+        return self.run.task.is_supervised or self.run.task is Task.OTHER
+
+    def attach(self, wraps: Wraps) -> None:
+        if self._has_own_loss:
+            wraps.add(self.run.trainer.accelerator, "backward", self._backward)
+
+    def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._graph is None:
+            self._graph = LossGraph()
+            with self.run.judge.safely("reading-the-loss"):
+                self._graph = read_loss_graph(Call(original, args, kwargs).argument(0, "loss"))
+        return original(*args, **kwargs)
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        run = self.run
+        if not self._batches_left or not isinstance(batch.inputs, Mapping):
+            return
+        self._batches_left -= 1
+        if not self._has_own_loss and not run.can_hook_one_pass:
+            return
+        run.require_hooks()
+        if not run.can_hook_one_pass:
+            raise CannotLook("DataParallel splits each batch between threads")
+        self._probes.append(PassProbe(run.trainer.model, run.task, batch.inputs))
+        self._probes[-1].attach(hooks)
+
+    def look(self) -> Iterable[Facts]:
+        probes, self._probes = self._probes, []
+        if not probes:
+            self.is_done = not self._batches_left
+            return []
+        for probe in probes:
+            probe.observer.raise_any_failure()
+        origin = Origin(detail=f"the batches up to step {self.run.step:,}, before its optimizer step")
+        if not self._earlier_probes:
+            self._note_past_training()
+        facts = [*self._teaching(probes, origin), *self._first_predictions(probes, origin)]
+        if not self._batches_left or self._is_settled(probes):
+            self.is_done = True
+            self._earlier_probes, self._lessons, self._score_lessons = [], [], []
+        return facts
+
+    def _is_settled(self, probes: Sequence[PassProbe]) -> bool:
+        """A language model's stock loss treats every batch alike, so more of them would show nothing new.
+
+        But a target that was left out may be one of a rare kind, such as the stop token, which takes many rows to tell.
+        """
+        run = self.run
+        if self._has_own_loss or run.task not in PREDICT_TOKENS or has_own_forward(base_model(run.trainer.model)):
+            return False
+        if any((labelled(lesson) & ~lesson.taught).any() for lesson in self._lessons):
+            return False
+        is_fused = not any(probe.calls for probe in probes) and all(probe.fused_scores for probe in probes)
+        return is_fused or sum(int(lesson.taught.sum()) for lesson in self._lessons) >= _POSITIONS_THAT_SETTLE
+
+    def _note_past_training(self) -> None:
+        """At the first step, since any update makes a model look trained."""
+        run, base = self.run, base_model(self.run.trainer.model)
+        was_trained = not run.first_step and has_been_trained(base)
+        self._was_pretrained = was_trained and not run.has_new_embeddings
+        self._has_new_head = was_trained and has_new_head(base)
+
+    def _teaching(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
+        run, scaler = self.run, loss_scaler(self.run.trainer)
+        loss_scale = 1.0 if scaler is None else float(scaler.get_scale())
+        has_stock_forward = not has_own_forward(base_model(run.trainer.model))
+        weights = []
+        for probe in probes:
+            lessons = lessons_of(probe, loss_scale)
+            self._lessons += lessons
+            self._score_lessons += probe.score_lessons
+            weights.append(weight_of_mean(probe, lessons, loss_scale, has_stock_forward=has_stock_forward))
+        if self._lessons or self._score_lessons:
+            yield TeachingFacts(
+                task=run.task,
+                origin=origin,
+                model=run.setup.model,
+                tokenizer=run.setup.tokenizer,
+                lessons=tuple(self._lessons),
+                score_lessons=tuple(self._score_lessons),
+                graph=self._graph or LossGraph(),
+                has_stock_forward=has_stock_forward,
+                has_new_head=self._has_new_head,
+            )
+        known = tuple(weight for weight in weights if weight is not None)
+        # DeepSpeed scales the loss by a factor of its own.
+        is_scaled = getattr(run.trainer, "is_deepspeed_enabled", False) and run.trainer.args.fp16
+        leaves_it_to_model = has_stock_forward and all(probe.share_weights for probe in probes)
+        if self._has_own_loss and len(probes) > 1 and not is_scaled and (leaves_it_to_model or len(known) > 1):
+            yield AccumulationFacts(
+                task=run.task,
+                origin=origin,
+                weights=() if leaves_it_to_model else known,
+                micro_batches=len(run.micro_batches),
+                loss_name=name_of_own_loss(run.trainer),
+                has_scaling_switch=compat.has_loss_scaling_switch(run.trainer),
+            )
+        if not self._earlier_probes and len(known) == len(probes) and not is_scaled:
+            run.weight_of_loss = sum(known) * len(run.micro_batches) / len(probes)
+
+    def _first_predictions(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
+        run, is_first_step = self.run, not self._earlier_probes
+        self._earlier_probes += probes
+        base = base_model(run.trainer.model)
+        if not self._was_pretrained:
+            return
+        if run.task in (Task.CAUSAL, Task.MASKED) and is_first_step and (arrays := first_tokens(probes)):
+            yield FirstTokenFacts(
+                task=run.task, origin=origin, model=run.setup.model, tokenizer=run.setup.tokenizer, **arrays
+            )
+        if run.task in (Task.CLASSES, Task.TAGS) and (arrays := first_classes(self._earlier_probes)):
+            names = setting(base, "id2label") or {}
+            yield FirstClassFacts(task=run.task, origin=origin, class_names=names, **arrays)
+
+
+class AttendedTokens(Watcher):
+    phase = Phase.STEP
+    gives = (AttendedTokenFacts,)
+    # Many batches have no mask.
+    is_occasional = True
+
+    def applies(self) -> bool:
+        """The user's own code may read a mask either way round, as torch's own layers do."""
+        return not self.run.setup.model.unknown_loss and not has_own_forward(base_model(self.run.trainer.model))
+
+    def look(self) -> Iterable[Facts]:
+        self.is_done, run = True, self.run
+        sides = [side for batch in run.micro_batches for side in batch.collated.sides]
+        if masked := [(side.ids.values, side.attended.values) for side in sides if side.attended is not None]:
+            ids, is_attended = map(np.concatenate, zip(*masked, strict=True))
+            yield AttendedTokenFacts(
+                task=run.task,
+                origin=run.at_step("step {}, before the optimizer step"),
+                attended=len(np.unique(ids[is_attended])),
+                hidden=len(np.unique(ids[~is_attended])),
+            )

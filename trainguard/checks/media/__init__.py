@@ -1,0 +1,1 @@
+"""Images, sound and spans: inputs that are no tokens, and their targets."""

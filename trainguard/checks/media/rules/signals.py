@@ -1,0 +1,298 @@
+"""Inputs that do not reach the model, are on the wrong scale, or do not fit their text."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from trainguard.checks.media.rules.shared import ENOUGH_ENTRIES, rows_of, unless_own_code
+from trainguard.core.crashes import Crash
+from trainguard.core.facts.base import Array
+from trainguard.core.facts.batches import CollationFacts
+from trainguard.core.facts.media import AlignmentFacts, PlaceholderFacts, SignalFacts
+from trainguard.core.registry import NotApplicable, Problem, check
+from trainguard.core.wording import NEARLY_ALL, counted, listed, of_all, warning_by_share
+from trainguard.findings import Edit, Severity
+
+# One grey level of 255 is under 0.02 after any usual normalisation.
+_ONE_GREY_LEVEL = 0.025
+_UNSCALED_PIXEL = 30
+# 255 over the smallest usual deviation, which is about 0.2.
+_HIGHEST_UNSCALED_PIXEL = 1300
+_MOST_OUTSIDE = 0.25
+# Of a waveform from -1 to 1: its deviation, even once normalised, and the highest value of Whisper's log-mel features.
+_LOUDEST_WAVE, _LOUDEST_LOG_MEL = 10, 2.3
+# Fast speech has about 25.
+_MOST_LETTERS_A_SECOND = 50
+_MISMATCH = r"Mismatch in `\w+` token count"
+_SYMPTOMS = ["predictions-collapsed", "non-finite-loss"]
+
+
+def _noun(facts: SignalFacts) -> str:
+    return "image" if facts.plan.signal == "pixel_values" else "clip"
+
+
+def _scale_problem(
+    facts: SignalFacts, is_wrong: Array, cause: str, fix: str, severity: Severity | None = None
+) -> Problem | None:
+    signals, scale = facts.entries, facts.plan.pixel_scale
+    if is_wrong.mean() < 0.5:
+        return None
+    wanted = f", and the processor gives {scale.low:.3g} to {scale.high:.3g}" if scale else ""
+    return Problem(
+        f"{facts.plan.signal} is on the wrong scale in {of_all(int(is_wrong.sum()), len(is_wrong), _noun(facts))}",
+        cause,
+        fix,
+        evidence=f"the values run from {signals.low[is_wrong].min():.3g} to {signals.high[is_wrong].max():.3g}{wanted}",
+        rows=rows_of(signals, is_wrong),
+        severity=unless_own_code(facts.plan, severity),
+    )
+
+
+def _too_bright(facts: SignalFacts) -> Problem | None:
+    signals, scale = facts.entries, facts.plan.pixel_scale
+    if scale is None and facts.plan.has_processor:  # it does not rescale, and its model may want 0 to 255
+        return None
+    is_bright = signals.high > (max(_UNSCALED_PIXEL, 10 * scale.high) if scale else _UNSCALED_PIXEL)
+    if signals.low.min() > -_UNSCALED_PIXEL and signals.high.max() < _HIGHEST_UNSCALED_PIXEL:
+        fix = "make pixel_values with the model's image processor, with do_rescale=True"
+        return _scale_problem(facts, is_bright, "the pixels were never divided by 255", fix)
+    # With no processor, nothing says which scale a model of scans or of satellite bands was made for.
+    return _scale_problem(
+        facts,
+        is_bright,
+        "they are no 8-bit pixels, but raw measurements such as those of a scan or a 16-bit image",
+        "bring them to 0 to 1 by their own range, and then normalise them as the model's image processor does",
+        None if scale else Severity.INFO,
+    )
+
+
+def _wrong_pixels(facts: SignalFacts) -> Problem | None:
+    signals, scale = facts.entries, facts.plan.pixel_scale
+    is_black = (signals.span > 0) & (signals.span < _ONE_GREY_LEVEL)
+    if scale is not None:
+        level = (scale.high - scale.low) / 255
+        is_black = (
+            (signals.span > 0) & (signals.low > scale.low - level) & (signals.high < scale.black[1] + 1.5 * level)
+        )
+    found = _scale_problem(
+        facts,
+        is_black,
+        "the pixels were divided by 255 twice, so every image is nearly black",
+        "give the processor pixels from 0 to 255, or call it with do_rescale=False",
+    ) or _too_bright(facts)
+    if found or scale is None:
+        return found
+    fix = "normalise once, with the processor's image_mean and image_std"
+    are_fractions = scale.low < -0.5 and 0 <= signals.low.min() < 0.1 and 0.5 < signals.high.max() <= 1
+    return _scale_problem(
+        facts,
+        np.full(len(signals.row), are_fractions),
+        "the pixels are not normalised, as they will be at inference",
+        fix,
+    ) or _scale_problem(
+        facts, signals.outside > _MOST_OUTSIDE, "the pixels were normalised twice, or with another model's figures", fix
+    )
+
+
+@check("input-scale-wrong", Severity.WARNING, explains=["inputs-do-not-vary", *_SYMPTOMS], needs=[ENOUGH_ENTRIES])
+def input_scale_wrong(facts: SignalFacts) -> Problem | None:
+    """Pixels or samples are not on the scale that the model was made for.
+
+    The processor is run on a black and a white image, to learn its scale. A warning when half the images are nearly
+    black, are ten times too bright, or have a quarter of their values outside that scale; or when all lie from 0 to 1
+    although it normalises. With no processor only the first two are known, and values that 8-bit pixels cannot give
+    are info. Sound is judged for 16-bit integer samples. It is info where the user's own code may convert the batch.
+    """
+    signals, plan = facts.entries, facts.plan
+    if plan.signal == "pixel_values":
+        return _wrong_pixels(facts)
+    if plan.signal == "input_features" and not plan.takes_log_mel:
+        raise NotApplicable
+    # AST takes its spectrograms under the name of a waveform, and they are normalised too.
+    is_loud = signals.deviation > _LOUDEST_WAVE if plan.signal == "input_values" else signals.high > _LOUDEST_LOG_MEL
+    # Features that are no log-mel spectrogram at all, as in a smoke test, have no floor two below their peak.
+    is_loud &= (plan.signal == "input_values") | (signals.high - signals.low < 2.01)
+    fix = "divide the samples by 32768, or load them as floats, and then call the feature extractor"
+    return _scale_problem(facts, is_loud, "the samples are 16-bit integers, where the model takes -1 to 1", fix)
+
+
+@check("inputs-do-not-vary", Severity.WARNING, explains=_SYMPTOMS, needs=[ENOUGH_ENTRIES])
+def inputs_do_not_vary(facts: SignalFacts) -> Problem | None:
+    """Images or clips are blank, or nearly all rows have the same one.
+
+    A warning when half are one flat value, or when 90% are equal. It is info with no processor, as in a smoke test
+    on made-up tensors. So are equal images for a model that reads text too, since one image may get many questions.
+    """
+    signals = facts.entries
+    digests, counts = np.unique(signals.digest, return_counts=True)
+    if 2 * (found := signals.span == 0).sum() >= len(found):
+        what, cause = "are blank", "a fallback stood in for files that did not load, or fractions were cast to integers"
+    elif (found := signals.digest == digests[counts.argmax()]).mean() >= NEARLY_ALL:
+        what, cause = "are the same", "the code that loads a row does not use the row's own file"
+    else:
+        return None
+    may_be_meant = not facts.plan.has_processor or (facts.plan.placeholder_ids and len(digests) > 1)
+    return Problem(
+        f"{of_all(int(found.sum()), len(found), _noun(facts))} {what}",
+        cause,
+        f"load each row's own {_noun(facts)}, and let a failure to load it raise",
+        rows=rows_of(signals, found),
+        severity=Severity.INFO if may_be_meant else None,
+    )
+
+
+@check("inputs-not-finite", Severity.WARNING, is_never_meant=True)
+def inputs_not_finite(facts: SignalFacts) -> Problem | None:
+    """An image or a clip holds NaN or inf, which one step would spread to every weight.
+
+    It is a warning, since `skip_steps` may leave such steps out. `non-finite-loss` stops the run when it gets there.
+    """
+    if (found := ~facts.entries.is_finite).sum() == 0:
+        return None
+    return Problem(
+        f"{facts.plan.signal} holds NaN or inf in {of_all(int(found.sum()), len(found), _noun(facts))}",
+        "a blank or empty input was divided by its own deviation, or the file has missing values",
+        "filter out these rows, or repair them",
+        rows=rows_of(facts.entries, found),
+        severity=unless_own_code(facts.plan),
+    )
+
+
+@check("transcript-outruns-clip", Severity.WARNING)
+def transcript_outruns_clip(facts: SignalFacts) -> Problem | None:
+    """A Whisper transcript is too long to be spoken within its clip, which teaches the model to make words up.
+
+    That is over 50 letters a second, twice as many as fast speech has. A warning from 10% of the clips and at least 4.
+    """
+    rates = facts.entries.letters_a_second
+    if not rates.any():
+        raise NotApplicable
+    if not (found := rates > _MOST_LETTERS_A_SECOND).any():
+        return None
+    return Problem(
+        f"the transcript is too long for its sound in {of_all(int(found.sum()), len(found), 'clip')}",
+        "the clip was cut at the model's window and its transcript was not, or they belong to different rows",
+        "split long recordings together with their transcripts, or filter them out",
+        evidence=f"they would take up to {rates.max():.0f} letters a second",
+        rows=rows_of(facts.entries, found),
+        severity=warning_by_share(int(found.sum()), len(found)),
+    )
+
+
+@check(
+    "clip-too-short",
+    Severity.ERROR,
+    explains=["non-finite-loss", "non-finite-gradients", "no-learning-signal"],
+    batches=True,
+    assumes_library=True,
+)
+def clip_too_short(facts: AlignmentFacts) -> Problem | None:
+    """A clip gives fewer frames than its transcript has letters, so its CTC loss is infinite.
+
+    With `ctc_zero_infinity` such a row is left out of the loss. It is then a warning from 10% of the rows and at
+    least 4, and info below that.
+    """
+    clips = facts.entries
+    if not (found := clips.frames < clips.needed).any():
+        return None
+    first, count, is_zeroed = int(found.argmax()), int(found.sum()), facts.plan.zeroes_infinity
+    severity = Severity.INFO if facts.origin.scope.is_batch else warning_by_share(count, len(found))
+    edits = [] if is_zeroed or count > max(4, 0.1 * len(found)) else [Edit("ctc_zero_infinity", True)]
+    return Problem(
+        f"the clip is too short for its transcript in {of_all(count, len(found))}",
+        "CTC needs a frame for each letter, and one more between equal letters; "
+        + ("these rows teach nothing" if is_zeroed else "the loss is infinite, and the weights then NaN"),
+        "filter out these rows, and check the sampling rate and any truncation of the sound"
+        + "".join(f"; or load the model with {edit}, which skips them" for edit in edits),
+        evidence=f"the first has {counted(int(clips.frames[first]), 'frame')} and needs {clips.needed[first]:,}",
+        rows=rows_of(clips, found),
+        severity=unless_own_code(facts.plan, severity if is_zeroed else None),
+        edits=edits,
+    )
+
+
+@check(
+    "image-tokens-mismatch",
+    Severity.ERROR,
+    explains=["answers-truncated-away", "stop-token-truncated", "no-supervised-tokens", "structural-tokens-trained"],
+    batches=True,
+    eval_sets=True,
+    crashes=[
+        Crash(
+            kind,
+            r"(transformers|torch)\.",
+            r"image.*(tokens|features).*(match|got|while)|shape mismatch|masked_scatter",
+        )
+        for kind in (ValueError, RuntimeError)
+    ],
+    assumes_library=True,
+)
+def image_tokens_mismatch(facts: PlaceholderFacts) -> Problem | None:
+    """The text has more or fewer image tokens than the images give features.
+
+    An error where the batch says how many there must be, or once the model has refused it. Image tokens with no image
+    at all train without a crash, and give a warning.
+    """
+    batches = facts.entries
+    is_wrong = (batches.expected >= 0) & (batches.tokens != batches.expected)
+    if not (facts.is_refused and batches.images.any()) and not is_wrong.any():
+        return None
+    at = int(is_wrong.argmax())
+    tokens, images, expected, width = (
+        int(one[at]) for one in (batches.tokens, batches.images, batches.expected, batches.width)
+    )
+    if not images:
+        cause = "the batch has no pixel_values, so the model answers without seeing the image"
+        fix = "give the images to the processor, keep pixel_values in the batch, and set remove_unused_columns=False"
+    elif batches.row[at] >= 0:
+        cause = f"truncation at {width:,} tokens cuts through the tokens of an image"
+        fix = "do not truncate: set max_length=None, and filter out long rows or use smaller images"
+    elif tokens <= images:
+        cause = "the text was not tokenised together with its images, or has no placeholder for them"
+        fix = "put an image entry in each message that has one, and call processor(text=..., images=...)"
+    else:
+        cause = "truncation took an image's tokens, or the processor counts an image's tokens unlike the model"
+        fix = (
+            "do not truncate, and give the processor the model's image size, patch_size and num_additional_image_tokens"
+        )
+    wanted = f", which need {expected:,}" if images and expected >= 0 else ""
+    return Problem(
+        f"a batch has {counted(tokens, 'image token')} for {counted(images, 'image')}{wanted}",
+        cause,
+        fix,
+        rows=rows_of(batches, is_wrong | facts.is_refused),
+        severity=Severity.INFO
+        if facts.is_refused
+        else unless_own_code(facts.plan, None if images else Severity.WARNING),
+    )
+
+
+@check(
+    "truncation-cuts-images", Severity.ERROR, crashes=[Crash(ValueError, r"transformers\.|torch\._utils", _MISMATCH)]
+)
+def truncation_cuts_images(crash: CollationFacts) -> Problem | None:
+    """The processor refuses a row, because its length limit cuts through the tokens of an image or a video."""
+    if not re.search(_MISMATCH, crash.error):
+        return None
+    edit = Edit("max_length", None)
+    return Problem(
+        "the collator cannot make a batch: truncation cuts off image tokens",
+        "an image takes many tokens, and the model needs every one",
+        f"set {edit}, and filter out long rows or use smaller images",
+        edits=[edit],
+    )
+
+
+@check("images-never-reach-model", Severity.WARNING)
+def images_never_reach_model(facts: PlaceholderFacts) -> Problem | None:
+    """The dataset has a column of images, and no batch has an image or an image token."""
+    if not facts.image_columns or facts.entries.images.any() or facts.entries.tokens.any():
+        return None
+    return Problem(
+        f"the column {listed(facts.image_columns)} never reaches the model",
+        "only the text is tokenised, so a vision-language model is trained on text alone",
+        "make each batch with the processor from text and images, and set remove_unused_columns=False",
+        severity=unless_own_code(facts.plan),
+    )

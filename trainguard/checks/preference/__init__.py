@@ -1,0 +1,1 @@
+"""Preference training and RL: pairs, rewards, and the models that a policy is compared with."""

@@ -1,0 +1,277 @@
+"""The settings of a preference or online objective, its other models, its rewards and its policy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+from trainguard.checks.preference.facts import (
+    ChosenFacts,
+    ObjectiveFacts,
+    OtherInputFacts,
+    OtherModeFacts,
+    OtherWeightFacts,
+    PolicyFacts,
+    ReferenceFacts,
+    RolloutFacts,
+    SamplingFacts,
+)
+from trainguard.checks.preference.read.drift import (
+    ChosenHistory,
+    PolicyHistory,
+    StepFigures,
+    dropping_modules,
+    extent_of,
+    is_first_training,
+    read_reference,
+    read_weights,
+)
+from trainguard.checks.preference.read.objectives import RolloutHistory, read_objective, read_sampling
+from trainguard.core.facts.base import Array, Facts, Origin, Task, Unavailable
+from trainguard.core.facts.batches import BatchFacts
+from trainguard.core.facts.checkpoints import Role
+from trainguard.core.facts.media_plan import Head
+from trainguard.core.facts.model import ModelFacts
+from trainguard.core.facts.rows import RowFacts
+from trainguard.hf.model.architecture import read_model
+from trainguard.hf.model.hooks import hooked
+from trainguard.hf.model.lookups import is_compiled
+from trainguard.hf.protocols import OnlineTrainer
+from trainguard.runtime.other_models import RunModel, has_reference, other_models
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.runtime.wraps import Call, Wraps
+
+_NOT_COMPUTED = "this trainer does not keep the figures for it where the guard looks"
+
+
+class PreferenceSettings(Watcher):
+    phase = Phase.SETUP
+    gives = (ObjectiveFacts,)
+
+    def applies(self) -> bool:
+        return self.run.task in (Task.KTO, Task.PAIRS, Task.ONLINE)
+
+    def look(self) -> Iterable[Facts]:
+        yield read_objective(self.run.trainer, self.run.task)
+
+
+class SamplingSettings(Watcher):
+    phase = Phase.SETUP
+    gives = (SamplingFacts,)
+
+    def applies(self) -> bool:
+        return self.run.task is Task.ONLINE
+
+    def look(self) -> Iterable[Facts]:
+        yield read_sampling(cast(OnlineTrainer, self.run.trainer))
+
+
+class UnknownObjective(Watcher):
+    """Lists as skipped the checks that a language model would get and this run cannot."""
+
+    phase = Phase.SETUP
+    gives = ()
+
+    def applies(self) -> bool:
+        return self.run.task is Task.OTHER and self.run.setup.model.media.head is Head.OTHER
+
+    def look(self) -> Iterable[Facts]:
+        run = f"{type(self.run.trainer).__name__} on {self.run.setup.model.name}"
+        reason = f"the objective of {run} is unknown, so only the generic checks ran"
+        yield Unavailable(task=Task.CAUSAL, kinds=(RowFacts, BatchFacts), reason=reason, except_for=Task.OTHER)
+
+
+class OtherWeights(Watcher):
+    phase = Phase.SETUP
+    gives = (OtherWeightFacts,)
+
+    def applies(self) -> bool:
+        return bool(other_models(self.run.trainer))
+
+    def look(self) -> Iterable[Facts]:
+        return map(read_weights, other_models(self.run.trainer))
+
+
+class OtherModes(Watcher):
+    """Looks after the first step's passes, because many trainers call eval() only inside their loss."""
+
+    phase = Phase.STEP
+    gives = (OtherModeFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._models = other_models(run.trainer)
+
+    def applies(self) -> bool:
+        return bool(self._models)
+
+    def look(self) -> Iterable[Facts]:
+        self.is_done = True
+        for one in self._models:
+            yield OtherModeFacts(origin=one.origin, role=one.role, name=one.name, dropping=dropping_modules(one.module))
+
+
+@dataclass(frozen=True, eq=False)
+class _Tables:
+    """What the embedding tables of another model hold."""
+
+    owner: RunModel
+    model: ModelFacts
+    tokenizer_size: int | None
+    # Whether no id that it can be given is past its table, so that reading them from the device would tell nothing.
+    holds_every_id: bool
+
+
+class OtherInputs(Watcher):
+    """Each batch that enters another model, if its tables could be too small for one."""
+
+    phase = Phase.STEP
+    gives = (OtherInputFacts,)
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        models = (one for one in other_models(run.trainer) if not is_compiled(one.module))
+        self._at_risk = [tables for tables in map(self._tables_of, models) if self._could_overrun(tables)]
+
+    def applies(self) -> bool:
+        return bool(self._at_risk)
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        for tables in self._at_risk:
+            hook = partial(self._before_forward, tables)
+            hooks.enter_context(hooked(tables.owner.module.register_forward_pre_hook, hook, with_kwargs=True))
+
+    def _tables_of(self, one: RunModel) -> _Tables:
+        model, setup = read_model(one.module), self.run.setup
+        tokenizer_size = None if one.tokenizer is None else len(one.tokenizer)
+        # The policy may generate any id of its table. A reward model is given text.
+        possible_ids = tokenizer_size if one.role is Role.REWARD else setup.model.input_size
+        holds_every_id = model.input_size is None or (possible_ids is not None and possible_ids <= model.input_size)
+        return _Tables(one, model, tokenizer_size, holds_every_id and one.reads_these_ids)
+
+    def _could_overrun(self, tables: _Tables) -> bool:
+        """Where it gets the policy's batches and has the policy's tables, the policy's checks cover it."""
+        model, policy = tables.model, self.run.setup.model
+        gets_same_ids = tables.owner.tokenizer is self.run.setup.live_tokenizer
+        if gets_same_ids and (model.input_size, model.position_limit) == (policy.input_size, policy.position_limit):
+            return False
+        return model.input_size is not None or model.position_limit is not None
+
+    def _before_forward(self, tables: _Tables, _: Any, args: Any, kwargs: Any) -> None:
+        inputs = {"input_ids": args[0], **kwargs} if args else kwargs
+        # No vote is possible inside a forward pass, and the device must not get to the lookup.
+        self.run.judge.decide_alone(self.examine(lambda: self._read(tables, inputs)))
+
+    def _read(self, tables: _Tables, inputs: dict[str, Any]) -> list[Facts]:
+        ids, limit = inputs.get("input_ids"), tables.model.position_limit
+        if not hasattr(ids, "is_floating_point") or ids is None or ids.is_floating_point():
+            return []
+        holds_every_row = limit is None or (ids.shape[-1] <= limit and inputs.get("position_ids") is None)
+        if tables.holds_every_id and holds_every_row and self.run.is_in_later_pass:
+            return []
+        highest_id, longest = extent_of(inputs)
+        is_online = self.run.task is Task.ONLINE
+        facts = OtherInputFacts(
+            task=self.run.task,
+            origin=replace(tables.owner.origin, detail=f"a batch of step {self.run.step:,}"),
+            role=tables.owner.role,
+            model=tables.model,
+            highest_id=highest_id,
+            longest=longest,
+            tokenizer_size=tables.tokenizer_size,
+            length_setting="max_completion_length" if is_online else self.run.setup.truncation.setting,
+        )
+        return [facts]
+
+
+class Rollouts(Watcher):
+    phase = Phase.STEP
+    gives = (RolloutFacts,)
+    why_missing = "this trainer does not score its completions where the guard looks"
+    _history: RolloutHistory | None = None
+
+    def applies(self) -> bool:
+        return self.run.task is Task.ONLINE
+
+    def attach(self, wraps: Wraps) -> None:
+        run = self.run
+        if wraps.add(run.trainer, run.methods.score_completions, self._score, is_optional=True):
+            self._history = RolloutHistory(cast(OnlineTrainer, run.trainer), run.setup, run.judge.options.scan_seconds)
+
+    def finish(self) -> Iterable[Facts]:
+        if self._history is not None and self._history.facts.rounds:
+            yield replace(self._history.facts, origin=Origin(detail="the whole run"), is_last=True)
+
+    def _score(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        rewards, run = original(*args, **kwargs), self.run
+        # Evaluation scores completions too, outside any training step.
+        if run.current is not None and self._history is not None:
+            with run.judge.safely("reading-the-rewards"):
+                call = Call(original, args, kwargs)
+                completions, ids = call.argument(2, "completions"), call.argument(3, "completion_ids_list")
+                self._history.keep_first_row(call.argument(0, "inputs"), call.argument(1, "prompts"), completions)
+                run.transfer.send_along(rewards, partial(self._judge, completions, ids, run.at_step()))
+                if not run.can_wait_for_transfer:
+                    run.transfer.deliver()
+        return rewards
+
+    def _judge(self, completions: Any, completion_ids: Any, origin: Origin, rewards: Array) -> None:
+        if (history := self._history) is not None:
+            self.run.judge.defer(self.examine(lambda: [history.add(rewards, completions, completion_ids, origin)]))
+
+
+class StartingPoint(Watcher):
+    phase = Phase.STEP
+    gives = (ReferenceFacts,)
+    why_missing = _NOT_COMPUTED
+
+    def applies(self) -> bool:
+        run = self.run
+        is_compared = run.task in (Task.PAIRS, Task.KTO, Task.ONLINE) and has_reference(run.trainer)
+        return is_compared and is_first_training(run.trainer)
+
+    def look(self) -> Iterable[Facts]:
+        self.is_done, run = True, self.run
+        origin = run.at_step("step {}, before the optimizer step")
+        facts = read_reference(run.trainer, StepFigures(run.trainer).read(), run.task, origin)
+        return [facts] if facts else []
+
+
+class ChosenAnswers(Watcher):
+    phase = Phase.STEP
+    gives = (ChosenFacts,)
+    why_missing = _NOT_COMPUTED
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._figures, self._history = StepFigures(run.trainer), ChosenHistory(run.trainer, run.task)
+
+    def applies(self) -> bool:
+        return self.run.task in (Task.PAIRS, Task.KTO)
+
+    def look(self) -> Iterable[Facts]:
+        batches = [batch.readable for batch in self.run.micro_batches if batch.readable is not None]
+        facts = self._history.add(self._figures.read(), batches, self.run.at_step())
+        return [facts] if facts else []
+
+
+class OnlinePolicy(Watcher):
+    phase = Phase.STEP
+    gives = (PolicyFacts,)
+    why_missing = _NOT_COMPUTED
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._figures, self._history = StepFigures(run.trainer), PolicyHistory(run.trainer)
+
+    def applies(self) -> bool:
+        return self.run.task is Task.ONLINE
+
+    def look(self) -> Iterable[Facts]:
+        facts = self._history.add(self._figures.read(), self.run.at_step())
+        return [facts] if facts else []

@@ -1,0 +1,1 @@
+"""Model and tokenizer: weights that were not loaded, and ids or lengths that the model cannot take."""

@@ -1,0 +1,111 @@
+"""Each model of the run beside the checkpoint that it names, and the indices that reach its embedding tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trainguard.core.facts.base import Facts, Origin, Scope, Unavailable
+from trainguard.core.facts.batches import LookupFacts
+from trainguard.core.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role
+from trainguard.hf.model.architecture import read_model
+from trainguard.hf.model.checkpoint_files import checkpoint_folder
+from trainguard.hf.model.lookups import watching_lookups
+from trainguard.hf.model.parts import base_model
+from trainguard.runtime.lookups import LookupJudge, suspects_among
+from trainguard.runtime.other_models import RunModel, other_models, policy_of
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.scan.rows.batch import Extent
+from trainguard.scan.splits import TRAIN
+from trainguard.weights.provenance import Provenance, pretrained_parts, read_saved_adapters
+
+
+class Checkpoints(Watcher):
+    phase = Phase.SETUP
+    gives = (LoadedWeightFacts, CheckpointVocabularyFacts)
+    # A model that names no checkpoint has none to agree with.
+    is_occasional = True
+
+    def look(self) -> Iterable[Facts]:
+        trainer = self.run.trainer
+        models = other_models(trainer)
+        # After a resume the policy's weights come from the run's own checkpoint.
+        if not trainer.state.global_step:
+            models.insert(0, policy_of(trainer))
+        for one in models:
+            for facts in self._read(one):
+                yield replace(facts, task=self.run.task, origin=one.origin)
+
+    def _read(self, one: RunModel) -> Iterator[Facts]:
+        if adapters := read_saved_adapters(one.module, one.role):
+            yield adapters
+        parts = pretrained_parts(one.module)
+        if len(parts) > 1:  # which of them the tokenizer feeds is not known
+            one = replace(one, tokenizer=None)
+        for part in parts:
+            with ExitStack() as files:
+                yield from self._compare(one, part, files)
+
+    def _compare(self, one: RunModel, part: Any, files: ExitStack) -> Iterator[Facts]:
+        if (folder := checkpoint_folder(part)) is None:
+            yield Unavailable(kinds=self.gives, reason=f"the checkpoint of {one.role.value} is not on this machine")
+            return
+        provenance = Provenance(part, folder, one.role, files)
+        if provenance.is_comparable:
+            yield provenance.weights(is_a_part=part is not base_model(one.module))
+        else:
+            reason = f"the weights of {one.role.value} are sharded, or its checkpoint has none that can be read"
+            yield Unavailable(kinds=(LoadedWeightFacts,), reason=reason)
+        if one.tokenizer is None or read_model(part).input_size is None:
+            return
+        vocabulary = provenance.vocabulary(one.tokenizer, reads_these_ids=one.reads_these_ids)
+        if vocabulary is not None and one.role is Role.POLICY:
+            self.run.has_new_embeddings = vocabulary.new_table is not None
+        yield vocabulary or Unavailable(
+            kinds=(CheckpointVocabularyFacts,), reason=f"the checkpoint of {one.role.value} has no vocabulary file"
+        )
+
+
+class Lookups(Watcher):
+    """A batch within the extents of earlier ones goes unwatched, so all but a few steps cost nothing."""
+
+    phase = Phase.BATCH
+    gives = (LookupFacts,)
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._seen: dict[str, Extent] = {}
+
+    def applies(self) -> bool:
+        return any(isinstance(module, torch.nn.Embedding) for module in self.run.trainer.model.modules())
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        run, extents, suspects = self.run, batch.collated.extents, suspects_among(batch.hits)
+        if not self._widen(extents) and not suspects:
+            return
+        run.require_hooks()
+        origin = Origin(TRAIN, f"a batch of step {run.step:,}", Scope.UNSCANNED_BATCH)
+        numbers = () if batch.numbers is None else batch.numbers
+        judge = LookupJudge(run.judge, self.examine, origin, suspects, extents, numbers, run.skippable_step)
+        hooks.enter_context(watching_lookups(run.trainer.model, judge))
+        hooks.push(self._forget_if_abandoned)
+
+    def _forget_if_abandoned(self, kind: type[BaseException] | None, *_: object) -> None:
+        """The extents of a batch that overran a table vouch for nothing."""
+        if kind is not None:
+            self._seen = {}
+
+    def _widen(self, extents: dict[str, Extent]) -> bool:
+        """Add a batch's extents to those seen, and return whether any grew."""
+        grown = {
+            name: one for name, one in extents.items() if name not in self._seen or not self._seen[name].holds(one)
+        }
+        for name, extent in grown.items():
+            self._seen[name] = self._seen.get(name, extent).widened(extent)
+        return bool(grown)

@@ -1,0 +1,1 @@
+"""Raw data: files, columns and cells that a trainer cannot read, or that are not what their author meant."""

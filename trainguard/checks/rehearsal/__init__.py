@@ -1,0 +1,1 @@
+"""Rehearsal: crashes that `rehearse=True` meets before step 1."""

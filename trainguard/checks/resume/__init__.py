@@ -1,0 +1,1 @@
+"""Resuming: a run that does not continue its checkpoint's run."""

@@ -1,0 +1,173 @@
+"""A run that starts from a checkpoint, and the best checkpoint that is loaded at its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainguard.checks.resume.facts import (
+    BestModelFacts,
+    OverriddenSettingFacts,
+    ResumedFileFacts,
+    ResumedReferenceFacts,
+    ResumedValueFacts,
+    ResumedWeightFacts,
+    ResumeFacts,
+    RowFingerprint,
+    UnusedCheckpointFacts,
+)
+from trainguard.checks.resume.read.data import fingerprint_of, record_data
+from trainguard.checks.resume.read.files import read_restart, read_resumed_files
+from trainguard.checks.resume.read.state import checkpoint_named_in, overridden_settings, read_resume
+from trainguard.checks.resume.read.weights import read_resumed_reference, read_resumed_values, read_resumed_weights
+from trainguard.core.facts.base import Facts, Origin, Unavailable
+from trainguard.core.paths import UnreadableInput
+from trainguard.hf.protocols import Trainer
+from trainguard.runtime.last_good_step import resumed_from, saves_checkpoints
+from trainguard.runtime.other_models import has_reference
+from trainguard.runtime.run import CannotLook, Run
+from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
+from trainguard.scan.isolation.forked import TimeBudget
+from trainguard.weights.run_folder import CheckpointFolder
+from trainguard.weights.save_plan import SHARDED, is_sharded
+
+_ORIGIN = Origin(detail="the resume")
+_SHARE_OF_SCAN = 0.2
+
+
+def _checkpoint_of(run: Run) -> CheckpointFolder:
+    if (folder := resumed_from(run.trainer)) is None:
+        raise CannotLook("the folder that the run resumes from is not known")
+    return folder
+
+
+class Resuming(Watcher):
+    phase = Phase.RESUME
+    gives = (ResumedFileFacts, ResumeFacts, ResumedValueFacts, ResumedWeightFacts)
+
+    @staticmethod
+    def before_loading(trainer: Trainer) -> list[Facts]:
+        """The damage that would crash train() before any callback is called."""
+        # If the reading fails, it fails in `look` too, which reports that.
+        with suppress(Exception):
+            if (folder := resumed_from(trainer)) is not None and folder.path.is_dir():
+                facts = read_resumed_files(trainer, folder)
+                return [facts] if facts.stops_the_resume else []
+        return []
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._rows: RowFingerprint | None = None
+        # A stop points the argument at its own folder while it saves.
+        self._output_dir = Path(run.trainer.args.output_dir)
+
+    def attach(self, wraps: Wraps) -> None:
+        """The rows are read now, as a resume will find them: a callback may change them later."""
+        run, trainer = self.run, self.run.trainer
+        # Each rank may hold rows of its own, so the first speaks for all.
+        if trainer.args.process_index or run.train_split is None:
+            return
+        records = run.judge.options.save_report and saves_checkpoints(trainer)
+        if records or trainer.state.global_step:
+            budget = TimeBudget(run.judge.options.scan_seconds * _SHARE_OF_SCAN)
+            self._rows = fingerprint_of(run.train_split.dataset, budget)
+        if records and self._rows:
+            wraps.add(trainer, "_save_checkpoint", partial(self._save_and_record, self._rows))
+
+    def _save_and_record(self, rows: RowFingerprint, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = save(*args, **kwargs)
+        with self.run.judge.safely("noting-the-train-set"):
+            record_data(self.run.trainer, self._output_dir, rows)
+        return result
+
+    def look(self) -> Iterable[Facts]:
+        return [replace(facts, task=self.run.task, origin=_ORIGIN) for facts in self._read(_checkpoint_of(self.run))]
+
+    def _read(self, folder: CheckpointFolder) -> Iterator[Facts]:
+        trainer = self.run.trainer
+        yield read_resumed_files(trainer, folder)
+        yield read_resume(trainer, self.run.loader, folder, self._rows)
+        yield read_resumed_values(trainer, folder) or Unavailable(kinds=(ResumedValueFacts,), reason=SHARDED)
+        yield self._weights(folder)
+
+    def _weights(self, folder: CheckpointFolder) -> Facts:
+        if is_sharded(self.run.trainer):
+            return Unavailable(kinds=(ResumedWeightFacts,), reason=SHARDED)
+        try:
+            return read_resumed_weights(self.run.trainer, folder)
+        except UnreadableInput:
+            return Unavailable(kinds=(ResumedWeightFacts,), reason="the checkpoint has no weights that can be read")
+
+
+class ResumedReference(Watcher):
+    phase = Phase.RESUME
+    gives = (ResumedReferenceFacts,)
+
+    def applies(self) -> bool:
+        """With sync_ref_model, the reference is meant to follow the policy."""
+        trainer = self.run.trainer
+        return has_reference(trainer) and not getattr(trainer.args, "sync_ref_model", False)
+
+    def look(self) -> Iterable[Facts]:
+        if is_sharded(self.run.trainer):
+            raise CannotLook(SHARDED)
+        facts = read_resumed_reference(self.run.trainer, _checkpoint_of(self.run))
+        yield replace(facts, task=self.run.task, origin=_ORIGIN)
+
+
+class OverriddenSettings(Watcher):
+    """It waits for the first step, because a callback that runs after the guard may put the new values in force."""
+
+    phase = Phase.STEP
+    gives = (OverriddenSettingFacts,)
+
+    def applies(self) -> bool:
+        return bool(self.run.trainer.state.global_step)
+
+    def look(self) -> Iterable[Facts]:
+        self.is_done, folder = True, _checkpoint_of(self.run)
+        changes = overridden_settings(self.run.trainer, folder)
+        yield OverriddenSettingFacts(
+            task=self.run.task, origin=_ORIGIN, restart=read_restart(self.run.trainer, folder), overridden=changes
+        )
+
+
+class UnusedCheckpoint(Watcher):
+    phase = Phase.SETUP
+    gives = (UnusedCheckpointFacts,)
+
+    def applies(self) -> bool:
+        """Only the call of train() shows whether it was passed on."""
+        trainer = self.run.trainer
+        return bool(self.run.is_live and trainer.args.resume_from_checkpoint and not trainer.state.global_step)
+
+    def look(self) -> Iterable[Facts]:
+        trainer = self.run.trainer
+        checkpoint = "" if resumed_from(trainer) else checkpoint_named_in(trainer.args)
+        yield UnusedCheckpointFacts(task=self.run.task, origin=_ORIGIN, checkpoint=checkpoint)
+
+
+class BestModel(Watcher):
+    phase = Phase.END
+    gives = (BestModelFacts,)
+    why_missing = "no checkpoint was chosen as the best"
+
+    def applies(self) -> bool:
+        return bool(self.run.trainer.args.load_best_model_at_end)
+
+    def look(self) -> Iterable[Facts]:
+        trainer = self.run.trainer
+        if (best := trainer.state.best_model_checkpoint) is None:
+            return []
+        if is_sharded(trainer):
+            raise CannotLook(SHARDED)
+        try:
+            loaded = read_resumed_weights(trainer, CheckpointFolder(Path(best)))
+        except UnreadableInput:
+            raise CannotLook("the best checkpoint has no weights that can be read") from None
+        return [BestModelFacts(task=self.run.task, origin=Origin(detail="after the last step"), loaded=loaded)]

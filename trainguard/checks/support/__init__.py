@@ -1,1 +1,0 @@
-"""What checks are written with: the registry, shared wording, and excerpts of rows."""

@@ -1,0 +1,1 @@
+"""What every subject shares: the registry of checks, the ledger, the settings, wording and common facts."""

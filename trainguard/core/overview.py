@@ -1,0 +1,200 @@
+"""The figures, charts and sample rows that a report shows beside its findings."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from trainguard.core.excerpts import row_excerpt, text_excerpt
+from trainguard.core.facts.base import Array, Facts, Origin, Scope, Task
+from trainguard.core.facts.batches import LabelledFacts, TargetFacts
+from trainguard.core.facts.preference import KtoClassFacts
+from trainguard.core.facts.rows import RowFacts
+from trainguard.core.facts.token_files import TokenFileFacts
+from trainguard.core.facts.training import StepFacts
+from trainguard.core.privacy import hidden, private, revealed
+from trainguard.core.wording import counted, listed
+from trainguard.findings import Chart, Excerpt, Report, RunRecord
+
+_BARS = 32
+_CLASSES_DRAWN = 12
+_LOSS_POINTS = 512
+
+
+@dataclass
+class Overview:
+    """Collects them from the same facts that the checks read. A later line replaces an earlier one of its key."""
+
+    lines: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)
+    charts: dict[str, Chart] = field(default_factory=dict)
+    preview: tuple[Excerpt, ...] = ()
+    stopped_at: int | None = None
+    run: RunRecord | None = None
+    # For each split that was read in full, a digest of each kind of its facts.
+    _digests: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    _losses: list[tuple[int, float]] = field(default_factory=list)
+    _loss_stride: int = 1
+
+    def read(self, all_facts: Iterable[Facts]) -> None:
+        for facts in all_facts:
+            if facts.origin.scope.is_batch:
+                continue
+            if facts.origin.scope is Scope.WHOLE and (content := _content_of(facts)):
+                self._digests.setdefault(facts.origin.split, {})[type(facts).__name__] = _digest(content)
+            if isinstance(facts, RowFacts) and len(facts):
+                self._read_rows(facts)
+            elif isinstance(facts, StepFacts) and facts.losses and not facts.is_last:
+                self._add_loss(facts.number, sum(facts.losses))
+            elif isinstance(facts, TokenFileFacts):
+                self._read_plan(facts)
+            elif isinstance(facts, KtoClassFacts) and not facts.origin.is_eval:
+                counts = (facts.desirable, facts.undesirable)
+                self.lines["kto"] = f"KTO labels: {counts[0]:,} desirable, {counts[1]:,} undesirable"
+                self.charts["classes"] = _class_chart(counts, ("desirable", "undesirable"))
+            elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
+                self._read_classes(facts)
+            elif isinstance(facts, LabelledFacts) and not facts.origin.is_eval:
+                self._count_classes(facts)
+
+    def forget(self, origin: Origin) -> None:
+        """Drop what was read of one split."""
+        self._digests.pop(origin.split, None)
+        self.lines = {key: line for key, line in self.lines.items() if not line.startswith(f"{origin.split}:")}
+        if not origin.is_eval:
+            self.figures, self.charts, self.preview = {}, {}, ()
+
+    def show_losses(self, losses: list[tuple[int, float]]) -> None:
+        """Draw these steps and losses, thinned out evenly."""
+        self._losses = losses[:: len(losses) // _LOSS_POINTS + 1]
+
+    def _add_loss(self, step: int, loss: float) -> None:
+        """Keep every n-th loss, and double n whenever the list is full, so that memory does not grow."""
+        if math.isfinite(loss) and step % self._loss_stride == 0:
+            self._losses.append((step, loss))
+        if len(self._losses) > _LOSS_POINTS:
+            self._loss_stride *= 2
+            self._losses = [point for point in self._losses if point[0] % self._loss_stride == 0]
+
+    def fill(self, report: Report, settings_file: str) -> Report:
+        charts = list(self.charts.values())
+        if self._losses:
+            steps, losses = zip(*self._losses, strict=True)
+            stop = "" if self.stopped_at is None else f"stopped at step {self.stopped_at}"
+            curve = Chart("True loss by step", "line", steps, losses, x_label="step", y_label="loss")
+            charts.append(replace(curve, mark=self.stopped_at, mark_name=stop))
+        lines = list(self.lines.values())
+        if settings_file:
+            lines.append(f"settings from {settings_file}")
+        summary, public = tuple(map(revealed, lines)), tuple(map(hidden, lines))
+        return replace(
+            report,
+            summary=summary,
+            public_summary=() if public == summary else public,
+            figures=dict(self.figures),
+            charts=tuple(charts),
+            preview=self.preview,
+            run=self.run and replace(self.run, data={**self.run.data, **self._fingerprints()}),
+        )
+
+    def _fingerprints(self) -> dict[str, str]:
+        return {
+            split: "content:" + _digest(digests[kind] for kind in sorted(digests)).hex()
+            for split, digests in self._digests.items()
+        }
+
+    def _read_rows(self, rows: RowFacts) -> None:
+        counts, split = rows.counts, rows.origin.split
+        tokens, trained = int(counts.length.sum()), int(counts.supervised.sum())
+        size = len(rows) // rows.sides
+        sampled = "a sample of " if rows.origin.scope is Scope.SAMPLE else ""
+        line = f"{split}: {sampled}{counted(size, 'row')}, {counted(tokens, 'token')}"
+        if rows.has_labels and rows.task is Task.SEQ2SEQ:
+            line += f" in, {trained:,} trained"
+        elif rows.has_labels and tokens:
+            line += f", {trained / tokens:.0%} trained"
+        line += f", longest {int(counts.length.max()):,}"
+        if not tokens and trained:  # the inputs are images or sound
+            line = f"{split}: {sampled}{counted(size, 'row')}, {counted(trained, 'token')} trained"
+        self.lines[split + sampled] = line
+        # A sample does not replace the figures of all rows.
+        if rows.origin.is_eval or (sampled and split in self.lines):
+            return
+        self.figures.update(rows=size, tokens=tokens, trained_tokens=trained)
+        limit = rows.truncation.max_length
+        uncut = rows.stored if counts.length.max() == limit else None
+        lengths = counts.length if uncut is None else uncut.counts.length
+        self.charts["lengths"] = _histogram("Rows by length in tokens", lengths, limit, rows.truncation.setting)
+        if rows.has_labels:
+            self.charts["trained"] = _histogram("Rows by trained tokens", counts.supervised)
+        if rows.tokenizer:
+            shown = dict.fromkeys([0, len(rows) // 2, int(counts.length.argmax())])
+            self.preview = tuple(row_excerpt(rows, index, run_tokens=120) for index in shown)
+
+    def _read_classes(self, targets: TargetFacts) -> None:
+        self.lines.setdefault(targets.origin.split, f"{targets.origin.split}: {counted(len(targets.values), 'row')}")
+        if targets.kind != "int" or targets.values.ndim != 1:
+            return
+        classes, counts = np.unique(targets.values, return_counts=True)
+        names = tuple(map(str, classes.tolist())) if len(classes) <= _CLASSES_DRAWN else ()
+        if len(classes) <= 10 * _BARS:
+            self.charts["classes"] = _class_chart(tuple(counts.tolist()), names)
+
+    def _count_classes(self, labelled: LabelledFacts) -> None:
+        classes, sizes = np.unique(labelled.classes[labelled.classes >= 0], return_counts=True)
+        names = [private(repr(labelled.names[number])) if labelled.names else f"class {number}" for number in classes]
+        counts = (f"{names[index]} {sizes[index]:,}" for index in np.argsort(-sizes, kind="stable"))
+        self.lines["classes"] = f"rows by class: {listed(counts, _CLASSES_DRAWN)}"
+
+    def _read_plan(self, plan: TokenFileFacts) -> None:
+        lost = plan.tokens - plan.instances * plan.sequence_length
+        kinds = sorted({f"{file.format}, {file.dtype} from the {file.dtype_source}" for file in plan.files})
+        self.lines["files"] = f"{counted(len(plan.files), 'file')} ({'; '.join(kinds)}): {plan.tokens:,} tokens"
+        self.lines["instances"] = (
+            f"{counted(plan.instances, 'instance')} of {plan.sequence_length:,} tokens; {lost:,} lost to remainders"
+        )
+        self.lines["batches"] = f"{counted(plan.batches, 'batch')} of {plan.global_batch_size:,} an epoch"
+        self.figures.update(
+            tokens=plan.tokens, instances=plan.instances, tokens_lost=lost, steps_per_epoch=plan.batches
+        )
+        if plan.epochs is not None:
+            self.lines["batches"] += f"; a budget of {plan.token_budget:,} tokens is {plan.epochs:,.2f} epochs"
+            self.figures["epochs"] = plan.epochs
+
+    def show_text(self, label: str, text: str) -> None:
+        self.preview = (*self.preview, text_excerpt(label, text, most=600))
+
+
+def _content_of(facts: Facts) -> list[bytes]:
+    """What the scan has worked out anyway of each row's tokens and targets, in the rows' order."""
+    if isinstance(facts, TargetFacts):
+        return [facts.values.astype(np.float64).tobytes()] if facts.kind != "text" else []
+    # A masked language model's rows are masked anew, at random, each time that they are read.
+    if not isinstance(facts, RowFacts) or not len(facts) or facts.task is Task.MASKED:
+        return []
+    columns = (facts.detail.row_hash, facts.detail.answer_hash, facts.counts.supervised)
+    return [column.astype(np.int64).tobytes() for column in columns]
+
+
+def _digest(parts: Iterable[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
+
+
+def _class_chart(counts: tuple[int, ...], names: tuple[str, ...]) -> Chart:
+    x_label = "class" if names else "classes that have rows, in order"
+    return Chart("Class balance", "bars", tuple(range(len(counts))), counts, names, x_label=x_label, y_label="rows")
+
+
+def _histogram(title: str, values: Array, limit: int | None = None, setting: str = "") -> Chart:
+    top = max(int(values.max()), limit or 0)
+    width = top // _BARS + 1
+    counts = np.bincount(values // width)
+    starts = tuple(range(0, len(counts) * width, width))
+    mark_name = f"{setting}={limit}" if limit else ""
+    return Chart(
+        title, "bars", starts, tuple(counts.tolist()), mark=limit, mark_name=mark_name, x_label="tokens", y_label="rows"
+    )

@@ -1,0 +1,280 @@
+"""Render and tokenise a stream of raw rows into an Arrow file, with the columns that TRL's trainers would make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice, takewhile
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainguard.core.facts.base import IGNORE_INDEX
+from trainguard.core.facts.ragged import Ragged, offsets_of
+from trainguard.data_files.cells import BadRow
+from trainguard.data_files.examples import Examples
+from trainguard.data_files.intake import Intake
+from trainguard.data_files.labels import label_key
+from trainguard.data_files.records import Record
+from trainguard.hf.protocols import Tokenizer
+from trainguard.hf.tokenizer.response_spans import ResponseFinder
+from trainguard.hf.tokenizer.row_text import Text, render_row, template_raised
+from trainguard.hf.tokenizer.vocabulary import bulk_encoder
+from trainguard.scan.flaws import FlawFinder, Turns, columns_to_judge
+
+Encoder = Callable[[list[Any], bool], list[list[int]]]
+
+_CHUNK_CHARACTERS = 1 << 20
+_ROWS_FOR_LAYOUT = 64
+
+
+@dataclass(eq=False)
+class Item:
+    """A converted row, and the text of each of its sequences."""
+
+    example: dict[str, Any]
+    texts: list[Text]
+    number: int = 0
+
+
+@dataclass(eq=False)
+class Tokeniser:
+    """Converts, renders and tokenises raw rows, and notes in `intake` what became of each."""
+
+    tokenizer: Tokenizer
+    examples: Examples
+    flaw_finder: FlawFinder
+    response_marker: str | None = None
+    instruction_marker: str | None = None
+    # As in SFTConfig. None is decided by the columns, once those are known.
+    assistant_only_loss: bool = False
+    completion_only_loss: bool | None = None
+    # Whether to note in `intake` where each answer starts, for rows whose prompt is trained too.
+    finds_answers: bool = False
+    # Called for each example, with the number of its row and the other cells of that row.
+    on_example: Callable[[int, dict[str, Any], dict[str, Any]], None] | None = None
+    intake: Intake = field(default_factory=Intake)
+    finder: ResponseFinder | None = None
+    _answer_finder: ResponseFinder | None = None
+    _holds_chats: bool | None = None
+
+    def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
+        """Write the rows' tokens to an Arrow file. Return False if no row could be tokenised.
+
+        One chunk is tokenised on the other cores while the next is rendered.
+        """
+        chunks, writer = self._chunks(records), None
+        if (first := next(chunks, None)) is None:
+            return False
+        self._choose_masks(first[0].example)
+        with bulk_encoder(self.tokenizer) as encode, ThreadPoolExecutor(1) as pool, pa.OSFile(str(path), "wb") as sink:
+            pending: Future[Any] | None = None
+            for chunk in chain([first], chunks, [None]):
+                if pending is not None:
+                    batch = pending.result()
+                    writer = writer or pa.ipc.new_stream(sink, batch.schema)
+                    writer.write_batch(batch)
+                    advance(len(batch))
+                if chunk is not None:
+                    pending = pool.submit(self._batch, encode, chunk)
+                    self._find_flaws(chunk)
+            assert writer is not None
+            writer.close()
+        return True
+
+    def _choose_masks(self, first: dict[str, Any]) -> None:
+        """As SFTTrainer does, or with markers as `mask_responses` does."""
+        if self.examples.task != "sft" and (self.assistant_only_loss or self.completion_only_loss):
+            raise ValueError(f"assistant_only_loss and completion_only_loss are for sft, not for {self.examples.task}")
+        if self.assistant_only_loss and not self._holds_chats and "input_ids" not in first:
+            raise ValueError("assistant_only_loss needs messages; for plain text, give a response marker")
+        if self.completion_only_loss is None and self.examples.task == "sft":
+            columns = self.examples.columns if "input_ids" in first else first
+            self.completion_only_loss = "prompt" in columns and "completion" in columns
+        if self.response_marker or self.instruction_marker or (self.assistant_only_loss and self._holds_chats):
+            self.finder = ResponseFinder(self.tokenizer, self.response_marker, self.instruction_marker)
+        elif self.finds_answers and "messages" in first:
+            self._answer_finder = ResponseFinder(self.tokenizer, None, None)
+
+    def _chunks(self, records: Iterable[Record]) -> Iterator[list[Item]]:
+        intake, chunk, characters = self.intake, list[Item](), 0
+        for number, record in enumerate(self._with_layout_found(iter(records))):
+            intake.add_record(record)
+            if self.examples.layout is None and not record.broken:
+                return
+            try:
+                items, others = self._items(record)
+            except BadRow as reason:
+                intake.refused[number] = reason.with_traceback(None)
+                continue
+            if intake.lacks_template:
+                return
+            for item in items:
+                item.number = number
+                intake.add_example(number, item.example)
+                if self.on_example is not None:
+                    self.on_example(number, item.example, others)
+            chunk += items
+            characters += (
+                64 + sum(len(text.whole) for text in items[0].texts) + 4 * len(items[0].example.get("input_ids", ()))
+            )
+            if characters >= _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, characters = [], 0
+        if chunk:
+            yield chunk
+
+    def _with_layout_found(self, records: Iterator[Record]) -> Iterator[Record]:
+        first = list(islice(records, _ROWS_FOR_LAYOUT))
+        if readable := [record for record in first if not record.broken]:
+            self.examples.detect(readable)
+            self._holds_chats = self._most_are_chats(readable)
+        return chain(first, records)
+
+    def _most_are_chats(self, records: Sequence[Record]) -> bool | None:
+        """None if no row can be converted."""
+        kinds = []
+        for record in records if self.examples.layout else ():
+            with suppress(BadRow):
+                kinds.append(_is_chat(self.examples.convert(record).examples[0]))
+        return mode(kinds) if kinds else None
+
+    def _items(self, record: Record) -> tuple[list[Item], dict[str, Any]]:
+        """And the row's other cells."""
+        if record.broken:
+            raise BadRow(record.broken, "line-broken")
+        converted = self.examples.convert(record)
+        examples = converted.examples
+        if self._holds_chats is None:
+            self._holds_chats = _is_chat(examples[0])
+        if _is_chat(examples[0]) != self._holds_chats:
+            raise BadRow("some rows hold plain text and others lists of messages")
+        return [self._render(example) for example in examples], converted.others
+
+    def _find_flaws(self, items: Sequence[Item]) -> None:
+        first, numbers = items[0].example, np.array([item.number for item in items])
+        columns = columns_to_judge(first, lambda name: isinstance(first[name], str))
+        if self.examples.task == "classification" or "text" in first:
+            columns = [name for name in first if name != "label" and isinstance(first[name], str)]
+        for name in columns:
+            cells = [item.example.get(name, first[name][:0]) for item in items]
+            if isinstance(first[name], list):
+                self.flaw_finder.read_turns(name, Turns.of_lists(cells), numbers)
+            else:
+                self.flaw_finder.read_texts(name, pa.array(cells, pa.large_string()), numbers)
+
+    def _render(self, example: dict[str, Any]) -> Item:
+        if "input_ids" in example:
+            lengths = {len(ids) for name, ids in example.items() if name != "labels"}
+            if len(lengths) > 1:
+                raise BadRow("a mask has another length than input_ids")
+            return Item(example, [])
+        if self.examples.task == "classification":
+            return Item(example, [Text(text) for name, text in example.items() if name != "label"])
+        self.intake.lacks_template = self._holds_chats is True and not self.examples.has_template
+        if self.intake.lacks_template:
+            return Item(example, [])
+        try:
+            return Item(example, render_row(self.tokenizer, example))
+        except Exception as error:  # a template can raise anything
+            raise BadRow(template_raised(error)) from None
+
+    def _batch(self, encode: Encoder, items: Sequence[Item]) -> Any:
+        if items[0].texts:
+            columns = self._encoded_columns(encode, items)
+        else:
+            columns = _stored_columns(items, completion_only_loss=bool(self.completion_only_loss))
+        if self.examples.task == "sft":
+            columns["labels"] = self._labels(columns, has_prompts="completion" in items[0].example)
+        arrays = {
+            name: pa.ListArray.from_arrays(rows.offsets.astype(np.int32), rows.values.astype(np.int32))
+            for name, rows in columns.items()
+        }
+        if self.examples.task == "kto":
+            arrays["label"] = pa.array([float(item.example["label"]) for item in items], pa.float64())
+        if self.examples.task == "classification":
+            arrays["label"] = pa.array([label_key(item.example["label"]) for item in items])
+        return pa.RecordBatch.from_pydict(arrays)
+
+    def _labels(self, columns: dict[str, Ragged], *, has_prompts: bool) -> Ragged:
+        """Of SFT rows. Those in `columns` mask each prompt, where there are prompts."""
+        ids, labels = columns["input_ids"], columns["labels"]
+        if self._answer_finder is not None:
+            self.intake.answer_starts.extend(_first_trained(self._answer_finder.labels(ids)))
+        if has_prompts and not self.completion_only_loss:
+            self.intake.answer_starts.extend(_first_trained(labels) if self.finder is None else ())
+            labels = ids
+        if self.finder is None:
+            return labels
+        answers = self.finder.labels(ids, columns.get("attention_mask"))
+        if not self.assistant_only_loss or "attention_mask" in columns:
+            return answers
+        return ids.like(np.where(labels.values == IGNORE_INDEX, IGNORE_INDEX, answers.values))
+
+    def _encoded_columns(self, encode: Encoder, items: Sequence[Item]) -> dict[str, Ragged]:
+        task, adds_special = self.examples.task, not items[0].texts[0].is_chat
+        if task == "classification":
+            texts = [tuple(text.whole for text in item.texts) for item in items]
+            return {"input_ids": _ragged(encode([one if len(one) > 1 else one[0] for one in texts], True))}
+        sides = [
+            encode([item.texts[side].whole for item in items], adds_special) for side in range(len(items[0].texts))
+        ]
+        if task == "reward":
+            return {"chosen_ids": _ragged(sides[0]), "rejected_ids": _ragged(sides[1])}
+        if task == "grpo" or (task == "sft" and items[0].texts[0].prompt is None):
+            ids = _ragged(sides[0])
+            return {"input_ids": ids, **({"labels": ids} if task == "sft" else {})}
+        prompts = encode([item.texts[0].prompt or "" for item in items], adds_special)
+        # The prompt ends where its tokens stop agreeing with those of the whole text.
+        cuts = [_shared_length(prompt, wholes) for prompt, *wholes in zip(prompts, *sides, strict=True)]
+        if task == "sft":
+            labels = [[IGNORE_INDEX] * cut + ids[cut:] for ids, cut in zip(sides[0], cuts, strict=True)]
+            return {"input_ids": _ragged(sides[0]), "labels": _ragged(labels)}
+        names = ("completion_ids",) if task == "kto" else ("chosen_ids", "rejected_ids")
+        answers = {
+            name: _ragged([ids[cut:] for ids, cut in zip(side, cuts, strict=True)])
+            for name, side in zip(names, sides, strict=True)
+        }
+        return {"prompt_ids": _ragged([ids[:cut] for ids, cut in zip(prompts, cuts, strict=True)]), **answers}
+
+
+def _is_chat(example: dict[str, Any]) -> bool:
+    return isinstance(example.get("messages") or example.get("chosen") or example.get("prompt"), list)
+
+
+def _shared_length(prompt: list[int], wholes: list[list[int]]) -> int:
+    if all(whole[: len(prompt)] == prompt for whole in wholes):
+        return len(prompt)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(prompt, *wholes, strict=False)))
+
+
+def _first_trained(labels: Ragged) -> list[int]:
+    """The position of each row's first label, or 0 if it has none."""
+    return [
+        int((labels.row(index) != IGNORE_INDEX).argmax()) if size else 0 for index, size in enumerate(labels.lengths)
+    ]
+
+
+def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
+
+
+def _stored_columns(items: Sequence[Item], *, completion_only_loss: bool) -> dict[str, Ragged]:
+    """Pre-tokenised rows. For those with no labels, SFTTrainer heeds these two masks, and not attention_mask."""
+    rows = [item.example for item in items]
+
+    def mask(name: str) -> Ragged:
+        return _ragged([row.get(name) or [1] * len(row["input_ids"]) for row in rows])
+
+    ids, is_trained = _ragged([row["input_ids"] for row in rows]), mask("assistant_masks").values != 0
+    if completion_only_loss:
+        is_trained &= mask("completion_mask").values != 0
+    made = ids.like(np.where(is_trained, ids.values, IGNORE_INDEX))
+    labels = Ragged.of([row["labels"] if "labels" in row else made.row(index) for index, row in enumerate(rows)])
+    return {"input_ids": ids, "labels": labels, "attention_mask": mask("attention_mask")}

@@ -1,1 +1,0 @@
-"""Frozen values: what is known of rows, models, schedules and steps. Adapters make them and checks read them."""

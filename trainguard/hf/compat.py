@@ -1,0 +1,314 @@
+"""Every difference between the supported versions of transformers, TRL, datasets and torch.
+
+Each is found by an attribute or a signature where there is one, so that a patched copy is read rightly too, and else by
+the version number. The names that TRL's versions give to token columns are data, and are in `rows/layout.py`.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import io
+import re
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import datasets
+import safetensors.torch
+import torch
+import transformers
+from packaging.version import Version
+
+from trainguard.hf.protocols import Tokenizer, Trainer
+
+
+def is_at_least(library: str, *release: int) -> bool:
+    """A development build counts as the release that it leads to."""
+    return Version(importlib.import_module(library).__version__).release >= release
+
+
+# transformers
+
+
+def tokenizer_argument() -> str:
+    """The name under which a trainer takes and keeps its tokenizer."""
+    parameters = inspect.signature(transformers.Trainer).parameters
+    return "processing_class" if "processing_class" in parameters else "tokenizer"
+
+
+def processing_class_of(trainer: Trainer) -> Any:
+    # Reading `tokenizer` logs a deprecation warning where both exist.
+    return getattr(trainer, "processing_class" if hasattr(trainer, "processing_class") else "tokenizer", None)
+
+
+def processing_class_among(get: Callable[[str], Any]) -> Any:
+    """From the arguments of a constructor or of a callback event."""
+    return get("processing_class") or get("tokenizer")
+
+
+def evaluates_during_training(args: Any) -> bool:
+    return eval_strategy(args) != "no" or bool(getattr(args, "eval_on_start", False))
+
+
+def eval_strategy(args: Any) -> str:
+    """ "no", "steps" or "epoch"."""
+    strategy = getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", "no")
+    return str(getattr(strategy, "value", strategy))
+
+
+def evaluates_after_the_last_step(args: Any) -> bool:
+    """Recent versions do so even where that step is no multiple of eval_steps."""
+    state = transformers.TrainerState(global_step=1, max_steps=1, eval_steps=2)
+    control = transformers.DefaultFlowCallback().on_step_end(args, state, transformers.TrainerControl())
+    return bool(control.should_evaluate)
+
+
+def compares_metrics_after_each_evaluation(trainer: Trainer) -> bool:
+    """Older trainers look up metric_for_best_model only when they save at the step of an evaluation."""
+    return hasattr(trainer, "_determine_best_metric")
+
+
+def fetches_whole_steps(trainer: Trainer) -> bool:
+    """Whether all micro-batches of a step are fetched, and their targets counted, before the first is trained on."""
+    return hasattr(trainer, "get_batch_samples")
+
+
+def has_loss_scaling_switch(trainer: Trainer) -> bool:
+    return hasattr(trainer, "loss_is_scaled_for_ga")
+
+
+def save_checkpoint(trainer: Trainer) -> None:
+    """The trainer's own checkpoint of the current step."""
+    extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}
+    trainer._save_checkpoint(trainer.model_wrapped, trial_of(trainer), **extra)
+
+
+def trial_of(trainer: Trainer) -> Any | None:
+    """The trial of a hyperparameter search that is in progress."""
+    return getattr(trainer, "_trial", None)
+
+
+def run_folder(trainer: Trainer) -> Path:
+    """Where the checkpoints go: output_dir, or a trial's folder in it."""
+    trial = trial_of(trainer)
+    return Path(trainer.args.output_dir if trial is None else trainer._get_output_dir(trial))
+
+
+def came_from_pretrained(model: Any) -> bool | None:
+    """Whether from_pretrained made it, and not a config. None if the loader leaves no mark, as in transformers 4."""
+    if "_weight_conversions" in vars(model):
+        return True
+    return False if is_at_least("transformers", 5) and _loader_leaves_a_mark() else None
+
+
+@cache
+def _loader_leaves_a_mark() -> bool:
+    """Tried on a model of one weight, since a missing mark would otherwise excuse any model that failed to load."""
+
+    class OneWeight(transformers.PreTrainedModel):  # type: ignore[misc]
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.post_init()
+
+    # Its progress bar goes to standard error.
+    with suppress(Exception), redirect_stderr(io.StringIO()):
+        loaded = OneWeight.from_pretrained(None, config=OneWeight.config_class(), state_dict={"weight": torch.zeros(1)})
+        return "_weight_conversions" in vars(loaded)
+    return False
+
+
+def is_marked_as_loaded(weight: Any) -> bool:
+    """Recent loaders mark each weight that they fill, however they renamed or converted it. A copy loses the mark."""
+    return bool(getattr(weight, "_is_hf_initialized", False))
+
+
+# Saving, in transformers, PEFT and safetensors
+
+
+def unwrapped_for_saving(trainer: Trainer) -> Any:
+    """The model whose class decides how Trainer saves. transformers 4.41 does not look inside torch.compile."""
+    model: Any = trainer.model
+    sees_through_compile = "keep_torch_compile" in inspect.signature(trainer.accelerator.unwrap_model).parameters
+    if sees_through_compile and "_orig_mod" in model._modules:
+        model = model._orig_mod
+    return (
+        model.module if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel) else model
+    )
+
+
+def move_generation_settings(config: Any, generation_config: Any) -> None:
+    """What save_pretrained does first in transformers 4.45 to 4.57."""
+    if hasattr(config, "_get_non_default_generation_parameters"):
+        for name, value in config._get_non_default_generation_parameters().items():
+            setattr(generation_config, name, value)
+            setattr(config, name, None)
+
+
+def refused_generation_settings(config: Any) -> dict[str, Any]:
+    """transformers 5 refuses to save a model's config that has any."""
+    return dict(config._get_generation_parameters()) if hasattr(config, "_get_generation_parameters") else {}
+
+
+def refuses_tie(model: Any, tied: Mapping[str, Any]) -> bool:
+    """Whether save_pretrained raises on these entries of one tensor. Before transformers 5 it cannot be asked."""
+    utils = transformers.modeling_utils
+    if not hasattr(utils, "remove_tied_weights_from_state_dict"):
+        declared = utils._get_tied_weight_keys(model)
+        return sum(not any(re.search(pattern, key) for pattern in declared) for key in tied) > 1
+    try:
+        utils.remove_tied_weights_from_state_dict(dict(tied), model)
+    except RuntimeError:
+        return True
+    return False
+
+
+def tensors_that_share_memory(tensors: Mapping[str, Any]) -> list[set[str]]:
+    """By the private test of safetensors' save_file, which has no public one."""
+    return list(safetensors.torch._find_shared_tensors(dict(tensors)))
+
+
+def saves_contiguous_copies(model: Any) -> bool:
+    """Older versions hand their tensors to safetensors as they are."""
+    if isinstance(model, transformers.PreTrainedModel):
+        return is_at_least("transformers", 4, 45)
+    return is_at_least("peft", 0, 19)
+
+
+def loader_ties_whatever_is_stored() -> bool:
+    """transformers 5 leaves two weights untied if the checkpoint has different values for them."""
+    return importlib.util.find_spec("transformers.core_model_loading") is None
+
+
+def peft_reads_local_config() -> bool:
+    """To notice resized embeddings. PEFT 0.11 looks for the base's config on the Hub alone."""
+    return is_at_least("peft", 0, 12)
+
+
+def peft_unties_on_merge() -> bool:
+    return is_at_least("peft", 0, 19)
+
+
+# TRL
+
+
+def unlogged_metrics(trainer: Trainer) -> Mapping[str, list[Any]]:
+    """Each training figure's values since the last log. The stores are defaultdicts, which a lookup would change."""
+    store = getattr(trainer, "_stored_metrics", None) or getattr(trainer, "_metrics", None) or {}
+    return store.get("train") or {}
+
+
+def reward_scale(trainer: Any) -> float:
+    """The factor from a log-ratio to the logged reward. TRL 0.24's DPOTrainer adds up the rewards of all its losses."""
+    if hasattr(trainer, "_stored_metrics") and isinstance(getattr(trainer, "loss_type", None), list):
+        weights = trainer.loss_weights or [1.0] * len(trainer.loss_type)
+        rewarding = sum(weight for name, weight in zip(trainer.loss_type, weights, strict=True) if name != "sft")
+        return float(trainer.beta * (rewarding or 1))
+    return float(trainer.beta)
+
+
+def averages_logps(trainer: Trainer) -> bool:
+    """Up to TRL 0.24, DPOTrainer gives IPO's log-likelihoods as means over the tokens, and not as sums."""
+    return hasattr(trainer, "_stored_metrics") and "ipo" in getattr(trainer, "loss_type", ())
+
+
+def precomputes_reference(trainer: Trainer) -> bool:
+    """The setting is on the trainer in TRL 0.8, and on its arguments since."""
+    return any(getattr(owner, "precompute_ref_log_probs", False) for owner in (trainer, trainer.args))
+
+
+def kto_needs_bool(trainer: Trainer) -> bool:
+    """Up to TRL 0.24, KTOTrainer tests `label is True`, which 1 is not."""
+    return hasattr(trainer, "get_batch_loss_metrics")
+
+
+def kto_divides_by_class_sizes() -> bool:
+    """An early KTOTrainer's constructor divides by each class's size, in its advice on the weights."""
+    return not is_at_least("trl", 0, 9, 6)
+
+
+def preparation_drops_rows(trainer: Trainer) -> bool:
+    """TRL 0.8's DPOTrainer and RewardTrainer filter nothing, so any index on their dataset is the user's own."""
+    return hasattr(trainer, "_prepare_dataset") or not {"DPOTrainer", "RewardTrainer"} & _class_names(trainer)
+
+
+def _class_names(trainer: Trainer) -> set[str]:
+    return {cls.__name__ for cls in type(trainer).__mro__}
+
+
+def sft_computes_its_own_loss(trainer: Trainer) -> bool:
+    """Whether this is a recent SFTTrainer, which shifts the labels whatever the model's own loss would do."""
+    return any(name.endswith("SFTTrainer") for name in _class_names(trainer)) and is_at_least("trl", 1, 15)
+
+
+def sft_formats_single_rows(args: Any) -> bool:
+    """TRL 0.8 has no SFTConfig, and calls formatting_func on whole batches."""
+    return args is None or hasattr(args, "dataset_text_field")
+
+
+def sft_prepares_from_config(prepare_dataset: Callable[..., Any]) -> bool:
+    """TRL 0.8 takes its settings as arguments, and its own collator rebuilds the labels."""
+    return "args" in inspect.signature(prepare_dataset).parameters
+
+
+def sft_keeps_labels(trainer: Trainer) -> bool:
+    """Before SFTTrainer built the labels itself, its packing kept only the mask columns."""
+    return hasattr(trainer, "_reject_skip_prepare_without_labels")
+
+
+def has_lazy_transform(dataset: Any) -> bool:
+    """TRL 0.24 sets one that only drops None from dicts, and leaves token columns as the table holds them."""
+    shown = getattr(dataset, "format", None)
+    if not isinstance(shown, Mapping) or shown["type"] != "custom":
+        return False
+    transform = shown["format_kwargs"].get("transform")
+    name = f"{getattr(transform, '__module__', '')}.{getattr(transform, '__name__', '')}"
+    return name != "trl.trainer.utils.remove_none_values"
+
+
+def training_template(tokenizer: Tokenizer) -> str | None:
+    """TRL's copy of this chat template with generation tags, where it has one."""
+    # It raises for a template that it does not know, and older versions lack it.
+    with suppress(Exception):
+        from trl.chat_template_utils import get_training_chat_template
+
+        template: str | None = get_training_chat_template(tokenizer)
+        return template
+    return None
+
+
+def prompt_extractor() -> Callable[[Any], Any] | None:
+    """TRL's function that splits the shared opening off a pair. TRL 0.8 has none."""
+    try:
+        from trl.data_utils import extract_prompt
+    except ImportError:
+        return None
+    extractor: Callable[[Any], Any] = extract_prompt
+    return extractor
+
+
+# datasets and torch
+
+
+def dataset_script_options(*, trust_remote_code: bool) -> dict[str, bool]:
+    """datasets 4 runs no loading script, and refuses the argument."""
+    return {} if is_at_least("datasets", 4) else {"trust_remote_code": trust_remote_code}
+
+
+def has_json_columns() -> bool:
+    """Whether a column can hold values of mixed shapes."""
+    return hasattr(datasets, "Json")
+
+
+def loads_pickles_safely() -> bool:
+    """Before torch 2.6, a crafted file could run code in spite of weights_only=True."""
+    return is_at_least("torch", 2, 6)
+
+
+def is_compiling() -> bool:
+    return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())

@@ -1,0 +1,1 @@
+"""Read a model's structure, with no forward pass."""

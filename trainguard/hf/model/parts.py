@@ -1,0 +1,183 @@
+"""Find a model inside its wrappers, and its parts inside it: its forward, its embeddings and its output layer."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from trainguard.core.facts.training import IdleAdapter
+from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.protocols import Model
+
+TOKEN_TABLE_NAMES = ("embed_tokens", "wte", "word_embeddings", "tokens_embed")
+
+
+def base_model(model: Any) -> Any:
+    """The model inside DDP, torch.compile and PEFT."""
+    while True:
+        if type(model).__name__ in (
+            "DistributedDataParallel",
+            "DataParallel",
+            "DeepSpeedEngine",
+            "FullyShardedDataParallel",
+        ):
+            model = model.module
+        elif "_orig_mod" in getattr(model, "_modules", ()):
+            model = model._orig_mod
+        elif hasattr(type(model), "get_base_model") and model.get_base_model() is not model:
+            model = model.get_base_model()
+        else:
+            return model
+
+
+def peft_configs(model: Model) -> list[Any]:
+    configs = getattr(model, "peft_config", None)
+    return list(configs.values()) if isinstance(configs, dict) else []
+
+
+def inner_layer(module: Any) -> Any:
+    """The layer inside PEFT's wrappers."""
+    for name in ("original_module", "token_adapter", "base_layer"):
+        if getattr(module, "_modules", {}).get(name) is not None:
+            return inner_layer(module._modules[name])
+    return module
+
+
+def part_from(model: Model, getter: str) -> Any:
+    """What a method such as `get_encoder` returns, or None where the model does not implement it."""
+    with suppress(AttributeError, NotImplementedError):
+        return getattr(model, getter)()
+    return None
+
+
+def name_of(part: Any, model: Model) -> str:
+    return next((name.rpartition(".")[2] for name, module in model.named_modules() if module is part), "")
+
+
+def token_table(model: Model) -> Any:
+    """The model's own; or in a plain module, that of its one pretrained model, or its only embedding."""
+    # CSM offers the table of its audio codes as its input embeddings.
+    if (text_table := getattr(model, "embed_text_tokens", None)) is not None:
+        return text_table
+    # A value head's wrapper does not look inside an adapter for it.
+    if (under_value_head := getattr(model, "_modules", {}).get("pretrained_model")) is not None:
+        return token_table(under_value_head)
+    if hasattr(model, "get_input_embeddings"):
+        return part_from(model, "get_input_embeddings")
+    pretrained = [child for child in model.children() if hasattr(child, "get_input_embeddings")]
+    if len(pretrained) == 1:
+        return token_table(pretrained[0])
+    tables = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
+    named = [module for name, module in tables.items() if name.rpartition(".")[2] in TOKEN_TABLE_NAMES]
+    return next(iter(named or tables.values())) if len(named or tables) == 1 else None
+
+
+def text_stack(model: Any) -> Any:
+    """The innermost pretrained model that holds the token table: no head, and no vision or audio tower."""
+    table = token_table(model)
+    for name, module in model.named_modules():
+        if module is table:
+            path = name.split(".")
+            parents = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+            return next((one for one in reversed(parents) if hasattr(one, "get_input_embeddings")), model)
+    return model
+
+
+def setting(model: Model, name: str, default: Any = None) -> Any:
+    """A field of the model's config. A plain module has no config."""
+    return getattr(getattr(model, "config", None), name, default)
+
+
+def has_two_stacks(model: Model) -> bool:
+    return bool(setting(model, "is_encoder_decoder"))
+
+
+def forward_owner(model: Model) -> type:
+    return next((cls for cls in type(model).__mro__ if "forward" in vars(cls)), type(model))
+
+
+def has_own_forward(model: Any) -> bool:
+    """Whether the user or a model's repository wrote it, in a class or as a patch over a framework's."""
+    forward = inspect.unwrap(model.forward)
+    # Liger's patches fuse the head with the loss, and read the batch as the stock forward does.
+    is_liger = _module_of(forward).startswith("liger_kernel.")
+    return not is_library_code(forward_owner(model)) or not (is_library_code(forward) or is_liger)
+
+
+def is_stock(code: Any) -> bool:
+    """Whether transformers itself defines this class or function."""
+    return _module_of(code).startswith("transformers.")
+
+
+def forward_lacks(model: Model, argument: str) -> bool:
+    """Only stock signatures are trusted, since a patch may take anything as **kwargs."""
+    # A subclass may pass the argument on to the forward of its base.
+    classes = [cls for cls in type(model).__mro__ if is_stock(cls) and "forward" in vars(cls)]
+    forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in classes]
+    return bool(forwards) and all(
+        is_stock(one) and argument not in inspect.signature(one).parameters for one in forwards
+    )
+
+
+def _module_of(code: Any) -> str:
+    return getattr(code, "__module__", None) or ""
+
+
+def input_size(model: Model) -> int | None:
+    table = inner_layer(token_table(model))
+    if not (size := rows_of(table)):
+        return None
+    # IDEFICS keeps its added tokens in a second table, which continues the first.
+    return max(size + int(getattr(table, "num_additional_embeddings", 0)), _sharded_size(model) or 0)
+
+
+def output_size(model: Model) -> int | None:
+    if size := _sharded_size(model):
+        return size
+    head = part_from(model, "get_output_embeddings")
+    # DeBERTa with legacy=False offers the layer before its head. The head itself multiplies by the token table.
+    if head is not None and name_of(head, model) == "dense":
+        return input_size(model)
+    layer = inner_layer(head)
+    size = _true_size(layer, getattr(layer, "out_features", None), getattr(layer, "in_features", None))
+    return size and size + int(getattr(layer, "out_additional_features", 0))
+
+
+def rows_of(table: Any) -> int | None:
+    """The number of rows in an embedding table."""
+    # I-BERT's quantised table has a name of its own for the size.
+    declared = getattr(table, "num_embeddings", None) or getattr(table, "num_", None)
+    return _true_size(table, declared, getattr(table, "embedding_dim", None))
+
+
+def _true_size(layer: Any, declared: object, width: int | None) -> int | None:
+    """The declared size comes first, because sharded and quantised weights have other shapes."""
+    if not isinstance(declared, int):
+        return None
+    weight = getattr(layer, "weight", None)
+    if isinstance(weight, torch.Tensor) and weight.ndim == 2 and weight.shape[1] == width:
+        return max(declared, int(weight.shape[0]))
+    return declared
+
+
+def _sharded_size(model: Model) -> int | None:
+    """Under tensor parallelism a layer holds one rank's share, and only the config has the whole size."""
+    if not getattr(model, "_tp_size", None):
+        return None
+    size: int | None = getattr(setting(model, "text_config"), "vocab_size", None) or setting(model, "vocab_size")
+    return size
+
+
+def idle_adapter(model: Model) -> IdleAdapter | None:
+    layers = [module for module in model.modules() if "lora_B" in module._modules]
+    if not layers:
+        return None
+    if all(getattr(layer, "merged", False) for layer in layers):
+        return IdleAdapter.MERGED
+    if all(getattr(layer, "disable_adapters", False) for layer in layers):
+        return IdleAdapter.DISABLED
+    scales = [scale for layer in layers for scale in getattr(layer, "scaling", {}).values()]
+    return IdleAdapter.SCALED_BY_ZERO if scales and not any(scales) else None

@@ -1,0 +1,1 @@
+"""Read a trainer's settings and state."""

@@ -1,0 +1,55 @@
+"""Read how the ranks of a run divide the model and the data among them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from trainguard.hf.protocols import Trainer
+
+# The names under which transformers, Accelerate and frameworks on top of them keep the size of such a group.
+_SHARED_BATCH_SIZES = (
+    "tp_size",
+    "_tp_size",
+    "pp_size",
+    "non_data_parallel_size",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "sequence_parallel_size",
+)
+
+
+def ranks_share_batches(trainer: Trainer) -> bool:
+    """Whether several ranks work on one batch by design, as in tensor, pipeline and context parallelism."""
+    model, accelerator = trainer.model, trainer.accelerator
+    owners = (
+        model,
+        trainer.args,
+        getattr(accelerator, "parallelism_config", None),
+        getattr(getattr(model, "config", None), "distributed_config", None),
+    )
+    sizes = [getattr(owner, name, None) for owner in owners for name in _SHARED_BATCH_SIZES]
+    if hasattr(trainer, "get_tp_size"):  # it knows of DeepSpeed's too
+        sizes.append(trainer.get_tp_size())
+    return any(isinstance(size, int) and size > 1 for size in sizes)
+
+
+def ranks_hold_replicas(trainer: Trainer) -> bool:
+    """Whether each rank has a whole copy of the model. Accelerate names plain data parallelism MULTI_GPU and so on."""
+    if not trainer.accelerator.distributed_type.name.startswith("MULTI_") or ranks_share_batches(trainer):
+        return False
+    model = trainer.model
+    has_shards = any(hasattr(weight, "to_local") or hasattr(weight, "ds_tensor") for weight in model.parameters())
+    is_sharded = any(hasattr(module, "_fsdp_wrapped_module") for module in trainer.model_wrapped.modules())
+    return not (has_shards or is_sharded or getattr(model, "_device_mesh", None) is not None)
+
+
+def holds_whole_model(trainer: Trainer) -> bool:
+    """Whether this process can run and save the model without any other."""
+    return trainer.accelerator.distributed_type.name == "NO" or ranks_hold_replicas(trainer)
+
+
+def ddp_wrapper(trainer: Trainer) -> Any | None:
+    modules = trainer.model_wrapped.modules()
+    return next((one for one in modules if isinstance(one, torch.nn.parallel.DistributedDataParallel)), None)

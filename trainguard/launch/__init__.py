@@ -1,0 +1,1 @@
+"""`trainguard run`: guard a script that never imports trainguard."""

@@ -1,1 +1,0 @@
-"""Run the checks, and keep one account of a run from the constructor to the end."""

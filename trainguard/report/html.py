@@ -1,0 +1,41 @@
+"""Reports as HTML with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from trainguard.findings import Excerpt, Report
+from trainguard.report.charts import drawing_of
+from trainguard.report.text import places_text, printable, run_line, skipped_by_reason, verdict, verdict_style
+
+
+def report_html(report: Report, *, whole_page: bool) -> str:
+    return _template().render(
+        report=report,
+        verdict=verdict(report),
+        verdict_style=verdict_style(report),
+        skipped=skipped_by_reason(report.skipped),
+        drawings=[drawing_of(chart) for chart in report.charts if chart.y],
+        whole_page=whole_page,
+        lone_excerpt=None,
+    )
+
+
+def excerpt_html(excerpt: Excerpt) -> str:
+    return _template().render(lone_excerpt=excerpt, whole_page=False)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("trainguard.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters.update(printable=printable, places=places_text, outcome=run_line, moment=_moment)
+    return environment.get_template("report.html.jinja")
+
+
+def _moment(iso: str) -> str:
+    day, _, time = iso.partition("T")
+    return f"{day} {time[:8]} UTC{time[8:].removeprefix('+00:00')}"

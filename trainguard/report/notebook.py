@@ -1,0 +1,21 @@
+"""A stop as a notebook shows it: the finding first."""
+
+from __future__ import annotations
+
+import io
+import traceback
+
+from trainguard.findings import TrainGuardError
+from trainguard.report import terminal, text
+
+
+def stop_lines(error: TrainGuardError) -> list[str]:
+    """Notebooks draw a terminal's colours. A crash that the finding explains follows it, with its traceback."""
+    first, *rest = text.error_lines(error)
+    coloured = io.StringIO()
+    terminal.write([[("TrainGuardError: ", "error"), *first], *rest], coloured, colour=True)
+    lines = coloured.getvalue().splitlines()
+    if error.__cause__ is not None:
+        crash = "".join(traceback.format_exception(error.__cause__))
+        lines += ["", "The crash that this explains:", *map(text.printable, crash.splitlines())]
+    return lines

@@ -1,0 +1,90 @@
+"""Read the data that a trainer's constructor is given, and what the constructor makes of it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.core.facts.model import ModelFacts
+from trainguard.core.facts.raw import RawFacts
+from trainguard.hf import compat
+from trainguard.hf.frameworks import kind_of, overrides_of
+from trainguard.hf.frameworks.profile import TEXT_COLUMN
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.tokenizer.vocabulary import text_tokenizer
+from trainguard.scan.raw_columns import has_images, is_arrow_dataset, read_raw
+from trainguard.scan.rows.row_facts import facts_of_targets
+from trainguard.scan.rows.setup import Setup
+from trainguard.scan.setup import setting
+from trainguard.scan.sources import ArrowSource
+from trainguard.scan.splits import TRAIN, named_eval_sets, skips_preparation
+
+
+class Arguments:
+    """A constructor call's arguments by name, whichever way they were passed.
+
+    `classes` are those whose constructors the call will run, outermost first.
+    """
+
+    def __init__(self, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        self.constructors = [vars(cls)["__init__"] for cls in classes if cls is not object and "__init__" in vars(cls)]
+        signatures = (inspect.signature(constructor).parameters for constructor in self.constructors)
+        # A parent that only passes its arguments on does not name them.
+        named: Any = next((one for one in signatures if "train_dataset" in one), {})
+        self._names = [name for name, one in named.items() if one.kind is one.POSITIONAL_OR_KEYWORD][1 : len(args) + 1]
+
+    def get(self, name: str) -> Any:
+        return self.args[self._names.index(name)] if name in self._names else self.kwargs.get(name)
+
+    def setting(self, name: str | None) -> Any:
+        """A setting from the config, or from the call itself, where TRL 0.8 takes it."""
+        return None if name is None else self.get(name) or setting(self.get("args"), name)
+
+    def set(self, name: str, value: Any) -> None:
+        if name in self._names:
+            self.args[self._names.index(name)] = value
+        else:
+            self.kwargs[name] = value
+
+    def datasets(self) -> list[tuple[Origin, Any]]:
+        evals = named_eval_sets(self.get("eval_dataset"))
+        named = {TRAIN: self.get("train_dataset"), **evals}
+        return [
+            (Origin(name, "before preparation", is_eval=name in evals), data)
+            for name, data in named.items()
+            if is_arrow_dataset(data)
+        ]
+
+
+def read_given_data(trainer: Trainer, given: Arguments) -> Iterable[RawFacts]:
+    """The raw datasets, before the constructor runs."""
+    kind, args = kind_of(trainer), given.get("args")
+    # A subclass that prepares the data itself may read other columns.
+    if not kind.columns or overrides_of(trainer, kind.methods.prepare_dataset):
+        return
+    if skips_preparation(given.setting(kind.settings.preparation)):
+        return
+    formatter = given.get("formatting_func")
+    if formatter is not None and not compat.sft_formats_single_rows(args):
+        return
+    text_column = given.setting(kind.settings.text_column) or "text"
+    layouts = tuple(tuple(text_column if name == TEXT_COLUMN else name for name in one) for one in kind.columns)
+    # A processor has its own template, and so does a config that names one.
+    tokenizer = compat.processing_class_among(given.get)
+    if text_tokenizer(tokenizer) is not tokenizer or getattr(args, "chat_template_path", None):
+        tokenizer = None
+    for origin, dataset in given.datasets():
+        if not has_images(dataset):
+            yield read_raw(dataset, kind.task, origin, layouts, tokenizer, formatter)
+
+
+def read_kto_classes(trainer: Trainer, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
+    source = ArrowSource(dataset)
+    if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
+        return []
+    weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
+    setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=compat.kto_needs_bool(trainer))
+    return facts_of_targets(setup, targets, origin, source.numbers)

@@ -1,0 +1,92 @@
+"""Run a batch through the model once more, to learn why its loss was not finite or why it crashed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainguard.core.facts.training import Overflow
+from trainguard.hf.model.lookups import is_compiled
+from trainguard.hf.model.parts import base_model
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.random_state import RandomState
+from trainguard.runtime.sandbox import sandboxed
+
+
+class _Found(BaseException):
+    """Ends the pass at the first overflow. It is no Exception, which the model's own code might catch."""
+
+    def __init__(self, overflow: Overflow) -> None:
+        self.overflow = overflow
+
+
+def first_overflow(trainer: Any, batch: Any) -> Overflow | None:
+    """Only for a run that is stopping, since the user's code sees one more forward pass. None if it is not repeated."""
+    if not isinstance(batch, Mapping) or not _runs_alone(trainer):
+        return None
+    model, random_state = trainer.model, RandomState()
+    try:
+        with ExitStack() as hooks, torch.no_grad(), trainer.compute_loss_context_manager(), suppress(Exception):
+            for name, module in base_model(model).named_modules():
+                # The model's own output holds the loss, which is known to be bad.
+                if name:
+                    hooks.callback(module.register_forward_hook(partial(_look, name)).remove)
+            _forward(trainer, batch)
+    except _Found as found:
+        return found.overflow
+    finally:
+        random_state.restore()
+    return None
+
+
+def is_cured_by_shape(trainer: Any, batch: Any, name: str, shape: tuple[int, ...], crash: Exception) -> bool:
+    """Whether the batch repeats the crash, and passes once each row of the tensor `name` has this shape."""
+    if not _runs_alone(trainer):
+        return False
+    reshaped = {**batch, name: batch[name].new_zeros(len(batch[name]), *shape)}
+    # The user's code may catch the crash and train on.
+    with sandboxed(trainer), torch.no_grad(), trainer.compute_loss_context_manager():
+        repeated = _error_of(trainer, batch)
+        return repr(repeated) == repr(crash) and _error_of(trainer, reshaped) is None
+
+
+def _error_of(trainer: Any, batch: Mapping[str, Any]) -> Exception | None:
+    try:
+        _forward(trainer, batch)
+    except Exception as error:
+        return error
+    return None
+
+
+def _forward(trainer: Any, batch: Mapping[str, Any]) -> None:
+    taken = inspect.signature(base_model(trainer.model).forward).parameters
+    trainer.model(**trainer._prepare_inputs({name: value for name, value in batch.items() if name in taken}))
+
+
+def _runs_alone(trainer: Trainer) -> bool:
+    """A sharded model's forward pass waits for the other ranks, and a compiled one would be compiled anew."""
+    is_sharded = any(type(one).__name__ in ("DTensor", "FlatParameter") for one in trainer.model.parameters())
+    has_engine = any(getattr(trainer, name, False) for name in ("is_deepspeed_enabled", "is_fsdp_enabled"))
+    syncs = any(isinstance(one, torch.nn.SyncBatchNorm) for one in trainer.model.modules())
+    return not (is_sharded or has_engine or syncs or is_compiled(trainer.model))
+
+
+def _look(name: str, module: Any, inputs: Any, output: Any) -> None:
+    if (bad := next(_not_finite(output), None)) is not None:
+        in_input = next(_not_finite(inputs), None)
+        dtype = str((bad if in_input is None else in_input).dtype).removeprefix("torch.")
+        raise _Found(Overflow(name, type(module).__name__, dtype, is_in_input=in_input is not None))
+
+
+def _not_finite(value: Any) -> Iterator[Any]:
+    """A tensor that has only -inf may be a mask."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _not_finite(item)
+    elif isinstance(value, torch.Tensor) and value.is_floating_point() and (value.isnan() | value.isposinf()).any():
+        yield value

@@ -1,0 +1,51 @@
+"""Read how many steps a trainer will take, and how its learning rate warms up."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from trainguard.core.facts.base import Origin, Task
+from trainguard.core.facts.training import ScheduleFacts
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.parameters import peak_learning_rate
+from trainguard.scan.splits import has_own_train_loader, length_of, train_batch_size
+
+
+def read_schedule(trainer: Trainer, loader: Any, task: Task) -> ScheduleFacts:
+    """`loader` is the prepared train loader, or None before there is one."""
+    args, size = trainer.args, train_batch_size(trainer)
+    own_loader = has_own_train_loader(trainer)
+    rows = length_of(getattr(loader, "dataset", None) if own_loader else trainer.train_dataset)
+    batches = length_of(loader)
+    if loader is None and rows is not None and task is not Task.ONLINE:
+        batches = (math.floor if args.dataloader_drop_last else math.ceil)(rows / (size * args.world_size))
+    total = args.max_steps if args.max_steps > 0 else None
+    if total is None and batches:
+        by_epochs = math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
+        total = by_epochs if loader is None else trainer.state.max_steps
+    return ScheduleFacts(
+        task=task,
+        origin=Origin(detail="the training arguments"),
+        rows=rows,
+        batch_size=size,
+        world_size=args.world_size,
+        drop_last=args.dataloader_drop_last,
+        batches=batches,
+        accumulation=args.gradient_accumulation_steps,
+        epochs=args.num_train_epochs,
+        max_steps=args.max_steps,
+        total_steps=total,
+        warmup_steps=_warmup_steps(trainer, total or 0),
+        learning_rate=peak_learning_rate(trainer),
+    )
+
+
+def _warmup_steps(trainer: Trainer, total: int) -> int:
+    """From the scheduler where there is one: the user's own may ignore the arguments."""
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    if scheduler is None:
+        has_warmup = trainer.args.lr_scheduler_type not in ("constant", "reduce_lr_on_plateau")
+        return int(trainer.args.get_warmup_steps(total)) if has_warmup else 0
+    functions = getattr(scheduler, "lr_lambdas", ())
+    return max((int(getattr(one, "keywords", {}).get("num_warmup_steps", 0)) for one in functions), default=0)

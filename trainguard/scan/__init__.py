@@ -1,0 +1,1 @@
+"""Read datasets, collators and batches into the facts of their rows."""

@@ -1,0 +1,1 @@
+"""Run the user's dataset and collator early, without changing the run."""

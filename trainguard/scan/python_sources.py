@@ -1,0 +1,204 @@
+"""Open a dataset for the scan. A list is read in place, and a torch or lazy dataset in a forked process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain, islice
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+
+from trainguard.hf.compat import has_lazy_transform
+from trainguard.scan.isolation.forked import OutOfTime, TimeBudget, Unsafe, run_forked
+from trainguard.scan.isolation.pure_code import copy_row, is_plain_data
+from trainguard.scan.rows.layout import Getter
+from trainguard.scan.rows.targets import Targets
+from trainguard.scan.sources import CHUNK_ROWS, SMALLEST_SAMPLE, ArrowSource, Source, python_getter
+
+# Stands for an image, a sound or an object of the user's. None would read as a missing value.
+LEFT_OUT = ...
+_TARGET_COLUMNS = ("label", "label_ids", "labels")
+_SMALL_ARRAY = 64
+# Roughly what Python spends on an object, apart from its contents.
+_OBJECT_BYTES = 120
+
+# Given a dataset's length, the numbers of the rows to read.
+RowChoice = Callable[[int], Iterable[int]]
+MOST_SNAPSHOT_BYTES = 256 << 20
+# The rest of the time is for the collator, which reads its rows again.
+_SNAPSHOT_SHARE = 0.5
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+def light_row(row: Any) -> dict[str, Any]:
+    """It shares no memory with the row, and unpickling it runs none of the user's code."""
+    if not isinstance(row, Mapping):
+        return {}
+    return {str(name): _light_cell(cell, str(name)) for name, cell in row.items()}
+
+
+def bytes_held(light: Any) -> int:
+    if isinstance(light, dict | list):
+        return _OBJECT_BYTES + sum(map(bytes_held, light.values() if isinstance(light, dict) else light))
+    if isinstance(light, str):
+        return _OBJECT_BYTES + len(light)
+    return _OBJECT_BYTES + (light.nbytes if isinstance(light, np.ndarray) else 0)
+
+
+def _light_cell(cell: Any, column: str) -> Any:
+    if isinstance(cell, np.generic):
+        cell = cell.item()
+    if cell is None:
+        return None
+    for kind in (bool, int, float, str):
+        if isinstance(cell, kind):
+            return kind(cell)
+    if isinstance(cell, Mapping):
+        return light_row(cell)
+    if isinstance(cell, torch.Tensor):
+        if cell.ndim > 1 and cell.numel() > _SMALL_ARRAY:
+            return LEFT_OUT
+        return _light_array((cell.float() if cell.is_floating_point() else cell).numpy(force=True), column)
+    if isinstance(cell, np.ndarray) and cell.dtype.hasobject:
+        return _light_cell(cell.tolist(), column)
+    if isinstance(cell, np.ndarray):
+        return _light_array(cell, column)
+    if isinstance(cell, list | tuple):
+        if cell and {bool, int, float}.issuperset(map(type, cell)):
+            return _light_array(np.array(cell), column)
+        return [_light_cell(item, column) for item in cell]
+    return LEFT_OUT
+
+
+def _light_array(array: Any, column: str) -> Any:
+    holds_tokens_or_targets = array.ndim == 1 and (array.dtype.kind in "iub" or column in _TARGET_COLUMNS)
+    if array.dtype.hasobject or (array.size > _SMALL_ARRAY and not holds_tokens_or_targets):
+        return LEFT_OUT
+    return np.array(array)
+
+
+def spread_order(total: int) -> Iterator[int]:
+    """Every row number once. Steps of the golden ratio keep any first part of them spread over the whole range."""
+    given: set[int] = set()
+    steps = (int(turn * _GOLDEN_RATIO % 1 * total) for turn in range(total))
+    # The steps miss a few rows, which come last.
+    for number in chain(steps, range(total)):
+        if number not in given:
+            given.add(number)
+            yield number
+
+
+def open_source(dataset: Any, budget: TimeBudget, choose_rows: RowChoice = spread_order) -> Source:
+    """Raises Unsafe for data that cannot be read without changing the run. `choose_rows` is for a torch dataset."""
+    if isinstance(dataset, datasets.Dataset):
+        if has_lazy_transform(dataset):
+            return LazySource(dataset, budget, choose_rows)
+        if type(dataset).__getitem__ is datasets.Dataset.__getitem__:
+            return ArrowSource(dataset)
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
+    if is_stream or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise Unsafe("it is a stream")
+    if type(dataset) in (list, tuple) and is_plain_data(dataset):
+        return ListSource(dataset)
+    return SnapshotSource(dataset, budget, choose_rows)
+
+
+class ListSource(Source):
+    """Rows of plain data in memory."""
+
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._rows = rows
+        self.total = self.scanned_rows = len(rows)
+        self.numbers = np.arange(len(rows))
+        self.columns = tuple(self.cells(0)) if rows else ()
+
+    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
+        return [copy_row(_only(self._rows[position], kept)) for position in positions]
+
+    def cells(self, position: int) -> Mapping[str, Any]:
+        row = self._rows[position]
+        return row if isinstance(row, Mapping) else {}
+
+    def getter(self, positions: Sequence[int]) -> Getter:
+        return python_getter([self._rows[position] for position in positions])
+
+    def chunks(self, sized_by: str | None, part: int = 0, parts: int = 1) -> Iterator[tuple[Getter, int]]:
+        stop = len(self) * (part + 1) // parts
+        for first in range(len(self) * part // parts, stop, CHUNK_ROWS):
+            positions = range(first, min(first + CHUNK_ROWS, stop))
+            yield self.getter(positions), len(positions)
+
+    def targets(self, column: str) -> Targets | None:
+        return Targets.of_values(column, [self.cells(position).get(column) for position in range(len(self))])
+
+
+class SnapshotSource(ListSource):
+    """Light copies of a torch dataset's rows: all of them, or a sample where time or memory runs out."""
+
+    runs_user_code = True
+    fewest_rows = SMALLEST_SAMPLE
+
+    def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
+        total, rows = _take_snapshot(dataset, budget, choose_rows, self.fewest_rows)
+        numbers = sorted(rows)
+        super().__init__([rows[number] for number in numbers])
+        self._dataset, self.total, self.numbers = dataset, total, np.array(numbers, np.int64)
+
+    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
+        """The collator needs the real rows, with their images."""
+        return [copy_row(_only(self._dataset[int(self.numbers[position])], kept)) for position in positions]
+
+
+class LazySource(SnapshotSource):
+    """A bounded sample of a `Dataset` with a transform, which may decode an image or a sound for each row."""
+
+    fewest_rows = 16
+
+    def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
+        super().__init__(dataset, budget, lambda total: islice(choose_rows(total), SMALLEST_SAMPLE))
+
+    def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
+        """All at once, as the loader asks for them, since a transform may pad the rows of one call."""
+        rows: list[Any] = self._dataset.__getitems__(self.numbers[list(positions)].tolist())
+        return rows
+
+
+def _take_snapshot(
+    dataset: Any, budget: TimeBudget, choose_rows: RowChoice, fewest_rows: int
+) -> tuple[int, dict[int, Any]]:
+    """The dataset's length, and the rows that were read, by number."""
+
+    def read() -> Iterator[Any]:
+        try:
+            total = len(dataset)
+            yield total
+            for number in map(int, choose_rows(total)):
+                yield number, light_row(dataset[number])
+        except Exception as error:
+            raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+
+    rows: dict[int, Any] = {}
+    held = 0
+    with closing(run_forked(read, budget, _SNAPSHOT_SHARE)) as results:
+        total = next(results)
+        try:
+            for number, row in results:
+                rows[number] = row
+                held += bytes_held(row)
+                if held > MOST_SNAPSHOT_BYTES and len(rows) >= SMALLEST_SAMPLE:
+                    break
+        except OutOfTime:
+            if len(rows) < fewest_rows:
+                raise
+    return total, rows
+
+
+def _only(row: Any, kept: Collection[str] | None) -> Any:
+    """The row as Trainer leaves it, which removes unused columns only from a dict."""
+    if kept is None or not isinstance(row, dict):
+        return row
+    return {name: cell for name, cell in row.items() if name in kept}

@@ -1,0 +1,173 @@
+"""Work out which tensors Trainer's stock save would write, and under which names."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from transformers import PreTrainedModel
+
+from trainguard.hf import compat
+from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.model.checkpoint_files import checkpoint_folder
+from trainguard.hf.model.parts import base_model
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.parameters import inner_optimizer, trainable_weights
+
+_Object = TypeVar("_Object")
+SHARDED = "the model is sharded, and its weights are gathered only when it is saved"
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Warnings are caught and not filtered, since transformers 4.41 refuses a config by counting them."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        with warnings.catch_warnings(record=True):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def stand_in_for(original: _Object, **changes: object) -> _Object:
+    """A shallow copy with some fields changed. Unlike copy.copy, it makes no tokenizer load its files again."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    return copy
+
+
+def adapter_tensors(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """By their keys in a checkpoint. PEFT puts each adapter but "default" in a subfolder, so those are "NAME/KEY"."""
+    if not hasattr(type(model), "get_base_model"):  # transformers' own add_adapter, which saves the active one alone
+        tensors = _of_one_adapter(model, state, model.active_adapters()[0])
+        return {f"base_model.model.{key}": tensor for key, tensor in tensors.items()}
+    return {
+        key if name == "default" else f"{name}/{key}": tensor
+        for name in model.peft_config
+        for key, tensor in _of_one_adapter(model, state, name).items()
+    }
+
+
+def _of_one_adapter(model: Any, state: Mapping[str, Any], name: str) -> dict[str, Any]:
+    from peft import get_peft_model_state_dict
+
+    config = model.peft_config[name]
+    if config.is_prompt_learning:  # PEFT would run the prompt's encoder, and save its output
+        return {}
+    base_name = config.base_model_name_or_path
+    embeddings = True if _saves_resized_embeddings(model, base_name) else "auto"
+    # Given a name, "auto" asks the Hub whether the vocabulary was resized.
+    config.base_model_name_or_path = None
+    try:
+        return dict(get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=embeddings))
+    finally:
+        config.base_model_name_or_path = base_name
+
+
+def _saves_resized_embeddings(model: Any, base_name: str | None) -> bool:
+    """PEFT adds the embeddings if it can find the base's config, and that has another vocabulary size."""
+    base = base_model(model)
+    size = getattr(getattr(base, "config", None), "vocab_size", None)
+    if not base_name or not size:
+        return False
+    if (Path(base_name) / "config.json").is_file():
+        folder = Path(base_name)
+        return compat.peft_reads_local_config() and _vocabulary_size(folder) != size
+    if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
+        return False
+    # What the Hub would answer is not known, so the embeddings get the benefit of the doubt.
+    cached = checkpoint_folder(base)
+    return cached is None or _vocabulary_size(cached) != size
+
+
+def _vocabulary_size(folder: Path) -> int | None:
+    size: int | None = json.loads((folder / "config.json").read_bytes()).get("vocab_size")
+    return size
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    """Asking such a model for its state would be a collective call."""
+    flags = ("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled")
+    has_shards = any(hasattr(one, "to_local") or hasattr(one, "ds_tensor") for one in trainer.model.parameters())
+    has_wrappers = any(hasattr(module, "_fsdp_wrapped_module") for module in trainer.model.modules())
+    return has_shards or has_wrappers or any(getattr(trainer, flag, False) for flag in flags)
+
+
+def memory_of(tensor: Any) -> Hashable | None:
+    """Equal for a weight and its entry in a state dict. None for a tensor that is quantised, offloaded or empty."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return (tensor.device, tensor.data_ptr(), tensor.numel()) if is_plain and tensor.data_ptr() else None
+
+
+def is_peft_model(model: Any) -> bool:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+class SavePlan:
+    """`saver` is the model whose save_pretrained Trainer calls, or None where it writes the bare state dict."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.model = cast(Any, trainer.model)
+        inner = compat.unwrapped_for_saving(trainer)
+        self.saver: Any = inner if isinstance(inner, PreTrainedModel) or is_peft_model(inner) else None
+        self.is_adapter = is_peft_model(self.saver) or getattr(self.saver, "_hf_peft_config_loaded", False)
+        self.trained = _trained_weights(trainer)
+        with silenced():
+            self.state: dict[str, Any] = dict(self.model.state_dict())
+            self.tensors = self._written()
+        self._keys: dict[Hashable, list[str]] = {}
+        for key, tensor in self.tensors.items():
+            self._keys.setdefault(memory_of(tensor), []).append(key)
+
+    def keys_of(self, name: str, tensor: Any) -> list[str]:
+        """A tied weight has several, and is stored under any one of them."""
+        memory = memory_of(tensor)
+        if memory is not None and memory in self._keys:
+            return self._keys[memory]
+        return [name] if name in self.tensors else []
+
+    def left_out(self) -> list[str]:
+        """The trained weights that are not written, neither as they are nor as what may be a converted copy."""
+        live = {memory_of(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+        copies = [one for one in self.tensors.values() if torch.is_tensor(one) and memory_of(one) not in live]
+        sizes_of_copies = {one.numel() for one in copies}
+        return [
+            name
+            for name, weight in self.trained.items()
+            if not self.keys_of(name, weight) and weight.numel() not in sizes_of_copies and not self._is_rebuilt(name)
+        ]
+
+    def _is_rebuilt(self, name: str) -> bool:
+        """PEFT stores some adapters in another form, and a stock class computes the tables that it does not save."""
+        if self.is_adapter:
+            return any(adapter in name.split(".") for adapter in self.saver.peft_config)
+        declared = getattr(type(self.saver), "_keys_to_ignore_on_save", None) or ()
+        return is_library_code(type(self.saver)) and name in declared
+
+    def _written(self) -> dict[str, Any]:
+        if not self.is_adapter:
+            ignored = getattr(self.saver, "_keys_to_ignore_on_save", None) or ()
+            return {key: tensor for key, tensor in self.state.items() if key not in ignored}
+        try:
+            return adapter_tensors(self.saver, self.state)
+        except KeyError:
+            if self.saver is self.model:
+                raise
+            return {}  # PEFT does not find its keys in the state of a wrapper
+
+
+def _trained_weights(trainer: Trainer) -> dict[str, Any]:
+    """Those that are trainable, but for any that the optimizer was plainly not given."""
+    trainable = {name: one for name, one in trainable_weights(trainer.model).items() if memory_of(one) is not None}
+    groups = getattr(inner_optimizer(trainer.optimizer), "param_groups", None) or ()
+    held = {id(weight) for group in groups for weight in group["params"]}
+    return {name: one for name, one in trainable.items() if id(one) in held} or trainable
