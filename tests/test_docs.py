@@ -10,13 +10,13 @@ import trl
 import trainguard
 from tests import kit
 from tests.checks import snapshots
-from tests.checks.snapshots import moments
 from tests.checks.token_files import test_token_files as token_files
 from tests.cli.test_commands import call
 from tests.data_files.test_reading import as_lines, saved
-from trainguard.cli.moments import when_it_runs
+from trainguard.cli.moments import MOMENTS, when_it_runs
 from trainguard.cli.reference import anchor_of
 from trainguard.core.registry import all_checks
+from trainguard.runtime.watcher import Phase, all_watchers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -78,18 +78,18 @@ def test_every_check_has_its_index_line_its_moments_an_example_and_a_fix():
     assert set(entries) == set(all_checks())
     for code, entry in entries.items():
         assert re.search(rf"^\| \[{code}\]\(#{code}\) \| \w+ \| \S.*\. \|$", index, re.MULTILINE), code
-        assert "**In a run:**" in entry or "**Without training:**" in entry, f"{code}: {moments.HOW_TO_UPDATE}"
+        assert "**In a run:**" in entry or "**Without training:**" in entry, code
         assert re.search(rf"```text\n\w+\[{code}\]: ", entry), code
         assert re.search(r"^\*\*Fix:\*\* \S", entry, re.MULTILINE), code
 
 
-@pytest.mark.slow
-@kit.needs("new")
-def test_the_stored_moments_are_those_of_real_runs(request):
-    measured = moments.table_text(moments.observe())
-    if request.config.getoption("--update-snapshots"):
-        moments.store(measured)
-    assert measured == moments.TABLE.read_text(encoding="utf-8"), moments.HOW_TO_UPDATE
+def test_each_kind_of_facts_names_its_moments_and_its_watchers_phase_is_among_them():
+    for kind in {check.reads for check in all_checks().values()}:
+        assert kind.moments and set(kind.moments) <= set(MOMENTS), kind
+    for watcher in all_watchers():
+        if watcher.phase in (Phase.SETUP, Phase.RESUME, Phase.STEP, Phase.SAVE, Phase.EPOCH, Phase.END):
+            for kind in getattr(watcher, "gives", ()):
+                assert watcher.phase.name.lower() in kind.moments, (watcher, kind)
 
 
 def test_a_check_runs_only_where_its_options_let_it():

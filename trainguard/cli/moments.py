@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from trainguard.cli import moments_seen
 from trainguard.core.facts.base import Origin, Scope, Task
 from trainguard.core.needs import MORE_THAN_A_LIVE_BATCH
 from trainguard.core.registry import Check
@@ -73,9 +72,7 @@ MOMENTS = {
 
 
 def moments_of(check: Check) -> list[Moment]:
-    given = set(moments_seen.FACTS_GIVEN.get(check.reads.__name__, "").split())
-    given -= set(moments_seen.NOT_APPLICABLE.get(check.code, "").split())
-    return [moment for name, moment in MOMENTS.items() if name in given and _takes(check, moment)]
+    return [moment for name, moment in MOMENTS.items() if name in check.reads.moments and _takes(check, moment)]
 
 
 def _takes(check: Check, moment: Moment) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.preference import KtoClassFacts, WeightBounds
-from trainguard.core.facts.training import LossFacts, ScheduleFacts, StepFacts
+from trainguard.core.facts.training import MaskSumFacts, ScheduleFacts, StepFacts
 from trainguard.core.ledger import Ledger
 from trainguard.findings import TrainGuardError
 
@@ -45,7 +45,7 @@ def masked_mean(values: Any, mask: Any) -> Any:
     denominator, result = torch.stack([count, mean]).detach().tolist()
     origin = Origin(detail="masked_mean")
     if not denominator > 0:
-        require(LossFacts(origin=origin, denominator=denominator, denominator_name="the sum of the mask"))
+        require(MaskSumFacts(origin=origin, total=denominator))
     if not math.isfinite(result):
         bad_values = {"inputs": ("the values that the mask selects",)}
         require(

@@ -11,7 +11,7 @@ BatchHashes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CollatedRowsFacts(Facts):
+class CollatedRowsFacts(Facts, when="setup"):
     """The collator was run on some batches. A row is lost if the batch comes out the same without it."""
 
     collator: str
@@ -21,7 +21,7 @@ class CollatedRowsFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class WorkerFacts(Facts):
+class WorkerFacts(Facts, when="step end"):
     """The first batches of a dataset that several worker processes read in turn."""
 
     workers: int
@@ -30,7 +30,7 @@ class WorkerFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RankBatchFacts(Facts):
+class RankBatchFacts(Facts, when="step"):
     """The first batches of each data-parallel rank."""
 
     ranks: tuple[BatchHashes, ...]
@@ -39,7 +39,7 @@ class RankBatchFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LabelOrderFacts(Facts):
+class LabelOrderFacts(Facts, when="setup step end"):
     """Class labels in the order in which they are trained on."""
 
     # How many rows each class has, and how often a row's label differs from that of the row before.
@@ -50,7 +50,7 @@ class LabelOrderFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class DrawnRowFacts(Facts):
+class DrawnRowFacts(Facts, when="step"):
     """The first batches of a train set that has this many `rows`."""
 
     rows: int | None
@@ -62,7 +62,7 @@ class DrawnRowFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class EpochLengthFacts(Facts):
+class EpochLengthFacts(Facts, when="epoch"):
     """One whole epoch of a stream that declares its length, in a run that is planned from that length."""
 
     declared: int

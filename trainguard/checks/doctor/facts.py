@@ -24,7 +24,7 @@ class LogEntry:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LogFacts(Facts):
+class LogFacts(Facts, when="doctor"):
     """A run's log, beside what its saved weights showed."""
 
     entries: tuple[LogEntry, ...]
@@ -51,7 +51,7 @@ class Damage:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RunFolderFacts(Facts):
+class RunFolderFacts(Facts, when="doctor"):
     """The checkpoints of one folder, by name."""
 
     latest: str
@@ -62,7 +62,7 @@ class RunFolderFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RunWeightsFacts(Facts):
+class RunWeightsFacts(Facts, when="doctor"):
     """The latest weights of a run that can be read, and how they compare with the earlier ones."""
 
     name: str

@@ -32,7 +32,7 @@ class MetricChoice:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class EvalLabelFacts(Facts):
+class EvalLabelFacts(Facts, when="setup evaluation"):
     """Whether the labels of an eval batch reach the loss and `compute_metrics`."""
 
     # The keys of a batch. None until one has been seen.
@@ -51,7 +51,7 @@ class EvalLabelFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class EvalCoverageFacts(Facts):
+class EvalCoverageFacts(Facts, when="setup evaluation"):
     """How many rows of an eval set its loader gives."""
 
     rows: int
@@ -61,7 +61,7 @@ class EvalCoverageFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LossCallFacts(Facts):
+class LossCallFacts(Facts, when="setup evaluation"):
     """How the user's `compute_loss` answers `return_outputs=True`."""
 
     takes_return_outputs: bool = True
@@ -70,7 +70,7 @@ class LossCallFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PredictionFacts(Facts):
+class PredictionFacts(Facts, when="evaluation"):
     """The shapes of the predictions for some rows: those of one batch, or all that `compute_metrics` is given."""
 
     rows: int
@@ -89,7 +89,7 @@ class PredictionFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GenerationRoomFacts(Facts):
+class GenerationRoomFacts(Facts, when="setup evaluation"):
     """How many tokens evaluation may generate, and the length of each target."""
 
     # None where only an evaluation will show them.
@@ -104,7 +104,7 @@ class GenerationRoomFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class KeptLogitFacts(Facts):
+class KeptLogitFacts(Facts, when="setup"):
     """The logits that an evaluation keeps for `compute_metrics`, and the memory that has to hold them, in bytes."""
 
     shape: Shape
@@ -113,7 +113,7 @@ class KeptLogitFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MetricCallFacts(Facts):
+class MetricCallFacts(Facts, when="evaluation"):
     """One call of `compute_metrics`. The fields after `has_crashed` are read only if it has."""
 
     # The type of what it returned, if that is no dict with text keys.
@@ -130,7 +130,7 @@ class MetricCallFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MetricFacts(Facts):
+class MetricFacts(Facts, when="evaluation"):
     """The metrics of one evaluation, without its timings."""
 
     numbers: Mapping[str, float]
@@ -147,7 +147,7 @@ class MetricFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BestMetricFacts(Facts):
+class BestMetricFacts(Facts, when="setup evaluation"):
     """The chosen metric, and the names that an evaluation gives."""
 
     choice: MetricChoice
@@ -159,7 +159,7 @@ class BestMetricFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MetricTrendFacts(Facts):
+class MetricTrendFacts(Facts, when="setup evaluation"):
     """The chosen metric and the eval loss, at each evaluation so far."""
 
     choice: MetricChoice

@@ -66,7 +66,7 @@ class Difference:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FidelityFacts(Facts):
+class FidelityFacts(Facts, when="constructor setup check"):
     """`rows_with` counts the compared rows that have each kind of part, and is empty if no raw row was at hand."""
 
     rows: RowFacts
@@ -88,7 +88,7 @@ class Slip:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MaskStartFacts(Facts):
+class MaskStartFacts(Facts, when="constructor setup check"):
     """`judged` counts the sampled rows that mask a prompt and whose answer could be found."""
 
     rows: RowFacts
@@ -97,7 +97,7 @@ class MaskStartFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TemplateFacts(Facts):
+class TemplateFacts(Facts, when="setup"):
     """One short chat, as the run formats it and as the tokenizer's own template does. `own_text` is "" with none."""
 
     setting: str

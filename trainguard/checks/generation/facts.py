@@ -9,7 +9,7 @@ from trainguard.core.facts.model import ModelFacts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PromptFacts(Facts):
+class PromptFacts(Facts, when="generate"):
     """The arguments of generate(). A shape is None where that argument was not given."""
 
     model: ModelFacts
@@ -26,7 +26,7 @@ class PromptFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class DecodingFacts(Facts):
+class DecodingFacts(Facts, when="generate"):
     """The inputs of one forward pass inside generate(). `step` counts from 0."""
 
     model: ModelFacts
@@ -41,7 +41,7 @@ class DecodingFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LogitFacts(Facts):
+class LogitFacts(Facts, when="generate"):
     """The scores that the sampler is about to get."""
 
     step: int

@@ -20,7 +20,7 @@ class Stretch:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CurveFacts(Facts):
+class CurveFacts(Facts, when="step end doctor"):
     """The training loss: of the first step, and of the first, the best and the latest stretch after it."""
 
     start: float
@@ -43,7 +43,7 @@ class CurveFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SpreadFacts(Facts):
+class SpreadFacts(Facts, when="step"):
     """How much the input of a classifier's head differs between rows, as a share of its size."""
 
     at_start: float
@@ -58,7 +58,7 @@ class SpreadFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class EvalCurveFacts(Facts):
+class EvalCurveFacts(Facts, when="evaluation doctor"):
     """The evaluations of one eval set: at least the best and the latest. `name` is its loss's key in the log."""
 
     name: str

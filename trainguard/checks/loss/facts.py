@@ -75,7 +75,7 @@ class LossGraph:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TeachingFacts(Facts):
+class TeachingFacts(Facts, when="step"):
     """The lessons of the first micro-batches."""
 
     model: ModelFacts
@@ -90,7 +90,7 @@ class TeachingFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AccumulationFacts(Facts):
+class AccumulationFacts(Facts, when="step"):
     """The weight of each micro-batch's mean loss in one optimizer step. They should add up to 1."""
 
     # Empty where a stock model is given the step's count of targets, and weighs its loss itself.
@@ -101,7 +101,7 @@ class AccumulationFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FirstTokenFacts(Facts):
+class FirstTokenFacts(Facts, when="step"):
     """A pretrained language model's predictions before its first update. Each array has a value for each target."""
 
     model: ModelFacts
@@ -112,7 +112,7 @@ class FirstTokenFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FirstClassFacts(Facts):
+class FirstClassFacts(Facts, when="step"):
     """A classifier's first predictions. Each array has a value for each target."""
 
     wanted: Array
@@ -122,7 +122,7 @@ class FirstClassFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AttendedTokenFacts(Facts):
+class AttendedTokenFacts(Facts, when="step"):
     """How many different tokens the attention mask of a step shows, and how many it hides."""
 
     attended: int

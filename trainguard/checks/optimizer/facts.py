@@ -10,7 +10,7 @@ from trainguard.core.facts.training import IdleAdapter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class UpdateFacts(Facts):
+class UpdateFacts(Facts, when="step"):
     """The watched steps so far. A streak counts watched steps in a row, and leaves out those that can show nothing."""
 
     trainable: tuple[str, ...]
@@ -58,7 +58,7 @@ class UpdateFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RateFacts(Facts):
+class RateFacts(Facts, when="setup step end"):
     """A stretch of steps at a learning rate of 0, or next to it, in every parameter group."""
 
     planned_steps: int
@@ -75,7 +75,7 @@ class RateFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ReplicaFacts(Facts):
+class ReplicaFacts(Facts, when="step"):
     """How far the copies of each trainable tensor on the data-parallel ranks are from rank 0's."""
 
     ranks: int
@@ -89,7 +89,7 @@ class ReplicaFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FiniteWeightFacts(Facts):
+class FiniteWeightFacts(Facts, when="save end"):
     """The trainable tensors of which most values are NaN now, and were not when the run began."""
 
     ruined: tuple[str, ...]

@@ -16,7 +16,7 @@ WINDOW = 10
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ObjectiveFacts(Facts):
+class ObjectiveFacts(Facts, when="setup"):
     """The settings of a preference loss."""
 
     trainer: str
@@ -30,7 +30,7 @@ class ObjectiveFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SamplingFacts(Facts):
+class SamplingFacts(Facts, when="setup"):
     """The settings of an online trainer. `unmatched` maps a reward function to arguments that nothing supplies."""
 
     prompts: int | None
@@ -63,7 +63,7 @@ class RewardHistory:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RolloutFacts(Facts):
+class RolloutFacts(Facts, when="step end"):
     """All rounds of generation so far. A streak counts the groups in the latest unbroken run of such rounds."""
 
     rewards: tuple[RewardHistory, ...]
@@ -87,7 +87,7 @@ class RolloutFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ChosenFacts(Facts):
+class ChosenFacts(Facts, when="step"):
     """The loss of the chosen answers, in nats a token, over the latest steps."""
 
     steps: int
@@ -114,7 +114,7 @@ class PolicyState:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PolicyFacts(Facts):
+class PolicyFacts(Facts, when="step"):
     """An online policy in its very first round, and in its first, best-rewarded and latest windows."""
 
     rounds: int
@@ -130,7 +130,7 @@ class PolicyFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OtherWeightFacts(Facts):
+class OtherWeightFacts(Facts, when="setup"):
     """The weights of such a model that cannot give a number."""
 
     role: Role
@@ -139,7 +139,7 @@ class OtherWeightFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OtherInputFacts(Facts):
+class OtherInputFacts(Facts, when="step"):
     """One batch on its way into such a model."""
 
     role: Role
@@ -152,7 +152,7 @@ class OtherInputFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OtherModeFacts(Facts):
+class OtherModeFacts(Facts, when="step"):
     """The modules of such a model that dropped activations at random in the first step."""
 
     role: Role
@@ -161,7 +161,7 @@ class OtherModeFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ReferenceFacts(Facts):
+class ReferenceFacts(Facts, when="step"):
     """How far the policy is from its reference before any update, as the trainer measured it."""
 
     # Preference training: the log-likelihood of the first answers under the policy and under the reference.

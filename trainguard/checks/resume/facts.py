@@ -59,7 +59,7 @@ class RowFingerprint:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResumeFacts(Facts):
+class ResumeFacts(Facts, when="resume"):
     """Where the checkpoint stands, and where this run takes that to be."""
 
     checkpoint: str
@@ -90,7 +90,7 @@ class ResumeFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResumedFileFacts(Facts):
+class ResumedFileFacts(Facts, when="resume"):
     """The files of the checkpoint."""
 
     checkpoint: str
@@ -103,7 +103,7 @@ class ResumedFileFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OverriddenSettingFacts(Facts):
+class OverriddenSettingFacts(Facts, when="step"):
     """The settings whose saved value is in force at the first step."""
 
     restart: Restart
@@ -111,7 +111,7 @@ class OverriddenSettingFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResumedWeightFacts(Facts):
+class ResumedWeightFacts(Facts, when="resume"):
     """The model after the checkpoint was loaded."""
 
     weights: WeightComparison
@@ -126,7 +126,7 @@ class ResumedWeightFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResumedValueFacts(Facts):
+class ResumedValueFacts(Facts, when="resume"):
     """Trained weights, and those whose optimizer state, came back with values that are not finite."""
 
     checkpoint: str
@@ -140,7 +140,7 @@ class ResumedValueFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResumedReferenceFacts(Facts):
+class ResumedReferenceFacts(Facts, when="resume"):
     """The reference model of a resumed run, which should still be the one that the first run started from."""
 
     checkpoint: str
@@ -148,14 +148,14 @@ class ResumedReferenceFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class UnusedCheckpointFacts(Facts):
+class UnusedCheckpointFacts(Facts, when="setup"):
     """A run that starts at step 0. `checkpoint` is the existing one that its arguments name to resume from, or ""."""
 
     checkpoint: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BestModelFacts(Facts):
+class BestModelFacts(Facts, when="end"):
     """The model after load_best_model_at_end, beside the best checkpoint."""
 
     loaded: ResumedWeightFacts

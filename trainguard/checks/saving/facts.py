@@ -38,7 +38,7 @@ class Refusal:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SavedConfigFacts(Facts):
+class SavedConfigFacts(Facts, when="setup"):
     """The result of writing each config to a scratch folder. `what` is an expression, such as "model.config"."""
 
     saves: Saves
@@ -58,7 +58,7 @@ class Wrapper:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SavedWeightFacts(Facts):
+class SavedWeightFacts(Facts, when="setup"):
     """The tensors that a save would write, beside those that are trained."""
 
     saves: Saves
@@ -79,7 +79,7 @@ class SavedWeightFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FreshModelFacts(Facts):
+class FreshModelFacts(Facts, when="setup"):
     """The model beside one that its class builds from its config, which is what from_pretrained fills."""
 
     saves: Saves
@@ -97,7 +97,7 @@ class FreshModelFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MergeFacts(Facts):
+class MergeFacts(Facts, when="setup"):
     """What merging the adapter would do to tied weights."""
 
     # For each adapted layer, the other layers that use its weight.
@@ -110,7 +110,7 @@ class MergeFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class WrittenCheckpointFacts(Facts):
+class WrittenCheckpointFacts(Facts, when="save"):
     """The first checkpoint of a run, just after it was written."""
 
     saves: Saves

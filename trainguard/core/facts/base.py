@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -82,8 +82,14 @@ class Origin:
 class Facts:
     """The base of every kind of facts. A check reads one kind."""
 
+    moments: ClassVar[tuple[str, ...]] = ()
+
     task: Task = Task.OTHER
     origin: Origin = Origin()
+
+    def __init_subclass__(cls, when: str = "") -> None:
+        """`when` names the moments at which these facts are given, for the check reference. See `cli/moments.py`."""
+        cls.moments = tuple(when.split())
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -11,7 +11,7 @@ from trainguard.core.facts.rows import RowFacts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ColumnFacts(Facts):
+class ColumnFacts(Facts, when="setup"):
     """The dataset's columns, and those that survive `remove_unused_columns`."""
 
     columns: tuple[str, ...]
@@ -35,7 +35,7 @@ class BatchStructure:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BatchFacts(Facts):
+class BatchFacts(Facts, when="setup batch crash audit_batch"):
     """A collated batch as a whole: its keys, its structure, and the columns that never reached it."""
 
     model: ModelFacts
@@ -49,7 +49,7 @@ class BatchFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CollationFacts(Facts):
+class CollationFacts(Facts, when="setup crash"):
     """The collator was run on rows with these label lengths. `error` is the text of what it raised, if it did."""
 
     collator: str
@@ -59,7 +59,7 @@ class CollationFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LookupFacts(Facts):
+class LookupFacts(Facts, when="batch eval_batch"):
     """The range of the indices that are about to reach one embedding table."""
 
     table: str
@@ -80,7 +80,7 @@ class LookupFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TargetFacts(Facts):
+class TargetFacts(Facts, when="constructor setup first_rows batch eval_batch crash check audit_batch"):
     """One target for each row: a class, a score, a KTO label, or a vector of them.
 
     `kind` is "int", "float", "bool" or "text". `values` holds 0 where `missing` is set.
@@ -97,7 +97,7 @@ class TargetFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LabelledFacts(Facts):
+class LabelledFacts(Facts, when="setup check"):
     """`classes` has a number for each row, which is negative for no class. `names` may be empty."""
 
     rows: RowFacts
@@ -115,7 +115,7 @@ def plain_spelling(name: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RemovedColumnFacts(Facts):
+class RemovedColumnFacts(Facts, when="setup crash"):
     """`needed` are removed columns without which `reader`, a transform, collator or step, raised `error_type`."""
 
     reader: str

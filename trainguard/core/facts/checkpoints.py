@@ -19,7 +19,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LoadedWeightFacts(Facts):
+class LoadedWeightFacts(Facts, when="setup"):
     """Where a model's weight matrices came from. The head is all that stands outside its base model."""
 
     role: Role
@@ -49,7 +49,7 @@ class LoadedWeightFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CheckpointVocabularyFacts(Facts):
+class CheckpointVocabularyFacts(Facts, when="setup"):
     """A sample of ids, as read by the tokenizer that feeds a model and by its checkpoint's own."""
 
     role: Role
@@ -66,7 +66,7 @@ class CheckpointVocabularyFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SavedAdapterFacts(Facts):
+class SavedAdapterFacts(Facts, when="setup"):
     """The LoRA adapters that are in use and were loaded for inference, and those of them that change nothing."""
 
     role: Role

@@ -95,13 +95,13 @@ class Spans(Entries):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SignalFacts(Facts):
+class SignalFacts(Facts, when="setup first_rows batch eval_batch"):
     plan: MediaPlan
     entries: Signals
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ValueFacts(Facts):
+class ValueFacts(Facts, when="setup first_rows batch eval_batch audit_batch"):
     plan: MediaPlan
     entries: Values
     # How a segmentation mask differs from one integer for each pixel, or "".
@@ -109,20 +109,20 @@ class ValueFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class StructureFacts(Facts):
+class StructureFacts(Facts, when="setup first_rows batch eval_batch"):
     plan: MediaPlan
     entries: Structure
     collator: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AlignmentFacts(Facts):
+class AlignmentFacts(Facts, when="setup first_rows batch eval_batch audit_batch"):
     plan: MediaPlan
     entries: Alignments
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PlaceholderFacts(Facts):
+class PlaceholderFacts(Facts, when="setup first_rows batch eval_batch crash audit_batch"):
     plan: MediaPlan
     entries: Placeholders
     # Whether the model has just raised an exception on these.
@@ -132,12 +132,12 @@ class PlaceholderFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BoxFacts(Facts):
+class BoxFacts(Facts, when="setup first_rows batch eval_batch audit_batch"):
     plan: MediaPlan
     entries: Boxes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SpanFacts(Facts):
+class SpanFacts(Facts, when="setup first_rows batch eval_batch"):
     plan: MediaPlan
     entries: Spans

@@ -23,7 +23,7 @@ class WeightBounds:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class KtoClassFacts(Facts):
+class KtoClassFacts(Facts, when="constructor setup first_rows batch eval_batch check"):
     """KTO's class counts and weights. `given` is the pair of counts before preparation dropped rows."""
 
     desirable: int
@@ -69,7 +69,7 @@ class KtoClassFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PairFacts(Facts):
+class PairFacts(Facts, when="setup first_rows batch eval_batch check"):
     """Both sides of each pair, prompt included, after truncation."""
 
     chosen: RowFacts

@@ -27,7 +27,7 @@ class Column:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RawFacts(Facts):
+class RawFacts(Facts, when="constructor check"):
     """Raw rows. `layouts` are the sets of columns that the trainer accepts, and `used` is the set it will read."""
 
     rows: int | None
@@ -47,7 +47,7 @@ class RawFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MarkerFacts(Facts):
+class MarkerFacts(Facts, when="constructor check mask_responses"):
     """How often each marker was found while masking responses."""
 
     rows: int
@@ -63,7 +63,7 @@ class MarkerFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FileFacts(Facts):
+class FileFacts(Facts, when="check"):
     """Ways in which a data file had to be read with more care than `datasets` takes, each with its remedy."""
 
     quirks: tuple[tuple[str, str], ...]
@@ -95,7 +95,7 @@ class Flaw(Enum):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FlawFacts(Facts):
+class FlawFacts(Facts, when="constructor setup check"):
     """For each flaw, the rows that have it. Each has its detail: the role, the markup, or the column."""
 
     total: int

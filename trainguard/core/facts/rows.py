@@ -120,7 +120,7 @@ class FullLengths:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RowFacts(Facts):
+class RowFacts(Facts, when="setup first_rows batch eval_batch check audit_batch"):
     """Token rows as the loss will see them. Index the arrays by position; `numbers` are the user's row numbers."""
 
     model: ModelFacts
@@ -177,7 +177,7 @@ def stop_ids_of(model: ModelFacts, tokenizer: TokenizerFacts | None) -> frozense
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OverlapFacts(Facts):
+class OverlapFacts(Facts, when="setup check"):
     """The train set and one eval set, both read in full."""
 
     train: RowFacts
@@ -191,7 +191,7 @@ class OverlapFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class DroppedFacts(Facts):
+class DroppedFacts(Facts, when="constructor setup check"):
     """Rows that the trainer's own preparation removed."""
 
     given: int

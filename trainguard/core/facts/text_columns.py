@@ -46,7 +46,7 @@ class TextLoss:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TextColumnFacts(Facts):
+class TextColumnFacts(Facts, when="setup first_rows"):
     """The columns that reach a known loss as inputs, in their order, and the label beside them."""
 
     loss: TextLoss

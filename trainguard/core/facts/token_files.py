@@ -34,7 +34,7 @@ class TokenFile:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TokenFileFacts(Facts):
+class TokenFileFacts(Facts, when="tokens"):
     """Scanned token files, with the settings of the run that would read them."""
 
     files: tuple[TokenFile, ...]

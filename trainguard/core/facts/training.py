@@ -10,7 +10,7 @@ from trainguard.core.facts.base import Array, Facts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ScheduleFacts(Facts):
+class ScheduleFacts(Facts, when="setup"):
     """`rows` is None for a stream. `total_steps` is None where it cannot be known."""
 
     rows: int | None
@@ -27,7 +27,7 @@ class ScheduleFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ParameterFacts(Facts):
+class ParameterFacts(Facts, when="constructor setup step"):
     """Counts and names of tensors. `outside_optimizer` is None where the optimizer cannot be read."""
 
     total: int
@@ -56,7 +56,7 @@ class ParameterFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GradientFacts(Facts):
+class GradientFacts(Facts, when="step"):
     """Trainable tensors that the first backward passes did not reach."""
 
     trainable: tuple[str, ...]
@@ -66,15 +66,20 @@ class GradientFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LossFacts(Facts):
+class LossFacts(Facts, when="compute_loss crash"):
     """What `compute_loss` was given or gave back. `shape` is None for anything but a tensor."""
 
     type_name: str = "Tensor"
     shape: tuple[int, ...] | None = ()
     replicas: int = 1
     detached: bool = False
-    denominator: float | None = None
-    denominator_name: str = "the number of supervised tokens"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MaskSumFacts(Facts, when="masked_mean"):
+    """What `masked_mean` is about to divide by."""
+
+    total: float
 
 
 class IdleAdapter(Enum):
@@ -96,7 +101,7 @@ class Overflow:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class StepFacts(Facts):
+class StepFacts(Facts, when="step end"):
     """One optimizer step before it is taken. A streak counts steps in a row, this one included."""
 
     # The true loss of each micro-batch, and whether that batch had any target (None: unknown).
@@ -125,7 +130,7 @@ class StepFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class StreamFacts(Facts):
+class StreamFacts(Facts, when="epoch crash"):
     """How the data loader ended an epoch."""
 
     batches_seen: int
@@ -134,7 +139,7 @@ class StreamFacts(Facts):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RankCrashFacts(Facts):
+class RankCrashFacts(Facts, when="crash"):
     """One rank's data loader raised, and the others would wait for it."""
 
     error_type: str
@@ -153,12 +158,12 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RehearsedEvaluationFacts(Facts):
+class RehearsedEvaluationFacts(Facts, when="rehearsal"):
     failure: Failure | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RehearsedSaveFacts(Facts):
+class RehearsedSaveFacts(Facts, when="rehearsal"):
     failure: Failure | None = None
     # Whether the files were written, so that the failure is in reading them back.
     is_written: bool = False

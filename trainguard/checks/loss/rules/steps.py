@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainguard.core import crashes
 from trainguard.core.crashes import Crash
 from trainguard.core.facts.base import Task
-from trainguard.core.facts.training import LossFacts, Overflow, StepFacts
+from trainguard.core.facts.training import LossFacts, MaskSumFacts, Overflow, StepFacts
 from trainguard.core.needs import need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
@@ -177,15 +177,13 @@ def _has_faded(step: StepFacts) -> bool:
 
 
 @check("zero-loss-denominator", Severity.ERROR)
-def zero_loss_denominator(loss: LossFacts) -> Problem | None:
+def zero_loss_denominator(mask: MaskSumFacts) -> Problem | None:
     """`masked_mean` was asked for a mean over no tokens."""
-    if loss.denominator is None:
-        raise NotApplicable
-    if loss.denominator > 0:
+    if mask.total > 0:
         return None
     return Problem(
         "the loss would divide by zero",
-        f"{loss.denominator_name} is {loss.denominator:g}: every token is masked",
+        f"the sum of the mask is {mask.total:g}: every token is masked",
         "filter out the rows that have no target, or correct the mask",
     )
 
