@@ -41,7 +41,7 @@ def test_the_examples_run(page, own_checks):
         "model": kit.llama(tok),
         "tokenizer": tok,
         "args": kit.arguments(),
-        "tokenised": kit.table(kit.chat_rows(tok)),
+        "tokenized": kit.table(kit.chat_rows(tok)),
     }
     names.update(chats=chats, data=chats, sft_config=kit.arguments(trl.SFTConfig), SFTTrainer=trl.SFTTrainer)
     if page.name == "README.md":

@@ -16,8 +16,8 @@ os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", HF_HUB_OF
 from tests.architectures.tiny import Architecture, architectures
 from tests.architectures.trials import Result, Verdict, run_trials
 
-_MOST_SECONDS = 60
-_MOST_BYTES = 8 * 2**30
+_MAX_SECONDS = 60
+_MAX_BYTES = 8 * 2**30
 
 
 def quietly(architecture):
@@ -29,7 +29,7 @@ def quietly(architecture):
 
 
 def send_results(architecture, sender):
-    resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_AS, (_MAX_BYTES, _MAX_BYTES))
     # Loggers hold the real stderr.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     sender.send(quietly(architecture))
@@ -44,7 +44,7 @@ def in_a_child(architecture):
     sender.close()
     results = [Result("any", Verdict.CRASHED, "out of time or memory")]
     with contextlib.suppress(EOFError):
-        if receiver.poll(_MOST_SECONDS):
+        if receiver.poll(_MAX_SECONDS):
             results = receiver.recv()
     child.kill()
     child.join()

@@ -13,7 +13,7 @@ POSITIONS = 64
 BOS, PAD, EOS, MASK = 0, 1, 2, 3
 # Image tokens and the like are moved to ids from here up, which no row uses.
 FIRST_PLACEHOLDER = 200
-MOST_PARAMETERS = 20_000_000
+MAX_PARAMETERS = 20_000_000
 
 _HEADS = {
     "causal": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
@@ -99,7 +99,7 @@ def build(architecture, shape=(), **settings):
     config = cls.config_class.from_dict(fields | settings)
     with torch.device("meta"):
         size = cls(copy.deepcopy(config)).num_parameters()
-    if size > MOST_PARAMETERS:
+    if size > MAX_PARAMETERS:
         raise ValueError(f"it has {size:,} parameters when shrunk")
     torch.manual_seed(0)
     return cls(config).float()

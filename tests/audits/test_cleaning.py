@@ -108,7 +108,7 @@ def test_a_classification_file_is_counted_and_its_spellings_are_joined():
     labels = ["late", "early"] * 10 + ["Late ", None, " "]
     name = saved("a.csv", as_csv([{"text": q, "label": one} for (q, _, _), one in zip(facts(23), labels, strict=True)]))
     report = audit_data(name, TOK, eval_data=[{"text": q, "label": "late"} for q, _, _ in facts(23)[:4]])
-    assert report.summary[0] == "read as labelled texts, for classification"
+    assert report.summary[0] == "read as labeled texts, for classification"
     assert set(kit.codes(report.findings)) == {"null-cells", "class-spelt-twice", "eval-rows-in-train"}
     assert "'late' 10" in str(report) and "late" not in str(Report.from_dict(report.to_dict()).without_excerpts())
     cleaned = clean(name, TOK)

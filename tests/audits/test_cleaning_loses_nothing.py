@@ -162,7 +162,7 @@ def written(data, **options):
     return cells("clean.jsonl")
 
 
-def labelled(labels):
+def labeled(labels):
     return [{"text": q, "label": label} for (q, _, _), label in zip(kit.facts(len(labels)), labels, strict=True)]
 
 
@@ -189,7 +189,7 @@ SCORES = [str(number / 8) for number in range(1, 31)]
     ids=lambda labels: " ".join(map(str, labels[-3:])),
 )
 def test_the_whole_column_decides_what_a_label_is(labels, expected):
-    name = saved("a.csv", as_csv(labelled(labels)))
+    name = saved("a.csv", as_csv(labeled(labels)))
     missing = tuple(number for number, label in enumerate(expected) if label is None)
     assert [row["label"] for row in written(name)] == [label for label in expected if label is not None]
     assert clean(name, TOK).rejected == dict.fromkeys(missing, "null-cells")
@@ -199,11 +199,11 @@ def test_the_whole_column_decides_what_a_label_is(labels, expected):
 
 def test_scores_with_a_decimal_comma_are_refused():
     with pytest.raises(ValueError, match="'2,5' may be a score with a decimal comma"):
-        clean(saved("a.csv", as_csv(labelled(["3", "2,5", "0,75"]), delimiter=";")), TOK)
+        clean(saved("a.csv", as_csv(labeled(["3", "2,5", "0,75"]), delimiter=";")), TOK)
 
 
 def test_nan_from_pandas_is_a_missing_cell():
-    assert clean(labelled([0.5, float("nan"), 1.5]), TOK).rejected == {1: "null-cells"}
+    assert clean(labeled([0.5, float("nan"), 1.5]), TOK).rejected == {1: "null-cells"}
     (row,) = written([{"instruction": "Why?", "input": float("nan"), "output": "So."}])
     assert row["prompt"] == [kit.user("Why?")]
 
@@ -255,7 +255,7 @@ def test_a_message_keeps_its_other_keys_through_each_conversion():
 
 
 def test_class_names_and_column_types_come_through_parquet():
-    table = kit.table(labelled(["late", "early"] * 4)).class_encode_column("label").rename_column("label", "labels")
+    table = kit.table(labeled(["late", "early"] * 4)).class_encode_column("label").rename_column("label", "labels")
     table = table.add_column("seen", pa.array([10**18 + 1] * 8, pa.timestamp("ns")))
     table.to_parquet("a.parquet")
     result = clean("a.parquet", TOK).dataset

@@ -12,7 +12,7 @@ from tests import kit
 _WORDS = (kit.FILLER + " ".join(" ".join(row) for row in kit.facts(200))).split()
 
 
-def token_table(tokenizer, rows, path):
+def input_embeddings(tokenizer, rows, path):
     """Memory-mapped, shuffled chats of 500 tokens on average, with the prompt masked."""
     rng = np.random.default_rng(0)
     opening, turn, ending = (

@@ -38,7 +38,7 @@ def clean(report):
 
 
 def scan(tokenizer, folder, scale):
-    table = data.token_table(tokenizer, 100_000 * scale, folder / "rows.arrow")
+    table = data.input_embeddings(tokenizer, 100_000 * scale, folder / "rows.arrow")
     trainer = kit.trainer(None, table, tok=tokenizer, output_dir=str(folder))
     unshuffled = datasets.Dataset.from_file(str(folder / "rows.arrow"))
     options = {"load_from_cache_file": False, "keep_in_memory": True}
@@ -74,23 +74,23 @@ def check_tokens(tokenizer, folder, scale):
 def mask(tokenizer, folder, scale):
     texts = [kit.render(tokenizer, chat) for chat in data.chats(10_000)]
 
-    def tokenise():
+    def tokenize():
         return [
             tokenizer(texts[at : at + 1000], return_attention_mask=False)["input_ids"]
             for at in range(0, len(texts), 1000)
         ]
 
-    table = datasets.Dataset.from_dict({"input_ids": [ids for chunk in tokenise() for ids in chunk]})
+    table = datasets.Dataset.from_dict({"input_ids": [ids for chunk in tokenize() for ids in chunk]})
     datasets.concatenate_datasets([table] * scale).save_to_disk(folder / "ids")
     table = datasets.load_from_disk(folder / "ids")
-    return lambda: trainguard.mask_responses(table, tokenizer), tokenise
+    return lambda: trainguard.mask_responses(table, tokenizer), tokenize
 
 
 WORK = {
     "`audit(trainer)`, 100,000 shuffled rows, 50M tokens": (scan, "`dataset.filter` for masked rows", 0.05),
-    "`audit_data`, 10,000 chats": (check_file, "parse, render, tokenise", 1.3),
+    "`audit_data`, 10,000 chats": (check_file, "parse, render, tokenize", 1.3),
     "`audit_tokens`, 400M tokens": (check_tokens, "one NumPy `max()`", 10),
-    "`mask_responses`, 10,000 chats": (mask, "tokenise the same text", 1),
+    "`mask_responses`, 10,000 chats": (mask, "tokenize the same text", 1),
 }
 
 

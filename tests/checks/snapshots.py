@@ -24,7 +24,7 @@ OF_FRAMEWORKS = {
     "in-batch-duplicates": "frameworks/few_answers_for_many_questions",
     "nothing-to-contrast": "frameworks/one_pair_a_batch",
     "scores-out-of-range": "frameworks/scores_from_0_to_5",
-    "mismatches-trained-as-matches": "frameworks/labelled_pairs_under_a_ranking_loss",
+    "mismatches-trained-as-matches": "frameworks/labeled_pairs_under_a_ranking_loss",
 }
 OUTSIDE_SCENARIOS = {**OF_TWO_RANKS, **OF_FRAMEWORKS}
 

@@ -120,7 +120,7 @@ def test_python_m_imports_no_library_from_the_working_folder():
     assert call_in_a_process("explain").exit_code == 0 and not Path("ran").exists()
 
 
-def test_show_with_and_without_colour():
+def test_show_with_and_without_color():
     path = saved(
         "a.jsonl", as_lines([*kit.chats(1), {"messages": [kit.user("何時?"), kit.assistant("船は着く🚢です")]}])
     )

@@ -149,7 +149,7 @@ def test_a_bad_file_is_refused_by_name(text, says):
 
 
 @pytest.mark.parametrize("heading", ["tool.train-guard", "tool.TrainGuard", "trainguard"])
-def test_a_misspelt_table_is_refused(heading):
+def test_a_misspelled_table_is_refused(heading):
     saved("pyproject.toml", f"[{heading}]\nquiet = true")
     with pytest.raises(ValueError, match=f"{heading}.; did you mean"):
         load_options()

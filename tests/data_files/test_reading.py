@@ -376,7 +376,7 @@ LAYOUTS = {
         "rejected": [user(q), assistant(b)],
     },
     "KTO labels on messages": lambda q, a, b, is_good: {"messages": [user(q), assistant(a)], "label": is_good},
-    "pre-tokenised rows": lambda q, a, b, is_good: kit.chat_row(TOK, q, a),
+    "pre-tokenized rows": lambda q, a, b, is_good: kit.chat_row(TOK, q, a),
     "prompts": lambda q, a, b, is_good: {"prompt": [user(q)]},
 }
 

@@ -126,7 +126,7 @@ HEALTHY = {
         on(lambda: pairs(negative=WRONG), RANKING, per_device_train_batch_size=1),
         "texts-identical",
     ),
-    "matches that are all labelled 1": (on(lambda: pairs(label=[1] * 32), RANKING), "mismatches-trained-as-matches"),
+    "matches that are all labeled 1": (on(lambda: pairs(label=[1] * 32), RANKING), "mismatches-trained-as-matches"),
     "cached": (on(pairs, cached, gradient_accumulation_steps=2), "in-batch-duplicates"),
     "cached matryoshka": (on(pairs, matryoshka(cached)), "in-batch-duplicates"),
     "matryoshka cosine": (on(lambda: pairs(score=SCORES), matryoshka(losses.CosineSimilarityLoss)), "single-class"),
@@ -284,7 +284,7 @@ def test_scores_from_0_to_5(guard, fix):
 
 
 @fault("error", "scores-out-of-range", 'train_dataset["scored"]', "from -1 to 1")
-def test_mismatches_labelled_minus_one_in_one_of_two_datasets(guard, fix):
+def test_mismatches_labeled_minus_one_in_one_of_two_datasets(guard, fix):
     scored = mended(fix, "dataset.map", pairs(label=[2 * one - 1 for one in MATCHES]))
     return embedding(
         guard, {"ranked": pairs(), "scored": scored}, {"ranked": RANKING, "scored": losses.ContrastiveLoss}
@@ -309,12 +309,12 @@ def test_eval_pairs_taken_from_the_train_set(guard, fix):
 
 
 @fault("warning", "mismatches-trained-as-matches", "16 of 32 pairs")
-def test_labelled_pairs_under_a_ranking_loss(guard, fix):
+def test_labeled_pairs_under_a_ranking_loss(guard, fix):
     return embedding(guard, mended(fix, "dataset.filter", pairs(label=MATCHES)))
 
 
 @fault("error", "class-out-of-range", "from -1 to 2")
-def test_unlabelled_pairs_under_softmax(guard, fix):
+def test_unlabeled_pairs_under_softmax(guard, fix):
     return embedding(guard, mended(fix, "dataset.filter", pairs(label=[-1, *THREE_CLASSES[1:]])), softmax)
 
 

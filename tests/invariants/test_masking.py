@@ -102,7 +102,7 @@ def test_any_text_gives_exactly_the_answers(turns):
     assert trained(TOK, kit.render(TOK, chat)) == "".join(answered + "<|im_end|>\n" for _, answered in turns)
 
 
-def test_a_marker_that_merges_with_its_neighbour_is_found():
+def test_a_marker_that_merges_with_its_neighbor_is_found():
     text = 'When?\nAnswer:"yes"<|im_end|>'
     assert kit.ids(TOK, "Answer:")[-1] not in kit.ids(TOK, text)
     assert trained(TOK, text, response_marker="Answer:") == ':"yes"<|im_end|>'
@@ -157,7 +157,7 @@ def test_a_marker_that_never_matches_is_refused_with_the_right_one(markers, says
 def test_bad_input_is_refused():
     with pytest.raises(TrainGuardError, match="cannot be derived"):
         mask_responses(kit.chat_rows(TOK), kit.tokenizer(chat_template=None))
-    with pytest.raises(ValueError, match="tokenise them first"):
+    with pytest.raises(ValueError, match="tokenize them first"):
         mask_responses(kit.table(kit.chats()), TOK)
     with pytest.raises(ValueError, match="marker's text"):
         mask_responses(kit.chat_rows(TOK), TOK, response_marker=[5, 6])

@@ -43,15 +43,15 @@ def test_data_adds_no_tag_to_the_page_and_the_page_fetches_nothing():
         assert not [tag for tag, attributes in tags if tag == "script" or {"src", "href"} & set(attributes)]
 
 
-@pytest.mark.parametrize("colour", [False, True])
-def test_data_sends_no_code_to_the_terminal(colour):
+@pytest.mark.parametrize("color", [False, True])
+def test_data_sends_no_code_to_the_terminal(color):
     def written(words):
         stream = io.StringIO()
-        terminal.write(text.report_lines(report_of(words)), stream, colour)
+        terminal.write(text.report_lines(report_of(words)), stream, color)
         return stream.getvalue()
 
     output = written(HOSTILE)
-    assert output.count("\x1b") == written("tame").count("\x1b") and ("\x1b" in output) == colour
+    assert output.count("\x1b") == written("tame").count("\x1b") and ("\x1b" in output) == color
     assert "[bold red]x[/]" in output and not {"\x07", "\r", "\u202e"} & set(output)
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 
 from tests import kit
-from tests.checks.evaluation.test_evaluation import TOK, classifier, labelled, own_loss, translator
+from tests.checks.evaluation.test_evaluation import TOK, classifier, labeled, own_loss, translator
 from tests.cli.test_commands import call
 from tests.data_files.test_reading import saved
 from tests.runtime.test_no_harm import STANDING, wraps_on
@@ -35,7 +35,7 @@ def test_a_fault_stops_it_and_leaves_no_wrap(call):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_bad_id_is_named_before_the_forward_pass(call):
-    rows = labelled(4, 1)
+    rows = labeled(4, 1)
     rows[2]["input_ids"][0] = 9999
     with pytest.raises(TrainGuardError, match="token-id-out-of-range"):
         CALLS[call](classifier(TrainGuard(), held_out=rows))

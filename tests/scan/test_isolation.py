@@ -255,7 +255,7 @@ def test_a_skip_reason_names_the_exception_and_not_its_text():
 
 
 def test_a_snapshot_holds_no_images_and_stops_at_its_bound(monkeypatch):
-    monkeypatch.setattr(python_sources, "MOST_SNAPSHOT_BYTES", 1)
+    monkeypatch.setattr(python_sources, "MAX_SNAPSHOT_BYTES", 1)
     rows = [{"pixel_values": torch.zeros(3, 32, 32), "input_ids": [5] * 100}] * 1000
     source = python_sources.open_source(Calling(rows=rows), TimeBudget(600))
     assert (len(source), source.total) == (256, 1000) and np.diff(source.numbers).max() < 12

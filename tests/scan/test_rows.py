@@ -1,4 +1,4 @@
-"""The vectorised scan against plain Python, on random rows."""
+"""The vectorized scan against plain Python, on random rows."""
 
 from dataclasses import fields, replace
 from unittest import mock
@@ -98,8 +98,8 @@ def turns_of(names, header):
     return [(start, next(filter(ends_a_turn, range(start, len(names) + 1)))) for start in starts]
 
 
-def detail_by_a_loop(names, labelled, ids):
-    targets = [at for at in range(1, len(names)) if labelled[at]]
+def detail_by_a_loop(names, labeled, ids):
+    targets = [at for at in range(1, len(names)) if labeled[at]]
     first, last = (targets[0], targets[-1]) if targets else (-1, -1)
     answers, questions = turns_of(names, ANSWERS), turns_of(names, ASKS)
     answer = answers[-1] if answers else (max(first, 0), last + 1)
@@ -160,15 +160,15 @@ def test_details_of_chats_equal_a_python_loop(vocabulary, dtype):
     for _ in range(60):
         chats = [random_chat(rng) for _ in range(rng.integers(1, 12))]
         rows = Ragged.of([np.array([ids[name] for name in names], dtype) for names, _ in chats])
-        labels = np.where(Ragged.of([labelled for _, labelled in chats]).values, rows.values, -100)
+        labels = np.where(Ragged.of([labeled for _, labeled in chats]).values, rows.values, -100)
         detail = scan_side(setup, Sequences(rows, rows.like(labels))).read_detail()
-        for index, (names, labelled) in enumerate(chats):
-            expected = detail_by_a_loop(names, labelled, ids)
-            assert {name: getattr(detail, name)[index] for name in expected} == expected, (names, labelled)
+        for index, (names, labeled) in enumerate(chats):
+            expected = detail_by_a_loop(names, labeled, ids)
+            assert {name: getattr(detail, name)[index] for name in expected} == expected, (names, labeled)
 
 
 @given(tables, st.sampled_from([Task.CAUSAL, Task.SEQ2SEQ]))
-def test_a_rows_facts_do_not_depend_on_its_neighbours(rows, task):
+def test_a_rows_facts_do_not_depend_on_its_neighbors(rows, task):
     setup = Setup(task, SETUP.model, WORDS)
     together = scan(rows, setup).read_detail()
     assert as_rows(together) == [as_rows(scan([row], setup).read_detail())[0] for row in rows]

@@ -130,7 +130,7 @@ def test_responses_only_on_old_trl():
     assert trained_text(trainer) == kit.facts(1)[0][1] + "<|im_end|>\n" and trainer.train().global_step == 2
 
 
-def test_kto_labels_are_judged_before_any_row_is_tokenised(monkeypatch):
+def test_kto_labels_are_judged_before_any_row_is_tokenized(monkeypatch):
     monkeypatch.setattr(
         trl.KTOTrainer, "__init__", lambda self, model, ref_model, args, train_dataset, **_: pytest.fail("TRL ran")
     )
@@ -210,7 +210,7 @@ def test_a_script_can_still_catch_the_templates_refusal(capsys):
 def test_a_crash_of_another_cause_is_not_blamed_on_a_row_that_the_template_refuses():
     tok = kit.tokenizer(chat_template=refusing("a", "no a") + kit.CHATML)
     rows = chats_opening_with({9: "a"})
-    # It renders the first row, and then fails to tokenise it.
+    # It renders the first row, and then fails to tokenize it.
     tok.backend_tokenizer.model = tokenizers.models.WordLevel({}, unk_token="absent")
     with pytest.raises(Exception, match="WordLevel") as caught:
         kit.sft(None, rows, tok=tok, model=kit.llama(kit.tokenizer()), cls=GuardedSFTTrainer)

@@ -97,18 +97,18 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
     or else unchanged in a column of its own.
 
     It takes the arguments of `audit_data`. The input is read once, as a stream, and is not changed. Rows whose only
-    fault is in `ignore` are kept, where they can be tokenised. `eval_data` is only compared with the result.
+    fault is in `ignore` are kept, where they can be tokenized. `eval_data` is only compared with the result.
 
     Raises TrainGuardError for unknown columns, a missing chat template or KTO labels on another scale, and ValueError
     for unreadable data. If every row is rejected, the dataset is empty and the report has an error.
     """
     ledger, settings = Ledger(load_options(ignore=ignore)), DataSettings(tokenizer, **options)
     records, name = settings.records(keeps_going=True), name_of(data)
-    tokeniser = settings.tokeniser({}, mends=True)
-    intake, examples = tokeniser.intake, tokeniser.examples
+    row_tokenizer = settings.row_tokenizer({}, mends=True)
+    intake, examples = row_tokenizer.intake, row_tokenizer.examples
     spool = Spool()
-    tokeniser.on_example = spool.add
-    with closing(spool), settings.scan(records.read(data), tokeniser, name) as (file, facts):
+    row_tokenizer.on_example = spool.add
+    with closing(spool), settings.scan(records.read(data), row_tokenizer, name) as (file, facts):
         hits = run_checks(Ledger(), facts)
         _require_convertible(hits, _FATAL, ledger)
         found = find_rejections(intake, facts, ledger.ignore)
@@ -116,7 +116,7 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
         off_scale = sum(code == _NOT_BOOLEAN for code, _ in found.values())
         if off_scale and severity_by_share(off_scale, len(intake.lines)).weight:
             _require_convertible(hits, [_NOT_BOOLEAN], ledger)
-        settings.completion_only_loss = tokeniser.completion_only_loss
+        settings.completion_only_loss = row_tokenizer.completion_only_loss
         kept = KeptRows(spool, found, examples, file.labels, facts)
     report = _judge_kept(ledger, settings, kept, intake, name, eval_data)
     dataset = as_dataset(kept.rows, spool.folder, kept.features(records.features))
@@ -158,7 +158,7 @@ def _judge_kept(
     records = (Record(intake.place_of(number), intake.lines[number], example) for number, example, _ in kept)
     converted = copy.copy(settings)
     converted.task, converted.columns = kept.task, None
-    with converted.scan(records, converted.tokeniser({}), name) as (file, facts):
+    with converted.scan(records, converted.row_tokenizer({}), name) as (file, facts):
         judge_data(ledger, settings, file, facts, eval_data)
     ledger.overview.lines.pop("layout")
     report = ledger.report()

@@ -16,7 +16,7 @@ from typing import Any
 from trainguard.checks.fidelity.rules import only_prompts_are_left
 from trainguard.core.excerpts import row_excerpt
 from trainguard.core.facts.base import Facts, Task
-from trainguard.core.facts.batches import LabelledFacts
+from trainguard.core.facts.batches import LabeledFacts
 from trainguard.core.facts.raw import CutAnswerFacts
 from trainguard.core.facts.rows import OverlapFacts, Truncation
 from trainguard.core.hits import Hit, hit_of
@@ -29,7 +29,7 @@ from trainguard.data_files.data_file import DataFile, main_rows
 from trainguard.data_files.examples import Examples
 from trainguard.data_files.layouts import KNOWN_COLUMNS, TASKS
 from trainguard.data_files.records import Record, Records
-from trainguard.data_files.tokenise import Tokeniser
+from trainguard.data_files.tokenize import RowTokenizer
 from trainguard.findings import Excerpt, Finding, Report
 from trainguard.hf.model.pretrained import load_model_facts, load_tokenizer
 from trainguard.hf.tokenizer.vocabulary import encode, read_tokenizer
@@ -93,11 +93,11 @@ class DataSettings:
         known = KNOWN_COLUMNS | set(map(plain_name, (self.columns or {}).values()))
         return Records(known, self.trust_remote_code, self.split, keeps_going, self.encoding)
 
-    def tokeniser(self, quirks: dict[str, str], *, mends: bool = False) -> Tokeniser:
+    def row_tokenizer(self, quirks: dict[str, str], *, mends: bool = False) -> RowTokenizer:
         examples = Examples(
             self.live_tokenizer, self.task, self.columns or {}, quirks, mends=mends, is_encoder=self._is_encoder()
         )
-        return Tokeniser(
+        return RowTokenizer(
             self.live_tokenizer,
             examples,
             FlawFinder(self.setup),
@@ -114,15 +114,17 @@ class DataSettings:
     ) -> Iterator[tuple[DataFile, list[Facts]]]:
         records = self.records()
         rows = records.read(data) if only_row is None else islice(records.read(data), only_row, only_row + 1)
-        with self.scan(rows, self.tokeniser(records.quirks), name_of(data, is_eval=is_eval), is_eval=is_eval) as read:
+        with self.scan(
+            rows, self.row_tokenizer(records.quirks), name_of(data, is_eval=is_eval), is_eval=is_eval
+        ) as read:
             yield read
 
     @contextmanager
     def scan(
-        self, rows: Iterable[Record], tokeniser: Tokeniser, name: str, *, is_eval: bool = False
+        self, rows: Iterable[Record], row_tokenizer: RowTokenizer, name: str, *, is_eval: bool = False
     ) -> Iterator[tuple[DataFile, list[Facts]]]:
         with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as folder:
-            file = DataFile(name, is_eval, self.setup, tokeniser, Path(folder, "rows.arrow"), self.show_progress)
+            file = DataFile(name, is_eval, self.setup, row_tokenizer, Path(folder, "rows.arrow"), self.show_progress)
             yield file, file.read(rows)
 
 
@@ -146,7 +148,7 @@ def audit_data(
     ignore: Iterable[str] = (),
     show_progress: bool = True,
 ) -> Report:
-    """Run the checks of the data on raw rows, tokenised as TRL would, with no weights.
+    """Run the checks of the data on raw rows, tokenized as TRL would, with no weights.
 
     Args:
         data: Paths, a hub name, a `Dataset` or a list of rows. It is read once, as a stream.
@@ -189,18 +191,18 @@ def audit_data(
 
 def judge_data(ledger: Ledger, settings: DataSettings, file: DataFile, facts: list[Facts], eval_data: Any) -> None:
     """Run the checks on the facts of a train set, and on an eval set if there is one."""
-    if layout := file.tokeniser.examples.layout:
-        ledger.overview.lines["layout"] = f"read as {layout.name}, for {file.tokeniser.examples.task}"
+    if layout := file.row_tokenizer.examples.layout:
+        ledger.overview.lines["layout"] = f"read as {layout.name}, for {file.row_tokenizer.examples.task}"
     ledger.record(run_checks(ledger, facts))
     ledger.overview.read(facts)
     if eval_data is None:
         return
-    settings.task = file.tokeniser.examples.task
+    settings.task = file.row_tokenizer.examples.task
     with settings.read(eval_data, is_eval=True) as (_, more):
         if (train := main_rows(facts)) and (held_out := main_rows(more)):
             more.append(OverlapFacts(task=train.task, origin=held_out.origin, train=train, held_out=held_out))
-        names = next((one.names for one in facts if isinstance(one, LabelledFacts)), ())
-        more = [replace(one, train_names=names) if isinstance(one, LabelledFacts) else one for one in more]
+        names = next((one.names for one in facts if isinstance(one, LabeledFacts)), ())
+        more = [replace(one, train_names=names) if isinstance(one, LabeledFacts) else one for one in more]
         ledger.record(run_checks(ledger, more))
         ledger.overview.read(more)
 
@@ -218,7 +220,7 @@ def run_checks(ledger: Ledger, facts: list[Facts]) -> list[Hit]:
 def show_data(data: Any, settings: DataSettings, row: int) -> tuple[list[Excerpt], list[Finding]]:
     """Each sequence of one raw row, with what the length limit cuts from it; and what its reader has to know."""
     with settings.read(data, only_row=row) as (file, facts):
-        if not file.tokeniser.intake.lines:
+        if not file.row_tokenizer.intake.lines:
             raise UnreadableInput(f"the data has no row {row}; rows count from 0")
         if (rows := main_rows(facts)) is None:
             ledger = Ledger()

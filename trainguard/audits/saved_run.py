@@ -168,7 +168,7 @@ def training_curve(run: SavedRun, log: SavedLog) -> list[CurveFacts]:
             is_from_a_log=True,
             given_rate=None,
             rate_setting="learning_rate",
-            maximises=False,
+            maximizes=False,
             **curve.stretches,
         )
 

@@ -1,4 +1,4 @@
-"""Audit pre-tokenised files, and the plan that a trainer would compute from them."""
+"""Audit pre-tokenized files, and the plan that a trainer would compute from them."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ Encoding = Annotated[
 
 @dataclass(frozen=True)
 class DataFlags:
-    """The options that say how raw data is read and tokenised."""
+    """The options that say how raw data is read and tokenized."""
 
     model: Model
     task: TaskName = None
@@ -157,7 +157,7 @@ def show(
     data: Data,
     reading: DataFlags,
     row: Annotated[int, typer.Option(help="The row to show, counted from 0.", min=0, metavar="N")] = 0,
-    colour: Annotated[bool | None, typer.Option("--color/--no-color", help="By default, colour on a terminal.")] = None,
+    color: Annotated[bool | None, typer.Option("--color/--no-color", help="By default, color on a terminal.")] = None,
     settings: output.Settings = None,
 ) -> None:
     """Show a row as the loss sees it: trained, masked, padded and truncated text."""
@@ -172,4 +172,4 @@ def show(
         lines += [[], [(text.printable(excerpt.label), "label")], text.excerpt_line(excerpt, keep_lines=True)]
     for note in notes:
         lines += [[], [(text.printable(f"{note.severity}[{note.code}]: {note.message}: {note.cause}"), "note")]]
-    terminal.write(lines, sys.stdout, colour)
+    terminal.write(lines, sys.stdout, color)

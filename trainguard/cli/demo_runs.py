@@ -57,7 +57,7 @@ def play() -> None:
         _heading("1. Prompts are masked with Gemma's marker, in data that has another chat template")
         _attempt("Without the guard", lambda: supervised(masked, []))
         _attempt("With callbacks=[TrainGuard()]", lambda: supervised(masked, [_guard()]))
-        _heading("2. A bug in the labelling marks every KTO row as desirable")
+        _heading("2. A bug in the labeling marks every KTO row as desirable")
         _attempt("With KTOTrainer", lambda: kto(trl.KTOTrainer, []))
         _attempt("With GuardedKTOTrainer", lambda: kto(trainguard.GuardedKTOTrainer, [_guard()]))
         _heading("3. The first run again, masked by trainguard.mask_responses(dataset, tokenizer)")

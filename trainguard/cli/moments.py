@@ -82,7 +82,7 @@ def _takes(check: Check, moment: Moment) -> bool:
 
 
 def when_it_runs(check: Check) -> dict[str, str]:
-    """Where and on what a check runs, as labelled lines. A line with nothing to say is left out."""
+    """Where and on what a check runs, as labeled lines. A line with nothing to say is left out."""
     moments = moments_of(check)
     commands = [command for moment in moments for command in moment.reached_by]
     commands += [moment.words for moment in moments if moment.is_command]

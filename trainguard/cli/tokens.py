@@ -14,8 +14,8 @@ from trainguard.cli import output
 from trainguard.cli.option_groups import with_option_groups
 from trainguard.core.paths import PathLike, UnreadableInput
 
-_LARGEST_CONFIG = 1 << 24
-_MOST_REFERENCES = 8
+_MAX_CONFIG = 1 << 24
+_MAX_REFERENCES = 8
 
 
 def _number(text: str) -> Any:
@@ -45,7 +45,7 @@ def tokens(
     flags: output.ReportFlags,
     trust_remote_code: output.Trust = False,
 ) -> None:
-    """Check pre-tokenised files, and the training plan that they give."""
+    """Check pre-tokenized files, and the training plan that they give."""
     options = flags.checked_options()
     with output.judging(no_excerpts=not options.excerpts):
         from trainguard.audits.token_files import audit_tokens
@@ -90,7 +90,7 @@ def tokens(
 def read_olmo_config(path: PathLike) -> dict[str, Any]:
     """Keyword arguments for `audit_tokens`, with OLMo's defaults. Settings that the file lacks are left out."""
     try:
-        if Path(path).stat().st_size > _LARGEST_CONFIG:
+        if Path(path).stat().st_size > _MAX_CONFIG:
             raise UnreadableInput(f"{path}: larger than any training config")
         config = yaml.safe_load(Path(path).read_bytes())
     except (OSError, yaml.YAMLError, RecursionError) as error:
@@ -103,7 +103,7 @@ def read_olmo_config(path: PathLike) -> dict[str, Any]:
         for part in key.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
         reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
-        return get(reference[1], references + 1) if reference and references < _MOST_REFERENCES else value
+        return get(reference[1], references + 1) if reference and references < _MAX_REFERENCES else value
 
     def number(key: str, value: Any = None) -> int | None:
         value = get(key) if value is None else value

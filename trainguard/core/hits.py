@@ -15,7 +15,7 @@ from trainguard.core.registry import Check, Problem, all_checks
 from trainguard.findings import Finding, Severity
 
 # Naming a row takes ten times the time and memory that its number does.
-_MOST_ROWS_NAMED = 100_000
+_MAX_ROWS_NAMED = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ def hit_of(check: Check, problem: Problem, origin: Origin) -> Hit:
         fix=revealed(problem.fix),
         rows=rows,
         where=_where(origin, len(rows)),
-        places=tuple(map(origin.name_row, rows[:_MOST_ROWS_NAMED])),
+        places=tuple(map(origin.name_row, rows[:_MAX_ROWS_NAMED])),
         excerpts=tuple(problem.excerpts),
         can_be_ignored=not check.is_never_meant,
         edits=tuple(problem.edits),

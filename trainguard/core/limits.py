@@ -24,7 +24,7 @@ def where_it_goes(truncation: Truncation) -> str:
     if truncation.is_collators:
         return "it goes in the collator, which truncates the rows"
     if truncation.max_length is None:
-        return "it goes where the rows are tokenised or, under TRL, in the config before the trainer is built"
+        return "it goes where the rows are tokenized or, under TRL, in the config before the trainer is built"
     return IN_THE_CONFIG
 
 
@@ -40,7 +40,7 @@ def with_higher_limit(
             why = f"{on_record} was set after the trainer was built, which does nothing: it keeps its first limit"
         else:
             why = f"{on_record} did not cut them: they came that short, or it was set after the trainer was built"
-            where = f"it goes where the rows are tokenised, and {IN_THE_CONFIG.removeprefix('it goes ')}"
+            where = f"it goes where the rows are tokenized, and {IN_THE_CONFIG.removeprefix('it goes ')}"
         problem = replace(problem, cause=f"{problem.cause}; {why}")
     limit = cut_at or truncation.max_length
     if limit and positions is not None and limit >= positions:
@@ -81,7 +81,7 @@ def past_the_table(token: int, size: int, tokenizer: TokenizerFacts | None) -> t
     if token >= tokenizer.size:
         return (
             f"the tokenizer's vocabulary has only {tokenizer.size:,} tokens too, so these ids come from another",
-            "tokenise the data again with this model's tokenizer",
+            "tokenize the data again with this model's tokenizer",
         )
     if tokenizer.base_size > size:
         return (
@@ -97,6 +97,6 @@ def past_the_table(token: int, size: int, tokenizer: TokenizerFacts | None) -> t
 
 
 def size_of_input_table(model: ModelFacts) -> int:
-    """For a check that needs `TOKEN_TABLE`."""
+    """For a check that needs `INPUT_EMBEDDINGS`."""
     assert model.input_size is not None
     return model.input_size

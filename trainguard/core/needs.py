@@ -40,7 +40,7 @@ def rows_at_least(least: int, *, in_a_sample: int, count: Callable[[Any], int] =
 LABELS = need("labels", lambda rows: rows.has_labels, "the rows have no labels, or theirs are not known yet")
 TOKENIZER = need("a tokenizer", lambda rows: rows.tokenizer is not None, "no tokenizer was given")
 MODELS_OWN_LOSS = Need("the model's own loss", lambda facts: facts.model.unknown_loss)
-TOKEN_TABLE = need(
+INPUT_EMBEDDINGS = need(
     "the size of the token table",
     lambda facts: facts.model.input_size is not None,
     "the model's token embedding table was not found",

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainguard.core.excerpts import row_excerpt, text_excerpt
 from trainguard.core.facts.base import Array, Facts, Origin, Scope, Task
-from trainguard.core.facts.batches import LabelledFacts, TargetFacts
+from trainguard.core.facts.batches import LabeledFacts, TargetFacts
 from trainguard.core.facts.preference import KtoClassFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.facts.token_files import TokenFileFacts
@@ -58,7 +58,7 @@ class Overview:
                 self.charts["classes"] = _class_chart(counts, ("desirable", "undesirable"))
             elif isinstance(facts, TargetFacts) and facts.task is Task.CLASSES and not facts.origin.is_eval:
                 self._read_classes(facts)
-            elif isinstance(facts, LabelledFacts) and not facts.origin.is_eval:
+            elif isinstance(facts, LabeledFacts) and not facts.origin.is_eval:
                 self._count_classes(facts)
 
     def forget(self, origin: Origin) -> None:
@@ -144,9 +144,9 @@ class Overview:
         if len(classes) <= 10 * _BARS:
             self.charts["classes"] = _class_chart(tuple(counts.tolist()), names)
 
-    def _count_classes(self, labelled: LabelledFacts) -> None:
-        classes, sizes = np.unique(labelled.classes[labelled.classes >= 0], return_counts=True)
-        names = [private(repr(labelled.names[number])) if labelled.names else f"class {number}" for number in classes]
+    def _count_classes(self, labeled: LabeledFacts) -> None:
+        classes, sizes = np.unique(labeled.classes[labeled.classes >= 0], return_counts=True)
+        names = [private(repr(labeled.names[number])) if labeled.names else f"class {number}" for number in classes]
         counts = (f"{names[index]} {sizes[index]:,}" for index in np.argsort(-sizes, kind="stable"))
         self.lines["classes"] = f"rows by class: {listed(counts, _CLASSES_DRAWN)}"
 

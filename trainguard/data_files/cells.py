@@ -87,7 +87,7 @@ class CellReader:
             raise BadRow(f"{name} is NaN, where text belongs")
         if not isinstance(value, int | float):
             raise BadRow(f"{name} holds a {type(value).__name__} where text belongs")
-        self.quirks[f"{name} holds numbers or booleans, which the trainer cannot tokenise"] = "store them as strings"
+        self.quirks[f"{name} holds numbers or booleans, which the trainer cannot tokenize"] = "store them as strings"
         return json.dumps(value)
 
     def holds_turns(self, value: Any) -> bool:

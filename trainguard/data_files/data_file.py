@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 
 from trainguard.checks.fidelity.read.sample import read_fidelity
-from trainguard.checks.fidelity.read.written_rows import read_labelled
+from trainguard.checks.fidelity.read.written_rows import read_labeled
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.core.facts.batches import TargetFacts
 from trainguard.core.facts.ragged import Sequences
@@ -21,7 +21,7 @@ from trainguard.data_files.cells import MissingCell
 from trainguard.data_files.labels import Labels, read_labels
 from trainguard.data_files.layouts import TASKS, columns_to_suggest
 from trainguard.data_files.records import Record
-from trainguard.data_files.tokenise import Tokeniser
+from trainguard.data_files.tokenize import RowTokenizer
 from trainguard.hf.progress import progress
 from trainguard.scan.collator_rule import stored_rule
 from trainguard.scan.rows.row_facts import facts_of_sides
@@ -34,12 +34,12 @@ _REASONS_SHOWN = 3
 
 @dataclass(eq=False)
 class DataFile:
-    """Tokenises raw rows into a scratch file and scans it. The facts are readable while that file exists."""
+    """Tokenizes raw rows into a scratch file and scans it. The facts are readable while that file exists."""
 
     name: str
     is_eval: bool
     setup: Setup
-    tokeniser: Tokeniser
+    row_tokenizer: RowTokenizer
     scratch: Path
     show_progress: bool = False
     # Of a classification file, once it has been read.
@@ -47,8 +47,8 @@ class DataFile:
 
     def read(self, records: Iterable[Record]) -> list[Facts]:
         with progress(None, self.name, show=self.show_progress) as bar:
-            has_rows = self.tokeniser.write(records, self.scratch, bar.update)
-        examples, intake, finder = self.tokeniser.examples, self.tokeniser.intake, self.tokeniser.finder
+            has_rows = self.row_tokenizer.write(records, self.scratch, bar.update)
+        examples, intake, finder = self.row_tokenizer.examples, self.row_tokenizer.intake, self.row_tokenizer.finder
         self.setup = replace(self.setup, task=TASKS[examples.task or "sft"])
         task, layout = self.setup.task, examples.layout
         if has_rows and task is Task.CLASSES:
@@ -66,11 +66,11 @@ class DataFile:
         )
         facts: list[Facts] = [self._raw(origin), file]
         if has_rows and layout is not None and "input_ids" not in layout.columns:
-            facts.append(replace(self.tokeniser.flaw_finder.facts(origin, len(intake.lines)), task=task))
+            facts.append(replace(self.row_tokenizer.flaw_finder.facts(origin, len(intake.lines)), task=task))
         if finder is not None:
             facts.append(finder.facts(origin))
         if not has_rows or (finder is not None and not finder.facts(origin).rows_with_response and task is Task.CAUSAL):
-            reason = "no answer was found in any row" if has_rows else "no row could be tokenised"
+            reason = "no answer was found in any row" if has_rows else "no row could be tokenized"
             return [
                 *facts,
                 Unavailable(task=task, origin=origin, kinds=self.setup.data_kinds or (RowFacts,), reason=reason),
@@ -86,18 +86,18 @@ class DataFile:
 
     def _read_labels(self) -> bool:
         """Refuse the rows whose label turns out to be none. Return whether any row is left."""
-        cells, intake = datasets.Dataset.from_file(str(self.scratch)).data.column("label"), self.tokeniser.intake
-        self.labels = read_labels(cells, self.tokeniser.examples.quirks)
+        cells, intake = datasets.Dataset.from_file(str(self.scratch)).data.column("label"), self.row_tokenizer.intake
+        self.labels = read_labels(cells, self.row_tokenizer.examples.quirks)
         for index in np.flatnonzero(self.labels.is_missing).tolist():
             what = f"{private(cells[index].as_py())}, which is no class or score like the others"
             intake.refused[intake.numbers[index]] = MissingCell("label", stands_for_none=what)
         return not self.labels.is_missing.all()
 
     def _rows(self, origin: Origin) -> list[Facts]:
-        table, numbers = datasets.Dataset.from_file(str(self.scratch)), np.asarray(self.tokeniser.intake.numbers)
+        table, numbers = datasets.Dataset.from_file(str(self.scratch)), np.asarray(self.row_tokenizer.intake.numbers)
         if self.labels is not None and self.labels.is_missing.any():
-            labelled = np.flatnonzero(~self.labels.is_missing)
-            table, numbers = table.select(labelled, keep_in_memory=True), numbers[labelled]
+            labeled = np.flatnonzero(~self.labels.is_missing)
+            table, numbers = table.select(labeled, keep_in_memory=True), numbers[labeled]
         setup, source = self.setup, ArrowSource(table)
         source.numbers = numbers
         stored, limit = stored_rule(source.columns, setup.task), setup.truncation.max_length
@@ -130,21 +130,21 @@ class DataFile:
         return facts
 
     def _against_the_raw_rows(self, scanned: list[Facts]) -> list[Facts]:
-        rows, sample = main_rows(scanned), self.tokeniser.intake.sample
+        rows, sample = main_rows(scanned), self.row_tokenizer.intake.sample
         assert rows is not None
         if self.labels is not None:
             targets = (one for one in scanned if isinstance(one, TargetFacts))
-            return [labelled for one in targets for labelled in read_labelled(rows, one, self.labels.names)]
-        examples = len(self.tokeniser.intake.numbers)
-        known = {**sample, **self.tokeniser.intake.marked}
+            return [labeled for one in targets for labeled in read_labeled(rows, one, self.labels.names)]
+        examples = len(self.row_tokenizer.intake.numbers)
+        known = {**sample, **self.row_tokenizer.intake.marked}
         found = [] if self.is_eval else read_fidelity(self.setup, rows, lambda at: known[at % examples], list(known))
-        starts, limit = np.asarray(self.tokeniser.intake.answer_starts), rows.truncation.max_length
+        starts, limit = np.asarray(self.row_tokenizer.intake.answer_starts), rows.truncation.max_length
         if limit and len(cut := np.flatnonzero(starts >= limit)):
             found.append(CutAnswerFacts(task=rows.task, origin=rows.origin, rows=rows, cut=cut, starts=starts[cut]))
         return found
 
     def _raw(self, origin: Origin) -> RawFacts:
-        examples, intake = self.tokeniser.examples, self.tokeniser.intake
+        examples, intake = self.row_tokenizer.examples, self.row_tokenizer.intake
         kind = "messages" if intake.lacks_template else "text"
 
         def column(name: str) -> Column:

@@ -151,11 +151,11 @@ class Examples:
         if "input_ids" in layout.columns:
             filled = (name for name in TOKEN_COLUMNS if cells.get(name) is not None)
             return [{name: read.token_ids(cells.pop(name), name) for name in filled}]
-        labelled = {"label": cells.pop("label")} if "label" in layout.columns else {}
+        labeled = {"label": cells.pop("label")} if "label" in layout.columns else {}
         if self.task == "classification":
-            if isinstance(labelled["label"], str) and not labelled["label"].strip():
+            if isinstance(labeled["label"], str) and not labeled["label"].strip():
                 raise MissingCell("label", stands_for_none="blank")
-            return [{**{name: read.text(cells.pop(name), name) for name in layout.columns[:-1]}, **labelled}]
+            return [{**{name: read.text(cells.pop(name), name) for name in layout.columns[:-1]}, **labeled}]
         row = self._take_turns(cells, layout)
         for name in ("tools", "chat_template_kwargs"):
             if _is_filled(cell := cells.pop(name, None)):
@@ -174,8 +174,8 @@ class Examples:
         if self.task == "kto" and "chosen" in row:
             sides = {True: row.pop("chosen"), False: row.pop("rejected")}
             return [{**row, "completion": answer, "label": label} for label, answer in sides.items()]
-        if labelled:
-            row["label"] = read.kto_label(labelled["label"], is_from_table=record.is_from_table)
+        if labeled:
+            row["label"] = read.kto_label(labeled["label"], is_from_table=record.is_from_table)
         return [row]
 
     @cached_property

@@ -64,6 +64,6 @@ def _is_data(path: Path) -> bool:
 
 
 def _without_notes(paths: Iterable[Path]) -> list[Path]:
-    """Beside files of another kind, a .txt file is a licence or a note."""
+    """Beside files of another kind, a .txt file is a license or a note."""
     ordered = sorted(paths)
     return [path for path in ordered if kind_of(path) != "txt"] or ordered

@@ -17,11 +17,11 @@ _ROWS_KEPT = 256
 @dataclass(eq=False)
 class Intake:
     lines: array[int] = field(default_factory=lambda: array("q"))
-    # The row that each tokenised example came from.
+    # The row that each tokenized example came from.
     numbers: array[int] = field(default_factory=lambda: array("q"))
     # For each example, the token at which its first answer starts. Empty where the labels show that themselves.
     answer_starts: array[int] = field(default_factory=lambda: array("q"))
-    # Those that could not be tokenised.
+    # Those that could not be tokenized.
     refused: dict[int, BadRow] = field(default_factory=dict)
     lacks_template: bool = False
     # Examples at even distances, by their place among all examples.

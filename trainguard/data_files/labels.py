@@ -25,8 +25,8 @@ _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|NULL|NUM|REF|VALUE)!|NAME\?)")
 _NO_NUMBER = {word.lower() for word in READ_AS_MISSING} | {"?", "-"}
 # More different values than this, in fewer than two rows each, are no classes.
-_MOST_CLASSES_OF_ONE_ROW = 20
-_MOST_STRAYS = 0.1
+_MAX_CLASSES_OF_ONE_ROW = 20
+_MAX_STRAYS = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +89,9 @@ def _meanings(rows_with: Counter[str], quirks: dict[str, str]) -> Mapping[str, A
             "write scores with a point, and several classes as a list in JSON Lines"
         )
     count = sum(number is not None for number in numbers.values())
-    is_continuous = count > max(_MOST_CLASSES_OF_ONE_ROW, rows_with.total() / 2)
+    is_continuous = count > max(_MAX_CLASSES_OF_ONE_ROW, rows_with.total() / 2)
     fractions = [text.strip() for text, number in numbers.items() if number is not None and number % 1]
-    are_few = sum(rows_with[text] for text in strays) <= max(1, _MOST_STRAYS * rows_with.total())
+    are_few = sum(rows_with[text] for text in strays) <= max(1, _MAX_STRAYS * rows_with.total())
     if not count or (strays and not (fractions and (are_few or is_continuous))):
         return names
     if not is_continuous and (code := _code_among(fractions)):

@@ -31,7 +31,7 @@ class Layout:
 
 # The first that fits is taken, and its first task is the default.
 LAYOUTS = (
-    Layout("pre-tokenised rows", ("input_ids",), ("sft",)),
+    Layout("pre-tokenized rows", ("input_ids",), ("sft",)),
     Layout("preference pairs", ("prompt", "chosen", "rejected"), _FOR_PAIRS),
     Layout("ShareGPT preference pairs", ("conversations", "chosen", "rejected"), _FOR_PAIRS, is_foreign=True),
     Layout("Alpaca preference pairs", ("instruction", "chosen", "rejected"), _FOR_PAIRS, is_foreign=True),
@@ -44,11 +44,11 @@ LAYOUTS = (
     Layout("messages", ("messages",), ("sft",)),
     Layout("ShareGPT", ("conversations",), ("sft",)),
     Layout("Alpaca", ("instruction", "output"), ("sft",), is_foreign=True),
-    Layout("labelled pairs of texts", ("text", "text_pair", "label"), ("classification",)),
-    Layout("labelled pairs of texts", ("sentence1", "sentence2", "label"), ("classification",)),
-    Layout("labelled pairs of texts", ("premise", "hypothesis", "label"), ("classification",)),
-    Layout("labelled texts", ("text", "label"), ("classification",)),
-    Layout("labelled texts", ("sentence", "label"), ("classification",)),
+    Layout("labeled pairs of texts", ("text", "text_pair", "label"), ("classification",)),
+    Layout("labeled pairs of texts", ("sentence1", "sentence2", "label"), ("classification",)),
+    Layout("labeled pairs of texts", ("premise", "hypothesis", "label"), ("classification",)),
+    Layout("labeled texts", ("text", "label"), ("classification",)),
+    Layout("labeled texts", ("sentence", "label"), ("classification",)),
     Layout("text", ("text",), ("sft",)),
     Layout("prompts", ("prompt",), ("grpo",)),
 )

@@ -77,7 +77,7 @@ def mask_and_judge(
 def _require_ids(ids: Ragged | None, columns: object) -> Ragged:
     if ids is None:
         raise ValueError(
-            f"mask_responses needs token ids in input_ids, and the rows hold {columns}; tokenise them first"
+            f"mask_responses needs token ids in input_ids, and the rows hold {columns}; tokenize them first"
         )
     return ids
 
@@ -90,7 +90,7 @@ def _mask_rows(finder: ResponseFinder, rows: Sequence[Mapping[str, Any]]) -> lis
 
 def _mask_table(finder: ResponseFinder, dataset: Any) -> Any:
     if has_lazy_transform(dataset):
-        raise ValueError("mask_responses cannot read through with_transform(); tokenise with map() first")
+        raise ValueError("mask_responses cannot read through with_transform(); tokenize with map() first")
     if not len(dataset):
         return dataset
     _require_ids(ArrowSource(dataset).getter([0])("input_ids"), dataset.column_names)

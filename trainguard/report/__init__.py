@@ -1,1 +1,1 @@
-"""Findings as plain text, colour, JSON and HTML. Whatever came from the user stays text in each."""
+"""Findings as plain text, color, JSON and HTML. Whatever came from the user stays text in each."""

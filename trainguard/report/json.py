@@ -12,7 +12,7 @@ from typing import Any
 from trainguard.findings import Chart, Edit, Excerpt, Finding, Report, RunRecord, Severity, Skipped, Span
 
 SCHEMA_VERSION = 1
-_MOST_ROWS_SAVED = 100
+_MAX_ROWS_SAVED = 100
 
 Saved = Mapping[str, Any]
 
@@ -96,9 +96,9 @@ def _write_finding(finding: Finding) -> dict[str, Any]:
         "evidence": finding.evidence,
         "cause": finding.cause,
         "fix": finding.fix,
-        "rows": list(finding.rows[:_MOST_ROWS_SAVED]),
+        "rows": list(finding.rows[:_MAX_ROWS_SAVED]),
         "where": finding.where,
-        "places": list(finding.places[:_MOST_ROWS_SAVED]),
+        "places": list(finding.places[:_MAX_ROWS_SAVED]),
         "excerpts": [_write_excerpt(excerpt) for excerpt in finding.excerpts],
         "can_be_ignored": finding.can_be_ignored,
     }

@@ -10,11 +10,11 @@ from trainguard.report import terminal, text
 
 
 def stop_lines(error: TrainGuardError) -> list[str]:
-    """Notebooks draw a terminal's colours. A crash that the finding explains follows it, with its traceback."""
+    """Notebooks draw a terminal's colors. A crash that the finding explains follows it, with its traceback."""
     first, *rest = text.error_lines(error)
-    coloured = io.StringIO()
-    terminal.write([[("TrainGuardError: ", "error"), *first], *rest], coloured, colour=True)
-    lines = coloured.getvalue().splitlines()
+    colored = io.StringIO()
+    terminal.write([[("TrainGuardError: ", "error"), *first], *rest], colored, color=True)
+    lines = colored.getvalue().splitlines()
     if error.__cause__ is not None:
         crash = "".join(traceback.format_exception(error.__cause__))
         lines += ["", "The crash that this explains:", *map(text.printable, crash.splitlines())]

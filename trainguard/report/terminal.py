@@ -1,4 +1,4 @@
-"""Print lines: in colour on a terminal, and as they are in a log file or a notebook."""
+"""Print lines: in color on a terminal, and as they are in a log file or a notebook."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _STYLES = {
 }
 
 
-def write(lines: Sequence[Line], stream: TextIO, colour: bool | None = None) -> None:
-    if colour is None:
+def write(lines: Sequence[Line], stream: TextIO, color: bool | None = None) -> None:
+    if color is None:
         # A tee that stands in for stderr often has only write and flush.
-        colour = hasattr(stream, "isatty") and stream.isatty()
-    if not colour:
+        color = hasattr(stream, "isatty") and stream.isatty()
+    if not color:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         print(plain(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
         return

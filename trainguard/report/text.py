@@ -1,4 +1,4 @@
-"""Reports as lines of styled text, which `plain` flattens and the terminal colours."""
+"""Reports as lines of styled text, which `plain` flattens and the terminal colors."""
 
 from __future__ import annotations
 

@@ -18,9 +18,9 @@ from trainguard.runtime.watch import Watch
 from trainguard.runtime.watcher import Phase
 
 # The host takes up to a millisecond over this many values. A wait for the device costs less than that.
-_MOST_VALUES_SWEPT = 2**16
+_MAX_VALUES_SWEPT = 2**16
 # A quarter of a million tokens. Only images and sound are larger.
-_MOST_BYTES_KEPT = 2**21
+_MAX_BYTES_KEPT = 2**21
 
 
 class BatchReader:
@@ -89,7 +89,7 @@ class BatchReader:
             swept.append(on_host.get("labels"))
         if run.samples_signals_of(run.batches_seen + 1):
             swept.append(on_host.get(plan.signal))
-        return not any(isinstance(one, torch.Tensor) and one.numel() > _MOST_VALUES_SWEPT for one in swept)
+        return not any(isinstance(one, torch.Tensor) and one.numel() > _MAX_VALUES_SWEPT for one in swept)
 
     def _next_numbers(self) -> Array | None:
         positions, numbers = self._sampler.take(), self._run.row_numbers
@@ -114,6 +114,6 @@ def _kept_for_the_step(on_host: dict[Any, Any], inputs: Any) -> dict[Any, Any]:
     """The loader's own tensors are let go: they may fill pinned memory, or be buffers that a later batch overwrites."""
     kept = dict(inputs)
     for name, one in on_host.items():
-        if isinstance(one, torch.Tensor) and one.nbytes <= _MOST_BYTES_KEPT and one is not kept.get(name):
+        if isinstance(one, torch.Tensor) and one.nbytes <= _MAX_BYTES_KEPT and one is not kept.get(name):
             kept[name] = one.clone()
     return kept

@@ -12,7 +12,7 @@ from trainguard.runtime.run import Run
 from trainguard.scan.collator_probe import crash_facts, rows_in_traceback
 from trainguard.scan.splits import TRAIN
 
-_LONGEST_ERROR = 500
+_MAX_ERROR_LENGTH = 500
 
 
 def explain_loader_crash(run: Run, error: Exception, *, can_vote: bool) -> None:
@@ -23,7 +23,7 @@ def explain_loader_crash(run: Run, error: Exception, *, can_vote: bool) -> None:
     if not can_vote or judge.ranks.size == 1 or is_dispatched or is_out_of_memory(error):
         judge.explain(error, hits)
         return
-    crash = RankCrashFacts(origin=run.at_step(), error_type=type(error).__name__, error=str(error)[:_LONGEST_ERROR])
+    crash = RankCrashFacts(origin=run.at_step(), error_type=type(error).__name__, error=str(error)[:_MAX_ERROR_LENGTH])
     judge.decide(judge.ledger.culprits(error, hits) or judge.look("reading-a-crash", lambda: [crash]), error)
 
 

@@ -59,7 +59,7 @@ class LookupJudge:
         return next(holders, "") if lookup.is_out_of_range else ""
 
     def _confirmed_by(self, lookup: LookupFacts) -> list[Hit]:
-        if lookup.is_token_table or lookup.source == "input_ids":
+        if lookup.is_input_embeddings or lookup.source == "input_ids":
             codes: tuple[str, ...] = _OF_TOKENS
         else:
             codes = _OF_POSITIONS if lookup.source in ("", "position_ids") else ()

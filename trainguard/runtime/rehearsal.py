@@ -39,7 +39,7 @@ from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import Wraps
 
 _BATCHES = 2
-_LONGEST_ERROR = 500
+_MAX_ERROR_LENGTH = 500
 # These depend on which rows were drawn, or on how well the model does. The real evaluations judge them.
 _NOT_FROM_A_REHEARSAL = ("metric-not-finite", "generation-cuts-targets", "eval-rows-left-out")
 # These rest on the metrics as they are logged, which a callback may change first.
@@ -285,4 +285,4 @@ def _failure(error: Exception, doubt: str) -> Failure:
     # An error from a loader's worker holds that worker's whole traceback, with the cause last.
     text = str(error).strip()
     text = text.splitlines()[-1] if "DataLoader worker" in text else text
-    return Failure(type(error).__name__, text[:_LONGEST_ERROR], place, doubt)
+    return Failure(type(error).__name__, text[:_MAX_ERROR_LENGTH], place, doubt)

@@ -19,7 +19,7 @@ from trainguard.hf.tokenizer.chat_template import USUAL_ROLE, renders_role, temp
 from trainguard.scan.rows.setup import Setup
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
-_MOST_ROLES = 64
+_MAX_ROLES = 64
 _MARKUP_OF_OTHER_MODELS = (
     "<|im_start|>",
     "<|im_end|>",
@@ -95,7 +95,7 @@ class FlawFinder:
         self._chat_columns[column] = None
         rows, is_answer = numbers[turns.row], _flags(pc.equal(turns.role, "assistant"))
         may_answer = is_answer.copy()
-        for role in sorted(set(pc.unique(turns.role).drop_null().to_pylist()[:_MOST_ROLES]) - {"user", "assistant"}):
+        for role in sorted(set(pc.unique(turns.role).drop_null().to_pylist()[:_MAX_ROLES]) - {"user", "assistant"}):
             has_role = _flags(pc.equal(turns.role, role))
             if role not in _STANDARD_ROLES and USUAL_ROLE.get(role) != "user":
                 may_answer |= has_role

@@ -17,7 +17,7 @@ from trainguard.scan.isolation.forked import OutOfTime, TimeBudget, Unsafe, run_
 from trainguard.scan.isolation.pure_code import copy_row, is_plain_data
 from trainguard.scan.rows.layout import Getter
 from trainguard.scan.rows.targets import Targets
-from trainguard.scan.sources import CHUNK_ROWS, SMALLEST_SAMPLE, ArrowSource, Source, python_getter
+from trainguard.scan.sources import CHUNK_ROWS, MIN_SAMPLE_ROWS, ArrowSource, Source, python_getter
 
 # Stands for an image, a sound or an object of the user's. None would read as a missing value.
 LEFT_OUT = ...
@@ -28,7 +28,7 @@ _OBJECT_BYTES = 120
 
 # Given a dataset's length, the numbers of the rows to read.
 RowChoice = Callable[[int], Iterable[int]]
-MOST_SNAPSHOT_BYTES = 256 << 20
+MAX_SNAPSHOT_BYTES = 256 << 20
 # The rest of the time is for the collator, which reads its rows again.
 _SNAPSHOT_SHARE = 0.5
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
@@ -140,7 +140,7 @@ class SnapshotSource(ListSource):
     """Light copies of a torch dataset's rows: all of them, or a sample where time or memory runs out."""
 
     runs_user_code = True
-    fewest_rows = SMALLEST_SAMPLE
+    fewest_rows = MIN_SAMPLE_ROWS
 
     def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
         total, rows = _take_snapshot(dataset, budget, choose_rows, self.fewest_rows)
@@ -159,7 +159,7 @@ class LazySource(SnapshotSource):
     fewest_rows = 16
 
     def __init__(self, dataset: Any, budget: TimeBudget, choose_rows: RowChoice) -> None:
-        super().__init__(dataset, budget, lambda total: islice(choose_rows(total), SMALLEST_SAMPLE))
+        super().__init__(dataset, budget, lambda total: islice(choose_rows(total), MIN_SAMPLE_ROWS))
 
     def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
         """All at once, as the loader asks for them, since a transform may pad the rows of one call."""
@@ -189,7 +189,7 @@ def _take_snapshot(
             for number, row in results:
                 rows[number] = row
                 held += bytes_held(row)
-                if held > MOST_SNAPSHOT_BYTES and len(rows) >= SMALLEST_SAMPLE:
+                if held > MAX_SNAPSHOT_BYTES and len(rows) >= MIN_SAMPLE_ROWS:
                     break
         except OutOfTime:
             if len(rows) < fewest_rows:

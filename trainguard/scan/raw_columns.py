@@ -1,4 +1,4 @@
-"""Read a dataset before it is tokenised: its columns, their types and their gaps, a whole column at a time."""
+"""Read a dataset before it is tokenized: its columns, their types and their gaps, a whole column at a time."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def read_raw(
     """`layouts` are the sets of columns that the trainer reads, in the order in which it looks for them."""
     source = ArrowSource(dataset)
     kinds = {name: _kind(source.table.schema.field(name).type) for name in source.columns}
-    is_tokenised = ("input_ids" in kinds and task is Task.CAUSAL) or preference_layout(kinds) is not None
-    used = () if is_tokenised or formatting_func else next((names for names in layouts if set(names) <= set(kinds)), ())
+    is_tokenized = ("input_ids" in kinds and task is Task.CAUSAL) or preference_layout(kinds) is not None
+    used = () if is_tokenized or formatting_func else next((names for names in layouts if set(names) <= set(kinds)), ())
     return RawFacts(
         task=task,
         origin=origin,
@@ -48,8 +48,8 @@ def read_raw(
         columns=kinds,
         layouts=layouts,
         used={name: _column(source, name, kinds[name]) for name in used if len(source)},
-        is_tokenised=is_tokenised,
-        bad_formatting=_bad_formatting(source, formatting_func) if formatting_func and not is_tokenised else None,
+        is_tokenized=is_tokenized,
+        bad_formatting=_bad_formatting(source, formatting_func) if formatting_func and not is_tokenized else None,
         has_formatting_func=formatting_func is not None,
         has_chat_template=tokenizer is None or template_of(tokenizer) is not None,
         read_cell=lambda row, name: repr(source.cells(row)[name]),

@@ -23,7 +23,7 @@ CHUNK_TOKENS = 750_000
 _USUAL_ROW_TOKENS = 512
 CHUNK_ROWS = 256
 # Fewer rows say too little about a dataset. The live checks judge as many together.
-SMALLEST_SAMPLE = 256
+MIN_SAMPLE_ROWS = 256
 # Below this share of its table, a selection is cheaper to gather than to scan in place.
 _SPARSE_SELECTION = 0.1
 

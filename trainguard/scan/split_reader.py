@@ -22,14 +22,14 @@ from trainguard.scan.rows.layout import target_name
 from trainguard.scan.rows.row_facts import Provenance, ScannedSide, facts_of_batch, facts_of_sides, structure_facts
 from trainguard.scan.rows.sample import Sample
 from trainguard.scan.rows.setup import Setup
-from trainguard.scan.sources import SMALLEST_SAMPLE, Source, spread
+from trainguard.scan.sources import MIN_SAMPLE_ROWS, Source, spread
 from trainguard.scan.table_scan import Chunks, TableScan
 
 _PROBE_ROWS = 16
 _RANDOM_MASK_ROWS = 256
 # Their texts and labels are judged without the collator, and their tokens on every batch.
 _TEXT_COLUMN_ROWS = 1024
-_MOST_COLLATED_TOKENS = 4_000_000
+_MAX_COLLATED_TOKENS = 4_000_000
 _STRIDE = 64
 # Of the time that is left. The rest is for a look at the longest row.
 _COLLATING_SHARE = 0.8
@@ -195,10 +195,10 @@ class SplitReader:
                     rows += len(probe.positions)
                     tokens += sum(len(side.ids.values) for side in probe.batch.sides)
                     bar.update(len(probe.positions))
-                    if rows >= most_rows or tokens > _MOST_COLLATED_TOKENS or time.monotonic() > deadline:
+                    if rows >= most_rows or tokens > _MAX_COLLATED_TOKENS or time.monotonic() > deadline:
                         break
             except OutOfTime:
-                if rows < (_PROBE_ROWS if self.setup.model.media.signal else SMALLEST_SAMPLE):
+                if rows < (_PROBE_ROWS if self.setup.model.media.signal else MIN_SAMPLE_ROWS):
                     raise
         return sorted(probes, key=lambda probe: int(probe.positions[0]))
 

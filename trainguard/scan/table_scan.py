@@ -99,7 +99,7 @@ def text_lengths(setup: Setup, cells: Callable[[int], Mapping[str, Any]], rows: 
     try:
         full = full_lengths(setup.live_tokenizer, map(cells, chosen), setup.text_field, sampled)
     except Exception:
-        # Leftover columns need not be what the trainer tokenised. The finding stands without a length.
+        # Leftover columns need not be what the trainer tokenized. The finding stands without a length.
         return None
     if full is not None and _adds_bos(setup, cells(chosen[0])):
         return replace(full, longest=full.longest + 1)

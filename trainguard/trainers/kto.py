@@ -1,4 +1,4 @@
-"""The mixin for KTOTrainer, which checks the classes before TRL tokenises, and can balance their weights."""
+"""The mixin for KTOTrainer, which checks the classes before TRL tokenizes, and can balance their weights."""
 
 from __future__ import annotations
 

@@ -69,11 +69,11 @@ class SFTGuardMixin(GuardMixin):
         if not compat.sft_prepares_from_config(prepare):
             return self._masked(prepare(**call), call["tokenizer"])
 
-        # The parent runs twice: to tokenise whole rows, and then to truncate or pack the masked ones.
+        # The parent runs twice: to tokenize whole rows, and then to truncate or pack the masked ones.
         whole = copy.copy(call["args"])
         whole.max_length, whole.shuffle_dataset = None, False
-        tokenised = prepare(**{**call, "args": whole, "packing": False})
-        masked = self._masked(tokenised, call["processing_class"])
+        tokenized = prepare(**{**call, "args": whole, "packing": False})
+        masked = self._masked(tokenized, call["processing_class"])
         if not compat.sft_keeps_labels(self):
             with no_dataset_bars_in_a_log():
                 masked = masked.map(

@@ -15,9 +15,9 @@ from trainguard.weights.save_plan import SavePlan
 from trainguard.weights.stored_tensors import StoredTensors
 
 _WEIGHTS_SAMPLED = 48
-_MOST_VALUES = 4096
+_MAX_VALUES = 4096
 _START = 64
-_FEWEST_TO_CORRELATE = 256
+_MIN_TO_CORRELATE = 256
 
 
 def sampled_names(weights: Mapping[str, Any]) -> list[str]:
@@ -28,7 +28,7 @@ def sampled_names(weights: Mapping[str, Any]) -> list[str]:
 
 def sample_of(weight: Any) -> Any:
     rows = torch.atleast_1d(weight.detach())
-    return rows[middle_rows(rows.shape)].flatten()[:_MOST_VALUES].to("cpu", copy=True)
+    return rows[middle_rows(rows.shape)].flatten()[:_MAX_VALUES].to("cpu", copy=True)
 
 
 def is_copy_of(first: Any, second: Any) -> bool:
@@ -110,7 +110,7 @@ class StoredWeights:
         return self._stored.rows(key, slice(0, rows)).flatten()[:_START].clone()
 
     def _sample(self, key: str) -> Any:
-        return self._stored.rows(key, middle_rows(self._stored.shapes[key] or (1,))).flatten()[:_MOST_VALUES]
+        return self._stored.rows(key, middle_rows(self._stored.shapes[key] or (1,))).flatten()[:_MAX_VALUES]
 
 
 def _bare(key: str) -> str:
@@ -123,5 +123,5 @@ def _are_unrelated(live: Any, stored: Any) -> bool:
     """A correlation says nothing of a few values, or of a norm's weights, which are all near 1."""
     if not stored.float().isfinite().all():
         return True
-    is_telling = len(live) >= _FEWEST_TO_CORRELATE and live.float().std() > live.float().mean().abs()
+    is_telling = len(live) >= _MIN_TO_CORRELATE and live.float().std() > live.float().mean().abs()
     return bool(is_telling) and not are_related(live, stored)

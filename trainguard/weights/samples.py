@@ -35,7 +35,7 @@ _VALUES_OF_A_WEIGHT = 4096
 
 
 def is_readable(weight: Any) -> bool:
-    """Whether it holds its own values, which a sharded, quantised or offloaded weight does not."""
+    """Whether it holds its own values, which a sharded, quantized or offloaded weight does not."""
     is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
     return bool(is_plain and weight.numel() and not weight.is_meta)
 

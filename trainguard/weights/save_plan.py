@@ -103,7 +103,7 @@ def is_sharded(trainer: Trainer) -> bool:
 
 
 def memory_of(tensor: Any) -> Hashable | None:
-    """Equal for a weight and its entry in a state dict. None for a tensor that is quantised, offloaded or empty."""
+    """Equal for a weight and its entry in a state dict. None for a tensor that is quantized, offloaded or empty."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return (tensor.device, tensor.data_ptr(), tensor.numel()) if is_plain and tensor.data_ptr() else None
 

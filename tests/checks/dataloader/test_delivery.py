@@ -35,7 +35,7 @@ def collated_by(guard, collator):
     return trainer(guard, chat_rows(TOK, 48), collator=collator, per_device_train_batch_size=8)
 
 
-def labelled(guard, labels, wrap=kit.stream, **settings):
+def labeled(guard, labels, wrap=kit.stream, **settings):
     rows = [
         {**TOK(question), "label": label} for (question, _, _), label in zip(facts(len(labels)), labels, strict=True)
     ]
@@ -124,12 +124,12 @@ def streamed(fix, rows):
 
 @warning("rows-sorted-by-label", "does not shuffle a stream")
 def stream_holds_one_class_after_another(guard, fix):
-    return labelled(guard, [0] * 32 + [1] * 32 + [2] * 32, partial(streamed, fix))
+    return labeled(guard, [0] * 32 + [1] * 32 + [2] * 32, partial(streamed, fix))
 
 
 @warning("rows-sorted-by-label", "sorted")
 def sorted_stream_first_looks_like_a_single_class(guard, fix):
-    return labelled(guard, [0] * 288 + [1] * 96, partial(streamed, fix), per_device_train_batch_size=32, max_steps=12)
+    return labeled(guard, [0] * 288 + [1] * 96, partial(streamed, fix), per_device_train_batch_size=32, max_steps=12)
 
 
 @warning("rows-sorted-by-label", "before step 1", "random sampler")
@@ -137,7 +137,7 @@ def sorted_table_read_in_order(guard, fix):
     def wrap(rows):
         return fix.value("dataset.shuffle(", rows, dataset=kit.table(rows))
 
-    return labelled(guard, [0] * 48 + [1] * 48, wrap, cls=InOrder, max_steps=2)
+    return labeled(guard, [0] * 48 + [1] * 48, wrap, cls=InOrder, max_steps=2)
 
 
 @warning("rows-sorted-by-label", "stream", stack="new")
@@ -148,12 +148,12 @@ def kto_stream_with_its_desirable_rows_first(guard, fix):
 
 @healthy("rows-sorted-by-label")
 def sorted_table_that_the_sampler_shuffles(guard):
-    return labelled(guard, [0] * 48 + [1] * 48, wrap=list)
+    return labeled(guard, [0] * 48 + [1] * 48, wrap=list)
 
 
 @healthy("rows-sorted-by-label")
 def stream_with_a_clump_of_a_rare_class(guard):
-    return labelled(guard, [0] * 54 + [1] * 10 + [0] * 96)
+    return labeled(guard, [0] * 54 + [1] * 10 + [0] * 96)
 
 
 class Drawn(torch.utils.data.Dataset):

@@ -150,7 +150,7 @@ def a_climb_that_the_run_recovered_from(guard):
 
 
 @warning("eval-loss-rises", "keep checkpoint-")
-def rows_learnt_by_heart(guard, fix):
+def rows_learned_by_heart(guard, fix):
     if fix:
         return audit_the_kept_checkpoint(fix)
     overfitting(None).train()

@@ -16,13 +16,13 @@ def accuracy(given):
     return {"accuracy": float((given.predictions.argmax(-1) == given.label_ids).mean())}
 
 
-def labelled(n=24, seed=0, column="labels"):
+def labeled(n=24, seed=0, column="labels"):
     return [{**TOK(q), column: index % 2} for index, (q, _, _) in enumerate(facts(n, seed))]
 
 
 def classifier(guard, metrics=accuracy, *, extra=None, **settings):
     """A classifier that is evaluated after each of its steps."""
-    parts = {"rows": labelled(), "held_out": labelled(8, 1), "model": kit.bert(TOK), **EACH_STEP, **settings}
+    parts = {"rows": labeled(), "held_out": labeled(8, 1), "model": kit.bert(TOK), **EACH_STEP, **settings}
     extra = {"compute_metrics": metrics, **(extra or {})}
     return trainer(guard, collator=hf.DataCollatorWithPadding(TOK), extra=extra, **parts)
 
@@ -75,12 +75,12 @@ def best_model_by_a_loss_that_is_never_computed(guard, fix):
 
 @error("evaluation-scores-nothing", "after step 1")
 def no_loss_on_a_stream_that_picks_the_best_model(guard, fix):
-    return wrapped(guard, held_out=kit.stream(labelled(8, 1)), **PICKS_THE_BEST, **fix.settings())
+    return wrapped(guard, held_out=kit.stream(labeled(8, 1)), **PICKS_THE_BEST, **fix.settings())
 
 
 @warning("evaluation-scores-nothing", "hold no labels")
 def eval_set_without_labels(guard, fix):
-    rows = kit.table(labelled(8, 1))
+    rows = kit.table(labeled(8, 1))
     return classifier(
         guard, held_out=rows if fix.says("give the eval set its label") else rows.remove_columns("labels")
     )
@@ -97,7 +97,7 @@ def wrapper_with_label_names(guard):
 
 
 @healthy(noted=["evaluation-scores-nothing"])
-def subclass_scores_unlabelled_rows_itself(guard):
+def subclass_scores_unlabeled_rows_itself(guard):
     class Scores(hf.Trainer):
         def evaluate(self, eval_dataset=None, ignore_keys=None):
             output = self.evaluation_loop(self.get_eval_dataloader(), "Evaluation")
@@ -111,22 +111,22 @@ def subclass_scores_unlabelled_rows_itself(guard):
 
 @warning("eval-rows-left-out", "dataloader_drop_last=False", "predict()")
 def predictions_without_the_last_batch(guard, fix):
-    classifier(guard, **fix.settings(dataloader_drop_last=True)).predict(kit.table(labelled(9, 1)))
+    classifier(guard, **fix.settings(dataloader_drop_last=True)).predict(kit.table(labeled(9, 1)))
 
 
 @error("eval-rows-left-out", "all 3 rows", "before step 1")
 def eval_set_smaller_than_a_dropped_batch(guard, fix):
-    return classifier(guard, held_out=labelled(3, 1), **PICKS_THE_BEST, **fix.settings(dataloader_drop_last=True))
+    return classifier(guard, held_out=labeled(3, 1), **PICKS_THE_BEST, **fix.settings(dataloader_drop_last=True))
 
 
 @info("eval-rows-left-out", "1 of 9 rows")
 def one_eval_row_dropped(guard, fix):
-    return classifier(guard, held_out=labelled(9, 1), **fix.settings(dataloader_drop_last=True))
+    return classifier(guard, held_out=labeled(9, 1), **fix.settings(dataloader_drop_last=True))
 
 
 @healthy("eval-rows-left-out", "predictions-do-not-match-rows")
 def last_eval_batch_of_one_row(guard):
-    return classifier(guard, held_out=labelled(9, 1))
+    return classifier(guard, held_out=labeled(9, 1))
 
 
 def as_printed(fix):

@@ -11,7 +11,7 @@ from tests.checks.evaluation.test_evaluation import (
     accuracy,
     answers,
     classifier,
-    labelled,
+    labeled,
     translator,
 )
 from tests.checks.scenarios import error, healthy, info, warning
@@ -124,8 +124,8 @@ def best_model_by_a_nan(guard, fix):
 
 @warning("metric-not-finite", "eval loss")
 def eval_targets_hold_nan_in_a_stream(guard, fix):
-    scores = [{**row, "labels": float(index)} for index, row in enumerate(labelled())]
-    held_out = kit.stream([{**row, "labels": math.nan if row["labels"] else 1.0} for row in labelled(4, 1)])
+    scores = [{**row, "labels": float(index)} for index, row in enumerate(labeled())]
+    held_out = kit.stream([{**row, "labels": math.nan if row["labels"] else 1.0} for row in labeled(4, 1)])
     if fix.says("filter out the eval rows that have no label or hold NaN"):
         held_out = held_out.filter(lambda row: not math.isnan(row["labels"]))
     return classifier(guard, None, rows=scores, held_out=held_out, model=kit.bert(TOK, num_labels=1))
@@ -160,18 +160,18 @@ def missing_at_the_only_evaluation_after_the_last_step(guard, fix):
 
 
 @error("best-metric-missing", 'metric_for_best_model="eval_accuracy"', "after step 1")
-def best_metric_misspelt(guard, fix):
+def best_metric_misspelled(guard, fix):
     return classifier(guard, **PICKS_THE_BEST, **fix.settings(metric_for_best_model="acc"))
 
 
 @error("best-metric-missing", '"eval_wer" and greater_is_better=False')
-def misspelt_metric_of_which_less_is_better(guard, fix):
+def misspelled_metric_of_which_less_is_better(guard, fix):
     return classifier(guard, also(wer=0.5), **PICKS_THE_BEST, **fix.settings(metric_for_best_model="WER"))
 
 
 @error("best-metric-missing", '"eval_near_loss"', "before step 1")
 def loss_of_several_eval_sets(guard, fix):
-    held_out = {"near": kit.table(labelled(4, 1)), "far": kit.table(labelled(4, 2))}
+    held_out = {"near": kit.table(labeled(4, 1)), "far": kit.table(labeled(4, 2))}
     return classifier(guard, held_out=held_out, **PICKS_THE_BEST, **fix.settings())
 
 
@@ -189,7 +189,7 @@ def plateau_on_a_metric_that_nothing_computes(guard, fix):
 
 @healthy("best-metric-missing", "best-metric-backwards")
 def best_model_by_one_of_several_eval_sets(guard):
-    held_out = {"near": kit.table(labelled(4, 1)), "far": kit.table(labelled(4, 2))}
+    held_out = {"near": kit.table(labeled(4, 1)), "far": kit.table(labeled(4, 2))}
     return classifier(guard, held_out=held_out, metric_for_best_model="far_accuracy", **PICKS_THE_BEST)
 
 
@@ -249,7 +249,7 @@ def regressor(guard, name, of_error, **settings):
     def metrics(given):
         return {name: of_error(abs(given.predictions.ravel() - given.label_ids).mean())}
 
-    parts = {"rows": scored(labelled()), "held_out": scored(labelled(4, 1)), "model": kit.bert(TOK, num_labels=1)}
+    parts = {"rows": scored(labeled()), "held_out": scored(labeled(4, 1)), "model": kit.bert(TOK, num_labels=1)}
     settings = {"max_steps": 4, "learning_rate": 0.02, "save_strategy": "epoch", **settings}
     return classifier(guard, metrics, metric_for_best_model=name, **parts, **settings)
 
@@ -260,7 +260,7 @@ def metric_of_unknown_name_falls_with_the_loss(guard, fix):
 
 
 @healthy("best-metric-backwards")
-def negated_error_is_maximised(guard):
+def negated_error_is_maximized(guard):
     return regressor(guard, "neg_mae", lambda error: -error)
 
 

@@ -552,8 +552,8 @@ def questions_have_weight_zero(guard, fix):
 
 @healthy("marked-turns-trained")
 def own_labels_leave_marked_turns_out(guard):
-    def tokenised(chat):
+    def tokenized(chat):
         prompt = kit.ids(TOK, kit.render(TOK, chat[:-1], add_generation_prompt=True))
         return kit.row(prompt, kit.ids(TOK, chat[-1]["content"] + "<|im_end|>"))
 
-    return kit.trainer(guard, [{**one, **tokenised(one["messages"])} for one in corrected_chats()])
+    return kit.trainer(guard, [{**one, **tokenized(one["messages"])} for one in corrected_chats()])

@@ -90,7 +90,7 @@ def idefics_id_in_the_second_table(guard):
 
 @error("token-id-out-of-range", f"{SIZE + 2} rows", stack="new")
 def idefics_id_past_both_tables(guard, fix):
-    return idefics(guard, SIZE + 1 if fix.says("tokenise the data again") else SIZE + 2)
+    return idefics(guard, SIZE + 1 if fix.says("tokenize the data again") else SIZE + 2)
 
 
 def deberta(guard, last_label):
@@ -105,13 +105,13 @@ def deberta(guard, last_label):
 
 
 @healthy("label-out-of-range", stack="new")
-def deberta_head_is_the_token_table(guard):
+def deberta_head_is_the_input_embeddings(guard):
     return deberta(guard, SIZE - 1)
 
 
 @error("label-out-of-range", f"{SIZE} outputs", stack="new")
-def deberta_label_past_the_token_table(guard, fix):
-    return deberta(guard, SIZE - 1 if fix.says("tokenise the data again") else SIZE)
+def deberta_label_past_the_input_embeddings(guard, fix):
+    return deberta(guard, SIZE - 1 if fix.says("tokenize the data again") else SIZE)
 
 
 def tuned_bart(guard, method, *, source, answer):

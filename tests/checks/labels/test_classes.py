@@ -18,7 +18,7 @@ def classify(guard, label, wrap=list, collator=None, **config):
     )
 
 
-def relabelled(fix, expected, **names):
+def relabeled(fix, expected, **names):
     """For `wrap`: in the second run, it applies the printed code, which must give these labels."""
 
     def wrap(rows):
@@ -51,7 +51,7 @@ def more_classes_than_outputs(guard, fix):
 
 @error("class-out-of-range", "subtract 1")
 def classes_counted_from_one(guard, fix):
-    return classify(guard, lambda index: 1 + index % 3, relabelled(fix, lambda index: index % 3), num_labels=3)
+    return classify(guard, lambda index: 1 + index % 3, relabeled(fix, lambda index: index % 3), num_labels=3)
 
 
 @error("class-out-of-range", "if it is a class")
@@ -63,7 +63,7 @@ def classes_of_minus_one_and_one(guard, fix):
 
 
 @error("class-out-of-range", "marks a row with no class")
-def minus_one_for_an_unlabelled_row(guard, fix):
+def minus_one_for_an_unlabeled_row(guard, fix):
     return classify(guard, lambda index: -1 if index == 4 else index % 2, without(fix, 4))
 
 
@@ -73,18 +73,18 @@ def class_out_of_range_in_a_stream(guard, fix):
 
 
 @healthy("class-out-of-range", "single-class")
-def one_rare_class_and_unlabelled_rows(guard):
+def one_rare_class_and_unlabeled_rows(guard):
     return classify(guard, lambda index: {3: 1, 7: -100}.get(index, 0))
 
 
 @error("label-type-mismatch", "cast the labels to integers")
 def classes_as_floats(guard, fix):
-    return classify(guard, lambda index: float(index % 2), relabelled(fix, lambda index: index % 2))
+    return classify(guard, lambda index: float(index % 2), relabeled(fix, lambda index: index % 2))
 
 
 @error("label-type-mismatch", "num_labels=3")
 def three_classes_as_floats(guard, fix):
-    return classify(guard, lambda index: index % 3 + 0.0, relabelled(fix, lambda index: index % 3), **fix.settings())
+    return classify(guard, lambda index: index % 3 + 0.0, relabeled(fix, lambda index: index % 3), **fix.settings())
 
 
 @error("label-type-mismatch", "problem_type='regression'")
@@ -97,12 +97,12 @@ def multi_label_as_integers(guard, fix):
     def label(index):
         return [index % 2, 1, 0]
 
-    return classify(guard, label, relabelled(fix, label), num_labels=3, problem_type="multi_label_classification")
+    return classify(guard, label, relabeled(fix, label), num_labels=3, problem_type="multi_label_classification")
 
 
 @info("label-type-mismatch", "set num_labels=5")
 def regression_on_integers(guard, fix):
-    return classify(guard, lambda index: index % 5, relabelled(fix, lambda index: index % 5), num_labels=1)
+    return classify(guard, lambda index: index % 5, relabeled(fix, lambda index: index % 5), num_labels=1)
 
 
 @healthy("label-type-mismatch", "class-out-of-range", "targets-not-finite")
@@ -117,7 +117,7 @@ def multi_label(guard):
 
 @error("labels-are-strings", "ClassLabel(names=['early', 'late'])")
 def class_names_as_labels(guard, fix):
-    return classify(guard, lambda index: ["early", "late"][index % 2], relabelled(fix, lambda index: index % 2))
+    return classify(guard, lambda index: ["early", "late"][index % 2], relabeled(fix, lambda index: index % 2))
 
 
 @error("labels-are-strings", "if 'erly' is a typo for 'early'", "num_labels=4")
@@ -126,12 +126,12 @@ def class_names_with_a_typo_and_a_capital(guard, fix):
         return {0: "erly", 1: "Late "}.get(index) or ["early", "late", "lost"][index % 3]
 
     # The rare name stays a class, as "horse" must beside "house".
-    return classify(guard, label, relabelled(fix, lambda index: [0, 2, 3][index % 3] if index else 1), **fix.settings())
+    return classify(guard, label, relabeled(fix, lambda index: [0, 2, 3][index % 3] if index else 1), **fix.settings())
 
 
 @error("labels-are-strings", "names=['1.1', '1.10']")
 def class_codes_that_are_equal_as_numbers(guard, fix):
-    return classify(guard, lambda index: ["1.1", "1.10"][index % 2], relabelled(fix, lambda index: index % 2))
+    return classify(guard, lambda index: ["1.1", "1.10"][index % 2], relabeled(fix, lambda index: index % 2))
 
 
 @error("labels-are-strings", "names=['happy', 'unhappy']", "drops 1 blank label")
@@ -145,13 +145,13 @@ def a_rare_class_name_and_a_blank(guard, fix):
 @error("labels-are-strings", "label2id")
 def class_names_that_the_model_knows(guard, fix):
     config = {"label2id": {"late": 0, "early": 1}, "id2label": {0: "late", 1: "early"}}
-    wrap = relabelled(fix, lambda index: index % 2, model=kit.bert(TOK, **config))
+    wrap = relabeled(fix, lambda index: index % 2, model=kit.bert(TOK, **config))
     return classify(guard, lambda index: ["late", "early"][index % 2], wrap, **config)
 
 
 @error("labels-are-strings", 'Value("int64")')
 def class_numbers_as_text(guard, fix):
-    return classify(guard, lambda index: str(index % 12), relabelled(fix, lambda index: index % 12), num_labels=12)
+    return classify(guard, lambda index: str(index % 12), relabeled(fix, lambda index: index % 12), num_labels=12)
 
 
 @error("labels-are-strings")

@@ -37,7 +37,7 @@ def two_turn_rows(is_trained):
     return rows
 
 
-def unless_labelled(fix, faulty, rows):
+def unless_labeled(fix, faulty, rows):
     """`faulty`, until the answers of these rows are put in their labels."""
     return rows if fix.says("keep each answer's token ids in labels") else faulty
 
@@ -71,7 +71,7 @@ def long_prompts(share):
 
 @error("no-supervised-tokens", "all 24 rows", "-100")
 def all_masked_with_no_clue(guard, fix):
-    return trainer(guard, unless_labelled(fix, masked(plain_rows()), plain_rows()))
+    return trainer(guard, unless_labeled(fix, masked(plain_rows()), plain_rows()))
 
 
 @error("no-supervised-tokens", "position 0")
@@ -83,13 +83,13 @@ def only_the_first_label_is_kept(guard, fix):
 @warning("no-supervised-tokens", "6 of 24 rows", "row 0, row 4, row 8")
 def a_quarter_masked(guard, fix):
     rows = [masked([one])[0] if index % 4 == 0 else one for index, one in enumerate(plain_rows())]
-    return trainer(guard, unless_labelled(fix, rows, plain_rows()))
+    return trainer(guard, unless_labeled(fix, rows, plain_rows()))
 
 
 @warning("no-supervised-tokens", "eval_dataset", "eval_loss is NaN")
 def eval_set_masked(guard, fix):
     rows = [row(ids(TOK, q), ids(TOK, a + "<|im_end|>")) for q, a, _ in facts(6, seed=1)]
-    return trainer(guard, held_out=unless_labelled(fix, masked(rows), rows), eval_strategy="steps", eval_steps=2)
+    return trainer(guard, held_out=unless_labeled(fix, masked(rows), rows), eval_strategy="steps", eval_steps=2)
 
 
 @warning("answer-missing", "12 of 24", "trainguard clean")
@@ -148,7 +148,7 @@ def marker_of_another_template_in_a_custom_collator(guard, fix):
 
 
 @error("response-marker-not-found", FIX, stack="mid")
-def pre_tokenised_rows_with_no_label_in_sft(guard, fix):
+def pre_tokenized_rows_with_no_label_in_sft(guard, fix):
     return sft(guard, remasked(fix, masked(chat_rows(TOK))))
 
 
@@ -301,16 +301,16 @@ def minus_one_under_a_loss_that_ignores_it(guard):
     return trainer(guard, minus_one(chat_rows(TOK)), cls=OwnLoss)
 
 
-@error("no-model-inputs", "tokenise the dataset", "question")
-def rows_never_tokenised(guard, fix):
+@error("no-model-inputs", "tokenize the dataset", "question")
+def rows_never_tokenized(guard, fix):
     rows = kit.table([{"question": q, "answer": a} for q, a, _ in facts()])
-    if fix.says("tokenise the dataset first"):
+    if fix.says("tokenize the dataset first"):
         rows = rows.map(lambda one: chat_row(TOK, one["question"], one["answer"]))
     return trainer(guard, rows)
 
 
 @healthy("no-model-inputs", "labels-missing")
-def collator_tokenises_raw_text(guard):
+def collator_tokenizes_raw_text(guard):
     def collate(rows):
         batch = TOK([one["text"] + "<|im_end|>" for one in rows], padding=True, return_tensors="pt")
         return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
@@ -346,7 +346,7 @@ def collator_rebuilds_the_labels(guard, fix):
 def one_empty_row(guard, fix):
     rows = plain_rows()
     rows[5] = masked(rows)[5]
-    return trainer(guard, unless_labelled(fix, rows, plain_rows()))
+    return trainer(guard, unless_labeled(fix, rows, plain_rows()))
 
 
 @healthy(noted=["no-supervised-tokens"])

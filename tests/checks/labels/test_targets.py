@@ -156,14 +156,14 @@ def collator_pads_labels_with_the_pad_id(guard, fix):
 
 @warning("padding-trained")
 def seq2seq_labels_keep_their_padding(guard, fix):
-    width = 0 if fix.says("tokenise without padding") else 24
+    width = 0 if fix.says("tokenize without padding") else 24
     rows = [{**one, "labels": one["labels"] + [0] * (width - len(one["labels"]))} for one in translations()]
     return seq2seq(guard, rows)
 
 
 @warning("padding-trained", stack="mid")
 def rows_padded_before_sft(guard, fix):
-    padding = False if fix.says("tokenise without padding") else "max_length"
+    padding = False if fix.says("tokenize without padding") else "max_length"
     texts = [kit.render(TOK, one["messages"]) for one in kit.chats()]
     return sft(guard, [TOK(text, padding=padding, max_length=64) for text in texts])
 

@@ -106,7 +106,7 @@ def coin_flips(n=64, seed=0):
 
 
 @healthy("predictions-collapsed", "loss-climbs")
-def labels_that_cannot_be_learnt(guard):
+def labels_that_cannot_be_learned(guard):
     return classify(guard, coin_flips(), new_classifier(), learning_rate=1e-3, max_steps=30)
 
 
@@ -144,17 +144,17 @@ def audit_the_kept_checkpoint(fix):
 
 
 @warning("eval-loss-rises", "keep checkpoint-")
-def rows_learnt_by_heart(guard, fix):
+def rows_learned_by_heart(guard, fix):
     return audit_the_kept_checkpoint(fix) if fix else overfitting(guard)
 
 
 @warning("eval-loss-rises", "save at each evaluation")
-def rows_learnt_by_heart_with_no_checkpoint(guard, fix):
+def rows_learned_by_heart_with_no_checkpoint(guard, fix):
     return overfitting(guard, save_strategy="no", max_steps=best_step(fix, "stop at step ") if fix else 40)
 
 
 @info("eval-loss-rises", "overfitting")
-def rows_learnt_by_heart_and_the_best_is_loaded(guard, fix):
+def rows_learned_by_heart_and_the_best_is_loaded(guard, fix):
     return overfitting(guard, load_best_model_at_end=True, max_steps=best_step(fix, "stop at step ") if fix else 40)
 
 
@@ -171,7 +171,7 @@ def far_past_guessing_and_then_half_way_back(guard):
 
 
 @warning("loss-climbs", "remove maximize=True")
-def optimizer_told_to_maximise(guard, fix):
+def optimizer_told_to_maximize(guard, fix):
     def ascending(model):
         return torch.optim.AdamW(model.parameters(), 0.05, **fix.settings(maximize=True))
 
@@ -194,7 +194,7 @@ def a_second_eval_set_gets_worse_as_the_first_improves(guard):
 
 
 @warning("eval-loss-rises", "eval_validation_loss")
-def rows_learnt_by_heart_beside_a_train_sample(guard):
+def rows_learned_by_heart_beside_a_train_sample(guard):
     sets = {"train": kit.table(coin_flips(16)), "validation": kit.table(coin_flips(32, seed=1))}
     return evaluated(guard, coin_flips(16), sets)
 

@@ -1,4 +1,4 @@
-"""Models that have learnt something, and meet data that they read rightly or wrongly."""
+"""Models that have learned something, and meet data that they read rightly or wrongly."""
 
 from functools import cache
 
@@ -72,19 +72,19 @@ def renumbered(rows):
     ]
 
 
-def tokenised(fix):
+def tokenized(fix):
     rows = kit.chat_rows(TOK)
-    return rows if fix.says("tokenise the data again with the checkpoint's own tokenizer") else renumbered(rows)
+    return rows if fix.says("tokenize the data again with the checkpoint's own tokenizer") else renumbered(rows)
 
 
 @warning("model-misreads-input", "another tokenizer")
 def ids_of_another_tokenizer(guard, fix):
-    return kit.trainer(guard, tokenised(fix), model=pretrained_language_model(), **LARGE_STEP)
+    return kit.trainer(guard, tokenized(fix), model=pretrained_language_model(), **LARGE_STEP)
 
 
 @warning("model-misreads-input", "another tokenizer", stack="new")
 def ids_of_another_tokenizer_under_a_fused_head(guard, fix):
-    return kit.sft(guard, tokenised(fix), model=pretrained_language_model(), **LARGE_STEP)
+    return kit.sft(guard, tokenized(fix), model=pretrained_language_model(), **LARGE_STEP)
 
 
 @healthy("model-misreads-input")
@@ -93,7 +93,7 @@ def ids_that_the_model_knows(guard):
 
 
 @healthy("model-misreads-input")
-def saved_weights_that_have_hardly_learnt(guard):
+def saved_weights_that_have_hardly_learned(guard):
     model = kit.llama(TOK)
     weights = fit(model, hf.DataCollatorForSeq2Seq(TOK)(kit.chat_rows(TOK)), steps=1, rate=1e-4)
     return kit.trainer(guard, model=loaded(model, weights), **LARGE_STEP)
@@ -152,7 +152,7 @@ def loss_on_hidden_states_leaves_the_head_unused(guard):
 
 
 @healthy("token-embeddings-not-loaded")
-def new_embeddings_for_a_new_tokenizer_have_yet_to_be_learnt(guard):
+def new_embeddings_for_a_new_tokenizer_have_yet_to_be_learned(guard):
     TOK.save_pretrained("checkpoint")
     tok, model = other_tokenizer(), pretrained_language_model()
     model.get_input_embeddings().weight.data.normal_(std=0.3)

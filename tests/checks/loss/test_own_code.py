@@ -38,13 +38,13 @@ def editing(edit):
     return Editing
 
 
-def tokenised(fix):
-    return chat_rows(TOK) if fix.says("tokenise the data again") else with_id(9999)
+def tokenized(fix):
+    return chat_rows(TOK) if fix.says("tokenize the data again") else with_id(9999)
 
 
 @error("token-id-out-of-range", "9999", "a batch of step")
 def bad_id_passes_through_an_override(guard, fix):
-    return trainer(guard, tokenised(fix), cls=Logging, **EVERY_ROW)
+    return trainer(guard, tokenized(fix), cls=Logging, **EVERY_ROW)
 
 
 @healthy("lookup-out-of-range", noted=["token-id-out-of-range"])
@@ -56,7 +56,7 @@ def override_replaces_its_own_placeholder(guard):
 @error("token-id-out-of-range", "eval_dataset")
 def bad_eval_id_passes_through_an_override(guard, fix):
     return trainer(
-        guard, chat_rows(TOK, seed=1), cls=Logging, held_out=tokenised(fix), eval_strategy="steps", eval_steps=1
+        guard, chat_rows(TOK, seed=1), cls=Logging, held_out=tokenized(fix), eval_strategy="steps", eval_steps=1
     )
 
 
@@ -176,7 +176,7 @@ def decoder_has_no_head(guard, fix):
 
 
 @healthy()
-def encoder_learns_from_labelled_rows_without_their_labels(guard):
+def encoder_learns_from_labeled_rows_without_their_labels(guard):
     class TwoViews(hf.Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
             first, second = (model(**inputs).pooler_output for _ in range(2))

@@ -59,14 +59,14 @@ def scans_in_their_own_units_and_no_processor(guard, fix):
     return fit(guard, media_kit.vit(), rows)
 
 
-@warning("input-scale-wrong", "not normalised", stack="new")
-def pixels_are_never_normalised(guard, fix):
-    return classify(guard, lambda image: pixels(image, do_normalize=fix.says("normalise once")))
+@warning("input-scale-wrong", "not normalized", stack="new")
+def pixels_are_never_normalized(guard, fix):
+    return classify(guard, lambda image: pixels(image, do_normalize=fix.says("normalize once")))
 
 
-@warning("input-scale-wrong", "normalised twice", stack="new")
-def pixels_are_normalised_twice(guard, fix):
-    return classify(guard, pixels if fix.says("normalise once") else lambda image: (pixels(image) - 0.5) / 0.5)
+@warning("input-scale-wrong", "normalized twice", stack="new")
+def pixels_are_normalized_twice(guard, fix):
+    return classify(guard, pixels if fix.says("normalize once") else lambda image: (pixels(image) - 0.5) / 0.5)
 
 
 @healthy("input-scale-wrong", "inputs-do-not-vary", "inputs-not-finite", stack="new")
@@ -90,7 +90,7 @@ def classify_grey(guard, model, channels=1):
 
 
 @error("input-shape-wrong", "grey")
-def grey_images_for_a_model_of_colour(guard, fix):
+def grey_images_for_a_model_of_color(guard, fix):
     return classify_grey(guard, media_kit.vit(), 3 if fix.says('convert("RGB")') else 1)
 
 
@@ -221,13 +221,13 @@ def masks_with_an_ignored_border(guard):
     return segment(guard, lambda mask: mask.index_fill(0, torch.tensor([0, 15]), 255))
 
 
-def centred(x, y, width, height):
+def centered(x, y, width, height):
     """As a processor converts a COCO box: clipped to the image, and then as fractions of it."""
     right, bottom = min(x + width, 16), min(y + height, 16)
     return [(x + right) / 32, (y + bottom) / 32, (right - x) / 16, (bottom - y) / 16]
 
 
-def detect(guard, box=centred, classes=lambda label: [label], **config):
+def detect(guard, box=centered, classes=lambda label: [label], **config):
     def collate(rows):
         return {
             "pixel_values": torch.stack([one["pixel_values"] for one in rows]),
@@ -249,29 +249,29 @@ def object_classes_count_from_one(guard, fix):
 
 @error("boxes-malformed", "in pixels", stack="new")
 def boxes_stay_in_pixels(guard, fix):
-    return detect(guard, centred if fix.says("which converts them") else lambda *coco: coco)
+    return detect(guard, centered if fix.says("which converts them") else lambda *coco: coco)
 
 
 @warning("boxes-in-another-format", "xyxy", stack="new")
 def corners_are_read_as_a_size(guard, fix):
     is_coco = fix.says("[x, y, width, height]")
-    return detect(guard, centred if is_coco else lambda x, y, width, height: centred(x, y, x + width, y + height))
+    return detect(guard, centered if is_coco else lambda x, y, width, height: centered(x, y, x + width, y + height))
 
 
 @warning("boxes-in-another-format", "outside their image", stack="new")
-def corners_are_given_as_centres(guard, fix):
+def corners_are_given_as_centers(guard, fix):
     is_coco = fix.says("[x, y, width, height]")
-    return detect(guard, centred if is_coco else lambda x, y, w, h: [x / 16, y / 16, (x + w) / 16, (y + h) / 16][::-1])
+    return detect(guard, centered if is_coco else lambda x, y, w, h: [x / 16, y / 16, (x + w) / 16, (y + h) / 16][::-1])
 
 
 @warning("boxes-in-another-format", "specks", stack="new")
 def fractions_are_read_as_pixels(guard, fix):
-    return detect(guard, centred if fix.says("in pixels") else lambda *coco: centred(*(value / 16 for value in coco)))
+    return detect(guard, centered if fix.says("in pixels") else lambda *coco: centered(*(value / 16 for value in coco)))
 
 
 @healthy("boxes-malformed", "boxes-in-another-format", "targets-do-not-vary", stack="new")
 def one_class_of_large_objects_on_the_ground_and_empty_images(guard):
-    return detect(guard, lambda x, y, w, h: centred(x // 3, y // 3, w + 6, 16), lambda label: [0] * 2 * label)
+    return detect(guard, lambda x, y, w, h: centered(x // 3, y // 3, w + 6, 16), lambda label: [0] * 2 * label)
 
 
 def describe(guard, tokens=4, *, masks=True, limit=None, shows_images=True, lead=lambda index: ""):
@@ -302,7 +302,7 @@ def truncation_cuts_through_an_image(guard, fix):
 
 
 @error("image-tokens-mismatch", "4 image tokens for 4 images", "step 1", stack="new")
-def text_is_tokenised_without_its_images(guard, fix):
+def text_is_tokenized_without_its_images(guard, fix):
     return describe(guard, tokens=4 if fix.says("processor(text=..., images=...)") else 1)
 
 

@@ -335,7 +335,7 @@ def last_update_leaves_nan(guard, fix):
 
 
 @healthy("update-not-finite")
-def unused_weight_that_was_never_initialised(guard):
+def unused_weight_that_was_never_initialized(guard):
     model = llama(TOK)
     model.spare = torch.nn.Parameter(torch.full((4, 4), torch.nan))
     return trainer(guard, model=model)

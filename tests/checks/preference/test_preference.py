@@ -42,7 +42,7 @@ def one_class(fix, label):
     return rows
 
 
-def relabelled(fix, rows, expected):
+def relabeled(fix, rows, expected):
     rows = fix.dataset("dataset.map", rows, changes=["label"])
     assert not fix or [one["label"] for one in rows] == expected
     return rows
@@ -108,12 +108,12 @@ def short_stream_of_both_classes(guard):
 
 @error("kto-labels-not-boolean", "is -1", '["label"] > 0', stack="mid")
 def plus_and_minus_one(guard, fix):
-    return kto(guard, relabelled(fix, kto_rows(lambda index: 1 - 2 * (index % 2)), [True, False] * 12))
+    return kto(guard, relabeled(fix, kto_rows(lambda index: 1 - 2 * (index % 2)), [True, False] * 12))
 
 
 @error("kto-labels-not-boolean", "a score")
 def scores_as_labels(guard, fix):
-    rows = relabelled(fix, kto_rows(lambda index: index / 24), [False] * 12 + [True] * 12)
+    rows = relabeled(fix, kto_rows(lambda index: index / 24), [False] * 12 + [True] * 12)
     return kto(guard, rows, GuardedKTOTrainer)
 
 
@@ -126,7 +126,7 @@ def one_label_is_none(guard, fix):
 @error("kto-labels-not-boolean", "a string", stack="new")
 def streamed_words_as_labels(guard, fix):
     rows = kit.stream(kto_rows(lambda index: ["Yes", "no"][index % 2]))
-    return kto(guard, relabelled(fix, rows, [True, False] * 12))
+    return kto(guard, relabeled(fix, rows, [True, False] * 12))
 
 
 @warning("kto-imbalance", "set undesirable_weight=6.12")

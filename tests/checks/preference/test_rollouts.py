@@ -65,7 +65,7 @@ def temperature_near_zero(guard, fix):
 
 
 @error("reward-argument-unmatched", "rename the argument to solution", stack="mid")
-def argument_misspelt(guard, fix):
+def argument_misspelled(guard, fix):
     if fix.says("rename the argument to solution"):
         return online(guard, lambda completions, solution, **_: length(completions))
     return online(guard, lambda completions, solutions, **_: length(completions))

@@ -81,7 +81,7 @@ def prefixed_weights_copied_in_by_the_script(guard):
 def tokenizer_numbers_its_tokens_differently(guard, fix):
     folder = saved(kit.llama(kit.tokenizer()), other_tokenizer())
     tok = None
-    if fix.says("tokenise the data with it"):
+    if fix.says("tokenize the data with it"):
         tok = fix.run("AutoTokenizer.from_pretrained(", AutoTokenizer=hf.AutoTokenizer)
     return kit.trainer(guard, tok=tok, model=hf.LlamaForCausalLM.from_pretrained(folder))
 
@@ -119,12 +119,12 @@ def wiped(fix):
 
 
 @warning("loaded-weights-wiped", "new layers alone")
-def initialiser_run_over_the_base_of_an_adapter(guard, fix):
+def initializer_run_over_the_base_of_an_adapter(guard, fix):
     return kit.trainer(guard, model=get_peft_model(wiped(fix), kit.lora()))
 
 
-@info("loaded-weights-wiped", "initialised again")
-def initialiser_run_over_a_whole_model(guard, fix):
+@info("loaded-weights-wiped", "initialized again")
+def initializer_run_over_a_whole_model(guard, fix):
     model = wiped(fix)
     if fix.says("to train from nothing, build the model from its config"):
         model = hf.AutoModelForCausalLM.from_config(model.config)

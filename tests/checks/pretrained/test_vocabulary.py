@@ -65,7 +65,7 @@ def tokenizer_of_a_larger_model(guard, fix):
 @error("token-id-out-of-range", "a batch of step 3")
 def bad_id_late_in_a_stream(guard, fix):
     rows = chat_rows(TOK)
-    if not fix.says("tokenise the data again"):
+    if not fix.says("tokenize the data again"):
         rows[5]["input_ids"][1] = SIZE + 7
     return trainer(guard, kit.stream(rows), max_steps=6)
 
@@ -84,7 +84,7 @@ def table_padded_past_the_tokenizer(guard):
 
 @error("label-out-of-range", f"label {SIZE + 3}")
 def seq2seq_label_past_the_head(guard, fix):
-    foreign = [] if fix.says("tokenise the data again") else [SIZE + 3]
+    foreign = [] if fix.says("tokenize the data again") else [SIZE + 3]
     rows = [{"input_ids": kit.ids(TOK, q), "labels": [*kit.ids(TOK, a), *foreign, 2]} for q, a, _ in facts()]
     return trainer(guard, rows, model=kit.t5(TOK), cls=hf.Seq2SeqTrainer)
 
@@ -219,5 +219,5 @@ def transcripts_that_fit(guard):
 @error("token-id-out-of-range", stack="mid")
 def bad_id_under_an_adapter_with_trainable_tokens(guard, fix):
     model = get_peft_model(kit.llama(TOK), kit.lora(trainable_token_indices=[7]))
-    first = 9 if fix.says("tokenise the data again") else 9999
+    first = 9 if fix.says("tokenize the data again") else 9999
     return trainer(guard, [*chat_rows(TOK), kit.row([first], [7])], model=model)

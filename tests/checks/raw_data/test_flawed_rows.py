@@ -46,7 +46,7 @@ def sharegpt_roles_reach_the_template(guard, fix):
 
 
 @warning("role-unknown", "'gpt', 'human'", "the headers of 8 rows")
-def sharegpt_roles_in_tokenised_rows(guard, fix):
+def sharegpt_roles_in_tokenized_rows(guard, fix):
     rows = chats() if fix.says('"user", "assistant"') else under_roles("human", "gpt")
     texts = [ids(TOK, render(TOK, one["messages"])) for one in rows]
     return trainer(guard, [{"input_ids": one, "labels": one} for one in texts])
@@ -107,7 +107,7 @@ def questions_about_another_models_markup(guard):
     return audit_data([{"messages": [user(f"{q} What is [INST]?"), assistant(a)]} for q, a, _ in facts()], TOK)
 
 
-def labelled(labels, texts=None):
+def labeled(labels, texts=None):
     texts = texts or [q for q, _, _ in facts(len(labels))]
     return [{"text": text, "label": label} for text, label in zip(texts, labels, strict=True)]
 
@@ -118,30 +118,30 @@ def classify(guard, rows):
     return trainer(guard, table, model=model, collator=hf.DataCollatorWithPadding(TOK))
 
 
-def respelt(fix, labels):
+def respelled(fix, labels):
     mapping = fix.run("{") if fix else {}
-    return labelled([mapping.get(label, label) for label in labels])
+    return labeled([mapping.get(label, label) for label in labels])
 
 
 @warning("class-spelt-twice", "'Late': 'late'", "'early ': 'early'")
 def numbered_labels_differ_by_case_and_spaces(guard, fix):
-    return classify(guard, respelt(fix, ["late", "early"] * 11 + ["Late", "early "]))
+    return classify(guard, respelled(fix, ["late", "early"] * 11 + ["Late", "early "]))
 
 
 @info("class-spelt-twice", "'dleayed' beside 'delayed'")
 def one_label_of_a_file_has_a_typo(guard, fix):
     last = "delayed" if fix.says("correct the label") else "dleayed"
-    return audit_data(labelled(["delayed", "punctual"] * 24 + [last]), TOK)
+    return audit_data(labeled(["delayed", "punctual"] * 24 + [last]), TOK)
 
 
 @healthy("class-spelt-twice", "class-blank", "text-under-two-labels")
 def classes_with_similar_names(guard):
-    return classify(guard, labelled(["a", "A", "agree", "disagree", "pier_1", "pier_2"] * 4))
+    return classify(guard, labeled(["a", "A", "agree", "disagree", "pier_1", "pier_2"] * 4))
 
 
 def with_eval_labels(names):
-    held_out = labelled(names * 4, [q for q, _, _ in facts(8, seed=1)])
-    return audit_data(labelled(["late", "early"] * 12), TOK, eval_data=held_out)
+    held_out = labeled(names * 4, [q for q, _, _ in facts(8, seed=1)])
+    return audit_data(labeled(["late", "early"] * 12), TOK, eval_data=held_out)
 
 
 @warning("eval-class-not-in-train", "4 of 8", "'delayed'")
@@ -156,12 +156,12 @@ def eval_file_meets_the_classes_in_another_order(guard):
 
 @warning("class-blank", "2 of 24")
 def blank_label_became_a_class(guard, fix):
-    return classify(guard, labelled(["late", "early"] * 11 + ([] if fix.says("drop them") else ["", " "])))
+    return classify(guard, labeled(["late", "early"] * 11 + ([] if fix.says("drop them") else ["", " "])))
 
 
 @warning("text-under-two-labels", "all 24 rows")
 def each_text_has_a_row_for_each_label(guard, fix):
-    rows = labelled(["late", "early"] * 12, [q for q, _, _ in facts(12) for _ in range(2)])
+    rows = labeled(["late", "early"] * 12, [q for q, _, _ in facts(12) for _ in range(2)])
     return classify(guard, rows[::4] + rows[3::4] if fix.says("keep one label for each text") else rows)
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import transformers as hf
 
-from tests.checks.evaluation.test_evaluation import accuracy, classifier, labelled
+from tests.checks.evaluation.test_evaluation import accuracy, classifier, labeled
 from tests.checks.scenarios import error, healthy, warning
 
 SAVES = {"save_strategy": "steps", "save_steps": 50}
 # Its first two batches hold one class.
-SORTED = sorted(labelled(20, 1), key=lambda row: row["labels"])
+SORTED = sorted(labeled(20, 1), key=lambda row: row["labels"])
 
 
 def rehearsing(guard, *args, **settings):
@@ -42,7 +42,7 @@ def metric_divides_by_what_an_untrained_model_lacks(guard, fix):
 
 
 @error("best-metric-missing", "rehearsal")
-def misspelt_best_metric_is_found_in_the_rehearsal(guard, fix):
+def misspelled_best_metric_is_found_in_the_rehearsal(guard, fix):
     settings = fix.settings(metric_for_best_model="acc")
     return rehearsing(guard, save_strategy="steps", load_best_model_at_end=True, **settings)
 

@@ -101,7 +101,7 @@ def large_vocabulary_in_a_wide_file(guard):
 
 @error("vocabulary-exceeds-dtype", "uint32")
 def large_vocabulary_in_a_narrow_file(guard, fix):
-    dtype = "uint32" if fix.says("tokenise again with dtype uint32") else "uint16"
+    dtype = "uint32" if fix.says("tokenize again with dtype uint32") else "uint16"
     ids = tokens(vocab=100_278, eos=100_257).astype(dtype)
     return audit(raw(ids, dtype), vocab_size=100_278, eos_token_id=100_257)
 
@@ -121,7 +121,7 @@ def one_empty_shard(guard, fix):
 
 @error("token-file-zeros", "all zeros")
 def preallocated_and_never_written(guard, fix):
-    return audit(dolma(tokens()) if fix.says("tokenise it again") else dolma(np.zeros(8000), described=0))
+    return audit(dolma(tokens()) if fix.says("tokenize it again") else dolma(np.zeros(8000), described=0))
 
 
 @error("token-file-zeros", "8,000 zeros", "after token 8,000")
@@ -150,7 +150,7 @@ def sidecar_of_another_run(guard, fix):
 
 @warning("no-document-separator", "documents end with id 500")
 def separator_of_another_tokenizer(guard, fix):
-    return audit(megatron(tokens(eos=EOS if fix.says("tokenise again with the model's tokenizer") else 500)))
+    return audit(megatron(tokens(eos=EOS if fix.says("tokenize again with the model's tokenizer") else 500)))
 
 
 @warning("token-file-has-header", "tofile")

@@ -30,7 +30,7 @@ from trainguard.scan.rows.targets import Targets
 from trainguard.scan.sources import spread
 from trainguard.weights.samples import spread_values
 
-_ROWS, _FEWEST_BATCHES, _LARGEST_BATCH = 48, 4, 32
+_ROWS, _MIN_BATCHES, _MAX_BATCH = 48, 4, 32
 _ROWS_TRIED = 2
 
 
@@ -83,7 +83,7 @@ def _tokens(side: Sequences, row: int, task: Task) -> bytes:
 
 
 def class_labels(targets: Targets | None) -> Array | None:
-    """Those of the labelled rows. None for scores, and for several labels a row."""
+    """Those of the labeled rows. None for scores, and for several labels a row."""
     if targets is None or targets.kind not in ("int", "bool") or targets.values.size != len(targets.values):
         return None
     values = targets.values.ravel().astype(np.int64)
@@ -150,9 +150,9 @@ def read_lost_rows(split: Split, task: Task, budget: TimeBudget) -> CollatedRows
 
 
 def _batches_to_try(total: int, batch_size: int) -> Array:
-    """Row numbers, a line for each batch. They are neighbours, since some collators expect a group side by side."""
-    size = max(min(batch_size, _LARGEST_BATCH, total), 1)
-    starts = spread(total // size, max(_FEWEST_BATCHES, _ROWS // size)) * size
+    """Row numbers, a line for each batch. They are neighbors, since some collators expect a group side by side."""
+    size = max(min(batch_size, _MAX_BATCH, total), 1)
+    starts = spread(total // size, max(_MIN_BATCHES, _ROWS // size)) * size
     numbers: Array = starts[:, None] + np.arange(size)
     return numbers
 

@@ -46,11 +46,11 @@ from trainguard.scan.splits import TRAIN, has_own_train_loader, kept_columns, le
 _SHARE_FOR_COLUMNS = 0.3
 _SHARE_FOR_ROWS = 0.2
 _STEPS_BETWEEN_LOOKS = 4
-_LEAST_BATCHES, _LEAST_ROWS = 8, 64
+_MIN_BATCHES, _MIN_ROWS = 8, 64
 
 # The same on every rank, since the ranks compare their hashes then.
 _STEPS_JUDGED = (4, 8, 16, 32, 64)
-_MOST_BATCHES = 256
+_MAX_BATCHES = 256
 
 
 class RemovedColumns(Watcher):
@@ -212,7 +212,7 @@ class DrawnRows(Watcher):
             if not is_library_code(type(dataset)):
                 self._hashes.append(hash_rows(batch.readable, batch.collated, run.task))
         batch_size = train_batch_size(run.trainer)
-        if self._batches_seen >= _LEAST_BATCHES and self._batches_seen * batch_size >= _LEAST_ROWS:
+        if self._batches_seen >= _MIN_BATCHES and self._batches_seen * batch_size >= _MIN_ROWS:
             self.is_done = True
             yield DrawnRowFacts(
                 task=run.task,
@@ -262,7 +262,7 @@ class Repeats(Watcher):
     def _hash_batches(self) -> None:
         # Online RL repeats each prompt by design, also across ranks.
         if self.run.task is not Task.ONLINE:
-            for batch in self.run.micro_batches[: _MOST_BATCHES - len(self._batches)]:
+            for batch in self.run.micro_batches[: _MAX_BATCHES - len(self._batches)]:
                 self._batches.append(hash_rows(batch.readable, batch.collated, self.run.task))
 
     def _gather(self) -> list[BatchHashes]:

@@ -13,12 +13,12 @@ from trainguard.core.registry import Problem, check
 from trainguard.core.wording import counted, go_back_to, listed
 from trainguard.findings import Severity
 
-_LEAST_ENTRIES, _LEAST_RL_ENTRIES, _LEAST_EQUAL_LOSSES = 3, 20, 5
+_MIN_ENTRIES, _MIN_RL_ENTRIES, _MIN_EQUAL_LOSSES = 3, 20, 5
 _FILTER = "Trainer's logging_nan_inf_filter shows a NaN loss as 0"
 _RERUN = "add TrainGuard() to the next run, which names the cause as soon as it shows"
 
 # The first step has a rate of 0 under a warm-up, and a loss scaler may skip the next.
-_LEAST_STEPS = 3
+_MIN_STEPS = 3
 
 
 def _trailing(entries: Sequence[LogEntry], is_bad: Callable[[LogEntry], bool]) -> list[LogEntry]:
@@ -48,12 +48,12 @@ def log_not_finite(facts: LogFacts) -> Problem | None:
     if not bad:
         return _drop_to_zero(facts) or _eval_not_finite(facts)
     without_loss = [entry for entry in bad if entry.loss == 0 or not math.isfinite(entry.loss)]
-    has_lasted = max(len(bad), _steps_in(without_loss)) >= _LEAST_ENTRIES
+    has_lasted = max(len(bad), _steps_in(without_loss)) >= _MIN_ENTRIES
     were_skipped = facts.finite_at >= bad[0].step
     if not has_lasted and (were_skipped or facts.uses_fp16):
         return None
     is_most_of_the_run = has_lasted and 2 * _steps_in(bad) >= facts.entries[-1].step
-    is_lost = not were_skipped and (facts.uses_fp16 is False or _steps_in(without_loss) >= _LEAST_ENTRIES)
+    is_lost = not were_skipped and (facts.uses_fp16 is False or _steps_in(without_loss) >= _MIN_ENTRIES)
     cause = "an overflow, a learning rate that is too high, or a bad batch; the log does not say which"
     fix = _RERUN
     if facts.uses_fp16:
@@ -71,9 +71,9 @@ def log_not_finite(facts: LogFacts) -> Problem | None:
 
 
 def _drop_to_zero(facts: LogFacts) -> Problem | None:
-    """A loss that is learnt by heart fades to 0. One that the filter hides drops there."""
+    """A loss that is learned by heart fades to 0. One that the filter hides drops there."""
     zeros = _trailing(facts.entries, lambda entry: entry.loss == 0 and entry.gradient_norm is None)
-    if facts.task is Task.ONLINE or len(zeros) == len(facts.entries) or _steps_in(zeros) < _LEAST_ENTRIES:
+    if facts.task is Task.ONLINE or len(zeros) == len(facts.entries) or _steps_in(zeros) < _MIN_ENTRIES:
         return None
     before = facts.entries[-len(zeros) - 1]
     if before.loss < 0.05:
@@ -117,13 +117,13 @@ def log_shows_no_learning(facts: LogFacts) -> Problem | None:
 
 
 def _matters(facts: LogFacts, idle: Sequence[LogEntry]) -> bool:
-    least = _LEAST_RL_ENTRIES if facts.task is Task.ONLINE else _LEAST_ENTRIES
+    least = _MIN_RL_ENTRIES if facts.task is Task.ONLINE else _MIN_ENTRIES
     if len(idle) == len(facts.entries):
-        least = _LEAST_ENTRIES
+        least = _MIN_ENTRIES
     return len(idle) >= least and 5 * _steps_in(idle) >= facts.entries[-1].step
 
 
-def _has_learnt_in(facts: LogFacts, entries: Sequence[LogEntry]) -> bool:
+def _has_learned_in(facts: LogFacts, entries: Sequence[LogEntry]) -> bool:
     is_whole_run = len(entries) == len(facts.entries)
     third = max(len(entries) // 3, 1)
     has_fallen = max(one.loss for one in entries[-third:]) < 0.8 * min(one.loss for one in entries[:third])
@@ -133,9 +133,9 @@ def _has_learnt_in(facts: LogFacts, entries: Sequence[LogEntry]) -> bool:
 def _idle(facts: LogFacts, idle: Sequence[LogEntry], symptom: str, cause: str, fix: str) -> Problem:
     if len(idle) == len(facts.entries):
         evidence = f"in all {counted(_steps_in(idle), 'step')} of the log"
-        return Problem(f"the run learnt nothing: {symptom}", cause, fix, evidence=evidence)
+        return Problem(f"the run learned nothing: {symptom}", cause, fix, evidence=evidence)
     return Problem(
-        f"the run learnt nothing after step {idle[0].step:,}: {symptom}",
+        f"the run learned nothing after step {idle[0].step:,}: {symptom}",
         cause,
         fix,
         evidence=f"in the last {_steps_in(idle):,} of {counted(idle[-1].step, 'step')}",
@@ -169,7 +169,7 @@ def _no_signal(facts: LogFacts) -> Problem | None:
 
 def _no_rate(facts: LogFacts) -> Problem | None:
     idle = _trailing(facts.entries, lambda entry: entry.rate == 0)
-    if not _matters(facts, idle) or _has_learnt_in(facts, idle):
+    if not _matters(facts, idle) or _has_learned_in(facts, idle):
         return None
     cause = "the scheduler was built for fewer steps than the run took"
     fix = f"build the scheduler for {idle[-1].step:,} steps, or leave it to Trainer"
@@ -180,7 +180,7 @@ def _no_rate(facts: LogFacts) -> Problem | None:
 
 def _no_gradient(facts: LogFacts) -> Problem | None:
     idle = _trailing(facts.entries, lambda entry: entry.gradient_norm == 0)
-    if facts.task is Task.ONLINE or not _matters(facts, idle) or not idle[-1].loss or _has_learnt_in(facts, idle):
+    if facts.task is Task.ONLINE or not _matters(facts, idle) or not idle[-1].loss or _has_learned_in(facts, idle):
         return None
     return Problem(
         f"the gradient norm is 0 from step {idle[0].step:,} to the end, and the loss does not fall",
@@ -193,7 +193,7 @@ def _no_gradient(facts: LogFacts) -> Problem | None:
 def _constant_loss(facts: LogFacts) -> Problem | None:
     loss = facts.entries[0].loss
     is_constant = all(math.isclose(entry.loss, loss, rel_tol=1e-4) for entry in facts.entries)
-    if facts.task is Task.ONLINE or len(facts.entries) < _LEAST_EQUAL_LOSSES or not is_constant:
+    if facts.task is Task.ONLINE or len(facts.entries) < _MIN_EQUAL_LOSSES or not is_constant:
         return None
     cause = "the weights do not change, or the loss does not depend on them"
     if facts.task is Task.PAIRS:
@@ -245,13 +245,13 @@ def saved_weights_not_finite(facts: RunWeightsFacts) -> Problem | None:
     ],
 )
 def saved_weights_never_moved(facts: RunWeightsFacts) -> Problem | None:
-    """What was saved has learnt nothing: its adapter is still at 0, or its weights equal an earlier checkpoint's.
+    """What was saved has learned nothing: its adapter is still at 0, or its weights equal an earlier checkpoint's.
 
     A LoRA adapter starts with every B matrix at 0, which changes nothing of the model. Equal checkpoints are a warning
     if they are a fifth of the run apart, and an error at half of it unless the logged rate had reached 0.
     """
     fix = "run it again with TrainGuard(), which names the cause within a few steps"
-    if facts.adapter_is_zero and (facts.step is None or facts.step >= _LEAST_STEPS):
+    if facts.adapter_is_zero and (facts.step is None or facts.step >= _MIN_STEPS):
         cause = "the adapter got no update, or another one was saved than the one that was trained"
         return Problem(
             f"the adapter in {facts.name} never moved, so it leaves the base model as it was",
@@ -262,7 +262,7 @@ def saved_weights_never_moved(facts: RunWeightsFacts) -> Problem | None:
     if facts.same_since is None or facts.step is None:
         return None
     idle = facts.step - facts.same_since
-    if idle < _LEAST_STEPS or 5 * idle < facts.step:
+    if idle < _MIN_STEPS or 5 * idle < facts.step:
         return None
     return Problem(
         f"no saved weight moved between step {facts.same_since:,} and step {facts.step:,}",

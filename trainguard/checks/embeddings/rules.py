@@ -127,7 +127,7 @@ def _are_two_views(facts: TextColumnFacts, first: str, second: str) -> bool:
 
 
 def _are_among_the_matches(facts: TextColumnFacts, found: Array) -> bool:
-    """Whether these pairs are all labelled as matches, and pairs of different texts are so too."""
+    """Whether these pairs are all labeled as matches, and pairs of different texts are so too."""
     if facts.labels is None:
         return False
     labels = facts.labels[facts.numbers]
@@ -140,7 +140,7 @@ def texts_identical(facts: TextColumnFacts) -> Problem | None:
     """Two texts of a row are the same, or a column holds one text throughout, so there is nothing to tell apart.
 
     A negative that equals the positive is judged as `pairs-identical` is. Any other two equal texts are a warning from
-    25% of the rows, and an error if every scored pair is so. It is info where they are labelled as matches beside other
+    25% of the rows, and an error if every scored pair is so. It is info where they are labeled as matches beside other
     matches, as in SetFit. So is an anchor that is its own positive, as in SimCSE, where the model has dropout and the
     columns are not named for different texts. Columns with different prompts or routes differ.
     """
@@ -300,7 +300,7 @@ def scores_out_of_range(facts: TextColumnFacts) -> Problem | None:
 
 @check("mismatches-trained-as-matches", Severity.WARNING, explains=["in-batch-duplicates"])
 def mismatches_trained_as_matches(facts: TextColumnFacts) -> Problem | None:
-    """Pairs are labelled as matching or not, and the loss reads no label, so it pulls them all together.
+    """Pairs are labeled as matching or not, and the loss reads no label, so it pulls them all together.
 
     A warning when the labels of a ranking loss's pairs are 1 and either 0 or -1, and 10% of them are not 1. Two
     equal texts match whatever their label, which is then left over from another task.
@@ -314,10 +314,10 @@ def mismatches_trained_as_matches(facts: TextColumnFacts) -> Problem | None:
         return None
     found = np.flatnonzero(labels != 1)
     return Problem(
-        f"{of_all(len(found), len(labels), 'pair')} are labelled {labels.min():g}, and are trained as matches",
+        f"{of_all(len(found), len(labels), 'pair')} are labeled {labels.min():g}, and are trained as matches",
         f"{facts.loss.name} reads no label, and takes the second text of every row for a right answer",
         f"keep the matches with dataset.filter(lambda row: row[{quoted(facts.label_column)}] == 1), "
-        "or use a loss for labelled pairs",
+        "or use a loss for labeled pairs",
         rows=found,
         severity=warning_by_share(len(found), len(labels)),
     )

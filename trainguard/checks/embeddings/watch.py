@@ -33,7 +33,7 @@ from trainguard.scan.sources import ArrowSource
 from trainguard.scan.splits import TRAIN
 
 # Shares of repeated texts are known well from this many rows, which take about a second to read.
-_MOST_ROWS = 50_000
+_MAX_ROWS = 50_000
 _DROPOUT_NAMES = ("p", "dropout", "attention_dropout")
 _UNKNOWN_LOSS = "it is not known how this loss, or this collator, reads the columns"
 
@@ -46,8 +46,8 @@ def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Or
     types = {name: source.table.schema.field(name).type for name in columns}
     strings = [name for name, kind in types.items() if pa.types.is_string(kind) or pa.types.is_large_string(kind)]
     numbers = source.numbers
-    if len(numbers) > _MOST_ROWS:
-        numbers = np.sort(np.random.default_rng(0).choice(numbers, _MOST_ROWS, replace=False))
+    if len(numbers) > _MAX_ROWS:
+        numbers = np.sort(np.random.default_rng(0).choice(numbers, _MAX_ROWS, replace=False))
     is_whole = len(numbers) == source.total
     coverage = f"all {source.total:,} rows" if is_whole else f"a sample of {len(numbers):,} of {source.total:,} rows"
     targets = _targets(source, label)

@@ -44,7 +44,7 @@ from trainguard.scan.splits import named_eval_sets
 _LOOP_ARGUMENTS = ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix")
 
 # A direction is read from the first evaluations alone.
-_LONGEST_TREND = 32
+_MAX_TREND = 32
 
 
 class EvaluationPlan(Watcher):
@@ -219,7 +219,7 @@ class EvaluationResults(Watcher):
         prefix = max((f"eval_{name}" for name in sets if choice.key.startswith(f"eval_{name}_")), default="eval")
         point: Any = (metrics.get(choice.key), metrics.get(f"{prefix}_loss"))
         is_finite = all(isinstance(one, numbers.Real) and math.isfinite(one) for one in point)
-        if is_finite and len(self._trend) < _LONGEST_TREND:
+        if is_finite and len(self._trend) < _MAX_TREND:
             self._trend.append(point)
         values = tuple(value for value, _ in self._trend)
         losses = tuple(loss for _, loss in self._trend)

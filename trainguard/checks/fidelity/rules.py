@@ -31,7 +31,7 @@ from trainguard.core.wording import (
 from trainguard.findings import Edit, Severity
 
 _SYMPTOMS = ["answers-empty", "answers-identical", "rows-identical", "pairs-identical", "pair-side-empty"]
-_FEWEST_TO_WARN = 3
+_MIN_TO_WARN = 3
 _TOKENS_BEFORE_MASK_END = 12
 _UNPACKED = need(
     "the rows before packing",
@@ -119,7 +119,7 @@ def _commonest(facts: FidelityFacts, changes: Collection[Change]) -> list[Differ
 
 def _severity(facts: FidelityFacts, found: list[Difference]) -> Severity:
     kind = found[0].kind
-    is_common = len(found) >= max(_FEWEST_TO_WARN, 0.1 * facts.sampled) or len(found) >= max(
+    is_common = len(found) >= max(_MIN_TO_WARN, 0.1 * facts.sampled) or len(found) >= max(
         2, facts.rows_with.get(kind, 0)
     )
     # One answer in many may well open with its question, and a formatter may drop a last paragraph on purpose.
@@ -335,7 +335,7 @@ def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
     rows, early = facts.rows, [slip for slip in slips if slip.tokens < 0]
     low, high = min(abs(slip.tokens) for slip in slips), max(abs(slip.tokens) for slip in slips)
     distance = counted(high, "token") if low == high else f"{low} to {high} tokens"
-    fix = "tokenise prompt and answer apart, join their ids, and put -100 on those of the prompt"
+    fix = "tokenize prompt and answer apart, join their ids, and put -100 on those of the prompt"
     if rows.tokenizer and rows.tokenizer.chat and rows.detail.answers[slips[0].index]:
         fix = f"mask with trainguard.mask_responses(dataset, tokenizer); or {fix}"
     if len(early) == len(slips) and all(slip.left_padding for slip in slips):
@@ -357,7 +357,7 @@ def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
         evidence=f"the mask ends {distance} from the start of the answer",
         rows=rows.numbers[[slip.index for slip in slips]],
         excerpts=[row_excerpt(rows, slips[0].index, start=start)],
-        severity=None if len(slips) >= max(_FEWEST_TO_WARN, 0.2 * facts.judged) else Severity.INFO,
+        severity=None if len(slips) >= max(_MIN_TO_WARN, 0.2 * facts.judged) else Severity.INFO,
     )
 
 

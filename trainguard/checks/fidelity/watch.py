@@ -8,7 +8,7 @@ from trainguard.checks.fidelity.facts import FidelityFacts, MaskStartFacts, Temp
 from trainguard.checks.fidelity.read.templates import read_template
 from trainguard.checks.fidelity.read.written_rows import read_written_rows
 from trainguard.core.facts.base import Facts
-from trainguard.core.facts.batches import LabelledFacts
+from trainguard.core.facts.batches import LabeledFacts
 from trainguard.core.facts.raw import FlawFacts
 from trainguard.hf.frameworks import kind_of
 from trainguard.runtime.watcher import Phase, Watcher
@@ -16,7 +16,7 @@ from trainguard.runtime.watcher import Phase, Watcher
 
 class WrittenRows(Watcher):
     phase = Phase.SETUP
-    gives = (FidelityFacts, MaskStartFacts, FlawFacts, LabelledFacts)
+    gives = (FidelityFacts, MaskStartFacts, FlawFacts, LabeledFacts)
     # Many datasets hold only tokens, and the scan has said why if it could not read those.
     is_occasional = True
 

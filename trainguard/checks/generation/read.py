@@ -26,7 +26,7 @@ def _length(value: Any) -> int | None:
     return int(value.shape[1]) if isinstance(value, torch.Tensor) and value.ndim > 1 else None
 
 
-def _has_two_stacks(model: GenerativeModel) -> bool:
+def _is_encoder_decoder(model: GenerativeModel) -> bool:
     return bool(getattr(model.config, "is_encoder_decoder", False))
 
 
@@ -45,14 +45,14 @@ def read_prompt(
     embeds, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
     config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
     positions = _length(ids if embeds is None else embeds) or 1
-    if _has_two_stacks(model):
+    if _is_encoder_decoder(model):
         positions = _length(kwargs.get("decoder_input_ids")) or 1
     max_new_tokens, limit = _max_new_tokens(kwargs, config, positions), facts.position_limit
 
     wanted = {}
     if ids is not None and ids.numel() and not ids_are_in_range:
         wanted["low"], wanted["high"] = torch.aminmax(ids)
-    may_overrun = limit and not _has_two_stacks(model) and positions + (max_new_tokens or limit) > limit
+    may_overrun = limit and not _is_encoder_decoder(model) and positions + (max_new_tokens or limit) > limit
     if may_overrun and isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.numel():
         wanted["positions"] = mask.sum(dim=1).max()
     read = {name: int(value) for name, value in to_host(wanted).items()}
@@ -83,7 +83,7 @@ def _max_new_tokens(kwargs: Mapping[str, Any], config: Any, prompt: int) -> int 
 def read_decoding(
     model: GenerativeModel, prompt: PromptFacts, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> DecodingFacts:
-    prefix = "decoder_" if _has_two_stacks(model) else ""
+    prefix = "decoder_" if _is_encoder_decoder(model) else ""
     positions, limit = (
         prompt.prompt_positions + step,
         prompt.model.decoder_position_limit or prompt.model.position_limit,

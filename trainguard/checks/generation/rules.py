@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainguard.checks.generation.facts import DecodingFacts, LogitFacts, PromptFacts
 from trainguard.core.limits import past_the_table, size_of_input_table
-from trainguard.core.needs import TOKEN_TABLE
+from trainguard.core.needs import INPUT_EMBEDDINGS
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import info_if, listed
 from trainguard.findings import Edit, Severity
@@ -64,7 +64,7 @@ def prompt_mask_mismatch(prompt: PromptFacts) -> Problem | None:
     )
 
 
-@check("prompt-id-out-of-range", Severity.ERROR, needs=[TOKEN_TABLE], explains=["lookup-out-of-range"])
+@check("prompt-id-out-of-range", Severity.ERROR, needs=[INPUT_EMBEDDINGS], explains=["lookup-out-of-range"])
 def prompt_id_out_of_range(prompt: PromptFacts) -> Problem | None:
     """A prompt holds an id with no row in the embedding table."""
     if prompt.id_range is None:
@@ -96,7 +96,7 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
     if model.decoder_position_limit and model.position_limit and source and source[0] > model.position_limit:
         message = f"the input has {source[0]:,} tokens, and the encoder has only {model.position_limit:,} positions"
         edit, cause = Edit("max_length", model.position_limit), "its positions are a learned table"
-        fix = f"tokenise the input with truncation=True and {edit}"
+        fix = f"tokenize the input with truncation=True and {edit}"
         return Problem(message, cause, fix, severity=info_if(model.custom_inputs), edits=[edit])
     room = limit - prompt.prompt_positions + 1
     may_fit = max(prompt.min_new_tokens, 1) <= room

@@ -35,9 +35,9 @@ class CurveFacts(Facts, when="step end doctor"):
     learning_rate: float | None
     has_adapter: bool
     is_from_a_log: bool
-    # The rate before any scheduler changed it, and whether the optimizer was told to maximise.
+    # The rate before any scheduler changed it, and whether the optimizer was told to maximize.
     given_rate: float | None
-    maximises: bool
+    maximizes: bool
     # "lr" where the optimizer does not take its rate from the arguments.
     rate_setting: str = "learning_rate"
 

@@ -19,8 +19,8 @@ from trainguard.hf.trainer.rates import parameter_groups
 from trainguard.scan.rows.setup import Setup
 
 STRETCH = 12
-_SHORTEST_STRETCH = 5
-_MOST_ROWS = 64
+_MIN_STRETCH = 5
+_MAX_ROWS = 64
 
 
 class LossCurve:
@@ -43,7 +43,7 @@ class LossCurve:
     def close(self) -> bool:
         """End the open stretch. Return False if it is too short to say anything."""
         # A short stretch is noisier, so only a run that has no full one gets it.
-        if len(self._open) < (self._size if self.stretches else min(self._size, _SHORTEST_STRETCH)):
+        if len(self._open) < (self._size if self.stretches else min(self._size, _MIN_STRETCH)):
             return False
         steps, losses = zip(*self._open, strict=True)
         ordered = sorted(losses)
@@ -73,7 +73,7 @@ def given_rate(trainer: Trainer) -> float | None:
     return max((float(group["initial_lr"]) for group in groups if group.get("initial_lr")), default=None)
 
 
-def maximises(trainer: Trainer) -> bool:
+def maximizes(trainer: Trainer) -> bool:
     groups = parameter_groups(trainer)
     return bool(groups) and all(group.get("maximize") for group in groups)
 
@@ -105,7 +105,7 @@ class HeadInputs:
             features = arguments[0].detach()
             # A head that scores every token is read in the middle of each row.
             features = features[:, features.shape[1] // 2] if features.ndim == 3 else features
-            self._latest = features[:_MOST_ROWS].to(torch.float32, copy=True)
+            self._latest = features[:_MAX_ROWS].to(torch.float32, copy=True)
 
     def _end_pass(self) -> None:
         if self._latest is not None:

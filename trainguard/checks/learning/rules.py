@@ -48,7 +48,7 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
     if (before := _level_left_behind(facts)) is None:
         return None
     cause, fix, edits = _rate_remedy(facts, "the updates are too large for this model, or the data has changed")
-    if facts.maximises:
+    if facts.maximizes:
         cause, fix = "the optimizer has maximize=True, so it raises the loss", "remove maximize=True"
         edits = [Edit("maximize", False)]
     elif facts.given_rate and facts.learning_rate and facts.learning_rate > 2 * facts.given_rate:
@@ -106,8 +106,8 @@ def predictions_collapsed(facts: SpreadFacts) -> Problem | None:
             evidence="the head's input is the same for every row",
         )
     # A penalty on the weights can make the loss fall while it wipes the features out.
-    has_learnt = facts.loss < 0.8 * facts.loss_at_start and max(facts.latest) > facts.at_start / 100
-    if len(facts.latest) < 3 or max(facts.latest) > facts.at_start / 4 or has_learnt:
+    has_learned = facts.loss < 0.8 * facts.loss_at_start and max(facts.latest) > facts.at_start / 100
+    if len(facts.latest) < 3 or max(facts.latest) > facts.at_start / 4 or has_learned:
         return None
     cause, fix, edits = _rate_remedy(facts, "large early updates have wiped out the encoder's features")
     return Problem(

@@ -11,7 +11,7 @@ import numpy as np
 from transformers import EarlyStoppingCallback
 
 from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, SpreadFacts
-from trainguard.checks.learning.read import HeadInputs, LossCurve, given_rate, loss_of_guessing, maximises
+from trainguard.checks.learning.read import HeadInputs, LossCurve, given_rate, loss_of_guessing, maximizes
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.training import Evaluation
 from trainguard.hf.model.parts import peft_configs
@@ -25,7 +25,7 @@ from trainguard.scan.splits import shuffles_rows, train_batch_size
 _ROWS_IN_A_LARGE_STEP = 8
 _EVALUATIONS_KEPT = 64
 _ROWS_IN_A_WATCH = 4
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 6, 512
+_MIN_INTERVAL, _MAX_INTERVAL = 6, 512
 _WATCHES_KEPT = 3
 
 
@@ -67,7 +67,7 @@ class TrainingCurve(Watcher):
             has_adapter=bool(peft_configs(trainer.model)),
             is_from_a_log=False,
             given_rate=given_rate(trainer),
-            maximises=maximises(trainer),
+            maximizes=maximizes(trainer),
             rate_setting=rate_setting(trainer),
             **curve.stretches,
         )
@@ -171,7 +171,7 @@ class VariedPredictions(Watcher):
             self._loss_at_start = run.step_loss
         if self._inputs is None or self._steps_seen <= self._next_watch or 0 < self._inputs.rows < _ROWS_IN_A_WATCH:
             return []
-        self._next_watch = self._steps_seen + int(np.clip(self._steps_seen // 4, _SHORTEST_INTERVAL, _LONGEST_INTERVAL))
+        self._next_watch = self._steps_seen + int(np.clip(self._steps_seen // 4, _MIN_INTERVAL, _MAX_INTERVAL))
         if (spread := self._inputs.take_spread()) is None or self._loss_at_start is None:
             return []
         self._spreads.append(spread)

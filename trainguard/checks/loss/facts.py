@@ -146,7 +146,7 @@ def tokens_ahead(lesson: Lesson, offset: int) -> Array:
     return np.full(lesson.taught.shape, IGNORE_INDEX) if lesson.ids is None else ids_ahead(lesson.ids, offset)
 
 
-def labelled(lesson: Lesson) -> Array:
+def labeled(lesson: Lesson) -> Array:
     return np.asarray((wanted_by(lesson) >= 0) & (wanted_by(lesson) < lesson.classes) & ~padding_of(lesson))
 
 

@@ -20,7 +20,7 @@ from trainguard.checks.loss.facts import (
     LossGraph,
     ScoreLesson,
     TeachingFacts,
-    labelled,
+    labeled,
 )
 from trainguard.checks.loss.read.graph import read_loss_graph
 from trainguard.checks.loss.read.lessons import first_classes, first_tokens, lessons_of, weight_of_mean
@@ -130,7 +130,7 @@ class Teaching(Watcher):
         run = self.run
         if self._has_own_loss or run.task not in PREDICT_TOKENS or has_own_forward(base_model(run.trainer.model)):
             return False
-        if any((labelled(lesson) & ~lesson.taught).any() for lesson in self._lessons):
+        if any((labeled(lesson) & ~lesson.taught).any() for lesson in self._lessons):
             return False
         is_fused = not any(probe.calls for probe in probes) and all(probe.fused_scores for probe in probes)
         return is_fused or sum(int(lesson.taught.sum()) for lesson in self._lessons) >= _POSITIONS_THAT_SETTLE

@@ -18,7 +18,7 @@ class UpdateFacts(Facts, when="step"):
     # Whether the gradients stay on the weights until the optimizer step, where they can be read.
     sees_gradients: bool
     # Whether a watched step has moved the weights, or may have done so before a resume.
-    has_learnt: bool
+    has_learned: bool
 
     # The losses of the streak in which no weight had a gradient or moved, and whether it began with the run.
     losses_without_gradient: tuple[float, ...] = ()

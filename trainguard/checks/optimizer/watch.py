@@ -38,7 +38,7 @@ from trainguard.weights.samples import mostly_nan_weights
 
 # Four samples enclose three optimizer steps, which is the streak that the checks ask for. Two enclose one.
 _SAMPLES_IN_DOUBT, _SAMPLES_WHEN_WELL = 4, 2
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 8, 512
+_MIN_INTERVAL, _MAX_INTERVAL = 8, 512
 
 
 class Parameters(Watcher):
@@ -134,8 +134,8 @@ def is_watched(step: int, *, in_doubt: bool = True) -> bool:
     In doubt it is four from each of those, and every step up to 19.
     """
     power_of_two = 1 << (step.bit_length() - 1)
-    interval = min(max(power_of_two // 2, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-    if step <= (2 * _SHORTEST_INTERVAL if in_doubt else _SAMPLES_IN_DOUBT):
+    interval = min(max(power_of_two // 2, _MIN_INTERVAL), _MAX_INTERVAL)
+    if step <= (2 * _MIN_INTERVAL if in_doubt else _SAMPLES_IN_DOUBT):
         return True
     return step % interval < (_SAMPLES_IN_DOUBT if in_doubt else _SAMPLES_WHEN_WELL)
 
@@ -232,7 +232,7 @@ class FiniteWeights(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        # An unused weight may never have been initialised. A used one shows in the first loss.
+        # An unused weight may never have been initialized. A used one shows in the first loss.
         self._nan_at_start = set(mostly_nan_weights(run.trainer))
 
     def attach(self, wraps: Wraps) -> None:

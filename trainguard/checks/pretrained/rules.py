@@ -11,13 +11,13 @@ from trainguard.core.facts.batches import LookupFacts
 from trainguard.core.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role, SavedAdapterFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.limits import past_the_table, size_of_input_table, where_it_goes
-from trainguard.core.needs import LABELS, TOKEN_TABLE, TOKENIZER
+from trainguard.core.needs import INPUT_EMBEDDINGS, LABELS, TOKENIZER
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
 from trainguard.core.wording import LABELLED, counted, info_if, listed, of_all, quoted
 from trainguard.findings import Edit, Severity
 
-_MOST_WEIGHTS = 0.75
+_MAX_WEIGHTS = 0.75
 _MATRICES_OF_A_LAYER = 3
 _SOME_IDS, _MANY_IDS = 0.05, 0.25
 # What PEFT adds to the keys of the layers that it adapts.
@@ -44,7 +44,7 @@ def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
       trained or drawn anew since, or for a model that is built from a config.
     """
     lost = [*facts.left_behind, *facts.absent]
-    is_mostly_random = len(lost) >= max(_MOST_WEIGHTS * facts.compared, 1)
+    is_mostly_random = len(lost) >= max(_MAX_WEIGHTS * facts.compared, 1)
     stay_random = facts.absent_and_frozen >= _MATRICES_OF_A_LAYER and facts.role is Role.POLICY and facts.has_adapter
     if not (is_mostly_random or stay_random or facts.left_behind or (facts.absent and facts.should_be_whole)):
         return None
@@ -102,7 +102,7 @@ def _why_not_loaded(facts: LoadedWeightFacts) -> tuple[str, str]:
 
 @check("loaded-weights-wiped", Severity.WARNING, explains=["model-misreads-input"])
 def loaded_weights_wiped(facts: LoadedWeightFacts) -> Problem | None:
-    """The checkpoint was loaded, and its matrices were then initialised again at random.
+    """The checkpoint was loaded, and its matrices were then initialized again at random.
 
     It shows in norm layers that are still the checkpoint's. A warning where the run builds on what the model knows: it
     is part of a larger module, has a new head, or is partly frozen. Otherwise it may be new pretraining, and is info.
@@ -110,8 +110,8 @@ def loaded_weights_wiped(facts: LoadedWeightFacts) -> Problem | None:
     if not facts.was_wiped:
         return None
     return Problem(
-        f"the pretrained weights of {facts.role.value} were initialised again, and are random",
-        "an initialiser ran over the whole model after from_pretrained, as apply() or a wrapper's init_weights() does",
+        f"the pretrained weights of {facts.role.value} were initialized again, and are random",
+        "an initializer ran over the whole model after from_pretrained, as apply() or a wrapper's init_weights() does",
         "apply it to the new layers alone; to train from nothing, build the model from its config",
         evidence=f"its matrices are unrelated to those in {private(facts.checkpoint)}, and its norms are the same",
         severity=None if facts.is_built_upon else Severity.INFO,
@@ -127,7 +127,7 @@ def token_embeddings_not_loaded(facts: CheckpointVocabularyFacts) -> Problem | N
     if facts.new_table is None or len(facts.differing) >= _SOME_IDS * facts.compared:
         return None
     rows, saved_rows = facts.new_table
-    cause, fix = "the table was replaced or initialised after loading", "keep its rows, and initialise only new ones"
+    cause, fix = "the table was replaced or initialized after loading", "keep its rows, and initialize only new ones"
     if rows != saved_rows:
         cause = (
             f"it has {rows:,} rows and the checkpoint {saved_rows:,}, and ignore_mismatched_sizes drops such a weight"
@@ -171,7 +171,7 @@ def checkpoint_vocabulary_differs(facts: CheckpointVocabularyFacts) -> Problem |
     checkpoint = private(quoted(facts.checkpoint))
     number, (given, saved) = list(facts.differing.items())[len(facts.differing) // 2]
     fix = {
-        Role.POLICY: f"load AutoTokenizer.from_pretrained({checkpoint}), and tokenise the data with it",
+        Role.POLICY: f"load AutoTokenizer.from_pretrained({checkpoint}), and tokenize the data with it",
         Role.REFERENCE: "load the reference from the checkpoint that the policy started from",
         Role.TEACHER: "use a teacher with the student's tokenizer, or TRL's GOLDTrainer with use_uld_loss=True",
         Role.REWARD: f"give AutoTokenizer.from_pretrained({checkpoint}) for it in reward_processing_classes",
@@ -218,7 +218,7 @@ def adapter_not_loaded(facts: SavedAdapterFacts) -> Problem | None:
     batches=True,
     eval_sets=True,
     crashes=crashes.BAD_TOKEN,
-    needs=[TOKEN_TABLE],
+    needs=[INPUT_EMBEDDINGS],
 )
 def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     """A token id has no row in the embedding table.
@@ -280,7 +280,7 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("tokenizer-mismatch", Severity.WARNING, needs=[TOKENIZER, TOKEN_TABLE])
+@check("tokenizer-mismatch", Severity.WARNING, needs=[TOKENIZER, INPUT_EMBEDDINGS])
 def tokenizer_mismatch(rows: RowFacts) -> Problem | None:
     """The tokenizer seems to be another model's, although every id fits.
 

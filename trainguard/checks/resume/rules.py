@@ -26,7 +26,7 @@ from trainguard.findings import Edit, Severity
 # Packing and batching by length change the number of batches a little from one start to the next.
 _SAME_POSITION = 0.02
 _MANY_ROWS = 0.2
-_MOST_VALUES = 0.75
+_MAX_VALUES = 0.75
 _ALL_SETTINGS = 8
 
 
@@ -152,7 +152,7 @@ def resume_weights_differ(facts: ResumedWeightFacts) -> Problem | None:
     weights = facts.weights
     checkpoint = private(weights.checkpoint)
     if facts.lost:
-        is_certain = facts.lost_share >= _MOST_VALUES and not weights.absent
+        is_certain = facts.lost_share >= _MAX_VALUES and not weights.absent
         cause, fix = _why_not_resumed(weights, facts.restart)
         return Problem(
             f"the resume left {of_all(len(facts.lost), weights.trained, 'trained tensor')} unloaded from {checkpoint}",
@@ -165,7 +165,7 @@ def resume_weights_differ(facts: ResumedWeightFacts) -> Problem | None:
         return Problem(
             f"the weights are not those of {checkpoint}",
             "a callback, a hook or an override changed them after the checkpoint was loaded",
-            "let code that initialises weights run only when state.global_step is 0",
+            "let code that initializes weights run only when state.global_step is 0",
             evidence=f"{len(weights.differing)} of {weights.sampled} compared differ: {listed(weights.differing)}",
             severity=Severity.WARNING if weights.unrelated and not facts.may_load_otherwise else Severity.INFO,
         )
@@ -337,7 +337,7 @@ def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
 
 @check("resume-rescales-adapter", Severity.WARNING)
 def resume_rescales_adapter(run: ResumeFacts) -> Problem | None:
-    """`lora_alpha` differs from the checkpoint's, so all that the adapter has learnt is rescaled.
+    """`lora_alpha` differs from the checkpoint's, so all that the adapter has learned is rescaled.
 
     The adapter's weights come from the checkpoint, and its scale from this run.
     """

@@ -21,7 +21,7 @@ from trainguard.findings import Edit, Severity
 
 # A temperature or the weights of a few losses serve the training alone.
 _FEW_VALUES = 8
-_LONGEST_ERROR = 300
+_MAX_ERROR_LENGTH = 300
 _AFTER_A_SAVE = ["checkpoint-differs"]
 
 
@@ -71,7 +71,7 @@ def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
         f"{refusal.what} cannot be saved, so {_when(severity)}",
         cause,
         fix,
-        evidence=private(error if len(error) <= _LONGEST_ERROR else f"{error[:_LONGEST_ERROR]}…"),
+        evidence=private(error if len(error) <= _MAX_ERROR_LENGTH else f"{error[:_MAX_ERROR_LENGTH]}…"),
         severity=severity,
         edits=edits,
     )

@@ -23,8 +23,8 @@ _NUMPY_MAGIC, _MEGATRON_MAGIC = b"\x93NUMPY", b"MMIDIDX\x00\x00"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _LLMC_DTYPES, _LLMC_HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
-_LONGEST_HEADER = 10_000
-_LONGEST_SIDECAR_LINE = 1 << 16
+_MAX_HEADER = 10_000
+_MAX_SIDECAR_LINE = 1 << 16
 _DOCUMENTS_SAMPLED = 64
 _INDEX_CHUNK = 1 << 20
 # No vocabulary reaches 2**20, so the upper half of a 32-bit id is below this.
@@ -69,7 +69,7 @@ def _numpy_layout(path: Path, file: BinaryIO) -> Layout:
         file.seek(len(_NUMPY_MAGIC))
         major = file.read(2)[0]
         # NumPy would allocate the stated length before it checks it.
-        if int.from_bytes(file.read(2 if major == 1 else 4), "little") > _LONGEST_HEADER or major not in (1, 2, 3):
+        if int.from_bytes(file.read(2 if major == 1 else 4), "little") > _MAX_HEADER or major not in (1, 2, 3):
             raise ValueError("its version or length is impossible")
         file.seek(len(_NUMPY_MAGIC) + 2)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -155,7 +155,7 @@ def _read_sidecar(path: Path) -> tuple[int | None, str, tuple[int, ...]]:
     end, ends, number = 0, [], 0
     try:
         with gzip.open(path, "rt", encoding="utf-8", errors="replace") as file:
-            for row in csv.reader(iter(lambda: file.readline(_LONGEST_SIDECAR_LINE), "")):
+            for row in csv.reader(iter(lambda: file.readline(_MAX_SIDECAR_LINE), "")):
                 number += 1
                 start, stop = int(row[0]), int(row[1])
                 if start != end or stop < start:

@@ -1,4 +1,4 @@
-"""Pre-tokenised data, and the plan that a trainer computes from it."""
+"""Pre-tokenized data, and the plan that a trainer computes from it."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def vocabulary_exceeds_dtype(plan: TokenFileFacts) -> Problem | None:
     return Problem(
         f"a vocabulary of {size:,} tokens does not fit {narrow[0].dtype}",
         f"ids above {np.iinfo(narrow[0].dtype).max:,} wrapped around, or the files come from another tokenizer",
-        "tokenise again with dtype uint32",
+        "tokenize again with dtype uint32",
         evidence=_names(narrow),
     )
 
@@ -115,7 +115,7 @@ def token_file_id_out_of_range(plan: TokenFileFacts) -> Problem | None:
     return Problem(
         f"token id {token} is outside the vocabulary" + (f" of {plan.vocab_size:,}" if plan.vocab_size else ""),
         "the files come from another tokenizer, or are damaged",
-        "tokenise again with the model's tokenizer"
+        "tokenize again with the model's tokenizer"
         + (f", or set the vocabulary size to {highest + 1}" if token > 0 else ""),
         evidence=f"first in {file.path} at token offset {offset:,}; "
         f"{counted(sum(file.bad_ids for file, _ in bad), 'such id')} in {counted(len(bad), 'file')}",
@@ -129,7 +129,7 @@ def token_file_empty(plan: TokenFileFacts) -> Problem | None:
         return None
     return Problem(
         f"{counted(len(empty), 'file')} with no tokens",
-        "the tokenising job wrote nothing to it, or the copy failed",
+        "the tokenizing job wrote nothing to it, or the copy failed",
         "write it again, or remove it from the paths",
         evidence=_names(empty),
         severity=None if len(empty) == len(plan.files) else Severity.WARNING,
@@ -149,7 +149,7 @@ def token_file_zeros(plan: TokenFileFacts) -> Problem | None:
     return Problem(
         f"{file.path} ends in {file.zero_tail:,} zeros" if real else f"{file.path} is all zeros",
         "it was preallocated, and the writer did not fill and close it",
-        "tokenise it again"
+        "tokenize it again"
         + (f", or cut it after token {real:,}" if real else ", and check that the job finds its input"),
         evidence=f"{counted(len(found), 'such file')}: {_names(found)}",
     )
@@ -203,7 +203,7 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
     return Problem(
         f"documents are not separated by the EOS id {plan.eos_id} in {_names(found)}",
         "the files come from another tokenizer, or no EOS was appended",
-        "tokenise again with the model's tokenizer and its EOS id",
+        "tokenize again with the model's tokenizer and its EOS id",
         evidence=f"the highest id is {found[0].id_max}"
         + (f"; documents end with id {other}" if other is not None else ""),
     )

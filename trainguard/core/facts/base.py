@@ -18,14 +18,14 @@ CONCLUSIVE_ROWS = 256
 class Task(Enum):
     """What a run trains, which decides how its labels are read and which checks apply."""
 
-    CAUSAL = "causal language modelling"
-    MASKED = "masked language modelling"
+    CAUSAL = "causal language modeling"
+    MASKED = "masked language modeling"
     SEQ2SEQ = "sequence to sequence"
     CLASSES = "classification or regression"
     TAGS = "token classification"
     KTO = "KTO"
     PAIRS = "preference pairs"
-    REWARD = "reward modelling"
+    REWARD = "reward modeling"
     ONLINE = "online RL"
     DISTILLATION = "distillation"
     TEXT_COLUMNS = "embedding or reranking"
@@ -71,7 +71,7 @@ class Origin:
     # For a sample: whether a fault in all its rows settles the matter, because it is large or is all that was trained.
     is_conclusive: bool = False
     name_row: Callable[[int], str] = _row_name
-    # True where the guard itself tokenised the rows, so that no code of the user's built their labels.
+    # True where the guard itself tokenized the rows, so that no code of the user's built their labels.
     is_raw_data: bool = False
 
     def __str__(self) -> str:

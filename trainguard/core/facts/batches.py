@@ -66,7 +66,7 @@ class LookupFacts(Facts, when="batch eval_batch"):
     rows: int
     low: int
     high: int
-    is_token_table: bool = False
+    is_input_embeddings: bool = False
     # The tensor of the batch that holds the bad index, if one does.
     source: str = ""
 
@@ -97,7 +97,7 @@ class TargetFacts(Facts, when="constructor setup first_rows batch eval_batch cra
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LabelledFacts(Facts, when="setup check"):
+class LabeledFacts(Facts, when="setup check"):
     """`classes` has a number for each row, which is negative for no class. `names` may be empty."""
 
     rows: RowFacts

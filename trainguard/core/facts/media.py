@@ -75,7 +75,7 @@ class Placeholders(Entries):
 
 @dataclass(frozen=True, eq=False)
 class Boxes(Entries):
-    """Each box as centre x, centre y, width and height; and where its image's right and bottom edges are."""
+    """Each box as center x, center y, width and height; and where its image's right and bottom edges are."""
 
     box: Array
     edges: Array

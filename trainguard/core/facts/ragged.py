@@ -24,7 +24,7 @@ def offsets_of(lengths: Array) -> Array:
 
 
 def reduce_spans(ufunc: np.ufunc, values: Array, offsets: Array, dtype: Any = None) -> Array:
-    """Reduce each span between two offsets. An empty span gives 0, where reduceat gives its neighbour."""
+    """Reduce each span between two offsets. An empty span gives 0, where reduceat gives its neighbor."""
     starts = offsets[:-1]
     filled = offsets[1:] > starts
     if len(values) and all_true(filled):

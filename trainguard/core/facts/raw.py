@@ -34,7 +34,7 @@ class RawFacts(Facts, when="constructor check"):
     columns: Mapping[str, str]
     layouts: tuple[tuple[str, ...], ...]
     used: Mapping[str, Column] = field(default_factory=dict)
-    is_tokenised: bool = False
+    is_tokenized: bool = False
     # What formatting_func gave back in place of text, and for which row.
     bad_formatting: tuple[str, int] | None = None
     has_formatting_func: bool = False

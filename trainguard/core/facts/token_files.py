@@ -1,4 +1,4 @@
-"""What is known of pre-tokenised files, and of the training plan that they give."""
+"""What is known of pre-tokenized files, and of the training plan that they give."""
 
 from __future__ import annotations
 

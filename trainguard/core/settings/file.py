@@ -152,14 +152,14 @@ def _table_in(path: Path) -> Mapping[str, Any] | None:
         table = content.get("tool", {}).get("trainguard") if is_pyproject else content
     except (OSError, ValueError) as error:
         raise ValueError(f"{path}: it cannot be read as TOML: {error}") from None
-    if is_pyproject and table is None and (heading := _misspelt_heading(content)):
+    if is_pyproject and table is None and (heading := _misspelled_heading(content)):
         raise ValueError(f"{path}: unknown table [{heading}]; did you mean [tool.trainguard]?")
     if not isinstance(table, dict | None):
         raise ValueError(f"{path}: write the settings as one table, under [tool.trainguard]")
     return table
 
 
-def _misspelt_heading(pyproject: Mapping[str, Any]) -> str:
+def _misspelled_heading(pyproject: Mapping[str, Any]) -> str:
     """Otherwise the team's rules would be left out in silence."""
     headings = [*pyproject, *(f"tool.{name}" for name in pyproject.get("tool", {}))]
     return next((one for one in headings if re.fullmatch(_ANY_SPELLING, one.removeprefix("tool."))), "")

@@ -1,4 +1,4 @@
-"""transformers: its trainers take rows that are tokenised already, and leave the loss to the model."""
+"""transformers: its trainers take rows that are tokenized already, and leave the loss to the model."""
 
 from trainguard.hf.frameworks.profile import Loss, Profile, TrainerKind
 

@@ -1,4 +1,4 @@
-"""TRL: its trainers tokenise and truncate raw rows in their constructors."""
+"""TRL: its trainers tokenize and truncate raw rows in their constructors."""
 
 from dataclasses import replace
 

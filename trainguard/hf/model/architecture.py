@@ -15,7 +15,7 @@ from trainguard.hf.model import conventions, parts, positions
 from trainguard.hf.model.checkpoint_files import checkpoint_folder, read_json
 from trainguard.hf.model.media_plan import read_media_plan
 from trainguard.hf.model.packing import Packing, read_packing
-from trainguard.hf.model.parts import base_model, has_own_forward, name_of, part_from, setting, token_table
+from trainguard.hf.model.parts import base_model, has_own_forward, input_embeddings, name_of, part_from, setting
 from trainguard.hf.model.task import task_of
 from trainguard.hf.model.untrained_tokens import untrained_ids
 from trainguard.hf.protocols import Model
@@ -27,7 +27,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
     base = base_model(model)
     config = getattr(base, "config", None)
     text_config = getattr(config, "text_config", None) or config
-    task, embedding = task_of(base), token_table(base)
+    task, embedding = task_of(base), input_embeddings(base)
     has_choices = any(cls.__name__.endswith("ForMultipleChoice") for cls in type(base).__mro__)
     input_size = parts.input_size(base)
     limits = positions.read_limits(model)

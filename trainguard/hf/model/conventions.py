@@ -11,7 +11,7 @@ from trainguard.hf.model.parts import (
     forward_lacks,
     forward_owner,
     has_own_forward,
-    has_two_stacks,
+    is_encoder_decoder,
     is_stock,
     setting,
     text_stack,
@@ -142,5 +142,5 @@ def _has_tested_head(model: Model) -> bool:
     """Speech models with one stack each mix audio into their labels in a way of their own."""
     mappings = mappings_of(model)
     if mappings == ["SPEECH_SEQ_2_SEQ"]:
-        return has_two_stacks(model)
+        return is_encoder_decoder(model)
     return bool(mappings)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainguard.core.facts.base import Task
-from trainguard.hf.model.parts import base_model, has_two_stacks, part_from, token_table
+from trainguard.hf.model.parts import base_model, input_embeddings, is_encoder_decoder, part_from
 from trainguard.hf.protocols import Model
 
 PREDICT_TOKENS = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
@@ -32,8 +32,8 @@ def heads_of(model: Model, task: Task) -> list[Any]:
 def table_before_head(model: Model) -> Any | None:
     """In a model with two stacks, that is the decoder's."""
     base = base_model(model)
-    if has_two_stacks(base):
+    if is_encoder_decoder(base):
         table = part_from(part_from(base, "get_decoder"), "get_input_embeddings")
     else:
-        table = token_table(base)
+        table = input_embeddings(base)
     return table if isinstance(table, torch.nn.Module) else None

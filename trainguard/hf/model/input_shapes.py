@@ -20,7 +20,7 @@ _OF_ONE_IMAGE = (
 )
 _FRAMES_FIRST = ("videomae", "timesformer", "vivit")
 _LIBRARIES = ("torch.", "transformers.", "timm.", "peft.")
-_LONGEST_TRIED_CLIP = 2**16
+_MAX_TRIED_CLIP = 2**16
 
 
 def with_input_shape(plan: MediaPlan, model: Model, names: list[str]) -> MediaPlan:
@@ -91,5 +91,5 @@ def _shortest_clip(model: Model, frames_of: Any) -> int:
     # An adapter shortens the frames only after the masking.
     if not is_masked or setting(model, "add_adapter"):
         return 0
-    frames = frames_of(torch.arange(_LONGEST_TRIED_CLIP))
+    frames = frames_of(torch.arange(_MAX_TRIED_CLIP))
     return int((frames < setting(model, "mask_time_length")).sum())

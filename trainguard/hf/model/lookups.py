@@ -42,7 +42,7 @@ def watching_lookups(model: Model, on_lookup: Callable[[Callable[[], LookupFacts
     with ExitStack() as hooks:
         for name, module in base.named_modules():
             if isinstance(module, torch.nn.Embedding):
-                mode = _Lookups(name, on_lookup, is_token_table=module in token_modules)
+                mode = _Lookups(name, on_lookup, is_input_embeddings=module in token_modules)
                 hooks.enter_context(hooked(module.register_forward_pre_hook, mode.enter))
                 hooks.enter_context(hooked(module.register_forward_hook, mode.leave, always_call=True))
         yield
@@ -52,10 +52,10 @@ class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Active inside one table's forward alone. Many subclasses offset or split their input before they look it up."""
 
     def __init__(
-        self, name: str, on_lookup: Callable[[Callable[[], LookupFacts]], None], *, is_token_table: bool
+        self, name: str, on_lookup: Callable[[Callable[[], LookupFacts]], None], *, is_input_embeddings: bool
     ) -> None:
         super().__init__()
-        self._name, self._on_lookup, self._is_token_table = name, on_lookup, is_token_table
+        self._name, self._on_lookup, self._is_input_embeddings = name, on_lookup, is_input_embeddings
 
     def enter(self, *_: Any) -> None:
         if not is_compiling():
@@ -74,4 +74,6 @@ class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _read(self, index: Any, weight: Any) -> LookupFacts:
         index = index.to_local() if hasattr(index, "to_local") else index
         low, high = torch.stack(torch.aminmax(index)).tolist()
-        return LookupFacts(table=self._name, rows=len(weight), low=low, high=high, is_token_table=self._is_token_table)
+        return LookupFacts(
+            table=self._name, rows=len(weight), low=low, high=high, is_input_embeddings=self._is_input_embeddings
+        )

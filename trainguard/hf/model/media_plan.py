@@ -125,7 +125,7 @@ def _pixel_scale(processor: Any) -> PixelScale | None:
             values = given["pixel_values"].float()
         except Exception:  # some need a text, or a video
             return None
-        # Some pad the image with zeros, and some with a colour that is then normalised too.
+        # Some pad the image with zeros, and some with a color that is then normalized too.
         shown = values[values != 0] if values.count_nonzero() else values
         ranges.append((float(shown.min()), float(shown.max())))
     black, white = ranges

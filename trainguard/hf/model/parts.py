@@ -12,7 +12,7 @@ from trainguard.core.facts.training import IdleAdapter
 from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.protocols import Model
 
-TOKEN_TABLE_NAMES = ("embed_tokens", "wte", "word_embeddings", "tokens_embed")
+INPUT_EMBEDDINGS_NAMES = ("embed_tokens", "wte", "word_embeddings", "tokens_embed")
 
 
 def base_model(model: Any) -> Any:
@@ -57,27 +57,27 @@ def name_of(part: Any, model: Model) -> str:
     return next((name.rpartition(".")[2] for name, module in model.named_modules() if module is part), "")
 
 
-def token_table(model: Model) -> Any:
+def input_embeddings(model: Model) -> Any:
     """The model's own; or in a plain module, that of its one pretrained model, or its only embedding."""
     # CSM offers the table of its audio codes as its input embeddings.
     if (text_table := getattr(model, "embed_text_tokens", None)) is not None:
         return text_table
     # A value head's wrapper does not look inside an adapter for it.
     if (under_value_head := getattr(model, "_modules", {}).get("pretrained_model")) is not None:
-        return token_table(under_value_head)
+        return input_embeddings(under_value_head)
     if hasattr(model, "get_input_embeddings"):
         return part_from(model, "get_input_embeddings")
     pretrained = [child for child in model.children() if hasattr(child, "get_input_embeddings")]
     if len(pretrained) == 1:
-        return token_table(pretrained[0])
+        return input_embeddings(pretrained[0])
     tables = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
-    named = [module for name, module in tables.items() if name.rpartition(".")[2] in TOKEN_TABLE_NAMES]
+    named = [module for name, module in tables.items() if name.rpartition(".")[2] in INPUT_EMBEDDINGS_NAMES]
     return next(iter(named or tables.values())) if len(named or tables) == 1 else None
 
 
 def text_stack(model: Any) -> Any:
     """The innermost pretrained model that holds the token table: no head, and no vision or audio tower."""
-    table = token_table(model)
+    table = input_embeddings(model)
     for name, module in model.named_modules():
         if module is table:
             path = name.split(".")
@@ -91,7 +91,7 @@ def setting(model: Model, name: str, default: Any = None) -> Any:
     return getattr(getattr(model, "config", None), name, default)
 
 
-def has_two_stacks(model: Model) -> bool:
+def is_encoder_decoder(model: Model) -> bool:
     return bool(setting(model, "is_encoder_decoder"))
 
 
@@ -127,7 +127,7 @@ def _module_of(code: Any) -> str:
 
 
 def input_size(model: Model) -> int | None:
-    table = inner_layer(token_table(model))
+    table = inner_layer(input_embeddings(model))
     if not (size := rows_of(table)):
         return None
     # IDEFICS keeps its added tokens in a second table, which continues the first.
@@ -148,13 +148,13 @@ def output_size(model: Model) -> int | None:
 
 def rows_of(table: Any) -> int | None:
     """The number of rows in an embedding table."""
-    # I-BERT's quantised table has a name of its own for the size.
+    # I-BERT's quantized table has a name of its own for the size.
     declared = getattr(table, "num_embeddings", None) or getattr(table, "num_", None)
     return _true_size(table, declared, getattr(table, "embedding_dim", None))
 
 
 def _true_size(layer: Any, declared: object, width: int | None) -> int | None:
-    """The declared size comes first, because sharded and quantised weights have other shapes."""
+    """The declared size comes first, because sharded and quantized weights have other shapes."""
     if not isinstance(declared, int):
         return None
     weight = getattr(layer, "weight", None)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from trainguard.hf.model.parts import (
-    TOKEN_TABLE_NAMES,
+    INPUT_EMBEDDINGS_NAMES,
     base_model,
-    has_two_stacks,
     inner_layer,
+    is_encoder_decoder,
     part_from,
     peft_configs,
     rows_of,
@@ -21,7 +21,7 @@ from trainguard.hf.model.parts import (
 from trainguard.hf.protocols import Model
 
 # XLM calls its token table "embeddings", and CLIP "token_embedding".
-_TOKEN_TABLES = (*TOKEN_TABLE_NAMES, "embeddings", "token_embedding")
+_INPUT_EMBEDDINGSS = (*INPUT_EMBEDDINGS_NAMES, "embeddings", "token_embedding")
 _POSITION_TABLES = ("embed_positions", "wpe", "position_embeddings", "positions_embed", "position_embedding")
 # The rotary angles of GPT-J and CodeGen, and the sinusoids of CTRL, are fixed tensors that are indexed like a table.
 _POSITION_TENSORS = ("embed_positions", "pos_encoding")
@@ -48,7 +48,7 @@ class Limits:
 def read_limits(model: Model) -> Limits:
     base = base_model(model)
     prompts = [config for config in peft_configs(model) if getattr(config, "num_virtual_tokens", None)]
-    if not has_two_stacks(base):
+    if not is_encoder_decoder(base):
         taken = _most_tokens(prompts)
         return Limits(_less(_limit_of(text_stack(base)), taken), None, taken)
     in_encoder = _most_tokens([config for config in prompts if not _is_prefix(config)])
@@ -93,7 +93,7 @@ def _limit_of(stack: Any) -> int | None:
             if isinstance(tensor := vars(module).get(name, module._buffers.get(name)), torch.Tensor):
                 return len(tensor)
         # A table with no token table beside it is a vision or audio tower's.
-        if not any(rows_of(inner_layer(module._modules.get(name))) for name in _TOKEN_TABLES):
+        if not any(rows_of(inner_layer(module._modules.get(name))) for name in _INPUT_EMBEDDINGSS):
             continue
         for name in _POSITION_TABLES:
             if limit := _usable_rows(inner_layer(module._modules.get(name))):

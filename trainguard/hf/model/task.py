@@ -6,7 +6,7 @@ import re
 from functools import cache
 
 from trainguard.core.facts.base import Task
-from trainguard.hf.model.parts import has_two_stacks, setting
+from trainguard.hf.model.parts import is_encoder_decoder, setting
 from trainguard.hf.protocols import Model
 
 # The first that lists a class decides, as BART is in the masked mapping too. Here SEQ2SEQ means "writes text from an
@@ -42,7 +42,7 @@ OTHER_OBJECTIVES = frozenset({"csm", "transfo-xl", "xlnet"})
 def task_of(model: Model) -> Task:
     task = _mapped_task(model) or _named_task(model)
     model_type = setting(model, "model_type")
-    if task is Task.SEQ2SEQ and not has_two_stacks(model):
+    if task is Task.SEQ2SEQ and not is_encoder_decoder(model):
         task = Task.CAUSAL
     if task in (Task.CAUSAL, Task.MASKED) and model_type in CAUSAL_OR_MASKED:
         return Task.CAUSAL if setting(model, "causal") else Task.MASKED

@@ -12,7 +12,7 @@ from trainguard.hf.model.parts import inner_layer
 from trainguard.hf.protocols import Model
 
 _TABLE_SAMPLE = 256
-_MOST_ADDED_TOKENS = 4096
+_MAX_ADDED_TOKENS = 4096
 
 
 def untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:
@@ -37,7 +37,7 @@ def untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> di
     untrained = {
         token: "they were added to the tokenizer" for token in frozen if token in tokenizer.new_ids and same_source
     }
-    weight, frozen = table.weight, [token for token in frozen if token != table.padding_idx][:_MOST_ADDED_TOKENS]
+    weight, frozen = table.weight, [token for token in frozen if token != table.padding_idx][:_MAX_ADDED_TOKENS]
     is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
     if not frozen or not is_plain or tuple(weight.shape) != (table.num_embeddings, table.embedding_dim):
         return untrained

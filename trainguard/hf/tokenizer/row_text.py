@@ -58,7 +58,7 @@ def template_raised(error: Exception) -> str:
 def full_lengths(
     tokenizer: Tokenizer, rows: Iterable[Mapping[str, Any]], text_field: str, sampled: int | None
 ) -> FullLengths | None:
-    """Tokenise the text that a prepared dataset still holds, to learn what truncation cut. None if it holds none."""
+    """Tokenize the text that a prepared dataset still holds, to learn what truncation cut. None if it holds none."""
     texts, prompts = [], []
     for row in rows:
         texts += (rendered := render_row(tokenizer, row, text_field))

@@ -50,7 +50,7 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str], *, add_special_tokens: bo
 
 @contextmanager
 def bulk_encoder(tokenizer: Tokenizer) -> Iterator[Callable[[list[Any], bool], list[list[int]]]]:
-    """A function that tokenises texts or pairs on all cores, with no offsets, and that another thread may call."""
+    """A function that tokenizes texts or pairs on all cores, with no offsets, and that another thread may call."""
     if not hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast"):
         yield lambda texts, add_special_tokens: encode(tokenizer, texts, add_special_tokens=add_special_tokens)
         return

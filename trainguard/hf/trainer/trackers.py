@@ -10,7 +10,7 @@ from typing import Any
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
 # W&B refuses longer ones.
-_LONGEST_ALERT_TITLE, _LONGEST_ALERT = 63, 4000
+_MAX_ALERT_TITLE_LENGTH, _MAX_ALERT_LENGTH = 63, 4000
 
 
 class Tracker:
@@ -63,8 +63,8 @@ class WeightsAndBiases(Tracker):
 
     def alert(self, title: str, text: str) -> None:
         # It counts bytes.
-        short = text.encode()[:_LONGEST_ALERT].decode(errors="ignore")
-        self._run.alert(title=title[:_LONGEST_ALERT_TITLE], text=short, level="ERROR")
+        short = text.encode()[:_MAX_ALERT_LENGTH].decode(errors="ignore")
+        self._run.alert(title=title[:_MAX_ALERT_TITLE_LENGTH], text=short, level="ERROR")
 
 
 def started_trackers(callbacks: Iterable[Any]) -> list[Tracker]:

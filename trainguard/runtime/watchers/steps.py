@@ -98,7 +98,7 @@ def find_non_finite(
     inputs = [
         item for batch in batches if isinstance(batch, Mapping) for item in batch.items() if "mask" not in item[0]
     ]
-    # A quantised weight packs its codes into a tensor of any type, where some read as NaN.
+    # A quantized weight packs its codes into a tensor of any type, where some read as NaN.
     weights = [
         (name, weight)
         for name, weight in model.named_parameters()

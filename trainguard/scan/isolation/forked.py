@@ -23,7 +23,7 @@ from trainguard.scan.isolation.inherited_files import separate_offsets
 _Result = TypeVar("_Result")
 
 # poll() takes no endless timeout.
-_LONGEST_POLL_SECONDS = 3600
+_MAX_POLL_SECONDS = 3600
 _WHY_KILLED = {
     "SIGSEGV": "it writes to shared memory, or cannot run in a forked process",
     "SIGXFSZ": "it writes to a file",
@@ -162,7 +162,7 @@ def _serve(produce: Callable[[], Iterable[Any]], sender: Connection, *, is_confi
 
 def _receive(receiver: Connection, deadline: float) -> Any:
     while (left := deadline - time.monotonic()) > 0:
-        if receiver.poll(min(left, _LONGEST_POLL_SECONDS)):
+        if receiver.poll(min(left, _MAX_POLL_SECONDS)):
             try:
                 payload = receiver.recv_bytes()
             except OSError:  # the child died in the middle of a message

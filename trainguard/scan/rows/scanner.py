@@ -1,4 +1,4 @@
-"""One vectorised pass over a chunk of token rows, giving a few values for each row."""
+"""One vectorized pass over a chunk of token rows, giving a few values for each row."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Setup:
     task: Task
     model: ModelFacts
     tokenizer: TokenizerFacts | None = None
-    # The tokenizer object, to tokenise text again when a length has to be explained.
+    # The tokenizer object, to tokenize text again when a length has to be explained.
     live_tokenizer: Tokenizer | None = None
     truncation: Truncation = field(default_factory=Truncation)
     text_field: str = "text"

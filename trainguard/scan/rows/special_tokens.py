@@ -16,7 +16,7 @@ SPECIAL, STOP, END_OF_TURN, PAD, UNKNOWN, UNTRAINED, HEADER = (1 << bit for bit 
 # Ids that lie closer than this are sought as one range.
 _WIDEST_GAP = 128
 # Comparing every token with more ranges than this takes longer than looking every token up.
-_MOST_RANGES = 3
+_MAX_RANGES = 3
 
 
 class TokenKinds:
@@ -53,7 +53,7 @@ class TokenKinds:
 
     def _may_be_special(self, values: Array) -> Array:
         """Tokenizers keep their special tokens together, so a few comparisons rule out nearly all the others."""
-        if not 0 < len(self._ranges) <= _MOST_RANGES:
+        if not 0 < len(self._ranges) <= _MAX_RANGES:
             return np.asarray(self._flags.take(values, mode="clip") != 0)
         found = _is_within(values, *self._ranges[0])
         for low, high in self._ranges[1:]:

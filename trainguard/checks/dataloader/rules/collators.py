@@ -46,8 +46,8 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
         return None
     return Problem(
         "no column is an input of the model",
-        "the rows are not tokenised, and Trainer removes each column that the model's forward() does not name",
-        "tokenise the dataset first; if the collator does that, set remove_unused_columns=False",
+        "the rows are not tokenized, and Trainer removes each column that the model's forward() does not name",
+        "tokenize the dataset first; if the collator does that, set remove_unused_columns=False",
         evidence=f"the columns are {private(listed(facts.columns, 12))}",
     )
 
@@ -126,7 +126,7 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
     fix = {
         Task.CAUSAL: "add a labels column, or use DataCollatorForLanguageModeling(tokenizer, mlm=False)",
         Task.MASKED: "use DataCollatorForLanguageModeling(tokenizer)",
-        Task.SEQ2SEQ: "tokenise with tokenizer(source, text_target=target)",
+        Task.SEQ2SEQ: "tokenize with tokenizer(source, text_target=target)",
     }.get(batch.task, "add a labels column")
     cause = f"neither the dataset nor the collator {batch.collator} gives labels"
     return Problem("batches have no labels", cause, fix, evidence, severity=severity)
@@ -301,7 +301,7 @@ def labels_do_not_suit_head(batch: BatchFacts) -> Problem | None:
     needs=[LABELS],
 )
 def collator_replaces_targets(rows: RowFacts) -> Problem | None:
-    """The dataset has target texts, and a language-modelling collator puts the input in their place."""
+    """The dataset has target texts, and a language-modeling collator puts the input in their place."""
     if "ForLanguageModeling" not in rows.collator.name or rows.stored is None or not rows.stored.has_labels:
         return None
     return Problem(

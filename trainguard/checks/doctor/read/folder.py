@@ -117,7 +117,7 @@ class SavedRun:
         return next(filter(None, (saved_arguments(one.folder.path, names) for one in reversed(self.saves))), {})
 
     def first_good(self, candidates: Iterable[Save]) -> Save | None:
-        """The first that is whole, finite and has learnt. Weights that cannot be read are judged by the log."""
+        """The first that is whole, finite and has learned. Weights that cannot be read are judged by the log."""
         broken_from = self.log.not_finite_from if self.log else None
         for one in candidates:
             if one.damage or not one.has_weights:

@@ -18,7 +18,7 @@ from trainguard.core.privacy import private
 from trainguard.hf.model.checkpoint_files import read_json
 from trainguard.hf.trainer.log import EVAL_LOSS, read_evaluations
 
-_MOST_BYTES = 2**29
+_MAX_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class SavedLog:
 
 
 def read_log(path: Path) -> SavedLog:
-    if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise UnreadableInput(f"{private(path)}: it is over {_MOST_BYTES >> 20} MiB, the limit for a log")
+    if path.is_file() and path.stat().st_size > _MAX_BYTES:
+        raise UnreadableInput(f"{private(path)}: it is over {_MAX_BYTES >> 20} MiB, the limit for a log")
     state = read_json(path)
     records = state.get("log_history")
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):

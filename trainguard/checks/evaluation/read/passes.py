@@ -19,7 +19,7 @@ from trainguard.checks.evaluation.facts import (
 from trainguard.checks.evaluation.read.metrics import shapes_of
 from trainguard.checks.evaluation.read.plan import has_own_evaluation, has_own_scoring, read_room
 from trainguard.core.facts.base import Facts, Origin
-from trainguard.hf.model.parts import has_two_stacks
+from trainguard.hf.model.parts import is_encoder_decoder
 from trainguard.hf.protocols import Trainer
 from trainguard.scan.setup import tokenizer_of
 
@@ -90,7 +90,7 @@ class EvaluationPass:
 
     def add_generation(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], generated: Any) -> None:
         model = self._trainer.model
-        ids = kwargs.get("decoder_input_ids") if has_two_stacks(model) else (*args, kwargs.get("input_ids"))[0]
+        ids = kwargs.get("decoder_input_ids") if is_encoder_decoder(model) else (*args, kwargs.get("input_ids"))[0]
         prompt = ids.shape[-1] if isinstance(ids, torch.Tensor) else 1
         room = read_room(getattr(model, "generation_config", None), kwargs, prompt)
         if room.setting == "generation_max_length" and self._is_limited_by_the_call(kwargs):
@@ -152,7 +152,7 @@ class EvaluationPass:
 
     def _add_targets(self, labels: Any, input_ids: Any) -> None:
         is_whole_text = isinstance(input_ids, torch.Tensor) and input_ids.shape == labels.shape
-        if is_whole_text and not has_two_stacks(self._trainer.model):
+        if is_whole_text and not is_encoder_decoder(self._trainer.model):
             return  # these labels are for the loss, and may cover the prompt
         is_target = labels >= 0
         pad_id = getattr(tokenizer_of(self._trainer), "pad_token_id", None)

@@ -25,7 +25,7 @@ from trainguard.core.facts.base import Facts, Origin, Scope, Task
 from trainguard.core.facts.batches import BatchFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.hf.frameworks import definitions_of, framework_of, is_library_code, kind_of
-from trainguard.hf.model.parts import base_model, has_two_stacks
+from trainguard.hf.model.parts import base_model, is_encoder_decoder
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.log import will_evaluate
 from trainguard.hf.trainer.own_code import has_own_callback, has_own_code
@@ -192,7 +192,7 @@ def _coverage(trainer: Trainer, choice: MetricChoice | None) -> Iterator[EvalCov
 def _generation_room(trainer: Trainer, scanned: Sequence[Facts]) -> Iterator[GenerationRoomFacts]:
     model = trainer.model
     # Only an encoder-decoder starts every row from the same single token.
-    is_known = has_two_stacks(model) and has_stock_prediction_step(trainer) and not has_own_evaluation(trainer)
+    is_known = is_encoder_decoder(model) and has_stock_prediction_step(trainer) and not has_own_evaluation(trainer)
     of_sets = [facts for facts in scanned if isinstance(facts, RowFacts) and not facts.origin.scope.is_batch]
     all_rows = [rows for rows in of_sets if rows.has_labels and len(rows)]
     if not is_known or not all_rows or has_own_code(base_model(model), "generate"):

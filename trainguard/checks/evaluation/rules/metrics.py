@@ -33,7 +33,7 @@ _NEUTRAL = (
     "eval val valid validation dev test overall mean avg average macro micro weighted balanced top at score rate "
     "root squared absolute percentage log word char character token roc correlation"
 )
-_LEAST_FALL = 0.05
+_MIN_FALL = 0.05
 _IN_A_TOKENIZER = r"transformers\..*tokenization|sentencepiece|tiktoken"
 
 
@@ -54,7 +54,7 @@ def greater_is_better_by_trend(values: Sequence[float], losses: Sequence[float])
     count = 1
     while count < len(losses) and losses[count] < losses[count - 1]:
         count += 1
-    if count < 3 or losses[0] - losses[count - 1] < _LEAST_FALL * abs(losses[0]):
+    if count < 3 or losses[0] - losses[count - 1] < _MIN_FALL * abs(losses[0]):
         return None
     moves = np.diff(values[:count])
     if not ((moves > 0).all() or (moves < 0).all()):

@@ -26,7 +26,7 @@ def letters(text: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class DecodedRow:
     """`starts` has the offset in `text` of each token, and then its length. `trained` has a flag for each token."""
 
     index: int
@@ -56,7 +56,7 @@ class Seen:
         return spans
 
 
-def read_seen(rows: RowFacts, index: int, spelling: Spelling, limits: tuple[int, int]) -> Seen:
+def read_seen(rows: RowFacts, index: int, spelling: Spelling, limits: tuple[int, int]) -> DecodedRow:
     """`limits` are the lengths of inputs and of labels at which rows were cut. A separate target follows its input."""
     padded, is_apart = rows.fetch(index), rows.task is Task.SEQ2SEQ
     row = padded.without_padding(labels_follow_ids=not is_apart)
@@ -65,17 +65,17 @@ def read_seen(rows: RowFacts, index: int, spelling: Spelling, limits: tuple[int,
     if is_apart and row.labels is not None:
         targets = row.labels.values[row.labels.values != IGNORE_INDEX]
         ids, trained = np.concatenate([ids, targets]), np.arange(len(ids) + len(targets)) >= len(ids)
-    spelt, byte_starts = spelling.spell(ids)
+    spelled, byte_starts = spelling.spell(ids)
     # In UTF-8, every byte but 10xxxxxx begins a character.
-    characters_before = np.append(0, np.cumsum(np.frombuffer(spelt, np.uint8) & 0xC0 != 0x80))
+    characters_before = np.append(0, np.cumsum(np.frombuffer(spelled, np.uint8) & 0xC0 != 0x80))
     is_cut = rows.counts.length[index] >= limits[0] or (is_apart and trained.sum() >= limits[1])
     # Some tokenizers add their EOS after they truncate, so a round length counts as a cut even then.
     is_round = len(ids) == rows.truncation.max_length or not len(ids) % 8 or not len(ids) % 10
     is_cut = is_cut and (is_apart or is_round or rows.stop_ids.isdisjoint(ids[-2:].tolist()))
     unknown_id = rows.tokenizer.unk_id if rows.tokenizer else None
-    return Seen(
+    return DecodedRow(
         index=index,
-        text=spelt.decode(errors="replace"),
+        text=spelled.decode(errors="replace"),
         starts=characters_before[byte_starts],
         trained=trained,
         left_padding=0 if padded.attended is None or not len(ids) else int(padded.attended.values.argmax()),

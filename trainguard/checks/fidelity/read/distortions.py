@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from trainguard.checks.fidelity.facts import Change, PartKind
-from trainguard.checks.fidelity.read.decoded import Seen
+from trainguard.checks.fidelity.read.decoded import DecodedRow
 from trainguard.checks.fidelity.read.losses import Comparison
 from trainguard.checks.fidelity.read.parts import Part, parsed, strings_in
 from trainguard.core.facts.rows import RowFacts
@@ -56,7 +56,7 @@ def null_arguments(rows: Sequence[Comparison]) -> Iterator[tuple[Comparison, Par
             yield row, call
 
 
-def opens_another_turn(seen: Seen, rows: RowFacts) -> bool:
+def opens_another_turn(seen: DecodedRow, rows: RowFacts) -> bool:
     """Whether the row has an answer, and then ends in the trained header of another."""
     tokenizer = rows.tokenizer
     if tokenizer is None or tokenizer.chat is None or seen.may_lack_text:
@@ -70,7 +70,7 @@ def opens_another_turn(seen: Seen, rows: RowFacts) -> bool:
     return not follows_a_question and bool(seen.trained[seen.token_at(len(before)) :].any())
 
 
-def opens_with_a_header(seen: Seen, rows: RowFacts) -> bool:
+def opens_with_a_header(seen: DecodedRow, rows: RowFacts) -> bool:
     """Whether an answer's header is followed at once by another header, which is trained."""
     tokenizer = rows.tokenizer
     if tokenizer is None or (chat := tokenizer.chat) is None or not (marker := chat.response_marker.strip()):

@@ -9,16 +9,16 @@ from functools import cached_property
 from typing import Any
 
 from trainguard.checks.fidelity.facts import Change, PartKind
-from trainguard.checks.fidelity.read.decoded import Seen, Span, letters
+from trainguard.checks.fidelity.read.decoded import DecodedRow, Span, letters
 from trainguard.checks.fidelity.read.parts import Part, parsed, strings_in
 
 # A text is sought in pieces of this many letters, so that an edit here and there does not hide it.
 _PIECE = 12
-_MOST_PIECES = 24
+_MAX_PIECES = 24
 # Each is sought in the whole row, and an agent's trace has hundreds.
-_MOST_CALLS = 4
-_SHORTEST_PART = 6
-_SHORTEST_REPEAT = 16
+_MAX_CALLS = 4
+_MIN_PART = 6
+_MIN_REPEAT = 16
 _ASKED = (PartKind.QUESTION, PartKind.INPUT, PartKind.SYSTEM)
 
 
@@ -26,7 +26,7 @@ _ASKED = (PartKind.QUESTION, PartKind.INPUT, PartKind.SYSTEM)
 class Comparison:
     """One reading of a raw row, against the text that the model gets."""
 
-    seen: Seen
+    seen: DecodedRow
     parts: list[Part]
     cells: Mapping[str, Any]
 
@@ -39,10 +39,10 @@ class Comparison:
         """None for a part that arrives. One that is too short to tell is left out."""
         fates: dict[Part, Change | None] = {}
         calls = [part for part in self.parts if part.kind is PartKind.TOOL_CALL]
-        for call in calls[:_MOST_CALLS]:
+        for call in calls[:_MAX_CALLS]:
             fates[call] = None if self._call_arrives(call) else Change.LOST
         for part in self.parts:
-            if part.kind is not PartKind.TOOL_CALL and len(self._letters[part]) >= _SHORTEST_PART:
+            if part.kind is not PartKind.TOOL_CALL and len(self._letters[part]) >= _MIN_PART:
                 fates[part] = self._fate(part)
         return fates
 
@@ -91,7 +91,7 @@ class Comparison:
     def repeats(self) -> Iterator[tuple[Part, Change]]:
         for part in self.parts:
             wanted = self._letters[part]
-            if len(wanted) < _SHORTEST_REPEAT or self.seen.letters.count(wanted) < 2:
+            if len(wanted) < _MIN_REPEAT or self.seen.letters.count(wanted) < 2:
                 continue
             if part.kind is PartKind.QUESTION and (copy := self._copy_in_the_answer(part)):
                 # A copy inside the text of a message takes another fix than a turn that is repeated.
@@ -112,7 +112,7 @@ class Comparison:
         wanted = self._letters[part]
         if wanted in self.seen.letters or letters(json.dumps(part.text)) in self.seen.letters:
             return None
-        starts = range(0, max(len(wanted) - _PIECE, 0) + 1, max(_PIECE, len(wanted) // _MOST_PIECES))
+        starts = range(0, max(len(wanted) - _PIECE, 0) + 1, max(_PIECE, len(wanted) // _MAX_PIECES))
         # A piece that another part holds too would be found even if this part were lost.
         pieces = [wanted[start : start + _PIECE] for start in starts]
         pieces = [piece for piece in pieces if self._all_letters.count(piece) == wanted.count(piece)]
@@ -134,7 +134,7 @@ class Comparison:
         after_the_question = letters(rest)
         has_arguments = not values or any(spelling in after_the_question for spelling in spellings)
         for part in self.parts:
-            if part.kind is not PartKind.TOOL_CALL and len(part.text) > len(call.text) + _SHORTEST_PART:
+            if part.kind is not PartKind.TOOL_CALL and len(part.text) > len(call.text) + _MIN_PART:
                 rest = rest.replace(part.text.strip(), "")
         return has_arguments and letters(call.text) in letters(rest)
 

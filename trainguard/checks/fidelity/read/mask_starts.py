@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainguard.checks.fidelity.facts import MaskStartFacts, PartKind, Slip
-from trainguard.checks.fidelity.read.decoded import Seen, Span, letters
+from trainguard.checks.fidelity.read.decoded import DecodedRow, Span, letters
 from trainguard.checks.fidelity.read.losses import Comparison
 from trainguard.core.facts.model import ChatFormat
 from trainguard.core.facts.rows import RowFacts
@@ -20,7 +20,7 @@ _MID_SENTENCE = re.compile(r"\w ?\w")
 # A mask that ends on one of these was put there on purpose, as after a prefilled "Answer:" or a reasoning block.
 _ENDS_OF_A_MARKER = tuple(">:]\n#=")
 # A prefilled opening is longer than the slip of a special token or two.
-_LONGEST_SLIP = 2
+_MAX_SLIP = 2
 # A token that spans the boundary takes a few letters of the question with it.
 _MERGED_LETTERS = 4
 
@@ -33,7 +33,7 @@ class _Start:
     trained: int
 
 
-def read_mask_starts(rows: RowFacts, sample: Sequence[tuple[Seen, Comparison | None]]) -> MaskStartFacts:
+def read_mask_starts(rows: RowFacts, sample: Sequence[tuple[DecodedRow, Comparison | None]]) -> MaskStartFacts:
     chat = rows.tokenizer.chat if rows.tokenizer else None
     judged, starts = 0, []
     for seen, raw in sample:
@@ -46,7 +46,7 @@ def read_mask_starts(rows: RowFacts, sample: Sequence[tuple[Seen, Comparison | N
     return MaskStartFacts(task=rows.task, origin=rows.origin, rows=rows, judged=judged, slips=slips)
 
 
-def _turns(seen: Seen, raw: Comparison | None, chat: ChatFormat | None) -> tuple[list[Span], list[Span]]:
+def _turns(seen: DecodedRow, raw: Comparison | None, chat: ChatFormat | None) -> tuple[list[Span], list[Span]]:
     """Where the questions and the answers stand: by the raw row, or else by the markers in the text."""
     if raw is not None:
         questions = [span for part, span in raw.spans.items() if part.kind in (PartKind.QUESTION, PartKind.INPUT)]
@@ -66,7 +66,7 @@ def _bodies(text: str, header: str, chat: ChatFormat) -> list[Span]:
     return [found.span(1) for found in body.finditer(text)] if header.strip() else []
 
 
-def _in_system_turn(seen: Seen, chat: ChatFormat | None, answers: list[Span]) -> Iterator[_Start]:
+def _in_system_turn(seen: DecodedRow, chat: ChatFormat | None, answers: list[Span]) -> Iterator[_Start]:
     """A mask may cover the system turn alone, but not half of a sentence in it."""
     first = int(seen.trained.argmax())
     offset, first_question = int(seen.starts[first]), seen.text.find(chat.instruction_marker.strip()) if chat else -1
@@ -75,7 +75,7 @@ def _in_system_turn(seen: Seen, chat: ChatFormat | None, answers: list[Span]) ->
         yield _Start(slip, after="", trained=0)
 
 
-def _early(seen: Seen, questions: list[Span], answers: list[Span]) -> Iterator[_Start]:
+def _early(seen: DecodedRow, questions: list[Span], answers: list[Span]) -> Iterator[_Start]:
     for start, end in questions:
         answer = next((begin for begin, _ in answers if begin >= end), None)
         if answer is None or (first := _start_of_only_run(seen, (start, end))) is None:
@@ -85,7 +85,7 @@ def _early(seen: Seen, questions: list[Span], answers: list[Span]) -> Iterator[_
             yield from _unless_at_a_marker(seen, first, first - seen.token_at(answer), 0)
 
 
-def _late(seen: Seen, answers: list[Span]) -> Iterator[_Start]:
+def _late(seen: DecodedRow, answers: list[Span]) -> Iterator[_Start]:
     for start, end in answers:
         if (first := _start_of_only_run(seen, (start, end))) is None:
             continue
@@ -95,7 +95,7 @@ def _late(seen: Seen, answers: list[Span]) -> Iterator[_Start]:
             yield from _unless_at_a_marker(seen, first, first - opening, seen.token_at(end - 1) + 1 - first)
 
 
-def _start_of_only_run(seen: Seen, span: Span) -> int | None:
+def _start_of_only_run(seen: DecodedRow, span: Span) -> int | None:
     """The token inside the span at which training starts. None where tokens are picked one by one, or none is."""
     first, last = seen.token_at(span[0]), seen.token_at(span[1] - 1)
     trained = seen.trained[first : last + 1]
@@ -103,7 +103,7 @@ def _start_of_only_run(seen: Seen, span: Span) -> int | None:
     return first + 1 + int(rises[0]) if len(rises) == 1 and not trained[0] else None
 
 
-def _unless_at_a_marker(seen: Seen, first: int, tokens: int, trained: int) -> Iterator[_Start]:
+def _unless_at_a_marker(seen: DecodedRow, first: int, tokens: int, trained: int) -> Iterator[_Start]:
     if not seen.text[: seen.starts[first]].rstrip(" ").endswith(_ENDS_OF_A_MARKER):
         after = seen.text[seen.starts[first - 1] : seen.starts[first]]
         yield _Start(Slip(seen.index, tokens, seen.left_padding), after, trained)
@@ -114,5 +114,5 @@ def _follow_a_marker(starts: list[_Start]) -> bool:
     if not starts or any(start.slip.tokens < 0 for start in starts):
         return False
     ((after, count),) = Counter(start.after for start in starts).most_common(1)
-    is_short_slip = all(start.slip.tokens <= _LONGEST_SLIP and start.trained > start.slip.tokens for start in starts)
+    is_short_slip = all(start.slip.tokens <= _MAX_SLIP and start.trained > start.slip.tokens for start in starts)
     return count >= 0.9 * len(starts) and not (is_short_slip and after[-1:].isalnum())

@@ -16,7 +16,7 @@ _ANSWER_COLUMNS = ("completion", "output", "response", "answer", "answers", "sol
 _TEXT_PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"), ("text", "text_pair"))
 _SIDES = ("chosen", "rejected")
 # TRL takes what two answers happen to start with, such as "The", for their prompt.
-_LONGEST_SHARED_OPENING = 4
+_MAX_SHARED_OPENING = 4
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KIND_OF_ROLE = {"system": PartKind.SYSTEM, "assistant": PartKind.ANSWER, "tool": PartKind.TOOL_RESULT}
 
@@ -67,7 +67,7 @@ def texts_of_a_pair(cells: Mapping[str, Any]) -> list[Part]:
 def question_beside_pair(cells: Mapping[str, Any]) -> str | None:
     """The column that holds a pair's question, where the pair has no prompt and no user turn of its own."""
     prompt, chosen = cells.get("prompt"), cells.get("chosen")
-    has_prompt = len("".join(strings_in(prompt)).strip()) > _LONGEST_SHARED_OPENING
+    has_prompt = len("".join(strings_in(prompt)).strip()) > _MAX_SHARED_OPENING
     if has_prompt or any(_is_chat(cell) for name, cell in cells.items() if name not in (*_SIDES, "prompt")):
         return None
     if isinstance(chosen, list) and len(chosen) > 1:

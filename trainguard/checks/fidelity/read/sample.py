@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainguard.checks.fidelity.facts import Change, Difference, FidelityFacts, PartKind
-from trainguard.checks.fidelity.read.decoded import Seen, letters, read_seen
+from trainguard.checks.fidelity.read.decoded import DecodedRow, letters, read_seen
 from trainguard.checks.fidelity.read.distortions import (
     distortions,
     null_arguments,
@@ -28,9 +28,9 @@ from trainguard.scan.sources import spread
 
 TASKS = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS, Task.REWARD)
 SAMPLE_ROWS = 64
-_FEWEST_ROWS = 8
+_MIN_ROWS = 8
 _ROWS_WITH_NO_RAW = 16
-_MOST_TOKENS = 60_000
+_MAX_TOKENS = 60_000
 _ROWS_SEARCHED_FOR_MARKS = 2000
 _NO_LIMIT = 2**31
 
@@ -125,7 +125,7 @@ def _chosen(rows: RowFacts, candidates: Sequence[int] | None) -> Iterator[tuple[
     known = range(size) if candidates is None else candidates
     tokens = 0
     for count, place in enumerate(spread_order(len(known))):
-        if count >= SAMPLE_ROWS or (count >= _FEWEST_ROWS and tokens > _MOST_TOKENS):
+        if count >= SAMPLE_ROWS or (count >= _MIN_ROWS and tokens > _MAX_TOKENS):
             return
         index = known[place] + (size if is_paired and count % 2 else 0)
         tokens += int(rows.counts.length[index])
@@ -150,7 +150,7 @@ def _trained_marks(rows: RowFacts, compared: list[Comparison]) -> Iterator[Diffe
                 yield replace(_difference(raw, part, Change.MARK_IGNORED), mark=(part.mark, MARKS[part.mark]))
 
 
-def _best_reading(seen: Seen, cells: Cells, side: str | None, text_column: str) -> Comparison | None:
+def _best_reading(seen: DecodedRow, cells: Cells, side: str | None, text_column: str) -> Comparison | None:
     comparisons = (Comparison(seen, parts, cells) for parts in readings(cells, side))
     # Training on the answers' column alone is a choice.
     wanted = (one for one in comparisons if not any(_is_answer_in(part, text_column) for part in one.parts))

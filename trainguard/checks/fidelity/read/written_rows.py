@@ -12,7 +12,7 @@ import numpy as np
 from trainguard.checks.fidelity.facts import FidelityFacts
 from trainguard.checks.fidelity.read.sample import SAMPLE_ROWS, read_fidelity, read_text_pairs
 from trainguard.core.facts.base import Array, Facts, Origin, Task
-from trainguard.core.facts.batches import LabelledFacts, TargetFacts
+from trainguard.core.facts.batches import LabeledFacts, TargetFacts
 from trainguard.core.facts.ragged import Ragged, Sequences
 from trainguard.core.facts.raw import Flaw, FlawFacts
 from trainguard.core.facts.rows import RowFacts, Truncation
@@ -30,7 +30,7 @@ _HEADERS_READ = 8
 _TOKENS_READ = 2048
 
 # As in [CLS] [SEP], or <s> </s> </s> </s> for a pair.
-_MOST_SPECIAL_TOKENS = 4
+_MAX_SPECIAL_TOKENS = 4
 
 
 def read_written_rows(setup: Setup, split: Split, scanned: Sequence[Facts]) -> list[Facts]:
@@ -77,7 +77,7 @@ def _read_classes(setup: Setup, split: Split, rows: RowFacts, targets: TargetFac
     finder = FlawFinder(setup)
     finder.flaws[Flaw.EMPTY] = dict.fromkeys(blank_texts(rows).tolist(), "the input")
     names = getattr(feature, "names", None) or setup.model.class_names
-    return [finder.facts(rows.origin, len(rows)), *read_labelled(rows, targets, names), *read_text_pairs(setup, rows)]
+    return [finder.facts(rows.origin, len(rows)), *read_labeled(rows, targets, names), *read_text_pairs(setup, rows)]
 
 
 def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFacts:
@@ -129,7 +129,7 @@ def _roles_in_headers(rows: RowFacts, position: int) -> Iterable[str]:
     return re.findall(f"{re.escape(before)}([\\w-]+){re.escape(after[0])}", text)
 
 
-def read_labelled(rows: RowFacts, targets: TargetFacts, names: Sequence[str]) -> list[LabelledFacts]:
+def read_labeled(rows: RowFacts, targets: TargetFacts, names: Sequence[str]) -> list[LabeledFacts]:
     """Nothing for regression, or for several labels a row."""
     classes = targets.values
     if classes.ndim != 1 or targets.kind not in ("int", "text") or targets.model.num_labels == 1:
@@ -139,12 +139,12 @@ def read_labelled(rows: RowFacts, targets: TargetFacts, names: Sequence[str]) ->
         names = spellings.tolist()
     classes = np.where(targets.missing, -1, classes)
     known = tuple(names) if classes.max(initial=0) < len(names) else ()
-    return [LabelledFacts(task=rows.task, origin=rows.origin, rows=rows, classes=classes, names=known)]
+    return [LabeledFacts(task=rows.task, origin=rows.origin, rows=rows, classes=classes, names=known)]
 
 
 def blank_texts(rows: RowFacts) -> Array:
     """The numbers of the rows that have special tokens alone. One row is read for each short sequence."""
-    short = np.flatnonzero(rows.counts.length <= _MOST_SPECIAL_TOKENS)
+    short = np.flatnonzero(rows.counts.length <= _MAX_SPECIAL_TOKENS)
     if rows.tokenizer is None or not len(short):
         return short[:0]
     special = rows.tokenizer.special_ids - {rows.tokenizer.unk_id}

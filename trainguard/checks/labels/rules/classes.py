@@ -18,15 +18,15 @@ from trainguard.findings import Edit, Severity
 _CLASSES = [Task.CLASSES]
 # A shuffled sample of this size with one class leaves under 1% for the others, with 92% confidence.
 _CERTAIN_SAMPLE = 256
-_MOST_CLASSES_WRITTEN = 20
+_MAX_CLASSES_WRITTEN = 20
 _NUM_LABELS = need("num_labels", lambda targets: targets.model.num_labels, "the model's num_labels was not found")
-_ENOUGH_CLASSES = rows_at_least(ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda targets: len(_labelled(targets)))
+_ENOUGH_CLASSES = rows_at_least(ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda targets: len(_labeled(targets)))
 _ENOUGH_TAGS = rows_at_least(
     ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
 )
 
 
-def _labelled(targets: TargetFacts) -> Array:
+def _labeled(targets: TargetFacts) -> Array:
     return targets.values[targets.values != IGNORE_INDEX] if targets.values.ndim == 1 else targets.values
 
 
@@ -99,7 +99,7 @@ def _bring_into_range(targets: TargetFacts, classes: list[int], size: int) -> tu
     fix = f"if a negative label marks a row with no class, use dataset.filter(lambda row: {label} >= 0)"
     if high >= size:
         fix += f" and {edit}"
-    if len(classes) <= _MOST_CLASSES_WRITTEN:
+    if len(classes) <= _MAX_CLASSES_WRITTEN:
         code = mapped(targets, f"{classes}.index({label}){unless_ignored}")
         outputs = f" and give the model {len(classes)} outputs" if len(classes) > size else ""
         fix += f"; if it is a class, count the classes from 0 with dataset{code}{outputs}"
@@ -235,7 +235,7 @@ def single_class(targets: TargetFacts) -> Problem | None:
     """
     if targets.kind == "text":
         raise NotApplicable
-    values, is_sample = _labelled(targets), targets.origin.scope is Scope.SAMPLE
+    values, is_sample = _labeled(targets), targets.origin.scope is Scope.SAMPLE
     if (values != values[0]).any():
         return None
     subject = "the rows that were read have" if is_sample else "the data has"

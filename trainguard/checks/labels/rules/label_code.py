@@ -12,8 +12,8 @@ from trainguard.core.privacy import private
 from trainguard.core.wording import counted, listed, quoted
 from trainguard.findings import Edit
 
-_MOST_NAMES_WRITTEN = 40
-_MOST_NAMES_COMPARED = 500
+_MAX_NAMES_WRITTEN = 40
+_MAX_NAMES_COMPARED = 500
 # A typo is at least this many times rarer than the name that it resembles.
 _RARER = 5
 
@@ -62,7 +62,7 @@ def number_the_names(targets: TargetFacts) -> tuple[str, list[Edit]]:
         numbered = f"[model.config.label2id[tag] for tag in {cell(targets)}]"
         code += mapped(targets, numbered if is_list else f"model.config.label2id[{cell(targets)}]")
         return "; ".join([f"number them with {code}", *notes]), []
-    if len(names) > _MOST_NAMES_WRITTEN and not is_list:
+    if len(names) > _MAX_NAMES_WRITTEN and not is_list:
         code += f".class_encode_column({quoted(targets.column)})"
         notes.append("each spelling becomes a class, so check dataset.features, and split the data only afterwards")
     else:
@@ -84,7 +84,7 @@ def _other_spellings(counts: Counter[str]) -> dict[str, str]:
 
 def _likely_typos(counts: Counter[str]) -> list[str]:
     """A clause for each name that is rare, and one letter away from a common one."""
-    names = counts.most_common(_MOST_NAMES_COMPARED)
+    names = counts.most_common(_MAX_NAMES_COMPARED)
     return [
         f"{name!r} is a typo for {other!r}"
         for name, count in names

@@ -61,7 +61,7 @@ def _severity(rows: RowFacts, masked: int) -> Severity:
 
 
 def _is_raw_text(rows: RowFacts) -> bool:
-    """Whether no code of the user's made the labels. A file that is tokenised already keeps its attention mask."""
+    """Whether no code of the user's made the labels. A file that is tokenized already keeps its attention mask."""
     return rows.origin.is_raw_data and "attention_mask" not in rows.read_cells(0)
 
 
@@ -127,7 +127,7 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
         cause = "the only label is at position 0, which the causal shift drops: nothing comes before it to predict it"
         return _problem(rows, masked, cause, "give these rows a label after position 0, or filter them out")
     if not rows.counts.length[masked].any():
-        return _problem(rows, masked, "these rows have no tokens at all", "filter out empty texts before tokenising")
+        return _problem(rows, masked, "these rows have no tokens at all", "filter out empty texts before tokenizing")
     fix = "keep each answer's token ids in labels, and put -100 only on the prompt and the padding"
     if chat := rows.tokenizer and rows.task is Task.CAUSAL and rows.tokenizer.chat:
         fix += f"; this chat template starts an answer with {quoted(chat.response_marker)}"
@@ -148,7 +148,7 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     """Rows hold an answer, yet all of it is masked: the masking step did not find its marker.
 
     Response-only masking looks for a marker and masks the whole row when it finds none. The marker may come from
-    another model's template, or merge with its neighbour into other tokens than it has alone. Severity is as for
+    another model's template, or merge with its neighbor into other tokens than it has alone. Severity is as for
     `no-supervised-tokens`.
     """
     if (masked := _masked(rows)) is None:

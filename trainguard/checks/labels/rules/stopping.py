@@ -264,7 +264,7 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     cause = f"the labels do not end with the EOS token {token_name(tokenizer, eos)}"
     if tokenizer and tokenizer.pad_id == eos:
         cause += "; it is also the pad token, so one that is masked as padding does not count"
-    fix = "append tokenizer.eos_token to each row's text before tokenising, and keep it in the labels"
+    fix = "append tokenizer.eos_token to each row's text before tokenizing, and keep it in the labels"
     if rows.task is Task.SEQ2SEQ and tokenizer and tokenizer.pad_id == eos:
         fix = f"mask the labels where their attention_mask is 0, and not by the pad id; if they have no EOS, {fix}"
     if rows.detail.answers[found].all():
@@ -278,7 +278,7 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
 def double_bos(rows: RowFacts) -> Problem | None:
     """Rows start with two BOS tokens, which the model never sees at inference.
 
-    The chat template writes one, and tokenising the rendered text adds another. A warning from half the rows.
+    The chat template writes one, and tokenizing the rendered text adds another. A warning from half the rows.
     """
     if rows.tokenizer is None or rows.tokenizer.bos_id is None:
         raise NotApplicable
@@ -289,7 +289,7 @@ def double_bos(rows: RowFacts) -> Problem | None:
         f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} "
         f"is doubled in {of_all(len(found), len(rows))}",
         "the text already starts with BOS, and the tokenizer added another",
-        "tokenise the rendered text with add_special_tokens=False, or remove the BOS from the text",
+        "tokenize the rendered text with add_special_tokens=False, or remove the BOS from the text",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
         severity=None if 2 * len(found) >= len(rows) else Severity.INFO,

@@ -158,7 +158,7 @@ def padding_trained(rows: RowFacts) -> Problem | None:
         raise Skip(rows.model.unknown_loss)
     targets, found = int(rows.counts.supervised.sum()), np.flatnonzero(rows.detail.pad_targets)
     cause = "the labels keep the pad token where they should hold -100"
-    fix = "tokenise without padding and let the collator pad, or set the labels of padding to -100"
+    fix = "tokenize without padding and let the collator pad, or set the labels of padding to -100"
     if rows.stored is not None and rows.stored.has_labels and not rows.stored.detail.pad_targets.any():
         cause = f"the collator {rows.collator.name} pads the labels with the pad token, where they should hold -100"
         fix = "pad them with -100, as data_collator=DataCollatorForSeq2Seq(tokenizer) does"

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainguard.checks.loss.facts import LossGraph
 
-_MOST_NODES = 2000
+_MAX_NODES = 2000
 # The walk ends where the model begins.
 _MODEL = re.compile(r"Mm|Addmm|Bmm|Linear|Convolution|Embedding|.*AccumulateGrad|.*CompiledFunction")
 _RESHAPING = {"Alias", "Clone", "Permute", "Reshape", "ReshapeAlias", "Slice", "Squeeze", "T", "ToCopy", "Transpose"}
@@ -46,7 +46,7 @@ def _walk(root: Any, ends_at: tuple[str, ...]) -> list[Any]:
     nodes = [] if root is None else [root]
     seen = set(nodes)
     for node in nodes:
-        if len(nodes) > _MOST_NODES or _MODEL.match(_name(node)) or _name(node) in ends_at:
+        if len(nodes) > _MAX_NODES or _MODEL.match(_name(node)) or _name(node) in ends_at:
             continue
         for source, _ in node.next_functions:
             if source is not None and source not in seen:

@@ -66,7 +66,7 @@ def _unevenness(weights: Array) -> float:
 def weight_of_mean(
     probe: PassProbe, lessons: Sequence[Lesson], loss_scale: float, *, has_stock_forward: bool
 ) -> float | None:
-    """How many times a micro-batch's mean loss counts in what is optimised. None if that cannot be told."""
+    """How many times a micro-batch's mean loss counts in what is optimized. None if that cannot be told."""
     # Only a stock forward is known to return a mean.
     if has_stock_forward and len(probe.mean_loss_weights) == 1:
         return probe.mean_loss_weights[0] / loss_scale

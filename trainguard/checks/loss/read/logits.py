@@ -12,7 +12,7 @@ from trainguard.checks.loss.facts import NOTHING
 from trainguard.core.facts.base import IGNORE_INDEX, Array
 
 _VALUES_SAMPLED = 1 << 21
-_FEWEST_SAMPLED, _MOST_SAMPLED = 48, 2048
+_MIN_SAMPLED, _MAX_SAMPLED = 48, 2048
 # A hard target takes all of the upward pull, a smoothed one most of it, and a teacher's distribution spreads it.
 _FOCUSED = 0.75
 _ALIKE = 0.9
@@ -53,7 +53,7 @@ def by_position(tensor: Any) -> Any:
 def sample_logits(logits: Any, targets: Array, preferred: Array) -> LogitSample:
     """Half of the sample is from the `preferred` positions. It is evenly spaced, and draws no random number."""
     classes = logits.shape[-1]
-    half = int(np.clip(_VALUES_SAMPLED // classes, _FEWEST_SAMPLED, _MOST_SAMPLED)) // 2
+    half = int(np.clip(_VALUES_SAMPLED // classes, _MIN_SAMPLED, _MAX_SAMPLED)) // 2
     chosen = np.concatenate([_spaced(np.flatnonzero(among), half) for among in (preferred, ~preferred)])
     rows, columns = np.unravel_index(chosen, preferred.shape)
     wanted = np.where((targets >= 0) & (targets < classes), targets, IGNORE_INDEX)[rows, columns]

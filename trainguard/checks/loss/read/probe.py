@@ -23,11 +23,11 @@ from trainguard.checks.loss.read.logits import (
 from trainguard.core.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.hf.model.head import PREDICT_TOKENS, heads_of, table_before_head
 from trainguard.hf.model.hooks import Observer, hooked, output_named
-from trainguard.hf.model.parts import base_model, token_table
+from trainguard.hf.model.parts import base_model, input_embeddings
 from trainguard.hf.protocols import Model
 
 # A loss that makes more passes than this for one batch is read in part.
-_MOST_CALLS = 8
+_MAX_CALLS = 8
 _NEARLY_ALL = 0.9
 
 
@@ -106,7 +106,7 @@ class PassProbe:
     def _predicts_tokens(self, logits: Any) -> bool:
         if self._task is not Task.OTHER:
             return self._task in PREDICT_TOKENS
-        return bool(logits.shape[-1] == getattr(token_table(base_model(self._model)), "num_embeddings", None))
+        return bool(logits.shape[-1] == getattr(input_embeddings(base_model(self._model)), "num_embeddings", None))
 
     def _line_up_tokens(self, shape: tuple[int, int]) -> tuple[Array | None, Array | None, Array | None]:
         given = self._given
@@ -146,19 +146,19 @@ class PassProbe:
     ) -> HeadCall:
         rows, width, classes = by_position(logits).shape
         ids, wanted, padding = line_up((rows, width))
-        labelled = np.full((rows, width), IGNORE_INDEX) if wanted is None else wanted
-        targets = labelled
+        labeled = np.full((rows, width), IGNORE_INDEX) if wanted is None else wanted
+        targets = labeled
         if self._task is Task.CAUSAL and ids is not None:
             # A prompt shows as well as an answer whether the model can read.
             is_text = True if padding is None else ~padding & (ids_ahead(padding, 1) == 0)
             targets = np.where(is_text, ids_ahead(ids, 1), IGNORE_INDEX)
-        sample = sample_logits(by_position(logits), targets, labelled != IGNORE_INDEX)
+        sample = sample_logits(by_position(logits), targets, labeled != IGNORE_INDEX)
         call = HeadCall(classes, ids, wanted, padding, sample)
 
         def keep(gradient: Any) -> None:
             call.gradient = summarise_gradient(by_position(gradient), sample)
 
-        if len(self.calls) < _MOST_CALLS:
+        if len(self.calls) < _MAX_CALLS:
             self.calls.append(call)
             self._on_gradient(logits, keep)
         return call

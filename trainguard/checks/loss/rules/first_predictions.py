@@ -1,4 +1,4 @@
-"""A pretrained model that is confident and wrong before it has learnt anything."""
+"""A pretrained model that is confident and wrong before it has learned anything."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
     return Problem(
         "the model cannot read its input: it is confident and wrong from the start",
         "the ids come from another tokenizer, or the weights, the config or the attention mask were changed or damaged",
-        "tokenise the data again with the checkpoint's own tokenizer, and load the model with its own config",
+        "tokenize the data again with the checkpoint's own tokenizer, and load the model with its own config",
         evidence=f"its median loss is {loss:.1f}, where it expects {entropy:.1f} and guessing costs {guessing:.1f}",
     )
 
@@ -94,16 +94,16 @@ def classes_in_another_order(facts: FirstClassFacts) -> Problem | None:
     confident.
     """
     is_confident = facts.confidence >= _CONFIDENT
-    labelled_as = {}
+    labeled_as = {}
     for predicted in np.unique(facts.predicted[is_confident]).tolist():
         labels, counts = np.unique(facts.wanted[is_confident & (facts.predicted == predicted)], return_counts=True)
         if counts.max() >= max(_A_FEW, 0.8 * counts.sum()) and labels[counts.argmax()] != predicted:
-            labelled_as[predicted] = int(labels[counts.argmax()])
-    if len(set(labelled_as.values())) < 2:
+            labeled_as[predicted] = int(labels[counts.argmax()])
+    if len(set(labeled_as.values())) < 2:
         return None
     pairs = (
         f"its class {number} ({private(quoted(facts.class_names.get(number, '')))}) has the label {label}"
-        for number, label in labelled_as.items()
+        for number, label in labeled_as.items()
     )
     return Problem(
         "the model is confident and wrong from the start: its classes are numbered in another order than the labels",

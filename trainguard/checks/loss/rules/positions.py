@@ -16,7 +16,7 @@ from trainguard.checks.loss.facts import (
     TeachingFacts,
     gather,
     ids_ahead,
-    labelled,
+    labeled,
     padding_of,
     predicts_next,
     tokens_ahead,
@@ -94,7 +94,7 @@ def _is_taught_a_filler(lesson: Lesson) -> Array:
 
 def _usual_weight(lesson: Lesson) -> float:
     """That of the real targets, or of the text where none of those is trained."""
-    for chosen in (labelled(lesson), ~padding_of(lesson)):
+    for chosen in (labeled(lesson), ~padding_of(lesson)):
         if len(weights := lesson.weight[chosen & np.isfinite(lesson.weight)]):
             return float(np.median(weights))
     return np.nan
@@ -102,13 +102,13 @@ def _usual_weight(lesson: Lesson) -> float:
 
 @check("loss-skips-targets", Severity.WARNING)
 def loss_skips_targets(facts: TeachingFacts) -> Problem | None:
-    """One kind of labelled target never gets a gradient, while 95% of the others do.
+    """One kind of labeled target never gets a gradient, while 95% of the others do.
 
     The kinds are: a class, the stop token, the first or last token of each answer, and the same rows of every batch.
     A loss that picks its hardest targets, or that is content with a margin, skips no such kind and passes.
     """
     lessons = [lesson for lesson in with_labels(facts) if lesson.taught.any()]
-    has_target, taught = gather(lessons, labelled), gather(lessons, lambda lesson: lesson.taught)
+    has_target, taught = gather(lessons, labeled), gather(lessons, lambda lesson: lesson.taught)
     if taught[has_target].all():
         return None
 
@@ -137,7 +137,7 @@ def loss_skips_targets(facts: TeachingFacts) -> Problem | None:
                 fix = "use ignore_index=-100, and mask padding in the labels by position"
                 return problem(f"the stop token {token_name(facts.tokenizer, token)}", count, cause, fix)
         for edge, offset in (("first", -1), ("last", 1)):
-            is_edge = gather(lessons, lambda lesson, offset=offset: ids_ahead(labelled(lesson), offset) != 1)  # type: ignore[misc]
+            is_edge = gather(lessons, lambda lesson, offset=offset: ids_ahead(labeled(lesson), offset) != 1)  # type: ignore[misc]
             if count := count_if_skipped(is_edge):
                 cause = "its mask or its slice is off by one position from its targets"
                 return problem(
@@ -149,7 +149,7 @@ def loss_skips_targets(facts: TeachingFacts) -> Problem | None:
 def _skipped_rows(facts: TeachingFacts, lessons: Sequence[Lesson]) -> Problem | None:
     if facts.task is Task.OTHER:  # each row may be meant for a head of its own
         return None
-    patterns = Counter(tuple(lesson.taught.sum(axis=1) > 0) for lesson in lessons if labelled(lesson).any(axis=1).all())
+    patterns = Counter(tuple(lesson.taught.sum(axis=1) > 0) for lesson in lessons if labeled(lesson).any(axis=1).all())
     if not patterns:
         return None
     ((pattern, batches),) = patterns.most_common(1)

@@ -16,7 +16,7 @@ from trainguard.checks.loss.facts import (
     Lesson,
     TeachingFacts,
     gather,
-    labelled,
+    labeled,
     plain_cross_entropy,
     tokens_ahead,
     wanted_by,
@@ -158,7 +158,7 @@ def loss_teaches_other_targets(facts: TeachingFacts) -> Problem | None:
 
 def _teaches_its_labels_somewhere(lesson: Lesson) -> bool:
     taught = Counter(lesson.toward[lesson.toward != NOTHING].tolist())
-    labels = Counter(wanted_by(lesson)[labelled(lesson)].tolist())
+    labels = Counter(wanted_by(lesson)[labeled(lesson)].tolist())
     # A shift loses a label at the edge of each row.
     return (taught & labels).total() >= 0.9 * max(
         taught.total(), labels.total() - len(lesson.taught) * (lesson.taught.shape[1] > 1)
@@ -177,15 +177,15 @@ def loss_teaches_away_from_labels(facts: TeachingFacts) -> Problem | None:
     A warning when that holds for 95% of 24 or more targets. A classifier that was trained before may be unlearning.
     """
     lessons = with_labels(facts)
-    has_target = gather(lessons, lambda lesson: labelled(lesson) & lesson.taught)
+    has_target = gather(lessons, lambda lesson: labeled(lesson) & lesson.taught)
     lowered = int(gather(lessons, lambda lesson: lesson.away == wanted_by(lesson))[has_target].sum())
     if not facts.has_new_head or lowered < max(2 * ENOUGH, ALL_BUT_A_FEW * has_target.sum()):
         return None
     return Problem(
         "the loss teaches the model to avoid each row's label",
-        "its sign is reversed: it minimises the label's log-probability, and not the negative of that",
+        "its sign is reversed: it minimizes the label's log-probability, and not the negative of that",
         "negate the loss",
-        evidence=f"the gradient lowers the labelled class for {of_all(lowered, int(has_target.sum()), 'target')}",
+        evidence=f"the gradient lowers the labeled class for {of_all(lowered, int(has_target.sum()), 'target')}",
     )
 
 

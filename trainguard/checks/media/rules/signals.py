@@ -15,16 +15,16 @@ from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import NEARLY_ALL, counted, listed, of_all, warning_by_share
 from trainguard.findings import Edit, Severity
 
-# One grey level of 255 is under 0.02 after any usual normalisation.
+# One grey level of 255 is under 0.02 after any usual normalization.
 _ONE_GREY_LEVEL = 0.025
 _UNSCALED_PIXEL = 30
 # 255 over the smallest usual deviation, which is about 0.2.
 _HIGHEST_UNSCALED_PIXEL = 1300
-_MOST_OUTSIDE = 0.25
-# Of a waveform from -1 to 1: its deviation, even once normalised, and the highest value of Whisper's log-mel features.
+_MAX_OUTSIDE = 0.25
+# Of a waveform from -1 to 1: its deviation, even once normalized, and the highest value of Whisper's log-mel features.
 _LOUDEST_WAVE, _LOUDEST_LOG_MEL = 10, 2.3
 # Fast speech has about 25.
-_MOST_LETTERS_A_SECOND = 50
+_MAX_LETTERS_A_SECOND = 50
 _MISMATCH = r"Mismatch in `\w+` token count"
 _SYMPTOMS = ["predictions-collapsed", "non-finite-loss"]
 
@@ -63,7 +63,7 @@ def _too_bright(facts: SignalFacts) -> Problem | None:
         facts,
         is_bright,
         "they are no 8-bit pixels, but raw measurements such as those of a scan or a 16-bit image",
-        "bring them to 0 to 1 by their own range, and then normalise them as the model's image processor does",
+        "bring them to 0 to 1 by their own range, and then normalize them as the model's image processor does",
         None if scale else Severity.INFO,
     )
 
@@ -84,15 +84,15 @@ def _wrong_pixels(facts: SignalFacts) -> Problem | None:
     ) or _too_bright(facts)
     if found or scale is None:
         return found
-    fix = "normalise once, with the processor's image_mean and image_std"
+    fix = "normalize once, with the processor's image_mean and image_std"
     are_fractions = scale.low < -0.5 and 0 <= signals.low.min() < 0.1 and 0.5 < signals.high.max() <= 1
     return _scale_problem(
         facts,
         np.full(len(signals.row), are_fractions),
-        "the pixels are not normalised, as they will be at inference",
+        "the pixels are not normalized, as they will be at inference",
         fix,
     ) or _scale_problem(
-        facts, signals.outside > _MOST_OUTSIDE, "the pixels were normalised twice, or with another model's figures", fix
+        facts, signals.outside > _MAX_OUTSIDE, "the pixels were normalized twice, or with another model's figures", fix
     )
 
 
@@ -102,7 +102,7 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
 
     The processor is run on a black and a white image, to learn its scale. A warning when half the images are nearly
     black, are ten times too bright, or have a quarter of their values outside that scale; or when all lie from 0 to 1
-    although it normalises. With no processor only the first two are known, and values that 8-bit pixels cannot give
+    although it normalizes. With no processor only the first two are known, and values that 8-bit pixels cannot give
     are info. Sound is judged for 16-bit integer samples. It is info where the user's own code may convert the batch.
     """
     signals, plan = facts.entries, facts.plan
@@ -110,7 +110,7 @@ def input_scale_wrong(facts: SignalFacts) -> Problem | None:
         return _wrong_pixels(facts)
     if plan.signal == "input_features" and not plan.takes_log_mel:
         raise NotApplicable
-    # AST takes its spectrograms under the name of a waveform, and they are normalised too.
+    # AST takes its spectrograms under the name of a waveform, and they are normalized too.
     is_loud = signals.deviation > _LOUDEST_WAVE if plan.signal == "input_values" else signals.high > _LOUDEST_LOG_MEL
     # Features that are no log-mel spectrogram at all, as in a smoke test, have no floor two below their peak.
     is_loud &= (plan.signal == "input_values") | (signals.high - signals.low < 2.01)
@@ -169,7 +169,7 @@ def transcript_outruns_clip(facts: SignalFacts) -> Problem | None:
     rates = facts.entries.letters_a_second
     if not rates.any():
         raise NotApplicable
-    if not (found := rates > _MOST_LETTERS_A_SECOND).any():
+    if not (found := rates > _MAX_LETTERS_A_SECOND).any():
         return None
     return Problem(
         f"the transcript is too long for its sound in {of_all(int(found.sum()), len(found), 'clip')}",
@@ -250,7 +250,7 @@ def image_tokens_mismatch(facts: PlaceholderFacts) -> Problem | None:
         cause = f"truncation at {width:,} tokens cuts through the tokens of an image"
         fix = "do not truncate: set max_length=None, and filter out long rows or use smaller images"
     elif tokens <= images:
-        cause = "the text was not tokenised together with its images, or has no placeholder for them"
+        cause = "the text was not tokenized together with its images, or has no placeholder for them"
         fix = "put an image entry in each message that has one, and call processor(text=..., images=...)"
     else:
         cause = "truncation took an image's tokens, or the processor counts an image's tokens unlike the model"
@@ -292,7 +292,7 @@ def images_never_reach_model(facts: PlaceholderFacts) -> Problem | None:
         return None
     return Problem(
         f"the column {listed(facts.image_columns)} never reaches the model",
-        "only the text is tokenised, so a vision-language model is trained on text alone",
+        "only the text is tokenized, so a vision-language model is trained on text alone",
         "make each batch with the processor from text and images, and set remove_unused_columns=False",
         severity=unless_own_code(facts.plan),
     )

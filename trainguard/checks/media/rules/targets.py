@@ -17,7 +17,7 @@ from trainguard.findings import Edit, Severity
 _IN_A_LOSS = r"torch\.nn\.|transformers\.(models|loss)\.|scipy\."
 _CRASHES = [*crashes.BAD_TARGET, *(Crash(kind, _IN_A_LOSS) for kind in (IndexError, ValueError, RuntimeError))]
 _SYMPTOMS = ["predictions-collapsed", "no-learning-signal", "non-finite-loss"]
-_FEWEST_BOXES = 16
+_MIN_BOXES = 16
 _AT_THE_EDGE = 0.01
 
 
@@ -57,7 +57,7 @@ def target_out_of_range(facts: ValueFacts) -> Problem | None:
     if plan.head is Head.MASK and low < 0:
         fix = f"mark the pixels to ignore with {plan.ignored_value}"
     elif plan.head is Head.MASK and high > 2 * size + 8:
-        fix, edits = "map each grey level to its class number, and resize masks only with nearest-neighbour", []
+        fix, edits = "map each grey level to its class number, and resize masks only with nearest-neighbor", []
     elif plan.head is Head.OBJECTS and low == 1 and high == size:
         fix = f"subtract 1, so that the classes count from 0; or {fix}"
     return Problem(
@@ -190,7 +190,7 @@ def boxes_malformed(facts: BoxFacts) -> Problem | None:
         )
         fix = "give the processor COCO boxes, [x, y, width, height] in pixels, and filter out those with no area"
     elif (found := _in_any(boxes > 2)).any():
-        what, cause = "values far above 1", "they are in pixels, and the loss takes centre and size as fractions"
+        what, cause = "values far above 1", "they are in pixels, and the loss takes center and size as fractions"
         fix = "make the labels with image_processor(images, annotations=...), which converts them"
         severity = (
             None if found.all() and not facts.origin.scope.is_batch else warning_by_share(int(found.sum()), len(found))
@@ -218,7 +218,7 @@ def boxes_in_another_format(facts: BoxFacts) -> Problem | None:
       other two, as when a second corner is read as a size.
     """
     boxes, edges = facts.entries.box, facts.entries.edges
-    if len(boxes) < _FEWEST_BOXES:
+    if len(boxes) < _MIN_BOXES:
         raise NotApplicable
     size = boxes[:, 2:]
     near, far = boxes[:, :2] - size / 2, boxes[:, :2] + size / 2
@@ -234,7 +234,7 @@ def boxes_in_another_format(facts: BoxFacts) -> Problem | None:
     elif (found := _in_any((near < -0.05) | (far > 1.05))).mean() >= 0.25:
         what, cause = (
             "reach outside their image",
-            "they are not centre x, centre y, width and height, as the loss takes them",
+            "they are not center x, center y, width and height, as the loss takes them",
         )
     elif (found := ~_in_any(far >= 0.1)).all():
         what, cause = (
@@ -313,7 +313,7 @@ def spans_do_not_vary(facts: SpanFacts) -> Problem | None:
     rows = len(facts.entries.row)
     subject = of_all(rows, rows) + (" that were read" if facts.origin.scope is Scope.SAMPLE else "")
     return Problem(
-        f"{subject} are labelled as having no answer",
+        f"{subject} are labeled as having no answer",
         "the answer is never found in the context: the offsets are of the other text, or truncation cuts it off",
         "find the span among the context's tokens, where sequence_ids() is 1, and keep long contexts with a stride",
         severity=unless_own_code(facts.plan, error_if_all_was_read(facts.origin)),

@@ -118,7 +118,7 @@ class TrainableSet:
 
 
 def _is_readable(tensor: Any) -> bool:
-    """A subclass, such as a quantised tensor, may hold codes in place of values."""
+    """A subclass, such as a quantized tensor, may hold codes in place of values."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return bool(tensor.layout is torch.strided and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta)

@@ -21,7 +21,7 @@ _ROUNDING = 2.0**-22
 _USUAL_WEIGHT = 0.01
 _NEAR_PEAK = 0.25
 _NEXT_TO_NO_VALUES = 0.01
-# A gradient norm under the first is rounding noise. Under the second, a model that has learnt may have converged.
+# A gradient norm under the first is rounding noise. Under the second, a model that has learned may have converged.
 _NOISE_NORM, _CONVERGED_NORM = 1e-5, 1e-2
 # Well above Adam's epsilon, which damps the update of a smaller gradient.
 _CLEAR_GRADIENT = 1e-6
@@ -73,7 +73,7 @@ class UpdateHistory:
             trainable=tuple(first.tensors),
             steps_measured=0,
             sees_gradients=first.sees_gradients,
-            has_learnt=is_resumed,
+            has_learned=is_resumed,
             never_had_gradient=not is_resumed,
             configured_rate=self._configured_rate,
             rate_setting=rate_setting(trainer),
@@ -88,7 +88,7 @@ class UpdateHistory:
         facts = self.facts
         streaks = (facts.stalled_streak, *facts.stalled_matrices.values(), *facts.left_out.values())
         has_many_zeros = len(facts.always_zero_gradient) > _A_FEW_TENSORS * len(facts.trainable)
-        has_shown_health = facts.steps_at_full_rate and facts.has_learnt
+        has_shown_health = facts.steps_at_full_rate and facts.has_learned
         return not has_shown_health or any(streaks) or bool(facts.losses_without_gradient) or has_many_zeros
 
     def add(self, before: WeightSample, after: WeightSample, loss: float, origin: Origin) -> None:
@@ -176,15 +176,15 @@ class UpdateHistory:
         moved = {name: one.moved() for name, one in due.items()}
         share = float(np.concatenate(list(moved.values())).mean())
         if share >= _NEXT_TO_NO_VALUES:
-            facts = self.facts = replace(facts, has_learnt=True, stalled_streak=0)
+            facts = self.facts = replace(facts, has_learned=True, stalled_streak=0)
         is_half = 2 * sum(one.before.is_half_precision for one in due.values()) > len(due)
         # A warm-up in stages holds a small rate steady, which half precision cannot show.
         is_held_back = is_half and (before.rate or 0.0) < _NEAR_PEAK * self._configured_rate
-        has_signal = _gradient_size(before) > (_CONVERGED_NORM if facts.has_learnt else _NOISE_NORM)
+        has_signal = _gradient_size(before) > (_CONVERGED_NORM if facts.has_learned else _NOISE_NORM)
         if is_held_back or not has_signal or not self._is_at_full_rate(before, after):
             return
         # Updates shrink as a model learns, and unseen gradients may be 0. There only a standstill counts.
-        needs_standstill = facts.has_learnt or not before.sees_gradients
+        needs_standstill = facts.has_learned or not before.sees_gradients
         is_stalled = share == 0 if needs_standstill else share < _NEXT_TO_NO_VALUES
         matrices = {
             name: 0 if moved[name].any() else facts.stalled_matrices.get(name, 0) + 1

@@ -15,7 +15,7 @@ from trainguard.findings import Edit, Severity
 _NO_PROGRESS = ["no-learning-signal", "weights-get-no-gradient", "loss-detached", "loss-reaches-no-weight"]
 _BFLOAT16_BITS = 8
 _STRONGEST_DECAY = 20
-_SMALLEST_FLOAT16 = 6e-8
+_MIN_FLOAT16 = 6e-8
 _READABLE_OPTIMIZER = need(
     "the optimizer",
     lambda facts: facts.outside_optimizer is not None,
@@ -82,7 +82,7 @@ def optimizer_misses_weights(facts: ParameterFacts) -> Problem | None:
 
 @check("head-frozen", Severity.WARNING)
 def head_frozen(facts: ParameterFacts) -> Problem | None:
-    """A newly initialised classifier or score head is frozen, so it stays random and is not saved with the adapter.
+    """A newly initialized classifier or score head is frozen, so it stays random and is not saved with the adapter.
 
     A head counts as new unless the checkpoint was saved from the same class, or its weights show that it was trained.
     """
@@ -141,7 +141,7 @@ def weights_on_meta(facts: ParameterFacts) -> Problem | None:
     return Problem(
         f"{of_all(len(facts.on_meta), facts.total, 'tensor')} are on the meta device",
         "device_map offloaded them for lack of memory, or the model was built empty and never loaded",
-        "load the model with no offloading (device_map=None); quantise it or use an adapter if it does not fit",
+        "load the model with no offloading (device_map=None); quantize it or use an adapter if it does not fit",
         evidence=listed(facts.on_meta),
     )
 
@@ -258,7 +258,7 @@ def fp16_weights(facts: ParameterFacts) -> Problem | None:
     weights. Fused Adam divides in float32 and only stores its state in float16, and gets a warning. Where only some
     weights are float16, it is info until the first backward pass has reached them.
     """
-    underflows = facts.adam_epsilon is not None and facts.adam_epsilon < _SMALLEST_FLOAT16
+    underflows = facts.adam_epsilon is not None and facts.adam_epsilon < _MIN_FLOAT16
     if not facts.float16 or not (underflows or facts.has_loss_scaler):
         return None
     severity = Severity.WARNING if facts.adam_is_fused and not facts.has_loss_scaler else None

@@ -12,7 +12,7 @@ from trainguard.core.registry import Problem, check
 from trainguard.core.wording import counted
 from trainguard.findings import Edit, Severity
 
-_FEWEST_IDLE_STEPS = 4
+_MIN_IDLE_STEPS = 4
 _KNOWN_RATE = need(
     "the learning rate",
     lambda plan: plan.learning_rate is not None,
@@ -94,8 +94,8 @@ def learning_rate_stays_zero(rates: RateFacts) -> Problem | None:
     twice as long. An error at the end of a run in which it never rose. A stock schedule is judged before step 1.
     """
     has_risen = rates.highest_rate > 0 or rates.idle_from > 1
-    enough = max(_FEWEST_IDLE_STEPS, rates.planned_steps / 10) * (1 if has_risen else 2)
-    was_useless = rates.is_last and not has_risen and rates.idle_steps >= max(rates.planned_steps, _FEWEST_IDLE_STEPS)
+    enough = max(_MIN_IDLE_STEPS, rates.planned_steps / 10) * (1 if has_risen else 2)
+    was_useless = rates.is_last and not has_risen and rates.idle_steps >= max(rates.planned_steps, _MIN_IDLE_STEPS)
     if rates.idle_steps < enough and not was_useless:
         return None
     planned = f"{rates.planned_steps:,}"

@@ -15,7 +15,7 @@ _LONG_STREAK = 8
 _REPLICA_GAP = 0.05
 # Clipping by more than this factor is no longer a cut of the odd spike.
 _HARSH_CLIPPING = 1e3
-_SMALLEST_USUAL_RATE = 1e-7
+_MIN_USUAL_RATE = 1e-7
 _GRADIENTS = need(
     "the gradients",
     lambda updates: updates.sees_gradients,
@@ -141,13 +141,13 @@ def updates_vanish(updates: UpdateFacts) -> Problem | None:
 
     Judged on 128 values of each tensor, over 3 watched steps past the warm-up, at a quarter of the peak rate or more.
     Movement is what remains after weight decay and float32 rounding. A warning when under 1% of the values move, or
-    none at all in a model that has learnt before; under Adam, also when a third of the float32 matrices stand still.
+    none at all in a model that has learned before; under Adam, also when a third of the float32 matrices stand still.
     A group with a rate of 0 is frozen on purpose, and bfloat16 norm weights alone are too few to count. An optimizer
     other than Adam or SGD may start late, as RAdam does, so it gets 8 steps unless rounding may be the cause.
     """
     matrices = [name for name, streak in updates.stalled_matrices.items() if streak >= _STREAK]
-    may_be_rounding = updates.is_half_precision or updates.rate < _SMALLEST_USUAL_RATE
-    may_start_late = not (updates.starts_at_once or updates.has_learnt or may_be_rounding)
+    may_be_rounding = updates.is_half_precision or updates.rate < _MIN_USUAL_RATE
+    may_start_late = not (updates.starts_at_once or updates.has_learned or may_be_rounding)
     if updates.stalled_streak >= (_LONG_STREAK if may_start_late else _STREAK):
         message, where = "the optimizer steps do not move the weights", ""
     elif len(matrices) > 1 and 3 * len(matrices) >= len(updates.stalled_matrices):
@@ -166,10 +166,10 @@ def _why_updates_vanish(updates: UpdateFacts) -> tuple[str, str, list[Edit]]:
         edit = Edit("max_grad_norm", 1.0)
         return f"max_grad_norm={limit:g} clips the gradients to next to nothing", f"set {edit}", [edit]
     usual = "such as 2e-5 for a full fine-tune or 2e-4 for LoRA"
-    if rate < _SMALLEST_USUAL_RATE <= updates.configured_rate:
+    if rate < _MIN_USUAL_RATE <= updates.configured_rate:
         cause = f"their parameter group or the scheduler brings the rate down from {updates.configured_rate:g}"
         return cause, f"give each group a usual rate, {usual}; a LambdaLR function returns a factor, not the rate", []
-    if rate < _SMALLEST_USUAL_RATE:
+    if rate < _MIN_USUAL_RATE:
         has_adapter = any("lora_" in name for name in updates.trainable)
         fix, edit = set_usual_rate(updates.rate_setting, has_adapter=has_adapter)
         return "the learning rate is so small that each update is rounded away", fix, [edit]
@@ -215,7 +215,7 @@ def replicas_diverge(replicas: ReplicaFacts) -> Problem | None:
         fix = "let Trainer wrap the model, and do not replace or unwrap it"
     elif replicas.differed_at_first:
         cause = "they were changed on some ranks after DDP had copied rank 0's weights"
-        fix = "load or initialise the weights before train(), on every rank"
+        fix = "load or initialize the weights before train(), on every rank"
     elif replicas.gradients_differ.intersection(apart):
         cause = (
             "their gradients are not averaged: the forward pass bypasses DDP, as when compute_loss calls self.model "

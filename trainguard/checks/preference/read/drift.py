@@ -144,7 +144,7 @@ def _noise(trainer: Trainer, reference: Any) -> str:
     if getattr(trainer.args, "neftune_noise_alpha", None):
         return "NEFTune adds noise to the policy"
     if len({bool(getattr(base_model(model), "is_quantized", False)) for model in models}) > 1:
-        return "only one of the policy and the reference is quantised"
+        return "only one of the policy and the reference is quantized"
     return ""
 
 

@@ -35,7 +35,7 @@ _ENOUGH_ROUNDS = need(
 # Each is a pair: the bound where the weights are known to differ, and the bound where they are not.
 _LIKELIHOOD_SHARES = (0.02, 0.1)
 _DIVERGENCES = (0.005, 0.05)
-_LEAST_NATS = 0.5
+_MIN_NATS = 0.5
 _COMPARABLE = Need("two passes without noise", lambda facts: facts.noise)
 
 
@@ -102,7 +102,7 @@ def policy_degenerated(facts: PolicyFacts) -> Problem | None:
         return None
     cause, fix, edits = _remedy(
         facts,
-        f"the reward favours such completions, or beta={facts.beta:g} does too little to hold the policy back",
+        f"the reward favors such completions, or beta={facts.beta:g} does too little to hold the policy back",
         "read the latest completions and their rewards, then restart from an earlier checkpoint with a higher beta",
     )
     if facts.latest.length < _EMPTY and _is_above(facts.latest, facts.start, 2):
@@ -137,7 +137,7 @@ def _breakdown(facts: PolicyFacts) -> str:
 
 def _fruitless_change(facts: PolicyFacts) -> str:
     start, latest = facts.start, facts.latest
-    # A task may be learnt within the first window, so the very first round counts too.
+    # A task may be learned within the first window, so the very first round counts too.
     if _is_above(latest, facts.first, 2) or latest.reward > start.reward + start.reward_spread / 2:
         return ""
     if latest.divergence > _FAR_DIVERGENCE:
@@ -231,7 +231,7 @@ def reference_not_the_start(facts: ReferenceFacts) -> Problem | None:
     bound = 0 if facts.weights_differ else 1
     if facts.likelihoods is not None:
         own, reference = facts.likelihoods
-        is_apart = abs(own - reference) > max(_LEAST_NATS, _LIKELIHOOD_SHARES[bound] * abs(own))
+        is_apart = abs(own - reference) > max(_MIN_NATS, _LIKELIHOOD_SHARES[bound] * abs(own))
         evidence = f"the first answers' log-likelihood is {reference:.1f} under it, and {own:.1f} under the policy"
     else:
         is_apart = (facts.divergence or 0) > _DIVERGENCES[bound]

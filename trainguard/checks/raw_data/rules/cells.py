@@ -95,7 +95,7 @@ def dataset_empty(raw: RawFacts) -> Problem | None:
 @check("columns-missing", Severity.ERROR, eval_sets=True, assumes_library=True)
 def columns_missing(raw: RawFacts) -> Problem | None:
     """The dataset has none of the sets of columns that the trainer reads."""
-    if raw.used or raw.is_tokenised or raw.has_formatting_func:
+    if raw.used or raw.is_tokenized or raw.has_formatting_func:
         return None
     fix = "rename or map the columns to one of those sets"
     for layout in sorted(raw.layouts, key=lambda names: (-len(set(names) & set(raw.columns)), -len(names))):
@@ -141,7 +141,7 @@ def null_cells(raw: RawFacts) -> Problem | None:
         fix += f"dataset.filter(lambda row: {' and '.join(f'row[{quoted(name)}] is not None' for name in in_cells)})"
     return Problem(
         f"{', or '.join(gaps)} in {of_all(len(found), raw.rows or len(found))}",
-        "the value is missing in the source, and None cannot be tokenised",
+        "the value is missing in the source, and None cannot be tokenized",
         fix,
         rows=found,
     )
@@ -218,7 +218,7 @@ def formatting_func_wrong_type(raw: RawFacts) -> Problem | None:
     kind, row = raw.bad_formatting
     return Problem(
         f"formatting_func returned {kind}, not a string",
-        "this version of TRL calls it on one row at a time, and tokenises what it returns",
+        "this version of TRL calls it on one row at a time, and tokenizes what it returns",
         "return one string for the row that it is given",
         rows=[row],
     )

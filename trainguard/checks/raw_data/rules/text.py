@@ -24,7 +24,7 @@ _PLACEHOLDER = re.compile(r"""(?<![\w\\$])\{\{? ?(?:\w+(?:\[['"](\w+)['"]\]|\.(\
 # A question comes in the user's turn in any case, but nothing else supplies what it is asked about.
 _SOURCE_NAMES = {"context", "document", "documents", "passage", "passages"}
 _INPUT_NAMES = {"instruction", "input", "question", "prompt", "text", "query", "problem", *_SOURCE_NAMES}
-_LONGEST_LABEL = 80
+_MAX_LABEL_LENGTH = 80
 _NULL_WORDS = ("None", "nan", "NaN", "null", "<NA>")
 _ENOUGH_TO_COMPARE = rows_at_least(ENOUGH_ROWS, in_a_sample=ENOUGH_ROWS)
 _ENOUGH_ANSWERS = need(
@@ -156,7 +156,7 @@ def _has_value(text: str, value: str) -> bool:
 
 def _is_filled_elsewhere(before: str, placeholder: str, texts: list[str]) -> bool:
     """Whether the label before a placeholder, such as "Answer:", also stands before text that differs between rows."""
-    label = re.search(r"([^\n>]+:|<\w+>)\s*$", before[-_LONGEST_LABEL:])
+    label = re.search(r"([^\n>]+:|<\w+>)\s*$", before[-_MAX_LABEL_LENGTH:])
     if label is None:
         return False
     lines = (re.findall(rf"{re.escape(label.group(1))}\s*(.*)", text) for text in texts)

@@ -27,7 +27,7 @@ from trainguard.weights.save_plan import SavePlan, is_peft_model, memory_of, sil
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 
 # About half a second. A dense model of 80 layers has some 1,100.
-_MOST_MODULES = 4000
+_MAX_MODULES = 4000
 # With these, a constructor may download a backbone.
 _BACKBONE_SETTINGS = ("use_pretrained_backbone", "use_timm_backbone", "backbone")
 
@@ -185,10 +185,10 @@ def why_not_buildable(model: Any) -> str:
     if not type(model).__module__.startswith("transformers.models."):
         return "the model's class is not transformers' own, so its constructor is not run again"
     if getattr(model, "hf_quantizer", None) is not None:
-        return "the model is quantised"
+        return "the model is quantized"
     if any(getattr(model.config, name, None) for name in _BACKBONE_SETTINGS):
         return "building the model again might download its backbone"
-    return "building the model again would take too long" if len(list(model.modules())) > _MOST_MODULES else ""
+    return "building the model again would take too long" if len(list(model.modules())) > _MAX_MODULES else ""
 
 
 def build_fresh(model: Any) -> Any | None:

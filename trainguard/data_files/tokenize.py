@@ -1,4 +1,4 @@
-"""Render and tokenise a stream of raw rows into an Arrow file, with the columns that TRL's trainers would make."""
+"""Render and tokenize a stream of raw rows into an Arrow file, with the columns that TRL's trainers would make."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ class Item:
 
 
 @dataclass(eq=False)
-class Tokeniser:
-    """Converts, renders and tokenises raw rows, and notes in `intake` what became of each."""
+class RowTokenizer:
+    """Converts, renders and tokenizes raw rows, and notes in `intake` what became of each."""
 
     tokenizer: Tokenizer
     examples: Examples
@@ -64,9 +64,9 @@ class Tokeniser:
     _holds_chats: bool | None = None
 
     def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
-        """Write the rows' tokens to an Arrow file. Return False if no row could be tokenised.
+        """Write the rows' tokens to an Arrow file. Return False if no row could be tokenized.
 
-        One chunk is tokenised on the other cores while the next is rendered.
+        One chunk is tokenized on the other cores while the next is rendered.
         """
         chunks, writer = self._chunks(records), None
         if (first := next(chunks, None)) is None:
@@ -266,7 +266,7 @@ def _ragged(rows: Sequence[Sequence[int]]) -> Ragged:
 
 
 def _stored_columns(items: Sequence[Item], *, completion_only_loss: bool) -> dict[str, Ragged]:
-    """Pre-tokenised rows. For those with no labels, SFTTrainer heeds these two masks, and not attention_mask."""
+    """Pre-tokenized rows. For those with no labels, SFTTrainer heeds these two masks, and not attention_mask."""
     rows = [item.example for item in items]
 
     def mask(name: str) -> Ragged:
