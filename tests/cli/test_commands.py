@@ -114,6 +114,18 @@ def test_remote_code_runs_only_when_trusted(chats):
     assert Path("ran").exists()
 
 
+@kit.needs("mid")
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation_internal"])
+def test_a_kernel_that_a_config_names_is_not_fetched(key, chats, monkeypatch):
+    fetched = []
+    for name, value in (("get_kernel", lambda name, **_: fetched.append(name)), ("_kernels_available", True)):
+        monkeypatch.setattr(f"transformers.integrations.hub_kernels.{name}", value, raising=False)
+    kit.tokenizer().save_pretrained("model")
+    saved("model/config.json", json.dumps({**kit.llama(kit.tokenizer()).config.to_dict(), key: "someone/kernel"}))
+    report = json.loads(call("check", chats, "--model", "model", "--json").stdout)
+    assert not fetched and "token-id-out-of-range" in report["passed"]
+
+
 def test_python_m_imports_no_library_from_the_working_folder():
     for name in ("typer.py", "numpy.py"):
         saved(name, "open('ran', 'w')")

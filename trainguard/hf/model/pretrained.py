@@ -43,8 +43,10 @@ def load_model_facts(given: Any, tokenizer: TokenizerFacts, *, trust_remote_code
     is_name = isinstance(given, str | os.PathLike)
     with suppress(OSError, ValueError, KeyError, AttributeError, ImportError):
         config = AutoConfig.from_pretrained(given, trust_remote_code=trust_remote_code) if is_name else given
+        # A config.json may name a kernel on the Hub as its attention, which building the model would import.
+        attention = {"attn_implementation": "eager"} if is_name else {}
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **attention)
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(given) if is_name else model.generation_config
         return replace(read_model(model, tokenizer), custom_loss="", custom_inputs="")
