@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests import kit
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf.trainer.saved_arguments import saved_arguments
-from trainguard.weights import stored_tensors
+from trainguard.weights import run_folder
 from trainguard.weights.run_folder import CheckpointFolder, checkpoints_of, last_good_checkpoint
 
 OUT = Path("out")
@@ -37,7 +37,7 @@ def test_checkpoints_are_listed_by_step():
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_one_bad_value_in_the_last_chunk_is_found(value, monkeypatch):
-    monkeypatch.setattr(stored_tensors, "_VALUES_AT_A_TIME", 112)
+    monkeypatch.setattr(run_folder, "_VALUES_AT_A_TIME", 112)
     *_, before, last = run()
     spoil(last.path / "model.safetensors", "lm_head.weight", value)
     assert last.first_non_finite() == "lm_head.weight"
@@ -59,8 +59,7 @@ def test_shards_are_read_and_a_missing_one_is_named():
     model = kit.llama(kit.tokenizer()).bfloat16()
     model.save_pretrained("model", max_shard_size="10KB")
     folder = CheckpointFolder(Path("model"))
-    with folder.tensors() as stored:
-        assert stored.shapes == {key: tuple(one.shape) for key, one in model.state_dict().items()}
+    assert folder.tensors().shapes == {key: tuple(one.shape) for key, one in model.state_dict().items()}
     assert folder.first_non_finite() is None
     folder.weight_files()[1].unlink()
     with pytest.raises(UnreadableInput, match=r"00002-of-.*no such file"):

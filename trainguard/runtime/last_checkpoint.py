@@ -14,7 +14,7 @@ from typing import Any
 from trainguard.hf import compat
 from trainguard.hf.trainer.log import without_unstorable
 from trainguard.hf.trainer.parallelism import holds_whole_model
-from trainguard.hf.trainer.parameters import non_finite_names, trainable_weights
+from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.runtime.last_good_step import (
     LastGoodStep,
     is_complete,
@@ -26,8 +26,8 @@ from trainguard.runtime.last_good_step import (
 from trainguard.runtime.run import Run
 from trainguard.runtime.stop_folder import StopFolder, failure_of
 from trainguard.runtime.wraps import Wraps
+from trainguard.weights.finite import non_finite_names, untrained_keys
 from trainguard.weights.run_folder import last_good_checkpoint
-from trainguard.weights.samples import untrained_keys
 from trainguard.weights.write import write_weights
 
 

@@ -15,8 +15,10 @@ from safetensors.torch import save
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.random_state import RandomState
 from trainguard.hf.trainer.parallelism import holds_whole_model
-from trainguard.weights.buffers import BufferCopies, buffers_with_nan, is_plain_tensor
+from trainguard.weights.buffers import BufferCopies
+from trainguard.weights.finite import buffers_with_nan
 from trainguard.weights.run_folder import CheckpointFolder, checkpoints_of
+from trainguard.weights.samples import is_plain_tensor
 
 _WEIGHTS_COMPARED, _VALUES_COMPARED = 4, 64
 

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.weights.buffers import is_plain_tensor, set_values, stateful_buffers
+from trainguard.weights.buffers import set_values, stateful_buffers
+from trainguard.weights.samples import is_plain_tensor
 
 LIBRARY_FOLDERS = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
 _DATASETS = ("train_dataset", "eval_dataset")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,20 @@ from trainguard.hf import compat
 from trainguard.hf.model.checkpoint_files import saved_vocabulary
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Tokenizer
-from trainguard.weights.run_folder import CheckpointFolder
+from trainguard.weights.run_folder import CheckpointFolder, StoredTensors
 from trainguard.weights.samples import (
-    are_equal,
+    are_close,
     are_related,
     is_readable,
     matrices_of,
-    middle_rows,
-    rows_from,
+    sample_of,
+    sample_rows,
     spread,
     unwrapped_name,
 )
-from trainguard.weights.stored_tensors import StoredTensors
 
+# Samples of the same weights, from the model and from its checkpoint.
+_Pairs = list[tuple[Any, Any]]
 _MATRICES_COMPARED = 48
 _KEYS_TRIED = 8
 _IDS_COMPARED = 1024
@@ -46,40 +47,42 @@ def pretrained_parts(model: Any) -> list[Any]:
 class Provenance:
     """One transformers model beside its checkpoint. Like the loader, it compares names without the base prefix."""
 
-    def __init__(self, model: Any, folder: Path, role: Role, files: ExitStack) -> None:
-        """The weight files stay open until `files` closes."""
+    def __init__(self, model: Any, folder: Path, role: Role) -> None:
         self._model, self._folder, self._role = model, CheckpointFolder(folder), role
         self._config, self._checkpoint = self._folder.config(), StoredTensors()
         with suppress(UnreadableInput):
             if not self._folder.holds_adapter:
-                self._checkpoint = files.enter_context(self._folder.tensors())
+                self._checkpoint = self._folder.tensors()
         self._matrices = matrices_of(model)
-        self._keys = {self._bare(key): key for key in self._checkpoint.shapes}
+        self._keys = {self._without_prefix(key): key for key in self._checkpoint.shapes}
         # A tied weight has several names, and is stored under any one of them.
         self._names: dict[int, list[str]] = {}
         for name, weight in model.named_parameters(remove_duplicate=False):
-            self._names.setdefault(id(weight), []).append(self._bare(unwrapped_name(name)))
+            self._names.setdefault(id(weight), []).append(self._without_prefix(unwrapped_name(name)))
         known = {name for names in self._names.values() for name in names}
-        known |= {self._bare(name) for name, _ in model.named_buffers()}
-        self._spare_keys = [key for name, key in self._keys.items() if name not in known]
+        known |= {self._without_prefix(name) for name, _ in model.named_buffers()}
+        self._unexpected_keys = [key for name, key in self._keys.items() if name not in known]
 
     @property
     def is_comparable(self) -> bool:
         return bool(self._matrices and self._keys)
 
     def weights(self, *, is_a_part: bool) -> LoadedWeightFacts:
-        """`is_a_part` says that the model stands inside a module of the user's own."""
+        """Compare the model's matrices with the checkpoint's. `is_a_part`: it is inside a module of the user's."""
         in_base = {id(weight) for weight in self._model.base_model.parameters()}
-        body = spread([name for name, one in self._matrices.items() if id(one) in in_base], _MATRICES_COMPARED)
-        head = [name for name, one in self._matrices.items() if id(one) not in in_base]
+        body = spread([name for name, weight in self._matrices.items() if id(weight) in in_base], _MATRICES_COMPARED)
+        head = [name for name, weight in self._matrices.items() if id(weight) not in in_base]
+        stored = self._sample_pairs(body)
         missing = [name for name in body if self._is_missing(name)]
         new_head = tuple(name for name in head if self._is_missing(name))
-        is_built_upon = is_a_part or bool(new_head) or not all(one.requires_grad for one in self._matrices.values())
-        if self._is_built_from_config(body):
+        is_built_upon = (
+            is_a_part or bool(new_head) or not all(weight.requires_grad for weight in self._matrices.values())
+        )
+        if self._is_built_from_config(stored):
             missing, new_head = [], ()
         left_behind = {name: key for name in missing if (key := self._wrapped_key(name))}
         absent = tuple(name for name in missing if name not in left_behind)
-        if absent and not self._is_certainly_loaded(body):
+        if absent and not self._is_certainly_loaded(stored):
             absent = ()
         return LoadedWeightFacts(
             role=self._role,
@@ -93,17 +96,17 @@ class Provenance:
             absent_and_frozen=self._count_frozen(absent),
             has_adapter=self._has_adapter(),
             should_be_whole=self._should_be_whole(),
-            new_head=new_head if new_head and self._is_untrained(body) else (),
-            was_wiped=self._was_wiped(body),
+            new_head=new_head if new_head and self._is_untrained(stored) else (),
+            was_wiped=self._was_wiped(stored),
             is_built_upon=is_built_upon,
         )
 
     def not_loaded(self, names: Iterable[str]) -> list[str]:
-        """Those of these matrices that did not come from the checkpoint. Empty if that cannot be told."""
+        """Name the matrices that did not come from the checkpoint. Empty if that cannot be told."""
         return [name for name in names if self._is_missing(name)] if self.is_comparable else []
 
     def vocabulary(self, tokenizer: Tokenizer, *, reads_these_ids: bool) -> CheckpointVocabularyFacts | None:
-        """None if the checkpoint has no tokenizer to compare with."""
+        """Compare the tokenizer's ids with those of the checkpoint's own. None if it has no tokenizer."""
         saved, added = saved_vocabulary(self._folder.path), tokenizer.added_tokens_decoder
         size = tokenizer.vocab_size
         ids = spread([number for number in saved if number < size and number not in added], _IDS_COMPARED)
@@ -117,11 +120,11 @@ class Provenance:
             compared=len(ids),
             differing=differing,
             keeps_embeddings=not differing or self._keeps_embeddings(spread(list(differing), _KEYS_TRIED)),
-            new_table=self._new_table(),
+            new_table=self._new_embeddings(),
             reads_these_ids=reads_these_ids,
         )
 
-    def _bare(self, name: str) -> str:
+    def _without_prefix(self, name: str) -> str:
         return name.removeprefix(f"{self._model.base_model_prefix}.")
 
     def _key_of(self, weight: Any) -> str | None:
@@ -129,84 +132,92 @@ class Provenance:
         keys = (self._keys[name] for name in self._names[id(weight)] if name in self._keys)
         return next((key for key in keys if self._checkpoint.shapes[key][1:] == weight.shape[1:]), None)
 
-    def _samples(self, weight: Any, key: str) -> tuple[Any, Any]:
-        # A resized table shares its first rows with the stored one.
-        rows = middle_rows(min(tuple(weight.shape), self._checkpoint.shapes[key]))
-        return weight.detach()[rows], self._checkpoint.rows(key, rows)
+    def _samples(self, weight: Any, key: str, start: int | None = None) -> tuple[Any, Any]:
+        # Resized embeddings share their first rows with the stored ones.
+        rows = sample_rows(min(tuple(weight.shape), self._checkpoint.shapes[key]), start)
+        return sample_of(weight, rows), self._checkpoint.sample(key, rows)
 
-    def _spare_keys_like(self, name: str) -> list[str]:
+    def _unexpected_keys_like(self, name: str) -> list[str]:
         """The keys that no weight claims and that have this one's shape, those with the most alike name first."""
         shape, parts = self._matrices[name].shape, set(name.split("."))
-        keys = [key for key in self._spare_keys if self._checkpoint.shapes[key] == shape]
+        keys = [key for key in self._unexpected_keys if self._checkpoint.shapes[key] == shape]
         return sorted(keys, key=lambda key: (not self._is_inside(name, key), -len(parts & set(key.split(".")))))
 
     def _is_inside(self, name: str, key: str) -> bool:
         """Whether the key is this name with further parts before it or in it."""
         remaining = iter(key.split("."))
-        return all(part in remaining for part in self._bare(name).split("."))
+        return all(part in remaining for part in self._without_prefix(name).split("."))
 
     def _wrapped_key(self, name: str) -> str | None:
-        return next((key for key in self._spare_keys_like(name)[:1] if self._is_inside(name, key)), None)
+        return next((key for key in self._unexpected_keys_like(name)[:1] if self._is_inside(name, key)), None)
 
     def _is_missing(self, name: str) -> bool:
         """Whether it was loaded neither by its name, nor converted by the loader, nor copied in from another key."""
         weight = self._matrices[name]
         if self._key_of(weight) or compat.is_marked_as_loaded(weight):
             return False
-        return not any(are_related(*self._samples(weight, key)) for key in self._spare_keys_like(name)[:_KEYS_TRIED])
+        return not any(
+            are_related(*self._samples(weight, key)) for key in self._unexpected_keys_like(name)[:_KEYS_TRIED]
+        )
 
-    def _stored(self, names: Iterable[str]) -> list[tuple[Any, Any]]:
-        """Samples of the model's and the checkpoint's values, for those that it has under their own name."""
+    def _sample_pairs(self, names: Iterable[str]) -> _Pairs:
+        """Sample the matrices that the checkpoint has under their own names."""
         weights = (self._matrices[name] for name in names)
         return [self._samples(weight, key) for weight in weights if (key := self._key_of(weight))]
 
     def _count_frozen(self, names: Iterable[str]) -> int:
-        """PEFT freezes the original of a module in modules_to_save and trains a copy, so that is not counted."""
+        """Count the frozen matrices, without the originals of modules_to_save, whose copies PEFT trains."""
         copied = {id(weight) for name, weight in self._model.named_parameters() if ".original_module." in name}
         weights = (self._matrices[name] for name in names if "pooler" not in name)
         return sum(not weight.requires_grad and id(weight) not in copied for weight in weights)
 
-    def _is_built_from_config(self, body: Iterable[str]) -> bool:
-        """Weights that the loader would have found, and that hold other values, were made anew on purpose."""
+    def _is_built_from_config(self, stored: _Pairs) -> bool:
+        """Whether it was made anew on purpose: weights that the loader would have found hold other values."""
         if compat.came_from_pretrained(self._model) is False:
             return True
-        stored = self._stored(body)
         return bool(stored) and not any(are_related(*pair) for pair in stored)
 
-    def _is_certainly_loaded(self, body: Iterable[str]) -> bool:
+    def _is_certainly_loaded(self, stored: _Pairs) -> bool:
         """Whether from_pretrained made it. Where that leaves no mark, only it gives a checkpoint to another family."""
         family = self._config.get("model_type", self._model.config.model_type)
         is_marked = compat.came_from_pretrained(self._model)
-        return bool(is_marked or self._stored(body) or family != self._model.config.model_type)
+        return bool(is_marked or stored or family != self._model.config.model_type)
 
     def _other_family(self) -> str:
-        """The class's own model_type is compared, since loading may copy the checkpoint's onto the config."""
+        """Return the checkpoint's model_type if it is not the class's. Loading may have copied it onto the config."""
         family = self._config.get("model_type", "")
         return "" if family == type(self._model.config).model_type else str(family)
 
-    def _was_wiped(self, body: Iterable[str]) -> bool:
-        stored = self._stored(body)
+    def _was_wiped(self, stored: _Pairs) -> bool:
         if not stored or 4 * sum(are_related(*pair) for pair in stored) > len(stored):
             return False
-        vectors = (one for one in self._model.parameters() if one.ndim == 1 and is_readable(one))
+        vectors = (weight for weight in self._model.parameters() if weight.ndim == 1 and is_readable(weight))
         pairs = [
-            self._samples(one, key) for one in spread(list(vectors), _MATRICES_COMPARED) if (key := self._key_of(one))
+            self._samples(weight, key)
+            for weight in spread(list(vectors), _MATRICES_COMPARED)
+            if (key := self._key_of(weight))
         ]
         return any(
-            len(saved) > 1 and saved.float().std() > _TRAINED_SPREAD and are_equal(mine, saved) for mine, saved in pairs
+            len(saved) > 1 and saved.float().std() > _TRAINED_SPREAD and are_close(mine, saved) for mine, saved in pairs
         )
 
-    def _new_table(self) -> tuple[int, int] | None:
-        table = self._table()
-        if table is None or (key := self._key_of(table)) is None or are_related(*self._samples(table, key)):
+    def _new_embeddings(self) -> tuple[int, int] | None:
+        embeddings = self._input_embeddings()
+        if (
+            embeddings is None
+            or (key := self._key_of(embeddings)) is None
+            or are_related(*self._samples(embeddings, key))
+        ):
             return None
-        others = self._stored(spread([name for name, one in self._matrices.items() if one is not table], _KEYS_TRIED))
+        others = self._sample_pairs(
+            spread([name for name, weight in self._matrices.items() if weight is not embeddings], _KEYS_TRIED)
+        )
         is_rest_loaded = 2 * sum(are_related(*pair) for pair in others) > len(others)
-        return (len(table), self._checkpoint.shapes[key][0]) if is_rest_loaded else None
+        return (len(embeddings), self._checkpoint.shapes[key][0]) if is_rest_loaded else None
 
-    def _table(self) -> Any | None:
-        tables = [weight for weight in self._model.get_input_embeddings().parameters() if weight.ndim == 2]
-        return next((one for one in self._matrices.values() if any(one is weight for weight in tables)), None)
+    def _input_embeddings(self) -> Any | None:
+        weights = [weight for weight in self._model.get_input_embeddings().parameters() if weight.ndim == 2]
+        return next((matrix for matrix in self._matrices.values() if any(matrix is weight for weight in weights)), None)
 
     def _should_be_whole(self) -> bool:
         saved, config = self._config, self._model.config
@@ -215,32 +226,31 @@ class Provenance:
             type(self._model).__name__ in (saved.get("architectures") or ())
             and all(getattr(config, name, value) == value for name, value in sizes.items())
             and not getattr(config, "add_cross_attention", False)
-            and not any(len(self._checkpoint.shapes[key]) > 1 for key in self._spare_keys)
+            and not any(len(self._checkpoint.shapes[key]) > 1 for key in self._unexpected_keys)
         )
 
     def _has_adapter(self) -> bool:
         return any(hasattr(type(module), "adapter_layer_names") for module in self._model.modules())
 
-    def _is_untrained(self, body: Iterable[str]) -> bool:
+    def _is_untrained(self, stored: _Pairs) -> bool:
         """Whether its base is as it was loaded, with no sign that an adapter or the head alone was trained on it."""
         frozen = {weight.requires_grad for weight in self._matrices.values()}
         if len(frozen) > 1 or self._has_adapter():
             return False
         # Brief training changes a weight by less than rounding does, so the comparison is exact.
-        return all(torch.equal(mine.cpu(), saved.to(mine.dtype)) for mine, saved in self._stored(body))
+        return all(torch.equal(mine, saved.to(mine.dtype)) for mine, saved in stored)
 
     def _keeps_embeddings(self, ids: Iterable[int]) -> bool:
-        table = self._table()
-        if table is None or (key := self._key_of(table)) is None:
+        embeddings = self._input_embeddings()
+        if embeddings is None or (key := self._key_of(embeddings)) is None:
             return compat.came_from_pretrained(self._model) is True and self._role is not Role.POLICY
-        shape = min(tuple(table.shape), self._checkpoint.shapes[key])
-        samples = [rows_from(number, shape) for number in ids if number < shape[0]]
-        kept = sum(are_equal(table.detach()[rows], self._checkpoint.rows(key, rows)) for rows in samples)
-        return 2 * kept > len(samples)
+        size = min(len(embeddings), self._checkpoint.shapes[key][0])
+        kept = [are_close(*self._samples(embeddings, key, number)) for number in ids if number < size]
+        return 2 * sum(kept) > len(kept)
 
 
 def read_saved_adapters(model: Any, role: Role) -> SavedAdapterFacts | None:
-    """None if no LoRA adapter in use was loaded for inference. One that is loaded to train looks like a new one."""
+    """Find the LoRA adapters that were loaded for inference. One that is loaded to train looks like a new one."""
     if not any(config.inference_mode for config in peft_configs(model)):
         return None
     # A policy with nothing to train has a graver fault, with a check of its own.

@@ -1,21 +1,25 @@
-"""Read a folder that Trainer or save_pretrained wrote, and the checkpoints of a run. It needs no trainer."""
+"""Read a folder that Trainer or save_pretrained wrote, and a run's checkpoints. No pickled code is run."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
 
 from trainguard.core.paths import DamagedFile, UnreadableInput
 from trainguard.core.privacy import private
+from trainguard.hf import compat
 from trainguard.hf.model.checkpoint_files import read_json
-from trainguard.weights.stored_tensors import StoredTensors, require_whole_archive
+from trainguard.weights.finite import is_finite
+from trainguard.weights.samples import is_plain_tensor, sample_of, sample_rows
 
 STATE = "trainer_state.json"
 # In the order in which the libraries prefer them.
@@ -30,11 +34,13 @@ _CONFIGS = (STATE, "*config.json", "tokenizer.json", "special_tokens_map.json")
 _BYTES_AT_A_TIME = 2**20
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz", ".distcp")
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+_VALUES_AT_A_TIME = 2**24
+_ZIP_START = b"PK\x03\x04"
 
 
 @dataclass(frozen=True)
 class CheckpointFolder:
-    """Reading a missing or cut file raises `DamagedFile`, and a sound one in another format `UnreadableInput`."""
+    """A saved folder. A missing or cut file raises `DamagedFile`, and one in another format `UnreadableInput`."""
 
     path: Path
 
@@ -54,7 +60,7 @@ class CheckpointFolder:
 
     @property
     def has_weights(self) -> bool:
-        """In any format, read or not."""
+        """Whether it has weights in any format, even one that is not read."""
         return any(any(self.path.glob(name)) for name in _ANY_WEIGHTS) or bool(self.weight_files())
 
     @property
@@ -63,7 +69,7 @@ class CheckpointFolder:
 
     @property
     def has_optimizer_state(self) -> bool:
-        """Trainer loads the optimizer's state only if the scheduler's is there too. DeepSpeed has its own folder."""
+        """Whether a resume finds one. Trainer needs scheduler.pt beside it, and DeepSpeed has its own folder."""
         has_both = any(self.path.glob("*optimizer*")) and (self.path / "scheduler.pt").is_file()
         return has_both or any(self.path.glob("global_step*"))
 
@@ -93,28 +99,24 @@ class CheckpointFolder:
             if path.suffix in _TENSOR_SUFFIXES and path not in known and not _NOT_WEIGHTS.fullmatch(path.name)
         )
 
-    @contextmanager
-    def tensors(self) -> Iterator[StoredTensors]:
-        """The weights, mapped and not yet read."""
+    def tensors(self) -> StoredTensors:
         paths = self.weight_files()
         if not paths:
             raise UnreadableInput(f"{private(self.path)}: it has no weights in safetensors or .bin files")
         stored = StoredTensors()
-        with ExitStack() as files:
-            for path in paths:
-                prefix = "" if path.parent == self.path else f"{path.parent.name}/"
-                stored.open(path, prefix, files)
-            yield stored
+        for path in paths:
+            stored.add_file(path, prefix="" if path.parent == self.path else f"{path.parent.name}/")
+        return stored
 
     def first_non_finite(self, except_for: Collection[str] = ()) -> str | None:
-        """The key of a tensor that holds a NaN or an infinity. None is known only once every value has been read."""
-        with self.tensors() as stored:
-            return next((key for key in stored.shapes if key not in except_for and not stored.is_finite(key)), None)
+        """Return the key of a tensor that holds a NaN or an infinity. It reads every value before it returns None."""
+        stored = self.tensors()
+        return next((key for key in stored.shapes if key not in except_for and not stored.is_finite(key)), None)
 
     def damage(self) -> list[DamagedFile]:
-        """Its files that are cut, and those that its other files show to be missing. No weight's value is judged."""
+        """List the files that are cut, or that its other files show to be missing. No weight's value is judged."""
         tests: list[tuple[Callable[[Path], object], Path]] = [(_require_whole_weights, self.path)]
-        tests += [(require_whole_archive, path) for name in _ARCHIVES for path in sorted(self.path.glob(name))]
+        tests += [(_require_whole_archive, path) for name in _ARCHIVES for path in sorted(self.path.glob(name))]
         tests += [(read_json, path) for name in _CONFIGS for path in sorted(self.path.glob(name))]
         if self.step is not None and not (self.path / STATE).exists():
             tests.append((read_json, self.path / STATE))
@@ -133,7 +135,7 @@ class CheckpointFolder:
         return not self.damage() and self.has_weights
 
     def is_finite(self, except_for: Collection[str] = ()) -> bool | None:
-        """Whether every weight is. None if they cannot be read."""
+        """Whether every weight is finite. None if they cannot be read."""
         try:
             return self.first_non_finite(except_for) is None
         except UnreadableInput:
@@ -146,8 +148,7 @@ def _require_whole_weights(path: Path) -> None:
     # With no shard either, nothing is amiss: people delete the weights of old checkpoints to free the disk.
     if not files and any(path.glob("model-*-of-*.safetensors")):
         raise DamagedFile(path / "model.safetensors.index.json", "no such file, though there are shards")
-    with folder.tensors() as stored:
-        shapes = stored.shapes
+    shapes = folder.tensors().shapes
     if not shapes and files[0].suffix == ".safetensors":
         raise DamagedFile(files[0], "it holds no tensor")
     # ZeRO-3 leaves a tensor of shape (0,) where a weight was not gathered.
@@ -169,19 +170,99 @@ def _ends_in_zeros(path: Path) -> bool:
 def checkpoints_of(run: Path) -> list[CheckpointFolder]:
     """The checkpoint-N folders of a run, the earliest first."""
     folders = [CheckpointFolder(path) for path in run.glob("checkpoint-*") if path.is_dir()]
-    return sorted((one for one in folders if one.step is not None), key=lambda one: one.step or 0)
+    return sorted((folder for folder in folders if folder.step is not None), key=lambda folder: folder.step or 0)
 
 
 def whole_checkpoints(run: Path, *, up_to_step: float = math.inf) -> Iterator[CheckpointFolder]:
-    """Those that can be resumed from, the latest first."""
-    return (one for one in reversed(checkpoints_of(run)) if (one.step or 0) <= up_to_step and one.is_whole)
+    """The checkpoints that can be resumed from, the latest first."""
+    return (folder for folder in reversed(checkpoints_of(run)) if (folder.step or 0) <= up_to_step and folder.is_whole)
 
 
 def last_good_checkpoint(
     run: Path, *, up_to_step: float = math.inf, except_for: Collection[str] = ()
 ) -> CheckpointFolder | None:
-    """The latest whole one whose weights were read, and are finite.
+    """The latest whole checkpoint whose weights were read, and are finite.
 
     `except_for` names the tensors that may be infinite by design, such as a stored attention mask.
     """
-    return next((one for one in whole_checkpoints(run, up_to_step=up_to_step) if one.is_finite(except_for)), None)
+    return next(
+        (folder for folder in whole_checkpoints(run, up_to_step=up_to_step) if folder.is_finite(except_for)), None
+    )
+
+
+class StoredTensors:
+    """The tensors of a checkpoint, mapped and not yet read. An adapter in a subfolder has keys such as "NAME/KEY"."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._tensors: dict[str, Any] = {}
+
+    def add_file(self, path: Path, prefix: str) -> None:
+        if path.suffix != ".safetensors":
+            self._add_state(_load_archive(path), prefix)
+            return
+        # A slice keeps the file mapped for as long as it lives.
+        with _open_safetensors(path) as file:
+            for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                tensor = file.get_slice(key)
+                self.shapes[prefix + key] = shape = tuple(tensor.get_shape())
+                self._tensors[prefix + key] = tensor if shape else file.get_tensor(key).reshape(1)
+
+    def _add_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Add a state dict. A home-made checkpoint may nest it in another dict."""
+        for key, value in state.items():
+            if isinstance(value, Mapping):
+                self._add_state(value, f"{prefix}{key}.")
+            elif is_plain_tensor(value):
+                self.shapes[f"{prefix}{key}"] = tuple(value.shape)
+                self._tensors[f"{prefix}{key}"] = torch.atleast_1d(value.detach())
+
+    def sample(self, key: str, rows: slice | None = None) -> Any:
+        """Read only what `sample_of` takes from the same tensor in memory."""
+        return sample_of(self._tensors[key][rows or sample_rows(self.shapes[key] or (1,))], slice(None))
+
+    def chunks(self, key: str) -> Iterator[Any]:
+        """Read all of a tensor, a few rows at a time."""
+        shape = self.shapes[key] or (1,)
+        if not math.prod(shape):
+            return
+        size = max(1, _VALUES_AT_A_TIME // math.prod(shape[1:]))
+        for start in range(0, shape[0], size):
+            chunk = self._tensors[key][start : min(start + size, shape[0])]
+            # torch has few kernels for 8-bit floats.
+            yield chunk.float() if chunk.is_floating_point() and chunk.element_size() == 1 else chunk
+
+    def is_finite(self, key: str) -> bool:
+        return all(map(is_finite, self.chunks(key)))
+
+
+def _require_whole_archive(path: Path) -> None:
+    """Raise if a file of torch.save has lost its zip index. The format before torch 1.6 cannot be judged."""
+    if not path.is_file():
+        raise DamagedFile(path, "no such file")
+    try:
+        with path.open("rb") as file:
+            is_cut = _ZIP_START.startswith(file.read(4)) and not zipfile.is_zipfile(file)
+    except OSError as error:
+        raise DamagedFile(path, str(error.strerror)) from error
+    if is_cut:
+        raise DamagedFile(path, "the file is cut")
+
+
+def _load_archive(path: Path) -> Mapping[str, Any]:
+    _require_whole_archive(path)
+    if not compat.loads_pickles_safely():
+        raise UnreadableInput(f"{private(path)}: it takes torch 2.6 to read a pickle without running it")
+    try:
+        return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+    except Exception as error:  # torch has no one type for a pickle that it refuses
+        raise UnreadableInput(f"{private(path)}: it holds more than tensors, or is in an old format") from error
+
+
+def _open_safetensors(path: Path) -> Any:
+    if not path.is_file():
+        raise DamagedFile(path, "no such file")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise DamagedFile(path, f"the file is cut or damaged ({private(error)})") from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import sys
@@ -20,7 +19,10 @@ from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Trainer
-from trainguard.hf.trainer.parameters import inner_optimizer, trainable_weights
+from trainguard.hf.trainer.parameters import trainable_weights
+from trainguard.hf.trainer.rates import parameter_groups
+from trainguard.weights.run_folder import CheckpointFolder
+from trainguard.weights.samples import is_plain_tensor
 
 _Object = TypeVar("_Object")
 SHARDED = "the model is sharded, and its weights are gathered only when it is saved"
@@ -28,7 +30,7 @@ SHARDED = "the model is sharded, and its weights are gathered only when it is sa
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Warnings are caught and not filtered, since transformers 4.41 refuses a config by counting them."""
+    """Hide logs and warnings. They are caught and not filtered, since transformers 4.41 counts them to validate."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
@@ -45,19 +47,19 @@ def stand_in_for(original: _Object, **changes: object) -> _Object:
     return copy
 
 
-def adapter_tensors(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
-    """By their keys in a checkpoint. PEFT puts each adapter but "default" in a subfolder, so those are "NAME/KEY"."""
+def _adapter_tensors(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what PEFT would save, by key. Each adapter but "default" goes in a subfolder, as "NAME/KEY"."""
     if not hasattr(type(model), "get_base_model"):  # transformers' own add_adapter, which saves the active one alone
-        tensors = _of_one_adapter(model, state, model.active_adapters()[0])
+        tensors = _adapter_state_dict(model, state, model.active_adapters()[0])
         return {f"base_model.model.{key}": tensor for key, tensor in tensors.items()}
     return {
         key if name == "default" else f"{name}/{key}": tensor
         for name in model.peft_config
-        for key, tensor in _of_one_adapter(model, state, name).items()
+        for key, tensor in _adapter_state_dict(model, state, name).items()
     }
 
 
-def _of_one_adapter(model: Any, state: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _adapter_state_dict(model: Any, state: Mapping[str, Any], name: str) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
     config = model.peft_config[name]
@@ -74,38 +76,34 @@ def _of_one_adapter(model: Any, state: Mapping[str, Any], name: str) -> dict[str
 
 
 def _saves_resized_embeddings(model: Any, base_name: str | None) -> bool:
-    """PEFT adds the embeddings if it can find the base's config, and that has another vocabulary size."""
+    """Whether PEFT adds the embeddings, as it does if it finds the base's config with another vocab_size."""
     base = base_model(model)
     size = getattr(getattr(base, "config", None), "vocab_size", None)
     if not base_name or not size:
         return False
     if (Path(base_name) / "config.json").is_file():
-        folder = Path(base_name)
-        return compat.peft_reads_local_config() and _vocabulary_size(folder) != size
+        return compat.peft_reads_local_config() and CheckpointFolder(Path(base_name)).config().get("vocab_size") != size
     if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
         return False
     # What the Hub would answer is not known, so the embeddings get the benefit of the doubt.
     cached = checkpoint_folder(base)
-    return cached is None or _vocabulary_size(cached) != size
-
-
-def _vocabulary_size(folder: Path) -> int | None:
-    size: int | None = json.loads((folder / "config.json").read_bytes()).get("vocab_size")
-    return size
+    return cached is None or CheckpointFolder(cached).config().get("vocab_size") != size
 
 
 def is_sharded(trainer: Trainer) -> bool:
-    """Asking such a model for its state would be a collective call."""
+    """Whether the model is sharded, so that asking for its state dict would be a collective call."""
     flags = ("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled")
-    has_shards = any(hasattr(one, "to_local") or hasattr(one, "ds_tensor") for one in trainer.model.parameters())
+    has_shards = any(
+        hasattr(weight, "to_local") or hasattr(weight, "ds_tensor") for weight in trainer.model.parameters()
+    )
     has_wrappers = any(hasattr(module, "_fsdp_wrapped_module") for module in trainer.model.modules())
     return has_shards or has_wrappers or any(getattr(trainer, flag, False) for flag in flags)
 
 
 def memory_of(tensor: Any) -> Hashable | None:
-    """Equal for a weight and its entry in a state dict. None for a tensor that is quantized, offloaded or empty."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return (tensor.device, tensor.data_ptr(), tensor.numel()) if is_plain and tensor.data_ptr() else None
+    """Identify a tensor's memory, which its state dict entry shares. None if it is quantized, offloaded or empty."""
+    has_memory = is_plain_tensor(tensor) and tensor.data_ptr()
+    return (tensor.device, tensor.data_ptr(), tensor.numel()) if has_memory else None
 
 
 def is_peft_model(model: Any) -> bool:
@@ -113,7 +111,7 @@ def is_peft_model(model: Any) -> bool:
 
 
 class SavePlan:
-    """`saver` is the model whose save_pretrained Trainer calls, or None where it writes the bare state dict."""
+    """What Trainer would save. `saver` is the model whose save_pretrained it calls, or None for a state dict."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.model = cast(Any, trainer.model)
@@ -129,7 +127,7 @@ class SavePlan:
             self._keys.setdefault(memory_of(tensor), []).append(key)
 
     def keys_of(self, name: str, tensor: Any) -> list[str]:
-        """A tied weight has several, and is stored under any one of them."""
+        """Return the keys that a tensor is saved under. A tied weight has several, and any one may be stored."""
         memory = memory_of(tensor)
         if memory is not None and memory in self._keys:
             return self._keys[memory]
@@ -138,8 +136,10 @@ class SavePlan:
     def left_out(self) -> list[str]:
         """The trained weights that are not written, neither as they are nor as what may be a converted copy."""
         live = {memory_of(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
-        copies = [one for one in self.tensors.values() if torch.is_tensor(one) and memory_of(one) not in live]
-        sizes_of_copies = {one.numel() for one in copies}
+        copies = [
+            tensor for tensor in self.tensors.values() if torch.is_tensor(tensor) and memory_of(tensor) not in live
+        ]
+        sizes_of_copies = {tensor.numel() for tensor in copies}
         return [
             name
             for name, weight in self.trained.items()
@@ -147,7 +147,7 @@ class SavePlan:
         ]
 
     def _is_rebuilt(self, name: str) -> bool:
-        """PEFT stores some adapters in another form, and a stock class computes the tables that it does not save."""
+        """Whether a load rebuilds it: PEFT stores some adapters in another form, and a stock class computes some."""
         if self.is_adapter:
             return any(adapter in name.split(".") for adapter in self.saver.peft_config)
         declared = getattr(type(self.saver), "_keys_to_ignore_on_save", None) or ()
@@ -158,7 +158,7 @@ class SavePlan:
             ignored = getattr(self.saver, "_keys_to_ignore_on_save", None) or ()
             return {key: tensor for key, tensor in self.state.items() if key not in ignored}
         try:
-            return adapter_tensors(self.saver, self.state)
+            return _adapter_tensors(self.saver, self.state)
         except KeyError:
             if self.saver is self.model:
                 raise
@@ -166,8 +166,9 @@ class SavePlan:
 
 
 def _trained_weights(trainer: Trainer) -> dict[str, Any]:
-    """Those that are trainable, but for any that the optimizer was plainly not given."""
-    trainable = {name: one for name, one in trainable_weights(trainer.model).items() if memory_of(one) is not None}
-    groups = getattr(inner_optimizer(trainer.optimizer), "param_groups", None) or ()
-    held = {id(weight) for group in groups for weight in group["params"]}
-    return {name: one for name, one in trainable.items() if id(one) in held} or trainable
+    """Return the trainable weights, without any that the optimizer was plainly not given."""
+    trainable = {
+        name: weight for name, weight in trainable_weights(trainer.model).items() if memory_of(weight) is not None
+    }
+    held = {id(weight) for group in parameter_groups(trainer) for weight in group["params"]}
+    return {name: weight for name, weight in trainable.items() if id(weight) in held} or trainable

@@ -12,7 +12,7 @@ from trainguard.hf.model.parts import base_model
 
 
 def write_weights(model: Any, folder: Path) -> None:
-    """A PEFT model gives its active adapter. It works on any rank, where save_pretrained writes only on the first."""
+    """Write the weights, or a PEFT model's active adapter. Unlike save_pretrained, it works on any rank."""
     model = getattr(model, "_modules", {}).get("_orig_mod", model)
     if hasattr(type(model), "get_base_model"):
         from peft import get_peft_model_state_dict
@@ -31,7 +31,7 @@ def write_weights(model: Any, folder: Path) -> None:
 
 
 def _unshared(weights: dict[str, Any]) -> dict[str, Any]:
-    """safetensors refuses tensors that share their memory, as tied weights do, or that are not contiguous."""
+    """Copy the tensors that safetensors refuses: those that share memory, or are not contiguous."""
     seen, tensors = set(), {}
     for name, weight in weights.items():
         if not hasattr(weight, "untyped_storage"):  # a module's extra state

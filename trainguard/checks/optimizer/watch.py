@@ -29,16 +29,17 @@ from trainguard.core.facts.training import GradientFacts, ParameterFacts, Schedu
 from trainguard.hf.trainer.parallelism import ranks_hold_replicas
 from trainguard.hf.trainer.parameters import read_parameters, trainable_weights
 from trainguard.hf.trainer.rates import scaler_skipped_last_step
-from trainguard.hf.transfers import read_numbers
+from trainguard.hf.transfers import read_numbers, to_host
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.schedule import read_schedule
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
-from trainguard.weights.samples import mostly_nan_weights
+from trainguard.weights.samples import local_values, spread_values
 
 # Four samples enclose three optimizer steps, which is the streak that the checks ask for. Two enclose one.
 _SAMPLES_IN_DOUBT, _SAMPLES_WHEN_WELL = 4, 2
 _MIN_INTERVAL, _MAX_INTERVAL = 8, 512
+_VALUES_TESTED_FOR_NAN = 4096
 
 
 class Parameters(Watcher):
@@ -233,7 +234,7 @@ class FiniteWeights(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         # An unused weight may never have been initialized. A used one shows in the first loss.
-        self._nan_at_start = set(mostly_nan_weights(run.trainer))
+        self._nan_at_start = set(self._mostly_nan())
 
     def attach(self, wraps: Wraps) -> None:
         wraps.add(self.run.trainer, "save_model", self._before_save)
@@ -245,5 +246,14 @@ class FiniteWeights(Watcher):
 
     def look(self) -> Iterable[Facts]:
         origin = Origin(detail=f"after step {self.run.step - 1:,}")
-        ruined = tuple(name for name in mostly_nan_weights(self.run.trainer) if name not in self._nan_at_start)
+        ruined = tuple(name for name in self._mostly_nan() if name not in self._nan_at_start)
         yield FiniteWeightFacts(task=self.run.task, origin=origin, ruined=ruined)
+
+    def _mostly_nan(self) -> list[str]:
+        """Name the trainable weights that are mostly NaN. A few rows that are never looked up do no harm."""
+        shares = {
+            name: spread_values(values, _VALUES_TESTED_FOR_NAN).isnan().float().mean()
+            for name, weight in trainable_weights(self.run.trainer.model).items()
+            if (values := local_values(weight)) is not None
+        }
+        return [name for name, share in to_host(shares).items() if share > 0.5]

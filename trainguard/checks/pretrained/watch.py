@@ -37,37 +37,36 @@ class Checkpoints(Watcher):
         # After a resume the policy's weights come from the run's own checkpoint.
         if not trainer.state.global_step:
             models.insert(0, policy_of(trainer))
-        for one in models:
-            for facts in self._read(one):
-                yield replace(facts, task=self.run.task, origin=one.origin)
+        for model in models:
+            for facts in self._read(model):
+                yield replace(facts, task=self.run.task, origin=model.origin)
 
-    def _read(self, one: RunModel) -> Iterator[Facts]:
-        if adapters := read_saved_adapters(one.module, one.role):
+    def _read(self, model: RunModel) -> Iterator[Facts]:
+        if adapters := read_saved_adapters(model.module, model.role):
             yield adapters
-        parts = pretrained_parts(one.module)
+        parts = pretrained_parts(model.module)
         if len(parts) > 1:  # which of them the tokenizer feeds is not known
-            one = replace(one, tokenizer=None)
+            model = replace(model, tokenizer=None)
         for part in parts:
-            with ExitStack() as files:
-                yield from self._compare(one, part, files)
+            yield from self._compare(model, part)
 
-    def _compare(self, one: RunModel, part: Any, files: ExitStack) -> Iterator[Facts]:
+    def _compare(self, model: RunModel, part: Any) -> Iterator[Facts]:
         if (folder := checkpoint_folder(part)) is None:
-            yield Unavailable(kinds=self.gives, reason=f"the checkpoint of {one.role.value} is not on this machine")
+            yield Unavailable(kinds=self.gives, reason=f"the checkpoint of {model.role.value} is not on this machine")
             return
-        provenance = Provenance(part, folder, one.role, files)
+        provenance = Provenance(part, folder, model.role)
         if provenance.is_comparable:
-            yield provenance.weights(is_a_part=part is not base_model(one.module))
+            yield provenance.weights(is_a_part=part is not base_model(model.module))
         else:
-            reason = f"the weights of {one.role.value} are sharded, or its checkpoint has none that can be read"
+            reason = f"the weights of {model.role.value} are sharded, or its checkpoint has none that can be read"
             yield Unavailable(kinds=(LoadedWeightFacts,), reason=reason)
-        if one.tokenizer is None or read_model(part).input_size is None:
+        if model.tokenizer is None or read_model(part).input_size is None:
             return
-        vocabulary = provenance.vocabulary(one.tokenizer, reads_these_ids=one.reads_these_ids)
-        if vocabulary is not None and one.role is Role.POLICY:
+        vocabulary = provenance.vocabulary(model.tokenizer, reads_these_ids=model.reads_these_ids)
+        if vocabulary is not None and model.role is Role.POLICY:
             self.run.has_new_embeddings = vocabulary.new_table is not None
         yield vocabulary or Unavailable(
-            kinds=(CheckpointVocabularyFacts,), reason=f"the checkpoint of {one.role.value} has no vocabulary file"
+            kinds=(CheckpointVocabularyFacts,), reason=f"the checkpoint of {model.role.value} has no vocabulary file"
         )
 
 
@@ -104,7 +103,9 @@ class Lookups(Watcher):
     def _widen(self, extents: dict[str, Extent]) -> bool:
         """Add a batch's extents to those seen, and return whether any grew."""
         grown = {
-            name: one for name, one in extents.items() if name not in self._seen or not self._seen[name].holds(one)
+            name: extent
+            for name, extent in extents.items()
+            if name not in self._seen or not self._seen[name].holds(extent)
         }
         for name, extent in grown.items():
             self._seen[name] = self._seen.get(name, extent).widened(extent)

@@ -39,8 +39,9 @@ from trainguard.runtime.last_good_step import saves_checkpoints
 from trainguard.runtime.run import CannotLook, Run
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
-from trainguard.weights.comparison import StoredWeights, sample_of, sampled_names
+from trainguard.weights.comparison import StoredWeights, sampled_names
 from trainguard.weights.run_folder import CheckpointFolder
+from trainguard.weights.samples import sample_of
 from trainguard.weights.save_plan import SHARDED, SavePlan, is_sharded, memory_of
 
 _SAVE_METHODS = ("_save", "save_model", "_save_checkpoint")
@@ -149,9 +150,8 @@ class FirstCheckpoint(Watcher):
         run_folder = compat.run_folder(trainer)
         folder = CheckpointFolder(run_folder / f"checkpoint-{trainer.state.global_step}")
         try:
-            with folder.tensors() as tensors:
-                plan = SavePlan(trainer)
-                facts = self._read(plan, StoredWeights(plan, folder, tensors))
+            plan = SavePlan(trainer)
+            facts = self._read(plan, StoredWeights(plan, folder))
         except UnreadableInput as error:
             raise CannotLook(error.public_text.replace("…", "the checkpoint", 1)) from error
         if (facts.weights.absent or facts.lost_statistics) and folder.other_tensor_files():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -113,16 +113,6 @@ def trainable_weights(model: Model) -> dict[str, Any]:
 def local_shard(tensor: Any) -> Any:
     """This rank's part of a distributed tensor. Reading the whole would be a collective call."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def non_finite_names(tensors: Iterable[tuple[str, Any]]) -> tuple[str, ...]:
-    names = []
-    for name, tensor in tensors:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.is_meta:
-            local = local_shard(tensor.detach())
-            if local.element_size() > 1 and not local.isfinite().all():
-                names.append(name)
-    return tuple(names)
 
 
 def _outside(optimizer: Any, trainable: Mapping[str, Any]) -> tuple[str, ...] | None:

@@ -14,10 +14,11 @@ from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.training import StepFacts
 from trainguard.hf.model.parts import idle_adapter
 from trainguard.hf.protocols import Model, Trainer
-from trainguard.hf.trainer.parameters import local_shard, loss_scaler, non_finite_names
+from trainguard.hf.trainer.parameters import local_shard, loss_scaler
 from trainguard.runtime.replay import first_overflow
 from trainguard.runtime.run import Run
 from trainguard.runtime.watcher import Order, Phase, Watcher
+from trainguard.weights.finite import non_finite_names
 
 
 class StepHistory:

@@ -14,8 +14,8 @@ from trainguard.checks.doctor.read.log import SavedLog, read_log
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf.trainer.saved_arguments import saved_arguments
-from trainguard.weights.run_folder import STATE, CheckpointFolder, checkpoints_of
-from trainguard.weights.stored_tensors import StoredTensors
+from trainguard.weights.finite import has_nan
+from trainguard.weights.run_folder import STATE, CheckpointFolder, StoredTensors, checkpoints_of
 
 _STARTS_AT_ZERO = re.compile(r"\.lora_(B|E|embedding_A)(\.|$)")
 _IS_LEARNT = re.compile(r"(^|\.)(weight|prompt_embeddings)$|lora_")
@@ -48,8 +48,7 @@ class Save:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Empty if there are no weights that can be read."""
         try:
-            with self.folder.tensors() as stored:
-                return stored.shapes
+            return self.folder.tensors().shapes
         except UnreadableInput:
             return {}
 
@@ -61,8 +60,8 @@ class Save:
     @cached_property
     def first_bad_key(self) -> str:
         """The key of a tensor that is not finite, or ""."""
-        with self.folder.tensors() as stored:
-            return next((key for key in stored.shapes if _is_broken(stored, key)), "")
+        stored = self.folder.tensors()
+        return next((key for key in stored.shapes if _is_broken(stored, key)), "")
 
     @property
     def has_lora(self) -> bool:
@@ -75,24 +74,24 @@ class Save:
         keys = [key for key in keys if not key.startswith("ref/")]
         # AdaLoRA's B matrices start at random values, and only its E at 0.
         keys = [key for key in keys if ".lora_E" in key] or keys
-        with self.folder.tensors() as stored:
-            return bool(keys) and not any(chunk.any() for key in keys for chunk in stored.chunks(key))
+        stored = self.folder.tensors()
+        return bool(keys) and not any(chunk.any() for key in keys for chunk in stored.chunks(key))
 
     def has_same_weights(self, other: Save) -> bool:
         if self.shapes != other.shapes:
             return False
-        with self.folder.tensors() as mine, other.folder.tensors() as theirs:
-            return all(
-                first.double().equal(second.double())
-                for key in sorted(self.shapes, key=lambda key: math.prod(self.shapes[key]))
-                for first, second in zip(mine.chunks(key), theirs.chunks(key), strict=True)
-            )
+        mine, theirs = self.folder.tensors(), other.folder.tensors()
+        return all(
+            first.double().equal(second.double())
+            for key in sorted(self.shapes, key=lambda key: math.prod(self.shapes[key]))
+            for first, second in zip(mine.chunks(key), theirs.chunks(key), strict=True)
+        )
 
 
 def _is_broken(stored: StoredTensors, key: str) -> bool:
     if stored.is_finite(key):
         return False
-    return bool(_IS_LEARNT.search(key)) or any(chunk.float().isnan().any() for chunk in stored.chunks(key))
+    return bool(_IS_LEARNT.search(key)) or any(map(has_nan, stored.chunks(key)))
 
 
 class SavedRun:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainguard.checks.optimizer.facts import ReplicaFacts
 from trainguard.core.facts.base import Array, Origin, Task
@@ -17,7 +16,7 @@ from trainguard.hf.trainer.parallelism import ddp_wrapper
 from trainguard.hf.trainer.parameters import local_shard, steps_inside_backward, trainable_weights
 from trainguard.hf.trainer.rates import effective_rate_of, highest_rate, parameter_groups
 from trainguard.hf.transfers import to_host
-from trainguard.weights.samples import spread_values
+from trainguard.weights.samples import local_values, spread_values
 
 # Kernels on different devices may round differently, by about this share of a value.
 _ROUNDING = 1e-5
@@ -68,11 +67,11 @@ def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
     on_device: dict[str, Any] = {"norm": local_shard(grad_norm)}
     for name, weight in weights.items():
         # ZeRO-3 empties the weight itself, and keeps this rank's part beside it.
-        stored = local_shard(getattr(weight, "ds_tensor", weight).detach())
-        if _is_readable(stored):
+        stored = local_values(getattr(weight, "ds_tensor", weight))
+        if stored is not None:
             on_device[f"values {name}"] = spread_values(stored)
-            gradient = local_shard(weight.grad)
-            if _is_readable(gradient) and gradient.shape == stored.shape:
+            gradient = local_values(weight.grad)
+            if gradient is not None and gradient.shape == stored.shape:
                 on_device[f"gradient {name}"] = spread_values(gradient)
     on_host = to_host(on_device)
     tensors = {
@@ -115,13 +114,6 @@ class TrainableSet:
         modules = (module for owner in self._owners if (module := owner()) is not None)
         weights = (weight for module in modules for weight in module._parameters.values())
         return [id(weight) for weight in weights if weight is not None and weight.requires_grad]
-
-
-def _is_readable(tensor: Any) -> bool:
-    """A subclass, such as a quantized tensor, may hold codes in place of values."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return bool(tensor.layout is torch.strided and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta)
 
 
 def _leaves_gradients_on_weights(trainer: Trainer, weights: Mapping[str, Any]) -> bool:

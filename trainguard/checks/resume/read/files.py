@@ -62,12 +62,12 @@ def _loads_weight_files(trainer: Trainer) -> bool:
 
 def _damage_to_weights(folder: CheckpointFolder) -> dict[Path, str]:
     try:
-        with folder.tensors():
-            return {}
+        folder.tensors()
     except DamagedFile as error:
         return {error.path: error.reason}
     except UnreadableInput:
         return {} if folder.weight_files() else {folder.path: "it has no weights, or no index of their shards"}
+    return {}
 
 
 def _is_loaded(trainer: Trainer, folder: CheckpointFolder, path: Path) -> bool:

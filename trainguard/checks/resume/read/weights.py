@@ -13,9 +13,10 @@ from trainguard.hf.frameworks import kind_of, overrides_of
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.parameters import inner_optimizer, trainable_weights
-from trainguard.weights.comparison import StoredWeights, sample_of, sampled_names
+from trainguard.weights.comparison import StoredWeights, sampled_names
+from trainguard.weights.finite import has_nan, non_finite_names, untrained_keys
 from trainguard.weights.run_folder import CheckpointFolder, whole_checkpoints
-from trainguard.weights.samples import has_values, some_rows, untrained_keys
+from trainguard.weights.samples import is_readable, local_values, sample_of, spread_values
 from trainguard.weights.save_plan import SavePlan
 
 # In all. A run that has blown up has NaN everywhere, and a lone NaN shows in the first loss.
@@ -24,13 +25,12 @@ _VALUES_READ = 2**24
 
 def read_resumed_weights(trainer: Trainer, folder: CheckpointFolder) -> ResumedWeightFacts:
     plan = SavePlan(trainer)
-    with folder.tensors() as tensors:
-        stored = StoredWeights(plan, folder, tensors)
-        weights, unfound = stored.compare(), stored.unfound()
-        # A resume loads by exact keys, but from_pretrained or the user's own code may have converted them first.
-        is_built_from_it = not plan.is_adapter and _is_built_from(plan.model, folder)
-        loaded = set(unfound).difference(weights.absent) if is_built_from_it else stored.with_values_elsewhere(unfound)
-    lost = tuple(name for name in unfound if name not in loaded)
+    stored = StoredWeights(plan, folder)
+    weights, missing = stored.compare(), stored.missing()
+    # A resume loads by exact keys, but from_pretrained or the user's own code may have converted them first.
+    is_built_from_it = not plan.is_adapter and _is_built_from(plan.model, folder)
+    loaded = set(missing).difference(weights.absent) if is_built_from_it else stored.with_values_elsewhere(missing)
+    lost = tuple(name for name in missing if name not in loaded)
     sizes = {name: weight.numel() for name, weight in plan.trained.items()}
     is_overridden = bool(overrides_of(trainer, "_load_from_checkpoint"))
     return ResumedWeightFacts(
@@ -67,24 +67,28 @@ def read_resumed_reference(trainer: Trainer, folder: CheckpointFolder) -> Resume
 
 
 def _is_twin(weight: Any, other: Any) -> bool:
-    are_comparable = other is not weight and has_values(weight) and has_values(other) and weight.dtype == other.dtype
+    are_comparable = other is not weight and is_readable(weight) and is_readable(other) and weight.dtype == other.dtype
     return are_comparable and torch.equal(sample_of(weight), sample_of(other))
 
 
 def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedValueFacts | None:
     """None if this rank holds none of the trained weights."""
-    weights = {name: one for name, one in trainable_weights(trainer.model).items() if has_values(one)}
+    weights = {name: one for name, one in trainable_weights(trainer.model).items() if local_values(one) is not None}
     if not weights:
         return None
     share = _VALUES_READ // len(weights)
-    samples = {name: some_rows(weight, share) for name, weight in weights.items()}
-    bad = [name for name, sample in samples.items() if not sample.isfinite().all()]
-    nan = [name for name in bad if samples[name].isnan().any()]
+
+    def sample(tensor: Any) -> Any | None:
+        values = local_values(tensor)
+        return None if values is None else spread_values(values, share)
+
+    bad = non_finite_names((name, sample(weight)) for name, weight in weights.items())
+    nan = [name for name in bad if has_nan(sample(weights[name]))]
     state = getattr(inner_optimizer(trainer.optimizer), "state", None) or {}
     nan_state = [
         name
         for name, weight in weights.items()
-        if any(has_values(one) and some_rows(one, share).isnan().any() for one in state.get(weight, {}).values())
+        if any(has_nan(sample(moment)) for moment in state.get(weight, {}).values())
     ]
     good, is_finite = None, None
     if bad or nan_state:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -99,9 +98,7 @@ def _random_and_left_out(plan: SavePlan) -> dict[str, Any]:
     if not frozen or not is_trained or (folder := checkpoint_folder(base)) is None:
         return {}
     candidates = {name: weight for name, weight in matrices_of(base).items() if id(weight) in frozen}
-    with ExitStack() as files:
-        provenance = Provenance(base, folder, Role.POLICY, files)
-        return {name: candidates[name] for name in provenance.not_loaded(candidates)}
+    return {name: candidates[name] for name in Provenance(base, folder, Role.POLICY).not_loaded(candidates)}
 
 
 def modules_to_save(plan: SavePlan, tensors: Sequence[Any]) -> tuple[str, ...]:
