@@ -1,7 +1,7 @@
 """Every difference between the supported versions of transformers, TRL, datasets and torch.
 
 Each is found by an attribute or a signature where there is one, so that a patched copy is read rightly too, and else by
-the version number. The names that TRL's versions give to token columns are data, and are in `rows/layout.py`.
+the version number. The names that TRL's versions give to token columns are in `scan/rows/layout.py`.
 """
 
 from __future__ import annotations
@@ -133,13 +133,10 @@ def is_marked_as_loaded(weight: Any) -> bool:
 
 def unwrapped_for_saving(trainer: Trainer) -> Any:
     """The model whose class decides how Trainer saves. transformers 4.41 does not look inside torch.compile."""
-    model: Any = trainer.model
     sees_through_compile = "keep_torch_compile" in inspect.signature(trainer.accelerator.unwrap_model).parameters
-    if sees_through_compile and "_orig_mod" in model._modules:
-        model = model._orig_mod
-    return (
-        model.module if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel) else model
-    )
+    model: Any = uncompiled(trainer.model) if sees_through_compile else trainer.model
+    is_parallel = isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
+    return model.module if is_parallel else model
 
 
 def move_generation_settings(config: Any, generation_config: Any) -> None:
@@ -312,3 +309,8 @@ def loads_pickles_safely() -> bool:
 
 def is_compiling() -> bool:
     return hasattr(torch.compiler, "is_compiling") and bool(torch.compiler.is_compiling())
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside torch.compile's wrapper, or else the model itself."""
+    return getattr(model, "_modules", {}).get("_orig_mod", model)

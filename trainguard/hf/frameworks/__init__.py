@@ -15,9 +15,18 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 PROFILES: list[Profile] = [module.PROFILE for module in _MODULES if hasattr(module, "PROFILE")]
 
 
+def is_defined_in(code: Any, *packages: str) -> bool:
+    """Whether one of these packages defines this class, function or method, or this object's class."""
+    return _module_of(code).startswith(tuple(f"{package}." for package in packages))
+
+
 def framework_of(code: Any) -> Profile | None:
-    """The framework that defines this class, function or method, or this object's class."""
-    return _framework_of_module(getattr(code, "__module__", None) or "")
+    """The framework that defines it."""
+    return _framework_of_module(_module_of(code))
+
+
+def _module_of(code: Any) -> str:
+    return getattr(code, "__module__", None) or ""
 
 
 @cache
@@ -27,7 +36,7 @@ def _framework_of_module(module: str) -> Profile | None:
 
 def is_library_code(code: Any) -> bool:
     """Whether what it does is known, because a framework or trainguard itself defines it."""
-    return framework_of(code) is not None or (getattr(code, "__module__", None) or "").startswith("trainguard.")
+    return framework_of(code) is not None or is_defined_in(code, "trainguard")
 
 
 def kind_of(trainer: object) -> TrainerKind:

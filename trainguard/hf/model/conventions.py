@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from trainguard.core.facts.base import Task
 from trainguard.findings import Edit
+from trainguard.hf.frameworks import is_defined_in
 from trainguard.hf.model.parts import (
     forward_lacks,
     forward_owner,
     has_own_forward,
     is_encoder_decoder,
-    is_stock,
     setting,
     text_stack,
 )
@@ -70,7 +70,7 @@ def custom_loss(model: Model) -> str:
     name, owner = type(model).__name__, forward_owner(model)
     if has_own_forward(model):
         return f"{name} computes its own loss"
-    if not is_stock(owner):
+    if not is_defined_in(owner, "transformers"):
         return ""
     if habit := UNUSUAL_LABELS.get(setting(model, "model_type")):
         return f"{name} {habit}"
@@ -94,7 +94,7 @@ def custom_inputs(model: Model, task: Task) -> str:
     name, owner, model_type = type(model).__name__, forward_owner(model), setting(model, "model_type")
     if has_own_forward(model):
         return f"{name} has its own forward"
-    if not is_stock(owner):
+    if not is_defined_in(owner, "transformers"):
         return ""
     if habit := UNUSUAL_INPUTS.get(model_type):
         return f"{name} {habit}"

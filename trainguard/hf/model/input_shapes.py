@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trainguard.core.facts.media_plan import MediaPlan
+from trainguard.hf.frameworks import is_defined_in
 from trainguard.hf.model.parts import setting
 from trainguard.hf.protocols import Model
 
@@ -19,7 +20,7 @@ _OF_ONE_IMAGE = (
     r"For(ImageClassification|DepthEstimation|MaskedImageModeling|\w+(Segmentation|Detection))$|^(CLIP|Siglip)Model$"
 )
 _FRAMES_FIRST = ("videomae", "timesformer", "vivit")
-_LIBRARIES = ("torch.", "transformers.", "timm.", "peft.")
+_LIBRARIES = ("torch", "transformers", "timm", "peft")
 _MAX_TRIED_CLIP = 2**16
 
 
@@ -72,8 +73,7 @@ def _positions_fit_config(model: Model, layer: Any) -> bool:
 def _first_convolution(model: Model) -> Any:
     """None if the user's own code comes before it, which may reshape the input."""
     for part in model.modules():
-        written_in = getattr(inspect.unwrap(part.forward), "__module__", None) or ""
-        if part._forward_pre_hooks or not written_in.startswith(_LIBRARIES):
+        if part._forward_pre_hooks or not is_defined_in(inspect.unwrap(part.forward), *_LIBRARIES):
             return None
         if isinstance(part, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d):
             return part

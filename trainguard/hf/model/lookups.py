@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainguard.core.facts.batches import LookupFacts
-from trainguard.hf.compat import is_compiling
+from trainguard.hf.compat import is_compiling, uncompiled
 from trainguard.hf.model.hooks import hooked
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Model, Trainer
@@ -18,7 +18,7 @@ from trainguard.hf.protocols import Model, Trainer
 def is_compiled(model: Model) -> bool:
     """A hook inside a compiled model would be traced into its graph."""
     return any(
-        "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+        uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
         for module in model.modules()
     )
 

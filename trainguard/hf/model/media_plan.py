@@ -13,6 +13,7 @@ import torch
 
 from trainguard.core.facts.media_plan import Head, MediaPlan, PixelScale
 from trainguard.core.facts.model import TokenizerFacts
+from trainguard.hf.frameworks import is_defined_in
 from trainguard.hf.model.conventions import UNUSUAL_LABELS
 from trainguard.hf.model.input_shapes import frame_counter, with_input_shape
 from trainguard.hf.model.parts import has_own_forward, setting
@@ -115,7 +116,7 @@ def _pixel_scale(processor: Any) -> PixelScale | None:
     wants_fractions = (
         getattr(processor, "do_normalize", False) and np.max(getattr(processor, "image_mean", 2) or 2) <= 1
     )
-    if not (processor.do_rescale or wants_fractions) or not type(processor).__module__.startswith("transformers."):
+    if not (processor.do_rescale or wants_fractions) or not is_defined_in(processor, "transformers"):
         return None
     options = {} if processor.do_rescale else {"do_rescale": True}
     ranges = []

@@ -9,28 +9,22 @@ from typing import Any
 import torch
 
 from trainguard.core.facts.training import IdleAdapter
-from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.compat import uncompiled
+from trainguard.hf.frameworks import is_defined_in, is_library_code
 from trainguard.hf.protocols import Model
 
 INPUT_EMBEDDINGS_NAMES = ("embed_tokens", "wte", "word_embeddings", "tokens_embed")
+_PARALLEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
 
 
 def base_model(model: Any) -> Any:
-    """The model inside DDP, torch.compile and PEFT."""
-    while True:
-        if type(model).__name__ in (
-            "DistributedDataParallel",
-            "DataParallel",
-            "DeepSpeedEngine",
-            "FullyShardedDataParallel",
-        ):
-            model = model.module
-        elif "_orig_mod" in getattr(model, "_modules", ()):
-            model = model._orig_mod
-        elif hasattr(type(model), "get_base_model") and model.get_base_model() is not model:
-            model = model.get_base_model()
-        else:
-            return model
+    """The model inside DDP, DeepSpeed, FSDP, torch.compile and PEFT."""
+    if type(model).__name__ in _PARALLEL_WRAPPERS:
+        return base_model(model.module)
+    inner = uncompiled(model)
+    if inner is model and hasattr(type(model), "get_base_model"):
+        inner = model.get_base_model()
+    return model if inner is model else base_model(inner)
 
 
 def peft_configs(model: Model) -> list[Any]:
@@ -103,27 +97,18 @@ def has_own_forward(model: Any) -> bool:
     """Whether the user or a model's repository wrote it, in a class or as a patch over a framework's."""
     forward = inspect.unwrap(model.forward)
     # Liger's patches fuse the head with the loss, and read the batch as the stock forward does.
-    is_liger = _module_of(forward).startswith("liger_kernel.")
+    is_liger = is_defined_in(forward, "liger_kernel")
     return not is_library_code(forward_owner(model)) or not (is_library_code(forward) or is_liger)
-
-
-def is_stock(code: Any) -> bool:
-    """Whether transformers itself defines this class or function."""
-    return _module_of(code).startswith("transformers.")
 
 
 def forward_lacks(model: Model, argument: str) -> bool:
     """Only stock signatures are trusted, since a patch may take anything as **kwargs."""
     # A subclass may pass the argument on to the forward of its base.
-    classes = [cls for cls in type(model).__mro__ if is_stock(cls) and "forward" in vars(cls)]
+    classes = [cls for cls in type(model).__mro__ if is_defined_in(cls, "transformers") and "forward" in vars(cls)]
     forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in classes]
     return bool(forwards) and all(
-        is_stock(one) and argument not in inspect.signature(one).parameters for one in forwards
+        is_defined_in(one, "transformers") and argument not in inspect.signature(one).parameters for one in forwards
     )
-
-
-def _module_of(code: Any) -> str:
-    return getattr(code, "__module__", None) or ""
 
 
 def input_size(model: Model) -> int | None:

@@ -10,7 +10,7 @@ from trainguard.core.facts.model import ModelFacts
 from trainguard.core.facts.training import LossFacts
 from trainguard.findings import Edit
 from trainguard.hf import compat
-from trainguard.hf.frameworks import is_library_code, kind_of, overrides_of
+from trainguard.hf.frameworks import is_defined_in, is_library_code, kind_of, overrides_of
 from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.packing import CACHE_OFF
 from trainguard.hf.model.parts import base_model
@@ -47,7 +47,7 @@ def own_code_before_model(trainer: Trainer) -> str:
             return f"{type(trainer).__name__} has its own {name}"
     hooks = getattr(trainer.model, "_forward_pre_hooks", {}).values()
     # FSDP gathers its shards in such a hook, and leaves the batch's values alone.
-    hooks = [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")]
+    hooks = [hook for hook in hooks if not is_defined_in(hook, "torch.distributed")]
     return "the model has a forward pre-hook" if not all(map(is_library_code, hooks)) else ""
 
 

@@ -12,6 +12,7 @@ import torch
 
 from trainguard.core.facts.base import Array, Origin, Task
 from trainguard.core.facts.training import ParameterFacts
+from trainguard.hf.frameworks import is_defined_in
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Model, Trainer
 
@@ -123,7 +124,7 @@ def _outside(optimizer: Any, trainable: Mapping[str, Any]) -> tuple[str, ...] | 
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     outside = tuple(name for name, parameter in trainable.items() if id(parameter) not in held)
     # An optimizer of another class may step on copies and write them back. Whether weights move is measured later.
-    return None if outside and not type(optimizer).__module__.startswith(("torch.optim.", "transformers.")) else outside
+    return None if outside and not is_defined_in(optimizer, "torch.optim", "transformers") else outside
 
 
 def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:
@@ -135,7 +136,7 @@ def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:
             if re.fullmatch("adamw_(torch|hf)(_fused)?", name)
             else (None, False)
         )
-    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and type(optimizer).__module__.startswith("torch."):
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and is_defined_in(optimizer, "torch"):
         return optimizer.defaults["eps"], bool(optimizer.defaults.get("fused"))
     return None, False
 

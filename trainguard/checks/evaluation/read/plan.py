@@ -24,7 +24,7 @@ from trainguard.checks.evaluation.read.metrics import read_choice
 from trainguard.core.facts.base import Facts, Origin, Scope, Task
 from trainguard.core.facts.batches import BatchFacts
 from trainguard.core.facts.rows import RowFacts
-from trainguard.hf.frameworks import definitions_of, framework_of, is_library_code, kind_of
+from trainguard.hf.frameworks import definitions_of, framework_of, is_defined_in, is_library_code, kind_of
 from trainguard.hf.model.parts import base_model, is_encoder_decoder
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.log import will_evaluate
@@ -110,8 +110,7 @@ def eval_set_names(trainer: Trainer) -> tuple[str, ...]:
 def has_stock_prediction_step(trainer: Trainer) -> bool:
     """Whether it is that of transformers. TRL's trainers have their own, which find the labels in other ways."""
     method = kind_of(trainer).methods.prediction_step
-    frameworks = (framework_of(one) for one in definitions_of(trainer, method) if not _is_ours(one))
-    return all(framework is not None and framework.name == "transformers" for framework in frameworks)
+    return all(is_defined_in(code, "transformers", "trainguard") for code in definitions_of(trainer, method))
 
 
 def has_own_scoring(trainer: Trainer) -> bool:
@@ -121,10 +120,6 @@ def has_own_scoring(trainer: Trainer) -> bool:
 
 def has_own_evaluation(trainer: Trainer) -> bool:
     return has_own_code(trainer, "evaluate", "_evaluate", "log", kind_of(trainer).methods.evaluation_loop)
-
-
-def _is_ours(definition: Any) -> bool:
-    return (getattr(definition, "__module__", None) or "").startswith("trainguard.")
 
 
 def _generates(trainer: Trainer) -> bool:
@@ -167,7 +162,7 @@ def _finds_labels(trainer: Trainer, keys: Sequence[str]) -> bool:
 
 
 def _takes_outputs(trainer: Trainer) -> bool:
-    called = next(one for one in definitions_of(trainer, "compute_loss") if not _is_ours(one))
+    called = next(code for code in definitions_of(trainer, "compute_loss") if not is_defined_in(code, "trainguard"))
     parameters = inspect.signature(called, follow_wrapped=False).parameters.values()
     return any(one.name == "return_outputs" or one.kind is one.VAR_KEYWORD for one in parameters)
 
