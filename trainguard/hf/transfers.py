@@ -31,8 +31,8 @@ def to_host(values: Mapping[Any, Any]) -> dict[Any, Array]:
 
 def _in_one_transfer(tensors: Sequence[Any]) -> list[Array]:
     """Floats travel beside whole numbers as their bits, which come back exact."""
-    device, are_all_floats = tensors[0].device, all(one.is_floating_point() for one in tensors)
-    parts = [one.reshape(-1).to(device) for one in tensors]
+    device, are_all_floats = tensors[0].device, all(tensor.is_floating_point() for tensor in tensors)
+    parts = [tensor.reshape(-1).to(device) for tensor in tensors]
     if not are_all_floats:
         parts = [(part.view(torch.int32) if part.is_floating_point() else part).long() for part in parts]
     joined = torch.cat(parts).cpu().numpy()
@@ -50,8 +50,8 @@ def _in_one_transfer(tensors: Sequence[Any]) -> list[Array]:
 
 def read_numbers(values: Sequence[Any], along: Sequence[Any] = ()) -> tuple[list[float | None], list[Array]]:
     """Numbers and tensors as one float each, and the tensors of `along` as arrays, in one transfer."""
-    arrays = to_host({place: local_shard(one) for place, one in enumerate([*values, *along])})
-    numbers = [arrays.get(place, one) for place, one in enumerate(values)]
+    arrays = to_host({place: local_shard(value) for place, value in enumerate([*values, *along])})
+    numbers = [arrays.get(place, value) for place, value in enumerate(values)]
     return list(map(_as_float, numbers)), [arrays[len(values) + place] for place in range(len(along))]
 
 

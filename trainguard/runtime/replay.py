@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trainguard.core.facts.training import Overflow
-from trainguard.hf.model.lookups import is_compiled
+from trainguard.hf.model.hooks import is_compiled
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.random_state import RandomState

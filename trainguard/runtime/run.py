@@ -11,7 +11,7 @@ from trainguard.core.facts.model import ModelFacts
 from trainguard.core.hits import Hit
 from trainguard.hf.frameworks import kind_of
 from trainguard.hf.frameworks.profile import MethodNames
-from trainguard.hf.model.lookups import trains_compiled
+from trainguard.hf.model.hooks import trains_compiled
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.parameters import steps_inside_backward
 from trainguard.runtime.judge import Judge

@@ -18,6 +18,7 @@ from trainguard.hf import compat
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.frameworks import is_library_code, kind_of
 from trainguard.hf.frameworks.profile import TextPlan
+from trainguard.hf.model.parts import modules_with_dropout
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.loss import own_code_before_model
 from trainguard.runtime.run import Run
@@ -34,7 +35,6 @@ from trainguard.scan.splits import TRAIN
 
 # Shares of repeated texts are known well from this many rows, which take about a second to read.
 _MAX_ROWS = 50_000
-_DROPOUT_NAMES = ("p", "dropout", "attention_dropout")
 _UNKNOWN_LOSS = "it is not known how this loss, or this collator, reads the columns"
 
 
@@ -65,7 +65,7 @@ def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Or
         batch_size=trainer.args.train_batch_size * (trainer.args.world_size if plan.loss.gathers else 1),
         draws_at_random=plan.draws_at_random,
         views={name: plan.view_of(name) for name in columns},
-        has_dropout=_has_dropout(trainer.model),
+        has_dropout=bool(modules_with_dropout(trainer.model)),
     )
     if targets is None or not plan.loss.needs_label or not source.total:
         return [facts]
@@ -152,11 +152,6 @@ def _target_facts(loss: TextLoss, targets: Targets, origin: Origin, numbers: Arr
         if targets.kind != "text":
             targets = replace(targets, values=targets.values.astype(np.float64))
     return facts_of_targets(Setup(Task.CLASSES, model), targets, origin, numbers)
-
-
-def _has_dropout(model: Any) -> bool:
-    rates = (vars(module).get(name) for module in model.modules() for name in _DROPOUT_NAMES)
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 class TextColumns(Watcher):

@@ -19,8 +19,7 @@ from trainguard.core.settings import load_options
 from trainguard.findings import Report, Severity, TrainGuardError
 from trainguard.hf.compat import is_compiling
 from trainguard.hf.model.architecture import read_model
-from trainguard.hf.model.hooks import hooked
-from trainguard.hf.model.lookups import watching_lookups
+from trainguard.hf.model.hooks import hooked, watching_lookups
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import GenerativeModel, Model, OnlineTrainer
 from trainguard.hf.trainer.own_code import own_rollouts

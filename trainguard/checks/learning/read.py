@@ -12,8 +12,8 @@ import torch
 
 from trainguard.checks.learning.facts import Stretch
 from trainguard.core.facts.base import Task
-from trainguard.hf.model.head import heads_of
 from trainguard.hf.model.hooks import Observer, hooked
+from trainguard.hf.model.parts import heads_of
 from trainguard.hf.protocols import Model, Trainer
 from trainguard.hf.trainer.rates import parameter_groups
 from trainguard.scan.rows.setup import Setup

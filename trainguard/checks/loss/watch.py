@@ -27,8 +27,7 @@ from trainguard.checks.loss.read.lessons import first_classes, first_tokens, les
 from trainguard.checks.loss.read.probe import PassProbe
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.hf import compat
-from trainguard.hf.model.head import PREDICT_TOKENS
-from trainguard.hf.model.parts import base_model, has_own_forward, setting
+from trainguard.hf.model.parts import PREDICT_TOKENS, base_model, has_own_forward, setting
 from trainguard.hf.protocols import Model
 from trainguard.hf.trainer.loss import name_of_own_loss
 from trainguard.hf.trainer.parameters import has_new_head, loss_scaler

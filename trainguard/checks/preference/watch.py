@@ -37,8 +37,7 @@ from trainguard.core.facts.media_plan import Head
 from trainguard.core.facts.model import ModelFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.hf.model.architecture import read_model
-from trainguard.hf.model.hooks import hooked
-from trainguard.hf.model.lookups import is_compiled
+from trainguard.hf.model.hooks import hooked, is_compiled
 from trainguard.hf.protocols import OnlineTrainer
 from trainguard.runtime.other_models import RunModel, has_reference, other_models
 from trainguard.runtime.run import MicroBatch, Run

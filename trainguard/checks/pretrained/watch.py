@@ -14,7 +14,7 @@ from trainguard.core.facts.batches import LookupFacts
 from trainguard.core.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role
 from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
-from trainguard.hf.model.lookups import watching_lookups
+from trainguard.hf.model.hooks import watching_lookups
 from trainguard.hf.model.parts import base_model
 from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.other_models import RunModel, other_models, policy_of

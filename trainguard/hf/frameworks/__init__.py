@@ -59,4 +59,4 @@ def definitions_of(trainer: object, method: str) -> list[Any]:
 
 def overrides_of(trainer: object, method: str) -> list[Any]:
     """The definitions of the method that are the user's own."""
-    return [one for one in definitions_of(trainer, method) if not is_library_code(one)]
+    return [code for code in definitions_of(trainer, method) if not is_library_code(code)]

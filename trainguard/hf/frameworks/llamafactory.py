@@ -34,7 +34,7 @@ _SETTINGS = SettingNames(
 def _data_arguments(trainer: Any) -> Any:
     """No trainer keeps them, but `run_exp` gives each a callback that does. Under packing, cutoff_len is one less."""
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
-    return next((one.data_args for one in callbacks if hasattr(one, "data_args")), SimpleNamespace())
+    return next((callback.data_args for callback in callbacks if hasattr(callback, "data_args")), SimpleNamespace())
 
 
 def _set(setting: str, value: Any, effect: str) -> Remedy:

@@ -1,4 +1,4 @@
-"""Read a model's tables, head and loss conventions, with no forward pass and no sweep of its weights."""
+"""Read a model's embeddings, head and loss conventions, with no forward pass and no sweep of its weights."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from trainguard.core.facts.base import Task
 from trainguard.core.facts.model import ModelFacts, TokenizerFacts
@@ -15,12 +16,21 @@ from trainguard.hf.model import conventions, parts, positions
 from trainguard.hf.model.checkpoint_files import checkpoint_folder, read_json
 from trainguard.hf.model.media_plan import read_media_plan
 from trainguard.hf.model.packing import Packing, read_packing
-from trainguard.hf.model.parts import base_model, has_own_forward, input_embeddings, name_of, part_from, setting
+from trainguard.hf.model.parts import (
+    base_model,
+    has_own_forward,
+    inner_layer,
+    input_embeddings,
+    name_of,
+    part_from,
+    setting,
+)
 from trainguard.hf.model.task import task_of
-from trainguard.hf.model.untrained_tokens import untrained_ids
 from trainguard.hf.protocols import Model
 
 _OTHER_MODALITIES = ("vision_config", "audio_config", "mm_vision_tower", "visual")
+_TABLE_SAMPLE = 256
+_MAX_ADDED_TOKENS = 4096
 
 
 def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFacts:
@@ -42,7 +52,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         context_length=getattr(text_config, "max_position_embeddings", None) if limits.inputs is None else None,
         virtual_tokens=limits.virtual_tokens,
         decoder_position_limit=limits.decoder,
-        positions_skip_padding=positions.skip_padding(base),
+        positions_skip_padding=setting(base, "model_type") in positions.SKIP_PADDING,
         num_labels=None if has_choices else getattr(base, "num_labels", None) or setting(base, "num_labels"),
         has_choices=has_choices,
         is_headless=conventions.is_headless(base),
@@ -56,7 +66,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         is_multimodal=any(setting(base, name) for name in _OTHER_MODALITIES)
         or getattr(base, "main_input_name", "input_ids") != "input_ids",
         media=read_media_plan(base, tokenizer),
-        untrained_ids=untrained_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
+        untrained_ids=_untrained_ids(base, embedding, tokenizer) if tokenizer and input_size else {},
         embedding_name=name_of(embedding, base),
         head_name=name_of(part_from(base, "get_output_embeddings"), base),
         custom_loss=conventions.custom_loss(base),
@@ -106,3 +116,46 @@ def _placeholder_ids(config: Any) -> frozenset[int]:
         for name, value in getattr(config, "__dict__", {}).items()
         if re.fullmatch(r"(image|video|audio|boi|eoi|boa|eoa)_token_(id|index)", name) and isinstance(value, int)
     )
+
+
+def _untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> dict[int, str]:
+    """Added tokens whose embedding is frozen and untrained. Only their rows and a small sample are read."""
+    by_index = {
+        int(token)
+        for module in embedding.modules()
+        if isinstance(indices := vars(module).get("token_indices"), dict)
+        for tokens in indices.values()
+        for token in tokens
+    }
+    if not by_index and any(parameter.requires_grad for parameter in embedding.parameters()):
+        return {}
+    table = inner_layer(embedding)
+    if not hasattr(table, "num_embeddings"):
+        return {}
+    # Nothing is learned from padding, unless the same token also starts or ends a text.
+    padding = {tokenizer.pad_id} - {tokenizer.bos_id, tokenizer.eos_id}
+    frozen = sorted(token for token in tokenizer.special_ids - by_index - padding if token < table.num_embeddings)
+    # A checkpoint from elsewhere than the tokenizer may have been trained with these tokens.
+    same_source = getattr(model, "name_or_path", "") in ("", tokenizer.name)
+    untrained = {
+        token: "they were added to the tokenizer" for token in frozen if token in tokenizer.new_ids and same_source
+    }
+    weight, frozen = table.weight, [token for token in frozen if token != table.padding_idx][:_MAX_ADDED_TOKENS]
+    is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
+    if not frozen or not is_plain or tuple(weight.shape) != (table.num_embeddings, table.embedding_dim):
+        return untrained
+    spread = np.linspace(0, min(tokenizer.base_size, len(weight)) - 1, _TABLE_SAMPLE).astype(int).tolist()
+    rows = weight.detach()[frozen + spread].float().cpu().numpy()
+    added, ordinary = rows[: len(frozen)], rows[len(frozen) :]
+    scale = np.median(np.linalg.norm(ordinary - ordinary.mean(axis=0), axis=1))
+    is_zero = np.linalg.norm(added, axis=1) < 0.01 * scale
+    # The sample's own mean is off by about scale / 16.
+    is_mean = np.linalg.norm(added - ordinary.mean(axis=0), axis=1) < 0.15 * scale
+    _, group, copies = np.unique(added, axis=0, return_inverse=True, return_counts=True)
+    for flags, how in (
+        (copies[group.ravel()] > 1, "copies of each other"),
+        (is_mean, "the table's mean"),
+        (is_zero, "zero"),
+    ):
+        untrained.update({frozen[index]: f"their rows are {how}" for index in np.flatnonzero(flags)})
+    return untrained

@@ -19,7 +19,7 @@ from trainguard.hf.model.parts import (
 from trainguard.hf.model.task import CAUSAL_OR_MASKED, has_masked_head, is_mapped_type, mappings_of
 from trainguard.hf.protocols import Model
 
-# Their causal heads take labels that are shifted already. Most are the decoder halves of two-stack models.
+# Their causal heads take labels that are shifted already. Most are the decoder halves of encoder-decoders.
 DO_NOT_SHIFT = CAUSAL_OR_MASKED | {
     "bart",
     "bigbird_pegasus",
@@ -139,7 +139,7 @@ def _obeys_bidirectional_setting(stack: Model) -> bool:
 
 
 def _has_tested_head(model: Model) -> bool:
-    """Speech models with one stack each mix audio into their labels in a way of their own."""
+    """Decoder-only speech models each mix audio into their labels in a way of their own."""
     mappings = mappings_of(model)
     if mappings == ["SPEECH_SEQ_2_SEQ"]:
         return is_encoder_decoder(model)

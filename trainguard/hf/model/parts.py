@@ -1,4 +1,4 @@
-"""Find a model inside its wrappers, and its parts inside it: its forward, its embeddings and its output layer."""
+"""Find a model inside its wrappers, and its parts inside it: its forward, its embeddings and its head."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainguard.core.facts.base import Task
 from trainguard.core.facts.training import IdleAdapter
 from trainguard.hf.compat import uncompiled
 from trainguard.hf.frameworks import is_defined_in, is_library_code
@@ -15,6 +16,7 @@ from trainguard.hf.protocols import Model
 
 INPUT_EMBEDDINGS_NAMES = ("embed_tokens", "wte", "word_embeddings", "tokens_embed")
 _PARALLEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel")
+PREDICT_TOKENS = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
 
 
 def base_model(model: Any) -> Any:
@@ -70,13 +72,13 @@ def input_embeddings(model: Model) -> Any:
 
 
 def text_stack(model: Any) -> Any:
-    """The innermost pretrained model that holds the token table: no head, and no vision or audio tower."""
+    """The innermost pretrained model that holds the input embeddings: no head, and no vision or audio tower."""
     table = input_embeddings(model)
     for name, module in model.named_modules():
         if module is table:
             path = name.split(".")
             parents = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-            return next((one for one in reversed(parents) if hasattr(one, "get_input_embeddings")), model)
+            return next((parent for parent in reversed(parents) if hasattr(parent, "get_input_embeddings")), model)
     return model
 
 
@@ -107,7 +109,8 @@ def forward_lacks(model: Model, argument: str) -> bool:
     classes = [cls for cls in type(model).__mro__ if is_defined_in(cls, "transformers") and "forward" in vars(cls)]
     forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in classes]
     return bool(forwards) and all(
-        is_defined_in(one, "transformers") and argument not in inspect.signature(one).parameters for one in forwards
+        is_defined_in(forward, "transformers") and argument not in inspect.signature(forward).parameters
+        for forward in forwards
     )
 
 
@@ -123,7 +126,7 @@ def output_size(model: Model) -> int | None:
     if size := _sharded_size(model):
         return size
     head = part_from(model, "get_output_embeddings")
-    # DeBERTa with legacy=False offers the layer before its head. The head itself multiplies by the token table.
+    # DeBERTa with legacy=False offers the layer before its head. The head itself multiplies by the input embeddings.
     if head is not None and name_of(head, model) == "dense":
         return input_size(model)
     layer = inner_layer(head)
@@ -166,3 +169,41 @@ def idle_adapter(model: Model) -> IdleAdapter | None:
         return IdleAdapter.DISABLED
     scales = [scale for layer in layers for scale in getattr(layer, "scaling", {}).values()]
     return IdleAdapter.SCALED_BY_ZERO if scales and not any(scales) else None
+
+
+def modules_with_dropout(model: Model) -> dict[str, Any]:
+    """By name, the modules whose dropout probability is above 0. Many keep only that, and call the function."""
+    found = {}
+    for name, module in model.named_modules():
+        fields = ("p",) if isinstance(module, torch.nn.Dropout) else ("attention_dropout", "dropout")
+        if any(isinstance(value := vars(module).get(field), float) and value > 0 for field in fields):
+            found[name or type(module).__name__] = module
+    return found
+
+
+def heads_of(model: Model, task: Task) -> list[Any]:
+    """The layers that may be the head. PEFT keeps a frozen and a trained copy of it, and calls one of them."""
+    base = base_model(model)
+    if task not in (Task.CLASSES, Task.TAGS) and (head := part_from(base, "get_output_embeddings")) is not None:
+        return [head] if isinstance(head, torch.nn.Module) else []
+    if task in PREDICT_TOKENS:
+        return []
+    layers = [
+        module for name, module in base.named_modules() if isinstance(module, torch.nn.Linear) and "lora_" not in name
+    ]
+    if not layers:
+        return []
+    outputs = getattr(base, "num_labels", None)
+    if not any(layer.out_features == outputs for layer in layers):
+        outputs = layers[-1].out_features
+    return [layer for layer in layers if layer.out_features == outputs]
+
+
+def embeddings_before_head(model: Model) -> Any | None:
+    """The input embeddings that feed the head. In an encoder-decoder, they are the decoder's."""
+    base = base_model(model)
+    if is_encoder_decoder(base):
+        table = part_from(part_from(base, "get_decoder"), "get_input_embeddings")
+    else:
+        table = input_embeddings(base)
+    return table if isinstance(table, torch.nn.Module) else None

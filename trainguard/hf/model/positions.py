@@ -1,4 +1,4 @@
-"""The longest row that each of a model's stacks can take."""
+"""The longest row that a model, or its encoder and its decoder, can take."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from trainguard.hf.model.parts import (
 )
 from trainguard.hf.protocols import Model
 
-# XLM calls its token table "embeddings", and CLIP "token_embedding".
-_INPUT_EMBEDDINGSS = (*INPUT_EMBEDDINGS_NAMES, "embeddings", "token_embedding")
+# XLM calls its input embeddings "embeddings", and CLIP "token_embedding".
+_INPUT_EMBEDDINGS = (*INPUT_EMBEDDINGS_NAMES, "embeddings", "token_embedding")
 _POSITION_TABLES = ("embed_positions", "wpe", "position_embeddings", "positions_embed", "position_embedding")
 # The rotary angles of GPT-J and CodeGen, and the sinusoids of CTRL, are fixed tensors that are indexed like a table.
 _POSITION_TENSORS = ("embed_positions", "pos_encoding")
-# No table stands beside their token table, and these fields of the config bound a row all the same.
+# No table stands beside their input embeddings, and these fields of the config bound a row all the same.
 LIMIT_IN_CONFIG = {
     "canine": ("max_position_embeddings", "num_hash_buckets"),
     "mpt": ("max_seq_len",),
@@ -57,17 +57,13 @@ def read_limits(model: Model) -> Limits:
     return Limits(_less(_limit_of(encoder), in_encoder), _less(_limit_of(decoder), in_decoder), in_encoder)
 
 
-def skip_padding(model: Model) -> bool:
-    return setting(model, "model_type") in SKIP_PADDING
-
-
 def _is_prefix(config: Any) -> bool:
-    """A prefix goes into the cache, which of two stacks only the decoder has."""
+    """A prefix goes into the cache, which only the decoder has."""
     return config.peft_type in ("PREFIX_TUNING", "CARTRIDGE")
 
 
 def _reaches_decoder(config: Any) -> bool:
-    """Prompt tuning and P-tuning make a prompt for each stack, and use only the encoder's."""
+    """Prompt tuning and P-tuning make a prompt for the decoder too, and use only the encoder's."""
     if _is_prefix(config):
         return True
     return config.peft_type not in ("PROMPT_TUNING", "P_TUNING") and config.num_transformer_submodules == 2
@@ -92,8 +88,8 @@ def _limit_of(stack: Any) -> int | None:
         for name in _POSITION_TENSORS:
             if isinstance(tensor := vars(module).get(name, module._buffers.get(name)), torch.Tensor):
                 return len(tensor)
-        # A table with no token table beside it is a vision or audio tower's.
-        if not any(rows_of(inner_layer(module._modules.get(name))) for name in _INPUT_EMBEDDINGSS):
+        # A table with no input embeddings beside it is a vision or audio tower's.
+        if not any(rows_of(inner_layer(module._modules.get(name))) for name in _INPUT_EMBEDDINGS):
             continue
         for name in _POSITION_TABLES:
             if limit := _usable_rows(inner_layer(module._modules.get(name))):

@@ -10,7 +10,7 @@ from trainguard.hf.model.parts import is_encoder_decoder, setting
 from trainguard.hf.protocols import Model
 
 # The first that lists a class decides, as BART is in the masked mapping too. Here SEQ2SEQ means "writes text from an
-# input", which a model with one stack does causally.
+# input", which a decoder-only model does causally.
 _TASK_BY_MAPPING = {
     "CAUSAL_LM": Task.CAUSAL,
     "SEQ_TO_SEQ_CAUSAL_LM": Task.SEQ2SEQ,
@@ -40,7 +40,8 @@ OTHER_OBJECTIVES = frozenset({"csm", "transfo-xl", "xlnet"})
 
 
 def task_of(model: Model) -> Task:
-    task = _mapped_task(model) or _named_task(model)
+    mappings = mappings_of(model)
+    task = _TASK_BY_MAPPING[mappings[0]] if mappings else _named_task(model)
     model_type = setting(model, "model_type")
     if task is Task.SEQ2SEQ and not is_encoder_decoder(model):
         task = Task.CAUSAL
@@ -58,7 +59,7 @@ def task_of_class_name(name: str) -> Task:
 def mappings_of(model: Model) -> list[str]:
     """The mappings that list the model's class, or else the nearest of its bases."""
     for cls in type(model).__mro__:
-        if found := [mapping for mapping in _TASK_BY_MAPPING if cls.__name__ in _class_names(mapping)]:
+        if found := [mapping for mapping in _TASK_BY_MAPPING if cls.__name__ in class_names_in(mapping)]:
             return found
     return []
 
@@ -70,11 +71,6 @@ def is_mapped_type(model_type: str | None) -> bool:
 
 def has_masked_head(model_type: str | None) -> bool:
     return model_type in _entries("MASKED_LM")
-
-
-def _mapped_task(model: Model) -> Task | None:
-    mappings = mappings_of(model)
-    return _TASK_BY_MAPPING[mappings[0]] if mappings else None
 
 
 def _named_task(model: Model) -> Task:
@@ -90,7 +86,7 @@ def _entries(mapping: str) -> dict[str, str | tuple[str, ...]]:
 
 
 @cache
-def _class_names(mapping: str) -> frozenset[str]:
+def class_names_in(mapping: str) -> frozenset[str]:
     names: set[str] = set()
     for entry in _entries(mapping).values():
         names.update([entry] if isinstance(entry, str) else entry)

@@ -149,7 +149,7 @@ class ResponseFinder:
 
     def _any_of(self, texts: Iterable[str]) -> bytes:
         variants = {variant for text in texts if text for variant in self._spelling.variants(text)}
-        return b"|".join(map(re.escape, sorted(variants, key=lambda one: (-len(one), one)))) or b"(?!)"
+        return b"|".join(map(re.escape, sorted(variants, key=lambda piece: (-len(piece), piece)))) or b"(?!)"
 
 
 def _tagged_twin(tokenizer: Tokenizer) -> str | None:

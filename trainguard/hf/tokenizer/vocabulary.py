@@ -58,7 +58,9 @@ def bulk_encoder(tokenizer: Tokenizer) -> Iterator[Callable[[list[Any], bool], l
     with settings_kept(tokenizer):
         backend.no_truncation()
         backend.no_padding()
-        yield lambda texts, special: [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=special)]
+        yield lambda texts, special: [
+            encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=special)
+        ]
 
 
 def read_tokenizer(tokenizer: Tokenizer) -> TokenizerFacts:

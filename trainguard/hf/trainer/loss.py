@@ -14,6 +14,7 @@ from trainguard.hf.frameworks import is_defined_in, is_library_code, kind_of, ov
 from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.packing import CACHE_OFF
 from trainguard.hf.model.parts import base_model
+from trainguard.hf.model.task import class_names_in
 from trainguard.hf.protocols import Trainer
 
 
@@ -21,22 +22,16 @@ def under_trainer(model: ModelFacts, trainer: Trainer, task: Task) -> ModelFacts
     """The model's facts, corrected for what the trainer does to a batch and to its loss."""
     if kind_of(trainer).turns_cache_off and model.packing_edit == CACHE_OFF:
         model = replace(model, ignores_packing="", packing_edit=None)
-    own_code = own_code_before_model(trainer)
-    if own_code or getattr(trainer, "compute_loss_func", None) is not None:
-        model = replace(
-            model, media=replace(model.media, own_code=own_code or "the loss is a custom compute_loss_func")
-        )
-    if task.is_supervised:
-        model = _under_stock_loss(model, trainer)
-    else:
+    own_loss = own_code = own_code_before_model(trainer)
+    if not own_code and getattr(trainer, "compute_loss_func", None) is not None:
+        own_loss = "the loss is a custom compute_loss_func"
+    media = replace(model.media, own_code=own_loss or model.media.own_code)
+    model = replace(model, media=media, custom_inputs=own_code or model.custom_inputs)
+    if not task.is_supervised:
         # A preference trainer computes its own loss, which shifts, whatever the model's would do.
-        model = replace(model, custom_loss="", unshifted_loss="")
-    if own_code:
-        model = replace(model, custom_inputs=own_code)
-        return replace(model, custom_loss=own_code) if task.is_supervised else model
-    if getattr(trainer, "compute_loss_func", None) is not None and task.is_supervised:
-        return replace(model, custom_loss="the loss is a custom compute_loss_func")
-    return model
+        return replace(model, custom_loss="", unshifted_loss="")
+    model = _under_stock_loss(model, trainer)
+    return replace(model, custom_loss=own_loss or model.custom_loss)
 
 
 def own_code_before_model(trainer: Trainer) -> str:
@@ -59,23 +54,16 @@ def has_stock_model_loss(trainer: Trainer) -> bool:
 def _under_stock_loss(model: ModelFacts, trainer: Trainer) -> ModelFacts:
     if kind_of(trainer).task is Task.CAUSAL and compat.sft_computes_its_own_loss(trainer):
         return replace(model, unshifted_loss="", custom_loss="")
-    if getattr(trainer, "label_smoother", None) is not None and model.task is Task.CAUSAL:
-        fault = _smoothing_fault(trainer)
-        edit = Edit("label_smoothing_factor", 0) if fault else None
-        return replace(model, unshifted_loss=fault, shift_edit=edit, custom_loss="")
-    return model
-
-
-def _smoothing_fault(trainer: Trainer) -> str:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
+    if getattr(trainer, "label_smoother", None) is None or model.task is not Task.CAUSAL:
+        return model
     name = type(base_model(trainer.model)).__name__
-    if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-        return ""
-    return (
+    if name in class_names_in("CAUSAL_LM"):
+        return replace(model, unshifted_loss="", shift_edit=None, custom_loss="")
+    fault = (
         "label_smoothing_factor makes Trainer compute the loss, "
         f"and it shifts only for class names that it knows, not {name}"
     )
+    return replace(model, unshifted_loss=fault, shift_edit=Edit("label_smoothing_factor", 0), custom_loss="")
 
 
 def name_of_own_loss(trainer: Trainer) -> str:

@@ -52,4 +52,4 @@ def holds_whole_model(trainer: Trainer) -> bool:
 
 def ddp_wrapper(trainer: Trainer) -> Any | None:
     modules = trainer.model_wrapped.modules()
-    return next((one for one in modules if isinstance(one, torch.nn.parallel.DistributedDataParallel)), None)
+    return next((module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)), None)

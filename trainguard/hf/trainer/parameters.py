@@ -28,13 +28,13 @@ def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> Param
     # These keep flattened or float32 copies of the weights, and step on those.
     keeps_copies = bool(getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False))
     by_dtype = {
-        dtype: {} if keeps_copies else {name: one for name, one in trainable.items() if one.dtype is dtype}
+        dtype: {} if keeps_copies else {name: weight for name, weight in trainable.items() if weight.dtype is dtype}
         for dtype in (torch.float16, torch.bfloat16)
     }
     epsilon, fused = _adam(optimizer, args)
     devices = {str(device) for device in (getattr(model, "hf_device_map", None) or {}).values()}
     # FSDP and ZeRO fill in meta weights when they prepare the model.
-    on_meta = [] if keeps_copies and not is_prepared else [name for name, one in named.items() if one.is_meta]
+    on_meta = [] if keeps_copies and not is_prepared else [name for name, weight in named.items() if weight.is_meta]
     return ParameterFacts(
         task=task,
         origin=Origin(detail="the model"),
@@ -161,7 +161,7 @@ def _frozen_new_head(model: Model) -> tuple[str, ...]:
     frozen = [
         name
         for name, weights in heads.items()
-        if weights and not any(one.requires_grad for one in weights) and not _was_trained(weights)
+        if weights and not any(weight.requires_grad for weight in weights) and not _was_trained(weights)
     ]
     # PEFT's task types train the last layer alone in some models, and that is enough to learn.
     return tuple(frozen) if set(frozen) - {"pre_classifier"} else ()
@@ -169,8 +169,8 @@ def _frozen_new_head(model: Model) -> tuple[str, ...]:
 
 def _was_trained(head: list[Any]) -> bool:
     """Whether the last layer has left both starts: transformers' bias of 0, and torch's uniform weights."""
-    if [one.ndim for one in head[-2:]] != [2, 1] or any(
-        type(one) is not torch.nn.Parameter or one.is_meta for one in head
+    if [tensor.ndim for tensor in head[-2:]] != [2, 1] or any(
+        type(tensor) is not torch.nn.Parameter or tensor.is_meta for tensor in head
     ):
         return False
     weight, bias = head[-2:]
@@ -181,12 +181,16 @@ def _was_trained(head: list[Any]) -> bool:
 def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any]) -> Array | None:
     """A few values from each of a few matrices, where bfloat16 holds most of the trainable weights."""
     matrices = [
-        one for one in bfloat16.values() if one.ndim > 1 and type(one) is torch.nn.Parameter and not one.is_meta
+        weight
+        for weight in bfloat16.values()
+        if weight.ndim > 1 and type(weight) is torch.nn.Parameter and not weight.is_meta
     ]
-    if not matrices or 2 * sum(one.numel() for one in matrices) < sum(one.numel() for one in trainable.values()):
+    if not matrices or 2 * sum(weight.numel() for weight in matrices) < sum(
+        weight.numel() for weight in trainable.values()
+    ):
         return None
     chosen = matrices[:: max(1, len(matrices) // _SAMPLED_TENSORS)]
-    rows = (one.detach()[len(one) // 2].flatten()[:_SAMPLED_VALUES] for one in chosen)
+    rows = (weight.detach()[len(weight) // 2].flatten()[:_SAMPLED_VALUES] for weight in chosen)
     values: Array = np.concatenate([row.float().cpu().numpy() for row in rows])
     # LoRA's B starts at zero, where any update shows.
     return values if 4 * np.count_nonzero(values) > 3 * len(values) else None

@@ -15,8 +15,8 @@ from trainguard.core.facts.media import PlaceholderFacts
 from trainguard.core.facts.preference import KtoClassFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.hits import Hit
-from trainguard.hf.model.input_shapes import configured_shape
-from trainguard.hf.model.lookups import watching_lookups
+from trainguard.hf.model.hooks import watching_lookups
+from trainguard.hf.model.media_plan import configured_shape
 from trainguard.hf.model.parts import base_model
 from trainguard.runtime.batch_rows import numbers_in_order
 from trainguard.runtime.lookups import LookupJudge, suspects_among

@@ -21,9 +21,8 @@ from trainguard.checks.loss.read.logits import (
     to_host,
 )
 from trainguard.core.facts.base import IGNORE_INDEX, Array, Task
-from trainguard.hf.model.head import PREDICT_TOKENS, heads_of, table_before_head
 from trainguard.hf.model.hooks import Observer, hooked, output_named
-from trainguard.hf.model.parts import base_model, input_embeddings
+from trainguard.hf.model.parts import PREDICT_TOKENS, base_model, embeddings_before_head, heads_of, input_embeddings
 from trainguard.hf.protocols import Model
 
 # A loss that makes more passes than this for one batch is read in part.
@@ -70,7 +69,7 @@ class PassProbe:
         # Since the model's forward began, or since the last one ended.
         self._lookups: list[Array] = []
         self._calls_in_forward: list[HeadCall] = []
-        self._table = table_before_head(model)
+        self._table = embeddings_before_head(model)
 
     def attach(self, hooks: ExitStack) -> None:
         safely = self.observer.safely

@@ -22,7 +22,7 @@ from trainguard.checks.preference.facts import (
 from trainguard.core.facts.base import IGNORE_INDEX, Origin, Task
 from trainguard.hf import compat
 from trainguard.hf.frameworks import kind_of
-from trainguard.hf.model.parts import base_model, peft_configs
+from trainguard.hf.model.parts import base_model, modules_with_dropout, peft_configs
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.transfers import to_host
 from trainguard.runtime.other_models import RunModel, has_reference
@@ -54,18 +54,8 @@ def read_weights(other: RunModel) -> OtherWeightFacts:
 
 
 def dropping_modules(model: Any) -> tuple[str, ...]:
-    """The modules that drop activations at random as things stand. Many keep only the rate, and call the function."""
-    return tuple(
-        name or type(module).__name__
-        for name, module in model.named_modules()
-        if module.training and any(isinstance(rate, float) and rate > 0 for rate in _dropout_rates(module))
-    )
-
-
-def _dropout_rates(module: Any) -> list[Any]:
-    if isinstance(module, torch.nn.Dropout):
-        return [module.p]
-    return [vars(module).get(name) for name in ("attention_dropout", "dropout")]
+    """The names of the modules that have dropout and are in training mode."""
+    return tuple(name for name, module in modules_with_dropout(model).items() if module.training)
 
 
 def extent_of(inputs: Mapping[str, Any]) -> tuple[int, int]:
