@@ -16,15 +16,12 @@ from trainguard.checks.loss.facts import (
     AttendedTokenFacts,
     FirstClassFacts,
     FirstTokenFacts,
-    Lesson,
+    LogitGradient,
+    LogitGradientFacts,
     LossGraph,
-    ScoreLesson,
-    TeachingFacts,
-    labeled,
+    RegressionGradient,
 )
-from trainguard.checks.loss.read.graph import read_loss_graph
-from trainguard.checks.loss.read.lessons import first_classes, first_tokens, lessons_of, weight_of_mean
-from trainguard.checks.loss.read.probe import PassProbe
+from trainguard.checks.loss.read import PassProbe, first_classes, first_tokens, read_loss_graph
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.hf import compat
 from trainguard.hf.model.parts import PREDICT_TOKENS, base_model, has_own_forward, setting
@@ -58,7 +55,7 @@ def _is_whole_vector(weight: torch.Tensor) -> bool:
     return bool(type(weight) is torch.nn.Parameter and weight.ndim == 1 and len(weight) > 1 and not weight.is_meta)
 
 
-class Teaching(Watcher):
+class LogitGradients(Watcher):
     phase = Phase.STEP
     order = Order.LOSS_SCALE
     why_missing = "the loss does not go through logits that the guard can see"
@@ -67,15 +64,15 @@ class Teaching(Watcher):
         super().__init__(run)
         self._has_own_loss = bool(run.setup.model.custom_loss)
         accumulates = run.trainer.args.gradient_accumulation_steps > 1
-        self.gives = (TeachingFacts, AccumulationFacts) if accumulates else (TeachingFacts,)
+        self.gives = (LogitGradientFacts, AccumulationFacts) if accumulates else (LogitGradientFacts,)
         # What a stock loss teaches is known, so it leaves no gap if it cannot be seen.
         self.is_occasional = not self._has_own_loss
         self._batches_left = _WATCHED_BATCHES
         self._was_pretrained = self._has_new_head = False
         self._probes: list[PassProbe] = []
         self._earlier_probes: list[PassProbe] = []
-        self._lessons: list[Lesson] = []
-        self._score_lessons: list[ScoreLesson] = []
+        self._gradients: list[LogitGradient] = []
+        self._regression_gradients: list[RegressionGradient] = []
         self._graph: LossGraph | None = None
 
     def applies(self) -> bool:
@@ -115,10 +112,10 @@ class Teaching(Watcher):
         origin = Origin(detail=f"the batches up to step {self.run.step:,}, before its optimizer step")
         if not self._earlier_probes:
             self._note_past_training()
-        facts = [*self._teaching(probes, origin), *self._first_predictions(probes, origin)]
+        facts = [*self._gradient_facts(probes, origin), *self._first_predictions(probes, origin)]
         if not self._batches_left or self._is_settled(probes):
             self.is_done = True
-            self._earlier_probes, self._lessons, self._score_lessons = [], [], []
+            self._earlier_probes, self._gradients, self._regression_gradients = [], [], []
         return facts
 
     def _is_settled(self, probes: Sequence[PassProbe]) -> bool:
@@ -129,10 +126,10 @@ class Teaching(Watcher):
         run = self.run
         if self._has_own_loss or run.task not in PREDICT_TOKENS or has_own_forward(base_model(run.trainer.model)):
             return False
-        if any((labeled(lesson) & ~lesson.taught).any() for lesson in self._lessons):
+        if any((gradient.is_target & ~gradient.has_grad).any() for gradient in self._gradients):
             return False
         is_fused = not any(probe.calls for probe in probes) and all(probe.fused_scores for probe in probes)
-        return is_fused or sum(int(lesson.taught.sum()) for lesson in self._lessons) >= _POSITIONS_THAT_SETTLE
+        return is_fused or sum(int(gradient.has_grad.sum()) for gradient in self._gradients) >= _POSITIONS_THAT_SETTLE
 
     def _note_past_training(self) -> None:
         """At the first step, since any update makes a model look trained."""
@@ -141,29 +138,27 @@ class Teaching(Watcher):
         self._was_pretrained = was_trained and not run.has_new_embeddings
         self._has_new_head = was_trained and has_new_head(base)
 
-    def _teaching(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
+    def _gradient_facts(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
         run, scaler = self.run, loss_scaler(self.run.trainer)
         loss_scale = 1.0 if scaler is None else float(scaler.get_scale())
         has_stock_forward = not has_own_forward(base_model(run.trainer.model))
-        weights = []
         for probe in probes:
-            lessons = lessons_of(probe, loss_scale)
-            self._lessons += lessons
-            self._score_lessons += probe.score_lessons
-            weights.append(weight_of_mean(probe, lessons, loss_scale, has_stock_forward=has_stock_forward))
-        if self._lessons or self._score_lessons:
-            yield TeachingFacts(
+            self._gradients += probe.gradients
+            self._regression_gradients += probe.regression_gradients
+        if self._gradients or self._regression_gradients:
+            yield LogitGradientFacts(
                 task=run.task,
                 origin=origin,
                 model=run.setup.model,
                 tokenizer=run.setup.tokenizer,
-                lessons=tuple(self._lessons),
-                score_lessons=tuple(self._score_lessons),
+                gradients=tuple(self._gradients),
+                regression_gradients=tuple(self._regression_gradients),
                 graph=self._graph or LossGraph(),
                 has_stock_forward=has_stock_forward,
                 has_new_head=self._has_new_head,
             )
-        known = tuple(weight for weight in weights if weight is not None)
+        weights = (probe.weight_of_mean(has_stock_forward=has_stock_forward) for probe in probes)
+        known = tuple(weight / loss_scale for weight in weights if weight is not None)
         # DeepSpeed scales the loss by a factor of its own.
         is_scaled = getattr(run.trainer, "is_deepspeed_enabled", False) and run.trainer.args.fp16
         leaves_it_to_model = has_stock_forward and all(probe.share_weights for probe in probes)

@@ -16,7 +16,7 @@ from trainguard.findings import Severity
 
 _DISTINCT_TOKENS = 16
 _CONFIDENT = 0.8
-_A_FEW = 6
+_MIN_COUNT = 6
 
 
 def _ordinary(facts: FirstTokenFacts) -> Array:
@@ -41,7 +41,7 @@ def model_misreads_input(facts: FirstTokenFacts) -> Problem | None:
     It is judged before the first update, on medians over a sample of the text. The loss of guessing is the logarithm of
     the vocabulary's size. A warning when the loss is over 80% of that and 3 above the predictions' entropy, while the
     entropy is under 70% of it. A model whose norm layers still have their initial values has never been trained, and is
-    not judged. Nor is one with a new token table.
+    not judged. Nor is one with new input embeddings.
     """
     model, ordinary = facts.model, _ordinary(facts)
     if model.is_multimodal or model.virtual_tokens or not model.output_size:
@@ -75,7 +75,7 @@ def attention_mask_inverted(facts: AttendedTokenFacts) -> Problem | None:
 
     A warning when the first step's mask hides 6 different tokens or more, and shows one at most.
     """
-    if facts.attended > 1 or facts.hidden < _A_FEW:
+    if facts.attended > 1 or facts.hidden < _MIN_COUNT:
         return None
     return Problem(
         "the model cannot read its input: attention_mask hides all of the text",
@@ -96,8 +96,8 @@ def classes_in_another_order(facts: FirstClassFacts) -> Problem | None:
     is_confident = facts.confidence >= _CONFIDENT
     labeled_as = {}
     for predicted in np.unique(facts.predicted[is_confident]).tolist():
-        labels, counts = np.unique(facts.wanted[is_confident & (facts.predicted == predicted)], return_counts=True)
-        if counts.max() >= max(_A_FEW, 0.8 * counts.sum()) and labels[counts.argmax()] != predicted:
+        labels, counts = np.unique(facts.labels[is_confident & (facts.predicted == predicted)], return_counts=True)
+        if counts.max() >= max(_MIN_COUNT, 0.8 * counts.sum()) and labels[counts.argmax()] != predicted:
             labeled_as[predicted] = int(labels[counts.argmax()])
     if len(set(labeled_as.values())) < 2:
         return None
