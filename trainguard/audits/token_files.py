@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.checks.token_files.facts import TokenFileFacts
 from trainguard.checks.token_files.read import scan_file, token_paths
+from trainguard.core.excerpts import text_excerpt
 from trainguard.core.facts.base import Origin
-from trainguard.core.facts.token_files import TokenFileFacts
 from trainguard.core.ledger import Ledger
+from trainguard.core.overview import Overview
 from trainguard.core.paths import PathLike
 from trainguard.core.settings import load_options
+from trainguard.core.wording import counted
 from trainguard.findings import Report
 from trainguard.hf.model.pretrained import load_tokenizer
 from trainguard.hf.progress import progress
@@ -72,20 +75,20 @@ def audit_tokens(
         if count is not None and operator.index(count) < 1:
             raise ValueError(f"{name} must be 1 or more, not {count}")
     ledger, stated, files = Ledger(load_options(ignore=ignore)), _integer_dtype(dtype), token_paths(paths)
-    words = (
-        None if tokenizer is None else read_tokenizer(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code))
-    )
-    if words is not None:
-        vocab_size, eos_token_id = vocab_size or words.size, words.eos_id if eos_token_id is None else eos_token_id
-    with progress(
-        sum(path.stat().st_size for path in files if path.is_file()), "tokens", show=show_progress, unit="B"
-    ) as bar:
+    vocabulary = None
+    if tokenizer is not None:
+        vocabulary = read_tokenizer(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code))
+        vocab_size = vocab_size or vocabulary.size
+        eos_token_id = vocabulary.eos_id if eos_token_id is None else eos_token_id
+    total_bytes = sum(path.stat().st_size for path in files if path.is_file())
+    with progress(total_bytes, "tokens", show=show_progress, unit="B") as bar:
         scanned = {path: scan_file(path, stated, vocab_size, eos_token_id, bar.update) for path in dict.fromkeys(files)}
     plan = TokenFileFacts(
         origin=Origin(detail=str(files[0]) if len(files) == 1 else f"{len(files):,} token files"),
         files=tuple(scanned[path] for path in files),
         sequence_length=sequence_length,
         global_batch_size=global_batch_size,
+        dtype=stated,
         vocab_size=vocab_size,
         eos_id=eos_token_id,
         world_size=world_size,
@@ -95,11 +98,30 @@ def audit_tokens(
     steps = max_steps or (epochs or 0) * plan.batches
     plan = replace(plan, token_budget=token_budget or steps * plan.tokens_per_step or None)
     ledger.examine([plan])
-    ledger.overview.read([plan])
-    if words is not None:
-        for file in list(scanned.values())[:_FILES_DECODED]:
-            ledger.overview.show_text(file.path, words.decode(file.sample))
+    _summarize(plan, ledger.overview)
+    if vocabulary is not None:
+        decoded = list(scanned.values())[:_FILES_DECODED]
+        ledger.overview.preview = tuple(
+            text_excerpt(str(file.path), vocabulary.decode(file.sample), most=600) for file in decoded
+        )
     return ledger.report()
+
+
+def _summarize(plan: TokenFileFacts, overview: Overview) -> None:
+    lost = plan.tokens - plan.instances * plan.sequence_length
+    kinds = sorted({f"{file.format}, {file.dtype.name} from the {file.dtype_source}" for file in plan.files})
+    instances = counted(plan.instances, "instance")
+    overview.lines.update(
+        files=f"{counted(len(plan.files), 'file')} ({'; '.join(kinds)}): {plan.tokens:,} tokens",
+        instances=f"{instances} of {plan.sequence_length:,} tokens; {lost:,} lost to remainders",
+        batches=f"{counted(plan.batches, 'batch')} of {plan.global_batch_size:,} an epoch",
+    )
+    overview.figures.update(
+        tokens=plan.tokens, instances=plan.instances, tokens_lost=lost, steps_per_epoch=plan.batches
+    )
+    if plan.epochs is not None:
+        overview.lines["batches"] += f"; a budget of {plan.token_budget:,} tokens is {plan.epochs:,.2f} epochs"
+        overview.figures["epochs"] = plan.epochs
 
 
 def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:

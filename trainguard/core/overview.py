@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainguard.core.excerpts import row_excerpt, text_excerpt
+from trainguard.core.excerpts import row_excerpt
 from trainguard.core.facts.base import Array, Facts, Origin, Scope, Task
 from trainguard.core.facts.batches import LabeledFacts, TargetFacts
 from trainguard.core.facts.preference import KtoClassFacts
 from trainguard.core.facts.rows import RowFacts
-from trainguard.core.facts.token_files import TokenFileFacts
 from trainguard.core.facts.training import StepFacts
 from trainguard.core.privacy import hidden, private, revealed
 from trainguard.core.wording import counted, listed
@@ -50,8 +49,6 @@ class Overview:
                 self._read_rows(facts)
             elif isinstance(facts, StepFacts) and facts.losses and not facts.is_last:
                 self._add_loss(facts.number, sum(facts.losses))
-            elif isinstance(facts, TokenFileFacts):
-                self._read_plan(facts)
             elif isinstance(facts, KtoClassFacts) and not facts.origin.is_eval:
                 counts = (facts.desirable, facts.undesirable)
                 self.lines["kto"] = f"KTO labels: {counts[0]:,} desirable, {counts[1]:,} undesirable"
@@ -149,24 +146,6 @@ class Overview:
         names = [private(repr(labeled.names[number])) if labeled.names else f"class {number}" for number in classes]
         counts = (f"{names[index]} {sizes[index]:,}" for index in np.argsort(-sizes, kind="stable"))
         self.lines["classes"] = f"rows by class: {listed(counts, _CLASSES_DRAWN)}"
-
-    def _read_plan(self, plan: TokenFileFacts) -> None:
-        lost = plan.tokens - plan.instances * plan.sequence_length
-        kinds = sorted({f"{file.format}, {file.dtype} from the {file.dtype_source}" for file in plan.files})
-        self.lines["files"] = f"{counted(len(plan.files), 'file')} ({'; '.join(kinds)}): {plan.tokens:,} tokens"
-        self.lines["instances"] = (
-            f"{counted(plan.instances, 'instance')} of {plan.sequence_length:,} tokens; {lost:,} lost to remainders"
-        )
-        self.lines["batches"] = f"{counted(plan.batches, 'batch')} of {plan.global_batch_size:,} an epoch"
-        self.figures.update(
-            tokens=plan.tokens, instances=plan.instances, tokens_lost=lost, steps_per_epoch=plan.batches
-        )
-        if plan.epochs is not None:
-            self.lines["batches"] += f"; a budget of {plan.token_budget:,} tokens is {plan.epochs:,.2f} epochs"
-            self.figures["epochs"] = plan.epochs
-
-    def show_text(self, label: str, text: str) -> None:
-        self.preview = (*self.preview, text_excerpt(label, text, most=600))
 
 
 def _content_of(facts: Facts) -> list[bytes]:

@@ -9,14 +9,14 @@ import struct
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from trainguard.checks.token_files.facts import TokenFile
 from trainguard.core.facts.base import Array
-from trainguard.core.facts.token_files import TokenFile
 from trainguard.core.paths import PathLike, UnreadableInput, expand
 
 _NUMPY_MAGIC, _MEGATRON_MAGIC = b"\x93NUMPY", b"MMIDIDX\x00\x00"
@@ -33,38 +33,24 @@ _WINDOW_TOKENS, _CHUNK_TOKENS = 1 << 23, 1 << 19
 _SAMPLE_TOKENS = 96
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How a token file stores its tokens, and how many its header, index or sidecar promises."""
-
-    format: str
-    dtype: np.dtype[Any]
-    dtype_source: str
-    header_bytes: int = 0
-    promised_tokens: int | None = None
-    promised_by: str = ""
-    index_fault: str = ""
-    # Where the first documents end, as exclusive token offsets.
-    document_ends: tuple[int, ...] = ()
-
-
-def read_layout(path: Path, stated: np.dtype[Any] | None) -> Layout:
+def _read_layout(path: Path, stated: np.dtype[Any] | None) -> TokenFile:
     with path.open("rb") as file:
         start = file.read(12)
         if start.startswith(_NUMPY_MAGIC):
             return _numpy_layout(path, file)
     if path.suffix == ".bin" and path.with_suffix(".idx").exists():
-        return _megatron_layout(path.with_suffix(".idx"))
+        return _megatron_layout(path, path.with_suffix(".idx"))
     if len(start) == 12 and (header := struct.unpack("<iii", start))[0] in _LLMC_DTYPES:
         if path.stat().st_size < _LLMC_HEADER_BYTES or header[2] < 0:
             raise UnreadableInput(f"{path}: the llm.c header is cut short or corrupt")
-        return Layout("llm.c", np.dtype(_LLMC_DTYPES[header[0]]), "header", _LLMC_HEADER_BYTES, header[2], "header")
+        dtype = np.dtype(_LLMC_DTYPES[header[0]])
+        return TokenFile(path, "llm.c", dtype, "header", _LLMC_HEADER_BYTES, header[2], "header")
     if path.suffix not in (".npy", ".bin", ".tokens", ".ds", ".dat", "") and stated is None:
         raise UnreadableInput(f"{path}: not a .npy or .bin token file; give its dtype if it holds raw token ids")
     return _raw_layout(path, stated)
 
 
-def _numpy_layout(path: Path, file: BinaryIO) -> Layout:
+def _numpy_layout(path: Path, file: BinaryIO) -> TokenFile:
     try:
         file.seek(len(_NUMPY_MAGIC))
         major = file.read(2)[0]
@@ -78,10 +64,10 @@ def _numpy_layout(path: Path, file: BinaryIO) -> Layout:
         raise UnreadableInput(f"{path}: the NumPy header is corrupt ({str(error)[:80]})") from None
     if dtype.kind not in "iu" or min(shape, default=0) < 0 or (is_fortran and len(shape) > 1):
         raise UnreadableInput(f"{path}: an array of {dtype} and shape {shape} is not token ids in reading order")
-    return Layout("NumPy", dtype, "header", file.tell(), math.prod(shape), "header")
+    return TokenFile(path, "NumPy", dtype, "header", file.tell(), math.prod(shape), "header")
 
 
-def _megatron_layout(index: Path) -> Layout:
+def _megatron_layout(path: Path, index: Path) -> TokenFile:
     with index.open("rb") as file:
         header = file.read(_MEGATRON_HEADER.size)
     if len(header) < _MEGATRON_HEADER.size or not header.startswith(_MEGATRON_MAGIC):
@@ -106,10 +92,10 @@ def _megatron_layout(index: Path) -> Layout:
             starts = np.fromfile(index, "<i8", min(documents, _DOCUMENTS_SAMPLED), offset=len(header) + 12 * sequences)
             ends = stops[starts[(starts > 0) & (starts <= count)] - 1].tolist()
         tokens = int(stops[-1])
-    return Layout("Megatron", dtype, "index", 0, tokens, "index", fault, tuple(ends))
+    return TokenFile(path, "Megatron", dtype, "index", 0, tokens, "index", fault, tuple(ends))
 
 
-def _raw_layout(path: Path, stated: np.dtype[Any] | None) -> Layout:
+def _raw_layout(path: Path, stated: np.dtype[Any] | None) -> TokenFile:
     size, sidecar = path.stat().st_size, path.with_suffix(".csv.gz")
     promised, fault, ends = _read_sidecar(sidecar) if sidecar.exists() else (None, "", ())
     halves = _sample(path, size)
@@ -128,7 +114,7 @@ def _raw_layout(path: Path, stated: np.dtype[Any] | None) -> Layout:
         stated if stated is not None and stated.itemsize == width else np.dtype("int64" if width == 8 else f"u{width}")
     )
     name = "dolma" if path.suffix == ".npy" else "raw"
-    return Layout(name, dtype, source, 0, promised, "sidecar" if sidecar.exists() else "", fault, ends)
+    return TokenFile(path, name, dtype, source, 0, promised, "sidecar" if sidecar.exists() else "", fault, ends)
 
 
 def _sample(path: Path, size: int) -> Array:
@@ -159,11 +145,8 @@ def _read_sidecar(path: Path) -> tuple[int | None, str, tuple[int, ...]]:
                 number += 1
                 start, stop = int(row[0]), int(row[1])
                 if start != end or stop < start:
-                    return (
-                        None,
-                        f"{path.name}:{number} spans {start:,} to {stop:,}, and the line before ends at {end:,}",
-                        (),
-                    )
+                    fault = f"{path.name}:{number} spans {start:,} to {stop:,}, and the line before ends at {end:,}"
+                    return None, fault, ()
                 end = stop
                 if number <= _DOCUMENTS_SAMPLED:
                     ends.append(stop)
@@ -201,24 +184,17 @@ def scan_file(
     try:
         if not path.is_file():
             raise UnreadableInput(f"{path}: no such regular file")
-        return _scan(path, read_layout(path, stated), stated, vocab_size, eos_id, advance)
+        return _scan(_read_layout(path, stated), vocab_size, eos_id, advance)
     except OSError as error:
         raise UnreadableInput(f"{error.filename or path}: {error.strerror or error}") from None
 
 
-def _scan(
-    path: Path,
-    layout: Layout,
-    stated: np.dtype[Any] | None,
-    vocab_size: int | None,
-    eos_id: int | None,
-    advance: Callable[[int], object],
-) -> TokenFile:
-    tokens, stray = divmod(path.stat().st_size - layout.header_bytes, layout.dtype.itemsize)
+def _scan(file: TokenFile, vocab_size: int | None, eos_id: int | None, advance: Callable[[int], object]) -> TokenFile:
+    tokens, stray = divmod(file.path.stat().st_size - file.header_bytes, file.dtype.itemsize)
     highest = bad_ids = 0
     first_bad, last_used, has_separator = None, None, False
-    for offset, chunk in _chunks(path, layout, tokens):
-        low, high = int(chunk.min()) if layout.dtype.kind == "i" else 0, int(chunk.max())
+    for offset, chunk in _chunks(file, tokens):
+        low, high = int(chunk.min()) if file.dtype.kind == "i" else 0, int(chunk.max())
         highest = max(highest, high)
         if low or high:
             last_used = (offset, len(chunk))
@@ -230,22 +206,15 @@ def _scan(
         advance(chunk.nbytes)
 
     def read(offset: int, count: int) -> Array:
-        return np.fromfile(path, layout.dtype, count, offset=layout.header_bytes + offset * layout.dtype.itemsize)
+        return np.fromfile(file.path, file.dtype, count, offset=file.header_bytes + offset * file.dtype.itemsize)
 
     used = 0 if last_used is None else last_used[0] + int(np.flatnonzero(read(*last_used))[-1]) + 1
-    endings = Counter(int(read(end - 1, 1)[0]) for end in layout.document_ends if 0 < end <= tokens)
+    endings = Counter(int(read(end - 1, 1)[0]) for end in file.document_ends if 0 < end <= tokens)
     commonest = [token for token, count in endings.most_common(1) if count >= max(4, 0.9 * endings.total())]
-    return TokenFile(
-        path=str(path),
-        format=layout.format,
-        dtype=layout.dtype.name,
-        dtype_source=layout.dtype_source,
+    return replace(
+        file,
         tokens=tokens,
-        stated_dtype=stated.name if stated is not None and stated.itemsize != layout.dtype.itemsize else None,
         stray_bytes=stray,
-        promised_tokens=layout.promised_tokens,
-        promised_by=layout.promised_by,
-        index_fault=layout.index_fault,
         id_max=highest,
         bad_ids=bad_ids,
         first_bad=first_bad,
@@ -256,9 +225,9 @@ def _scan(
     )
 
 
-def _chunks(path: Path, layout: Layout, tokens: int) -> Iterator[tuple[int, Array]]:
+def _chunks(file: TokenFile, tokens: int) -> Iterator[tuple[int, Array]]:
     for start in range(0, tokens, _WINDOW_TOKENS):
-        offset, count = layout.header_bytes + start * layout.dtype.itemsize, min(_WINDOW_TOKENS, tokens - start)
-        window = np.asarray(np.memmap(path, layout.dtype, "r", offset, (count,)))
+        offset, count = file.header_bytes + start * file.dtype.itemsize, min(_WINDOW_TOKENS, tokens - start)
+        window = np.asarray(np.memmap(file.path, file.dtype, "r", offset, (count,)))
         for at in range(0, count, _CHUNK_TOKENS):
             yield start + at, window[at : at + _CHUNK_TOKENS]

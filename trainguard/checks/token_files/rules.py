@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
-from trainguard.core.facts.token_files import TokenFile, TokenFileFacts
+from trainguard.checks.token_files.facts import TokenFile, TokenFileFacts
 from trainguard.core.needs import need
 from trainguard.core.registry import Problem, Skip, check
 from trainguard.core.wording import counted, listed
@@ -19,10 +17,6 @@ _TOKENS_WITHOUT_SEPARATOR = 1024
 _BUDGET = need("a token budget", lambda plan: plan.token_budget is not None, "no token budget was given")
 _VOCABULARY = need("the vocabulary size", lambda plan: plan.vocab_size is not None, "no vocabulary size was given")
 _EOS = need("the EOS id", lambda plan: plan.eos_id is not None, "no EOS id was given")
-
-
-def _files(plan: TokenFileFacts, test: Callable[[TokenFile], object]) -> list[TokenFile]:
-    return [file for file in plan.files if test(file)]
 
 
 def _names(files: list[TokenFile]) -> str:
@@ -75,15 +69,16 @@ def token_dtype_wrong(plan: TokenFileFacts) -> Problem | None:
 
     Read too narrow, every other token is 0 or 1. Read too wide, pairs of tokens fuse into huge ids.
     """
-    if not (wrong := _files(plan, lambda file: file.stated_dtype not in (None, file.dtype))):
+    wrong = [file for file in plan.files if plan.dtype is not None and plan.dtype.itemsize != file.dtype.itemsize]
+    if plan.dtype is None or not wrong:
         return None
-    file = wrong[0]
+    file, actual, stated = wrong[0], wrong[0].dtype.name, plan.dtype.name
     return Problem(
-        f"the tokens are {file.dtype}, and the settings say {file.stated_dtype}",
-        f"the file's {file.dtype_source} shows {file.dtype}; read as {file.stated_dtype}, it is other tokens",
-        f"set dtype={file.dtype} (in an OLMo config, data.memmap_dtype)",
+        f"the tokens are {actual}, and the settings say {stated}",
+        f"the file's {file.dtype_source} shows {actual}; read as {stated}, it is other tokens",
+        f"set dtype={actual} (in an OLMo config, data.memmap_dtype)",
         evidence=_names(wrong),
-        edits=[Edit("dtype", file.dtype)],
+        edits=[Edit("dtype", actual)],
     )
 
 
@@ -92,10 +87,10 @@ def vocabulary_exceeds_dtype(plan: TokenFileFacts) -> Problem | None:
     """The files' dtype cannot hold the vocabulary's highest ids, which wrapped around when they were written."""
     size = plan.vocab_size
     assert size is not None
-    if not (narrow := _files(plan, lambda file: file.tokens and np.iinfo(file.dtype).max < size - 1)):
+    if not (narrow := [file for file in plan.files if file.tokens and np.iinfo(file.dtype).max < size - 1]):
         return None
     return Problem(
-        f"a vocabulary of {size:,} tokens does not fit {narrow[0].dtype}",
+        f"a vocabulary of {size:,} tokens does not fit {narrow[0].dtype.name}",
         f"ids above {np.iinfo(narrow[0].dtype).max:,} wrapped around, or the files come from another tokenizer",
         "tokenize again with dtype uint32",
         evidence=_names(narrow),
@@ -125,7 +120,7 @@ def token_file_id_out_of_range(plan: TokenFileFacts) -> Problem | None:
 @check("token-file-empty", Severity.ERROR)
 def token_file_empty(plan: TokenFileFacts) -> Problem | None:
     """A file holds no tokens. An error if all are empty; otherwise a warning."""
-    if not (empty := _files(plan, lambda file: not file.tokens and not file.promised_tokens)):
+    if not (empty := [file for file in plan.files if not file.tokens and not file.promised_tokens]):
         return None
     return Problem(
         f"{counted(len(empty), 'file')} with no tokens",
@@ -142,7 +137,7 @@ def token_file_zeros(plan: TokenFileFacts) -> Problem | None:
 
     Writers such as dolma make the file at its full size and cut it on closing, so a job that dies leaves zeros.
     """
-    if not (found := _files(plan, lambda file: file.tokens and file.zero_tail >= min(_ZERO_TAIL, file.tokens))):
+    if not (found := [file for file in plan.files if file.tokens and file.zero_tail >= min(_ZERO_TAIL, file.tokens)]):
         return None
     file = found[0]
     real = file.tokens - file.zero_tail
@@ -158,10 +153,10 @@ def token_file_zeros(plan: TokenFileFacts) -> Problem | None:
 @check("token-file-cut", Severity.ERROR, explains=["token-index-disagrees"])
 def token_file_cut(plan: TokenFileFacts) -> Problem | None:
     """A file ends in the middle of a token, or before the length that its header, index or sidecar gives."""
-    if not (cut := _files(plan, lambda file: file.stray_bytes or file.tokens < (file.promised_tokens or 0))):
+    if not (cut := [file for file in plan.files if file.stray_bytes or file.tokens < (file.promised_tokens or 0)]):
         return None
     file = cut[0]
-    evidence = f"{counted(file.stray_bytes, 'byte')} left over after the last whole {file.dtype}"
+    evidence = f"{counted(file.stray_bytes, 'byte')} left over after the last whole {file.dtype.name}"
     if file.tokens < (file.promised_tokens or 0):
         evidence = f"it holds {file.tokens:,} tokens, and its {file.promised_by} says {file.promised_tokens:,}"
     return Problem(f"cut short: {_names(cut)}", "a write or a copy did not finish", "copy or write it again", evidence)
@@ -170,7 +165,7 @@ def token_file_cut(plan: TokenFileFacts) -> Problem | None:
 @check("token-index-disagrees", Severity.ERROR)
 def token_index_disagrees(plan: TokenFileFacts) -> Problem | None:
     """A header, an index or a dolma `.csv.gz` sidecar does not match its token file."""
-    found = _files(plan, lambda file: file.index_fault or file.promised_tokens not in (None, file.tokens))
+    found = [file for file in plan.files if file.index_fault or file.promised_tokens not in (None, file.tokens)]
     if not found:
         return None
     file = found[0]
@@ -190,13 +185,12 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
     Writers put one after each document. A file is judged from 1,024 tokens, or when its index or sidecar shows that
     documents end with another id.
     """
-    found = _files(
-        plan,
-        lambda file: (
-            file.document_end_id not in (None, plan.eos_id)
-            or (not file.has_separator and file.tokens >= _TOKENS_WITHOUT_SEPARATOR)
-        ),
-    )
+    found = [
+        file
+        for file in plan.files
+        if file.document_end_id not in (None, plan.eos_id)
+        or (not file.has_separator and file.tokens >= _TOKENS_WITHOUT_SEPARATOR)
+    ]
     if not found:
         return None
     other = found[0].document_end_id
@@ -212,7 +206,7 @@ def no_document_separator(plan: TokenFileFacts) -> Problem | None:
 @check("token-file-has-header", Severity.WARNING)
 def token_file_has_header(plan: TokenFileFacts) -> Problem | None:
     """A file has a NumPy header, which a trainer that maps it raw, as OLMo does, will read as tokens."""
-    if not plan.maps_raw or not (found := _files(plan, lambda file: file.format == "NumPy")):
+    if not plan.maps_raw or not (found := [file for file in plan.files if file.format == "NumPy"]):
         return None
     return Problem(
         f"the NumPy header would be read as tokens in {_names(found)}",

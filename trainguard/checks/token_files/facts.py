@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from trainguard.core.facts.base import Facts
 
 
 @dataclass(frozen=True)
 class TokenFile:
-    """One scanned file. `dtype` is the type it was read as, and `stated_dtype` the one that the trainer will use."""
+    """How a file stores its tokens, and then what the scan found in them."""
 
-    path: str
+    path: Path
     format: str
-    dtype: str
+    dtype: np.dtype[Any]
     # How the dtype is known: "header", "index", "sidecar", "content", or else "settings" or "default".
     dtype_source: str
-    tokens: int
-    stated_dtype: str | None = None
-    stray_bytes: int = 0
+    header_bytes: int = 0
     # The number of tokens that a header, index or sidecar promises, and what is inconsistent inside it.
     promised_tokens: int | None = None
     promised_by: str = ""
     index_fault: str = ""
+    # Where the first documents end, as exclusive token offsets.
+    document_ends: tuple[int, ...] = ()
+
+    tokens: int = 0
+    stray_bytes: int = 0
     id_max: int = 0
     bad_ids: int = 0
     first_bad: tuple[int, int] | None = None
@@ -40,6 +47,8 @@ class TokenFileFacts(Facts, when="tokens"):
     files: tuple[TokenFile, ...]
     sequence_length: int
     global_batch_size: int
+    # The dtype that the trainer will read the files as.
+    dtype: np.dtype[Any] | None = None
     vocab_size: int | None = None
     eos_id: int | None = None
     world_size: int = 1
