@@ -1,18 +1,22 @@
-"""Targets of classification, regression and tagging."""
+"""Targets of classification, regression and tagging, with the code to paste that fixes a column of them."""
 
 from __future__ import annotations
 
+import difflib
+import re
+from collections import Counter
+
 import numpy as np
 
-from trainguard.checks.labels.rules.label_code import cast, cell, column_note, mapped, number_the_names
 from trainguard.core import crashes
 from trainguard.core.excerpts import row_excerpt, text_excerpt
 from trainguard.core.facts.base import IGNORE_INDEX, Array, Scope, Task
-from trainguard.core.facts.batches import TargetFacts
+from trainguard.core.facts.batches import TargetFacts, plain_spelling
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.needs import LABELS, need, rows_at_least
+from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import ENOUGH_ROWS, info_if, listed, of_all
+from trainguard.core.wording import ENOUGH_ROWS, counted, info_if, listed, of_all, quoted
 from trainguard.findings import Edit, Severity
 
 _CLASSES = [Task.CLASSES]
@@ -24,6 +28,10 @@ _ENOUGH_CLASSES = rows_at_least(ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=
 _ENOUGH_TAGS = rows_at_least(
     ENOUGH_ROWS, in_a_sample=_CERTAIN_SAMPLE, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
 )
+_MAX_NAMES_WRITTEN = 40
+_MAX_NAMES_COMPARED = 500
+# A typo is at least this many times rarer than the name that it resembles.
+_RARER = 5
 
 
 def _labeled(targets: TargetFacts) -> Array:
@@ -31,7 +39,7 @@ def _labeled(targets: TargetFacts) -> Array:
 
 
 def _problem_type(targets: TargetFacts) -> str:
-    """As transformers decides it on the first batch."""
+    """The problem_type that transformers will infer from the first batch."""
     if targets.model.problem_type:
         return targets.model.problem_type
     if targets.model.num_labels == 1:
@@ -39,7 +47,7 @@ def _problem_type(targets: TargetFacts) -> str:
     return "single_label_classification" if targets.kind == "int" else "multi_label_classification"
 
 
-def _outputs(targets: TargetFacts) -> int:
+def _num_labels(targets: TargetFacts) -> int:
     if targets.kind == "text":
         raise NotApplicable
     assert targets.model.num_labels is not None
@@ -61,7 +69,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
 
     Under a custom loss this is info unless the loss crashes.
     """
-    size, values = _outputs(targets), targets.values.ravel()
+    size, values = _num_labels(targets), targets.values.ravel()
     if targets.kind != "int" or len(values) != len(targets.values) or not _problem_type(targets).startswith("single"):
         return None
     found = np.flatnonzero(((values < 0) & (values != IGNORE_INDEX)) | (values >= size))
@@ -69,7 +77,7 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
         return None
     classes = np.unique(values[values != IGNORE_INDEX])
     low, high = int(classes[0]), int(classes[-1])
-    fix, edits = _bring_into_range(targets, classes.tolist(), size)
+    fix, edits = _range_fix(targets, classes.tolist(), size)
     return Problem(
         f"labels run from {low} to {high}, and the model has classes 0 to {size - 1}",
         f"the model was built with num_labels={size}; a label outside it is an IndexError, or a device-side assert",
@@ -81,8 +89,8 @@ def class_out_of_range(targets: TargetFacts) -> Problem | None:
     )
 
 
-def _bring_into_range(targets: TargetFacts, classes: list[int], size: int) -> tuple[str, list[Edit]]:
-    low, high, label = classes[0], classes[-1], cell(targets)
+def _range_fix(targets: TargetFacts, classes: list[int], size: int) -> tuple[str, list[Edit]]:
+    low, high, label = classes[0], classes[-1], _cell(targets)
     edit = Edit("num_labels", high + 1, is_minimum=True)
     if low >= 0 and targets.origin.scope is not Scope.WHOLE:
         # Some rows do not show where the classes begin or end.
@@ -91,19 +99,19 @@ def _bring_into_range(targets: TargetFacts, classes: list[int], size: int) -> tu
         return "use a split that has labels; a negative label usually marks a test set", []
     unless_ignored = f" if {label} != -100 else -100" if (targets.values == IGNORE_INDEX).any() else ""
     if low and high - low < size:
-        code = mapped(targets, f"{label} {'+' if low < 0 else '-'} {abs(low)}{unless_ignored}")
+        code = _mapped(targets, f"{label} {'+' if low < 0 else '-'} {abs(low)}{unless_ignored}")
         change = f"{'add' if low < 0 else 'subtract'} {abs(low)}"
-        return f"{change}, so that the classes count from 0: dataset{code}{column_note(targets)}", []
+        return f"{change}, so that the classes count from 0: dataset{code}{_column_note(targets)}", []
     if low >= 0:
         return f"load the model with {edit}", [edit]
     fix = f"if a negative label marks a row with no class, use dataset.filter(lambda row: {label} >= 0)"
     if high >= size:
         fix += f" and {edit}"
     if len(classes) <= _MAX_CLASSES_WRITTEN:
-        code = mapped(targets, f"{classes}.index({label}){unless_ignored}")
+        code = _mapped(targets, f"{classes}.index({label}){unless_ignored}")
         outputs = f" and give the model {len(classes)} outputs" if len(classes) > size else ""
         fix += f"; if it is a class, count the classes from 0 with dataset{code}{outputs}"
-    return fix + column_note(targets), []
+    return fix + _column_note(targets), []
 
 
 @check(
@@ -123,7 +131,7 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     for regression. Regression on whole numbers trains, so that is info, and so is any of this under a custom loss;
     it becomes the error if the loss then crashes.
     """
-    size, kind, wanted = _outputs(targets), targets.kind, _problem_type(targets)
+    size, kind, wanted = _num_labels(targets), targets.kind, _problem_type(targets)
     width, doubt = int(np.prod(targets.values.shape[1:])), targets.model.unknown_loss
     how = f'problem_type is "{wanted}"' if targets.model.problem_type else f"from that the model assumes {wanted}"
     is_single = wanted.startswith("single")
@@ -131,7 +139,7 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
         return None
     if wanted == "regression" and width == size:
         doubt = "mse_loss converts integers itself"
-    fix, edits = _suit_the_loss(targets, wanted, size, width)
+    fix, edits = _dtype_fix(targets, wanted, size, width)
     shape = f"one {kind}" if width == 1 else f"{width} {kind} values"
     return Problem(
         "the labels do not suit the model's loss",
@@ -142,7 +150,7 @@ def label_type_mismatch(targets: TargetFacts) -> Problem | None:
     )
 
 
-def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> tuple[str, list[Edit]]:
+def _dtype_fix(targets: TargetFacts, wanted: str, size: int, width: int) -> tuple[str, list[Edit]]:
     """The cast and the settings under which these labels train. Only whole numbers are ever cast to integers."""
     values = np.nan_to_num(targets.values.astype(float))
     are_classes = width == 1 and wanted != "regression" and bool(np.all((values % 1 == 0) & (values >= 0)))
@@ -155,7 +163,7 @@ def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> 
     steps, edits = [], []
     if targets.kind != ("int" if are_classes else "float"):
         name, dtype = ("integers", "int64") if are_classes else ("float", "float32")
-        code = cast(targets, f'Value("{dtype}")', is_list=targets.values.ndim > 1)
+        code = _cast(targets, f'Value("{dtype}")', is_list=targets.values.ndim > 1)
         steps.append(f"cast the labels to {name} with dataset{code}")
     if outputs != size:
         edits.append(Edit("num_labels", outputs))
@@ -166,7 +174,7 @@ def _suit_the_loss(targets: TargetFacts, wanted: str, size: int, width: int) -> 
     fix = ", and ".join(steps)
     if wanted == "regression" and width == 1 and targets.kind != "float":
         fix += f", or set num_labels={int(values.max(initial=1)) + 1} if they are classes"
-    return fix + column_note(targets), edits
+    return fix + _column_note(targets), edits
 
 
 @check(
@@ -184,7 +192,7 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
     """
     if targets.kind != "text":
         return None
-    fix, edits = number_the_names(targets)
+    fix, edits = _string_labels_fix(targets)
     return Problem(
         "the labels are strings, and the loss needs integers",
         "neither Trainer nor the model converts them",
@@ -213,14 +221,14 @@ def targets_not_finite(targets: TargetFacts) -> Problem | None:
         bad = bad | ~np.isfinite(targets.values).reshape(len(bad), -1).all(axis=1)
     if not len(found := np.flatnonzero(bad)):
         return None
-    is_known = f"{cell(targets)} is not None"
+    is_known = f"{_cell(targets)} is not None"
     if targets.kind == "float":
-        is_known += f" and numpy.isfinite({cell(targets)}).all()"
+        is_known += f" and numpy.isfinite({_cell(targets)}).all()"
     return Problem(
         f"the target is NaN, infinite or None in {of_all(len(found), len(bad))}",
         "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
         f"fill in their {targets.column}, or drop them with dataset.filter(lambda row: {is_known})"
-        + column_note(targets),
+        + _column_note(targets),
         rows=targets.numbers[found],
         severity=info_if(targets.model.custom_loss),
     )
@@ -292,3 +300,86 @@ def single_tag(rows: RowFacts) -> Problem | None:
         "check the names in the mapping against the tags in the data",
         severity=Severity.WARNING if is_sample else None,
     )
+
+
+def _cell(targets: TargetFacts) -> str:
+    return f"row[{quoted(targets.column)}]"
+
+
+def _mapped(targets: TargetFacts, expression: str) -> str:
+    return f".map(lambda row: {{{quoted(targets.column)}: {expression}}})"
+
+
+def _cast(targets: TargetFacts, feature: str, *, is_list: bool = False) -> str:
+    feature = f"datasets.{feature}"
+    return f".cast_column({quoted(targets.column)}, {f'datasets.Sequence({feature})' if is_list else feature})"
+
+
+def _column_note(targets: TargetFacts) -> str:
+    """Collators rename the column, so a batch does not show what the dataset calls it."""
+    if targets.model.is_multimodal:
+        return "; where a transform or a torch dataset makes the rows, change the label in that code instead"
+    is_from_batches = targets.origin.scope is not Scope.WHOLE and targets.column == "labels"
+    return '; write "label" if the dataset calls it that' if is_from_batches and targets.task is Task.CLASSES else ""
+
+
+def _string_labels_fix(targets: TargetFacts) -> tuple[str, list[Edit]]:
+    """The fix for labels that are strings. It joins no two classes, and names what looks like a typo."""
+    counts = Counter(targets.values.ravel().tolist())
+    is_list = targets.task is Task.TAGS or targets.values.ndim > 1
+    # As numbers, the codes "1.1" and "1.10" would be one class.
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in counts) and len(set(map(float, counts))) == len(counts):
+        dtype = "float32" if any("." in name for name in counts) else "int64"
+        return f"convert them with dataset{_cast(targets, f'Value({quoted(dtype)})', is_list=is_list)}", []
+    code, notes = "dataset", []
+    names = [name for name in counts if name.strip()]
+    if not is_list and len(names) < len(counts):
+        code += f'.filter(lambda row: ({_cell(targets)} or "").strip() != "")'
+        notes.append(f"that drops {counted(counts.total() - sum(map(counts.__getitem__, names)), 'blank label')}")
+    if renames := {} if is_list else _other_spellings(Counter({name: counts[name] for name in names})):
+        code += _mapped(targets, f"{private(repr(renames))}.get({_cell(targets)}, {_cell(targets)})")
+        notes.append("that joins the names that differ only by case or spaces")
+        names = [name for name in names if name not in renames]
+    if not is_list and (typos := _likely_typos(Counter({name: counts[name] for name in names}))):
+        notes.append(f"if {private(listed(typos))}, correct that first, or it stays a class of its own")
+    if targets.model.has_label_names:
+        numbered = f"[model.config.label2id[tag] for tag in {_cell(targets)}]"
+        code += _mapped(targets, numbered if is_list else f"model.config.label2id[{_cell(targets)}]")
+        return "; ".join([f"number them with {code}", *notes]), []
+    if len(names) > _MAX_NAMES_WRITTEN and not is_list:
+        code += f".class_encode_column({quoted(targets.column)})"
+        notes.append("each spelling becomes a class, so check dataset.features, and split the data only afterwards")
+    else:
+        code += _cast(targets, f"ClassLabel(names={private(sorted(names))})", is_list=is_list)
+        notes.append("check that list, and use the same one for every split")
+    edits = []
+    if len(names) > max(targets.model.num_labels or 0, 1):
+        edits = [Edit("num_labels", len(names), is_minimum=True)]
+        code += f", and load the model with {edits[0]}"
+    return "; ".join([f"number them with {code}", *notes]), edits
+
+
+def _other_spellings(counts: Counter[str]) -> dict[str, str]:
+    """Each name that differs from a more common one only by case or spaces."""
+    commonest: dict[str, str] = {}
+    spellings = {name: commonest.setdefault(plain_spelling(name), name) for name, _ in counts.most_common()}
+    return {name: usual for name, usual in spellings.items() if name != usual}
+
+
+def _likely_typos(counts: Counter[str]) -> list[str]:
+    """A clause for each name that is rare, and one letter away from a common one."""
+    names = counts.most_common(_MAX_NAMES_COMPARED)
+    return [
+        f"{name!r} is a typo for {other!r}"
+        for name, count in names
+        for other, other_count in names
+        if other_count >= _RARER * count and _is_typo(plain_spelling(name), plain_spelling(other))
+    ]
+
+
+def _is_typo(name: str, other: str) -> bool:
+    """Classes often differ by a prefix, a number or their last letter, and those are no typos."""
+    if name[0] != other[0] or name[:-1] == other[:-1] or re.findall(r"\d+", name) != re.findall(r"\d+", other):
+        return False
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, name, other).get_matching_blocks())
+    return len(other) >= 4 and shared == max(len(name), len(other)) - 1

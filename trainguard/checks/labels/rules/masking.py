@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -37,6 +38,8 @@ _SYMPTOMS = [
 ]
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
 _TOKENS_BEFORE_ANSWER = 10
+# Each of these checks names one cause of the rows that `_masked` finds.
+_masked_rows_check = partial(check, severity=Severity.ERROR, eval_sets=True, needs=[LABELS])
 
 
 def _masked(rows: RowFacts) -> Array | None:
@@ -93,15 +96,8 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
     )
 
 
-@check(
-    "no-supervised-tokens",
-    Severity.ERROR,
-    explains=_SYMPTOMS[1:],
-    tasks=LABELLED,
-    batches=True,
-    eval_sets=True,
-    crashes=crashes.EMPTY_LOSS,
-    needs=[LABELS],
+@_masked_rows_check(
+    "no-supervised-tokens", explains=_SYMPTOMS[1:], tasks=LABELLED, batches=True, crashes=crashes.EMPTY_LOSS
 )
 def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     """Rows have no label that reaches the loss.
@@ -134,13 +130,11 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     return _problem(rows, masked, "the code that builds the labels left no target in these rows", fix)
 
 
-@check(
+@_masked_rows_check(
     "response-marker-not-found",
-    Severity.ERROR,
     explains=_SYMPTOMS,
     tasks=[Task.CAUSAL],
     batches=True,
-    eval_sets=True,
     crashes=crashes.EMPTY_LOSS,
     needs=[LABELS, TOKENIZER],
 )
@@ -195,9 +189,8 @@ def _contains(ids: Array, run: list[int]) -> bool:
     )
 
 
-@check(
+@_masked_rows_check(
     "answers-truncated-away",
-    Severity.ERROR,
     explains=[
         *_SYMPTOMS,
         "response-marker-not-found",
@@ -210,9 +203,7 @@ def _contains(ids: Array, run: list[int]) -> bool:
     ],
     tasks=NEXT_TOKEN,
     batches=True,
-    eval_sets=True,
     crashes=crashes.EMPTY_LOSS,
-    needs=[LABELS],
 )
 def answers_truncated_away(rows: RowFacts) -> Problem | None:
     """Truncation removed every token that the loss would learn from.
@@ -266,13 +257,10 @@ def _answers_are_there(rows: RowFacts, masked: Array) -> bool:
     return len(parts := _PLAIN_MARKER.split(row_text(rows, first))) == 2 and len(parts[1]) > 8
 
 
-@check(
+@_masked_rows_check(
     "assistant-mask-empty",
-    Severity.ERROR,
     explains=[*_SYMPTOMS, "response-marker-not-found", "collator-masks-everything"],
     tasks=[Task.CAUSAL],
-    eval_sets=True,
-    needs=[LABELS],
 )
 def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     """The labels come from an assistant mask that marks no token.
@@ -297,14 +285,7 @@ def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     )
 
 
-@check(
-    "collator-masks-everything",
-    Severity.ERROR,
-    explains=[*_SYMPTOMS, "response-marker-not-found"],
-    tasks=LABELLED,
-    eval_sets=True,
-    needs=[LABELS],
-)
+@_masked_rows_check("collator-masks-everything", explains=[*_SYMPTOMS, "response-marker-not-found"], tasks=LABELLED)
 def collator_masks_everything(rows: RowFacts) -> Problem | None:
     """The dataset has labels, and the collator masks them all.
 
@@ -368,11 +349,11 @@ def mask_inverted(rows: RowFacts) -> Problem | None:
     A warning when 90% of the rows with targets train from their first token and mask the assistant's turns, or, with
     no chat template, mask at least two ordinary tokens at the end. Training a user simulator looks the same.
     """
-    detail, learns = rows.detail, rows.counts.supervised > 0
+    detail, has_targets = rows.detail, rows.counts.supervised > 0
     by_turns = (detail.answers_trained == 0) & (detail.questions_trained > 0)
     by_position = (detail.first_trained <= 1) & (detail.masked_tail >= 2)
-    inverted = np.flatnonzero(learns & np.where(detail.answers > 0, by_turns, by_position))
-    if len(inverted) < max(2, NEARLY_ALL * learns.sum()):
+    inverted = np.flatnonzero(has_targets & np.where(detail.answers > 0, by_turns, by_position))
+    if len(inverted) < max(2, NEARLY_ALL * has_targets.sum()):
         return None
     return Problem(
         f"the prompt is trained and the answer is masked in {of_all(len(inverted), len(rows))}",

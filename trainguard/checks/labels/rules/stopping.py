@@ -29,10 +29,10 @@ _SOME_ANSWERS = rows_at_least(
 )
 
 
-def _endless(rows: RowFacts) -> tuple[Array, int]:
+def _without_stop(rows: RowFacts) -> tuple[Array, int]:
     """Which rows have targets but no stop token among them, and how many rows have targets."""
-    learns = rows.counts.supervised > 0
-    return learns & (rows.detail.stops_trained == 0), int(learns.sum())
+    has_targets = rows.counts.supervised > 0
+    return has_targets & (rows.detail.stops_trained == 0), int(has_targets.sum())
 
 
 def _end_ids(rows: RowFacts) -> list[int]:
@@ -59,10 +59,9 @@ def _are_blocks(rows: RowFacts) -> bool:
 def _problem(
     rows: RowFacts, found: Array, what: str, cause: str, fix: str, severity: Severity | None = None
 ) -> Problem:
+    consequence = "" if severity is Severity.INFO else "the model will not learn to stop: "
     return Problem(
-        f"the model will not learn to stop: {what} in {of_all(len(found), len(rows))}"
-        if severity is not Severity.INFO
-        else f"{what} in {of_all(len(found), len(rows))}",
+        f"{consequence}{what} in {of_all(len(found), len(rows))}",
         cause,
         fix,
         rows=rows.numbers[found],
@@ -79,14 +78,14 @@ def _problem(
     needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
 )
 def stop_token_masked(rows: RowFacts) -> Problem | None:
-    """The token that ends each answer is masked, so the model never learns to stop.
+    """The token that ends each answer is masked, so the model never has_targets to stop.
 
     Either it is also the pad token and the collator masks every pad id, or the answer mask ends one token early. A pad
     token that is also the EOS is no fault while the EOS is trained. A warning from half the rows, since masking is done
     by code and so is never rare.
     """
-    endless, total = _endless(rows)
-    found = np.flatnonzero(endless & np.isin(rows.detail.masked_closing_id, _end_ids(rows)))
+    no_stop, total = _without_stop(rows)
+    found = np.flatnonzero(no_stop & np.isin(rows.detail.masked_closing_id, _end_ids(rows)))
     if 2 * len(found) < total:
         return None
     token = int(rows.detail.masked_closing_id[found[0]])
@@ -104,10 +103,8 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
         )
         fix = f"keep {name} in the labels after each answer: {pad_fix}"
     else:
-        cause, fix = (
-            "the answer mask ends just before the end-of-turn token",
-            f"keep {name} in the labels of each answer",
-        )
+        cause = "the answer mask ends just before the end-of-turn token"
+        fix = f"keep {name} in the labels of each answer"
     return _problem(rows, found, f"the stop token {name} is masked", cause, fix)
 
 
@@ -125,11 +122,11 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     of course, so plain text is judged from 90%, and is info at a limit of 512 tokens or more. Packed or
     fixed-size blocks are not judged. A limit that was changed on a built trainer has no effect, and is named as such.
     """
-    endless, total = _endless(rows)
+    no_stop, total = _without_stop(rows)
     lengths = rows.counts.label_length if rows.task is Task.SEQ2SEQ else rows.counts.length
     longest = int(lengths.max(initial=0))
     is_set = longest == rows.truncation.max_length
-    found = np.flatnonzero(endless & (lengths == longest) & ~np.isin(rows.detail.closing_id, _end_ids(rows)))
+    found = np.flatnonzero(no_stop & (lengths == longest) & ~np.isin(rows.detail.closing_id, _end_ids(rows)))
     if rows.truncation.packing:
         return None
     if problem := _answers_cut_to_one_size(rows):
@@ -144,24 +141,24 @@ def stop_token_truncated(rows: RowFacts) -> Problem | None:
     is_longer = full is not None and full.longest > longest + 1
     if not (is_set or others_stop or is_longer or (line_up and full is None) or rows.detail.answers[found].all()):
         return None
-    if not is_set and len(found) < total and (endless & (lengths < longest)).sum() > len(found) / 10:
+    if not is_set and len(found) < total and (no_stop & (lengths < longest)).sum() > len(found) / 10:
         return None
     plain = _is_plain_text(rows)
     limit = f"{rows.truncation.setting}={longest}" if is_set else f"a limit of {longest:,} tokens"
     are_documents = plain and longest >= _DOCUMENT_TOKENS
-    loud = len(found) >= (NEARLY_ALL if plain else 0.5) * total and not are_documents
+    is_common = len(found) >= (NEARLY_ALL if plain else 0.5) * total and not are_documents
     has_no_answer = rows.detail.questions[found].all() and not rows.detail.answers[found].any()
     cause = f"truncation at {limit} ends them before the {'answer even begins' if has_no_answer else 'EOS token'}"
-    problem = _problem(rows, found, "the end is cut off", cause, "", None if loud else Severity.INFO)
+    problem = _problem(rows, found, "the end is cut off", cause, "", None if is_common else Severity.INFO)
     problem = with_higher_limit(problem, rows, full, longest, "these rows whole")
     return replace(problem, fix=f"{problem.fix}; or pack the rows") if plain else problem
 
 
 def _answers_cut_to_one_size(rows: RowFacts) -> Problem | None:
     """Some preference trainers cut the answer by itself, so that the rows end at differing lengths."""
-    endless, total = _endless(rows)
+    no_stop, total = _without_stop(rows)
     size = int(rows.counts.supervised.max())
-    found = np.flatnonzero(endless & (rows.counts.supervised == size))
+    found = np.flatnonzero(no_stop & (rows.counts.supervised == size))
     lengths = rows.counts.length[found]
     if rows.task not in _PREFERENCE or len(np.unique(lengths)) < 2:
         return None
@@ -192,11 +189,11 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     train no stop token. An adapter is saved without a generation config, so only the stop tokens of its base's
     checkpoint count; it is info if the token is the tokenizer's EOS, which is saved and which many servers stop on.
     """
-    learns, saved = rows.counts.supervised > 0, _saved_stop_ids(rows)
-    endless, total = _endless(rows)
+    has_targets, saved = rows.counts.supervised > 0, _saved_stop_ids(rows)
+    no_stop, total = _without_stop(rows)
     if rows.model.base_stop_ids:
-        endless |= learns & np.isin(rows.detail.closing_id, list(rows.stop_ids - saved))
-    closing = rows.detail.closing_id[endless]
+        no_stop |= has_targets & np.isin(rows.detail.closing_id, list(rows.stop_ids - saved))
+    closing = rows.detail.closing_id[no_stop]
     tokens, counts = np.unique(closing[closing >= 0], return_counts=True)
     if not len(tokens) or 2 * counts.max() < total:
         return None
@@ -205,18 +202,18 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     cause = f"generation stops only on {', '.join(token_name(rows.tokenizer, stop) for stop in sorted(saved))}"
     if rows.model.base_stop_ids is not None:
         cause += " once the adapter is loaded onto its base, since an adapter is saved without a generation config"
-    fix, edits = _make_it_a_stop(rows, token)
-    found = np.flatnonzero(endless & (rows.detail.closing_id == token))
+    fix, edits = _add_stop_token_fix(rows, token)
+    found = np.flatnonzero(no_stop & (rows.detail.closing_id == token))
     what = f"{name} is not a stop token, yet ends the answer"
     return replace(_problem(rows, found, what, cause, fix, Severity.INFO if is_eos else None), edits=edits)
 
 
 def _saved_stop_ids(rows: RowFacts) -> frozenset[int]:
-    """Those that the model stops on after it is saved and loaded. generate() does not ask the tokenizer."""
+    """The ids that the model stops on after it is saved and loaded. generate() does not ask the tokenizer."""
     return rows.model.base_stop_ids or rows.model.stop_ids or rows.stop_ids
 
 
-def _make_it_a_stop(rows: RowFacts, token: int) -> tuple[str, list[Edit]]:
+def _add_stop_token_fix(rows: RowFacts, token: int) -> tuple[str, list[Edit]]:
     stops = sorted(_saved_stop_ids(rows))
     edit = Edit("eos_token_id", [*stops, token])
     if rows.model.base_stop_ids is None:
@@ -242,15 +239,15 @@ def _unnamed_ending(rows: RowFacts, found: Array) -> int | None:
 
 @check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS])
 def no_stop_token(rows: RowFacts) -> Problem | None:
-    """No EOS token follows the answers, so the model never learns to stop.
+    """No EOS token follows the answers, so the model never has_targets to stop.
 
     Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info where the model is not
     meant to stop by itself: for one-token answers, and for pretraining blocks, which have one length and share under a
     quarter of their tokens position by position. It is also info if the trainer has no tokenizer, and the answers end
     with one id that may be its EOS: one from the last tenth of the vocabulary, or next to a stop token.
     """
-    endless, total = _endless(rows)
-    found = np.flatnonzero(endless)
+    no_stop, total = _without_stop(rows)
+    found = np.flatnonzero(no_stop)
     if len(found) < NEARLY_ALL * total or not len(found):
         return None
     if (ending := _unnamed_ending(rows, found)) is not None:

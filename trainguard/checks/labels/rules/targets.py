@@ -24,6 +24,12 @@ def _targets(rows: RowFacts) -> int:
     return int(rows.counts.supervised.sum())
 
 
+def _are_misaligned(rows: RowFacts) -> bool:
+    """Whether the model shifts the labels itself, and yet half the targets differ from their own input token."""
+    targets = _targets(rows)
+    return not rows.model.unshifted_loss and _ENOUGH_TARGETS <= targets <= 2 * int(rows.counts.mismatched.sum())
+
+
 @check(
     "labels-shifted-twice",
     Severity.ERROR,
@@ -39,8 +45,7 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     The model then learns to predict the token after next. An error when half the targets differ from their own input
     token, and 90% of those equal the next one.
     """
-    targets = _targets(rows)
-    if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * rows.counts.mismatched.sum() < targets:
+    if not _are_misaligned(rows):
         return None
     # The last target of a row has no next token to compare with.
     comparable = int(rows.counts.mismatched.sum()) - int((rows.detail.last_trained == rows.counts.length - 1).sum())
@@ -50,7 +55,7 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
         "the labels are shifted twice",
         f"{rows.model.name} shifts the labels itself, so it would learn to predict two tokens ahead",
         "do not shift: labels[i] should be input_ids[i], or -100",
-        evidence=f"labels[i] equals input_ids[i + 1] for {of_all(shifted, targets, 'target')}",
+        evidence=f"labels[i] equals input_ids[i + 1] for {of_all(shifted, _targets(rows), 'target')}",
         rows=rows.numbers[rows.detail.shifted > 0],
     )
 
@@ -119,9 +124,9 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
             evidence=f"the first has {counts.length[first]} tokens and {counts.label_length[first]} labels",
             rows=rows.numbers[uneven],
         )
-    different, is_one_live_batch = int(counts.mismatched.sum()), bool(MORE_THAN_A_LIVE_BATCH.why_not(rows))
-    if rows.model.unshifted_loss or targets < _ENOUGH_TARGETS or 2 * different < targets or is_one_live_batch:
+    if not _are_misaligned(rows) or MORE_THAN_A_LIVE_BATCH.why_not(rows):
         return None
+    different = int(counts.mismatched.sum())
     if 2 * rows.detail.pad_targets.sum() > different:
         return None
     edits = []
@@ -156,7 +161,7 @@ def padding_trained(rows: RowFacts) -> Problem | None:
         return None
     if rows.model.unknown_loss:
         raise Skip(rows.model.unknown_loss)
-    targets, found = int(rows.counts.supervised.sum()), np.flatnonzero(rows.detail.pad_targets)
+    targets, found = _targets(rows), np.flatnonzero(rows.detail.pad_targets)
     cause = "the labels keep the pad token where they should hold -100"
     fix = "tokenize without padding and let the collator pad, or set the labels of padding to -100"
     if rows.stored is not None and rows.stored.has_labels and not rows.stored.detail.pad_targets.any():
@@ -183,7 +188,7 @@ def answer_not_attended(rows: RowFacts) -> Problem | None:
     """
     if not rows.counts.unattended.any():
         return None
-    hidden, targets = int(rows.detail.hidden_targets.sum()), int(rows.counts.supervised.sum())
+    hidden, targets = int(rows.detail.hidden_targets.sum()), _targets(rows)
     if hidden < 0.1 * targets:
         return None
     found = np.flatnonzero(rows.detail.hidden_targets)
@@ -238,8 +243,7 @@ def attention_mask_not_causal(batch: BatchFacts) -> Problem | None:
 
     A 4D mask replaces the causal one. A prefix that attends both ways is fine while it is not trained.
     """
-    visible = batch.structure.visible_targets
-    if not visible:
+    if not (visible := batch.structure.visible_targets):
         return None
     if batch.model.unknown_loss:
         raise Skip(batch.model.unknown_loss)
@@ -341,7 +345,7 @@ def unknown_tokens_trained(rows: RowFacts) -> Problem | None:
     """
     if rows.tokenizer is None or rows.tokenizer.unk_id is None:
         raise NotApplicable
-    unknown, targets = int(rows.detail.unknown_targets.sum()), int(rows.counts.supervised.sum())
+    unknown, targets = int(rows.detail.unknown_targets.sum()), _targets(rows)
     if not unknown or unknown < 0.001 * targets:
         return None
     found = np.flatnonzero(rows.detail.unknown_targets)
