@@ -181,7 +181,7 @@ def _left_out(found: Mapping[int, tuple[str, str]], hits: Sequence[Hit], origin:
         problem = Problem(
             f"left out {of_all(len(reasons), total)}",
             cause=listed(dict.fromkeys(reasons.values())),
-            fix=known.fix if known else "to keep them, mend them in the input and clean it again",
+            fix=known.fix if known else "to keep them, fix them in the input and clean it again",
             rows=list(reasons),
             severity=severity_by_share(total if len(found) == total else len(reasons), total),
             edits=known.edits if known else (),

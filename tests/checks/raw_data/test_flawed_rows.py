@@ -179,6 +179,6 @@ def file_in_the_trainers_layout(guard):
 @info("line-broken", "rows.jsonl:3")
 def one_line_is_cut_short(guard, fix):
     lines = list(map(json.dumps, chats()))
-    lines[2] = lines[2] if fix.says("mend them in the input") else lines[2][:40]
+    lines[2] = lines[2] if fix.says("fix them in the input") else lines[2][:40]
     Path("rows.jsonl").write_text("\n".join(lines))
     return clean("rows.jsonl", TOK).report

@@ -40,7 +40,7 @@ _SEARCHED = need(
 )
 
 
-def _stand_in(wanted: str, spare: list[str], synonyms: dict[str, tuple[str, ...]]) -> str | None:
+def _closest_name(wanted: str, spare: list[str], synonyms: dict[str, tuple[str, ...]]) -> str | None:
     by_spelling = {name.strip().lower(): name for name in spare}
     known = [name for name in (wanted, *synonyms.get(wanted, ())) if name in by_spelling]
     near = (
@@ -101,7 +101,7 @@ def columns_missing(raw: RawFacts) -> Problem | None:
     for layout in sorted(raw.layouts, key=lambda names: (-len(set(names) & set(raw.columns)), -len(names))):
         spare = [name for name in raw.columns if name not in layout]
         missing = [name for name in layout if name not in raw.columns]
-        renames = {old: new for new in missing if (old := _stand_in(new, spare, _SYNONYMS))}
+        renames = {old: new for new in missing if (old := _closest_name(new, spare, _SYNONYMS))}
         if len(renames) == len(missing):
             fix = _rename_or_convert(raw, renames)
             break
@@ -156,7 +156,9 @@ def message_keys_wrong(raw: RawFacts) -> Problem | None:
         # SFTTrainer converts ShareGPT's keys itself.
         if column.kind != "messages" or not missing or (raw.task is Task.CAUSAL and {"from", "value"} <= set(keys)):
             continue
-        renames = (f"{private(quoted(_stand_in(key, keys, _KEY_SYNONYMS) or '…'))} to {quoted(key)}" for key in missing)
+        renames = (
+            f"{private(quoted(_closest_name(key, keys, _KEY_SYNONYMS) or '…'))} to {quoted(key)}" for key in missing
+        )
         return Problem(
             f"the items of {name} have no {' or '.join(map(quoted, missing))} key",
             'the chat template reads "role" and "content"',
@@ -270,21 +272,9 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
         fix = 'pass the text that stands before each answer, as in response_marker="### Response:\\n"'
         cause = "the tokenizer has no chat template that marks the assistant's turns"
         return Problem("the response marker cannot be derived", cause, fix, excerpts=excerpts)
-    for name, marker, found, right, harm in (
-        (
-            "response",
-            facts.response_marker,
-            facts.rows_with_response,
-            facts.suggested_response,
-            "every label would be masked",
-        ),
-        (
-            "instruction",
-            facts.instruction_marker,
-            facts.rows_with_instruction,
-            facts.suggested_instruction,
-            "user turns would be trained",
-        ),
+    for name, marker, found, right in (
+        ("response", facts.response_marker, facts.rows_with_response, facts.suggested_response),
+        ("instruction", facts.instruction_marker, facts.rows_with_instruction, facts.suggested_instruction),
     ):
         if marker is None or found:
             continue
@@ -302,6 +292,7 @@ def marker_never_matches(facts: MarkerFacts) -> Problem | None:
             edits = [Edit(f"{name}_marker", right)]
             cause = f"it is not this model's marker: the chat template writes {quoted(right)}"
             fix = f"set {name}_marker={quoted(right)}, or leave it out and it is derived from the template"
+        harm = "every label would be masked" if name == "response" else "user turns would be trained"
         message = f"the {name} marker {quoted(marker)} is in none of the {facts.rows:,} rows, so {harm}"
         return Problem(message, cause, fix, excerpts=excerpts, edits=edits)
     return None
@@ -349,6 +340,6 @@ def line_broken(facts: FileFacts) -> Problem | None:
     return Problem(
         f"{counted(len(facts.broken_lines), 'line')} cannot be read",
         next(iter(facts.broken_lines.values())),
-        "mend these lines, or write the file again with a JSON or CSV library",
+        "fix these lines, or write the file again with a JSON or CSV library",
         rows=list(facts.broken_lines),
     )

@@ -34,7 +34,7 @@ _ENOUGH_ANSWERS = need(
 )
 
 
-def _spread(rows: RowFacts) -> Array:
+def _sample_positions(rows: RowFacts) -> Array:
     return np.unique(np.linspace(0, len(rows) - 1, min(len(rows), _DECODED_ROWS)).astype(int))
 
 
@@ -100,7 +100,7 @@ def unfilled_placeholder(rows: RowFacts) -> Problem | None:
     Where only its name or its place suggests a field, it is info. A format instruction gives no finding: one inside a
     sentence, as in "reply as {answer}", or one whose field the rows go on to fill.
     """
-    sample = _spread(rows)
+    sample = _sample_positions(rows)
     texts: list[str] = []
     shared: dict[str, re.Match[str]] = {}
     for index in sample:
@@ -109,7 +109,11 @@ def unfilled_placeholder(rows: RowFacts) -> Problem | None:
         shared = found if len(texts) == 1 else {text: match for text, match in shared.items() if text in found}
         if not shared:
             return None
-    judged = {text: severity for text, match in shared.items() if (severity := _judge(rows, sample, texts, match))}
+    judged = {
+        text: severity
+        for text, match in shared.items()
+        if (severity := _placeholder_severity(rows, sample, texts, match))
+    }
     if len(sample) < 2 or not judged:
         return None
     return Problem(
@@ -122,7 +126,7 @@ def unfilled_placeholder(rows: RowFacts) -> Problem | None:
     )
 
 
-def _judge(rows: RowFacts, sample: Array, texts: list[str], match: re.Match[str]) -> Severity | None:
+def _placeholder_severity(rows: RowFacts, sample: Array, texts: list[str], match: re.Match[str]) -> Severity | None:
     """How sure it is that this placeholder of the first text should have been filled. None if it is meant."""
     name = match.group(1) or match.group(2) or match.group(3)
     if match.group(1) or (len(set(texts)) == 1 and not rows.model.is_multimodal):
@@ -195,46 +199,55 @@ def answers_empty(rows: RowFacts) -> Problem | None:
         # In plain text, a blank line is an empty document and no answer.
         if len(found := found[rows.detail.answer_start[found] > 1] if rows.task is Task.CAUSAL else found):
             what = "empty" if words == ("",) else f'the word "{answer_words(rows, found[0])}"'
-            loud = len(found) >= max(min(4, len(rows)), share * len(rows))
-            if loud or words == ("",) or 2 * len(found) >= len(rows):
-                return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", loud=loud)
-    sample = _spread(rows)
+            is_common = len(found) >= max(min(4, len(rows)), share * len(rows))
+            if is_common or words == ("",) or 2 * len(found) >= len(rows):
+                return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", is_common=is_common)
+    sample = _sample_positions(rows)
     ends = [row_text(rows, index, max(0, int(rows.counts.length[index]) - 12)) for index in sample]
     endings = Counter(word.group(1) for end in ends if (word := re.search(r"[:\n] ?(None|nan)$", words_of(rows, end))))
     if len(sample) >= ENOUGH_ROWS and sum(endings.values()) >= NEARLY_ALL * len(sample):
         what = f'the word "{endings.most_common(1)[0][0]}" in {sum(endings.values())} of {len(sample)} rows sampled'
-        return _no_answer(rows, sample, what, loud=True)
+        return _no_answer(rows, sample, what, is_common=True)
     return None
 
 
-def _no_answer(rows: RowFacts, found: Array, what: str, *, loud: bool) -> Problem:
+def _no_answer(rows: RowFacts, found: Array, what: str, *, is_common: bool) -> Problem:
     return Problem(
         f"the answer is {what}",
         "the answer was probably read from a field that is missing or blank, and the model will learn to say just that",
         "check the name of the answer field, and filter out the rows that have none",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
-        severity=None if loud else Severity.INFO,
+        severity=None if is_common else Severity.INFO,
     )
 
 
 @check("answers-identical", Severity.WARNING, tasks=[Task.CAUSAL, Task.SEQ2SEQ], needs=[LABELS, _ENOUGH_ANSWERS])
 def answers_identical(rows: RowFacts) -> Problem | None:
-    """Every row has the same answer, so the model learns to ignore the prompt.
+    """Every row has the same answer, so the model with_targets to ignore the prompt.
 
     A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task. Chats that all end
     alike give no finding if they train earlier answers that differ.
     """
-    learns = np.flatnonzero(rows.counts.supervised > 0)
-    if (rows.detail.answer_hash[learns] != rows.detail.answer_hash[learns[0]]).any():
+    with_targets = np.flatnonzero(rows.counts.supervised > 0)
+    if (rows.detail.answer_hash[with_targets] != rows.detail.answer_hash[with_targets[0]]).any():
         return None
-    if len({_earlier_answers(rows, index) for index in _spread(rows) if rows.detail.answers_trained[index] > 1}) > 1:
+    if (
+        len(
+            {
+                _earlier_answers(rows, index)
+                for index in _sample_positions(rows)
+                if rows.detail.answers_trained[index] > 1
+            }
+        )
+        > 1
+    ):
         return None
     return Problem(
-        f"{of_all(len(learns), len(rows))} have the same answer",
+        f"{of_all(len(with_targets), len(rows))} have the same answer",
         "the answer does not come from the row, or the data was filtered down to one answer",
         "take each row's answer from its own field",
-        excerpts=[row_excerpt(rows, learns[0])],
+        excerpts=[row_excerpt(rows, with_targets[0])],
     )
 
 
