@@ -38,11 +38,6 @@ def is_stream(loader: Any) -> bool:
     return isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
 
 
-def is_dispatched(loader: Any) -> bool:
-    """Whether rank 0 reads every batch, and deals them out to the ranks in turn."""
-    return type(loader).__name__ == "DataLoaderDispatcher"
-
-
 def worker_count(loader: Any) -> int:
     return int(getattr(getattr(loader, "base_dataloader", loader), "num_workers", 0))
 
@@ -60,7 +55,7 @@ def hash_rows(inputs: Any, collated: Collated, task: Task) -> tuple[int, ...]:
         sides = [[_tokens(side, row, task) for row in range(len(side))] for side in collated.sides]
         return tuple(zlib.crc32(b"".join(parts)) for parts in zip(*sides, strict=True))
     values = inputs.values() if isinstance(inputs, Mapping) else ()
-    tensors = [one for one in values if isinstance(one, torch.Tensor) and one.ndim > 1 and one.numel()]
+    tensors = [value for value in values if isinstance(value, torch.Tensor) and value.ndim > 1 and value.numel()]
     if not tensors:
         return ()
     # The largest holds the images, the sound or the features.
@@ -69,26 +64,24 @@ def hash_rows(inputs: Any, collated: Collated, task: Task) -> tuple[int, ...]:
 
 
 def _tokens(side: Sequences, row: int, task: Task) -> bytes:
-    span = slice(side.ids.offsets[row], side.ids.offsets[row + 1])
-    ids, answer = side.ids.values[span], b""
+    ids, answer = side.ids.row(row), b""
     if side.labels is not None:
-        labels = side.labels.values[side.labels.offsets[row] : side.labels.offsets[row + 1]]
+        labels = side.labels.row(row)
         if task is Task.MASKED and labels.shape == ids.shape:
             ids = np.where(labels == IGNORE_INDEX, ids, labels)
         else:
             answer = labels[labels != IGNORE_INDEX].tobytes()
     if side.attended is not None:
-        ids = ids[side.attended.values[span]]
+        ids = ids[side.attended.row(row)]
     return bytes(ids.tobytes() + answer)
 
 
 def class_labels(targets: Targets | None) -> Array | None:
-    """Those of the labeled rows. None for scores, and for several labels a row."""
+    """The class of each labeled row. None for scores, and for several labels a row."""
     if targets is None or targets.kind not in ("int", "bool") or targets.values.size != len(targets.values):
         return None
     values = targets.values.ravel().astype(np.int64)
-    labels: Array = values[~targets.missing & (values != IGNORE_INDEX)]
-    return labels
+    return np.asarray(values[~targets.missing & (values != IGNORE_INDEX)])
 
 
 class LabelOrder:
@@ -121,7 +114,7 @@ class LabelOrder:
 
 
 def read_lost_rows(split: Split, task: Task, budget: TimeBudget) -> CollatedRowsFacts:
-    """Raises Unsafe if the dataset or the collator cannot be run early. Both run only in a forked process."""
+    """Find the rows that the collator drops, in a forked process. Raises Unsafe if it cannot be run early."""
     source = open_source(split.dataset, budget, lambda total: _batches_to_try(total, split.batch_size).ravel())
     numbers = _batches_to_try(source.total, split.batch_size)
 
@@ -179,7 +172,7 @@ def _lost_rows(collator: Any, rows: list[Any]) -> list[bool]:
 
 
 def _collate(collator: Any, rows: Sequence[Any]) -> Any:
-    """None if it raises. Each call starts from the same random state, so that random masks come out alike."""
+    """The batch, or None if the collator raises. The random state is restored, so that random masks come out alike."""
     random_state = RandomState()
     try:
         return collator([copy_row(row) for row in rows])
@@ -190,7 +183,7 @@ def _collate(collator: Any, rows: Sequence[Any]) -> Any:
 
 
 def _distinct_rows(batch: Any) -> int:
-    """In the tensor that has most of them."""
+    """How many different rows the batch has, in the tensor that has the most."""
     arrays = to_host(batch).values() if isinstance(batch, Mapping) else ()
     return max((len({row.tobytes() for row in array}) for array in arrays if array.ndim > 1), default=0)
 
@@ -214,11 +207,11 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def read_removed_columns(split: Split, kept: Collection[str], budget: TimeBudget) -> RemovedColumnFacts:
-    """Raises Unsafe. The dataset and the collator run only in a forked process."""
+    """Find the removed columns that a transform or the collator needs, in a forked process. Raises Unsafe."""
     dataset = _with_every_column(split)
 
     def failure_without(removed: list[str]) -> tuple[str, str] | None:
-        """Who raised, and what."""
+        """Which code raises without these columns, and the type of its exception."""
         reader = "the dataset's transform"
         try:
             rows = _rows_without(dataset, removed)

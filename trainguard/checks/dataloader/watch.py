@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import datasets
+from accelerate.data_loader import DataLoaderDispatcher
 
 from trainguard.checks.dataloader.facts import (
     BatchHashes,
@@ -20,7 +21,6 @@ from trainguard.checks.dataloader.read import (
     LabelOrder,
     class_labels,
     hash_rows,
-    is_dispatched,
     is_stream,
     read_lost_rows,
     read_removed_columns,
@@ -65,18 +65,19 @@ class RemovedColumns(Watcher):
         run, split = self.run, self.run.train_split
         if split is None or (split.whole is None and is_library_code(split.collator)):
             return
-        collated = [one for one in run.setup_facts if isinstance(one, CollationFacts) and not one.origin.is_eval]
-        if any(not one.error for one in collated):
+        collated = [
+            facts for facts in run.setup_facts if isinstance(facts, CollationFacts) and not facts.origin.is_eval
+        ]
+        kept = kept_columns(run.trainer)
+        if any(not facts.error for facts in collated):
             yield RemovedColumnFacts(origin=split.origin, reader="", needed=())
-        elif (kept := kept_columns(run.trainer)) is not None and (
-            collated or isinstance(split.dataset, datasets.Dataset)
-        ):
+        elif kept is not None and (collated or isinstance(split.dataset, datasets.Dataset)):
             # The scan has said why the rows cannot be read early.
             with suppress(Unsafe):
                 yield read_removed_columns(split, kept, _budget(run))
 
 
-class ColumnLackedByStep(Watcher):
+class MissingColumnCrash(Watcher):
     """Which columns a loss reads shows only in a crash."""
 
     phase = Phase.BATCH
@@ -224,7 +225,7 @@ class DrawnRows(Watcher):
             )
 
 
-class Repeats(Watcher):
+class RepeatedBatches(Watcher):
     phase = Phase.STEP
     why_missing = "the batches hold no rows in a layout that the guard knows"
 
@@ -276,28 +277,19 @@ class Repeats(Watcher):
             return [Unavailable(kinds=self.gives, reason=run.judge.ranks.why_apart)]
         if ranks_share_batches(run.trainer):
             return [Unavailable(kinds=self.gives, reason="ranks share their batches by design")]
-        origin = Origin(TRAIN, f"the first {len(self._batches):,} batches")
-        facts: list[Facts] = []
+        origin, facts = Origin(TRAIN, f"the first {len(self._batches):,} batches"), list[Facts]()
+        streams = is_stream(run.loader)
         if WorkerFacts in self.gives:
+            # With a dispatching loader, rank 0 reads every batch and deals them out to the ranks in turn.
             dealt = tuple(batch for turn in zip(*ranks, strict=False) for batch in turn)
-            batches = dealt if is_dispatched(run.loader) else tuple(self._batches)
-            facts.append(
-                WorkerFacts(
-                    task=run.task,
-                    origin=origin,
-                    workers=worker_count(run.loader),
-                    batches=batches,
-                    is_stream=is_stream(run.loader),
-                )
-            )
+            batches = dealt if isinstance(run.loader, DataLoaderDispatcher) else tuple(self._batches)
+            workers = worker_count(run.loader)
+            facts.append(WorkerFacts(task=run.task, origin=origin, workers=workers, batches=batches, is_stream=streams))
         if RankBatchFacts in self.gives:
+            is_own = has_own_train_loader(run.trainer)
             facts.append(
                 RankBatchFacts(
-                    task=run.task,
-                    origin=origin,
-                    ranks=tuple(ranks),
-                    has_own_loader=has_own_train_loader(run.trainer),
-                    is_stream=is_stream(run.loader),
+                    task=run.task, origin=origin, ranks=tuple(ranks), has_own_loader=is_own, is_stream=streams
                 )
             )
         return facts

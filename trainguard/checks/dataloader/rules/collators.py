@@ -20,8 +20,7 @@ from trainguard.findings import Edit, Severity
 
 _SUPERVISED = [task for task in Task if task.is_supervised]
 _LABEL_LIKE = re.compile(r"label|class|target|tag|categor|sentiment|score|rating|^y$", re.IGNORECASE)
-_WITH_A_HEAD = [task for task in Task if task.is_supervised]
-_LABEL_A_TOKEN = (Task.CAUSAL, Task.MASKED, Task.TAGS, Task.SEQ2SEQ)
+_LABEL_PER_TOKEN = (Task.CAUSAL, Task.MASKED, Task.TAGS, Task.SEQ2SEQ)
 _IN_THE_MODEL = r"torch\.(nn|functional)|transformers\.(models|masking_utils|modeling_|integrations|loss)"
 _CRASHES = [Crash(kind, _IN_THE_MODEL) for kind in (ValueError, RuntimeError, IndexError)]
 _EXTRA_AXIS_CAUSE = (
@@ -195,7 +194,7 @@ def _ranks(batch: BatchFacts) -> dict[str, int]:
     """The number of axes that this head takes, for the tensors where that is certain."""
     model = batch.model
     ranks = dict.fromkeys(("input_ids", "token_type_ids"), 3 if model.has_choices else 2)
-    if batch.task in _LABEL_A_TOKEN:
+    if batch.task in _LABEL_PER_TOKEN:
         ranks["labels"] = 2
     if model.input_size is None:
         ranks.update(input_features=3, input_values=2)
@@ -208,7 +207,7 @@ def _ranks(batch: BatchFacts) -> dict[str, int]:
     "tensor-rank-wrong",
     Severity.WARNING,
     explains=["label-type-mismatch", "labels-unrelated", "labels-do-not-suit-head"],
-    tasks=_WITH_A_HEAD,
+    tasks=_SUPERVISED,
     batches=True,
     crashes=_CRASHES,
 )
@@ -258,7 +257,7 @@ def rows_nested(crash: CollationFacts) -> Problem | None:
         "no-supervised-tokens",
         "tags-not-aligned",
     ],
-    tasks=_WITH_A_HEAD,
+    tasks=_SUPERVISED,
     batches=True,
     crashes=[*_CRASHES, *crashes.WRONG_TARGET_SHAPE],
     assumes_library=True,
@@ -272,14 +271,14 @@ def labels_do_not_suit_head(batch: BatchFacts) -> Problem | None:
     if labels is None or ids is None or len(ids) != 2:
         raise NotApplicable
     is_for_language = "ForLanguageModeling" in batch.collator
-    is_one_a_token = batch.task is Task.CLASSES and labels == ids and labels[1] not in (1, model.num_labels)
+    has_label_per_token = batch.task is Task.CLASSES and labels == ids and labels[1] not in (1, model.num_labels)
     if batch.task in _RIGHT_COLLATOR and is_for_language:
         cause = f"{batch.collator} is for pretraining, and makes its labels from input_ids"
         fix = f"set data_collator={_RIGHT_COLLATOR[batch.task]}(tokenizer), or load a ForMaskedLM model to pretrain"
-    elif is_one_a_token:
+    elif has_label_per_token:
         cause = "there is a label for each token, and the head gives one result for each row"
         fix = "give each row one label, or load the model with AutoModelForTokenClassification"
-    elif batch.task in _LABEL_A_TOKEN and labels == ids[:1]:
+    elif batch.task in _LABEL_PER_TOKEN and labels == ids[:1]:
         cause = "there is one label for each row, and the head gives a result for each token"
         fix = "load the model with AutoModelForSequenceClassification, or give each token a label"
     else:

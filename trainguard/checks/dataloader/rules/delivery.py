@@ -46,7 +46,7 @@ _ROUNDS_OF_WORKERS = need(
 )
 _BATCHES_OF_RANKS = need(
     f"{ENOUGH_ROWS} rows on each rank",
-    lambda loaded: all(len(one) >= _ROUNDS and _rows_in(one) >= ENOUGH_ROWS for one in loaded.ranks),
+    lambda loaded: all(len(rank) >= _ROUNDS and _rows_in(rank) >= ENOUGH_ROWS for rank in loaded.ranks),
     TOO_FEW_ROWS,
 )
 _TWO_STRETCHES = need(
@@ -120,7 +120,7 @@ def stream_shorter_than_its_length(epoch: EpochLengthFacts) -> Problem | None:
     """A stream ends well before the length that its `__len__` promises.
 
     A warning when an epoch gives at most three quarters of the batches. Trainer plans the steps and the schedule from
-    that length, so the run ends early, before its rate has decayed.
+    that length, so the run ends early, before its learning rate has decayed.
     """
     if not 0 < 4 * epoch.delivered <= 3 * epoch.declared:
         return None
