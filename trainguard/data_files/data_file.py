@@ -9,8 +9,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 
-from trainguard.checks.fidelity.read.sample import read_fidelity
-from trainguard.checks.fidelity.read.written_rows import read_labeled
+from trainguard.checks.fidelity.read.rows import read_fidelity, read_labeled
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.core.facts.batches import TargetFacts
 from trainguard.core.facts.ragged import Sequences

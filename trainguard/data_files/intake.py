@@ -7,7 +7,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainguard.checks.fidelity.read.marked_turns import MARKED_ROWS, has_marked_turn
+from trainguard.checks.fidelity.read.parts import MARKED_ROWS, has_marked_turn
 from trainguard.data_files.cells import BadRow
 from trainguard.data_files.records import Record
 

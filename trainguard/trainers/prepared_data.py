@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.checks.fidelity.read.written_rows import read_before_packing
+from trainguard.checks.fidelity.read.rows import read_before_packing
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.rows import DroppedFacts
 from trainguard.hf.frameworks import is_library_code, kind_of, overrides_of

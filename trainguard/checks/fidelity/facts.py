@@ -65,6 +65,19 @@ class Difference:
     mark: tuple[str, int] = ("", 0)
 
 
+@dataclass(frozen=True)
+class MaskEnd:
+    """The prompt mask of a row ends this many `tokens` after its answer starts, or before that if they are negative."""
+
+    index: int
+    tokens: int
+    left_padding: int
+    is_in_system_turn: bool = False
+    # The last masked token, and how many tokens of the answer are trained.
+    last_masked: str = ""
+    trained: int = 0
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FidelityFacts(Facts, when="constructor setup check"):
     """`rows_with` counts the compared rows that have each kind of part, and is empty if no raw row was at hand."""
@@ -75,25 +88,9 @@ class FidelityFacts(Facts, when="constructor setup check"):
     # Those that the text was made from.
     columns: frozenset[str]
     differences: tuple[Difference, ...]
-
-
-@dataclass(frozen=True)
-class Slip:
-    """A row whose training starts inside its prompt (`tokens` is negative) or inside its answer."""
-
-    index: int
-    tokens: int
-    left_padding: int
-    is_in_system_turn: bool = False
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class MaskStartFacts(Facts, when="constructor setup check"):
-    """`judged` counts the sampled rows that mask a prompt and whose answer could be found."""
-
-    rows: RowFacts
-    judged: int
-    slips: tuple[Slip, ...]
+    # How many sampled rows mask a prompt and show where their answer starts, and those whose mask ends elsewhere.
+    rows_with_mask: int = 0
+    wrong_mask_ends: tuple[MaskEnd, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -108,8 +105,8 @@ class TemplateFacts(Facts, when="setup"):
     missing: tuple[str, ...] = ()
     # Whether the model stops where its own template ends a turn, as one that was tuned on it does.
     is_chat_model: bool = False
-    # Tags of the run's format that the tokenizer spells out in pieces, and whether a tag is past the model's table.
+    # Tags of the run's format that the tokenizer spells out in pieces, and whether a tag is past the input embeddings.
     unknown_tags: tuple[str, ...] = ()
-    overruns_table: bool = False
+    is_past_embeddings: bool = False
     # The framework's template that is nearest to the model's own, if one fits.
     read_fitting: Callable[[], str | None] = lambda: None

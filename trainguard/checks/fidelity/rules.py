@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from trainguard.checks.fidelity.facts import Change, Difference, FidelityFacts, MaskStartFacts, PartKind, TemplateFacts
+from trainguard.checks.fidelity.facts import Change, Difference, FidelityFacts, PartKind, TemplateFacts
 from trainguard.core import crashes
 from trainguard.core.excerpts import row_excerpt, text_excerpt
 from trainguard.core.facts.base import Array, Task
@@ -110,9 +110,9 @@ _ROWS_READ = 8
 def _commonest(facts: FidelityFacts, changes: Collection[Change]) -> list[Difference]:
     """The differences of one change to one kind of part, one for each row: the group that matters most."""
     groups: dict[tuple[Change, PartKind], dict[int, Difference]] = defaultdict(dict)
-    for one in facts.differences:
-        if one.change in changes:
-            groups[one.change, one.kind].setdefault(one.index, one)
+    for difference in facts.differences:
+        if difference.change in changes:
+            groups[difference.change, difference.kind].setdefault(difference.index, difference)
     found = (list(group.values()) for group in groups.values())
     return max(found, key=lambda group: (_severity(facts, group).weight, len(group)), default=[])
 
@@ -139,13 +139,13 @@ def _name(found: Difference) -> str:
 
 
 def _problem(facts: FidelityFacts, found: list[Difference], what: str, cause: str, fix: str) -> Problem:
-    first = min(found, key=lambda one: one.index)
+    first = min(found, key=lambda difference: difference.index)
     written = [text_excerpt("written", first.written.strip())] if first.written else []
     return Problem(
         f"{what} in {len(found)} of {counted(facts.sampled, 'row')} compared",
         cause,
         fix,
-        rows=np.sort(facts.rows.numbers[[one.index for one in found]]),
+        rows=np.sort(facts.rows.numbers[[difference.index for difference in found]]),
         excerpts=[*written, row_excerpt(facts.rows, first.index, run_tokens=96)],
         severity=_severity(facts, found),
     )
@@ -225,7 +225,7 @@ def content_repeated(facts: FidelityFacts) -> Problem | None:
         cause, fix = "the code that formats a row adds it again", "put each part of a row into its text once"
         return _problem(facts, found, f"{_name(found[0])} reaches the model twice", cause, fix)
     if found[0].kind is PartKind.ANSWER:
-        columns = private(" and ".join(sorted({quoted(one.column) for one in found})))
+        columns = private(" and ".join(sorted({quoted(difference.column) for difference in found})))
         return _problem(
             facts,
             found,
@@ -286,11 +286,11 @@ def marked_turns_trained(facts: FidelityFacts) -> Problem | None:
     the other turns.
     """
     _require_raw_rows(facts)
-    if not (trained := [one for one in facts.differences if one.change is Change.MARK_IGNORED]):
+    if not (trained := [difference for difference in facts.differences if difference.change is Change.MARK_IGNORED]):
         return None
-    answers = [one for one in trained if one.kind in (PartKind.ANSWER, PartKind.REASONING)]
-    found = list({one.index: one for one in reversed(answers or trained)}.values())
-    first = min(found, key=lambda one: one.index)
+    answers = [difference for difference in trained if difference.kind in (PartKind.ANSWER, PartKind.REASONING)]
+    found = list({difference.index: difference for difference in reversed(answers or trained)}.values())
+    first = min(found, key=lambda difference: difference.index)
     key, value = first.mark
     fix = "move these turns into the prompt, or remove them"
     if not answers and facts.task is Task.CAUSAL:
@@ -308,7 +308,7 @@ def marked_turns_trained(facts: FidelityFacts) -> Problem | None:
         f"TRL does not read the key {quoted(key)} of a message",
         fix,
         evidence=f"seen in {counted(len(found), 'row')} of a sample",
-        rows=np.sort(facts.rows.numbers[[one.index for one in found]]),
+        rows=np.sort(facts.rows.numbers[[difference.index for difference in found]]),
         excerpts=[text_excerpt("marked", first.written.strip()), row_excerpt(facts.rows, first.index, run_tokens=96)],
         severity=None if answers else Severity.INFO,
     )
@@ -320,7 +320,7 @@ def marked_turns_trained(facts: FidelityFacts) -> Problem | None:
     explains=["user-turns-trained"],
     tasks=[Task.CAUSAL, Task.KTO, Task.PAIRS],
 )
-def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
+def mask_misplaced(facts: FidelityFacts) -> Problem | None:
     """The trained part of a row starts inside the question or the system prompt, or after the answer has begun.
 
     The answer's start is found in 64 raw rows, or else in 16 rows by the chat template's header or a marker such as
@@ -328,17 +328,17 @@ def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
     or after the same three tokens or more in every row, as with a prefilled opening or masked reasoning. A warning from
     a fifth of the rows and at least 3; info below that.
     """
-    if not facts.judged:
+    if not facts.rows_with_mask:
         raise NotApplicable
-    if not (slips := sorted(facts.slips, key=lambda slip: slip.index)):
+    if not (ends := sorted(facts.wrong_mask_ends, key=lambda end: end.index)):
         return None
-    rows, early = facts.rows, [slip for slip in slips if slip.tokens < 0]
-    low, high = min(abs(slip.tokens) for slip in slips), max(abs(slip.tokens) for slip in slips)
+    rows, early = facts.rows, [end for end in ends if end.tokens < 0]
+    low, high = min(abs(end.tokens) for end in ends), max(abs(end.tokens) for end in ends)
     distance = counted(high, "token") if low == high else f"{low} to {high} tokens"
     fix = "tokenize prompt and answer apart, join their ids, and put -100 on those of the prompt"
-    if rows.tokenizer and rows.tokenizer.chat and rows.detail.answers[slips[0].index]:
+    if rows.tokenizer and rows.tokenizer.chat and rows.detail.answers[ends[0].index]:
         fix = f"mask with trainguard.mask_responses(dataset, tokenizer); or {fix}"
-    if len(early) == len(slips) and all(slip.left_padding for slip in slips):
+    if len(early) == len(ends) and all(end.left_padding for end in ends):
         cause = "the rows are padded on the left, and the prompt's length is counted from the first column all the same"
         fix = 'set tokenizer.padding_side = "right", or start the mask after each row\'s padding'
     elif not early and high <= 2:
@@ -346,18 +346,18 @@ def mask_misplaced(facts: MaskStartFacts) -> Problem | None:
         fix = "count the prompt's tokens with no EOS and no trailing space; move that space to the start of the answer"
     else:
         cause = "the mask's length is not that of the prompt in this row's tokens: it counts other text, or other units"
-    where = "inside the question" if 2 * len(early) > len(slips) else "after the answer has begun"
-    if 2 * sum(slip.is_in_system_turn for slip in slips) > len(slips):
+    where = "inside the question" if 2 * len(early) > len(ends) else "after the answer has begun"
+    if 2 * sum(end.is_in_system_turn for end in ends) > len(ends):
         where = "inside the system prompt"
-    start = max(0, int(rows.detail.first_trained[slips[0].index]) - _TOKENS_BEFORE_MASK_END)
+    start = max(0, int(rows.detail.first_trained[ends[0].index]) - _TOKENS_BEFORE_MASK_END)
     return Problem(
-        f"training starts {where} in {len(slips)} of {counted(facts.judged, 'row')} compared",
+        f"training starts {where} in {len(ends)} of {counted(facts.rows_with_mask, 'row')} compared",
         cause,
         fix,
         evidence=f"the mask ends {distance} from the start of the answer",
-        rows=rows.numbers[[slip.index for slip in slips]],
-        excerpts=[row_excerpt(rows, slips[0].index, start=start)],
-        severity=None if len(slips) >= max(_MIN_TO_WARN, 0.2 * facts.judged) else Severity.INFO,
+        rows=rows.numbers[[end.index for end in ends]],
+        excerpts=[row_excerpt(rows, ends[0].index, start=start)],
+        severity=None if len(ends) >= max(_MIN_TO_WARN, 0.2 * facts.rows_with_mask) else Severity.INFO,
     )
 
 
@@ -379,7 +379,7 @@ def template_of_another_model(facts: TemplateFacts) -> Problem | None:
 
     Both render one short chat. They differ if the run's lacks a tag that opens the model's answers, or the one that
     ends them. A warning for a model that stops on its own template's end of turn, as a chat model does, and where the
-    template writes control tags that the tokenizer does not have. An error if such a tag is past the embedding table.
+    template writes control tags that the tokenizer does not have. An error if such a tag is past the input embeddings.
     A base model may be taught any format, so there it is info.
     """
     if not facts.own_text:
@@ -396,7 +396,7 @@ def template_of_another_model(facts: TemplateFacts) -> Problem | None:
         cause,
         f"set {edit}" + ("" if edit.value else ", so that the format is read from the tokenizer"),
         excerpts=[text_excerpt("trained", facts.text, most=400), text_excerpt("its own", facts.own_text, most=400)],
-        severity=Severity.ERROR if facts.overruns_table else severity,
+        severity=Severity.ERROR if facts.is_past_embeddings else severity,
         edits=[edit],
     )
 

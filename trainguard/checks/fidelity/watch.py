@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from trainguard.checks.fidelity.facts import FidelityFacts, MaskStartFacts, TemplateFacts
+from trainguard.checks.fidelity.facts import FidelityFacts, TemplateFacts
+from trainguard.checks.fidelity.read.rows import read_written_rows
 from trainguard.checks.fidelity.read.templates import read_template
-from trainguard.checks.fidelity.read.written_rows import read_written_rows
 from trainguard.core.facts.base import Facts
 from trainguard.core.facts.batches import LabeledFacts
 from trainguard.core.facts.raw import FlawFacts
@@ -16,7 +16,7 @@ from trainguard.runtime.watcher import Phase, Watcher
 
 class WrittenRows(Watcher):
     phase = Phase.SETUP
-    gives = (FidelityFacts, MaskStartFacts, FlawFacts, LabeledFacts)
+    gives = (FidelityFacts, FlawFacts, LabeledFacts)
     # Many datasets hold only tokens, and the scan has said why if it could not read those.
     is_occasional = True
 

@@ -1,4 +1,4 @@
-"""Take a raw row apart into the pieces that should reach the model."""
+"""Split a raw row into the parts that should reach the model, and find the turns that are marked not to be trained."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainguard.checks.fidelity.facts import PartKind
-from trainguard.checks.fidelity.read.marked_turns import mark_of
 from trainguard.hf.tokenizer.chat_template import USUAL_ROLE
 
 _QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "problem")
@@ -19,6 +18,20 @@ _SIDES = ("chosen", "rejected")
 _MAX_SHARED_OPENING = 4
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KIND_OF_ROLE = {"system": PartKind.SYSTEM, "assistant": PartKind.ANSWER, "tool": PartKind.TOOL_RESULT}
+# As OpenAI, Mistral, Axolotl, ms-swift, torchtune and others write it. 0 and False are equal.
+MARKS: dict[str, Any] = {
+    "weight": 0,
+    "train": False,
+    "training": False,
+    "trainable": False,
+    "loss": False,
+    "loss_scale": 0,
+    "loss_mask": 0,
+    "masked": True,
+}
+MARKED_ROWS = 4
+# A prompt is masked as a whole, or trained as a whole by choice.
+_TRAINED_COLUMNS = ("messages", "conversations", "completion", "chosen", "rejected")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,12 +108,17 @@ def _words_of(turn: Mapping[str, Any]) -> list[str]:
     return " ".join(strings_in(turn.get("content"))).split()
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
+def leaves_in(value: Any) -> Iterator[Any]:
+    """Each value inside nested lists and mappings."""
+    if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from strings_in(item)
+            yield from leaves_in(item)
+    else:
+        yield value
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, str))
 
 
 def parsed(value: Any) -> Any:
@@ -133,7 +151,7 @@ def _parts(cells: Mapping[str, Any], columns: list[str]) -> list[Part]:
         if _is_chat(cell):
             for number, turn in enumerate(cell, 1):
                 of_turn = _turn_parts(turn, name, is_last=is_last and number == len(cell))
-                parts += (replace(part, mark=mark) for part in of_turn) if (mark := mark_of(turn, name)) else of_turn
+                parts += (replace(part, mark=mark) for part in of_turn) if (mark := _mark_of(turn, name)) else of_turn
         elif isinstance(cell, str):
             parts += _answer_parts(cell, name) if is_last else [Part(PartKind.QUESTION, name, cell)]
         elif is_last:
@@ -198,3 +216,24 @@ def function_of(entry: Any) -> Mapping[str, Any]:
     entry = parsed(entry)
     inner = (entry.get("function") or entry) if isinstance(entry, Mapping) else None
     return inner if isinstance(inner, Mapping) else {}
+
+
+def _mark_of(turn: Mapping[str, Any], column: str) -> str:
+    """The key that says not to train this turn, or else ""."""
+    keys = turn.keys() & MARKS.keys() if column in _TRAINED_COLUMNS else ()
+    return min((key for key in keys if isinstance(turn[key], int | float) and turn[key] == MARKS[key]), default="")
+
+
+def has_marked_turn(cells: Mapping[str, Any]) -> bool:
+    return any(_mark_of(turn, column) for turn, column in _trained_turns(cells))
+
+
+def may_have_marks(cells: Mapping[str, Any]) -> bool:
+    """In a table, every turn has each key that any turn has."""
+    return any(not MARKS.keys().isdisjoint(turn) for turn, _ in _trained_turns(cells))
+
+
+def _trained_turns(cells: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], str]]:
+    for column in _TRAINED_COLUMNS:
+        if isinstance(chat := cells.get(column), list):
+            yield from ((turn, column) for turn in chat if isinstance(turn, Mapping))

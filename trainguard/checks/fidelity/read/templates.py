@@ -41,7 +41,7 @@ def read_template(templates: Templates, setup: Setup) -> TemplateFacts:
         return facts
     own, own_text = found[0], str(loaded.apply_chat_template(_chat(), tokenize=False))
     known = {tokenizer.decode([token]) for token in tokenizer.special_ids - tokenizer.new_ids}
-    stops = [str(live.init_kwargs.get("eos_token")), *(tokenizer.decode([one]) for one in setup.model.stop_ids)]
+    stops = [str(live.init_kwargs.get("eos_token")), *(tokenizer.decode([stop]) for stop in setup.model.stop_ids)]
     size = setup.model.input_size
 
     def read_fitting() -> str | None:
@@ -54,7 +54,7 @@ def read_template(templates: Templates, setup: Setup) -> TemplateFacts:
         missing=_missing(own, text),
         is_chat_model=any(stop in closer for stop in stops for closer in own.closers),
         unknown_tags=tuple(tag for tag in dict.fromkeys(_CONTROL_TAG.findall(text)) if tag not in known),
-        overruns_table=size is not None and tokenizer.base_size <= size <= max(ids),
+        is_past_embeddings=size is not None and tokenizer.base_size <= size <= max(ids),
         read_fitting=read_fitting,
     )
 
