@@ -22,11 +22,10 @@ from trainguard.core.privacy import hidden, revealed
 from trainguard.core.registry import Problem, all_checks
 from trainguard.core.settings import load_options
 from trainguard.core.wording import listed, of_all, severity_by_share
-from trainguard.data_files.intake import Intake
-from trainguard.data_files.kept_rows import KeptRows
+from trainguard.data_files.kept_rows import KeptRows, find_rejections
 from trainguard.data_files.output import Row, Spool, as_dataset, write_lines
 from trainguard.data_files.records import Record
-from trainguard.data_files.rejections import find_rejections
+from trainguard.data_files.tokenize import Intake
 from trainguard.findings import Finding, Report, TrainGuardError
 from trainguard.hf.progress import no_dataset_bars_in_a_log
 

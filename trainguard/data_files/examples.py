@@ -15,9 +15,8 @@ from trainguard.core.privacy import private
 from trainguard.data_files.cells import BadRow, CellReader, MissingCell, is_nan
 from trainguard.data_files.csv_rows import UNNAMED, plain_name
 from trainguard.data_files.layouts import KNOWN_COLUMNS, TOKEN_COLUMNS, Layout, find_layout
-from trainguard.data_files.prompts import adds_to_pair, unread_question, with_prompt_once
 from trainguard.data_files.records import Record
-from trainguard.data_files.tool_turns import with_tools_kept
+from trainguard.data_files.repairs import adds_to_pair, unread_question, with_prompt_once, with_tools_kept
 from trainguard.hf.compat import prompt_extractor
 from trainguard.hf.protocols import Tokenizer
 from trainguard.hf.tokenizer.chat_template import ToolSupport, template_of, tool_support

@@ -26,7 +26,7 @@ from datasets.arrow_writer import ArrowWriter
 
 from trainguard.core.paths import UnreadableInput
 from trainguard.core.privacy import private
-from trainguard.data_files.arrow_rows import map_json_values
+from trainguard.data_files.records import map_json_values
 from trainguard.hf.compat import has_json_columns
 
 Row = dict[str, Any]

@@ -1,35 +1,35 @@
-"""Stream the rows of data files, each with its line number, and note where `datasets` would read them otherwise."""
+"""Stream the rows of files, folders and datasets with their line numbers, and note where `datasets` would differ."""
 
 from __future__ import annotations
 
 import codecs
+import glob
 import io
 import json
 import lzma
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import datasets
 import fsspec.compression
 import pyarrow.dataset
 import pyarrow.parquet
+from datasets.data_files import FILES_TO_IGNORE, get_data_patterns, resolve_pattern
 from datasets.utils.file_utils import MAGIC_NUMBER_TO_COMPRESSION_PROTOCOL
 
 from trainguard.core.paths import UnreadableInput, expand
 from trainguard.core.privacy import private
-from trainguard.data_files.arrow_rows import arrow_rows, features_of_schema
 from trainguard.data_files.csv_rows import csv_rows, plain_name
-from trainguard.data_files.folders import DATA_SUFFIX, chosen_split, files_in, kind_of
 from trainguard.data_files.json_rows import WRAPPERS, is_prose, json_rows, starts_as_json
 from trainguard.data_files.limits import NAME_THE_ENCODING, BrokenRow, lines, with_invalid_byte
-from trainguard.hf.compat import dataset_script_options, has_lazy_transform
+from trainguard.hf.compat import dataset_script_options, has_json_columns, has_lazy_transform
 
 _NOT_READ = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -38,6 +38,8 @@ _NOT_READ = {
 }
 _BATCH_ROWS = 256
 _WHAT_TO_GIVE = "give JSON Lines, JSON, CSV, TSV or Parquet"
+_DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE)
+_Split = TypeVar("_Split")
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Records:
     paths: list[Path] = field(default_factory=list)
 
     def read(self, data: Any) -> Iterator[Record]:
-        if not (names := _names(data)):
+        if not (names := paths_in(data)):
             yield from self._objects("row ", data)
         for name in names:
             if _is_hub_name(name):
@@ -93,22 +95,22 @@ class Records:
 
     @property
     def features(self) -> dict[str, Any]:
-        """Those on which all that was read agrees."""
+        """The features on which all files and datasets that were read agree."""
         first, *others = self._features or [{}]
-        return {name: feature for name, feature in first.items() if all(one.get(name) == feature for one in others)}
+        return {name: feature for name, feature in first.items() if all(other.get(name) == feature for other in others)}
 
     def local_paths(self, data: Any) -> list[Path]:
         """The files and saved datasets that `read` would open. None of them is read."""
-        local = [name for name in _names(data) if not _is_hub_name(name)]
+        local = [name for name in paths_in(data) if not _is_hub_name(name)]
         return expand(local, self._in_folder) if local else []
 
     def _in_folder(self, folder: Path) -> list[Path]:
         with _as_unreadable(folder):
-            return files_in(folder, self.split, self.quirks)
+            return _files_in(folder, self.split, self.quirks)
 
     def _objects(self, place: str, rows: Any) -> Iterator[Record]:
         if isinstance(rows, Mapping) and all(hasattr(split, "features") for split in rows.values()):
-            rows = chosen_split(rows, self.split)
+            rows = _chosen_split(rows, self.split)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise TypeError(f"the data must be paths, a Dataset or a list of rows, not {type(rows).__name__}")
         if isinstance(rows, datasets.Dataset) and not has_lazy_transform(rows):
@@ -144,7 +146,7 @@ class Records:
             elif start.startswith(b"ARROW1"):
                 table = pyarrow.dataset.dataset(path, format="ipc")
                 yield from self._table(place, table.schema, table.to_batches(batch_size=_BATCH_ROWS))
-            elif kind_of(path) == "arrow":
+            elif _format_of(path) == "arrow":
                 yield from self._objects(place, datasets.Dataset.from_file(str(path)))
             else:
                 yield from self._text_file(path, content, start)
@@ -152,16 +154,22 @@ class Records:
     def _table(self, place: str, schema: Any, batches: Iterable[Any]) -> Iterator[Record]:
         if len(set(schema.names)) < len(schema.names):
             raise UnreadableInput(f"{place}0: two columns have the same name")
-        features = features_of_schema(schema)
+        features: dict[str, Any] = {}
+        # They hold the class names and image types that `datasets` wrote. It raises on an Arrow type that it lacks.
+        with suppress(ValueError, NotImplementedError):
+            features = dict(datasets.Features.from_arrow_schema(schema))
         for name, earlier in self.features.items():
-            are_classes = all(isinstance(one, datasets.ClassLabel) for one in (earlier, features.get(name)))
+            are_classes = all(isinstance(feature, datasets.ClassLabel) for feature in (earlier, features.get(name)))
             if are_classes and earlier.names != features[name].names:
                 raise UnreadableInput(
                     f"{place}0: {private(name)} numbers its classes differently than in the files before; "
                     "give them one numbering with align_labels_with_mapping"
                 )
         self._features.append(features)
-        for number, row in enumerate(arrow_rows(batches, features)):
+        json_columns = [column.name for column in schema if "arrow.json" in str(column.type)]
+        # Read as stored, so that images and audio stay bytes and can be written again unchanged.
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            row.update({name: map_json_values(json.loads, row[name], features.get(name)) for name in json_columns})
             yield Record(place, number, row, is_from_arrow=True)
 
     def _text_file(self, path: Path, content: io.BufferedReader, start: bytes) -> Iterator[Record]:
@@ -201,11 +209,11 @@ class Records:
         self.quirks[f'{path.name} keeps its rows under "{name}"'] = f'pass field="{name}"'
         if others := [key for key in whole if key != name]:
             self.skipped.append(f'{private(", ".join(others))} beside "{name}" in {path.name}')
-        return chosen_split(lists, self.split) if name == "train" else lists[name]
+        return _chosen_split(lists, self.split) if name == "train" else lists[name]
 
     def _form(self, path: Path, opening: str) -> str:
         """Whether a text file holds "json", a "table" or plain "text"."""
-        kind = kind_of(path)
+        kind = _format_of(path)
         if "json" in kind or (starts_as_json(opening) and not (kind == "txt" and is_prose(opening))):
             if kind in ("csv", "tsv"):
                 self.quirks[f"{path.name} holds JSON"] = 'load it with load_dataset("json", ...)'
@@ -236,14 +244,14 @@ def _text_rows(text: TextIO, path: Path) -> Iterator[tuple[int, dict[str, Any]] 
             yield with_invalid_byte(line, number) or (number, {"text": line.rstrip("\n")})
 
 
-def _names(data: Any) -> list[Any]:
+def paths_in(data: Any) -> list[Any]:
     """The paths and hub names in `data`. There are none if it holds the rows themselves."""
     given = data if isinstance(data, list | tuple) else [data]
     return list(given) if given and isinstance(given[0], str | os.PathLike) else []
 
 
 def _is_hub_name(name: Any) -> bool:
-    is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not DATA_SUFFIX.search(name)
+    is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _DATA_SUFFIX.search(name)
     return bool(is_name) and not os.path.exists(name) and not os.path.isdir(name.partition("/")[0])
 
 
@@ -254,11 +262,74 @@ def _as_unreadable(path: Path) -> Iterator[None]:
     except UnreadableInput:
         raise
     except UnicodeDecodeError as error:
-        cause = (
-            f"byte 0x{error.object[error.start]:02x} cannot be decoded, so the file is damaged or in another encoding"
-        )
+        byte = error.object[error.start]
+        cause = f"byte 0x{byte:02x} cannot be decoded, so the file is damaged or in another encoding"
         raise UnreadableInput(f"{path}: {cause}; {NAME_THE_ENCODING}") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, ValueError, KeyError, NotImplementedError) as error:
-        raise UnreadableInput(
-            f"{path}: {getattr(error, 'strerror', None) or f'the file is damaged or cut short ({private(error)})'}"
-        ) from None
+        cause = getattr(error, "strerror", None) or f"the file is damaged or cut short ({private(error)})"
+        raise UnreadableInput(f"{path}: {cause}") from None
+
+
+def _format_of(path: Path) -> str:
+    """The suffix that names a file's format, such as "csv" for rows.csv.gz, or else ""."""
+    found = _DATA_SUFFIX.search(path.name)
+    return found[1].lower() if found else ""
+
+
+def _chosen_split(splits: Mapping[str, _Split], name: str | None) -> _Split:
+    wanted = name or ("train" if "train" in splits else next(iter(splits), ""))
+    if wanted not in splits:
+        raise UnreadableInput(f"there is no split {wanted!r}; the splits are {', '.join(splits)}")
+    return splits[wanted]
+
+
+def _files_in(folder: Path, split: str | None, quirks: dict[str, str]) -> list[Path]:
+    """The files of one split, or the folder itself if it is a saved dataset."""
+    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+        return [folder]
+    splits = _splits(folder)
+    in_splits = {path for paths in splits.values() for path in paths}
+    strays = {path for path in folder.glob("[!.]*") if _is_data(path)} - in_splits
+    if split and splits:
+        return _without_notes(_chosen_split(splits, split))
+    files = _without_notes(splits.get("train", in_splits) | strays)
+    if left_out := [path.name for path in files if path in strays]:
+        quirks[f"the folder's splits leave out {', '.join(left_out[:3])}"] = "name the files in data_files"
+    return files
+
+
+def _splits(folder: Path) -> dict[str, set[Path]]:
+    root = folder.resolve()
+    base = glob.escape(str(root))
+    splits: dict[str, set[Path]] = {}
+    # datasets raises this for an empty folder, and for each pattern that matches nothing.
+    with suppress(FileNotFoundError):
+        for name, patterns in get_data_patterns(base).items():
+            for pattern in patterns:
+                with suppress(FileNotFoundError):
+                    paths = (folder / Path(found).relative_to(root) for found in resolve_pattern(pattern, base))
+                    splits.setdefault(str(name), set()).update(filter(_is_data, paths))
+    return {name: paths for name, paths in splits.items() if paths}
+
+
+def _is_data(path: Path) -> bool:
+    return bool(_format_of(path)) and path.name not in (*FILES_TO_IGNORE, "state.json")
+
+
+def _without_notes(paths: Iterable[Path]) -> list[Path]:
+    """Beside files of another kind, a .txt file is a license or a note."""
+    ordered = sorted(paths)
+    return [path for path in ordered if _format_of(path) != "txt"] or ordered
+
+
+def map_json_values(convert: Callable[[Any], Any], cell: Any, feature: Any) -> Any:
+    """The cell, with `convert` applied to each value in it whose feature is `Json`."""
+    if cell is None or not has_json_columns():
+        return cell
+    if isinstance(feature, datasets.Json):
+        return convert(cell)
+    if isinstance(feature, Mapping):
+        return {key: map_json_values(convert, value, feature[key]) for key, value in cell.items()}
+    if isinstance(feature, datasets.List | datasets.LargeList) and not isinstance(feature.feature, datasets.Value):
+        return [map_json_values(convert, item, feature.feature) for item in cell]
+    return cell

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,11 +16,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from trainguard.checks.fidelity.read.parts import MARKED_ROWS, has_marked_turn
 from trainguard.core.facts.base import IGNORE_INDEX
 from trainguard.core.facts.ragged import Ragged, offsets_of
 from trainguard.data_files.cells import BadRow
 from trainguard.data_files.examples import Examples
-from trainguard.data_files.intake import Intake
 from trainguard.data_files.labels import label_key
 from trainguard.data_files.records import Record
 from trainguard.hf.protocols import Tokenizer
@@ -27,10 +29,52 @@ from trainguard.hf.tokenizer.row_text import Text, render_row, template_raised
 from trainguard.hf.tokenizer.vocabulary import bulk_encoder
 from trainguard.scan.flaws import FlawFinder, Turns, columns_to_judge
 
+_ROWS_KEPT = 256
 Encoder = Callable[[list[Any], bool], list[list[int]]]
 
 _CHUNK_CHARACTERS = 1 << 20
 _ROWS_FOR_LAYOUT = 64
+
+
+@dataclass(eq=False)
+class Intake:
+    lines: array[int] = field(default_factory=lambda: array("q"))
+    # The row that each tokenized example came from.
+    numbers: array[int] = field(default_factory=lambda: array("q"))
+    # For each example, the token at which its first answer starts. Empty where the labels show that themselves.
+    answer_starts: array[int] = field(default_factory=lambda: array("q"))
+    # Those that could not be tokenized.
+    refused: dict[int, BadRow] = field(default_factory=dict)
+    lacks_template: bool = False
+    # Examples at even distances, by their place among all examples.
+    sample: dict[int, dict[str, Any]] = field(default_factory=dict)
+    # The first few examples that mark a turn as not to be trained, wherever they are.
+    marked: dict[int, dict[str, Any]] = field(default_factory=dict)
+    _stride: int = 1
+    _first_rows: list[int] = field(default_factory=list)
+    _places: list[str] = field(default_factory=list)
+
+    def add_record(self, record: Record) -> None:
+        if self._places[-1:] != [record.place]:
+            self._first_rows.append(len(self.lines))
+            self._places.append(record.place)
+        self.lines.append(record.number)
+
+    def add_example(self, number: int, example: dict[str, Any]) -> None:
+        if len(self.numbers) % self._stride == 0:
+            self.sample[len(self.numbers)] = example
+        if len(self.sample) > _ROWS_KEPT:
+            self._stride *= 2
+            self.sample = {index: one for index, one in self.sample.items() if index % self._stride == 0}
+        if len(self.marked) < MARKED_ROWS and has_marked_turn(example):
+            self.marked[len(self.numbers)] = example
+        self.numbers.append(number)
+
+    def place_of(self, number: int) -> str:
+        return self._places[bisect_right(self._first_rows, number) - 1]
+
+    def name_row(self, number: int) -> str:
+        return f"{self.place_of(number)}{self.lines[number]}"
 
 
 @dataclass(eq=False)
