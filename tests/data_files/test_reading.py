@@ -21,12 +21,12 @@ from tokenizers.processors import TemplateProcessing
 from tests import kit
 from tests.kit import assistant, facts, user
 from trainguard import audit_data
-from trainguard.audits.data_files import DataSettings
 from trainguard.core.paths import UnreadableInput
 from trainguard.data_files import json_rows, limits
-from trainguard.data_files.data_file import main_rows
+from trainguard.data_files.data_file import read_data
 from trainguard.data_files.layouts import KNOWN_COLUMNS
 from trainguard.data_files.records import Records
+from trainguard.data_files.settings import DataSettings
 
 TOK = kit.tokenizer()
 KTO_ROWS = [{**one, "completion": one["completion"] + ' "Café"; 船,\nend'} for one in kit.kto_rows()]
@@ -55,8 +55,8 @@ def sharegpt(*turns):
 
 
 def sequences(data, **settings):
-    with DataSettings(TOK, **settings).read(data) as (_, found):
-        rows = main_rows(found)
+    with read_data(DataSettings(TOK, **settings), data) as file:
+        rows = file.rows
         return [
             (one.ids.values.tolist(), one.labels and one.labels.values.tolist())
             for one in map(rows.fetch, range(len(rows)))
@@ -404,6 +404,13 @@ def test_a_limit_that_cuts_off_every_answer_is_an_error_with_the_limit_that_fits
 def test_a_limit_inside_a_trained_system_prompt_gives_one_finding():
     rows = [{"messages": [{"role": "system", "content": kit.FILLER}, *one["messages"]]} for one in kit.chats()]
     assert kit.codes(audit_data(rows, TOK, max_length=12).findings) == ["answers-truncated-away"]
+
+
+def test_a_limit_that_takes_some_answers_and_the_end_of_the_others_gives_one_finding():
+    long_questions = [{"messages": [user(f"{n} {kit.FILLER * 2}"), assistant("So.")]} for n in range(12)]
+    long_answers = [{"messages": [user(f"{n}?"), assistant(f"{n} {kit.FILLER * 2}")]} for n in range(12)]
+    (finding,) = audit_data(long_questions + long_answers, TOK, max_length=32).findings
+    assert (finding.code, finding.severity, finding.rows) == ("answers-truncated-away", "warning", tuple(range(12)))
 
 
 def test_findings_point_to_file_and_line():

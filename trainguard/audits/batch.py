@@ -48,11 +48,8 @@ def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, 
         if "labels" in batch:
             facts.append(structure_facts(setup, collated, origin))
         if not collated.sides and RowFacts in setup.data_kinds:
-            facts.append(
-                Unavailable(
-                    task=setup.task, origin=origin, kinds=(RowFacts,), reason="the batch has no input_ids matrix"
-                )
-            )
+            reason = "the batch has no input_ids matrix"
+            facts.append(Unavailable(task=setup.task, origin=origin, kinds=(RowFacts,), reason=reason))
         ledger.examine(facts)
     except Exception as error:
         ledger.note_crash("reading-a-batch", error)
@@ -81,7 +78,7 @@ def _setup(model: Any, processing_class: Any) -> Setup:
 def _task_of_labels(batch: Mapping[str, Any]) -> Task:
     """For a model of no known class: labels that copy the inputs where they are not masked are a causal model's."""
     given = [_as_array(batch.get(name)) for name in ("input_ids", "labels")]
-    if not all(isinstance(one, torch.Tensor | np.ndarray) for one in given):
+    if not all(isinstance(value, torch.Tensor | np.ndarray) for value in given):
         return Task.OTHER
     ids, labels = map(torch.as_tensor, given)
     return Task.CAUSAL if ids.shape == labels.shape and bool(((labels == ids) | (labels < 0)).all()) else Task.OTHER

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.audits.data_files import DataSettings, judge_data, name_of, run_checks
+from trainguard.audits.data_files import judge_data
 from trainguard.core.facts.base import Origin
 from trainguard.core.hits import Hit, hit_of
 from trainguard.core.ledger import Ledger
@@ -22,10 +22,11 @@ from trainguard.core.privacy import hidden, revealed
 from trainguard.core.registry import Problem, all_checks
 from trainguard.core.settings import load_options
 from trainguard.core.wording import listed, of_all, severity_by_share
+from trainguard.data_files.data_file import DataFile, name_of
 from trainguard.data_files.kept_rows import KeptRows, find_rejections
 from trainguard.data_files.output import Row, Spool, as_dataset, write_lines
 from trainguard.data_files.records import Record
-from trainguard.data_files.tokenize import Intake
+from trainguard.data_files.settings import DataSettings
 from trainguard.findings import Finding, Report, TrainGuardError
 from trainguard.hf.progress import no_dataset_bars_in_a_log
 
@@ -61,7 +62,7 @@ class Cleaned:
     @property
     def rejected(self) -> dict[int, str]:
         """The code of each rejected row, by its number."""
-        return {one.row: one.code for one in self.rejections}
+        return {rejection.row: rejection.code for rejection in self.rejections}
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the dataset as JSON Lines or Parquet, whole or not at all. An input is never overwritten."""
@@ -78,7 +79,7 @@ class Cleaned:
 
 def require_free(path: str | os.PathLike[str], inputs: Iterable[Path], *, overwrite: bool) -> Path:
     target = Path(path).expanduser()
-    if target.exists() and any(target.samefile(one) for one in inputs):
+    if target.exists() and any(target.samefile(given) for given in inputs):
         raise ValueError(f"{target} is an input, and is never overwritten; choose another name")
     if target.suffix not in _SUFFIXES:
         raise ValueError(f"{target}: the output's name must end in {' or '.join(_SUFFIXES)}")
@@ -103,21 +104,18 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
     """
     ledger, settings = Ledger(load_options(ignore=ignore)), DataSettings(tokenizer, **options)
     records, name = settings.records(keeps_going=True), name_of(data)
-    row_tokenizer = settings.row_tokenizer({}, mends=True)
-    intake, examples = row_tokenizer.intake, row_tokenizer.examples
     spool = Spool()
-    row_tokenizer.on_example = spool.add
-    with closing(spool), settings.scan(records.read(data), row_tokenizer, name) as (file, facts):
-        hits = run_checks(Ledger(), facts)
+    with closing(spool), DataFile(settings, name, {}, spool).scan(records.read(data)) as file:
+        intake, examples, hits = file.intake, file.examples, Ledger().run(file.facts)
         _require_convertible(hits, _FATAL, ledger)
-        found = find_rejections(intake, facts, ledger.ignore)
-        # So many labels are no slips. They are on another scale, on which 0 and 1 mean something else too.
+        found = find_rejections(file, ledger.ignore)
+        # So many labels are no typos. They are on another scale, on which 0 and 1 mean something else too.
         off_scale = sum(code == _NOT_BOOLEAN for code, _ in found.values())
         if off_scale and severity_by_share(off_scale, len(intake.lines)).weight:
             _require_convertible(hits, [_NOT_BOOLEAN], ledger)
-        settings.completion_only_loss = row_tokenizer.completion_only_loss
-        kept = KeptRows(spool, found, examples, file.labels, facts)
-    report = _judge_kept(ledger, settings, kept, intake, name, eval_data)
+        settings.completion_only_loss = file.row_tokenizer.completion_only_loss
+        kept = KeptRows(spool, found, file)
+    report = _judge_kept(ledger, settings, kept, file, eval_data)
     dataset = as_dataset(kept.rows, spool.folder, kept.features(records.features))
     rejected = _left_out(found, hits, Origin(name, name_row=intake.name_row), len(intake.lines))
     left_out = [ledger.with_set_severity(hit).finding for hit in rejected]
@@ -127,8 +125,8 @@ def clean(data: Any, tokenizer: Any, *, eval_data: Any = None, ignore: Iterable[
         heading.append(f"not read as rows: {listed(records.skipped)}")
     report = replace(
         report,
-        findings=tuple(sorted([*left_out, *report.findings], key=lambda one: -one.severity.weight)),
-        passed=tuple(code for code in report.passed if code not in {one.code for one in left_out}),
+        findings=tuple(sorted([*left_out, *report.findings], key=lambda finding: -finding.severity.weight)),
+        passed=tuple(code for code in report.passed if code not in {finding.code for finding in left_out}),
         summary=(*map(revealed, heading), *report.summary),
         public_summary=(*map(hidden, heading), *(report.public_summary or report.summary)),
     )
@@ -147,18 +145,17 @@ def _require_convertible(hits: Sequence[Hit], codes: Collection[str], ledger: Le
         raise error if ledger.options.excerpts else error.without_excerpts()
 
 
-def _judge_kept(
-    ledger: Ledger, settings: DataSettings, kept: KeptRows, intake: Intake, name: str, eval_data: Any
-) -> Report:
+def _judge_kept(ledger: Ledger, settings: DataSettings, kept: KeptRows, source: DataFile, eval_data: Any) -> Report:
     """What `check` would say of the result, with its rows named as in the input."""
+    intake, name = source.intake, source.name
     numbers = np.array([number for number in intake.numbers if number not in kept.rejected], np.int64)
     if not len(numbers):
         return ledger.report()
     records = (Record(intake.place_of(number), intake.lines[number], example) for number, example, _ in kept)
     converted = copy.copy(settings)
-    converted.task, converted.columns = kept.task, None
-    with converted.scan(records, converted.row_tokenizer({}), name) as (file, facts):
-        judge_data(ledger, settings, file, facts, eval_data)
+    converted.task, converted.columns = source.examples.task, None
+    with DataFile(converted, name, {}).scan(records) as file:
+        judge_data(ledger, settings, file, eval_data)
     ledger.overview.lines.pop("layout")
     report = ledger.report()
 

@@ -48,7 +48,7 @@ def audit(trainer: Trainer, *, ignore: Iterable[str] = ()) -> Report:
 def show(trainer: Trainer, row: int = 0) -> Excerpt:
     """A row of `trainer.train_dataset` as the loss sees it, after the collator. Print it, or show it in a cell."""
     _require_trainer(trainer, "show")
-    rows, cut_off = view_of_trainer(trainer, row)
+    rows, cut_off = _collate_row(trainer, row)
     return row_excerpt(rows, 0, run_tokens=None, cut_off=cut_off)
 
 
@@ -57,7 +57,7 @@ def _require_trainer(trainer: Trainer, function: str) -> None:
         raise TypeError(f"{function} needs a transformers or TRL trainer, not {type(trainer).__name__}")
 
 
-def view_of_trainer(trainer: Trainer, row: int) -> tuple[RowFacts, list[int]]:
+def _collate_row(trainer: Trainer, row: int) -> tuple[RowFacts, list[int]]:
     """The row is collated with those after it, so that its padding is the real one. Of a pair, the chosen side."""
     setup, split = read_setup(trainer), train_split(trainer, None)
     budget = TimeBudget(math.inf)

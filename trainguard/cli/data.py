@@ -164,7 +164,8 @@ def show(
     options = output.options_of()
     with output.judging():
         arguments = {**reading.as_arguments(), "show_progress": not options.quiet}
-        from trainguard.audits.data_files import DataSettings, show_data
+        from trainguard.audits.data_files import show_data
+        from trainguard.data_files.settings import DataSettings
 
         excerpts, notes = show_data(data, DataSettings(reading.model, **arguments), row)
     lines: list[text.Line] = [[(text.LEGEND, "note")]]

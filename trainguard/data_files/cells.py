@@ -49,7 +49,7 @@ class CellReader:
 
     quirks: dict[str, str]
     # Whether ShareGPT's roles are renamed under the key "role" too, and function calls become tool calls.
-    mends: bool = False
+    repairs: bool = False
     conversions: dict[str, None] = field(default_factory=dict)
     has_sharegpt_keys: bool = False
 
@@ -72,13 +72,10 @@ class CellReader:
 
     def token_ids(self, value: Any, name: str) -> list[int]:
         ids = self.parsed(value, name)
-        if (
-            not isinstance(ids, list)
-            or not set(map(type, ids)) <= {int, bool}
-            or max(map(abs, ids), default=0) >= 2**31
-        ):
+        are_integers = isinstance(ids, list) and set(map(type, ids)) <= {int, bool}
+        if not are_integers or max(map(abs, ids), default=0) >= 2**31:
             raise BadRow(f"{name} is not a list of token-sized integers")
-        return ids
+        return list(ids)
 
     def text(self, value: Any, name: str) -> str:
         if isinstance(value, str):
@@ -123,11 +120,11 @@ class CellReader:
             raise BadRow("label is neither true, false nor a number") from None
 
     def _turn(self, turn: Mapping[str, Any], column: str) -> Mapping[str, Any]:
-        if self.mends:
+        if self.repairs:
             turn = _with_names_of_tools(turn)
             _require_whole_arguments(turn.get("tool_calls"))
         is_plain = type(turn.get("role")) is type(turn.get("content")) is str
-        if is_plain and not (self.mends and _usual_role(turn["role"]) != turn["role"]):
+        if is_plain and not (self.repairs and _usual_role(turn["role"]) != turn["role"]):
             return turn
         keys = _with_plain_keys(turn)
         self.has_sharegpt_keys = self.has_sharegpt_keys or ("from" in keys and "role" not in keys)
@@ -140,7 +137,9 @@ class CellReader:
             self.conversions["the trainer would keep roles such as gpt, which no model is prompted with"] = None
         if speaker.strip().lower() == "function_call":
             calls = self.parsed(content, "a function_call")
-            wrapped = [{"type": "function", "function": one} for one in (calls if isinstance(calls, list) else [calls])]
+            wrapped = [
+                {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
+            ]
             return {**keys, "role": role, "content": "", "tool_calls": [*(keys.get("tool_calls") or ()), *wrapped]}
         is_text = content is not None and not isinstance(content, list)
         return {**keys, "role": role, "content": self.text(content, "content") if is_text else content}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -17,8 +17,8 @@ from trainguard.data_files.csv_rows import UNNAMED, plain_name
 from trainguard.data_files.layouts import KNOWN_COLUMNS, TOKEN_COLUMNS, Layout, find_layout
 from trainguard.data_files.records import Record
 from trainguard.data_files.repairs import adds_to_pair, unread_question, with_prompt_once, with_tools_kept
+from trainguard.data_files.settings import DataSettings
 from trainguard.hf.compat import prompt_extractor
-from trainguard.hf.protocols import Tokenizer
 from trainguard.hf.tokenizer.chat_template import ToolSupport, template_of, tool_support
 from trainguard.hf.tokenizer.row_text import NO_SHARED_TURN
 
@@ -27,38 +27,19 @@ _ANSWERS = frozenset({"input_ids", "messages", "conversations", "completion", "o
 _BARE_PAIR = ("chosen", "rejected")
 
 
-@dataclass(frozen=True)
-class Converted:
-    """A raw row as one example, or two where KTO is given a pair, and every cell that did not go into those."""
-
-    examples: list[dict[str, Any]]
-    others: dict[str, Any]
-
-
 class Examples:
     """Finds the layout of raw rows, and converts each.
 
-    `mapping` gives the data's name for a column that TRL reads. With `mends`, it also repairs what the trainer would
-    lose or mangle. Without, a layout that the trainer takes is read as the trainer reads it. An encoder such as
-    BERT writes no text, so it decides the task together with the columns.
+    With `repairs`, it also repairs what the trainer would lose or mangle. Without, a layout that the trainer takes is
+    read as the trainer reads it. An encoder such as BERT writes no text, so it decides the task with the columns.
     """
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        task: str | None,
-        mapping: Mapping[str, str],
-        quirks: dict[str, str],
-        *,
-        mends: bool = False,
-        is_encoder: bool = False,
-    ) -> None:
-        self.task, self.quirks, self.has_template = task, quirks, template_of(tokenizer) is not None
+    def __init__(self, settings: DataSettings, quirks: dict[str, str], *, repairs: bool = False) -> None:
+        self._settings, self._tokenizer, self._mapping = settings, settings.live_tokenizer, settings.columns or {}
+        self.task, self.quirks, self.has_template = settings.task, quirks, template_of(self._tokenizer) is not None
         self.layout: Layout | None = None
         self.columns: tuple[str, ...] = ()
-        self._tokenizer, self._mapping, self._mends = tokenizer, mapping, mends
-        self._is_encoder = is_encoder
-        self._cells = CellReader(quirks, mends=mends)
+        self._cells = CellReader(quirks, repairs=repairs)
         self._names_among = lru_cache(self._read_names)
         self._question = ""
         self._has_text_beside_completion = False
@@ -81,7 +62,7 @@ class Examples:
 
     def detect(self, first: Sequence[Record]) -> None:
         """Find the layout that most of these rows have, since any one of them may lack a key or be of another kind."""
-        record = replace(first[0], cells={name: None for one in first for name in one.cells})
+        record = replace(first[0], cells={name: None for row in first for name in row.cells})
         self.columns = tuple(record.cells)
         for wanted, given in self._mapping.items():
             if plain_name(given) not in map(plain_name, self.columns):
@@ -90,15 +71,15 @@ class Examples:
         of_all_keys = find_layout(self._renamed(record), self.task)
         votes = Counter(filter(None, map(self._layout_of, first)))
         self.layout = votes.most_common(1)[0][0] if votes and of_all_keys else of_all_keys
-        self._has_text_beside_completion = any(self._gives_eos_to_text(one.cells) for one in first)
+        self._has_text_beside_completion = any(self._gives_eos_to_text(row.cells) for row in first)
         if self.layout and self.layout.columns == _BARE_PAIR:
             self._find_question(first)
-        if self.task is None and self._is_encoder:
+        if self.task is None and self._settings.is_encoder:
             self.task = self._task_of_an_encoder(record)
         self.task = self.task or (self.layout.tasks[0] if self.layout else None)
 
-    def convert(self, record: Record) -> Converted:
-        """Raises BadRow.
+    def convert(self, record: Record) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """The row as one example, or two where KTO is given a pair; and its other cells. Raises BadRow.
 
         The conversion takes each cell that it uses out of the row. Whatever it leaves is passed on, so no cell is lost.
         """
@@ -109,7 +90,7 @@ class Examples:
                 raise MissingCell(name, others=() if name in cells else tuple(record.cells))
         examples = self._take_examples(cells, layout, record)
         taken = {given for name, given in names.items() if name not in cells}
-        return Converted(examples, {given: cell for given, cell in record.cells.items() if given not in taken})
+        return examples, {given: cell for given, cell in record.cells.items() if given not in taken}
 
     def given_name(self, name: str) -> str | None:
         """The data's own name for the column that is read as this one."""
@@ -160,10 +141,10 @@ class Examples:
             if _is_filled(cell := cells.pop(name, None)):
                 row[name] = read.parsed(cell, name)
         if "tools" not in row and (tools := tools_of_functions(cells.get("functions"))):
-            row["tools" if self._mends else "functions"] = tools
-        if self._mends or layout.is_foreign or read.has_sharegpt_keys:
+            row["tools" if self._cells.repairs else "functions"] = tools
+        if self._cells.repairs or layout.is_foreign or read.has_sharegpt_keys:
             row = with_tools_kept(row, self._tool_support, is_from_arrow=record.is_from_arrow)
-        if self._mends and isinstance(row.get("prompt"), list):
+        if self._cells.repairs and isinstance(row.get("prompt"), list):
             row = with_prompt_once(row)
         if self.task == "reward" and layout is not self.layout and "prompt" in row:
             prompt = row.pop("prompt")
@@ -261,7 +242,7 @@ class Examples:
         return row
 
     def _of_one_kind(self, row: dict[str, Any]) -> dict[str, Any]:
-        if not self._mends:
+        if not self._cells.repairs:
             raise BadRow("plain text is mixed with lists of messages; a prompt and its answers must be of one kind")
         answers = {name: _as_turns(value, "assistant") for name, value in row.items() if name != "prompt"}
         if "prompt" not in row:
@@ -281,12 +262,12 @@ class Examples:
         if isinstance(row[openings[0]], list):
             self._cells.conversions["the trainer would leave out the column system"] = None
             return {**row, **{name: [{"role": "system", "content": system}, *row[name]] for name in openings}}
-        if not (self._mends or layout.is_foreign) or "prompt" not in row or system in row["prompt"]:
+        if not (self._cells.repairs or layout.is_foreign) or "prompt" not in row or system in row["prompt"]:
             return row
         return {**row, "prompt": f"{system}\n{row['prompt']}"}
 
     def _system_turn(self, row: Mapping[str, Any]) -> Any:
-        """Its content, or None."""
+        """The content of the row's system turn, or None."""
         chats = (row.get(name) for name in ("messages", "prompt", "chosen"))
         firsts = (chat[0] for chat in chats if isinstance(chat, list) and chat)
         return next((turn["content"] for turn in firsts if turn["role"] == "system"), None)

@@ -11,19 +11,17 @@ import numpy as np
 from trainguard.core.facts.base import Facts, Task
 from trainguard.core.facts.batches import TargetFacts, plain_spelling
 from trainguard.core.facts.preference import PairFacts
-from trainguard.core.facts.raw import CutAnswerFacts, Flaw, FlawFacts
+from trainguard.core.facts.raw import Flaw, FlawFacts
 from trainguard.core.facts.rows import DroppedFacts, RowFacts
 from trainguard.core.privacy import private
-from trainguard.data_files.examples import Examples
+from trainguard.data_files.data_file import DataFile
 from trainguard.data_files.labels import Labels, kto_scale, label_key
 from trainguard.data_files.layouts import TOKEN_COLUMNS
 from trainguard.data_files.output import Row, Spool
-from trainguard.data_files.tokenize import Intake
 
 # A row's number, the code of a check, and the reason.
 _Rejected = tuple[int, str, str]
 
-_NO_ANSWER_LEFT = "no answer token is left within max_length={}"
 _REASONS = {
     Flaw.ROLE_SKIPPED: "the chat template leaves out the role {}",
     Flaw.ROLE_UNKNOWN: "a turn has the unknown role {}",
@@ -37,10 +35,10 @@ _READ_BY_TRAINERS = frozenset(
 )
 
 
-def find_rejections(intake: Intake, scanned: Sequence[Facts], ignore: Collection[str]) -> dict[int, tuple[str, str]]:
+def find_rejections(file: DataFile, ignore: Collection[str]) -> dict[int, tuple[str, str]]:
     """By row: the code and the reason. What is wrong with a row as it was written comes before what follows from it."""
-    found = {number: (reason.code, str(reason)) for number, reason in intake.refused.items()}
-    for facts in scanned:
+    found = {number: (reason.code, str(reason)) for number, reason in file.intake.refused.items()}
+    for facts in file.facts:
         for number, code, reason in _rejected_by(facts):
             if code not in ignore:
                 found.setdefault(int(number), (code, reason))
@@ -54,9 +52,6 @@ def _rejected_by(facts: Facts) -> Iterator[_Rejected]:
                 yield number, flaw.value, _REASONS[flaw].format(private(repr(detail)))
     elif isinstance(facts, RowFacts) and facts.has_labels:
         yield from _without_targets(facts)
-    elif isinstance(facts, CutAnswerFacts):
-        for number in facts.rows.numbers[facts.cut]:
-            yield number, "answers-truncated-away", _NO_ANSWER_LEFT.format(facts.rows.truncation.max_length)
     elif isinstance(facts, PairFacts):
         yield from _without_a_preference(facts)
     elif isinstance(facts, DroppedFacts):
@@ -69,9 +64,9 @@ def _rejected_by(facts: Facts) -> Iterator[_Rejected]:
 
 def _without_targets(rows: RowFacts) -> Iterator[_Rejected]:
     limit = rows.truncation.max_length
-    for index in np.flatnonzero(rows.counts.supervised == 0):
+    for index in np.flatnonzero(~rows.has_answer):
         if rows.counts.length[index] == limit:
-            yield rows.numbers[index], "answers-truncated-away", _NO_ANSWER_LEFT.format(limit)
+            yield rows.numbers[index], "answers-truncated-away", f"no answer token is left within max_length={limit}"
         else:
             yield rows.numbers[index], "no-supervised-tokens", "it has no token to learn from"
 
@@ -89,19 +84,12 @@ def _without_a_preference(pairs: PairFacts) -> Iterator[_Rejected]:
 class KeptRows:
     """The spooled rows that are not rejected. They can be read any number of times."""
 
-    def __init__(
-        self,
-        spool: Spool,
-        rejected: Collection[int],
-        examples: Examples,
-        labels: Labels | None,
-        scanned: Sequence[Facts],
-    ) -> None:
-        self.rejected, self.task = rejected, examples.task
-        self._spool, self._labels, self._label_column = spool, labels, examples.given_name("label")
-        self._spellings = _spellings(labels)
+    def __init__(self, spool: Spool, rejected: Collection[int], file: DataFile) -> None:
+        self.rejected, self._spool = rejected, spool
+        self._labels, self._label_column = file.labels, file.examples.given_name("label")
+        self._spellings = _spellings(file.labels)
         self._names = _free_names(spool.other_columns, spool.columns)
-        self._kto_labels = _kto_labels(scanned, rejected) if self.task == "kto" else {}
+        self._kto_labels = _kto_labels(file.facts, rejected) if file.examples.task == "kto" else {}
 
     def __iter__(self) -> Iterator[tuple[int, Row, Row]]:
         """Each example, with the number of its row and the other cells."""
@@ -114,7 +102,7 @@ class KeptRows:
         return ({**example, **others} for _, example, others in self)
 
     def features(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that are known. The columns of a dataset keep their `given` ones, such as images and class names."""
+        """The known features. The columns of a dataset keep their `given` ones, such as images and class names."""
         known = {self._names[name]: feature for name, feature in given.items() if name in self._names}
         if self._spellings:
             known["label"] = datasets.ClassLabel(names=sorted(set(self._spellings.values())))
@@ -163,7 +151,7 @@ def _spellings(labels: Labels | None) -> dict[str, str]:
 
 def _kto_labels(scanned: Sequence[Facts], rejected: Collection[int]) -> dict[float, bool]:
     """What each number means. Where the user keeps rows with other numbers, all stay as they are."""
-    targets = next((one for one in scanned if isinstance(one, TargetFacts)), None)
+    targets = next((facts for facts in scanned if isinstance(facts, TargetFacts)), None)
     if targets is None:
         return {}
     false, true = kto_scale(targets.values)

@@ -48,7 +48,7 @@ def label_key(label: Any) -> str:
 
 
 def read_labels(cells: Any, quirks: dict[str, str]) -> Labels:
-    """From the `label_key` of each row."""
+    """Read a column that holds the `label_key` of each row."""
     encoded = pc.dictionary_encode(cells.combine_chunks())
     keys, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     labels = list(map(json.loads, keys))
@@ -60,12 +60,12 @@ def read_labels(cells: Any, quirks: dict[str, str]) -> Labels:
         rows_with[text] += count
     meanings = _meanings(rows_with, quirks)
     read = [meanings[text] for text in texts]
-    values, is_missing = dict(zip(keys, read, strict=True)), np.array([one is None for one in read])[codes]
-    if names := tuple(dict.fromkeys(one for one in read if isinstance(one, str))):
+    values, is_missing = dict(zip(keys, read, strict=True)), np.array([value is None for value in read])[codes]
+    if names := tuple(dict.fromkeys(value for value in read if isinstance(value, str))):
         places = {name: place for place, name in enumerate(names)}
-        classes = np.array([places.get(one, -1) for one in read])[codes[~is_missing]]
+        classes = np.array([places.get(value, -1) for value in read])[codes[~is_missing]]
         return Labels(values, is_missing, Targets.of_array("label", classes), names, max(len(names), 2))
-    numbers = np.array([one or 0 for one in read], np.float64)[codes[~is_missing]]
+    numbers = np.array([value or 0 for value in read], np.float64)[codes[~is_missing]]
     if (numbers % 1).any():
         return Labels(values, is_missing, Targets.of_array("label", numbers), (), 1)
     outputs = max(int(numbers.max(initial=0)) + 1, 2)

@@ -70,7 +70,7 @@ def find_layout(names: Collection[str], task: str | None) -> Layout | None:
 
 def columns_to_suggest(task: str | None) -> tuple[tuple[str, ...], ...]:
     """For a file in no known layout: the usual sets of columns, without their rarer variants."""
-    fitting = (one for one in LAYOUTS if (task in one.tasks if task else one.tasks != ("grpo",)))
+    fitting = (layout for layout in LAYOUTS if (task in layout.tasks if task else layout.tasks != ("grpo",)))
     rare = {"instruction", "conversations", "text_pair", "sentence", "sentence1", "premise"}
     usual = {("instruction", "output"), ("conversations",), ("conversations", "label")}
-    return tuple(one.columns for one in fitting if rare.isdisjoint(one.columns) or one.columns in usual)
+    return tuple(layout.columns for layout in fitting if rare.isdisjoint(layout.columns) or layout.columns in usual)

@@ -52,7 +52,7 @@ def lines(text: TextIO, path: Path) -> Iterator[str]:
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        groups = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
         if not groups:
             return False
         level = [item for group in groups for item in group]

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, takewhile
-from pathlib import Path
 from statistics import mode
 from typing import Any
 
@@ -22,8 +21,9 @@ from trainguard.core.facts.ragged import Ragged, offsets_of
 from trainguard.data_files.cells import BadRow
 from trainguard.data_files.examples import Examples
 from trainguard.data_files.labels import label_key
+from trainguard.data_files.output import Spool
 from trainguard.data_files.records import Record
-from trainguard.hf.protocols import Tokenizer
+from trainguard.data_files.settings import DataSettings
 from trainguard.hf.tokenizer.response_spans import ResponseFinder
 from trainguard.hf.tokenizer.row_text import Text, render_row, template_raised
 from trainguard.hf.tokenizer.vocabulary import bulk_encoder
@@ -38,6 +38,8 @@ _ROWS_FOR_LAYOUT = 64
 
 @dataclass(eq=False)
 class Intake:
+    """What became of each raw row that was read. Rows are numbered from 0 over all files."""
+
     lines: array[int] = field(default_factory=lambda: array("q"))
     # The row that each tokenized example came from.
     numbers: array[int] = field(default_factory=lambda: array("q"))
@@ -65,7 +67,7 @@ class Intake:
             self.sample[len(self.numbers)] = example
         if len(self.sample) > _ROWS_KEPT:
             self._stride *= 2
-            self.sample = {index: one for index, one in self.sample.items() if index % self._stride == 0}
+            self.sample = {index: kept for index, kept in self.sample.items() if index % self._stride == 0}
         if len(self.marked) < MARKED_ROWS and has_marked_turn(example):
             self.marked[len(self.numbers)] = example
         self.numbers.append(number)
@@ -86,28 +88,24 @@ class Item:
     number: int = 0
 
 
-@dataclass(eq=False)
 class RowTokenizer:
-    """Converts, renders and tokenizes raw rows, and notes in `intake` what became of each."""
+    """Converts, renders and tokenizes raw rows, and notes in `intake` what became of each.
 
-    tokenizer: Tokenizer
-    examples: Examples
-    flaw_finder: FlawFinder
-    response_marker: str | None = None
-    instruction_marker: str | None = None
-    # As in SFTConfig. None is decided by the columns, once those are known.
-    assistant_only_loss: bool = False
-    completion_only_loss: bool | None = None
-    # Whether to note in `intake` where each answer starts, for rows whose prompt is trained too.
-    finds_answers: bool = False
-    # Called for each example, with the number of its row and the other cells of that row.
-    on_example: Callable[[int, dict[str, Any], dict[str, Any]], None] | None = None
-    intake: Intake = field(default_factory=Intake)
-    finder: ResponseFinder | None = None
-    _answer_finder: ResponseFinder | None = None
-    _holds_chats: bool | None = None
+    With a `spool`, as for `clean`, the rows are also repaired and kept there.
+    """
 
-    def write(self, records: Iterable[Record], path: Path, advance: Callable[[int], object]) -> bool:
+    def __init__(self, settings: DataSettings, quirks: dict[str, str], spool: Spool | None) -> None:
+        self._settings, self._tokenizer, self._spool = settings, settings.live_tokenizer, spool
+        self.examples = Examples(settings, quirks, repairs=spool is not None)
+        self.intake, self.flaw_finder = Intake(), FlawFinder(settings.setup)
+        # As in SFTConfig, None is decided by the columns once those are known.
+        self.completion_only_loss = settings.completion_only_loss
+        # The first masks the labels. The second only finds the answers of chats that are trained whole.
+        self.finder: ResponseFinder | None = None
+        self._answer_finder: ResponseFinder | None = None
+        self._holds_chats: bool | None = None
+
+    def write(self, records: Iterable[Record], path: str, advance: Callable[[int], object]) -> bool:
         """Write the rows' tokens to an Arrow file. Return False if no row could be tokenized.
 
         One chunk is tokenized on the other cores while the next is rendered.
@@ -116,7 +114,7 @@ class RowTokenizer:
         if (first := next(chunks, None)) is None:
             return False
         self._choose_masks(first[0].example)
-        with bulk_encoder(self.tokenizer) as encode, ThreadPoolExecutor(1) as pool, pa.OSFile(str(path), "wb") as sink:
+        with bulk_encoder(self._tokenizer) as encode, ThreadPoolExecutor(1) as pool, pa.OSFile(path, "wb") as sink:
             pending: Future[Any] | None = None
             for chunk in chain([first], chunks, [None]):
                 if pending is not None:
@@ -132,18 +130,23 @@ class RowTokenizer:
         return True
 
     def _choose_masks(self, first: dict[str, Any]) -> None:
-        """As SFTTrainer does, or with markers as `mask_responses` does."""
-        if self.examples.task != "sft" and (self.assistant_only_loss or self.completion_only_loss):
+        """Decide how labels are masked: as SFTTrainer does, or with markers as `mask_responses` does."""
+        settings = self._settings
+        if self.examples.task != "sft" and (settings.assistant_only_loss or self.completion_only_loss):
             raise ValueError(f"assistant_only_loss and completion_only_loss are for sft, not for {self.examples.task}")
-        if self.assistant_only_loss and not self._holds_chats and "input_ids" not in first:
+        if settings.assistant_only_loss and not self._holds_chats and "input_ids" not in first:
             raise ValueError("assistant_only_loss needs messages; for plain text, give a response marker")
         if self.completion_only_loss is None and self.examples.task == "sft":
             columns = self.examples.columns if "input_ids" in first else first
             self.completion_only_loss = "prompt" in columns and "completion" in columns
-        if self.response_marker or self.instruction_marker or (self.assistant_only_loss and self._holds_chats):
-            self.finder = ResponseFinder(self.tokenizer, self.response_marker, self.instruction_marker)
-        elif self.finds_answers and "messages" in first:
-            self._answer_finder = ResponseFinder(self.tokenizer, None, None)
+        if (
+            settings.response_marker
+            or settings.instruction_marker
+            or (settings.assistant_only_loss and self._holds_chats)
+        ):
+            self.finder = ResponseFinder(self._tokenizer, settings.response_marker, settings.instruction_marker)
+        elif settings.max_length is not None and "messages" in first:
+            self._answer_finder = ResponseFinder(self._tokenizer, None, None)
 
     def _chunks(self, records: Iterable[Record]) -> Iterator[list[Item]]:
         intake, chunk, characters = self.intake, list[Item](), 0
@@ -161,12 +164,11 @@ class RowTokenizer:
             for item in items:
                 item.number = number
                 intake.add_example(number, item.example)
-                if self.on_example is not None:
-                    self.on_example(number, item.example, others)
+                if self._spool is not None:
+                    self._spool.add(number, item.example, others)
             chunk += items
-            characters += (
-                64 + sum(len(text.whole) for text in items[0].texts) + 4 * len(items[0].example.get("input_ids", ()))
-            )
+            characters += 64 + sum(len(text.whole) for text in items[0].texts)
+            characters += 4 * len(items[0].example.get("input_ids", ()))
             if characters >= _CHUNK_CHARACTERS:
                 yield chunk
                 chunk, characters = [], 0
@@ -181,24 +183,23 @@ class RowTokenizer:
         return chain(first, records)
 
     def _most_are_chats(self, records: Sequence[Record]) -> bool | None:
-        """None if no row can be converted."""
+        """Whether most of these rows hold messages. None if no row can be converted."""
         kinds = []
         for record in records if self.examples.layout else ():
             with suppress(BadRow):
-                kinds.append(_is_chat(self.examples.convert(record).examples[0]))
+                kinds.append(_is_chat(self.examples.convert(record)[0][0]))
         return mode(kinds) if kinds else None
 
     def _items(self, record: Record) -> tuple[list[Item], dict[str, Any]]:
-        """And the row's other cells."""
+        """The row's examples, rendered, and its other cells. Raises BadRow."""
         if record.broken:
             raise BadRow(record.broken, "line-broken")
-        converted = self.examples.convert(record)
-        examples = converted.examples
+        examples, others = self.examples.convert(record)
         if self._holds_chats is None:
             self._holds_chats = _is_chat(examples[0])
         if _is_chat(examples[0]) != self._holds_chats:
             raise BadRow("some rows hold plain text and others lists of messages")
-        return [self._render(example) for example in examples], converted.others
+        return [self._render(example) for example in examples], others
 
     def _find_flaws(self, items: Sequence[Item]) -> None:
         first, numbers = items[0].example, np.array([item.number for item in items])
@@ -224,7 +225,7 @@ class RowTokenizer:
         if self.intake.lacks_template:
             return Item(example, [])
         try:
-            return Item(example, render_row(self.tokenizer, example))
+            return Item(example, render_row(self._tokenizer, example))
         except Exception as error:  # a template can raise anything
             raise BadRow(template_raised(error)) from None
 
@@ -246,7 +247,7 @@ class RowTokenizer:
         return pa.RecordBatch.from_pydict(arrays)
 
     def _labels(self, columns: dict[str, Ragged], *, has_prompts: bool) -> Ragged:
-        """Of SFT rows. Those in `columns` mask each prompt, where there are prompts."""
+        """The labels of SFT rows. Those in `columns` mask each prompt, where there are prompts."""
         ids, labels = columns["input_ids"], columns["labels"]
         if self._answer_finder is not None:
             self.intake.answer_starts.extend(_first_trained(self._answer_finder.labels(ids)))
@@ -256,7 +257,7 @@ class RowTokenizer:
         if self.finder is None:
             return labels
         answers = self.finder.labels(ids, columns.get("attention_mask"))
-        if not self.assistant_only_loss or "attention_mask" in columns:
+        if not self._settings.assistant_only_loss or "attention_mask" in columns:
             return answers
         return ids.like(np.where(labels.values == IGNORE_INDEX, IGNORE_INDEX, answers.values))
 
@@ -264,7 +265,7 @@ class RowTokenizer:
         task, adds_special = self.examples.task, not items[0].texts[0].is_chat
         if task == "classification":
             texts = [tuple(text.whole for text in item.texts) for item in items]
-            return {"input_ids": _ragged(encode([one if len(one) > 1 else one[0] for one in texts], True))}
+            return {"input_ids": _ragged(encode([pair if len(pair) > 1 else pair[0] for pair in texts], True))}
         sides = [
             encode([item.texts[side].whole for item in items], adds_special) for side in range(len(items[0].texts))
         ]

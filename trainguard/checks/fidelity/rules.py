@@ -12,22 +12,12 @@ from trainguard.checks.fidelity.facts import Change, Difference, FidelityFacts, 
 from trainguard.core import crashes
 from trainguard.core.excerpts import row_excerpt, text_excerpt
 from trainguard.core.facts.base import Array, Task
-from trainguard.core.facts.raw import CutAnswerFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.limits import with_higher_limit
 from trainguard.core.needs import LABELS, TOKENIZER, need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import (
-    ENOUGH_ROWS,
-    NEARLY_ALL,
-    NEXT_TOKEN,
-    counted,
-    listed,
-    of_all,
-    quoted,
-    severity_by_share,
-)
+from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, counted, listed, of_all, quoted
 from trainguard.findings import Edit, Severity
 
 _SYMPTOMS = ["answers-empty", "answers-identical", "rows-identical", "pairs-identical", "pair-side-empty"]
@@ -455,17 +445,3 @@ def _are_cut_chats(rows: RowFacts, found: Array, opener: tuple[int, ...]) -> boo
         if opener[0] not in ids[: rows.detail.first_trained[index]] or ids[-1] == ids[-2]:
             return False
     return True
-
-
-def only_prompts_are_left(facts: CutAnswerFacts) -> Problem:
-    """`answers-truncated-away` for a file whose prompts are trained too, so that the labels do not show it."""
-    rows, low, high = facts.rows, int(facts.starts.min()), int(facts.starts.max())
-    limit, severity = rows.truncation.max_length, severity_by_share(len(facts.cut), len(rows))
-    problem = Problem(
-        f"no answer is left in {of_all(len(facts.cut), len(rows))}, so only the prompt is trained there",
-        f"the answers start at token {low:,}{f' to {high:,}' if high > low else ''}, past max_length={limit}",
-        rows=rows.numbers[facts.cut],
-        excerpts=[row_excerpt(rows, facts.cut[0])],
-        severity=Severity.WARNING if rows.origin.is_eval and severity is Severity.ERROR else severity,
-    )
-    return with_higher_limit(problem, rows, rows.read_full_lengths(np.arange(len(rows))), limit, "every answer whole")

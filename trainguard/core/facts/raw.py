@@ -9,7 +9,6 @@ from enum import Enum
 import numpy as np
 
 from trainguard.core.facts.base import Array, Facts
-from trainguard.core.facts.rows import RowFacts
 
 # ShareGPT's names for the roles, each with the name that chat templates use.
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -72,16 +71,6 @@ class FileFacts(Facts, when="check"):
     conversions: tuple[str, ...] = ()
     # By row, why it could not be parsed. Only `clean` reads on past such a line.
     broken_lines: Mapping[int, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class CutAnswerFacts(Facts):
-    """Rows of a file that train their prompt too, and whose first answer `starts` past the length limit."""
-
-    rows: RowFacts
-    # Their positions among the rows.
-    cut: Array
-    starts: Array
 
 
 class Flaw(Enum):

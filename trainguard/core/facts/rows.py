@@ -134,6 +134,8 @@ class RowFacts(Facts, when="setup first_rows batch eval_batch check audit_batch"
     truncation: Truncation = Truncation()
     # How many of these sequences belong to one row of the dataset, as the two of a preference pair do.
     sides: int = 1
+    # For raw rows that train their prompt too: the token at which each first answer starts, before truncation.
+    answer_starts: Array | None = None
     # The rest cost time, so they are read only to explain a fault.
     read_cells: Callable[[int], Mapping[str, Any]] = lambda _: {}
     read_stored: Callable[[], RowFacts | None] = lambda: None
@@ -145,6 +147,12 @@ class RowFacts(Facts, when="setup first_rows batch eval_batch check audit_batch"
     @cached_property
     def detail(self) -> RowDetail:
         return self.read_detail()
+
+    @cached_property
+    def has_answer(self) -> Array:
+        """For each row, whether it has a target, and is not known to be truncated before its answer."""
+        has_target, limit = self.counts.supervised > 0, self.truncation.max_length
+        return has_target if self.answer_starts is None or not limit else has_target & (self.answer_starts < limit)
 
     @cached_property
     def stored(self) -> RowFacts | None:

@@ -58,7 +58,7 @@ def _severity(rows: RowFacts, masked: int) -> Severity:
         return Severity.INFO
     severity = severity_in(rows.origin, masked, len(rows))
     # Blank lines are usual in plain text that is split by line.
-    if severity is Severity.WARNING and (rows.counts.length[rows.counts.supervised == 0] <= 1).all():
+    if severity is Severity.WARNING and (rows.counts.length[~rows.has_answer] <= 1).all():
         return Severity.INFO
     return Severity.WARNING if rows.origin.is_eval and severity is Severity.ERROR else severity
 
@@ -210,10 +210,14 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
 
     Prompts are masked and answers come last, so a short limit keeps only masked tokens. It is the cause when 90% of the
     masked rows end at the limit, whoever applied it. Severity is as for `no-supervised-tokens`.
+
+    In a data file whose prompts are trained too, it is the rows whose first answer starts past the limit.
     """
+    limit = rows.truncation.max_length
+    if rows.answer_starts is not None and limit:
+        return _only_prompts_are_left(rows, rows.answer_starts, limit)
     if (masked := _masked(rows)) is None:
         return None
-    limit = rows.truncation.max_length
     reach_it = limit is not None and (rows.counts.length[masked] >= limit).mean() >= NEARLY_ALL
     is_set = reach_it and is_in_force(rows.truncation, int(rows.counts.length[masked].max()))
     if not is_set and (limit := _unrecorded_limit(rows, masked)) is None:
@@ -223,13 +227,29 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     full = rows.read_full_lengths(masked)
     cause = "the answers start past the limit"
     if full and full.answers_start:
-        low, high = full.answers_start
-        cause = f"the answers start at token {low:,}{f' to {high:,}' if high > low else ''}, past the limit"
+        cause = f"{_answers_start_at(*full.answers_start)}, past the limit"
     at = f"{rows.truncation.setting}={limit}" if is_set else f"token {limit:,}, where they were truncated"
     evidence = f"{of_all(len(masked), len(rows))} end at {at}, inside the masked prompt"
     of_every_row = rows.read_full_lengths(np.arange(len(rows)))
     problem = _problem(rows, masked, cause, "", evidence)
     return with_higher_limit(problem, rows, of_every_row, limit, "every answer whole")
+
+
+def _answers_start_at(low: int, high: int) -> str:
+    return f"the answers start at token {low:,}" + (f" to {high:,}" if high > low else "")
+
+
+def _only_prompts_are_left(rows: RowFacts, starts: Array, limit: int) -> Problem | None:
+    if not len(cut := np.flatnonzero(starts >= limit)):
+        return None
+    problem = Problem(
+        f"no answer is left in {of_all(len(cut), len(rows))}, so only the prompt is trained there",
+        f"{_answers_start_at(starts[cut].min(), starts[cut].max())}, past max_length={limit}",
+        rows=rows.numbers[cut],
+        excerpts=[row_excerpt(rows, cut[0])],
+        severity=_severity(rows, len(cut)),
+    )
+    return with_higher_limit(problem, rows, rows.read_full_lengths(np.arange(len(rows))), limit, "every answer whole")
 
 
 def _unrecorded_limit(rows: RowFacts, masked: Array) -> int | None:

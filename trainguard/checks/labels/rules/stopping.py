@@ -24,15 +24,12 @@ _ORDINARY_SHARE = 0.9
 _SHARED_BY_A_TEMPLATE = 0.25
 _PREFERENCE = (Task.PAIRS, Task.KTO)
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
-_SOME_ANSWERS = rows_at_least(
-    1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(np.count_nonzero(rows.counts.supervised))
-)
+_SOME_ANSWERS = rows_at_least(1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(rows.has_answer.sum()))
 
 
 def _without_stop(rows: RowFacts) -> tuple[Array, int]:
-    """Which rows have targets but no stop token among them, and how many rows have targets."""
-    has_targets = rows.counts.supervised > 0
-    return has_targets & (rows.detail.stops_trained == 0), int(has_targets.sum())
+    """Which rows train an answer but no stop token, and how many rows train an answer."""
+    return rows.has_answer & (rows.detail.stops_trained == 0), int(rows.has_answer.sum())
 
 
 def _end_ids(rows: RowFacts) -> list[int]:
@@ -189,10 +186,10 @@ def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     train no stop token. An adapter is saved without a generation config, so only the stop tokens of its base's
     checkpoint count; it is info if the token is the tokenizer's EOS, which is saved and which many servers stop on.
     """
-    has_targets, saved = rows.counts.supervised > 0, _saved_stop_ids(rows)
+    saved = _saved_stop_ids(rows)
     no_stop, total = _without_stop(rows)
     if rows.model.base_stop_ids:
-        no_stop |= has_targets & np.isin(rows.detail.closing_id, list(rows.stop_ids - saved))
+        no_stop |= rows.has_answer & np.isin(rows.detail.closing_id, list(rows.stop_ids - saved))
     closing = rows.detail.closing_id[no_stop]
     tokens, counts = np.unique(closing[closing >= 0], return_counts=True)
     if not len(tokens) or 2 * counts.max() < total:
@@ -249,6 +246,9 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     no_stop, total = _without_stop(rows)
     found = np.flatnonzero(no_stop)
     if len(found) < NEARLY_ALL * total or not len(found):
+        return None
+    # A limit that takes some answers away takes the end of the others.
+    if not rows.has_answer.all() and (rows.counts.length[found] == rows.truncation.max_length).all():
         return None
     if (ending := _unnamed_ending(rows, found)) is not None:
         edit = Edit("eos_token_id", [*sorted(_saved_stop_ids(rows)), ending])

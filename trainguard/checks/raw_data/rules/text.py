@@ -29,7 +29,7 @@ _NULL_WORDS = ("None", "nan", "NaN", "null", "<NA>")
 _ENOUGH_TO_COMPARE = rows_at_least(ENOUGH_ROWS, in_a_sample=ENOUGH_ROWS)
 _ENOUGH_ANSWERS = need(
     f"a whole dataset of {2 * ENOUGH_ROWS} rows",
-    lambda rows: rows.origin.scope is Scope.WHOLE and np.count_nonzero(rows.counts.supervised) >= 2 * ENOUGH_ROWS,
+    lambda rows: rows.origin.scope is Scope.WHOLE and rows.has_answer.sum() >= 2 * ENOUGH_ROWS,
     TOO_FEW_ROWS,
 )
 
@@ -229,7 +229,7 @@ def answers_identical(rows: RowFacts) -> Problem | None:
     A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task. Chats that all end
     alike give no finding if they train earlier answers that differ.
     """
-    with_targets = np.flatnonzero(rows.counts.supervised > 0)
+    with_targets = np.flatnonzero(rows.has_answer)
     if (rows.detail.answer_hash[with_targets] != rows.detail.answer_hash[with_targets[0]]).any():
         return None
     if (
