@@ -229,7 +229,7 @@ def has_marked_turn(cells: Mapping[str, Any]) -> bool:
 
 
 def may_have_marks(cells: Mapping[str, Any]) -> bool:
-    """In a table, every turn has each key that any turn has."""
+    """Whether any turn has a key of `MARKS`. In an Arrow table, every turn has each key that any turn has."""
     return any(not MARKS.keys().isdisjoint(turn) for turn, _ in _trained_turns(cells))
 
 
