@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -25,6 +26,10 @@ _SHARED_BY_A_TEMPLATE = 0.25
 _PREFERENCE = (Task.PAIRS, Task.KTO)
 _GENERATIVE = (*NEXT_TOKEN, Task.SEQ2SEQ)
 _SOME_ANSWERS = rows_at_least(1, in_a_sample=ENOUGH_ROWS, count=lambda rows: int(rows.has_answer.sum()))
+# Each of these checks names one cause of the rows that `_without_stop` finds.
+_stop_token_check = partial(
+    check, severity=Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS]
+)
 
 
 def _without_stop(rows: RowFacts) -> tuple[Array, int]:
@@ -67,13 +72,7 @@ def _problem(
     )
 
 
-@check(
-    "stop-token-masked",
-    Severity.WARNING,
-    explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"],
-    tasks=_GENERATIVE,
-    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
-)
+@_stop_token_check("stop-token-masked", explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"])
 def stop_token_masked(rows: RowFacts) -> Problem | None:
     """The token that ends each answer is masked, so the model never has_targets to stop.
 
@@ -105,13 +104,7 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
     return _problem(rows, found, f"the stop token {name} is masked", cause, fix)
 
 
-@check(
-    "stop-token-truncated",
-    Severity.WARNING,
-    explains=["no-stop-token"],
-    tasks=_GENERATIVE,
-    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
-)
+@_stop_token_check("stop-token-truncated", explains=["no-stop-token"])
 def stop_token_truncated(rows: RowFacts) -> Problem | None:
     """Truncation cuts answers off before their stop token.
 
@@ -172,13 +165,7 @@ def _answers_cut_to_one_size(rows: RowFacts) -> Problem | None:
     return replace(problem, fix=f"set {edit} or, if that is not set, raise max_length; {IN_THE_CONFIG}", edits=[edit])
 
 
-@check(
-    "end-of-turn-not-a-stop",
-    Severity.WARNING,
-    explains=["no-stop-token", "stop-token-truncated"],
-    tasks=_GENERATIVE,
-    needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS],
-)
+@_stop_token_check("end-of-turn-not-a-stop", explains=["no-stop-token", "stop-token-truncated"])
 def end_of_turn_not_a_stop(rows: RowFacts) -> Problem | None:
     """Answers end with a special token that generation does not stop on.
 
@@ -234,7 +221,7 @@ def _unnamed_ending(rows: RowFacts, found: Array) -> int | None:
     return token if count >= NEARLY_ALL * len(sample) and (is_added or is_beside_a_stop) else None
 
 
-@check("no-stop-token", Severity.WARNING, tasks=_GENERATIVE, needs=[LABELS, STOP_TOKEN, _SOME_ANSWERS])
+@_stop_token_check("no-stop-token")
 def no_stop_token(rows: RowFacts) -> Problem | None:
     """No EOS token follows the answers, so the model never has_targets to stop.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from trainguard.core import crashes
@@ -18,6 +20,8 @@ _TAUGHT_WRONGLY = ("loss-teaches-wrong-position", "loss-teaches-other-targets", 
 _STOPPING = ["no-stop-token", "stop-token-masked", "stop-token-truncated", "end-of-turn-not-a-stop", "mask-inverted"]
 # Fewer targets than this can agree with a pattern by chance.
 _ENOUGH_TARGETS = 8
+# These checks compare each label with the input token at its position, and rest on how the model's loss shifts them.
+_shift_check = partial(check, severity=Severity.ERROR, needs=[LABELS, MODELS_OWN_LOSS], assumes_library=True)
 
 
 def _targets(rows: RowFacts) -> int:
@@ -30,14 +34,11 @@ def _are_misaligned(rows: RowFacts) -> bool:
     return not rows.model.unshifted_loss and _ENOUGH_TARGETS <= targets <= 2 * int(rows.counts.mismatched.sum())
 
 
-@check(
+@_shift_check(
     "labels-shifted-twice",
-    Severity.ERROR,
     explains=["labels-unrelated", "answer-not-attended", "mask-misplaced", *_TAUGHT_WRONGLY, *_STOPPING],
     tasks=[Task.CAUSAL],
     batches=True,
-    needs=[LABELS, MODELS_OWN_LOSS],
-    assumes_library=True,
 )
 def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     """The labels are shifted by hand, and the model shifts them again.
@@ -60,14 +61,7 @@ def labels_shifted_twice(rows: RowFacts) -> Problem | None:
     )
 
 
-@check(
-    "labels-never-shifted",
-    Severity.ERROR,
-    explains=_TAUGHT_WRONGLY,
-    tasks=[Task.CAUSAL],
-    needs=[LABELS, MODELS_OWN_LOSS],
-    assumes_library=True,
-)
+@_shift_check("labels-never-shifted", explains=_TAUGHT_WRONGLY, tasks=[Task.CAUSAL])
 def labels_never_shifted(rows: RowFacts) -> Problem | None:
     """Nothing shifts the labels, so the model learns to copy its input.
 
@@ -86,9 +80,8 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     )
 
 
-@check(
+@_shift_check(
     "labels-unrelated",
-    Severity.ERROR,
     explains=[
         "padding-trained",
         "answer-not-attended",
@@ -101,8 +94,6 @@ def labels_never_shifted(rows: RowFacts) -> Problem | None:
     tasks=[Task.CAUSAL],
     batches=True,
     crashes=crashes.WRONG_TARGET_SHAPE,
-    needs=[LABELS, MODELS_OWN_LOSS],
-    assumes_library=True,
 )
 def labels_unrelated(rows: RowFacts) -> Problem | None:
     """A causal model's labels do not line up with its inputs.
@@ -202,14 +193,7 @@ def answer_not_attended(rows: RowFacts) -> Problem | None:
     )
 
 
-@check(
-    "model-sees-ahead",
-    Severity.ERROR,
-    explains=_STOPPING,
-    tasks=[Task.CAUSAL, Task.MASKED],
-    needs=[LABELS, MODELS_OWN_LOSS],
-    assumes_library=True,
-)
+@_shift_check("model-sees-ahead", explains=_STOPPING, tasks=[Task.CAUSAL, Task.MASKED])
 def model_sees_ahead(rows: RowFacts) -> Problem | None:
     """The model can read the token that it is asked to predict.
 
