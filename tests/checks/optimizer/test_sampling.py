@@ -9,7 +9,7 @@ import transformers as hf
 
 from tests import kit
 from trainguard import Problem, TrainGuard, check
-from trainguard.checks.optimizer.read import samples
+from trainguard.checks.optimizer import read
 from trainguard.checks.optimizer.watch import is_watched
 from trainguard.core.facts.training import StepFacts
 
@@ -23,13 +23,13 @@ def test_watched_steps_thin_out_and_never_end():
 
 
 def sampled_steps(monkeypatch, trainer):
-    steps, to_host = [], samples.to_host
+    steps, to_host = [], read.to_host
 
     def counting(values):
         steps.append(trainer.state.global_step + 1)
         return to_host(values)
 
-    monkeypatch.setattr(samples, "to_host", counting)
+    monkeypatch.setattr(read, "to_host", counting)
     trainer.train()
     return steps
 

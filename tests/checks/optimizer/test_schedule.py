@@ -6,7 +6,7 @@ from tests import kit
 from tests.checks.scenarios import error, healthy, warning
 from tests.kit import OneShot, chat_rows, loss_changed, masked, nan_at, tokenizer, trainer
 from trainguard import GuardedTrainer, masked_mean
-from trainguard.core.facts.training import LossFacts
+from trainguard.core.facts.training import MaskSumFacts
 from trainguard.core.ledger import Ledger
 
 TOK = tokenizer()
@@ -244,7 +244,7 @@ def own_mean_divides_by_the_count_of_an_empty_batch(guard, fix):
 def custom_mean_over_one_token(guard):
     """masked_mean keeps no report, so the check is run on the facts that it gives."""
     ledger = Ledger()
-    ledger.examine([LossFacts(denominator=1.0)])
+    ledger.examine([MaskSumFacts(total=1.0)])
     assert masked_mean(torch.tensor([3.0, 5.0]), torch.tensor([True, False])) == 3
     return ledger.report()
 

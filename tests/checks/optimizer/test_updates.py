@@ -184,7 +184,7 @@ def rate_so_low_that_updates_are_rounded_away(guard, fix):
 
 @warning("updates-vanish", "returns a factor")
 def schedule_returns_the_rate_as_its_factor(guard, fix):
-    factor = 1.0 if fix.says("returns a factor, not the rate") else 1e-7
+    factor = 1.0 if fix.says("returns a factor, not the learning rate") else 1e-7
     return scheduled(guard, lambda step: factor)
 
 

@@ -1,4 +1,4 @@
-"""What the optimizer will train, and what its steps really did: to the weights, at which rate, and on each rank."""
+"""What the optimizer steps really did: to the weights, at which learning rate, and on each rank."""
 
 from __future__ import annotations
 
@@ -10,11 +10,20 @@ from trainguard.core.facts.training import IdleAdapter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class GradientFacts(Facts, when="step"):
+    """Trainable tensors that the first backward passes did not reach."""
+
+    trainable: tuple[str, ...]
+    # Those that the forward pass used. One that is never called, or only under no_grad, is left out by design.
+    cut_off: tuple[str, ...]
+    reentrant_checkpointing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class UpdateFacts(Facts, when="step"):
     """The watched steps so far. A streak counts watched steps in a row, and leaves out those that can show nothing."""
 
     trainable: tuple[str, ...]
-    steps_measured: int
     # Whether the gradients stay on the weights until the optimizer step, where they can be read.
     sees_gradients: bool
     # Whether a watched step has moved the weights, or may have done so before a resume.
@@ -39,15 +48,15 @@ class UpdateFacts(Facts, when="step"):
     late: frozenset[str] = frozenset()
     optimizer_holds_other_tensors: bool = False
 
-    # Steps with a gradient and a rate near its peak. In the streak of them, next to no value moved.
+    # Steps with a gradient and a learning rate near its peak. In the streak of them, next to no value moved.
     steps_at_full_rate: int = 0
     stalled_streak: int = 0
-    # The same streak for each float32 matrix under Adam, where an update is about as large as the rate.
+    # The same streak for each float32 matrix under Adam, where an update is about as large as the learning rate.
     stalled_matrices: Mapping[str, int] = field(default_factory=dict)
     # Of the latest such step. `rate` is the highest among the tensors that did not move.
     rate: float = 0.0
     configured_rate: float = 0.0
-    # "lr" where the optimizer does not take its rate from the arguments.
+    # "lr" where the optimizer does not take its learning rate from the arguments.
     rate_setting: str = "learning_rate"
     grad_norm: float | None = None
     max_grad_norm: float = 0.0

@@ -1,34 +1,29 @@
-"""The trainable weights and the schedule before step 1; then the gradients, the rate and the updates of the steps."""
+"""Watch the trainable weights and the schedule before step 1, and then the gradients and updates of the steps."""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from trainguard.checks.optimizer.facts import FiniteWeightFacts, RateFacts, ReplicaFacts, UpdateFacts
-from trainguard.checks.optimizer.read.samples import (
-    Checksums,
-    ReplicaHistory,
-    TrainableSet,
-    WeightSample,
-    sample_weights,
-)
-from trainguard.checks.optimizer.read.steps import (
-    ModuleCalls,
-    RateHistory,
-    forecast_rate,
-    keeps_gradients,
-    read_gradients,
-)
-from trainguard.checks.optimizer.read.updates import UpdateHistory
+import torch
+
+from trainguard.checks.optimizer.facts import FiniteWeightFacts, GradientFacts, RateFacts, ReplicaFacts, UpdateFacts
+from trainguard.checks.optimizer.read import Checksums, ReplicaHistory, UpdateHistory, WeightSample, sample_weights
 from trainguard.core.facts.base import Facts, Origin, Unavailable
-from trainguard.core.facts.training import GradientFacts, ParameterFacts, ScheduleFacts
+from trainguard.core.facts.training import ParameterFacts, ScheduleFacts
+from trainguard.hf.compat import is_compiling
+from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.model.hooks import hooked
+from trainguard.hf.model.parts import peft_configs
+from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.parallelism import ranks_hold_replicas
-from trainguard.hf.trainer.parameters import read_parameters, trainable_weights
-from trainguard.hf.trainer.rates import scaler_skipped_last_step
+from trainguard.hf.trainer.parameters import inner_optimizer, peak_learning_rate, read_parameters, trainable_weights
+from trainguard.hf.trainer.rates import highest_rate, rate_of, scaler_skipped_last_step
 from trainguard.hf.transfers import read_numbers, to_host
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.schedule import read_schedule
@@ -40,6 +35,9 @@ from trainguard.weights.samples import local_values, spread_values
 _SAMPLES_IN_DOUBT, _SAMPLES_WHEN_WELL = 4, 2
 _MIN_INTERVAL, _MAX_INTERVAL = 8, 512
 _VALUES_TESTED_FOR_NAN = 4096
+# A learning rate under this share of the highest so far counts as 0. An exponential decay never reaches 0 itself.
+_NEARLY_ZERO = 1e-5
+_STEPS_FORECAST = 64
 
 
 class Parameters(Watcher):
@@ -59,64 +57,150 @@ class Schedule(Watcher):
 
 
 class PlannedRate(Watcher):
+    """Finds the steps at a learning rate of 0 that will end a stock schedule."""
+
     phase = Phase.SETUP
     gives = (RateFacts,)
     # A schedule that cannot be foreseen is measured as the run goes.
     is_occasional = True
 
     def look(self) -> Iterable[Facts]:
-        run = self.run
-        planned_steps = read_schedule(run.trainer, run.loader, run.task).total_steps
-        if planned_steps and (forecast := forecast_rate(run.trainer, planned_steps, run.task)):
-            yield forecast
+        run, trainer, scheduler = self.run, self.run.trainer, _scheduler(self.run.trainer)
+        planned_steps = read_schedule(trainer, run.loader, run.task).total_steps
+        # A subclass may step in another way, and a function of the user's may not be pure.
+        factors = scheduler.lr_lambdas if type(scheduler) is torch.optim.lr_scheduler.LambdaLR else ()
+        is_stock = factors and all(is_library_code(getattr(factor, "func", factor)) for factor in factors)
+        if not (
+            planned_steps and is_stock and inner_optimizer(scheduler.optimizer) is inner_optimizer(trainer.optimizer)
+        ):
+            return
+
+        def stays_zero_from(first: int) -> bool:
+            later = range(first, planned_steps, max(1, (planned_steps - first) // _STEPS_FORECAST))
+            return not any(factor(step) for step in later for factor in factors)
+
+        useful_steps = bisect_left(range(planned_steps), True, key=stays_zero_from)
+        yield _rate_facts(
+            run,
+            planned_steps=planned_steps,
+            origin=Origin(detail="the scheduler, before step 1"),
+            idle_steps=planned_steps - useful_steps,
+            idle_from=useful_steps + 1,
+            highest_rate=(peak_learning_rate(trainer) or 0.0) if useful_steps else 0.0,
+            is_forecast=True,
+        )
 
 
 class AppliedRate(Watcher):
+    """Counts the steps in a row whose learning rate is 0. It reads nothing from the device."""
+
     phase = Phase.STEP
     gives = (RateFacts,)
     why_missing = "the optimizer sets its own learning rate, or keeps it on the device"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._history = RateHistory(run.trainer, run.task)
-        self._is_known = False
+        self._is_known, self._highest = False, 0.0
+        self._idle_steps = self._idle_from = 0
+        # This one lowers the learning rate because learning has ended, and not the other way round.
+        follows_metric = isinstance(_scheduler(run.trainer), torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self._idle_share = 0 if follows_metric else _NEARLY_ZERO
 
     def look(self) -> Iterable[Facts]:
-        was_known, self._is_known = self._is_known, self._history.add(self.run.step)
-        # One step at a rate above 0 says the same as the one before it.
-        is_news = self._is_known and (self._history.idle_steps or not was_known)
-        return [self._history.facts(self.run.at_step())] if is_news else []
+        rate = highest_rate(self.run.trainer, rate_of)
+        was_known, self._is_known = self._is_known, rate is not None
+        if rate is None:
+            return []
+        self._highest = max(self._highest, rate)
+        if rate > self._idle_share * self._highest:
+            self._idle_steps = 0
+        elif not self._idle_steps:
+            self._idle_steps, self._idle_from = 1, self.run.step
+        elif not scaler_skipped_last_step(self.run.trainer):  # the scheduler waits for such a step
+            self._idle_steps += 1
+        # One step at a learning rate above 0 says the same as the one before it.
+        return [self._facts(self.run.at_step())] if self._idle_steps or not was_known else []
 
     def finish(self) -> Iterable[Facts]:
         if self._is_known:
-            yield replace(self._history.facts(Origin(detail="the whole run")), is_last=True)
+            yield replace(self._facts(Origin(detail="the whole run")), is_last=True)
+
+    def _facts(self, origin: Origin) -> RateFacts:
+        return _rate_facts(
+            self.run,
+            planned_steps=self.run.trainer.state.max_steps,
+            origin=origin,
+            idle_steps=self._idle_steps,
+            idle_from=self._idle_from,
+            highest_rate=self._highest,
+        )
+
+
+def _rate_facts(run: Run, **measured: Any) -> RateFacts:
+    scheduler = _scheduler(run.trainer)
+    factor = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
+    steps = getattr(factor, "keywords", {}).get("num_training_steps")
+    return RateFacts(task=run.task, scheduler=type(scheduler).__name__, scheduler_steps=steps, **measured)
+
+
+def _scheduler(trainer: Trainer) -> Any:
+    return getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
 
 
 class Gradients(Watcher):
+    """Finds the weights that the first step's forward pass used, and its backward pass did not reach."""
+
     phase = Phase.STEP
     gives = (GradientFacts,)
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._calls = ModuleCalls()
+        # The modules with trainable weights that were called, and whether ever with gradients on.
+        self._called: dict[str, bool] = {}
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
-        if self.run.can_hook:
-            self._calls.attach(self.run.trainer.model, hooks)
+        if not self.run.can_hook:
+            return
+        for name, module in self.run.trainer.model.named_modules():
+            if any(weight.requires_grad for weight in module.parameters(recurse=False)):
+                hooks.enter_context(hooked(module.register_forward_pre_hook, partial(self._note_call, name)))
+
+    def _note_call(self, name: str, *_: Any) -> None:
+        if not is_compiling():
+            self._called[name] = self._called.get(name, False) or torch.is_grad_enabled()
 
     def look(self) -> Iterable[Facts]:
-        self.is_done, run = True, self.run
-        if not keeps_gradients(run.trainer):
+        self.is_done, trainer = True, self.run.trainer
+        # DeepSpeed and some optimizers use up each gradient inside the backward pass.
+        has_gradients = any(weight.grad is not None for weight in trainer.model.parameters())
+        if getattr(trainer, "is_fsdp_enabled", False) or not has_gradients:
             raise CannotLook("the gradients are not kept on the parameters")
-        origin = run.at_step("step {}, before the optimizer step")
-        reached = read_gradients(run.trainer.model, self._calls, run.task, origin)
-        if not self._calls.at_all:
-            reason = "the model is compiled, or its forward pass cannot be seen"
-            return [Unavailable(kinds=self.gives, reason=reason), *self._suspects_reached(origin)]
-        return [reached, *self._suspects_reached(origin)]
+        origin = self.run.at_step("step {}, before the optimizer step")
+        return [self._gradient_facts(origin), *self._suspects_reached(origin)]
+
+    def _gradient_facts(self, origin: Origin) -> Facts:
+        if not self._called:
+            return Unavailable(kinds=self.gives, reason="the model is compiled, or its forward pass cannot be seen")
+        model = self.run.trainer.model
+        trainable = trainable_weights(model)
+        checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in model.modules())
+        is_reentrant = any(getattr(function, "keywords", {}).get("use_reentrant") for function in checkpointing)
+        # A part under no_grad is a teacher or a frozen encoder, unless it was given an adapter or is checkpointed.
+        adapter = [weight for name, weight in trainable.items() if "lora_" in name]
+        has_idle_adapter = bool(adapter) and all(weight.grad is None for weight in adapter)
+        all_should_learn = is_reentrant or peft_configs(model) or has_idle_adapter
+        should_learn = {name for name, has_grad in self._called.items() if has_grad or all_should_learn}
+        missing = [name for name, weight in trainable.items() if weight.grad is None]
+        return GradientFacts(
+            task=self.run.task,
+            origin=origin,
+            trainable=tuple(trainable),
+            cut_off=tuple(name for name in missing if name.rpartition(".")[0] in should_learn),
+            reentrant_checkpointing=is_reentrant,
+        )
 
     def _suspects_reached(self, origin: Origin) -> list[Facts]:
-        """Weights that are float16, or outside the optimizer, do harm only if they get a gradient."""
+        """Read the parameters again: weights in float16, or outside the optimizer, harm only if they get a gradient."""
         weights = trainable_weights(self.run.trainer.model)
         facts = read_parameters(self.run.trainer, self.run.task, is_prepared=True)
         float16, outside = (
@@ -142,7 +226,7 @@ def is_watched(step: int, *, in_doubt: bool = True) -> bool:
 
 
 class Updates(Watcher):
-    """A step is measured from just before it to just before the next.
+    """Measures a step from just before it to just before the next.
 
     That also holds the update of an optimizer that steps inside the backward pass, or that writes copies back later.
     """
@@ -158,7 +242,7 @@ class Updates(Watcher):
         # The previous step's sample and loss, if that step was watched and has something to show.
         self._previous: tuple[WeightSample, float] | None = None
         self._steps_seen = 0
-        self._trainable = TrainableSet(run.trainer.model)
+        self._trainable_at_start = self._trainable_ids()
 
     def look(self) -> Iterable[Facts]:
         run, previous, self._previous = self.run, self._previous, None
@@ -176,24 +260,27 @@ class Updates(Watcher):
         return [*self._updates(previous, sample), *self._agreement(gathered)]
 
     def _is_due(self) -> bool:
-        """The doubt is looked into last, because that goes through every weight."""
+        """Whether to sample this step. `_is_in_doubt` comes last, because it goes through every weight."""
         if not is_watched(self._steps_seen, in_doubt=True):
             return False
         return is_watched(self._steps_seen, in_doubt=False) or self._is_in_doubt()
 
     def _is_in_doubt(self) -> bool:
-        """Several ranks compare their samples, so there no rank may choose by what it has seen itself."""
+        """Whether to sample more often. Ranks compare their samples, so none may choose by what it has seen itself."""
         run = self.run
-        if run.judge.ranks.size > 1 or self._history is None or self._history.is_in_doubt:
+        if run.judge.ranks.size > 1 or self._history is None or self._history.needs_more_samples:
             return True
-        return not run.step_grad_norm or self._trainable.has_changed()
+        return not run.step_grad_norm or self._trainable_ids() != self._trainable_at_start
+
+    def _trainable_ids(self) -> list[int]:
+        return [id(weight) for weight in trainable_weights(self.run.trainer.model).values()]
 
     def _updates(self, previous: tuple[WeightSample, float] | None, sample: WeightSample) -> list[Facts]:
         run = self.run
         if self._history is None:
             self._history = UpdateHistory(run.trainer, run.task, sample)
         losses, _ = read_numbers([batch.loss for batch in run.micro_batches])
-        loss = sum(one or 0.0 for one in losses)
+        loss = sum(filter(None, losses), 0.0)
         has_targets = any(batch.has_targets is not False for batch in run.micro_batches)
         if has_targets and math.isfinite(loss) and sample.is_finite:
             self._previous = sample, loss
@@ -207,13 +294,13 @@ class Updates(Watcher):
         ):
             return []
         self._history.add(before, sample, loss_before, Origin(detail=f"watched steps up to step {before.step:,}"))
-        return [self._history.facts] if self._history.facts.steps_measured else []
+        return [self._history.facts] if self._history.has_measured else []
 
     def _agreement(self, gathered: list[Checksums | None]) -> list[Facts]:
         ranks = self.run.judge.ranks
         if ranks.is_whole_run:
             return []
-        read = [one for one in gathered if one is not None]
+        read = [checksums for checksums in gathered if checksums is not None]
         if len(read) == len(gathered):
             return [self._replicas.compare(read, self.run.at_step("step {}, before the optimizer step"))]
         if ranks.is_apart:
@@ -226,7 +313,7 @@ class Updates(Watcher):
 
 
 class FiniteWeights(Watcher):
-    """After any other step the next loss shows it. Here that would come too late, or never."""
+    """Looks for NaN weights before a save and at the end, where no later loss would show them in time."""
 
     phase = Phase.END
     gives = (FiniteWeightFacts,)

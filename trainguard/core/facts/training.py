@@ -56,16 +56,6 @@ class ParameterFacts(Facts, when="constructor setup step"):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GradientFacts(Facts, when="step"):
-    """Trainable tensors that the first backward passes did not reach."""
-
-    trainable: tuple[str, ...]
-    # Those that the forward pass used. One that is never called, or only under no_grad, is left out by design.
-    cut_off: tuple[str, ...]
-    reentrant_checkpointing: bool = False
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
 class LossFacts(Facts, when="compute_loss crash"):
     """What `compute_loss` was given or gave back. `shape` is None for anything but a tensor."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from trainguard.checks.optimizer.facts import GradientFacts
 from trainguard.core import crashes
 from trainguard.core.crashes import Crash
-from trainguard.core.facts.training import GradientFacts, ParameterFacts
+from trainguard.core.facts.training import ParameterFacts
 from trainguard.core.needs import need
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
 from trainguard.core.wording import NEARLY_ALL, counted, listed, of_all
@@ -14,7 +15,7 @@ from trainguard.findings import Edit, Severity
 
 _NO_PROGRESS = ["no-learning-signal", "weights-get-no-gradient", "loss-detached", "loss-reaches-no-weight"]
 _BFLOAT16_BITS = 8
-_STRONGEST_DECAY = 20
+_MAX_WEIGHT_DECAY = 20
 _MIN_FLOAT16 = 6e-8
 _READABLE_OPTIMIZER = need(
     "the optimizer",
@@ -173,7 +174,7 @@ def model_split_under_ddp(facts: ParameterFacts) -> Problem | None:
 
 @check("bf16-updates-lost", Severity.WARNING, explains=["updates-vanish"])
 def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
-    """Weights are trained in bfloat16 at a rate so low that most updates round away.
+    """Weights are trained in bfloat16 at a learning rate so low that most updates round away.
 
     Adam moves a weight by about the learning rate, and bfloat16 drops a change under half the gap to the next value.
     Judged on a sample of the weights. A warning when 90% cannot move; info from half, as is common at 2e-5.
@@ -201,17 +202,17 @@ def bf16_updates_lost(facts: ParameterFacts) -> Problem | None:
 def weight_decay_erases_weights(facts: ParameterFacts) -> Problem | None:
     """AdamW's weight decay is so strong that it shrinks the weights to nearly 0.
 
-    Adam adds at most the rate to a weight in a step, and decay takes the rate times `weight_decay` of it. So no weight
-    can stay above 1 / `weight_decay`. A warning above 20, which holds every weight under 0.05.
+    Adam adds at most `learning_rate` to a weight in a step, and decay takes `learning_rate` times `weight_decay` of it.
+    So no weight can stay above 1 / `weight_decay`. A warning above 20, which holds every weight under 0.05.
     """
-    if facts.weight_decay <= _STRONGEST_DECAY or not facts.learning_rate:
+    if facts.weight_decay <= _MAX_WEIGHT_DECAY or not facts.learning_rate:
         return None
-    edit = Edit("weight_decay", 0.01)
+    edit, decay = Edit("weight_decay", 0.01), facts.weight_decay * facts.learning_rate
     return Problem(
         f"weight_decay={facts.weight_decay:g} shrinks the weights faster than they can learn",
         "it is a factor, usually 0 to 0.1, and not a number of steps or a percentage",
         f"set {edit}",
-        evidence=f"at the peak rate each step takes {facts.weight_decay * facts.learning_rate:.2%} off every weight",
+        evidence=f"at the peak learning rate each step takes {decay:.2%} off every weight",
         edits=[edit],
     )
 

@@ -79,7 +79,7 @@ def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
     edit = Edit("learning_rate", 2e-5)
     return Problem(
         f"the learning rate is {plan.learning_rate:g}, so no weight will change",
-        "a small rate was rounded or read as an integer on its way to the optimizer",
+        "a small learning rate was rounded or read as an integer on its way to the optimizer",
         f"set {edit}, or ten times that for LoRA; an optimizer of your own takes it as lr",
         edits=[edit],
     )
@@ -87,10 +87,10 @@ def learning_rate_zero(plan: ScheduleFacts) -> Problem | None:
 
 @check("learning-rate-stays-zero", Severity.WARNING, explains=["updates-vanish"])
 def learning_rate_stays_zero(rates: RateFacts) -> Problem | None:
-    """The rate that is really applied is 0 in every parameter group, for a long stretch of the run.
+    """The learning rate that is really applied is 0 in every parameter group, for a long stretch of the run.
 
-    A rate under 1e-5 of the highest so far counts as 0. A warning from a tenth of the planned steps, and at least 4,
-    which no decay, restart or warm-up spends there. A late start may be meant, so a rate that has not risen yet gets
+    A value under 1e-5 of the highest so far counts as 0. A warning from a tenth of the planned steps, and at least 4,
+    which no decay, restart or warm-up spends there. A late start may be meant, so one that has not risen yet gets
     twice as long. An error at the end of a run in which it never rose. A stock schedule is judged before step 1.
     """
     has_risen = rates.highest_rate > 0 or rates.idle_from > 1

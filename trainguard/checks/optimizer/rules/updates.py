@@ -10,8 +10,8 @@ from trainguard.core.registry import Problem, check
 from trainguard.core.wording import NEARLY_ALL, counted, listed, of_all, set_usual_rate, wake_the_adapter
 from trainguard.findings import Edit, Severity
 
-_STREAK = 3
-_LONG_STREAK = 8
+_MIN_STEPS = 3
+_MIN_STEPS_IF_UNSURE = 8
 _REPLICA_GAP = 0.05
 # Clipping by more than this factor is no longer a cut of the odd spike.
 _HARSH_CLIPPING = 1e3
@@ -53,8 +53,8 @@ def loss_reaches_no_weight(updates: UpdateFacts) -> Problem | None:
     those are a warning after 8 watched steps.
     """
     losses = updates.losses_without_gradient
-    is_certain = updates.never_had_gradient and len(set(losses)) >= _STREAK
-    if not is_certain and len(losses) < _LONG_STREAK:
+    is_certain = updates.never_had_gradient and len(set(losses)) >= _MIN_STEPS
+    if not is_certain and len(losses) < _MIN_STEPS_IF_UNSURE:
         return None
     if updates.is_all_frozen:
         cause = "every weight was frozen in mid-run, as by a callback that calls requires_grad_(False) to evaluate"
@@ -89,7 +89,7 @@ def gradients_always_zero(updates: UpdateFacts) -> Problem | None:
     move such weights, and is not learning.
     """
     zero = updates.always_zero_gradient
-    if updates.steps_with_gradient < _LONG_STREAK or not zero:
+    if updates.steps_with_gradient < _MIN_STEPS_IF_UNSURE or not zero:
         return None
     adapter = {name for name in updates.trainable if "lora_" in name}
     if adapter and adapter == {name for name in zero if "lora_" in name}:
@@ -115,7 +115,7 @@ def weights_not_updated(updates: UpdateFacts) -> Problem | None:
     It is judged over 3 watched steps. Trainer gives its optimizer only what is trainable when train() starts. An
     optimizer that steps on copies and writes them back does move the weights, and passes.
     """
-    if not (stuck := [name for name, streak in updates.left_out.items() if streak >= _STREAK]):
+    if not (stuck := [name for name, streak in updates.left_out.items() if streak >= _MIN_STEPS]):
         return None
     if updates.replaced.intersection(stuck):
         cause = "they were replaced by new tensors in mid-run, and the optimizer still steps on the old ones"
@@ -142,13 +142,13 @@ def updates_vanish(updates: UpdateFacts) -> Problem | None:
     Judged on 128 values of each tensor, over 3 watched steps past the warm-up, at a quarter of the peak rate or more.
     Movement is what remains after weight decay and float32 rounding. A warning when under 1% of the values move, or
     none at all in a model that has learned before; under Adam, also when a third of the float32 matrices stand still.
-    A group with a rate of 0 is frozen on purpose, and bfloat16 norm weights alone are too few to count. An optimizer
+    A group with an lr of 0 is frozen on purpose, and bfloat16 norm weights alone are too few to count. An optimizer
     other than Adam or SGD may start late, as RAdam does, so it gets 8 steps unless rounding may be the cause.
     """
-    matrices = [name for name, streak in updates.stalled_matrices.items() if streak >= _STREAK]
+    matrices = [name for name, streak in updates.stalled_matrices.items() if streak >= _MIN_STEPS]
     may_be_rounding = updates.is_half_precision or updates.rate < _MIN_USUAL_RATE
     may_start_late = not (updates.starts_at_once or updates.has_learned or may_be_rounding)
-    if updates.stalled_streak >= (_LONG_STREAK if may_start_late else _STREAK):
+    if updates.stalled_streak >= (_MIN_STEPS_IF_UNSURE if may_start_late else _MIN_STEPS):
         message, where = "the optimizer steps do not move the weights", ""
     elif len(matrices) > 1 and 3 * len(matrices) >= len(updates.stalled_matrices):
         message, where = f"the optimizer steps do not move {len(matrices):,} weight matrices", f": {_modules(matrices)}"
@@ -167,8 +167,9 @@ def _why_updates_vanish(updates: UpdateFacts) -> tuple[str, str, list[Edit]]:
         return f"max_grad_norm={limit:g} clips the gradients to next to nothing", f"set {edit}", [edit]
     usual = "such as 2e-5 for a full fine-tune or 2e-4 for LoRA"
     if rate < _MIN_USUAL_RATE <= updates.configured_rate:
-        cause = f"their parameter group or the scheduler brings the rate down from {updates.configured_rate:g}"
-        return cause, f"give each group a usual rate, {usual}; a LambdaLR function returns a factor, not the rate", []
+        cause = f"their parameter group or the scheduler lowers the learning rate from {updates.configured_rate:g}"
+        fix = f"give each group a usual lr, {usual}; a LambdaLR function returns a factor, not the learning rate"
+        return cause, fix, []
     if rate < _MIN_USUAL_RATE:
         has_adapter = any("lora_" in name for name in updates.trainable)
         fix, edit = set_usual_rate(updates.rate_setting, has_adapter=has_adapter)
@@ -179,7 +180,7 @@ def _why_updates_vanish(updates: UpdateFacts) -> tuple[str, str, list[Edit]]:
     return (
         "the step is skipped or undone, or the optimizer scales it to nothing",
         "look for code that clears the gradients or restores the weights around optimizer.step(), "
-        "and at the optimizer's epsilon; plain SGD needs a far higher rate than Adam",
+        "and at the optimizer's epsilon; plain SGD needs a far higher learning rate than Adam",
         [],
     )
 
@@ -223,7 +224,7 @@ def replicas_diverge(replicas: ReplicaFacts) -> Problem | None:
         )
         fix = "call the `model` argument of compute_loss, outside no_sync(); make weights trainable before train()"
     elif replicas.rates_differ:
-        cause, fix = "the ranks apply different learning rates", "set the rate and step the scheduler on every rank"
+        cause, fix = "the ranks apply different learning rates", "set the lr and step the scheduler on every rank"
     else:
         cause = "their gradients agree, so code on some ranks changes the weights or the optimizer, or draws at random"
         fix = "make each such change on every rank, with the same seed"
