@@ -13,7 +13,7 @@ HASHES_KEPT = 64
 
 
 @dataclass(frozen=True)
-class Change:
+class SettingChange:
     """A setting that has another value in the checkpoint than this run asks for."""
 
     setting: str
@@ -62,7 +62,6 @@ class RowFingerprint:
 class ResumeFacts(Facts, when="resume"):
     """Where the checkpoint stands, and where this run takes that to be."""
 
-    checkpoint: str
     restart: Restart
     steps_done: int
     steps_planned: int
@@ -77,8 +76,8 @@ class ResumeFacts(Facts, when="resume"):
     epochs_tolerance: float = 0.0
     ignores_data_skip: bool = False
     # The settings that decide which rows a step gets. None if the checkpoint's arguments could not be read.
-    batch_changes: tuple[Change, ...] | None = ()
-    seed_change: Change | None = None
+    batch_changes: tuple[SettingChange, ...] | None = ()
+    seed_change: SettingChange | None = None
     # The train set of the checkpoint's run and this one's, where both are known and can be compared.
     data: tuple[RowFingerprint, RowFingerprint] | None = None
     # Whether the optimizer and the schedule start anew, with no files to load. None under DeepSpeed.
@@ -86,7 +85,7 @@ class ResumeFacts(Facts, when="resume"):
     was_saved_without_optimizer: bool = False
     last_with_optimizer: str | None = None
     # The settings that scale the adapter's output.
-    adapter_changes: tuple[Change, ...] = ()
+    adapter_changes: tuple[SettingChange, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -107,7 +106,7 @@ class OverriddenSettingFacts(Facts, when="step"):
     """The settings whose saved value is in force at the first step."""
 
     restart: Restart
-    overridden: tuple[Change, ...]
+    overridden: tuple[SettingChange, ...]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

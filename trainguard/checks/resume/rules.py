@@ -6,7 +6,6 @@ import math
 
 from trainguard.checks.resume.facts import (
     BestModelFacts,
-    Change,
     OverriddenSettingFacts,
     Restart,
     ResumedFileFacts,
@@ -15,6 +14,7 @@ from trainguard.checks.resume.facts import (
     ResumedWeightFacts,
     ResumeFacts,
     RowFingerprint,
+    SettingChange,
     UnusedCheckpointFacts,
 )
 from trainguard.core.facts.checkpoints import WeightComparison
@@ -26,7 +26,7 @@ from trainguard.findings import Edit, Severity
 # Packing and batching by length change the number of batches a little from one start to the next.
 _SAME_POSITION = 0.02
 _MANY_ROWS = 0.2
-_MAX_VALUES = 0.75
+_MOST_VALUES = 0.75
 _ALL_SETTINGS = 8
 
 
@@ -47,7 +47,7 @@ def _load_by_hand(restart: Restart) -> str:
 
 
 def _new_run_from(restart: Restart) -> str:
-    """In the same folder, the new run would overwrite the first one's checkpoints."""
+    """Say how to start a new run from the checkpoint. In the same folder it would overwrite the first one's."""
     fix = f"{_load_by_hand(restart)}, and call train() without resume_from_checkpoint, in a new output_dir"
     return f"{fix} (reference-not-the-start is then expected)" if restart.has_reference else fix
 
@@ -56,8 +56,8 @@ def _resume_from(checkpoint: str) -> str:
     return f"trainer.train(resume_from_checkpoint={private(quoted(checkpoint))})"
 
 
-def _described(changes: tuple[Change, ...]) -> str:
-    return listed((f"{one.setting} was {one.saved} and is {one.asked}" for one in changes), _ALL_SETTINGS)
+def _described(changes: tuple[SettingChange, ...]) -> str:
+    return listed((f"{change.setting} was {change.saved} and is {change.asked}" for change in changes), _ALL_SETTINGS)
 
 
 @check("resume-checkpoint-damaged", Severity.ERROR, explains=["resume-without-optimizer"])
@@ -99,7 +99,7 @@ def resume_has_no_steps(run: ResumeFacts) -> Problem | None:
         edit, more = Edit("num_train_epochs", int(total) if total == int(total) else total), f"{run.epochs:g}"
     return Problem(
         "the checkpoint has finished this run already, so nothing is left to train",
-        f"{private(run.checkpoint)} is at step {run.steps_done:,}, and {edit.setting} counts from step 0",
+        f"{private(run.restart.checkpoint)} is at step {run.steps_done:,}, and {edit.setting} counts from step 0",
         f"if only the export was left, go on; to train {more} more, set {edit}, or {_new_run_from(run.restart)}",
         evidence=f"{counted(run.steps_done, 'step')} done, of {run.steps_planned:,} planned",
         edits=[edit],
@@ -152,7 +152,7 @@ def resume_weights_differ(facts: ResumedWeightFacts) -> Problem | None:
     weights = facts.weights
     checkpoint = private(weights.checkpoint)
     if facts.lost:
-        is_certain = facts.lost_share >= _MAX_VALUES and not weights.absent
+        is_certain = facts.lost_share >= _MOST_VALUES and not weights.absent
         cause, fix = _why_not_resumed(weights, facts.restart)
         return Problem(
             f"the resume left {of_all(len(facts.lost), weights.trained, 'trained tensor')} unloaded from {checkpoint}",
@@ -214,11 +214,11 @@ def resume_overrides_setting(facts: OverriddenSettingFacts) -> Problem | None:
     """
     if not facts.overridden:
         return None
-    edits = [Edit(one.setting, one.saved) for one in facts.overridden]
-    asked = listed((Edit(one.setting, one.asked) for one in facts.overridden), _ALL_SETTINGS)
-    in_state = [one for one in facts.overridden if one.setting.endswith("_steps")]
+    edits = [Edit(change.setting, change.saved) for change in facts.overridden]
+    asked = listed((Edit(change.setting, change.asked) for change in facts.overridden), _ALL_SETTINGS)
+    in_state = [change for change in facts.overridden if change.setting.endswith("_steps")]
     if len(in_state) == len(facts.overridden):
-        values = listed(f'"{one.setting}": {one.asked}' for one in in_state)
+        values = listed(f'"{change.setting}": {change.asked}' for change in in_state)
         to_apply = f"write {values} in the checkpoint's trainer_state.json"
     else:
         to_apply = _new_run_from(facts.restart)
@@ -241,7 +241,7 @@ def resume_changes_data(run: ResumeFacts) -> Problem | None:
     `ignore_data_skip=True` are info.
     """
     changes = run.batch_changes or ()
-    keeps_step_size = math.prod(one.saved for one in changes) == math.prod(one.asked for one in changes)
+    keeps_step_size = math.prod(change.saved for change in changes) == math.prod(change.asked for change in changes)
     if run.epochs_assumed is None or run.epochs_done is None:
         if run.batch_changes is None:
             raise Skip("the data is a stream, and the checkpoint's arguments could not be read")
@@ -252,11 +252,11 @@ def resume_changes_data(run: ResumeFacts) -> Problem | None:
         evidence = f"step {run.steps_done:,} was epoch {run.epochs_done:.3g}, and is now epoch {run.epochs_assumed:.3g}"
     # Another split of the same rows can round an epoch to another number of steps.
     if has_moved and not (changes and keeps_step_size):
-        edits = [Edit(one.setting, one.saved) for one in changes if one.setting != "devices"]
+        edits = [Edit(change.setting, change.saved) for change in changes if change.setting != "devices"]
         return Problem(
             "the resume goes on from another place in the data, so rows are skipped or repeated",
             _why_moved(run),
-            f"{_way_back(changes, edits)}, or {_new_run_from(run.restart)}",
+            f"{_how_to_undo(changes, edits)}, or {_new_run_from(run.restart)}",
             evidence=evidence,
             severity=Severity.INFO if run.ignores_data_skip else None,
             edits=edits if len(edits) == len(changes) else (),
@@ -286,7 +286,7 @@ def _other_rows(run: ResumeFacts, saved: RowFingerprint, now: RowFingerprint) ->
     share = now.share_not_in(saved)
     cause = "the data, its split or its tokenization has changed" + (", or its order" if now.is_sample else "")
     return Problem(
-        f"the train set has other rows than {private(run.checkpoint)} was trained on",
+        f"the train set has other rows than {private(run.restart.checkpoint)} was trained on",
         f"{cause}, and Trainer still skips as many rows as the first run had trained on",
         f"resume with the data of the first run; to train on the new rows, {_new_run_from(run.restart)}",
         evidence=f"{f'about {share:.0%}' if share else 'a few'} of the rows differ in {listed(now.columns)}",
@@ -304,7 +304,7 @@ def _why_moved(run: ResumeFacts) -> str:
     return f"{changed}, and Trainer finds its place from the step count alone"
 
 
-def _way_back(changes: tuple[Change, ...], edits: list[Edit]) -> str:
+def _how_to_undo(changes: tuple[SettingChange, ...], edits: list[Edit]) -> str:
     if not changes:
         return "resume with the data and the batches of the first run"
     if len(edits) == len(changes):
@@ -316,21 +316,22 @@ def _way_back(changes: tuple[Change, ...], edits: list[Edit]) -> str:
 def resume_without_optimizer(run: ResumeFacts) -> Problem | None:
     """The checkpoint has no optimizer and scheduler state, so both start anew while the step count goes on.
 
-    Trainer says nothing of it. The warm-up is repeated, and the rate has not finished its decay when the run ends.
+    Trainer says nothing of it. The warm-up is repeated, and the learning rate has not finished its decay at the end.
     """
     if run.starts_optimizer_anew is None:
         raise Skip("DeepSpeed loads its own state")
     if not run.starts_optimizer_anew:
         return None
+    checkpoint = private(run.restart.checkpoint)
     if run.last_with_optimizer:
         fix = f"resume from the last whole checkpoint: {_resume_from(run.last_with_optimizer)}"
     else:
         fix = "resume from a checkpoint that has both files, which takes save_only_model=False"
     return Problem(
         f"the optimizer and the learning rate schedule start anew at step {run.steps_done:,}",
-        f"{private(run.checkpoint)} was written with save_only_model=True"
+        f"{checkpoint} was written with save_only_model=True"
         if run.was_saved_without_optimizer
-        else f"{private(run.checkpoint)} lacks optimizer.pt or scheduler.pt, and Trainer loads both or neither",
+        else f"{checkpoint} lacks optimizer.pt or scheduler.pt, and Trainer loads both or neither",
         f"{fix}; or {_new_run_from(run.restart)}",
     )
 
@@ -343,7 +344,7 @@ def resume_rescales_adapter(run: ResumeFacts) -> Problem | None:
     """
     if not run.adapter_changes:
         return None
-    edits = [Edit(one.setting, one.saved) for one in run.adapter_changes]
+    edits = [Edit(change.setting, change.saved) for change in run.adapter_changes]
     return Problem(
         "the resumed adapter is scaled differently from the one that was trained",
         f"{_described(run.adapter_changes)}, and a resume does not read the checkpoint's adapter_config.json",

@@ -20,10 +20,17 @@ from trainguard.checks.resume.facts import (
     RowFingerprint,
     UnusedCheckpointFacts,
 )
-from trainguard.checks.resume.read.data import fingerprint_of, record_data
-from trainguard.checks.resume.read.files import read_restart, read_resumed_files
-from trainguard.checks.resume.read.state import checkpoint_named_in, overridden_settings, read_resume
-from trainguard.checks.resume.read.weights import read_resumed_reference, read_resumed_values, read_resumed_weights
+from trainguard.checks.resume.fingerprint import fingerprint_of, record_data
+from trainguard.checks.resume.read import (
+    checkpoint_named_in,
+    overridden_settings,
+    read_restart,
+    read_resume,
+    read_resumed_files,
+    read_resumed_reference,
+    read_resumed_values,
+    read_resumed_weights,
+)
 from trainguard.core.facts.base import Facts, Origin, Unavailable
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf.protocols import Trainer
@@ -52,7 +59,7 @@ class Resuming(Watcher):
 
     @staticmethod
     def before_loading(trainer: Trainer) -> list[Facts]:
-        """The damage that would crash train() before any callback is called."""
+        """Report the damage that would crash train() before any callback is called."""
         # If the reading fails, it fails in `look` too, which reports that.
         with suppress(Exception):
             if (folder := resumed_from(trainer)) is not None and folder.path.is_dir():
@@ -67,7 +74,7 @@ class Resuming(Watcher):
         self._output_dir = Path(run.trainer.args.output_dir)
 
     def attach(self, wraps: Wraps) -> None:
-        """The rows are read now, as a resume will find them: a callback may change them later."""
+        """Fingerprint the rows now, as a resume will find them: a callback may change them later."""
         run, trainer = self.run, self.run.trainer
         # Each rank may hold rows of its own, so the first speaks for all.
         if trainer.args.process_index or run.train_split is None:
@@ -121,7 +128,7 @@ class ResumedReference(Watcher):
 
 
 class OverriddenSettings(Watcher):
-    """It waits for the first step, because a callback that runs after the guard may put the new values in force."""
+    """Compares the settings at the first step, since a callback after the guard may put the new values in force."""
 
     phase = Phase.STEP
     gives = (OverriddenSettingFacts,)

@@ -11,7 +11,7 @@ from trainguard.findings import Edit
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saves:
+class SaveSetup:
     """How a run is saved. What its script does after train() is not known."""
 
     # Whether Trainer will write one.
@@ -28,7 +28,7 @@ class Refusal:
     what: str
     error: str
     # The fields or tensors to blame, where they are known.
-    culprits: tuple[str, ...] = ()
+    bad_fields: tuple[str, ...] = ()
     # New values that make it acceptable.
     edits: tuple[Edit, ...] = ()
     # Whether only Trainer writes it, so that model.save_pretrained would still work.
@@ -41,7 +41,7 @@ class Refusal:
 class SavedConfigFacts(Facts, when="setup"):
     """The result of writing each config to a scratch folder. `what` is an expression, such as "model.config"."""
 
-    saves: Saves
+    saves: SaveSetup
     refusals: tuple[Refusal, ...]
 
 
@@ -61,7 +61,7 @@ class Wrapper:
 class SavedWeightFacts(Facts, when="setup"):
     """The tensors that a save would write, beside those that are trained."""
 
-    saves: Saves
+    saves: SaveSetup
     is_adapter: bool
     trained: int
     left_out: tuple[str, ...] = ()
@@ -82,14 +82,14 @@ class SavedWeightFacts(Facts, when="setup"):
 class FreshModelFacts(Facts, when="setup"):
     """The model beside one that its class builds from its config, which is what from_pretrained fills."""
 
-    saves: Saves
+    saves: SaveSetup
     model: str
     # The number of values in each trained weight that the new model has no place for.
     dropped: Mapping[str, int] = field(default_factory=dict)
     # The shape here, and in the new model.
     reshaped: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
     # The length of a list of layers here, and in the new model.
-    resized_stacks: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    resized_layer_lists: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # Whether the loader will tie the output layer to the embeddings, which are two tensors here.
     reties_head: bool = False
     # Whether the config lists the kind of each layer.
@@ -113,7 +113,7 @@ class MergeFacts(Facts, when="setup"):
 class WrittenCheckpointFacts(Facts, when="save"):
     """The first checkpoint of a run, just after it was written."""
 
-    saves: Saves
+    saves: SaveSetup
     weights: WeightComparison
     # Whether the weights that differ are all stored with their values from before training.
     is_stale: bool = False

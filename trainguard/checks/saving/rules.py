@@ -10,7 +10,7 @@ from trainguard.checks.saving.facts import (
     Refusal,
     SavedConfigFacts,
     SavedWeightFacts,
-    Saves,
+    SaveSetup,
     Wrapper,
     WrittenCheckpointFacts,
 )
@@ -25,12 +25,12 @@ _MAX_ERROR_LENGTH = 300
 _AFTER_A_SAVE = ["checkpoint-differs"]
 
 
-def _require_stock_save(saves: Saves) -> None:
+def _require_stock_save(saves: SaveSetup) -> None:
     if saves.override:
         raise Skip(f"{saves.override} decides what is saved")
 
 
-def _crash_severity(saves: Saves, *, in_trainer_only: bool) -> Severity:
+def _crash_severity(saves: SaveSetup, *, in_trainer_only: bool) -> Severity:
     """A crash is certain only where Trainer's own code is going to write a checkpoint.
 
     A script that writes none saves at its end, but need not do so through the trainer.
@@ -42,7 +42,7 @@ def _crash_severity(saves: Saves, *, in_trainer_only: bool) -> Severity:
     return Severity.INFO if in_trainer_only else Severity.WARNING
 
 
-def _loss_severity(saves: Saves) -> Severity:
+def _lost_weights_severity(saves: SaveSetup) -> Severity:
     """A save that works and loses weights is never certain to harm: the user may keep them in another way."""
     return Severity.INFO if saves.override or saves.saving_callback else Severity.WARNING
 
@@ -60,11 +60,11 @@ def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
     and otherwise a warning. It is info if your own code replaces the save, or if only a merge or a later
     `trainer.save_model()` would meet it.
     """
-    judged = [(_refusal_severity(one, facts.saves), one) for one in facts.refusals]
-    if not judged:
+    if not facts.refusals:
         _require_stock_save(facts.saves)
         return None
-    severity, refusal = max(judged, key=lambda pair: pair[0].weight)
+    refusal = max(facts.refusals, key=lambda refusal: _refusal_severity(refusal, facts.saves).weight)
+    severity = _refusal_severity(refusal, facts.saves)
     cause, fix, edits = _why_refused(refusal)
     error = re.sub(r" at 0x[0-9a-f]+", "", " ".join(refusal.error.split()))
     return Problem(
@@ -77,15 +77,15 @@ def config_not_saveable(facts: SavedConfigFacts) -> Problem | None:
     )
 
 
-def _refusal_severity(refusal: Refusal, saves: Saves) -> Severity:
+def _refusal_severity(refusal: Refusal, saves: SaveSetup) -> Severity:
     if refusal.needs_merge:
         return Severity.INFO
     return _crash_severity(saves, in_trainer_only=refusal.is_trainers_file)
 
 
 def _why_refused(refusal: Refusal) -> tuple[str, str, tuple[Edit, ...]]:
-    what, fields = refusal.what, private(listed(refusal.culprits))
-    if refusal.is_trainers_file and refusal.culprits:
+    what, fields = refusal.what, private(listed(refusal.bad_fields))
+    if refusal.is_trainers_file and refusal.bad_fields:
         return (
             f"Trainer pickles it, and pickle refuses its {fields}",
             f"make {fields} plain data or a function at the top level of a module, or keep it outside {what}",
@@ -97,7 +97,7 @@ def _why_refused(refusal: Refusal) -> tuple[str, str, tuple[Edit, ...]]:
             "define the class at the top level of a module, and make the object after any reload or patch of it",
             (),
         )
-    if refusal.edits and refusal.culprits:
+    if refusal.edits and refusal.bad_fields:
         moves = (f"model.generation_config.{edit}; del model.config.{edit.setting}" for edit in refusal.edits)
         return f"it holds settings for generation: {fields}", f"move them: {private('; '.join(moves))}", ()
     if refusal.edits == (Edit("do_sample", True),):
@@ -112,7 +112,7 @@ def _why_refused(refusal: Refusal) -> tuple[str, str, tuple[Edit, ...]]:
             f"set {'; '.join(f'{what}.{edit}' for edit in refusal.edits)}, and pass such values to generate()",
             refusal.edits,
         )
-    if refusal.culprits:
+    if refusal.bad_fields:
         return (
             f"JSON cannot hold the value of its {fields}",
             f"make {fields} plain Python data, with .tolist(), int() or str(), or remove it",
@@ -142,11 +142,11 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
             severity=severity,
         )
     if facts.saves.override.endswith("._save"):  # as the fix advises
-        raise Skip(f"{facts.saves.override} decides what is saved")
+        _require_stock_save(facts.saves)
     # Naming the tie in _tied_weights_keys would save one key, and a load would leave the other weight random.
     fix = (
         "override Trainer._save(self, output_dir, state_dict=None) to call "
-        "super()._save(output_dir, {key: one.clone() for key, one in self.model.state_dict().items()})"
+        "super()._save(output_dir, {key: value.clone() for key, value in self.model.state_dict().items()})"
     )
     if facts.is_plain_module:
         cause = "the model is a plain module, so Trainer gives its state dict to safetensors with the ties still in it"
@@ -201,8 +201,8 @@ def saved_keys_wrong(facts: SavedWeightFacts) -> Problem | None:
     )
 
 
-def _wrapper_severity(wrapper: Wrapper, saves: Saves) -> Severity:
-    if wrapper.may_be_rebuilt or _loss_severity(saves) is Severity.INFO:
+def _wrapper_severity(wrapper: Wrapper, saves: SaveSetup) -> Severity:
+    if wrapper.may_be_rebuilt or _lost_weights_severity(saves) is Severity.INFO:
         return Severity.INFO
     if wrapper.place:
         return Severity.ERROR if saves.checkpoints else Severity.WARNING
@@ -239,7 +239,7 @@ def trained_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
         cause,
         fix,
         evidence=listed(facts.left_out),
-        severity=_loss_severity(facts.saves),
+        severity=_lost_weights_severity(facts.saves),
         edits=edits,
     )
 
@@ -261,7 +261,7 @@ def new_weights_not_saved(facts: SavedWeightFacts) -> Problem | None:
         if edits
         else "move its layers from target_modules to modules_to_save",
         evidence=listed(facts.random_and_left_out),
-        severity=_loss_severity(facts.saves),
+        severity=_lost_weights_severity(facts.saves),
         edits=edits,
     )
 
@@ -275,9 +275,9 @@ def model_differs_from_config(facts: FreshModelFacts) -> Problem | None:
     up to 8 values, such as a loss's temperature, is info. A run that writes no checkpoint is not judged, since its
     script may save a state dict and build the model in the same way again.
     """
-    severity = _loss_severity(facts.saves)
-    if facts.resized_stacks:
-        name, (here, there) = next(iter(facts.resized_stacks.items()))
+    severity = _lost_weights_severity(facts.saves)
+    if facts.resized_layer_lists:
+        name, (here, there) = next(iter(facts.resized_layer_lists.items()))
         cause = f"{name} has {counted(here, 'layer')}, and the config still gives {there}"
         fix = f"set the config's number of layers to {here}, as in model.config.num_hidden_layers = {here}"
         if facts.has_layer_types:
@@ -317,7 +317,7 @@ def merge_changes_tied_weights(facts: MergeFacts) -> Problem | None:
         return Problem(
             f"merging the adapter will change {listed(others)} as well as {name}",
             "their weights are tied, so a merge adds the adapter's change to one tensor that all of them use",
-            f"move {listed(one.rpartition('.')[2] for one in facts.shared_with)} from target_modules to "
+            f"move {listed(layer.rpartition('.')[2] for layer in facts.shared_with)} from target_modules to "
             f"modules_to_save{then_untie}, or never merge this adapter",
             severity=Severity.INFO if facts.ties_adapters else None,
         )

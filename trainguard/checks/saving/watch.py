@@ -2,82 +2,38 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import DefaultFlowCallback, TrainerControl
 
 from trainguard.checks.saving.facts import (
     FreshModelFacts,
     MergeFacts,
     SavedConfigFacts,
     SavedWeightFacts,
-    Saves,
     WrittenCheckpointFacts,
 )
-from trainguard.checks.saving.read.configs import refused_configs
-from trainguard.checks.saving.read.weights import (
-    build_fresh,
-    compare_with_fresh,
+from trainguard.checks.saving.read import (
+    compare_with_fresh_model,
     modules_to_save,
     read_merge,
+    read_save_setup,
     read_saved_weights,
-    why_not_buildable,
+    refused_configs,
 )
 from trainguard.core.facts.base import Facts, Origin, Unavailable
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf import compat
-from trainguard.hf.frameworks import definitions_of, is_library_code, overrides_of
-from trainguard.hf.model.parts import base_model, peft_configs
-from trainguard.hf.protocols import Trainer
-from trainguard.hf.random_state import RandomState
+from trainguard.hf.model.parts import peft_configs
 from trainguard.hf.trainer.parameters import trainable_weights
-from trainguard.runtime.last_good_step import saves_checkpoints
 from trainguard.runtime.run import CannotLook, Run
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
-from trainguard.weights.comparison import StoredWeights, sampled_names
 from trainguard.weights.run_folder import CheckpointFolder
 from trainguard.weights.samples import sample_of
-from trainguard.weights.save_plan import SHARDED, SavePlan, is_sharded, memory_of
-
-_SAVE_METHODS = ("_save", "save_model", "_save_checkpoint")
-
-
-def read_saves(trainer: Trainer) -> Saves:
-    callbacks = trainer.callback_handler.callbacks
-    return Saves(
-        checkpoints=_will_write_checkpoint(trainer),
-        override=_override(trainer),
-        saving_callback=next((type(one).__name__ for one in callbacks if overrides_of(one, "on_save")), ""),
-    )
-
-
-def _will_write_checkpoint(trainer: Trainer) -> bool:
-    if not saves_checkpoints(trainer):
-        return False
-    state = copy.copy(trainer.state)
-    if trainer.args.save_strategy != "steps" or not state.max_steps or 0 < state.save_steps <= state.max_steps:
-        return True
-    # Only some versions save after the last step, so the library is asked.
-    state.global_step = state.max_steps
-    return bool(DefaultFlowCallback().on_step_end(trainer.args, state, TrainerControl()).should_save)
-
-
-def _override(trainer: Trainer) -> str:
-    # Of the frameworks, only transformers is known to save as the guard expects. TRL's _save_checkpoint adds a card.
-    for method in _SAVE_METHODS:
-        replaces_stock_save = method != "_save_checkpoint" and len(definitions_of(trainer, method)) > 1
-        if replaces_stock_save or overrides_of(trainer, method):
-            return f"{type(trainer).__name__}.{method}"
-    for model in (trainer.model, base_model(trainer.model)):
-        first = next(iter(definitions_of(model, "save_pretrained")), None)
-        if first and not is_library_code(first) and not getattr(first, "__module__", "").startswith("peft."):
-            return f"{type(model).__name__}.save_pretrained"
-    return ""
+from trainguard.weights.save_plan import SHARDED, SavePlan, StoredWeights, is_sharded, memory_of, sampled_names
 
 
 class Saving(Watcher):
@@ -94,7 +50,7 @@ class Saving(Watcher):
 
     def _read(self) -> Iterator[Facts]:
         trainer = self.run.trainer
-        saves = read_saves(trainer)
+        saves = read_save_setup(trainer)
         try:
             yield SavedConfigFacts(saves=saves, refusals=refused_configs(trainer, writes_checkpoints=saves.checkpoints))
         except OSError:
@@ -108,20 +64,7 @@ class Saving(Watcher):
         weights = read_saved_weights(trainer, plan, saves)
         yield weights
         if saves.checkpoints and plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
-            yield _beside_a_fresh_model(plan, saves)
-
-
-def _beside_a_fresh_model(plan: SavePlan, saves: Saves) -> Facts:
-    if reason := why_not_buildable(plan.saver):
-        return Unavailable(kinds=(FreshModelFacts,), reason=reason)
-    random_state = RandomState()
-    try:
-        fresh = build_fresh(plan.saver)
-    finally:
-        random_state.restore()
-    if fresh is None:
-        return Unavailable(kinds=(FreshModelFacts,), reason="the model cannot be built from its config alone")
-    return compare_with_fresh(plan.saver, fresh, plan.trained, saves)
+            yield compare_with_fresh_model(plan, saves)
 
 
 class FirstCheckpoint(Watcher):
@@ -139,39 +82,38 @@ class FirstCheckpoint(Watcher):
     def attach(self, wraps: Wraps) -> None:
         if not is_sharded(self.run.trainer):
             model = self.run.trainer.model
-            weights = {name: one for name, one in trainable_weights(model).items() if memory_of(one) is not None}
+            weights = {
+                name: tensor for name, tensor in trainable_weights(model).items() if memory_of(tensor) is not None
+            }
             self._at_start = {name: sample_of(weights[name]) for name in sampled_names(weights)}
-            self._at_start.update({name: sample_of(one) for name, one in self._running_means().items()})
+            self._at_start.update({name: sample_of(tensor) for name, tensor in self._running_means().items()})
 
     def look(self) -> Iterable[Facts]:
         self.is_done, trainer = True, self.run.trainer
         if is_sharded(trainer):
             raise CannotLook(SHARDED)
-        run_folder = compat.run_folder(trainer)
-        folder = CheckpointFolder(run_folder / f"checkpoint-{trainer.state.global_step}")
+        plan = SavePlan(trainer)
+        folder = CheckpointFolder(compat.run_folder(trainer) / f"checkpoint-{trainer.state.global_step}")
         try:
-            plan = SavePlan(trainer)
-            facts = self._read(plan, StoredWeights(plan, folder))
+            stored = StoredWeights(plan, folder)
         except UnreadableInput as error:
             raise CannotLook(error.public_text.replace("…", "the checkpoint", 1)) from error
-        if (facts.weights.absent or facts.lost_statistics) and folder.other_tensor_files():
-            raise CannotLook("some weights may be in a file of the checkpoint that is not read")
-        if not (facts.weights.sampled or facts.weights.absent or facts.weights.misnamed):
-            raise CannotLook("the checkpoint stores the weights in another form")
-        yield facts
-
-    def _read(self, plan: SavePlan, stored: StoredWeights) -> WrittenCheckpointFacts:
         weights = stored.compare()
-        changed = {
-            name: one
-            for name, one in self._running_means().items()
-            if name in self._at_start and not torch.equal(sample_of(one), self._at_start[name])
+        lost = {
+            name: mean
+            for name, mean in self._running_means().items()
+            if name in self._at_start
+            and not torch.equal(sample_of(mean), self._at_start[name])
+            and not stored.key_of(name, mean)
         }
-        lost = {name: one for name, one in changed.items() if not stored.key_of(name, one)}
-        return WrittenCheckpointFacts(
+        if (weights.absent or lost) and folder.other_tensor_files():
+            raise CannotLook("some weights may be in a file of the checkpoint that is not read")
+        if not (weights.sampled or weights.absent or weights.misnamed):
+            raise CannotLook("the checkpoint stores the weights in another form")
+        yield WrittenCheckpointFacts(
             task=self.run.task,
             origin=Origin(detail="the first checkpoint"),
-            saves=read_saves(self.run.trainer),
+            saves=read_save_setup(trainer),
             weights=weights,
             is_stale=bool(weights.differing) and all(self._is_stale(name, stored) for name in weights.differing),
             lost_statistics=tuple(lost),
@@ -183,9 +125,11 @@ class FirstCheckpoint(Watcher):
         return early is not None and written is not None and torch.equal(early.to(written.dtype), written)
 
     def _running_means(self) -> dict[str, Any]:
-        """Those of batch norm, which learns without a gradient. Only an adapter is saved without its buffers."""
+        """Return batch norm's running means, which learn without a gradient. Only an adapter is saved without them."""
         model = self.run.trainer.model
         if not hasattr(model, "peft_config"):
             return {}
-        norms = ((name, one) for name, one in model.named_modules() if getattr(one, "track_running_stats", False))
-        return {f"{name}.running_mean": one.running_mean for name, one in norms if memory_of(one.running_mean)}
+        norms = (
+            (name, module) for name, module in model.named_modules() if getattr(module, "track_running_stats", False)
+        )
+        return {f"{name}.running_mean": module.running_mean for name, module in norms if memory_of(module.running_mean)}

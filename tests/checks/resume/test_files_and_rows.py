@@ -17,7 +17,7 @@ from tests import kit
 from tests.checks.resume.test_resuming import CHECKPOINT, SETTINGS, first_run, resume
 from tests.checks.saving.test_saving import llama
 from trainguard import TrainGuard, TrainGuardError
-from trainguard.checks.resume.read import data
+from trainguard.checks.resume import fingerprint
 from trainguard.scan.isolation.forked import TimeBudget
 
 pytestmark = kit.needs("mid")
@@ -166,9 +166,9 @@ def test_nothing_is_noted_without_a_report():
 
 
 def test_a_large_table_is_told_by_a_sample(monkeypatch):
-    monkeypatch.setattr(data, "_TABLE_ROWS", 10)
+    monkeypatch.setattr(fingerprint, "_TABLE_ROWS", 10)
     first, same, other = (
-        data.fingerprint_of(kit.table(kit.chat_rows(TOK, 200, seed)), TimeBudget(0)) for seed in (0, 0, 1)
+        fingerprint.fingerprint_of(kit.table(kit.chat_rows(TOK, 200, seed)), TimeBudget(0)) for seed in (0, 0, 1)
     )
     assert first.is_sample and first == same and other.share_not_in(first) > 0.9
 
@@ -176,7 +176,7 @@ def test_a_large_table_is_told_by_a_sample(monkeypatch):
 @pytest.mark.slow
 def test_the_fingerprint_is_the_same_in_another_process():
     rows = kit.chats(4)
-    code = f"from {data.__name__} import fingerprint_of; print(fingerprint_of({rows!r}, None))"
+    code = f"from {fingerprint.__name__} import fingerprint_of; print(fingerprint_of({rows!r}, None))"
     root = {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **root}, text=True)
-    assert printed.strip() == str(data.fingerprint_of(rows, None)) != "None"
+    assert printed.strip() == str(fingerprint.fingerprint_of(rows, None)) != "None"

@@ -40,7 +40,7 @@ _RECORD = Path("_trainguard", "report-checkpoints.jsonl")
 
 
 def fingerprint_of(dataset: Any, budget: TimeBudget) -> RowFingerprint | None:
-    """None for a stream, and for rows that cannot be read or have no such content."""
+    """Hash the rows' tokens, texts and labels. None for a stream, and for rows that cannot be read or have none."""
     if isinstance(dataset, datasets.Dataset):
         table = ArrowSource(dataset)
         columns = _content_columns(dataset.column_names)
@@ -53,11 +53,11 @@ def fingerprint_of(dataset: Any, budget: TimeBudget) -> RowFingerprint | None:
         if is_plain_data(rows):
             return _fingerprint(len(dataset), _hashed_columns(rows))
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
-    return None if is_stream or not hasattr(dataset, "__len__") else _of_own_dataset(dataset, budget)
+    return None if is_stream or not hasattr(dataset, "__len__") else _fingerprint_in_fork(dataset, budget)
 
 
-def _of_own_dataset(dataset: Any, budget: TimeBudget) -> RowFingerprint | None:
-    """Its code may draw at random, so the sample is read twice, and a column counts only if it stays the same."""
+def _fingerprint_in_fork(dataset: Any, budget: TimeBudget) -> RowFingerprint | None:
+    """Read a sample of the user's dataset twice, and hash only the columns that its code does not draw at random."""
 
     def read() -> Iterator[RowFingerprint | None]:
         try:
@@ -87,7 +87,7 @@ def _hashed_columns(rows: Sequence[Any]) -> dict[str, Array]:
 
 
 def _hashes(source: ArrowSource | ListSource, name: str) -> Array:
-    """One for each row, in the dataset's order."""
+    """Hash each cell of a column, in the dataset's order."""
     chunks = []
     for get, _ in source.chunks(name):
         if (tokens := get(name)) is None:
@@ -123,7 +123,7 @@ def _fingerprint(rows: int, columns: dict[str, Array]) -> RowFingerprint | None:
 
 
 def record_data(trainer: Trainer, output_dir: Path, fingerprint: RowFingerprint) -> None:
-    """For the checkpoint that was just written."""
+    """Record the fingerprint for the checkpoint that was just written."""
     path = output_dir / _RECORD
     line = json.dumps({"checkpoint": _identity(vars(trainer.state)), "train_dataset": asdict(fingerprint)})
     with suppress(OSError):
@@ -133,7 +133,7 @@ def record_data(trainer: Trainer, output_dir: Path, fingerprint: RowFingerprint)
 
 
 def recorded_data(folder: CheckpointFolder) -> RowFingerprint | None:
-    """The checkpoint may lie in a trial's or a stop's subfolder of its output_dir."""
+    """Find a checkpoint's fingerprint. It may lie in a trial's or a stop's subfolder of its output_dir."""
     identity = _identity(folder.state())
     record = next(filter(Path.is_file, (parent / _RECORD for parent in folder.path.resolve().parents)), None)
     for line in reversed(record.read_bytes().splitlines() if record else []):
@@ -145,7 +145,7 @@ def recorded_data(folder: CheckpointFolder) -> RowFingerprint | None:
 
 
 def _identity(state: Mapping[str, Any]) -> str:
-    """By its history and not by its name, which a later run in the same folder may have taken."""
+    """Identify a checkpoint by its history, since a later run in the same folder may reuse its name."""
     losses = [entry["loss"] for entry in state.get("log_history") or () if isinstance(entry.get("loss"), float)]
     history = [state.get("global_step"), state.get("epoch"), state.get("total_flos"), losses]
     return hashlib.blake2b(json.dumps(history).encode(), digest_size=8).hexdigest()
