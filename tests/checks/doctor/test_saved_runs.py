@@ -82,7 +82,7 @@ def every_label_masked(guard, fix):
 
 @error("log-shows-no-learning", "the learning rate is 0")
 def rate_of_zero(guard, fix):
-    return judged(learning_rate=2e-5 if fix.says("set a rate above 0") else 0.0)
+    return judged(learning_rate=2e-5 if fix.says("set learning_rate above 0") else 0.0)
 
 
 @warning("log-shows-no-learning", "for 12 steps")

@@ -15,12 +15,12 @@ class LogEntry:
     previous_step: int
     step: int
     loss: float
-    gradient_norm: float | None
-    rate: float | None
+    grad_norm: float | None
+    learning_rate: float | None
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm or 0)
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm or 0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,6 +77,6 @@ class RunWeightsFacts(Facts, when="doctor"):
     # The earliest checkpoint since which no value has changed, if there is one.
     same_since: int | None
     can_show_movement: bool
-    # Whether the log's rate is 0 since that checkpoint.
+    # Whether the logged learning rate is 0 since that checkpoint.
     rate_ran_out: bool
     keep: str

@@ -17,7 +17,7 @@ _MIN_ENTRIES, _MIN_RL_ENTRIES, _MIN_EQUAL_LOSSES = 3, 20, 5
 _FILTER = "Trainer's logging_nan_inf_filter shows a NaN loss as 0"
 _RERUN = "add TrainGuard() to the next run, which names the cause as soon as it shows"
 
-# The first step has a rate of 0 under a warm-up, and a loss scaler may skip the next.
+# The first step has a learning rate of 0 under a warm-up, and a loss scaler may skip the next.
 _MIN_STEPS = 3
 
 
@@ -60,7 +60,7 @@ def log_not_finite(facts: LogFacts) -> Problem | None:
         cause, fix = "values overflow under fp16=True", f"use bf16=True in place of fp16=True, or {_RERUN}"
     first, last = bad[0], bad[-1]
     hidden = f"; {_FILTER}" if last.loss == 0 else ""
-    norm = "" if last.gradient_norm is None else f" and grad_norm {last.gradient_norm:g}"
+    norm = "" if last.grad_norm is None else f" and grad_norm {last.grad_norm:g}"
     return Problem(
         f"the {'loss' if without_loss else 'gradient'} is not finite from step {first.step:,} to the end",
         cause,
@@ -72,7 +72,7 @@ def log_not_finite(facts: LogFacts) -> Problem | None:
 
 def _drop_to_zero(facts: LogFacts) -> Problem | None:
     """A loss that is learned by heart fades to 0. One that the filter hides drops there."""
-    zeros = _trailing(facts.entries, lambda entry: entry.loss == 0 and entry.gradient_norm is None)
+    zeros = _trailing(facts.entries, lambda entry: entry.loss == 0 and entry.grad_norm is None)
     if facts.task is Task.ONLINE or len(zeros) == len(facts.entries) or _steps_in(zeros) < _MIN_ENTRIES:
         return None
     before = facts.entries[-len(zeros) - 1]
@@ -106,31 +106,31 @@ def _eval_not_finite(facts: LogFacts) -> Problem | None:
     needs=[need("3 logged steps", lambda facts: _steps_in(facts.entries) >= 3, "the log is too short to tell")],
 )
 def log_shows_no_learning(facts: LogFacts) -> Problem | None:
-    """The log shows steps that taught nothing: a loss and a gradient of 0, a rate of 0, or a loss that never changes.
+    """The log shows steps that taught nothing: a loss and a gradient of 0, a learning rate of 0, or a constant loss.
 
     It is an error over the whole run, and a warning over its last fifth or more, in at least 3 entries (20 in RL, where
-    a loss of 0 is normal). A logged rate or norm of 0 is no finding if the loss fell or the saved weights moved
-    meanwhile, since Trainer logs only the first parameter group's rate, and some optimizers report no norm. Nor
-    is a task that was solved: a loss that had faded to a quarter, or a reward that has risen.
+    a loss of 0 is normal). A logged `learning_rate` or `grad_norm` of 0 is no finding if the loss fell or the saved
+    weights moved meanwhile, since Trainer logs only the first parameter group's, and some optimizers report no norm.
+    Nor is a task that was solved: a loss that had faded to a quarter, or a reward that has risen.
     """
     return _no_signal(facts) or _no_rate(facts) or _no_gradient(facts) or _constant_loss(facts)
 
 
-def _matters(facts: LogFacts, idle: Sequence[LogEntry]) -> bool:
-    least = _MIN_RL_ENTRIES if facts.task is Task.ONLINE else _MIN_ENTRIES
+def _is_long_enough(facts: LogFacts, idle: Sequence[LogEntry]) -> bool:
+    min_entries = _MIN_RL_ENTRIES if facts.task is Task.ONLINE else _MIN_ENTRIES
     if len(idle) == len(facts.entries):
-        least = _MIN_ENTRIES
-    return len(idle) >= least and 5 * _steps_in(idle) >= facts.entries[-1].step
+        min_entries = _MIN_ENTRIES
+    return len(idle) >= min_entries and 5 * _steps_in(idle) >= facts.entries[-1].step
 
 
 def _has_learned_in(facts: LogFacts, entries: Sequence[LogEntry]) -> bool:
     is_whole_run = len(entries) == len(facts.entries)
     third = max(len(entries) // 3, 1)
-    has_fallen = max(one.loss for one in entries[-third:]) < 0.8 * min(one.loss for one in entries[:third])
+    has_fallen = max(entry.loss for entry in entries[-third:]) < 0.8 * min(entry.loss for entry in entries[:third])
     return has_fallen or facts.moved_after >= (0 if is_whole_run else entries[0].step)
 
 
-def _idle(facts: LogFacts, idle: Sequence[LogEntry], symptom: str, cause: str, fix: str) -> Problem:
+def _learned_nothing(facts: LogFacts, idle: Sequence[LogEntry], symptom: str, cause: str, fix: str) -> Problem:
     if len(idle) == len(facts.entries):
         evidence = f"in all {counted(_steps_in(idle), 'step')} of the log"
         return Problem(f"the run learned nothing: {symptom}", cause, fix, evidence=evidence)
@@ -145,42 +145,50 @@ def _idle(facts: LogFacts, idle: Sequence[LogEntry], symptom: str, cause: str, f
 
 def _no_signal(facts: LogFacts) -> Problem | None:
     if facts.task is Task.ONLINE:
-        idle = _trailing(facts.entries, lambda entry: entry.loss == 0 and entry.gradient_norm == 0)
+        idle = _trailing(facts.entries, lambda entry: entry.loss == 0 and entry.grad_norm == 0)
         cause = "all completions of each prompt got the same reward, or all were masked"
     else:
-        idle = _trailing(facts.entries, lambda entry: entry.loss == 0 and not entry.gradient_norm)
+        idle = _trailing(facts.entries, lambda entry: entry.loss == 0 and not entry.grad_norm)
         cause = "no row has a token to learn from: the labels are all masked, or the answers are cut off"
     # One entry of 0 is the mean of many steps.
     is_all_zero = len(idle) == len(facts.entries) and facts.task is not Task.ONLINE
-    if not (is_all_zero or _matters(facts, idle)):
+    if not (is_all_zero or _is_long_enough(facts, idle)):
         return None
-    if idle[0].gradient_norm is None:
+    if idle[0].grad_norm is None:
         if not is_all_zero:
             return None
-        return _idle(facts, idle, "the loss is 0", f"{cause}; or the loss is not finite, since {_FILTER}", _RERUN)
+        return _learned_nothing(
+            facts, idle, "the loss is 0", f"{cause}; or the loss is not finite, since {_FILTER}", _RERUN
+        )
     if before := facts.entries[: -len(idle)]:
         has_faded = facts.task is not Task.ONLINE and 0 < before[-1].loss < before[0].loss / 4
         if has_faded or facts.has_reward_risen:
             return None
         if facts.task is not Task.ONLINE:
             cause = "the later rows have no token to learn from, or the loss is multiplied by 0"
-    return _idle(facts, idle, "the loss and the gradient are 0", cause, _RERUN)
+    return _learned_nothing(facts, idle, "the loss and the gradient are 0", cause, _RERUN)
 
 
 def _no_rate(facts: LogFacts) -> Problem | None:
-    idle = _trailing(facts.entries, lambda entry: entry.rate == 0)
-    if not _matters(facts, idle) or _has_learned_in(facts, idle):
+    idle = _trailing(facts.entries, lambda entry: entry.learning_rate == 0)
+    if not _is_long_enough(facts, idle) or _has_learned_in(facts, idle):
         return None
     cause = "the scheduler was built for fewer steps than the run took"
     fix = f"build the scheduler for {idle[-1].step:,} steps, or leave it to Trainer"
     if len(idle) == len(facts.entries):
-        cause, fix = "learning_rate is 0, or the scheduler was built for 0 steps", f"set a rate above 0, and {fix}"
-    return _idle(facts, idle, "the learning rate is 0", cause, fix)
+        cause = "learning_rate is 0, or the scheduler was built for 0 steps"
+        fix = f"set learning_rate above 0, and {fix}"
+    return _learned_nothing(facts, idle, "the learning rate is 0", cause, fix)
 
 
 def _no_gradient(facts: LogFacts) -> Problem | None:
-    idle = _trailing(facts.entries, lambda entry: entry.gradient_norm == 0)
-    if facts.task is Task.ONLINE or not _matters(facts, idle) or not idle[-1].loss or _has_learned_in(facts, idle):
+    idle = _trailing(facts.entries, lambda entry: entry.grad_norm == 0)
+    if (
+        facts.task is Task.ONLINE
+        or not _is_long_enough(facts, idle)
+        or not idle[-1].loss
+        or _has_learned_in(facts, idle)
+    ):
         return None
     return Problem(
         f"the gradient norm is 0 from step {idle[0].step:,} to the end, and the loss does not fall",
@@ -213,7 +221,7 @@ def _constant_loss(facts: LogFacts) -> Problem | None:
     is_never_meant=True,
 )
 def saved_weights_not_finite(facts: RunWeightsFacts) -> Problem | None:
-    """The latest saved weights hold a NaN or an infinity, so the model is useless and a resume cannot mend it.
+    """The latest saved weights hold a NaN or an infinity, so the model is useless and a resume cannot fix it.
 
     Every value is read, from the latest checkpoint back to the first that is finite. An infinity counts only in a
     layer's weight or an adapter, since a stored mask may hold one by design.
@@ -248,7 +256,7 @@ def saved_weights_never_moved(facts: RunWeightsFacts) -> Problem | None:
     """What was saved has learned nothing: its adapter is still at 0, or its weights equal an earlier checkpoint's.
 
     A LoRA adapter starts with every B matrix at 0, which changes nothing of the model. Equal checkpoints are a warning
-    if they are a fifth of the run apart, and an error at half of it unless the logged rate had reached 0.
+    if they are a fifth of the run apart, and an error at half of it unless the learning rate had reached 0.
     """
     fix = "run it again with TrainGuard(), which names the cause within a few steps"
     if facts.adapter_is_zero and (facts.step is None or facts.step >= _MIN_STEPS):
@@ -282,7 +290,7 @@ def checkpoint_damaged(facts: RunFolderFacts) -> Problem | None:
     if not facts.damaged:
         return None
     worst = facts.damaged[-1]
-    names = listed(one.name for one in reversed(facts.damaged))
+    names = listed(damage.name for damage in reversed(facts.damaged))
     return Problem(
         f"{names} cannot be loaded",
         "the run was killed or the disk filled up during the save, a copy was cut short, or a shard was saved alone",

@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from statistics import median
+from typing import Any
 
-from trainguard.core.facts.base import Facts
+from trainguard.core.facts.base import Facts, Origin
 from trainguard.core.facts.training import Evaluation
+
+WINDOW_SIZE, _MIN_WINDOW_SIZE = 12, 5
 
 
 @dataclass(frozen=True)
-class Stretch:
+class OptimizerSettings:
+    """What a run that does not learn may have to change. `learning_rate` is the peak."""
+
+    learning_rate: float | None
+    has_adapter: bool
+    # "lr" where the optimizer does not take its learning rate from the arguments.
+    rate_setting: str = "learning_rate"
+    # The learning rate before any scheduler changed it.
+    initial_lr: float | None = None
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class LossWindow:
     """The losses of some steps in a row. `low` is one that four fifths of them reach, and `high` a quarter."""
 
     first_step: int
@@ -21,25 +38,56 @@ class Stretch:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CurveFacts(Facts, when="step end doctor"):
-    """The training loss: of the first step, and of the first, the best and the latest stretch after it."""
+    """The training loss: of the first step, and of the first, the best and the latest window after it."""
 
     start: float
-    first: Stretch
-    best: Stretch
-    latest: Stretch
+    first: LossWindow
+    best: LossWindow
+    latest: LossWindow
     # The loss of a uniform guess. None where the loss is not known to be a mean cross-entropy.
     guessing: float | None
-    # Whether any stretch is a fair sample of the data, and whether even one step is.
+    # Whether any window is a fair sample of the data, and whether even one step is.
     is_shuffled: bool
     has_large_steps: bool
-    learning_rate: float | None
-    has_adapter: bool
-    is_from_a_log: bool
-    # The rate before any scheduler changed it, and whether the optimizer was told to maximize.
-    given_rate: float | None
-    maximizes: bool
-    # "lr" where the optimizer does not take its rate from the arguments.
-    rate_setting: str = "learning_rate"
+    optimizer: OptimizerSettings
+    is_from_a_log: bool = False
+
+
+class LossCurve:
+    """Keeps the first loss, and the first, the best and the latest window, so its cost does not grow with the run."""
+
+    def __init__(self, window_size: int = WINDOW_SIZE) -> None:
+        self._size = window_size
+        self._open: list[tuple[int, float]] = []
+        self._start: float | None = None
+        self._windows: tuple[LossWindow, ...] = ()
+
+    def add(self, step: int, loss: float) -> bool:
+        """Return whether this loss completes a window."""
+        if self._start is None:
+            self._start = loss
+            return False
+        self._open.append((step, loss))
+        return len(self._open) >= self._size and self.close()
+
+    def close(self) -> bool:
+        """End the open window. Return False if it is too short to say anything."""
+        # A short window is noisier, so only a run that has no full one gets it.
+        if len(self._open) < (self._size if self._windows else min(self._size, _MIN_WINDOW_SIZE)):
+            return False
+        steps, losses = zip(*self._open, strict=True)
+        ordered = sorted(losses)
+        low, high = ordered[len(losses) // 5], ordered[-max(len(losses) // 4, 2)]
+        latest, self._open = LossWindow(steps[0], steps[-1], median(losses), low, high), []
+        first, best = self._windows[:2] or (latest, latest)
+        self._windows = (first, min(best, latest, key=lambda window: window.median), latest)
+        return True
+
+    def facts(self, **about_the_run: Any) -> CurveFacts:
+        assert self._start is not None
+        first, best, latest = self._windows
+        origin = Origin(detail=f"steps {latest.first_step:,} to {latest.last_step:,}")
+        return CurveFacts(origin=origin, start=self._start, first=first, best=best, latest=latest, **about_the_run)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,10 +99,7 @@ class SpreadFacts(Facts, when="step"):
     latest: tuple[float, ...]
     loss_at_start: float
     loss: float
-    learning_rate: float | None
-    has_adapter: bool
-    # "lr" where the optimizer does not take its rate from the arguments.
-    rate_setting: str = "learning_rate"
+    optimizer: OptimizerSettings
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

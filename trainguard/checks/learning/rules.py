@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, SpreadFacts
+from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, OptimizerSettings, SpreadFacts
 from trainguard.core.facts.base import Task
 from trainguard.core.facts.training import Evaluation
 from trainguard.core.needs import need
@@ -17,17 +17,17 @@ from trainguard.findings import Edit, Severity
 _LOWER_IS_BETTER = re.compile(r"err|wer|cer|mse|mae|perplex|ppl|dist")
 
 
-def _rate_remedy(facts: CurveFacts | SpreadFacts, other_cause: str) -> tuple[str, str, list[Edit]]:
-    """The cause, the fix and its edit. The rate is the cause if it is far above the usual one."""
-    fix, edit = set_usual_rate(facts.rate_setting, has_adapter=facts.has_adapter)
-    usual, rate = edit.value, facts.learning_rate
+def _learning_rate_fix(optimizer: OptimizerSettings, other_cause: str) -> tuple[str, str, list[Edit]]:
+    """Return the cause, the fix and its edit. The learning rate is the cause if it is far above the usual one."""
+    fix, edit = set_usual_rate(optimizer.rate_setting, has_adapter=optimizer.has_adapter)
+    usual, rate = edit.value, optimizer.learning_rate
     if rate is None or rate <= 10 * usual:
         return (
             other_cause,
             "restart from an earlier checkpoint with a lower learning_rate, a warm-up and max_grad_norm=1.0",
             [],
         )
-    trained = "an adapter" if facts.has_adapter else "all weights"
+    trained = "an adapter" if optimizer.has_adapter else "all weights"
     cause = f"{edit.setting}={rate:g} is {rate / usual:,.0f} times what is usual for fine-tuning {trained}"
     return cause, fix, [edit]
 
@@ -45,14 +45,18 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
     - For a classifier: twice its start, and 1.5 times the loss of guessing.
     - For a loss of unknown scale: ten times its start. In a saved log, 2.5 times its best and 2 above it is enough.
     """
-    if (before := _level_left_behind(facts)) is None:
+    if (before := _loss_before_climb(facts)) is None:
         return None
-    cause, fix, edits = _rate_remedy(facts, "the updates are too large for this model, or the data has changed")
-    if facts.maximizes:
+    optimizer = facts.optimizer
+    cause, fix, edits = _learning_rate_fix(
+        optimizer, "the updates are too large for this model, or the data has changed"
+    )
+    initial, peak = optimizer.initial_lr, optimizer.learning_rate
+    if optimizer.maximize:
         cause, fix = "the optimizer has maximize=True, so it raises the loss", "remove maximize=True"
         edits = [Edit("maximize", False)]
-    elif facts.given_rate and facts.learning_rate and facts.learning_rate > 2 * facts.given_rate:
-        cause = f"the scheduler has raised the learning rate from {facts.given_rate:g} to {facts.learning_rate:.3g}"
+    elif initial and peak and peak > 2 * initial:
+        cause = f"the scheduler has raised the learning rate from {initial:g} to {peak:.3g}"
         fix, edits = "cap the scheduler's factor at 1, as in min(1, step / warmup_steps)", []
     guessing = "" if facts.guessing is None else f"; guessing costs {facts.guessing:.3g}"
     return Problem(
@@ -64,7 +68,7 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
     )
 
 
-def _level_left_behind(facts: CurveFacts) -> float | None:
+def _loss_before_climb(facts: CurveFacts) -> float | None:
     now, guessing, start = facts.latest.low, facts.guessing, facts.start
     early = min(facts.first.median, start) if facts.has_large_steps else facts.first.median
     lowest = min(start, facts.best.median)
@@ -109,7 +113,7 @@ def predictions_collapsed(facts: SpreadFacts) -> Problem | None:
     has_learned = facts.loss < 0.8 * facts.loss_at_start and max(facts.latest) > facts.at_start / 100
     if len(facts.latest) < 3 or max(facts.latest) > facts.at_start / 4 or has_learned:
         return None
-    cause, fix, edits = _rate_remedy(facts, "large early updates have wiped out the encoder's features")
+    cause, fix, edits = _learning_rate_fix(facts.optimizer, "large early updates have wiped out the encoder's features")
     return Problem(
         "the predictions no longer depend on the input",
         cause,
@@ -134,13 +138,14 @@ def eval_loss_rises(facts: EvalCurveFacts) -> Problem | None:
     at its best, since a second set is often there to show what the model gives up.
     """
     evaluations = facts.evaluations
-    losses = np.array([one.loss for one in evaluations])
+    losses = np.array([evaluation.loss for evaluation in evaluations])
     best, latest = evaluations[int(losses.argmin())], evaluations[-1]
     # A steady rise has no noise, and a zigzag has much.
     noise = float(np.median(np.abs(np.diff(losses, 2)))) / 2.5 if len(losses) > 4 else losses[-2] - losses[-1]
     if losses[-2:].min() - best.loss <= max(0.15 * abs(best.loss), 0.05, 3 * noise):
         return None
-    before = next((one.train_loss for one in evaluations if one.step >= best.step and one.train_loss is not None), None)
+    train_losses = (evaluation.train_loss for evaluation in evaluations if evaluation.step >= best.step)
+    before = next((loss for loss in train_losses if loss is not None), None)
     if before is None or latest.train_loss is None or latest.train_loss >= before:
         return None
     is_traded = any(not is_named_as_train_rows(name) for name in facts.others_at_their_best)
@@ -167,7 +172,7 @@ def _back_to(step: int, facts: EvalCurveFacts) -> str:
 
 
 def _a_metric_improved(best: Evaluation, latest: Evaluation) -> bool:
-    """A metric's direction is guessed from its name, which can only make the finding milder."""
+    """Whether any metric is better. Its direction is guessed from its name, which can only make the finding milder."""
     return any(
         value < best.metrics[name] if _LOWER_IS_BETTER.search(name) else value > best.metrics[name]
         for name, value in latest.metrics.items()

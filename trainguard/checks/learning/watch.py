@@ -1,32 +1,37 @@
-"""The true loss of every step, the eval loss beside it, and the spread of a classifier's predictions."""
+"""Follow a run's training loss, its eval loss, and how much a classifier's predictions differ from row to row."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from transformers import EarlyStoppingCallback
 
-from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, SpreadFacts
-from trainguard.checks.learning.read import HeadInputs, LossCurve, given_rate, loss_of_guessing, maximizes
+from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, LossCurve, OptimizerSettings, SpreadFacts
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.training import Evaluation
-from trainguard.hf.model.parts import peft_configs
+from trainguard.hf.model.hooks import Observer, hooked
+from trainguard.hf.model.parts import heads_of, peft_configs
+from trainguard.hf.protocols import Model, Trainer
 from trainguard.hf.trainer.log import read_evaluations
 from trainguard.hf.trainer.parameters import peak_learning_rate
-from trainguard.hf.trainer.rates import rate_setting
+from trainguard.hf.trainer.rates import parameter_groups, rate_setting
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.scan.rows.setup import Setup
 from trainguard.scan.splits import shuffles_rows, train_batch_size
 
 _ROWS_IN_A_LARGE_STEP = 8
 _EVALUATIONS_KEPT = 64
-_ROWS_IN_A_WATCH = 4
+_MIN_ROWS, _MAX_ROWS = 4, 64
 _MIN_INTERVAL, _MAX_INTERVAL = 6, 512
-_WATCHES_KEPT = 3
+_SPREADS_KEPT = 3
 
 
 class TrainingCurve(Watcher):
@@ -44,37 +49,25 @@ class TrainingCurve(Watcher):
 
     def look(self) -> Iterable[Facts]:
         loss = self.run.step_loss
-        if loss is None:
-            return []
-        return [self._facts()] if self._curve.add(self.run.step, loss) else []
+        return [self._facts()] if loss is not None and self._curve.add(self.run.step, loss) else []
 
     def finish(self) -> Iterable[Facts]:
         return [self._facts()] if self._curve.close() else []
 
     def _facts(self) -> CurveFacts:
-        run, trainer, curve = self.run, self.run.trainer, self._curve
-        assert curve.start is not None
+        trainer = self.run.trainer
         accumulation = trainer.args.gradient_accumulation_steps
-        latest = curve.stretches["latest"]
-        return CurveFacts(
-            task=run.task,
-            origin=Origin(detail=f"steps {latest.first_step:,} to {latest.last_step:,}"),
-            start=curve.start,
+        return self._curve.facts(
+            task=self.run.task,
             guessing=self._guessing(accumulation),
             is_shuffled=shuffles_rows(trainer),
             has_large_steps=train_batch_size(trainer) * accumulation >= _ROWS_IN_A_LARGE_STEP,
-            learning_rate=peak_learning_rate(trainer),
-            has_adapter=bool(peft_configs(trainer.model)),
-            is_from_a_log=False,
-            given_rate=given_rate(trainer),
-            maximizes=maximizes(trainer),
-            rate_setting=rate_setting(trainer),
-            **curve.stretches,
+            optimizer=_optimizer_settings(trainer),
         )
 
     def _guessing(self, accumulation: int) -> float | None:
-        """On the scale of this run's loss, where that is known or was measured."""
-        model, weight, guessing = self.run.setup.model, self.run.weight_of_loss, loss_of_guessing(self.run.setup)
+        """Return the loss of a uniform guess on the scale of this run's loss, where that is known or was measured."""
+        model, weight, guessing = self.run.setup.model, self.run.weight_of_loss, _loss_of_uniform_guess(self.run.setup)
         if guessing is None or weight is None:
             return None if model.unknown_loss else guessing
         for expected in (1, accumulation):
@@ -84,7 +77,7 @@ class TrainingCurve(Watcher):
 
 
 class EvalCurve(Watcher):
-    """It reads each entry of the trainer's log once, so an evaluation costs the same however long the run is."""
+    """Follows the eval losses. It reads each entry of the log once, so the cost does not grow with the run."""
 
     phase = Phase.EVALUATION
     gives = (EvalCurveFacts,)
@@ -104,7 +97,8 @@ class EvalCurve(Watcher):
             self._train_losses[step] = total / count
             self._earlier = run.loss_total, run.losses_counted
         logs, self._logs_read = trainer.state.log_history[self._logs_read :], len(trainer.state.log_history)
-        stops_early = any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
+        callbacks = trainer.callback_handler.callbacks
+        stops_early = any(isinstance(callback, EarlyStoppingCallback) for callback in callbacks)
         for name, new in read_evaluations(logs, self._train_losses).items():
             evaluations = self._curves[name] = _extended(self._curves.get(name, ()), new)
             best = _best_of(evaluations).step
@@ -140,8 +134,8 @@ class VariedPredictions(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.is_occasional = run.task is Task.OTHER
-        self._steps_seen = self._next_watch = 0
-        self._inputs: HeadInputs | None = None
+        self._steps_seen = self._next_step_to_measure = 0
+        self._inputs: _HeadInputs | None = None
         self._spreads: list[float] = []
         self._loss_at_start: float | None = None
         # The run's sum and count of losses at each of the latest watches.
@@ -151,7 +145,7 @@ class VariedPredictions(Watcher):
         return self.run.task in (Task.CLASSES, Task.TAGS, Task.REWARD, Task.OTHER)
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
-        if self._steps_seen < self._next_watch:
+        if self._steps_seen < self._next_step_to_measure:
             return
         rows = None
         if self.run.task is Task.OTHER:
@@ -161,7 +155,7 @@ class VariedPredictions(Watcher):
                 return
             rows = len(labels)
         self.run.require_hooks()
-        self._inputs = self._inputs or HeadInputs(self.run.trainer.model, self.run.task)
+        self._inputs = self._inputs or _HeadInputs(self.run.trainer.model, self.run.task)
         self._inputs.attach(hooks, rows)
 
     def look(self) -> Iterable[Facts]:
@@ -169,23 +163,102 @@ class VariedPredictions(Watcher):
         self._steps_seen += 1
         if self._loss_at_start is None:
             self._loss_at_start = run.step_loss
-        if self._inputs is None or self._steps_seen <= self._next_watch or 0 < self._inputs.rows < _ROWS_IN_A_WATCH:
+        if self._inputs is None or self._steps_seen <= self._next_step_to_measure or 0 < self._inputs.rows < _MIN_ROWS:
             return []
-        self._next_watch = self._steps_seen + int(np.clip(self._steps_seen // 4, _MIN_INTERVAL, _MAX_INTERVAL))
+        self._next_step_to_measure = self._steps_seen + int(
+            np.clip(self._steps_seen // 4, _MIN_INTERVAL, _MAX_INTERVAL)
+        )
         if (spread := self._inputs.take_spread()) is None or self._loss_at_start is None:
             return []
         self._spreads.append(spread)
-        self._totals = [*self._totals, (run.loss_total, run.losses_counted)][-_WATCHES_KEPT:]
+        self._totals = [*self._totals, (run.loss_total, run.losses_counted)][-_SPREADS_KEPT:]
         (total_before, count_before), (total, count) = self._totals[0], self._totals[-1]
         facts = SpreadFacts(
             task=run.task,
             origin=Origin(detail=f"watched steps up to step {run.step:,}"),
             at_start=self._spreads[0],
-            latest=tuple(self._spreads[-_WATCHES_KEPT:]),
+            latest=tuple(self._spreads[-_SPREADS_KEPT:]),
             loss_at_start=self._loss_at_start,
             loss=(total - total_before) / (count - count_before) if count > count_before else self._loss_at_start,
-            learning_rate=peak_learning_rate(run.trainer),
-            has_adapter=bool(peft_configs(run.trainer.model)),
-            rate_setting=rate_setting(run.trainer),
+            optimizer=_optimizer_settings(run.trainer),
         )
         return [facts]
+
+
+def _loss_of_uniform_guess(setup: Setup) -> float | None:
+    """The cross-entropy of a uniform guess. None for regression, and for an objective that is not known."""
+    model = setup.model
+    if setup.task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ):
+        return math.log(model.output_size) if model.output_size else None
+    if setup.task is Task.REWARD or model.problem_type == "multi_label_classification":
+        return math.log(2)
+    has_classes = setup.task in (Task.CLASSES, Task.TAGS) and model.problem_type != "regression"
+    return math.log(model.num_labels) if has_classes and model.num_labels and model.num_labels > 1 else None
+
+
+def _optimizer_settings(trainer: Trainer) -> OptimizerSettings:
+    groups = parameter_groups(trainer)
+    initial_rates = [float(group["initial_lr"]) for group in groups if group.get("initial_lr")]
+    # OneCycleLR starts low by design, and names its peak.
+    starts_low = any("max_lr" in group for group in groups)
+    return OptimizerSettings(
+        learning_rate=peak_learning_rate(trainer),
+        has_adapter=bool(peft_configs(trainer.model)),
+        rate_setting=rate_setting(trainer),
+        initial_lr=None if starts_low else max(initial_rates, default=None),
+        maximize=bool(groups) and all(group.get("maximize") for group in groups),
+    )
+
+
+class _HeadInputs:
+    """Collects some rows of the head's input, from each pass that it is attached to."""
+
+    def __init__(self, model: Model, task: Task) -> None:
+        self._heads = heads_of(model, task)
+        self._observer = Observer()
+        self._passes: list[Any] = []
+        self._latest: Any = None
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self._passes))
+
+    def attach(self, hooks: ExitStack, rows: int | None) -> None:
+        """Hook the heads for one pass. With `rows`, an input of another number of rows is left out."""
+        for head in self._heads:
+            hooks.enter_context(
+                hooked(head.register_forward_pre_hook, self._observer.safely(partial(self._before_head, rows)))
+            )
+        hooks.callback(self._end_pass)
+
+    def _before_head(self, rows: int | None, _: Any, arguments: tuple[Any, ...]) -> None:
+        is_matrix = arguments and type(arguments[0]) is torch.Tensor and arguments[0].ndim in (2, 3)
+        if is_matrix and rows in (None, len(arguments[0])):
+            features = arguments[0].detach()
+            # A head that scores every token is read in the middle of each row.
+            features = features[:, features.shape[1] // 2] if features.ndim == 3 else features
+            self._latest = features[:_MAX_ROWS].to(torch.float32, copy=True)
+
+    def _end_pass(self) -> None:
+        if self._latest is not None:
+            self._passes.append(self._latest)
+        self._latest = None
+
+    def take_spread(self) -> float | None:
+        """The standard deviation between rows, as a share of the values' size. It empties the collection."""
+        self._observer.raise_any_failure()
+        passes, self._passes = self._passes, []
+        # Rows of one pass share their weights, so they are compared among themselves where there are several.
+        groups = [features for features in passes if len(features) > 1]
+        if passes and not groups:
+            groups = [torch.cat(passes)]
+        deviation = size = 0.0
+        for features in (group.cpu() for group in groups):
+            # Dropout zeroes values at random, which is no sign of the input.
+            is_kept = features != 0
+            kept = is_kept.sum(0)
+            mean = features.sum(0) / kept.clamp(min=1)
+            weight = (kept > 1) * kept / (kept - 1).clamp(min=1)
+            deviation += float((((features - mean) * is_kept).square().sum(0) * weight).sum())
+            size += float((features.square().sum(0) * (kept > 1)).sum())
+        return float((deviation / size) ** 0.5) if size > 0 else None
