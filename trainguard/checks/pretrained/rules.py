@@ -17,7 +17,7 @@ from trainguard.core.registry import NotApplicable, Problem, Skip, check
 from trainguard.core.wording import LABELLED, counted, info_if, listed, of_all, quoted
 from trainguard.findings import Edit, Severity
 
-_MAX_WEIGHTS = 0.75
+_MOST_WEIGHTS = 0.75
 _MATRICES_OF_A_LAYER = 3
 _SOME_IDS, _MANY_IDS = 0.05, 0.25
 # What PEFT adds to the keys of the layers that it adapts.
@@ -44,7 +44,7 @@ def checkpoint_not_loaded(facts: LoadedWeightFacts) -> Problem | None:
       trained or drawn anew since, or for a model that is built from a config.
     """
     lost = [*facts.left_behind, *facts.absent]
-    is_mostly_random = len(lost) >= max(_MAX_WEIGHTS * facts.compared, 1)
+    is_mostly_random = len(lost) >= max(_MOST_WEIGHTS * facts.compared, 1)
     stay_random = facts.absent_and_frozen >= _MATRICES_OF_A_LAYER and facts.role is Role.POLICY and facts.has_adapter
     if not (is_mostly_random or stay_random or facts.left_behind or (facts.absent and facts.should_be_whole)):
         return None
@@ -122,12 +122,13 @@ def loaded_weights_wiped(facts: LoadedWeightFacts) -> Problem | None:
 def token_embeddings_not_loaded(facts: CheckpointVocabularyFacts) -> Problem | None:
     """The token embeddings are random, though the tokenizer and the other weights are the checkpoint's.
 
-    A new table for a new tokenizer is fine.
+    New embeddings for a new tokenizer are fine.
     """
     if facts.new_table is None or len(facts.differing) >= _SOME_IDS * facts.compared:
         return None
     rows, saved_rows = facts.new_table
-    cause, fix = "the table was replaced or initialized after loading", "keep its rows, and initialize only new ones"
+    cause = "the input embeddings were replaced or initialized after loading"
+    fix = "keep their rows, and initialize only new ones"
     if rows != saved_rows:
         cause = (
             f"it has {rows:,} rows and the checkpoint {saved_rows:,}, and ignore_mismatched_sizes drops such a weight"
@@ -284,8 +285,8 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
 def tokenizer_mismatch(rows: RowFacts) -> Problem | None:
     """The tokenizer seems to be another model's, although every id fits.
 
-    Tables are padded by a few per cent at most. So it is a warning when the vocabulary is under 80% of the table and
-    more than 1,000 tokens short of it, or more than 1,000 tokens over it.
+    The input embeddings are padded by a few percent at most. So it is a warning when the vocabulary is under 80% of
+    their rows and more than 1,000 tokens short of them, or more than 1,000 tokens over them.
     """
     if rows.tokenizer is None or rows.model.is_multimodal:
         raise NotApplicable
@@ -375,7 +376,7 @@ def untrained_tokens_frozen(rows: RowFacts) -> Problem | None:
         return None
     seen = np.concatenate([rows.fetch(int(index)).ids.values for index in found[:_ROWS_READ]])
     tokens = sorted(set(rows.model.untrained_ids) & {*seen.tolist(), *rows.detail.untrained_id.tolist()})
-    # trainable_token_indices would be cheaper, but TRL's fused head crashes on it where the head is tied to the table.
+    # trainable_token_indices would be cheaper, but TRL's fused head crashes on it where the head is tied.
     edit = Edit("modules_to_save", [name for name in (rows.model.embedding_name, rows.model.head_name) if name])
     return Problem(
         f"untrained tokens have frozen embeddings: {listed(token_name(rows.tokenizer, token) for token in tokens)}",

@@ -71,7 +71,7 @@ class Checkpoints(Watcher):
 
 
 class Lookups(Watcher):
-    """A batch within the extents of earlier ones goes unwatched, so all but a few steps cost nothing."""
+    """Watches the embedding lookups of each batch that goes past the extents of earlier ones, which few do."""
 
     phase = Phase.BATCH
     gives = (LookupFacts,)
