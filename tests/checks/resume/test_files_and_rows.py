@@ -177,6 +177,6 @@ def test_a_large_table_is_told_by_a_sample(monkeypatch):
 def test_the_fingerprint_is_the_same_in_another_process():
     rows = kit.chats(4)
     code = f"from {fingerprint.__name__} import fingerprint_of; print(fingerprint_of({rows!r}, None))"
-    root = {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONHASHSEED": "1"}
+    root = {"PYTHONPATH": str(Path(__file__).parents[3]), "PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **root}, text=True)
     assert printed.strip() == str(fingerprint.fingerprint_of(rows, None)) != "None"
