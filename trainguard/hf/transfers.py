@@ -60,3 +60,15 @@ def _as_float(number: Any) -> float | None:
     if isinstance(number, np.ndarray):
         return float(number.item() if number.size == 1 else number.mean())
     return None if number is None else float(number)
+
+
+def read_id_range_and_length(ids: Any, attention_mask: Any, position_ids: Any = None) -> dict[str, int]:
+    """The "low" and "high" id and the "longest" row without its padding, as far as their tensors are given."""
+    on_device = {}
+    if ids is not None and ids.numel():
+        on_device["low"], on_device["high"] = torch.aminmax(ids)
+    if position_ids is not None:
+        on_device["longest"] = position_ids.max() + 1
+    elif attention_mask is not None and attention_mask.numel():
+        on_device["longest"] = attention_mask.count_nonzero(-1).max()
+    return {name: int(value) for name, value in to_host(on_device).items()}

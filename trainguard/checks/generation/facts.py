@@ -47,3 +47,8 @@ class LogitFacts(Facts, when="generate"):
     step: int
     bad_rows: tuple[int, ...]
     dtype: str
+
+
+def decoder_positions(model: ModelFacts) -> int | None:
+    """How many positions generation can use, where they are learned."""
+    return model.decoder_position_limit or model.position_limit

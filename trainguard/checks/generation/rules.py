@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainguard.checks.generation.facts import DecodingFacts, LogitFacts, PromptFacts
+from trainguard.checks.generation.facts import DecodingFacts, LogitFacts, PromptFacts, decoder_positions
 from trainguard.core.limits import past_the_table, size_of_input_table
 from trainguard.core.needs import INPUT_EMBEDDINGS
 from trainguard.core.registry import NotApplicable, Problem, check
@@ -88,8 +88,7 @@ def generation_too_long(prompt: PromptFacts) -> Problem | None:
     The last new token is never fed back, and needs no position. It is info while the prompt and `min_new_tokens` fit,
     since generation may stop in time; `generation-past-positions` stops the step that does not.
     """
-    model = prompt.model
-    limit = model.decoder_position_limit or model.position_limit
+    model, limit = prompt.model, decoder_positions(prompt.model)
     if limit is None:
         raise NotApplicable
     source = (prompt.embeds_shape or prompt.ids_shape or (0, 0))[1:2]
@@ -121,7 +120,7 @@ def generation_past_positions(step: DecodingFacts) -> Problem | None:
     It is read from the position ids of the pass, or else confirmed at the lookup itself, since some generation makes
     extra passes or starts again from position 0.
     """
-    limit = step.model.decoder_position_limit or step.model.position_limit
+    limit = decoder_positions(step.model)
     if limit is None:
         raise NotApplicable
     if step.positions <= limit:
