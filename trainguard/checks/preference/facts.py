@@ -54,8 +54,6 @@ class RewardHistory:
     scored: int = 0
     has_varied: bool = False
     last_value: float = 0.0
-    highest: float = -math.inf
-    lowest: float = math.inf
     # The first few different scores.
     values: frozenset[float] = frozenset()
     # Whether it may give less than 0. That runs the function, so it is asked only of one that has always given 0.
@@ -84,6 +82,10 @@ class RolloutFacts(Facts, when="step end"):
     chat_completions: bool = False
     example: str = ""
     is_last: bool = False
+
+    @property
+    def some_reward_varies(self) -> bool:
+        return any(reward.has_varied for reward in self.rewards)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -131,7 +133,7 @@ class PolicyFacts(Facts, when="step"):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OtherWeightFacts(Facts, when="setup"):
-    """The weights of such a model that cannot give a number."""
+    """The weights of a reference, a teacher or a reward model that cannot give a number."""
 
     role: Role
     on_meta: tuple[str, ...]

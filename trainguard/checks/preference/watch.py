@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
+import torch
+
 from trainguard.checks.preference.facts import (
+    WINDOW,
     ChosenFacts,
     ObjectiveFacts,
     OtherInputFacts,
@@ -19,17 +25,18 @@ from trainguard.checks.preference.facts import (
     RolloutFacts,
     SamplingFacts,
 )
-from trainguard.checks.preference.read.drift import (
-    ChosenHistory,
-    PolicyHistory,
+from trainguard.checks.preference.read import (
+    Figures,
+    RolloutHistory,
     StepFigures,
+    chosen_loss,
     dropping_modules,
-    extent_of,
-    is_first_training,
+    policy_state,
+    read_objective,
     read_reference,
+    read_sampling,
     read_weights,
 )
-from trainguard.checks.preference.read.objectives import RolloutHistory, read_objective, read_sampling
 from trainguard.core.facts.base import Array, Facts, Origin, Task, Unavailable
 from trainguard.core.facts.batches import BatchFacts
 from trainguard.core.facts.checkpoints import Role
@@ -38,13 +45,17 @@ from trainguard.core.facts.model import ModelFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.hooks import hooked, is_compiled
+from trainguard.hf.model.parts import peft_configs
 from trainguard.hf.protocols import OnlineTrainer
+from trainguard.hf.transfers import read_id_range_and_length
 from trainguard.runtime.other_models import RunModel, has_reference, other_models
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
 
 _NOT_COMPUTED = "this trainer does not keep the figures for it where the guard looks"
+# The baseline of a run with no reference is short, since a ruinous learning rate does its harm within a few steps.
+_FIRST_STEPS = 3
 
 
 class PreferenceSettings(Watcher):
@@ -110,23 +121,25 @@ class OtherModes(Watcher):
 
     def look(self) -> Iterable[Facts]:
         self.is_done = True
-        for one in self._models:
-            yield OtherModeFacts(origin=one.origin, role=one.role, name=one.name, dropping=dropping_modules(one.module))
+        for other in self._models:
+            yield OtherModeFacts(
+                origin=other.origin, role=other.role, name=other.name, dropping=dropping_modules(other.module)
+            )
 
 
 @dataclass(frozen=True, eq=False)
-class _Tables:
-    """What the embedding tables of another model hold."""
+class _Embeddings:
+    """Another model, and what its input and position embeddings hold."""
 
     owner: RunModel
     model: ModelFacts
     tokenizer_size: int | None
-    # Whether no id that it can be given is past its table, so that reading them from the device would tell nothing.
+    # Whether no id that it can be given is out of range, so that reading them from the device would tell nothing.
     holds_every_id: bool
 
 
 class OtherInputs(Watcher):
-    """Each batch that enters another model, if its tables could be too small for one."""
+    """Each batch that enters another model, if its embeddings could be too small for one."""
 
     phase = Phase.STEP
     gives = (OtherInputFacts,)
@@ -134,55 +147,59 @@ class OtherInputs(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        models = (one for one in other_models(run.trainer) if not is_compiled(one.module))
-        self._at_risk = [tables for tables in map(self._tables_of, models) if self._could_overrun(tables)]
+        models = (other for other in other_models(run.trainer) if not is_compiled(other.module))
+        self._at_risk = [
+            embeddings for embeddings in map(self._embeddings_of, models) if self._could_overrun(embeddings)
+        ]
 
     def applies(self) -> bool:
         return bool(self._at_risk)
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
-        for tables in self._at_risk:
-            hook = partial(self._before_forward, tables)
-            hooks.enter_context(hooked(tables.owner.module.register_forward_pre_hook, hook, with_kwargs=True))
+        for embeddings in self._at_risk:
+            hook = partial(self._before_forward, embeddings)
+            hooks.enter_context(hooked(embeddings.owner.module.register_forward_pre_hook, hook, with_kwargs=True))
 
-    def _tables_of(self, one: RunModel) -> _Tables:
-        model, setup = read_model(one.module), self.run.setup
-        tokenizer_size = None if one.tokenizer is None else len(one.tokenizer)
-        # The policy may generate any id of its table. A reward model is given text.
-        possible_ids = tokenizer_size if one.role is Role.REWARD else setup.model.input_size
+    def _embeddings_of(self, other: RunModel) -> _Embeddings:
+        model, setup = read_model(other.module), self.run.setup
+        tokenizer_size = None if other.tokenizer is None else len(other.tokenizer)
+        # The policy may generate any id that it embeds. A reward model is given text.
+        possible_ids = tokenizer_size if other.role is Role.REWARD else setup.model.input_size
         holds_every_id = model.input_size is None or (possible_ids is not None and possible_ids <= model.input_size)
-        return _Tables(one, model, tokenizer_size, holds_every_id and one.reads_these_ids)
+        return _Embeddings(other, model, tokenizer_size, holds_every_id and other.reads_these_ids)
 
-    def _could_overrun(self, tables: _Tables) -> bool:
-        """Where it gets the policy's batches and has the policy's tables, the policy's checks cover it."""
-        model, policy = tables.model, self.run.setup.model
-        gets_same_ids = tables.owner.tokenizer is self.run.setup.live_tokenizer
+    def _could_overrun(self, embeddings: _Embeddings) -> bool:
+        """Where it gets the policy's batches and has embeddings of the same sizes, the policy's checks cover it."""
+        model, policy = embeddings.model, self.run.setup.model
+        gets_same_ids = embeddings.owner.tokenizer is self.run.setup.live_tokenizer
         if gets_same_ids and (model.input_size, model.position_limit) == (policy.input_size, policy.position_limit):
             return False
         return model.input_size is not None or model.position_limit is not None
 
-    def _before_forward(self, tables: _Tables, _: Any, args: Any, kwargs: Any) -> None:
+    def _before_forward(self, embeddings: _Embeddings, _: Any, args: Any, kwargs: Any) -> None:
         inputs = {"input_ids": args[0], **kwargs} if args else kwargs
         # No vote is possible inside a forward pass, and the device must not get to the lookup.
-        self.run.judge.decide_alone(self.examine(lambda: self._read(tables, inputs)))
+        self.run.judge.decide_alone(self.examine(lambda: self._read(embeddings, inputs)))
 
-    def _read(self, tables: _Tables, inputs: dict[str, Any]) -> list[Facts]:
-        ids, limit = inputs.get("input_ids"), tables.model.position_limit
-        if not hasattr(ids, "is_floating_point") or ids is None or ids.is_floating_point():
+    def _read(self, embeddings: _Embeddings, inputs: dict[str, Any]) -> list[Facts]:
+        ids, limit = inputs.get("input_ids"), embeddings.model.position_limit
+        if not isinstance(ids, torch.Tensor) or ids.is_floating_point():
             return []
         holds_every_row = limit is None or (ids.shape[-1] <= limit and inputs.get("position_ids") is None)
-        if tables.holds_every_id and holds_every_row and self.run.is_in_later_pass:
+        if embeddings.holds_every_id and holds_every_row and self.run.is_in_later_pass:
             return []
-        highest_id, longest = extent_of(inputs)
+        mask = inputs.get("attention_mask")
+        mask = mask if getattr(mask, "shape", None) == ids.shape else None
+        read = read_id_range_and_length(ids, mask, inputs.get("position_ids"))
         is_online = self.run.task is Task.ONLINE
         facts = OtherInputFacts(
             task=self.run.task,
-            origin=replace(tables.owner.origin, detail=f"a batch of step {self.run.step:,}"),
-            role=tables.owner.role,
-            model=tables.model,
-            highest_id=highest_id,
-            longest=longest,
-            tokenizer_size=tables.tokenizer_size,
+            origin=replace(embeddings.owner.origin, detail=f"a batch of step {self.run.step:,}"),
+            role=embeddings.owner.role,
+            model=embeddings.model,
+            highest_id=read["high"],
+            longest=read.get("longest", ids.shape[-1]),
+            tokenizer_size=embeddings.tokenizer_size,
             length_setting="max_completion_length" if is_online else self.run.setup.truncation.setting,
         )
         return [facts]
@@ -232,7 +249,8 @@ class StartingPoint(Watcher):
     def applies(self) -> bool:
         run = self.run
         is_compared = run.task in (Task.PAIRS, Task.KTO, Task.ONLINE) and has_reference(run.trainer)
-        return is_compared and is_first_training(run.trainer)
+        # A second call of train() starts at step 0 too, but finds the optimizer's state of the first.
+        return is_compared and not run.trainer.state.global_step and not getattr(run.trainer.optimizer, "state", None)
 
     def look(self) -> Iterable[Facts]:
         self.is_done, run = True, self.run
@@ -242,35 +260,79 @@ class StartingPoint(Watcher):
 
 
 class ChosenAnswers(Watcher):
+    """The chosen answers' loss in the latest steps, beside what it was at the start."""
+
     phase = Phase.STEP
     gives = (ChosenFacts,)
     why_missing = _NOT_COMPUTED
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._figures, self._history = StepFigures(run.trainer), ChosenHistory(run.trainer, run.task)
+        self._figures = StepFigures(run.trainer)
+        self._latest: deque[tuple[float, float, float]] = deque(maxlen=WINDOW)
+        self._first: list[float] = []
+        self._steps = 0
 
     def applies(self) -> bool:
         return self.run.task in (Task.PAIRS, Task.KTO)
 
     def look(self) -> Iterable[Facts]:
-        batches = [batch.readable for batch in self.run.micro_batches if batch.readable is not None]
-        facts = self._history.add(self._figures.read(), batches, self.run.at_step())
-        return [facts] if facts else []
+        run, trainer = self.run, self.run.trainer
+        batches = [batch.readable for batch in run.micro_batches if batch.readable is not None]
+        step = chosen_loss(trainer, self._figures.read(), batches)
+        if step is None or not all(map(math.isfinite, step)):
+            return
+        self._steps += 1
+        self._latest.append(step)
+        if len(self._first) < _FIRST_STEPS:
+            self._first.append(step[0])
+        loss, reference, tokens = np.sum(self._latest, axis=0).tolist()
+        yield ChosenFacts(
+            task=run.task,
+            origin=run.at_step(),
+            steps=self._steps,
+            loss=loss / tokens,
+            loss_at_start=reference / tokens if has_reference(trainer) else float(np.median(self._first)),
+            has_reference=has_reference(trainer),
+            learning_rate=trainer.args.learning_rate,
+            has_adapter=bool(peft_configs(trainer.model)),
+        )
 
 
 class OnlinePolicy(Watcher):
+    """The state of an online policy, a round of generation at a time."""
+
     phase = Phase.STEP
     gives = (PolicyFacts,)
     why_missing = _NOT_COMPUTED
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._figures, self._history = StepFigures(run.trainer), PolicyHistory(run.trainer)
+        self._figures = StepFigures(run.trainer)
+        self._latest: deque[Figures] = deque(maxlen=WINDOW)
+        self._facts: PolicyFacts | None = None
 
     def applies(self) -> bool:
         return self.run.task is Task.ONLINE
 
     def look(self) -> Iterable[Facts]:
-        facts = self._history.add(self._figures.read(), self.run.at_step())
-        return [facts] if facts else []
+        trainer, figures, before = self.run.trainer, self._figures.read(), self._facts
+        if not math.isfinite(figures.get("reward", math.nan)):  # this step trains on earlier completions
+            return
+        self._latest.append(figures)
+        latest, rounds = policy_state(self._latest), before.rounds + 1 if before else 1
+        first, best = (before.first, before.best) if before and rounds > WINDOW else (latest, latest)
+        self._facts = PolicyFacts(
+            task=Task.ONLINE,
+            origin=self.run.at_step(),
+            rounds=rounds,
+            start=before.start if before else latest,
+            first=first,
+            best=latest if latest.reward > best.reward else best,
+            latest=latest,
+            learning_rate=trainer.args.learning_rate,
+            beta=getattr(trainer.args, "beta", 0.0),
+            has_adapter=bool(peft_configs(trainer.model)),
+            is_shuffled=bool(getattr(trainer.args, "shuffle_dataset", True)),
+        )
+        yield self._facts

@@ -25,7 +25,7 @@ _FALL, _FALL_WITHOUT_REFERENCE, _FACTOR = 1.5, 3.0, 2.0
 _FAR_DIVERGENCE, _EXPLODED_DIVERGENCE = 2.0, 10.0
 # The mean length of completions that are the EOS token alone.
 _EMPTY = 1.2
-# The highest of the usual rates.
+# The highest of the usual learning rates.
 _RATE, _ADAPTER_RATE = 1e-6, 1e-5
 _ENOUGH_STEPS = need(f"{WINDOW} steps", lambda facts: facts.steps >= WINDOW, "the run took too few steps to tell")
 _ENOUGH_ROUNDS = need(
@@ -40,7 +40,7 @@ _COMPARABLE = Need("two passes without noise", lambda facts: facts.noise)
 
 
 def _remedy(facts: ChosenFacts | PolicyFacts, other_cause: str, other_fix: str) -> tuple[str, str, list[Edit]]:
-    """The cause, the fix and its edit: the rate if it is high, and else the other one."""
+    """The cause, the fix and its edit: learning_rate if that is high, and else the other cause."""
     usual = _ADAPTER_RATE if facts.has_adapter else _RATE
     if facts.learning_rate <= 5 * usual:
         return other_cause, other_fix, []

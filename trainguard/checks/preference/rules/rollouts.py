@@ -56,9 +56,16 @@ def _example(rollouts: RolloutFacts) -> list[Excerpt]:
     return [text_excerpt("completion", rollouts.example)]
 
 
+def _try_the_reward(rollouts: RolloutFacts, otherwise: str) -> str:
+    hint = '. Here a completion is a list of messages: its text is completion[0]["content"]'
+    return f"call it on this completion; if it is right, {otherwise}" + (hint if rollouts.chat_completions else "")
+
+
 def _values(rollouts: RolloutFacts) -> str:
-    scoring = (reward for reward in rollouts.rewards if reward.scored)
-    return listed((f"{one.name} {f'gave {one.last_value:g}' if one.weight else 'has weight 0'}" for one in scoring), 6)
+    """The latest score of each reward function, in words."""
+    scored = [reward for reward in rollouts.rewards if reward.scored]
+    scores = (f"gave {reward.last_value:g}" if reward.weight else "has weight 0" for reward in scored)
+    return listed((f"{reward.name} {score}" for reward, score in zip(scored, scores, strict=True)), 6)
 
 
 @check("greedy-sampling", Severity.ERROR, explains=["completions-identical", "rewards-flat"], assumes_library=True)
@@ -179,7 +186,9 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     if share < 0.5:
         return None
     limit, flat = rollouts.max_completion_length, rollouts.flat_streak == rollouts.groups
-    needs_an_ending = rollouts.chat_completions or not all(one.has_varied for one in rollouts.rewards if one.weight)
+    needs_an_ending = rollouts.chat_completions or not all(
+        reward.has_varied for reward in rollouts.rewards if reward.weight
+    )
     is_certain = flat or rollouts.masks_truncated or (needs_an_ending and rollouts.groups >= _GROUPS)
     severity = Severity.WARNING if share >= NEARLY_ALL and is_certain else Severity.INFO
     taught_nothing = flat and rollouts.groups >= (_GROUPS if rollouts.is_last else _GROUPS_TO_GIVE_UP)
@@ -227,13 +236,10 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
     end of a run of 4 groups or more that had no other kind. It is info if the reward has risen to the best of the run
     and stays there, since the task is then mastered.
     """
-    if not any(reward.scored for reward in rollouts.rewards) or not _settled(
-        rollouts, rollouts.flat_streak, rollouts.flat_rounds
-    ):
+    is_scored = any(reward.scored for reward in rollouts.rewards)
+    if not is_scored or not _settled(rollouts, rollouts.flat_streak, rollouts.flat_rounds):
         return None
-    fix = "call it on this completion; if it is right, the task is too hard or too easy, and needs partial credit"
-    if rollouts.chat_completions:
-        fix += '. Here a completion is a list of messages: its text is completion[0]["content"]'
+    fix = _try_the_reward(rollouts, "the task is too hard or too easy, and needs partial credit")
     return Problem(
         f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}",
         f"with no variance inside a group the advantages are 0: {_values(rollouts)}",
@@ -254,13 +260,11 @@ def reward_never_pays(rollouts: RolloutFacts) -> Problem | None:
     """
     has_waited = rollouts.groups >= _GROUPS_TO_GIVE_UP and rollouts.rounds >= _ROUNDS_TO_LEARN
     is_due = has_waited or (rollouts.is_last and rollouts.groups >= _GROUPS)
-    if not is_due or not any(reward.has_varied for reward in rollouts.rewards):
+    if not is_due or not rollouts.some_reward_varies:
         return None
     if not (unpaid := tuple(filter(_has_never_paid, rollouts.rewards))):
         return None
-    fix = "call it on this completion; if it is right, the model never gets there, and needs partial credit or SFT"
-    if rollouts.chat_completions:
-        fix += '. Here a completion is a list of messages: its text is completion[0]["content"]'
+    fix = _try_the_reward(rollouts, "the model never gets there, and needs partial credit or SFT")
     return Problem(
         f"the reward function {listed(reward.name for reward in unpaid)} has never paid, so it teaches nothing",
         f"no completion meets its test: {_values(replace(rollouts, rewards=unpaid))} every time",
@@ -271,10 +275,10 @@ def reward_never_pays(rollouts: RolloutFacts) -> Problem | None:
 
 
 def _has_never_paid(reward: RewardHistory) -> bool:
-    if reward.weight <= 0 or reward.scored < _GROUPS or reward.lowest != reward.highest:
+    if reward.weight <= 0 or reward.scored < _GROUPS or len(reward.values) > 1:
         return False
-    if reward.highest != 0:
-        return reward.highest < 0
+    if reward.last_value != 0:
+        return reward.last_value < 0
     return not _PENALTY_NAME.search(reward.name) and not reward.read_may_be_penalty()
 
 
@@ -288,7 +292,7 @@ def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     is only logged, and is not judged.
     """
     idle = tuple(reward for reward in rollouts.rewards if reward.weight and reward.scored and not reward.has_varied)
-    if not idle or not any(reward.has_varied for reward in rollouts.rewards):
+    if not idle or not rollouts.some_reward_varies:
         return None
     if of_prompt := [reward.name for reward in idle if len(reward.values) >= _SCORES_OF_A_PROMPT]:
         return Problem(

@@ -1,10 +1,12 @@
-"""Read the settings of preference and online trainers, and follow their rewards."""
+"""Read a preference or online trainer's settings, other models, rewards and logged figures."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -13,19 +15,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.checks.preference.facts import ObjectiveFacts, RewardHistory, RolloutFacts, SamplingFacts
-from trainguard.core.facts.base import Array, Origin, Task
+from trainguard.checks.preference.facts import (
+    ObjectiveFacts,
+    OtherWeightFacts,
+    PolicyState,
+    ReferenceFacts,
+    RewardHistory,
+    RolloutFacts,
+    SamplingFacts,
+)
+from trainguard.core.facts.base import IGNORE_INDEX, Array, Origin, Task
 from trainguard.core.facts.model import TokenizerFacts
 from trainguard.core.facts.rows import stop_ids_of
 from trainguard.findings import Edit
+from trainguard.hf import compat
 from trainguard.hf.compat import has_lazy_transform
-from trainguard.hf.model.parts import peft_configs
+from trainguard.hf.frameworks import kind_of
+from trainguard.hf.model.parts import base_model, modules_with_dropout, peft_configs
 from trainguard.hf.protocols import OnlineTrainer, Trainer
 from trainguard.hf.trainer.own_code import describe_override, own_rollouts
+from trainguard.runtime.other_models import RunModel, has_reference
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
 from trainguard.scan.rows.setup import Setup
 from trainguard.scan.setup import column_names
 from trainguard.scan.splits import kept_columns, length_of
+from trainguard.weights.samples import is_readable, weights_differ
 
 _SETTINGS = Origin(detail="the training arguments")
 # For each setting, the value that leaves one choice for each token, and the usual one.
@@ -39,11 +53,17 @@ _SAMPLING_VALUES = {
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments"}
 _VALUES_KEPT = 16
 _REPEATS = 2**15
+_SECONDS_TO_SWEEP = 0.2
+Figures = Mapping[str, float]
+_OF_ANSWERS = ("logps/chosen", "rewards/chosen", "logps/rejected", "rewards/rejected", "nll_loss")
+_OF_KTO_SUMS = ("logps/chosen_sum", "rewards/chosen_sum", "logps/rejected_sum", "rewards/rejected_sum")
+_OF_ROLLOUTS = ("reward", "reward_std", "entropy", "kl", "completions/mean_length", "completions/clipped_ratio")
+_READ = (*_OF_ANSWERS, *_OF_KTO_SUMS, "count/chosen", "count/rejected", *_OF_ROLLOUTS)
 
 
 def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:
     reference = getattr(trainer, "ref_model", None)
-    held = {_storage(one) for one in reference.parameters()} if isinstance(reference, torch.nn.Module) else set()
+    held = {_storage(weight) for weight in reference.parameters()} if isinstance(reference, torch.nn.Module) else set()
     losses = getattr(trainer, "loss_type", None) or ()
     return ObjectiveFacts(
         task=task,
@@ -52,7 +72,9 @@ def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:
         beta=getattr(trainer, "beta", None),
         loss_types=(losses,) if isinstance(losses, str) else tuple(map(str, losses)),
         shared_with_reference=tuple(
-            name for name, one in trainer.model.named_parameters() if one.requires_grad and _storage(one) in held
+            name
+            for name, weight in trainer.model.named_parameters()
+            if weight.requires_grad and _storage(weight) in held
         ),
         has_adapter=bool(peft_configs(trainer.model)),
         own_loss=describe_override(trainer, "loss"),
@@ -97,8 +119,14 @@ def _unmatched(function: Any, supplied: set[str]) -> tuple[str, ...]:
     if isinstance(function, torch.nn.Module):
         return ()
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-    named = (one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY))
-    return tuple(one.name for one in named if one.default is one.empty and one.name not in supplied)
+    named = (
+        parameter
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    )
+    return tuple(
+        parameter.name for parameter in named if parameter.default is parameter.empty and parameter.name not in supplied
+    )
 
 
 def _greedy_setting(args: Any) -> tuple[Edit, Edit] | None:
@@ -142,7 +170,7 @@ class RolloutHistory:
         }
 
     def _may_be_penalty(self, function: Any) -> bool:
-        return not self._tokenizer or may_be_penalty(function, self._arguments, self._tokenizer, self._trial_seconds)
+        return not self._tokenizer or _may_be_penalty(function, self._arguments, self._tokenizer, self._trial_seconds)
 
     def add(
         self, rewards: Array, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], origin: Origin
@@ -184,13 +212,11 @@ def _updated(history: RewardHistory, scores: Any) -> RewardHistory:
         scored=history.scored + len(given),
         has_varied=history.has_varied or varies,
         last_value=float(given[-1]) if len(given) else history.last_value,
-        highest=float(given.max(initial=history.highest)),
-        lowest=float(given.min(initial=history.lowest)),
         values=history.values.union(given.tolist()) if len(history.values) < _VALUES_KEPT else history.values,
     )
 
 
-def may_be_penalty(function: Any, arguments: Mapping[str, Any], tokenizer: TokenizerFacts, seconds: float) -> bool:
+def _may_be_penalty(function: Any, arguments: Mapping[str, Any], tokenizer: TokenizerFacts, seconds: float) -> bool:
     """Whether it scores a bad completion below 0, or cannot be tried. `arguments` are those of a call for one row.
 
     It runs in a forked child, so that it cannot change the run.
@@ -216,3 +242,138 @@ def _scores_of_bad_completions(
         with suppress(Exception):
             scores = function(**{**arguments, "completions": [completion], "completion_ids": [ids]})
             yield float((asyncio.run(scores) if inspect.iscoroutine(scores) else scores)[0])
+
+
+def read_weights(other: RunModel) -> OtherWeightFacts:
+    """Find the weights that are on the meta device or not finite. The smallest are read first, while time allows."""
+    weights = dict(other.module.named_parameters())
+    # accelerate keeps an offloaded weight on the meta device, and a hook fetches it for each pass.
+    is_offloaded = any(hasattr(module, "_hf_hook") for module in other.module.modules())
+    on_meta = [name for name, weight in weights.items() if weight.is_meta and not is_offloaded]
+    non_finite, deadline = [], time.perf_counter() + _SECONDS_TO_SWEEP
+    for name in sorted(weights, key=lambda name: weights[name].numel()):
+        if is_readable(weights[name]) and not torch.stack(torch.aminmax(weights[name].detach())).isfinite().all():
+            non_finite.append(name)
+        if time.perf_counter() > deadline:
+            break
+    return OtherWeightFacts(origin=other.origin, role=other.role, on_meta=tuple(on_meta), non_finite=tuple(non_finite))
+
+
+def dropping_modules(model: Any) -> tuple[str, ...]:
+    """The names of the modules that have dropout and are in training mode."""
+    return tuple(name for name, module in modules_with_dropout(model).items() if module.training)
+
+
+class StepFigures:
+    """Reads what each step adds to the lists that the trainer averages, and empties, when it logs."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._seen: dict[str, tuple[list[Any], int]] = {}
+
+    def read(self) -> Figures:
+        """The mean of each figure over the micro-batches since the last call."""
+        pending, figures = compat.unlogged_metrics(self._trainer), {}
+        for name in _READ:
+            values = pending.get(name) or []
+            earlier, count = self._seen.get(name, (None, 0))
+            if new := values[count:] if values is earlier else values:
+                figures[name] = sum(map(float, new)) / len(new)
+            self._seen[name] = (values, len(values))
+        for name in _OF_KTO_SUMS:
+            side = name.removesuffix("_sum").partition("/")[2]
+            if name in figures and figures.get(f"count/{side}"):
+                figures[name.removesuffix("_sum")] = figures[name] / figures[f"count/{side}"]
+        return figures
+
+
+def _likelihoods(trainer: Trainer, figures: Figures, side: str) -> tuple[float, float] | None:
+    """The log-likelihood of one side's answers, under the policy and under the reference."""
+    if f"logps/{side}" not in figures or f"rewards/{side}" not in figures:
+        return None
+    own = figures[f"logps/{side}"]
+    return own, own - figures[f"rewards/{side}"] / compat.reward_scale(trainer)
+
+
+def read_reference(trainer: Trainer, figures: Figures, task: Task, origin: Origin) -> ReferenceFacts | None:
+    """From the figures of the first step. None if they say nothing of the reference."""
+    sides = [pair for side in ("chosen", "rejected") if (pair := _likelihoods(trainer, figures, side))]
+    likelihoods = max(sides, key=lambda pair: abs(pair[0] - pair[1]), default=None)
+    divergence = figures.get("kl") if task is Task.ONLINE else None
+    if likelihoods is None and divergence is None:
+        return None
+    reference = getattr(trainer, kind_of(trainer).models.reference)
+    return ReferenceFacts(
+        task=task,
+        origin=origin,
+        likelihoods=likelihoods,
+        divergence=divergence,
+        weights_differ=None if reference is None else weights_differ(trainer.model, reference),
+        noise=_noise(trainer, reference),
+        is_adapter_turned_off=reference is None and bool(peft_configs(trainer.model)),
+        is_precomputed=compat.precomputes_reference(trainer),
+    )
+
+
+def _noise(trainer: Trainer, reference: Any) -> str:
+    models = [trainer.model] if reference is None else [trainer.model, reference]
+    # A new adapter adds nothing yet, whatever its dropout leaves out.
+    if any("lora_dropout" not in name for model in models for name in dropping_modules(model)):
+        return "dropout is on"
+    if getattr(trainer.args, "neftune_noise_alpha", None):
+        return "NEFTune adds noise to the policy"
+    if len({bool(getattr(base_model(model), "is_quantized", False)) for model in models}) > 1:
+        return "only one of the policy and the reference is quantized"
+    return ""
+
+
+def _chosen_length(inputs: Any) -> float | None:
+    """The mean number of tokens in a batch's chosen or desirable answers, in the layout of any TRL version."""
+    if "chosen_labels" in inputs or "completion_labels" in inputs:
+        answers = inputs.get("chosen_labels", inputs.get("completion_labels")) != IGNORE_INDEX
+    elif "chosen_attention_mask" in inputs:
+        answers = inputs["chosen_attention_mask"]
+    elif "completion_mask" in inputs:
+        mask = inputs["completion_mask"]
+        answers = mask if "label" in inputs else mask[: len(mask) // 2]
+    elif "labels" in inputs:  # LLaMA-Factory
+        mask = inputs["labels"] != IGNORE_INDEX
+        answers = mask[inputs["kto_tags"]] if "kto_tags" in inputs else mask[: len(mask) // 2]
+    else:
+        return None
+    lengths = answers.sum(-1).tolist()
+    wanted = inputs.get("label", [1] * len(lengths))
+    chosen = [length for length, is_wanted in zip(lengths, wanted, strict=True) if is_wanted]
+    return sum(chosen) / len(chosen) if chosen else None
+
+
+def policy_state(rounds: Sequence[Figures]) -> PolicyState:
+    """Average the figures of these rounds of generation."""
+
+    def column(name: str) -> list[float]:
+        return [figures.get(name, math.nan) for figures in rounds]
+
+    return PolicyState(
+        reward=float(np.mean(column("reward"))),
+        reward_error=float(np.std(column("reward")) / math.sqrt(len(rounds))),
+        reward_spread=float(np.mean(column("reward_std"))),
+        entropy=float(np.mean(column("entropy"))),
+        # TRL's estimate is exponential in the log-ratio, so one token can make a spike in a healthy run.
+        divergence=float(np.median(column("kl"))),
+        length=float(np.mean(column("completions/mean_length"))),
+        cut_off=float(np.mean(column("completions/clipped_ratio"))),
+    )
+
+
+def chosen_loss(trainer: Trainer, figures: Figures, batches: Iterable[Any]) -> tuple[float, float, float] | None:
+    """The chosen answers' loss under the policy and under the reference, and the tokens that these are summed over."""
+    if not has_reference(trainer):
+        # ORPO and CPO give the mean loss of a token. SimPO does not, but its likelihoods are such means.
+        loss = figures.get("nll_loss")
+        if not loss and getattr(trainer, "loss_type", None) == "simpo":
+            loss = -figures.get("logps/chosen", 0.0)
+        return (loss, 0.0, 1.0) if loss else None
+    if (pair := _likelihoods(trainer, figures, "chosen")) is None:
+        return None
+    lengths = [1.0] if compat.averages_logps(trainer) else list(filter(None, map(_chosen_length, batches)))
+    return (-pair[0], -pair[1], sum(lengths) / len(lengths)) if lengths else None
