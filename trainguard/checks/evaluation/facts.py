@@ -36,11 +36,11 @@ class EvalLabelFacts(Facts, when="setup evaluation"):
     """Whether the labels of an eval batch reach the loss and `compute_metrics`."""
 
     # The keys of a batch. None until one has been seen.
-    keys: tuple[str, ...] | None
+    keys: tuple[str, ...] | None = None
     label_names: tuple[str, ...]
     # None where only an evaluation will show it.
-    gives_loss: bool | None
-    reaches_metrics: bool | None
+    gives_loss: bool | None = None
+    reaches_metrics: bool | None = None
     has_compute_metrics: bool
     is_loss_only: bool = False
     is_prediction: bool = False
@@ -84,7 +84,7 @@ class PredictionFacts(Facts, when="evaluation"):
     lost_in_preprocessing: bool = False
 
     @property
-    def has_one_for_each_row(self) -> bool:
+    def matches_rows(self) -> bool:
         return any(shape[:1] == (self.rows,) for shape in self.shapes)
 
 
@@ -93,8 +93,8 @@ class GenerationRoomFacts(Facts, when="setup evaluation"):
     """How many tokens evaluation may generate, and the length of each target."""
 
     # None where only an evaluation will show them.
-    room: int | None
-    target_lengths: Array | None
+    room: int | None = None
+    target_lengths: Array | None = None
     # The setting that gives more room, and how many tokens it counts beside the new ones.
     setting: str = "generation_max_length"
     counted_beside: int = 1

@@ -4,34 +4,44 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
+from transformers.trainer_pt_utils import find_batch_size
 
 from trainguard.checks.evaluation.facts import (
     BestMetricFacts,
     EvalCoverageFacts,
     EvalLabelFacts,
     GenerationRoomFacts,
+    LossCallFacts,
     MetricCallFacts,
     MetricChoice,
     MetricFacts,
     MetricTrendFacts,
     PredictionFacts,
 )
-from trainguard.checks.evaluation.read.metrics import (
+from trainguard.checks.evaluation.read import (
+    eval_set_names,
+    has_stock_prediction_step,
     read_best_metric,
     read_choice,
+    read_evaluation_plan,
+    read_label_settings,
     read_metric_crash,
     read_metric_result,
     read_metrics,
+    read_room,
+    shapes_of,
 )
-from trainguard.checks.evaluation.read.passes import EvaluationPass
-from trainguard.checks.evaluation.read.plan import eval_set_names, has_stock_prediction_step, read_evaluation_plan
 from trainguard.core.facts.base import Facts, Origin
 from trainguard.core.hits import Hit
 from trainguard.hf import compat
+from trainguard.hf.model.parts import is_encoder_decoder
+from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.log import unstorable_types, will_evaluate
 from trainguard.hf.trainer.own_code import has_own_code
 from trainguard.runtime.last_good_step import saves_checkpoints
@@ -39,6 +49,7 @@ from trainguard.runtime.run import Run
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.watchers.steps import find_non_finite
 from trainguard.runtime.wraps import Call, Wraps
+from trainguard.scan.setup import tokenizer_of
 from trainguard.scan.splits import named_eval_sets
 
 _LOOP_ARGUMENTS = ("dataloader", "description", "prediction_loss_only", "ignore_keys", "metric_key_prefix")
@@ -47,8 +58,153 @@ _LOOP_ARGUMENTS = ("dataloader", "description", "prediction_loss_only", "ignore_
 _MAX_TREND = 32
 
 
+class EvaluationPass:
+    """One call of the trainer's evaluation loop. Only shapes and counts are kept, and no output of the model."""
+
+    def __init__(self, trainer: Trainer, loader: Any, origin: Origin, *, is_prediction: bool) -> None:
+        self._trainer, self._loader = trainer, loader
+        self.origin, self.is_prediction = origin, is_prediction
+        self.batches = 0
+        self.has_called_metrics = False
+        self._keys: tuple[str, ...] = ()
+        self._rows_seen = self._rows_of_batch = 0
+        self._gives_loss = False
+        self._outputs_of_loss: Any = None
+        # What the joined predictions would look like if each batch's were reduced over its rows.
+        self._shape_without_rows: tuple[int, ...] | None = None
+        self._mismatch: PredictionFacts | None = None
+        self._room: GenerationRoomFacts | None = None
+        self._target_lengths: list[Any] = []
+
+    def start_batch(self, inputs: Any) -> None:
+        """Before the prediction step, which may take the labels out."""
+        self.batches += 1
+        self._rows_of_batch = find_batch_size(inputs) or 0
+        self._rows_seen += self._rows_of_batch
+        if not isinstance(inputs, Mapping):
+            return
+        self._keys = tuple(name for name, value in inputs.items() if value is not None)
+        labels = inputs.get("labels")
+        if isinstance(labels, torch.Tensor) and labels.ndim:
+            # The first tensor of a batch may count something else, such as image patches.
+            self._rows_of_batch = len(labels)
+            if getattr(self._trainer.args, "predict_with_generate", False) and labels.ndim == 2:
+                self._add_targets(labels, inputs.get("input_ids"))
+
+    def read_loss_call(self, result: Any) -> LossCallFacts:
+        """`result` is what compute_loss returned when it was asked for the outputs."""
+        is_sized = isinstance(result, tuple | list) or (isinstance(result, torch.Tensor) and result.ndim > 0)
+        is_pair = is_sized and len(result) == 2
+        self._outputs_of_loss = result[1] if is_pair else None
+        return LossCallFacts(origin=self.origin, returns_pair=is_pair)
+
+    def end_batch(self, result: Any) -> list[Facts]:
+        """Return the facts of the first batch, and of the first whose predictions do not match its rows."""
+        loss, predictions, _ = result
+        outputs, self._outputs_of_loss = self._outputs_of_loss, None
+        self._gives_loss |= loss is not None
+        if predictions is None or not self._rows_of_batch or self._mismatch is not None:
+            return []
+        shapes = shapes_of(predictions)
+        if len(shapes) == 1 and len(shapes[0]) > 1:
+            self._shape_without_rows = (self.batches * shapes[0][1], *shapes[0][2:])
+        # Seen in the result too, since code that replaces prediction_step may take the outputs as they are.
+        is_cut = shapes != shapes_of(outputs)
+        facts = PredictionFacts(
+            origin=self.origin,
+            rows=self._rows_of_batch,
+            shapes=shapes,
+            source="the model or prediction_step",
+            cut_tensor=tuple(outputs.shape) if is_cut and isinstance(outputs, torch.Tensor) else None,
+            cut_only_item=is_cut and isinstance(outputs, tuple | list) and len(outputs) == 1,
+        )
+        if not facts.matches_rows:
+            self._mismatch = facts
+        return [facts] if self.batches == 1 or self._mismatch is not None else []
+
+    def add_generation(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], generated: Any) -> None:
+        model = self._trainer.model
+        ids = kwargs.get("decoder_input_ids") if is_encoder_decoder(model) else (*args, kwargs.get("input_ids"))[0]
+        prompt = ids.shape[-1] if isinstance(ids, torch.Tensor) else 1
+        room = read_room(getattr(model, "generation_config", None), kwargs, prompt)
+        if room.setting == "generation_max_length" and self._is_limited_by_the_call(kwargs):
+            room = replace(room, setting="max_length", is_an_argument=True)
+        # A model's own generate(), such as Whisper's, may count in another way. Its output then shows more room.
+        if isinstance(generated, torch.Tensor) and generated.shape[-1] - prompt > (room.room or 0):
+            room = replace(room, room=generated.shape[-1] - prompt, is_default=False)
+        # Where prompts differ in length, the batch with the most room is judged, and the fix fits the longest prompt.
+        if self._room is not None:
+            beside = max(room.counted_beside, self._room.counted_beside)
+            room = replace(max(self._room, room, key=lambda facts: facts.room or 0), counted_beside=beside)
+        self._room = room
+
+    def _is_limited_by_the_call(self, passed: Mapping[str, Any]) -> bool:
+        """An argument of evaluate() or predict() wins over the trainer's setting."""
+        return passed.get("max_length") not in (None, self._trainer.args.generation_max_length)
+
+    def read_given_to_metrics(self, given: Any) -> list[Facts]:
+        """`given` is the EvalPrediction. The batches were right so far, so a mismatch here is of the code between."""
+        labels: Any = getattr(given, "label_ids", None)
+        predictions = getattr(given, "predictions", None)
+        is_joined = all(getattr(array, "ndim", 0) for array in (labels, predictions))
+        if not is_joined or self._mismatch is not None:
+            return []
+        preprocesses = getattr(self._trainer, "preprocess_logits_for_metrics", None) is not None
+        source = "preprocess_logits_for_metrics" if preprocesses else "the model or prediction_step"
+        shapes = shapes_of(predictions)
+        is_reduced_over_rows = shapes == (self._shape_without_rows,) and "int" in str(getattr(predictions, "dtype", ""))
+        return [
+            PredictionFacts(
+                origin=self.origin,
+                rows=len(labels),
+                shapes=shapes,
+                source=source,
+                lost_in_preprocessing=preprocesses and is_reduced_over_rows,
+            )
+        ]
+
+    def finish(self) -> Iterator[Facts]:
+        """The facts of the pass as a whole."""
+        if self.batches:
+            yield replace(
+                read_label_settings(self._trainer, self.origin),
+                keys=self._keys,
+                gives_loss=self._gives_loss,
+                reaches_metrics=self.has_called_metrics,
+                is_prediction=self.is_prediction,
+            )
+        if (coverage := self._coverage()) is not None:
+            yield coverage
+        if self._room is not None and self._target_lengths:
+            yield replace(self._room, origin=self.origin, target_lengths=torch.cat(self._target_lengths).cpu().numpy())
+
+    def _add_targets(self, labels: Any, input_ids: Any) -> None:
+        is_whole_text = isinstance(input_ids, torch.Tensor) and input_ids.shape == labels.shape
+        if is_whole_text and not is_encoder_decoder(self._trainer.model):
+            return  # these labels are for the loss, and may cover the prompt
+        is_target = labels >= 0
+        pad_id = getattr(tokenizer_of(self._trainer), "pad_token_id", None)
+        if pad_id is None:
+            pad_id = getattr(getattr(self._trainer.model, "config", None), "pad_token_id", None)
+        if pad_id is not None:
+            is_target &= labels != pad_id
+        self._target_lengths.append(is_target.sum(dim=1))
+
+    def _coverage(self) -> EvalCoverageFacts | None:
+        args, dataset = self._trainer.args, getattr(self._loader, "dataset", None)
+        if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
+            return None
+        rows = evaluated = len(dataset)  # type: ignore[arg-type]
+        # A collator may join or split rows, so they are counted as the loader's batches of a fixed size.
+        if args.dataloader_drop_last and self._rows_seen == self.batches * args.eval_batch_size:
+            evaluated = self._rows_seen * args.world_size
+        if rows - evaluated >= args.eval_batch_size * args.world_size:
+            return None  # more than a last batch, so the loader leaves rows out by its own design
+        return EvalCoverageFacts(origin=self.origin, rows=rows, evaluated=evaluated, is_prediction=self.is_prediction)
+
+
 class EvaluationPlan(Watcher):
-    """Watchers look in the order of their modules' names, so the datasets have been scanned by now."""
+    """What the settings and the scan of the eval sets already tell about the evaluations to come."""
 
     phase = Phase.SETUP
     gives = (EvalLabelFacts, GenerationRoomFacts, BestMetricFacts, MetricTrendFacts)
@@ -148,10 +304,10 @@ class EvaluationPasses(Watcher):
     def _read_end(self, record: EvaluationPass, output: Any, prefix: str) -> Iterable[Facts]:
         yield from record.finish()
         if metrics := getattr(output, "metrics", None):
-            facts = read_metrics(self.run.trainer, metrics, prefix, self._with_split(record.origin, prefix))
+            facts = read_metrics(metrics, prefix, self._with_split(record.origin, prefix))
             choice = read_choice(self.run.trainer) if self.run.is_live else None
             # Outside training, step 0 is any model that was loaded.
-            is_untrained = facts.is_untrained and self.run.is_live
+            is_untrained = self.run.is_live and not self.run.trainer.state.global_step
             if not math.isfinite(facts.numbers.get(facts.loss_key, 0)):
                 facts = replace(facts, weights_not_finite=find_non_finite(self.run.trainer.model, ())["weights"])
             yield replace(facts, is_prediction=record.is_prediction, choice=choice, is_untrained=is_untrained)
@@ -218,7 +374,7 @@ class EvaluationResults(Watcher):
         sets = eval_set_names(self.run.trainer)
         prefix = max((f"eval_{name}" for name in sets if choice.key.startswith(f"eval_{name}_")), default="eval")
         point: Any = (metrics.get(choice.key), metrics.get(f"{prefix}_loss"))
-        is_finite = all(isinstance(one, numbers.Real) and math.isfinite(one) for one in point)
+        is_finite = all(isinstance(value, numbers.Real) and math.isfinite(value) for value in point)
         if is_finite and len(self._trend) < _MAX_TREND:
             self._trend.append(point)
         values = tuple(value for value, _ in self._trend)

@@ -240,7 +240,7 @@ def best_metric_missing(facts: BestMetricFacts) -> Problem | None:
     else:
         cause = "the trainer has no compute_metrics"
     short = {name.removeprefix("eval_").lower(): name for name in names}
-    nearest = alike or [short[one] for one in difflib.get_close_matches(ending[1:].lower(), short, n=1, cutoff=0.5)]
+    nearest = alike or [short[match] for match in difflib.get_close_matches(ending[1:].lower(), short, n=1, cutoff=0.5)]
     if not nearest:
         fix = f"return {quoted(ending[1:])} from the trainer's compute_metrics, or choose one of the names above"
         return Problem(message, cause, fix, evidence, severity=severity)
@@ -303,7 +303,7 @@ def _direction(facts: MetricTrendFacts) -> tuple[bool | None, str]:
     greater = greater_is_better_by_name(facts.choice.key, facts.eval_sets)
     if greater is not None:
         return greater, f"by its name, {'more' if greater else 'less'} is better"
-    values, losses = (listed((f"{one:.4g}" for one in series), 5) for series in (facts.values, facts.losses))
+    values, losses = (listed((f"{value:.4g}" for value in series), 5) for series in (facts.values, facts.losses))
     return greater_is_better_by_trend(facts.values, facts.losses), f"it went {values} as the eval loss went {losses}"
 
 

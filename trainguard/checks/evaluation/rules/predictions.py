@@ -171,7 +171,7 @@ def predictions_do_not_match_rows(facts: PredictionFacts) -> Problem | None:
             "the outputs of compute_loss hold one item, and Trainer cuts off the first as the loss",
             f"end compute_loss with: {_RETURN_OUTPUTS}",
         )
-    if facts.has_one_for_each_row or not facts.shapes:
+    if facts.matches_rows or not facts.shapes:
         return None
     return Problem(
         f"the predictions for {counted(facts.rows, 'row')} have shape {listed(facts.shapes)}",

@@ -1,1 +1,0 @@
-"""Read this subject's facts."""
