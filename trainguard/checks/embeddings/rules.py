@@ -155,7 +155,7 @@ def texts_identical(facts: TextColumnFacts) -> Problem | None:
                 excerpts=_excerpts(facts, 0, name),
                 severity=Severity.WARNING,
             )
-    return max(filter(None, problems), key=lambda one: Severity(one.severity or "error").weight, default=None)
+    return max(filter(None, problems), key=lambda problem: Severity(problem.severity or "error").weight, default=None)
 
 
 def _identical(facts: TextColumnFacts, first: str, second: str) -> Problem | None:

@@ -38,8 +38,8 @@ _MAX_ROWS = 50_000
 _UNKNOWN_LOSS = "it is not known how this loss, or this collator, reads the columns"
 
 
-def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Origin) -> list[Facts]:
-    """Every label is read, and the texts of all rows or of a random sample. Raises Unsafe for rows made on the fly."""
+def _read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Origin) -> list[Facts]:
+    """Read every label, and the texts of all rows or of a random sample. Raises Unsafe for rows made on the fly."""
     source = _open(dataset)
     label = next((name for name in plan.label_names if name in source.columns), "")
     columns = tuple(name for name in source.columns if name != label)
@@ -50,9 +50,11 @@ def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Or
         numbers = np.sort(np.random.default_rng(0).choice(numbers, _MAX_ROWS, replace=False))
     is_whole = len(numbers) == source.total
     coverage = f"all {source.total:,} rows" if is_whole else f"a sample of {len(numbers):,} of {source.total:,} rows"
-    targets = _targets(source, label)
+    targets, scores = _targets(source, label), None
+    if targets is not None and targets.kind != "text":
+        scores = np.where(targets.missing, np.nan, targets.values.astype(np.float64))
     facts = TextColumnFacts(
-        origin=_at(origin, coverage, Scope.WHOLE if is_whole else Scope.SAMPLE),
+        origin=_covering(origin, coverage, Scope.WHOLE if is_whole else Scope.SAMPLE),
         loss=plan.loss,
         columns=columns,
         numbers=numbers,
@@ -61,7 +63,7 @@ def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Or
         number_columns=tuple(name for name, kind in types.items() if _is_number(kind)),
         label_column=label,
         label_names=plan.label_names,
-        labels=None if targets is None or targets.kind == "text" else _as_scores(targets),
+        labels=scores,
         batch_size=trainer.args.train_batch_size * (trainer.args.world_size if plan.loss.gathers else 1),
         draws_at_random=plan.draws_at_random,
         views={name: plan.view_of(name) for name in columns},
@@ -69,19 +71,11 @@ def read_text_columns(trainer: Trainer, plan: TextPlan, dataset: Any, origin: Or
     )
     if targets is None or not plan.loss.needs_label or not source.total:
         return [facts]
-    whole = _at(origin, f"all {source.total:,} rows", Scope.WHOLE)
+    whole = _covering(origin, f"all {source.total:,} rows", Scope.WHOLE)
     return [facts, *_target_facts(plan.loss, targets, whole, source.numbers)]
 
 
-def read_loaded_rows(trainer: Trainer, plan: TextPlan, rows: list[dict[str, Any]], origin: Origin) -> list[Facts]:
-    """The same facts of rows that `rows_of_batch` gave. `origin` says what sample they are."""
-    # A second epoch brings the same rows again, which are no duplicates in the data.
-    distinct = list({repr(row): row for row in rows}.values())
-    found = read_text_columns(trainer, plan, datasets.Dataset.from_list(distinct), origin)
-    return [replace(facts, origin=origin) for facts in found]
-
-
-def rows_of_batch(batch: Mapping[str, Any], collated: Collated, setup: Setup, label: str) -> list[dict[str, Any]]:
+def _rows_of_batch(batch: Mapping[str, Any], collated: Collated, setup: Setup, label: str) -> list[dict[str, Any]]:
     """The rows that a batch was made of, decoded from its tokens. `label` is the name of their label column."""
     if setup.tokenizer is None or not collated.sides:
         return []
@@ -93,14 +87,6 @@ def rows_of_batch(batch: Mapping[str, Any], collated: Collated, setup: Setup, la
     if "label" in batch:
         cells[label] = batch["label"].tolist()
     return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
-
-
-def is_read_early(dataset: Any) -> bool:
-    try:
-        _open(dataset)
-    except Unsafe:
-        return False
-    return True
 
 
 def _open(dataset: Any) -> ArrowSource:
@@ -115,7 +101,7 @@ def _open(dataset: Any) -> ArrowSource:
     raise Unsafe("it has a lazy transform")
 
 
-def _at(origin: Origin, coverage: str, scope: Scope) -> Origin:
+def _covering(origin: Origin, coverage: str, scope: Scope) -> Origin:
     return replace(origin, detail=f"{coverage}, {origin.detail}", scope=scope, is_conclusive=True)
 
 
@@ -137,10 +123,6 @@ def _targets(source: ArrowSource, label: str) -> Targets | None:
     if not label or pa.types.is_nested(source.table.schema.field(label).type):
         return None
     return source.targets(label)
-
-
-def _as_scores(targets: Targets) -> Array:
-    return np.where(targets.missing, np.nan, targets.values.astype(np.float64))
 
 
 def _target_facts(loss: TextLoss, targets: Targets, origin: Origin, numbers: Array) -> list[Facts]:
@@ -181,7 +163,7 @@ class TextColumns(Watcher):
             reason = own_code_before_model(trainer) or _UNKNOWN_LOSS
         else:
             try:
-                return read_text_columns(trainer, plan, dataset, origin)
+                return _read_text_columns(trainer, plan, dataset, origin)
             except Unsafe as error:
                 reason = f"{origin.split} is not read early, because {error}"
         return [Unavailable(origin=origin, kinds=self.gives, reason=reason)]
@@ -203,7 +185,13 @@ class FirstTextRows(Watcher):
 
     def applies(self) -> bool:
         dataset = self.run.trainer.train_dataset
-        return self._plan is not None and not isinstance(dataset, dict) and not is_read_early(dataset)
+        if self._plan is None or isinstance(dataset, dict):
+            return False
+        try:
+            _open(dataset)
+        except Unsafe:
+            return True
+        return False
 
     def look(self) -> Iterable[Facts]:
         run, plan = self.run, self._plan
@@ -212,7 +200,7 @@ class FirstTextRows(Watcher):
         columns = column_names(run.trainer.train_dataset) or ()
         label = next((name for name in plan.label_names if name in columns), plan.label_names[0])
         for batch in run.micro_batches:
-            self._rows += rows_of_batch(batch.readable, batch.collated, run.setup, label)
+            self._rows += _rows_of_batch(batch.readable, batch.collated, run.setup, label)
         count = len(self._rows)
         if count < max(1, min(2 * self._rows_judged, CONCLUSIVE_ROWS)):
             return []
@@ -224,7 +212,9 @@ class FirstTextRows(Watcher):
             is_conclusive=count >= CONCLUSIVE_ROWS,
             name_row="loaded row {}".format,
         )
-        return read_loaded_rows(run.trainer, plan, self._rows, origin)
+        # A second epoch brings the same rows again, which are no duplicates in the data.
+        distinct = datasets.Dataset.from_list(list({repr(row): row for row in self._rows}.values()))
+        return [replace(facts, origin=origin) for facts in _read_text_columns(run.trainer, plan, distinct, origin)]
 
 
 def _plan(trainer: Trainer, dataset_name: str | None) -> TextPlan | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainguard.checks.media.rules.shared import ENOUGH_ENTRIES, error_if_all_was_read, rows_of, unless_own_code
+from trainguard.checks.media.rules import ENOUGH_ENTRIES, error_if_all_was_read, rows_of, unless_own_code
 from trainguard.core import crashes
 from trainguard.core.crashes import Crash
 from trainguard.core.facts.base import Array, Scope
@@ -80,10 +80,8 @@ def targets_do_not_vary(facts: ValueFacts) -> Problem | None:
     """
     values, plan = facts.entries, facts.plan
     noun, has_targets = plan.head.value, values.count > 0
-    cause, fix = (
-        "the step that reads the targets gives nothing, or drops them all",
-        "look at one row's labels, and follow them back to its file",
-    )
+    cause = "the step that reads the targets gives nothing, or drops them all"
+    fix = "look at one row's labels, and follow them back to its file"
     if not has_targets.any():
         what = f"no row has {'an' if plan.head is Head.OBJECTS else 'a'} {noun} to learn from"
     elif plan.head is Head.MASK and values.low.min() == values.high.max():
@@ -91,10 +89,8 @@ def targets_do_not_vary(facts: ValueFacts) -> Problem | None:
         cause = "the masks were scaled like images and then rounded down, or the mapping to classes gives one value"
         fix = "keep the masks as integers, with no ToTensor and no division by 255"
     elif plan.head is Head.TRANSCRIPT and len(np.unique(values.digest)) == 1:
-        what, cause = (
-            f"{of_all(len(values.row), len(values.row))} have the same transcript",
-            "it does not come from the row",
-        )
+        what = f"{of_all(len(values.row), len(values.row))} have the same transcript"
+        cause = "it does not come from the row"
     else:
         return None
     if values.ignored.any():
@@ -146,21 +142,11 @@ def structural_tokens_trained(facts: StructureFacts) -> Problem | None:
         share, found = counts.sum() / max(rows.count.sum(), 1), counts > 0
         if found.any():
             is_minor = (counts is rows.unknown and share < 0.05) or (counts is rows.placeholders and is_trls)
-            severity = (
-                Severity.INFO if is_minor else unless_own_code(plan, warning_by_share(int(found.sum()), len(found)))
-            )
+            by_share = unless_own_code(plan, warning_by_share(int(found.sum()), len(found)))
             evidence = f"{counted(int(counts.sum()), 'label')} in {of_all(int(found.sum()), len(found))}"
-            problems.append(
-                Problem(
-                    f"{share:.0%} of the loss is on {name}",
-                    cause,
-                    fix,
-                    evidence,
-                    rows_of(rows, found),
-                    severity=severity,
-                )
-            )
-    return max(problems, key=lambda one: one.severity is Severity.WARNING, default=None)
+            message, severity = f"{share:.0%} of the loss is on {name}", Severity.INFO if is_minor else by_share
+            problems.append(Problem(message, cause, fix, evidence, rows_of(rows, found), severity=severity))
+    return max(problems, key=lambda problem: problem.severity is Severity.WARNING, default=None)
 
 
 def _in_any(flags: Array) -> Array:
@@ -184,10 +170,8 @@ def boxes_malformed(facts: BoxFacts) -> Problem | None:
     """
     boxes, severity = facts.entries.box, None
     if (found := _in_any(~np.isfinite(boxes)) | _in_any(boxes[:, 2:] < 0)).any():
-        what, cause = (
-            "NaN or a negative size",
-            "their corners are swapped, or they are not in the format that was assumed",
-        )
+        what = "NaN or a negative size"
+        cause = "their corners are swapped, or they are not in the format that was assumed"
         fix = "give the processor COCO boxes, [x, y, width, height] in pixels, and filter out those with no area"
     elif (found := _in_any(boxes > 2)).any():
         what, cause = "values far above 1", "they are in pixels, and the loss takes center and size as fractions"
@@ -226,21 +210,15 @@ def boxes_in_another_format(facts: BoxFacts) -> Problem | None:
     is_lopsided = (at_far.mean(axis=0) >= np.maximum(0.15, 3 * at_near.mean(axis=0))).all()
     fix = "give the processor COCO boxes: [x, y, width, height], in pixels"
     if is_lopsided and (at_far | (size >= near - _AT_THE_EDGE)).all():
-        found, cause = (
-            _in_any(at_far),
-            "they are two corners (xyxy), and were read as a corner with a width and a height",
-        )
+        found = _in_any(at_far)
+        cause = "they are two corners (xyxy), and were read as a corner with a width and a height"
         what = "run into the right or the bottom edge"
     elif (found := _in_any((near < -0.05) | (far > 1.05))).mean() >= 0.25:
-        what, cause = (
-            "reach outside their image",
-            "they are not center x, center y, width and height, as the loss takes them",
-        )
+        what = "reach outside their image"
+        cause = "they are not center x, center y, width and height, as the loss takes them"
     elif (found := ~_in_any(far >= 0.1)).all():
-        what, cause = (
-            "are specks in the top left corner",
-            "they were fractions already, and were divided by the size again",
-        )
+        what = "are specks in the top left corner"
+        cause = "they were fractions already, and were divided by the size again"
     else:
         return None
     return Problem(
