@@ -26,7 +26,7 @@ def area_under_curve(given):
 
 @error("evaluation-crashes", "AttributeError", "given.labels")
 def metric_reads_a_field_that_is_not_there(guard, fix):
-    if fix.says("mend that line"):
+    if fix.says("fix that line"):
         return rehearsing(guard, lambda given: {"rows": len(given.label_ids)})
     return rehearsing(guard, lambda given: {"rows": len(given.labels)})
 
@@ -34,7 +34,7 @@ def metric_reads_a_field_that_is_not_there(guard, fix):
 @warning("evaluation-crashes", "perfect predictions")
 def metric_divides_by_what_an_untrained_model_lacks(guard, fix):
     def confident_precision(given):
-        confident = max(int((given.predictions[:, 1] > 3).sum()), 1 if fix.says("mend that line") else 0)
+        confident = max(int((given.predictions[:, 1] > 3).sum()), 1 if fix.says("fix that line") else 0)
         return {"precision": 1 / confident if not built.state.global_step else 0.0}
 
     built = rehearsing(guard, confident_precision)
@@ -98,7 +98,7 @@ def own_save_writes_a_cut_file(guard, fix):
     class Cuts(hf.Trainer):
         def _save(self, output_dir=None, state_dict=None):
             super()._save(output_dir, state_dict)
-            if not fix.says("mend the code that writes that file"):
+            if not fix.says("fix the code that writes that file"):
                 os.truncate(f"{output_dir}/model.safetensors", 100)
 
     return rehearsing(guard, cls=Cuts, **SAVES)

@@ -27,7 +27,7 @@ def evaluation_crashes(facts: RehearsedEvaluationFacts) -> Problem | None:
     """
     if facts.failure is None:
         return None
-    return _problem("evaluation crashes", facts.failure, "mend that line; trainer.evaluate() repeats the crash")
+    return _problem("evaluation crashes", facts.failure, "fix that line; trainer.evaluate() repeats the crash")
 
 
 @check("saving-crashes", Severity.ERROR)
@@ -40,6 +40,6 @@ def saving_crashes(facts: RehearsedSaveFacts) -> Problem | None:
     if facts.failure is None:
         return None
     if facts.is_written:
-        fix = "mend the code that writes that file; to try it, call trainer.save_model() and load the result"
+        fix = "fix the code that writes that file; to try it, call trainer.save_model() and load the result"
         return _problem("what is saved cannot be read back", facts.failure, fix)
     return _problem("saving crashes", facts.failure, "remove that cause; trainer.save_model() tries the model's part")

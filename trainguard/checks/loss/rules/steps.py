@@ -19,7 +19,9 @@ _SCALED_BAD_LOSSES = 3
 _OVERFLOWS = 20
 _FLAT_STEPS = 8
 _FLAT_STEPS_TO_STOP = 64
-_FIND_THE_SOURCE = "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower rate"
+_FIND_THE_SOURCE = (
+    "replay the batch under torch.autograd.detect_anomaly(); try bf16 or float32, and a lower learning_rate"
+)
 _UNSEEN = "the training loop does not show the guard its loss"
 _LOSSES = need("the loss", lambda step: step.losses, _UNSEEN)
 _LOSSES_OR_NORM = need("the loss or the gradient norm", lambda step: step.losses or step.grad_norm is not None, _UNSEEN)
@@ -49,7 +51,7 @@ def _overflow(found: Overflow, message: str) -> Problem:
     if found.dtype != "float16":
         cause = f"in a replay of the batch, the first value that is not finite arises {place}"
         return Problem(
-            message, cause, "look there for a division by 0 or the log of 0; if it overflows, lower the rate"
+            message, cause, "look there for a division by 0 or the log of 0; if it overflows, lower learning_rate"
         )
     edits = [Edit("fp16", False), Edit("bf16", True)]
     return Problem(
