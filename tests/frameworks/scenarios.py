@@ -1,6 +1,7 @@
 """Make a test of a faulty or healthy run, as tests/checks/scenarios does for the runs that need no other package."""
 
-from tests.checks import snapshots, test_scenarios
+from tests.checks import snapshots
+from tests.checks.conftest import assert_fix_works, assert_run_is_quiet
 from tests.checks.scenarios import Scenario
 
 
@@ -16,7 +17,7 @@ def fault(severity, code, *says):
                     assert_snapshot(example, findings)
 
             scenario = Scenario(run, (code,), severity, says, "new")
-            test_scenarios.test_fault_is_named_once_and_its_fix_works(scenario, keep_if_example)
+            assert_fix_works(scenario, keep_if_example)
 
         return test
 
@@ -26,4 +27,4 @@ def fault(severity, code, *says):
 def assert_healthy(run, *near_misses, noted=()):
     """`run(guard)` gives no error, no warning and no crash, and these checks run and pass."""
     scenario = Scenario(run, near_misses, None, (), "new", noted=tuple(noted))
-    test_scenarios.test_healthy_run_is_quiet(scenario, lambda *_: None)
+    assert_run_is_quiet(scenario, lambda *_: None)
