@@ -88,6 +88,5 @@ class OnlineTrainer(Trainer, Protocol):
     """A trainer that samples groups of completions and scores them, as GRPOTrainer does."""
 
     reward_funcs: Sequence[Any]
-    reward_func_names: Sequence[str]
     reward_weights: Any
     num_generations: int

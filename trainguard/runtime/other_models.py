@@ -42,20 +42,21 @@ def policy_of(trainer: Trainer) -> RunModel:
 def other_models(trainer: Trainer) -> list[RunModel]:
     """A trainer that is its own teacher or reference has no other model in that role."""
     kind, tokenizer = kind_of(trainer), tokenizer_of(trainer)
-    names, is_stock = kind.models, kind.task is not Task.OTHER and not own_code_before_model(trainer)
+    is_stock = kind.task is not Task.OTHER and not own_code_before_model(trainer)
     found = [
         RunModel(Role.REFERENCE, name, module, tokenizer, reads_these_ids=is_stock)
-        for name, module in _held_by(trainer, names.reference)
+        for name, module in _held_by(trainer, "ref_model")
     ]
-    own_tokenizer = text_tokenizer(setting(trainer, names.teacher_tokenizer))
+    # It is set where the trainer maps between the student's tokens and the teacher's.
+    own_tokenizer = text_tokenizer(setting(trainer, "teacher_tokenizer"))
     found += [
         RunModel(Role.TEACHER, name, module, own_tokenizer or tokenizer, reads_these_ids=is_stock)
-        for attribute in names.teachers
+        for attribute in ("teacher_model", "teacher_models", "teacher")
         for name, module in _held_by(trainer, attribute)
     ]
-    tokenizers = setting(trainer, names.reward_tokenizers) or ()
+    tokenizers = setting(trainer, "reward_processing_classes") or ()
     # The tokenizers of any tools follow those of the reward functions.
-    for (name, module), its_tokenizer in zip(_held_by(trainer, names.rewards), tokenizers, strict=False):
+    for (name, module), its_tokenizer in zip(_held_by(trainer, "reward_funcs"), tokenizers, strict=False):
         found.append(RunModel(Role.REWARD, name, module, text_tokenizer(its_tokenizer)))
     policy = base_model(trainer.model)
     return [one for one in found if isinstance(one.module, torch.nn.Module) and base_model(one.module) is not policy]
@@ -72,7 +73,7 @@ def _held_by(trainer: Trainer, attribute: str) -> Iterator[tuple[str, Any]]:
 
 def has_reference(trainer: Trainer) -> bool:
     """Whether the loss compares the policy with a reference, be that a model, an adapter or stored figures."""
-    is_declared = hasattr(trainer, kind_of(trainer).models.reference)
+    is_declared = hasattr(trainer, "ref_model")
     # LLaMA-Factory computes these two losses in its DPO trainer.
     is_free = getattr(trainer, "reference_free", False) or getattr(trainer, "loss_type", None) in ("orpo", "simpo")
     return is_declared and bool(getattr(trainer, "beta", 0)) and not is_free

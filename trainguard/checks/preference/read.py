@@ -30,7 +30,6 @@ from trainguard.core.facts.rows import stop_ids_of
 from trainguard.findings import Edit
 from trainguard.hf import compat
 from trainguard.hf.compat import has_lazy_transform
-from trainguard.hf.frameworks import kind_of
 from trainguard.hf.model.parts import base_model, modules_with_dropout, peft_configs
 from trainguard.hf.protocols import OnlineTrainer, Trainer
 from trainguard.hf.trainer.own_code import describe_override, own_rollouts
@@ -302,7 +301,7 @@ def read_reference(trainer: Trainer, figures: Figures, task: Task, origin: Origi
     divergence = figures.get("kl") if task is Task.ONLINE else None
     if likelihoods is None and divergence is None:
         return None
-    reference = getattr(trainer, kind_of(trainer).models.reference)
+    reference = getattr(trainer, "ref_model", None)
     return ReferenceFacts(
         task=task,
         origin=origin,

@@ -25,7 +25,7 @@ from trainguard.checks.resume.facts import (
 from trainguard.checks.resume.fingerprint import recorded_data
 from trainguard.core.facts.base import Origin
 from trainguard.core.paths import DamagedFile, UnreadableInput
-from trainguard.hf.frameworks import definitions_of, kind_of, overrides_of
+from trainguard.hf.frameworks import definitions_of, overrides_of
 from trainguard.hf.model.checkpoint_files import read_json
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Trainer
@@ -295,7 +295,7 @@ def _is_built_from(model: Any, folder: CheckpointFolder) -> bool:
 
 
 def read_resumed_reference(trainer: Trainer, folder: CheckpointFolder) -> ResumedReferenceFacts:
-    reference = getattr(trainer, kind_of(trainer).models.reference)
+    reference = getattr(trainer, "ref_model", None)
     trained = trainable_weights(trainer.model)
     if reference is None:
         # TRL copies an adapter that it is given to one named "ref". A resume restores that, if the checkpoint has it.

@@ -94,18 +94,6 @@ class MethodNames:
 
 
 @dataclass(frozen=True)
-class ModelNames:
-    """The trainer's attributes that hold the models that it does not train. Each may be a model, a list or a dict."""
-
-    reference: str = "ref_model"
-    teachers: tuple[str, ...] = ("teacher_model", "teacher_models", "teacher")
-    # Set where the trainer maps between the student's tokens and the teacher's.
-    teacher_tokenizer: str = "teacher_tokenizer"
-    rewards: str = "reward_funcs"
-    reward_tokenizers: str = "reward_processing_classes"
-
-
-@dataclass(frozen=True)
 class TrainerKind:
     """What one of a framework's trainer classes does with its data."""
 
@@ -115,7 +103,6 @@ class TrainerKind:
     columns: tuple[tuple[str, ...], ...] = ()
     settings: SettingNames = SettingNames()
     methods: MethodNames = MethodNames()
-    models: ModelNames = ModelNames()
     turns_cache_off: bool = False
     # Whether its preparation drops long rows by an index alone, so that its table still holds the user's rows in order.
     drops_rows_by_index: bool = False
