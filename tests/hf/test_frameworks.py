@@ -29,7 +29,7 @@ def test_a_profile_makes_a_trainer_known_and_names_its_settings(monkeypatch):
     )
     # Without its cache, which would carry the profile into other tests.
     monkeypatch.setattr(frameworks, "_framework_of_module", frameworks._framework_of_module.__wrapped__)
-    rows = [{name: values[:9] for name, values in one.items()} for one in kit.chat_rows(kit.tokenizer())]
+    rows = [{name: values[:9] for name, values in row.items()} for row in kit.chat_rows(kit.tokenizer())]
     trainer = kit.trainer(TrainGuard(), rows, cls=HouseTrainer)
     trainer.args.cutoff_len = 9
     with pytest.raises(TrainGuardError, match="end at cutoff_len=9"):

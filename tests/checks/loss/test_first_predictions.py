@@ -32,7 +32,7 @@ def loaded(model, weights):
 
 @cache
 def _language_weights():
-    rows = [{**one, "labels": one["input_ids"]} for one in kit.chat_rows(TOK, 48, seed=5)]
+    rows = [{**row, "labels": row["input_ids"]} for row in kit.chat_rows(TOK, 48, seed=5)]
     return fit(kit.llama(TOK), hf.DataCollatorForSeq2Seq(TOK)(rows), steps=60, rate=2e-2)
 
 
@@ -66,9 +66,9 @@ def renumbered(rows):
     return [
         {
             name: [6 + value * 7 % (len(TOK) - 7) if value > 5 else value for value in values]
-            for name, values in one.items()
+            for name, values in row.items()
         }
-        for one in rows
+        for row in rows
     ]
 
 
@@ -120,7 +120,7 @@ def labels_numbered_as_the_checkpoint_does(guard):
 
 @healthy("classes-in-another-order")
 def trained_head_on_another_task(guard):
-    return classify(guard, [{**one, "label": index // 2 % 2} for index, one in enumerate(reviews())])
+    return classify(guard, [{**row, "label": index // 2 % 2} for index, row in enumerate(reviews())])
 
 
 def masked_by(guard, mask_of):

@@ -63,7 +63,7 @@ def bad_eval_id_passes_through_an_override(guard, fix):
 @error("position-overflow", "max_length=64")
 def long_row_passes_through_an_override(guard, fix):
     limit = 64 if fix.says("max_length=64") else None
-    rows = [{name: values[:limit] for name, values in one.items()} for one in one_long_row(65)]
+    rows = [{name: values[:limit] for name, values in example.items()} for example in one_long_row(65)]
     return trainer(guard, rows, model=kit.gpt2(TOK, n_positions=64), cls=Logging, **EVERY_ROW)
 
 
@@ -76,8 +76,8 @@ def override_truncates_long_rows(guard):
 def with_segments(guard, last):
     tok = tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
     rows = [{**TOK(q), "label": index % 2} for index, (q, _, _) in enumerate(facts())]
-    for index, one in enumerate(rows):
-        one["token_type_ids"] = [0] * (len(one["input_ids"]) - 1) + [last if index == 13 else 1]
+    for index, example in enumerate(rows):
+        example["token_type_ids"] = [0] * (len(example["input_ids"]) - 1) + [last if index == 13 else 1]
     return trainer(guard, rows, model=kit.bert(TOK), collator=hf.DataCollatorWithPadding(tok), **EVERY_ROW)
 
 
@@ -108,7 +108,7 @@ def override_that_only_logs(guard):
 
 @error("labels-missing", "add a labels column")
 def no_labels_under_an_override_that_needs_them(guard, fix):
-    rows = [{"input_ids": one["input_ids"]} for one in chat_rows(TOK)]
+    rows = [{"input_ids": example["input_ids"]} for example in chat_rows(TOK)]
     collator = fix.value("DataCollatorForLanguageModeling(", hf.DataCollatorWithPadding(TOK), tokenizer=TOK)
     return trainer(guard, rows, cls=Logging, collator=collator)
 
@@ -122,7 +122,7 @@ class WeighsRows(hf.Trainer):
 @error("needed-column-removed", "the training step", '"weight"')
 def loss_reads_a_column_that_was_removed(guard, fix):
     unread = {} if fix.says('remove "source"') else {"source": "web"}
-    rows = [{**one, "weight": 1.0, **unread} for one in chat_rows(TOK)]
+    rows = [{**example, "weight": 1.0, **unread} for example in chat_rows(TOK)]
     return trainer(guard, rows, cls=WeighsRows, **fix.settings(remove_unused_columns=True))
 
 
@@ -131,7 +131,7 @@ def loss_reads_a_column_that_the_collator_drops_too(guard, fix):
     class WeighsChats(WeighsRows, trl.SFTTrainer):
         pass
 
-    rows = [{**one, "weight": 1.0} for one in kit.chats()]
+    rows = [{**example, "weight": 1.0} for example in kit.chats()]
     built = kit.sft(guard, rows, cls=WeighsChats, **fix.settings(remove_unused_columns=True))
     if fix.says("a data_collator that adds the column"):
         stock = built.data_collator
@@ -266,7 +266,7 @@ def rewarding(guard, supplies):
         def _calculate_rewards(self, inputs, *args, **kwargs):
             extra = [{supplies: float(index % 3)} for index in range(len(inputs))]
             return super()._calculate_rewards(
-                [{**one, **more} for one, more in zip(inputs, extra, strict=True)], *args, **kwargs
+                [{**example, **more} for example, more in zip(inputs, extra, strict=True)], *args, **kwargs
             )
 
     def with_bonus(completions, bonus, **_):

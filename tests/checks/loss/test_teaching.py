@@ -185,7 +185,7 @@ def targets_taken_from_the_ids(guard, fix):
 @warning(MASK, "padding")
 def padding_never_masked(guard, fix):
     def collate(rows):
-        batch = TOK.pad([{"input_ids": one["input_ids"]} for one in rows], padding="max_length", max_length=48)
+        batch = TOK.pad([{"input_ids": row["input_ids"]} for row in rows], padding="max_length", max_length=48)
         return {name: torch.tensor(values) for name, values in batch.items()}
 
     def loss(logits, batch):

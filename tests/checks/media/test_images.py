@@ -21,7 +21,7 @@ def classify(guard, prepare=pixels, wrap=list, **settings):
 def lazy_photos():
     table = kit.table([{"image": image.tolist(), "label": label} for image, label, _ in scenes()])
     return table.with_transform(
-        lambda rows: {"pixel_values": [pixels(np.uint8(one)) for one in rows["image"]], "labels": rows["label"]}
+        lambda rows: {"pixel_values": [pixels(np.uint8(image)) for image in rows["image"]], "labels": rows["label"]}
     )
 
 
@@ -168,7 +168,7 @@ def transform_reads_a_removed_column(guard, fix):
 @error("needed-column-removed", '"answer"', "the collator collate")
 def collator_reads_a_removed_column(guard, fix):
     def collate(rows):
-        joined = [kit.row(one["input_ids"], ids(TOK, one["answer"] + TOK.eos_token)) for one in rows]
+        joined = [kit.row(example["input_ids"], ids(TOK, example["answer"] + TOK.eos_token)) for example in rows]
         return kit.hf.DataCollatorForSeq2Seq(TOK)(joined)
 
     rows = [{"input_ids": ids(TOK, q + "\n"), "answer": a} for q, a, _ in kit.facts()]
@@ -230,8 +230,8 @@ def centered(x, y, width, height):
 def detect(guard, box=centered, classes=lambda label: [label], **config):
     def collate(rows):
         return {
-            "pixel_values": torch.stack([one["pixel_values"] for one in rows]),
-            "labels": [one["labels"] for one in rows],
+            "pixel_values": torch.stack([example["pixel_values"] for example in rows]),
+            "labels": [example["labels"] for example in rows],
         }
 
     rows = []
@@ -277,9 +277,9 @@ def one_class_of_large_objects_on_the_ground_and_empty_images(guard):
 def describe(guard, tokens=4, *, masks=True, limit=None, shows_images=True, lead=lambda index: ""):
     def collate(rows):
         batch = kit.hf.DataCollatorForSeq2Seq(TOK)(
-            [{name: one[name][:limit] for name in ("input_ids", "labels")} for one in rows]
+            [{name: example[name][:limit] for name in ("input_ids", "labels")} for example in rows]
         )
-        images = {"pixel_values": torch.stack([one["image"] for one in rows])} if shows_images else {}
+        images = {"pixel_values": torch.stack([example["image"] for example in rows])} if shows_images else {}
         return {**batch, **images}
 
     rows = []

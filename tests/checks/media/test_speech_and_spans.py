@@ -16,8 +16,8 @@ def letters(index):
 
 def transcribe(guard, transcript=letters, *, padding=-100, loudness=1, **config):
     def collate(rows):
-        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(one["labels"]) for one in rows], True, padding)
-        return {"input_values": torch.stack([one["input_values"] for one in rows]), "labels": labels}
+        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(example["labels"]) for example in rows], True, padding)
+        return {"input_values": torch.stack([example["input_values"] for example in rows]), "labels": labels}
 
     rows = [
         {"input_values": torch.tensor(wave * loudness), "labels": transcript(at)} for at, wave in enumerate(waves())
@@ -79,8 +79,11 @@ def clips_are_as_long_as_a_masked_span(guard):
 
 def dictate(guard, text=lambda answer: answer, loudness=1, mel_bins=80, padding="max_length"):
     def collate(rows):
-        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(one["labels"]) for one in rows], True, -100)
-        return {"input_features": torch.tensor(np.array([one["input_features"] for one in rows])), "labels": labels}
+        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(example["labels"]) for example in rows], True, -100)
+        return {
+            "input_features": torch.tensor(np.array([example["input_features"] for example in rows])),
+            "labels": labels,
+        }
 
     extractor = hf.WhisperFeatureExtractor(mel_bins, chunk_length=1)
     rows = [
@@ -192,7 +195,7 @@ def whisper_classifies_integers(guard, fix):
     extractor = hf.WhisperFeatureExtractor(chunk_length=1)
     loudness = 1 if fix.says("divide the samples by 32768") else 32768
     features = extractor([wave * loudness for wave in waves(12000)], sampling_rate=16000).input_features
-    rows = [{"input_features": torch.tensor(one), "labels": index % 2} for index, one in enumerate(features)]
+    rows = [{"input_features": torch.tensor(clip), "labels": index % 2} for index, clip in enumerate(features)]
     model = hf.WhisperForAudioClassification(media_kit.whisper(TOK).config)
     model.encoder.embed_positions.requires_grad_(False)
     return fit(guard, model, rows, extractor)

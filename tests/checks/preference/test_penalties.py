@@ -30,4 +30,4 @@ def test_a_reward_that_cannot_be_tried_is_not_blamed():
 
     guard = TrainGuard()
     online(guard, [length, whole_groups_only], max_steps=8).train()
-    assert [(one.code, one.severity) for one in guard.report.findings] == [("reward-never-varies", "info")]
+    assert [(finding.code, finding.severity) for finding in guard.report.findings] == [("reward-never-varies", "info")]

@@ -30,21 +30,21 @@ def same_opening():
 
 
 def desirable_prompts_are_long():
-    return [{**one, "prompt": FILLER * one["label"] + one["prompt"]} for one in kto_rows()]
+    return [{**example, "prompt": FILLER * example["label"] + example["prompt"]} for example in kto_rows()]
 
 
 def one_class(fix, label):
     """Rows of one label, and in the second run as many more with the other."""
-    rows = [one for one in kto_rows(n=48) if one["label"] is label]
+    rows = [example for example in kto_rows(n=48) if example["label"] is label]
     if fix.says(f"add rows with label={not label}, shuffle"):
-        rows += [one for one in kto_rows(n=48) if one["label"] is not label]
+        rows += [example for example in kto_rows(n=48) if example["label"] is not label]
         random.Random(0).shuffle(rows)
     return rows
 
 
 def relabeled(fix, rows, expected):
     rows = fix.dataset("dataset.map", rows, changes=["label"])
-    assert not fix or [one["label"] for one in rows] == expected
+    assert not fix or [example["label"] for example in rows] == expected
     return rows
 
 
@@ -55,7 +55,7 @@ def copied_sides(fix):
 
 def blank(fix, side):
     is_mended = fix.says(f"read {side} from the field that holds the answer")
-    return pairs() if is_mended else [{**one, side: ""} for one in pairs()]
+    return pairs() if is_mended else [{**example, side: ""} for example in pairs()]
 
 
 def long_answers():
@@ -103,7 +103,7 @@ def each_prompt_under_both_integer_labels(guard):
 
 @healthy(skipped=["kto-one-class"], stack="new")
 def short_stream_of_both_classes(guard):
-    return kto(guard, kit.stream(sorted(kto_rows(), key=lambda one: one["label"])), max_steps=4)
+    return kto(guard, kit.stream(sorted(kto_rows(), key=lambda example: example["label"])), max_steps=4)
 
 
 @error("kto-labels-not-boolean", "is -1", '["label"] > 0', stack="mid")
@@ -260,7 +260,7 @@ def reward_trainer_drops_long_pairs(guard, fix):
 
 @warning("rows-dropped", "8 of 24 rows", "set max_length=", stack="new")
 def guarded_kto_counts_its_dropped_rows(guard, fix):
-    rows = [{**one, "prompt": FILLER * (index < 8) + one["prompt"]} for index, one in enumerate(kto_rows())]
+    rows = [{**example, "prompt": FILLER * (index < 8) + example["prompt"]} for index, example in enumerate(kto_rows())]
     return kto(guard, rows, GuardedKTOTrainer, **fix.settings(max_length=64))
 
 

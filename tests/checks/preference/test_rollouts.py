@@ -119,7 +119,7 @@ def frozen_policy(guard, fix):
 )
 def rare_reward_with_many_flat_groups(guard):
     def is_long(completions, completion_ids, **_):
-        return [float(len(one) > 2) for one in completion_ids]
+        return [float(len(ids) > 2) for ids in completion_ids]
 
     return online(guard, is_long, top_k=50, mask_truncated_completions=True, max_steps=10)
 

@@ -11,7 +11,7 @@ from trainguard.core.facts.checkpoints import Role
 from trainguard.core.facts.model import ModelFacts
 from trainguard.findings import Edit
 
-# Steps, or rounds of generation, that are averaged into one figure.
+# Steps, or rounds of generation, that are averaged into one metric.
 WINDOW = 10
 
 
@@ -103,7 +103,7 @@ class ChosenFacts(Facts, when="step"):
 
 @dataclass(frozen=True)
 class PolicyState:
-    """Means over some rounds of generation. A figure that the trainer does not compute is NaN."""
+    """Means over some rounds of generation. A metric that the trainer does not compute is NaN."""
 
     reward: float
     # The standard error of that mean, and the standard deviation between completions.

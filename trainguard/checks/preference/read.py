@@ -1,4 +1,4 @@
-"""Read a preference or online trainer's settings, other models, rewards and logged figures."""
+"""Read a preference or online trainer's settings, other models, rewards and logged metrics."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_e
 _VALUES_KEPT = 16
 _REPEATS = 2**15
 _SECONDS_TO_SWEEP = 0.2
-Figures = Mapping[str, float]
+Metrics = Mapping[str, float]
 _OF_ANSWERS = ("logps/chosen", "rewards/chosen", "logps/rejected", "rewards/rejected", "nll_loss")
 _OF_KTO_SUMS = ("logps/chosen_sum", "rewards/chosen_sum", "logps/rejected_sum", "rewards/rejected_sum")
 _OF_ROLLOUTS = ("reward", "reward_std", "entropy", "kl", "completions/mean_length", "completions/clipped_ratio")
@@ -263,42 +263,42 @@ def dropping_modules(model: Any) -> tuple[str, ...]:
     return tuple(name for name, module in modules_with_dropout(model).items() if module.training)
 
 
-class StepFigures:
+class StepMetrics:
     """Reads what each step adds to the lists that the trainer averages, and empties, when it logs."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._seen: dict[str, tuple[list[Any], int]] = {}
 
-    def read(self) -> Figures:
-        """The mean of each figure over the micro-batches since the last call."""
-        pending, figures = compat.unlogged_metrics(self._trainer), {}
+    def read(self) -> Metrics:
+        """The mean of each metric over the micro-batches since the last call."""
+        pending, metrics = compat.unlogged_metrics(self._trainer), {}
         for name in _READ:
             values = pending.get(name) or []
             earlier, count = self._seen.get(name, (None, 0))
             if new := values[count:] if values is earlier else values:
-                figures[name] = sum(map(float, new)) / len(new)
+                metrics[name] = sum(map(float, new)) / len(new)
             self._seen[name] = (values, len(values))
         for name in _OF_KTO_SUMS:
             side = name.removesuffix("_sum").partition("/")[2]
-            if name in figures and figures.get(f"count/{side}"):
-                figures[name.removesuffix("_sum")] = figures[name] / figures[f"count/{side}"]
-        return figures
+            if name in metrics and metrics.get(f"count/{side}"):
+                metrics[name.removesuffix("_sum")] = metrics[name] / metrics[f"count/{side}"]
+        return metrics
 
 
-def _likelihoods(trainer: Trainer, figures: Figures, side: str) -> tuple[float, float] | None:
+def _likelihoods(trainer: Trainer, metrics: Metrics, side: str) -> tuple[float, float] | None:
     """The log-likelihood of one side's answers, under the policy and under the reference."""
-    if f"logps/{side}" not in figures or f"rewards/{side}" not in figures:
+    if f"logps/{side}" not in metrics or f"rewards/{side}" not in metrics:
         return None
-    own = figures[f"logps/{side}"]
-    return own, own - figures[f"rewards/{side}"] / compat.reward_scale(trainer)
+    own = metrics[f"logps/{side}"]
+    return own, own - metrics[f"rewards/{side}"] / compat.reward_scale(trainer)
 
 
-def read_reference(trainer: Trainer, figures: Figures, task: Task, origin: Origin) -> ReferenceFacts | None:
-    """From the figures of the first step. None if they say nothing of the reference."""
-    sides = [pair for side in ("chosen", "rejected") if (pair := _likelihoods(trainer, figures, side))]
+def read_reference(trainer: Trainer, metrics: Metrics, task: Task, origin: Origin) -> ReferenceFacts | None:
+    """From the metrics of the first step. None if they say nothing of the reference."""
+    sides = [pair for side in ("chosen", "rejected") if (pair := _likelihoods(trainer, metrics, side))]
     likelihoods = max(sides, key=lambda pair: abs(pair[0] - pair[1]), default=None)
-    divergence = figures.get("kl") if task is Task.ONLINE else None
+    divergence = metrics.get("kl") if task is Task.ONLINE else None
     if likelihoods is None and divergence is None:
         return None
     reference = getattr(trainer, "ref_model", None)
@@ -346,11 +346,11 @@ def _chosen_length(inputs: Any) -> float | None:
     return sum(chosen) / len(chosen) if chosen else None
 
 
-def policy_state(rounds: Sequence[Figures]) -> PolicyState:
-    """Average the figures of these rounds of generation."""
+def policy_state(rounds: Sequence[Metrics]) -> PolicyState:
+    """Average the metrics of these rounds of generation."""
 
     def column(name: str) -> list[float]:
-        return [figures.get(name, math.nan) for figures in rounds]
+        return [metrics.get(name, math.nan) for metrics in rounds]
 
     return PolicyState(
         reward=float(np.mean(column("reward"))),
@@ -364,15 +364,15 @@ def policy_state(rounds: Sequence[Figures]) -> PolicyState:
     )
 
 
-def chosen_loss(trainer: Trainer, figures: Figures, batches: Iterable[Any]) -> tuple[float, float, float] | None:
+def chosen_loss(trainer: Trainer, metrics: Metrics, batches: Iterable[Any]) -> tuple[float, float, float] | None:
     """The chosen answers' loss under the policy and under the reference, and the tokens that these are summed over."""
     if not has_reference(trainer):
         # ORPO and CPO give the mean loss of a token. SimPO does not, but its likelihoods are such means.
-        loss = figures.get("nll_loss")
+        loss = metrics.get("nll_loss")
         if not loss and getattr(trainer, "loss_type", None) == "simpo":
-            loss = -figures.get("logps/chosen", 0.0)
+            loss = -metrics.get("logps/chosen", 0.0)
         return (loss, 0.0, 1.0) if loss else None
-    if (pair := _likelihoods(trainer, figures, "chosen")) is None:
+    if (pair := _likelihoods(trainer, metrics, "chosen")) is None:
         return None
     lengths = [1.0] if compat.averages_logps(trainer) else list(filter(None, map(_chosen_length, batches)))
     return (-pair[0], -pair[1], sum(lengths) / len(lengths)) if lengths else None

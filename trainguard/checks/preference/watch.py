@@ -26,9 +26,9 @@ from trainguard.checks.preference.facts import (
     SamplingFacts,
 )
 from trainguard.checks.preference.read import (
-    Figures,
+    Metrics,
     RolloutHistory,
-    StepFigures,
+    StepMetrics,
     chosen_loss,
     dropping_modules,
     policy_state,
@@ -255,7 +255,7 @@ class StartingPoint(Watcher):
     def look(self) -> Iterable[Facts]:
         self.is_done, run = True, self.run
         origin = run.at_step("step {}, before the optimizer step")
-        facts = read_reference(run.trainer, StepFigures(run.trainer).read(), run.task, origin)
+        facts = read_reference(run.trainer, StepMetrics(run.trainer).read(), run.task, origin)
         return [facts] if facts else []
 
 
@@ -268,7 +268,7 @@ class ChosenAnswers(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._figures = StepFigures(run.trainer)
+        self._metrics = StepMetrics(run.trainer)
         self._latest: deque[tuple[float, float, float]] = deque(maxlen=WINDOW)
         self._first: list[float] = []
         self._steps = 0
@@ -279,7 +279,7 @@ class ChosenAnswers(Watcher):
     def look(self) -> Iterable[Facts]:
         run, trainer = self.run, self.run.trainer
         batches = [batch.readable for batch in run.micro_batches if batch.readable is not None]
-        step = chosen_loss(trainer, self._figures.read(), batches)
+        step = chosen_loss(trainer, self._metrics.read(), batches)
         if step is None or not all(map(math.isfinite, step)):
             return
         self._steps += 1
@@ -308,18 +308,18 @@ class OnlinePolicy(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._figures = StepFigures(run.trainer)
-        self._latest: deque[Figures] = deque(maxlen=WINDOW)
+        self._metrics = StepMetrics(run.trainer)
+        self._latest: deque[Metrics] = deque(maxlen=WINDOW)
         self._facts: PolicyFacts | None = None
 
     def applies(self) -> bool:
         return self.run.task is Task.ONLINE
 
     def look(self) -> Iterable[Facts]:
-        trainer, figures, before = self.run.trainer, self._figures.read(), self._facts
-        if not math.isfinite(figures.get("reward", math.nan)):  # this step trains on earlier completions
+        trainer, metrics, before = self.run.trainer, self._metrics.read(), self._facts
+        if not math.isfinite(metrics.get("reward", math.nan)):  # this step trains on earlier completions
             return
-        self._latest.append(figures)
+        self._latest.append(metrics)
         latest, rounds = policy_state(self._latest), before.rounds + 1 if before else 1
         first, best = (before.first, before.best) if before and rounds > WINDOW else (latest, latest)
         self._facts = PolicyFacts(
