@@ -138,15 +138,15 @@ def clean(
                 print(f"trainguard: wrote {len(cleaned.dataset):,} rows to {text.printable(str(out))}")
     rejected = [
         {
-            "row": one.row,
-            "place": one.place,
-            "code": one.code,
-            "reason": one.reason if options.excerpts else one.public_reason,
+            "row": rejection.row,
+            "place": rejection.place,
+            "code": rejection.code,
+            "reason": rejection.reason if options.excerpts else rejection.public_reason,
         }
-        for one in rejections
+        for rejection in rejections
     ]
     if not flags.as_json:
-        lines = ("{place}: {reason} [{code}]".format(**one) for one in rejected)
+        lines = ("{place}: {reason} [{code}]".format(**rejection) for rejection in rejected)
         with output.reader_may_leave():
             terminal.write([[(text.printable(line), "plain")] for line in lines], sys.stdout)
     output.finish(report, flags, options, more={"rejected": rejected})

@@ -33,4 +33,4 @@ def explain(
             print(f"\n{options.settings_file} sets its severity to {severity}.")
     else:
         for topic, checks in by_topic(all_checks().values()).items():
-            print(topic, *(f"  {one.code:34} {one.summary}" for one in checks), "", sep="\n")
+            print(topic, *(f"  {check.code:34} {check.summary}" for check in checks), "", sep="\n")

@@ -26,14 +26,14 @@ _AFTER_MOMENTS = """\
 
 def reference(examples: Mapping[str, str]) -> str:
     """Every built-in check. `examples` holds the text of a finding for some codes."""
-    checks = sorted((one for one in all_checks().values() if one.is_built_in), key=lambda one: one.code)
+    checks = sorted((check for check in all_checks().values() if check.is_built_in), key=lambda check: check.code)
     topics = by_topic(checks)
     parts = [_INTRODUCTION, _ABOUT_EXAMPLES] if examples else [_INTRODUCTION]
     parts += ["## Index", " ·\n".join(_link(topic) for topic in topics)]
     for topic, members in topics.items():
-        rows = [(_link(one.code), str(one.severity), one.summary) for one in members]
+        rows = [(_link(check.code), str(check.severity), check.summary) for check in members]
         parts += [f"### {topic}", _table(("Code", "Severity", "What it finds"), rows)]
-    moments = [(one.words, one.meaning) for one in MOMENTS.values() if not one.is_command]
+    moments = [(moment.words, moment.meaning) for moment in MOMENTS.values() if not moment.is_command]
     parts += ["## When a check runs", _table(("In a run", "Meaning"), moments), _AFTER_MOMENTS, "## Checks from A to Z"]
     for check in checks:
         parts += _entry(check, examples.get(check.code, ""))
@@ -42,7 +42,7 @@ def reference(examples: Mapping[str, str]) -> str:
 
 def by_topic(checks: Iterable[Check]) -> dict[str, list[Check]]:
     topics: dict[str, list[Check]] = {}
-    for check in sorted(checks, key=lambda one: (one.topic, one.code)):
+    for check in sorted(checks, key=lambda check: (check.topic, check.code)):
         topics.setdefault(check.topic, []).append(check)
     return topics
 

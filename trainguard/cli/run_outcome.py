@@ -22,14 +22,16 @@ class Outcome:
         self._launch, self._options = launch, options
         self._is_first_rank = os.environ.get("RANK", "0") == "0"
         self._stops, self._gaps = launch.notes.stops(), launch.notes.gaps() + launch.unguarded
-        self._checked = [one for one in launch.notes.trainers() if one.was_checked]
+        self._checked = [trainer for trainer in launch.notes.trainers() if trainer.was_checked]
         # The one that speaks for the launch: the first rank's latest that trained, or else that was evaluated.
-        self._chosen = max(reversed(self._checked), key=lambda one: (one.has_trained, one.is_first_rank), default=None)
+        self._chosen = max(
+            reversed(self._checked), key=lambda trainer: (trainer.has_trained, trainer.is_first_rank), default=None
+        )
 
     @property
     def report(self) -> Report:
         """That of the last stop, or else of a trainer that fails, or else of the one that speaks for the launch."""
-        reports = [one.report for one in self._checked]
+        reports = [trainer.report for trainer in self._checked]
         candidates = [
             *(stop.report for stop in reversed(self._stops)),
             *(report for report in reports if any(map(self._options.stops_at, report.findings))),
@@ -45,9 +47,9 @@ class Outcome:
             return
         if as_json:
             trainers = [
-                {"name": one.name, "state": one.state.value, "report": self._shown(one.report).to_dict()}
-                for one in self._checked
-                if one.is_first_rank
+                {"name": trainer.name, "state": trainer.state.value, "report": self._shown(trainer.report).to_dict()}
+                for trainer in self._checked
+                if trainer.is_first_rank
             ]
             more = {
                 "stopped": bool(self._stops),
@@ -76,7 +78,7 @@ class Outcome:
             return output.ERRORS_FOUND
         if status:
             return status
-        judged = output.exit_status([one.report for one in self._checked], self._options)
+        judged = output.exit_status([trainer.report for trainer in self._checked], self._options)
         if judged != output.ERRORS_FOUND:
             self._require_whole_run()
         return judged

@@ -115,8 +115,8 @@ def read_olmo_config(path: PathLike) -> dict[str, Any]:
     paths, duration = get("data.paths"), str(get("max_duration") or "").strip()
     settings = {
         "paths": [
-            re.sub(r"^\$\{path\.glob:(.*)\}$", r"\1", str(one))
-            for one in ([paths] if isinstance(paths, str) else paths)
+            re.sub(r"^\$\{path\.glob:(.*)\}$", r"\1", str(path))
+            for path in ([paths] if isinstance(paths, str) else paths)
         ]
         if isinstance(paths, str | list)
         else None,

@@ -173,7 +173,9 @@ class Ledger:
     def _plan(self, kind: type[Facts], task: Task, origin: Origin) -> list[Check]:
         key = (kind, task, origin.scope.is_batch, origin.is_eval)
         if key not in self._plans:
-            self._plans[key] = [one for one in all_checks().values() if one.reads is kind and one.applies(task, origin)]
+            self._plans[key] = [
+                check for check in all_checks().values() if check.reads is kind and check.applies(task, origin)
+            ]
         return self._plans[key]
 
     def _skip(self, look: _Look, entry: Skipped) -> None:

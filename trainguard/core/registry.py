@@ -90,8 +90,8 @@ class Check:
 
     def unmet_need(self, facts: Facts) -> str:
         """Why it cannot look at these facts, or ""."""
-        for one in self.needs:
-            if reason := one.why_not(facts):
+        for need in self.needs:
+            if reason := need.why_not(facts):
                 return reason
         return ""
 

@@ -23,7 +23,7 @@ class Descendants:
 
     def all(self) -> list[psutil.Process]:
         """Each parent comes before its children."""
-        return [one for one in psutil.Process().children(recursive=True) if one not in self._earlier]
+        return [child for child in psutil.Process().children(recursive=True) if child not in self._earlier]
 
     def unguarded(self, training: Callable[[], set[int]]) -> list[psutil.Process]:
         """Those that have loaded torch without the guard. One look is not enough: a new process looks so at first.
@@ -66,5 +66,5 @@ def label(process: psutil.Process) -> str:
     """Its program and script. Its other arguments may hold secrets."""
     with suppress(psutil.Error, ValueError):
         program, *arguments = process.cmdline()
-        return " ".join([Path(program).name, *[one for one in arguments if one.endswith(".py")][:1]])
+        return " ".join([Path(program).name, *[argument for argument in arguments if argument.endswith(".py")][:1]])
     return "a process"

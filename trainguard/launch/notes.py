@@ -97,7 +97,9 @@ class Notes:
 
     def unused_trainers(self) -> Counter[str]:
         """How many of each class were built and never run. Ranks build the same ones, so the first rank counts."""
-        return Counter(one.name for one in self.trainers() if one.state is State.BUILT and one.is_first_rank)
+        return Counter(
+            trainer.name for trainer in self.trainers() if trainer.state is State.BUILT and trainer.is_first_rank
+        )
 
     def waiting(self) -> set[int]:
         """The processes that have come to the end of a dry run."""

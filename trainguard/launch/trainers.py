@@ -101,15 +101,17 @@ class Launcher:
     def _settle_callbacks(self, trainer: Any, built: _Built) -> None:
         """A script may drop the callbacks after it builds a trainer, or add a guard of its own."""
         handler = trainer.callback_handler
-        guards = [one for one in handler.callbacks if isinstance(one, TrainGuard)]
-        own = [one for one in guards if one not in self._added_guards]
+        guards = [callback for callback in handler.callbacks if isinstance(callback, TrainGuard)]
+        own = [guard for guard in guards if guard not in self._added_guards]
         if own:
             built.guard = own[0]
-            handler.callbacks = [one for one in handler.callbacks if one in own or not isinstance(one, TrainGuard)]
+            handler.callbacks = [
+                callback for callback in handler.callbacks if callback in own or not isinstance(callback, TrainGuard)
+            ]
         elif not guards:
             handler.callbacks = [*handler.callbacks, built.guard]
         if self._process.dry_run:
-            others = [one for one in handler.callbacks if not isinstance(one, _EndBeforeStepOne)]
+            others = [callback for callback in handler.callbacks if not isinstance(callback, _EndBeforeStepOne)]
             handler.callbacks = [*others, _EndBeforeStepOne(lambda: self._end_dry_run(built))]
 
     def _train(self, built: _Built, trainer: Any, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -89,7 +89,7 @@ class BatchReader:
             swept.append(on_host.get("labels"))
         if run.samples_signals_of(run.batches_seen + 1):
             swept.append(on_host.get(plan.signal))
-        return not any(isinstance(one, torch.Tensor) and one.numel() > _MAX_VALUES_SWEPT for one in swept)
+        return not any(isinstance(tensor, torch.Tensor) and tensor.numel() > _MAX_VALUES_SWEPT for tensor in swept)
 
     def _next_numbers(self) -> Array | None:
         positions, numbers = self._sampler.take(), self._run.row_numbers
@@ -113,7 +113,7 @@ class BatchReader:
 def _kept_for_the_step(on_host: dict[Any, Any], inputs: Any) -> dict[Any, Any]:
     """The loader's own tensors are let go: they may fill pinned memory, or be buffers that a later batch overwrites."""
     kept = dict(inputs)
-    for name, one in on_host.items():
-        if isinstance(one, torch.Tensor) and one.nbytes <= _MAX_BYTES_KEPT and one is not kept.get(name):
-            kept[name] = one.clone()
+    for name, value in on_host.items():
+        if isinstance(value, torch.Tensor) and value.nbytes <= _MAX_BYTES_KEPT and value is not kept.get(name):
+            kept[name] = value.clone()
     return kept

@@ -249,7 +249,9 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             raise
 
     def _before_loading(self, trainer: Trainer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_on(trainer) and (facts := [one for cls in all_watchers() for one in cls.before_loading(trainer)]):
+        if self._is_on(trainer) and (
+            facts := [damage for cls in all_watchers() for damage in cls.before_loading(trainer)]
+        ):
             judge = self.new_judge(trainer.args)
             judge.decide(judge.look("reading-the-checkpoint", lambda: facts))
         return method(*args, **kwargs)
@@ -330,13 +332,14 @@ def _give_a_publisher(judge: Judge, trainer: Trainer) -> None:
 
 
 def guard_of(trainer: Trainer) -> TrainGuard | None:
-    return next((one for one in trainer.callback_handler.callbacks if isinstance(one, TrainGuard)), None)
+    return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, TrainGuard)), None)
 
 
 def put_guard_among(given: Arguments, new_guard: Callable[[], TrainGuard]) -> TrainGuard:
     """The guard among a constructor's callbacks, or else a new one, which is added to them."""
     callbacks = [
-        one() if isinstance(one, type) and issubclass(one, TrainGuard) else one for one in given.get("callbacks") or ()
+        callback() if isinstance(callback, type) and issubclass(callback, TrainGuard) else callback
+        for callback in given.get("callbacks") or ()
     ]
     if not any(isinstance(callback, TrainGuard) for callback in callbacks):
         callbacks.append(new_guard())

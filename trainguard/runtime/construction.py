@@ -33,8 +33,10 @@ class Arguments:
         self.constructors = [vars(cls)["__init__"] for cls in classes if cls is not object and "__init__" in vars(cls)]
         signatures = (inspect.signature(constructor).parameters for constructor in self.constructors)
         # A parent that only passes its arguments on does not name them.
-        named: Any = next((one for one in signatures if "train_dataset" in one), {})
-        self._names = [name for name, one in named.items() if one.kind is one.POSITIONAL_OR_KEYWORD][1 : len(args) + 1]
+        named: Any = next((signature for signature in signatures if "train_dataset" in signature), {})
+        self._names = [name for name, parameter in named.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD][
+            1 : len(args) + 1
+        ]
 
     def get(self, name: str) -> Any:
         return self.args[self._names.index(name)] if name in self._names else self.kwargs.get(name)
@@ -71,7 +73,7 @@ def read_given_data(trainer: Trainer, given: Arguments) -> Iterable[RawFacts]:
     if formatter is not None and not compat.sft_formats_single_rows(args):
         return
     text_column = given.setting(kind.settings.text_column) or "text"
-    layouts = tuple(tuple(text_column if name == TEXT_COLUMN else name for name in one) for one in kind.columns)
+    layouts = tuple(tuple(text_column if name == TEXT_COLUMN else name for name in columns) for columns in kind.columns)
     # A processor has its own template, and so does a config that names one.
     tokenizer = compat.processing_class_among(given.get)
     if text_tokenizer(tokenizer) is not tokenizer or getattr(args, "chat_template_path", None):

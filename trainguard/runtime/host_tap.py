@@ -94,15 +94,15 @@ def _memory_of(batch: Any) -> dict[Any, range] | None:
     if not _moves_unchanged(batch):
         return None
     memory = {}
-    for name, one in batch.items():
-        if isinstance(one, torch.Tensor):
-            if one.is_nested:
+    for name, value in batch.items():
+        if isinstance(value, torch.Tensor):
+            if value.is_nested:
                 return None
             try:
-                start = one.data_ptr()
+                start = value.data_ptr()
             except RuntimeError:  # a sparse tensor has no address
                 return None
-            memory[name] = range(start, start + one.shape.numel() * one.itemsize)
+            memory[name] = range(start, start + value.shape.numel() * value.itemsize)
     return memory
 
 
@@ -113,9 +113,9 @@ def _overlap(first: range, second: range) -> bool:
 def _same_tensors(value: Any) -> Any:
     """In new containers, because `BatchEncoding.to` replaces the tensors in its own."""
     if _moves_unchanged(value):
-        return {name: one if isinstance(one, torch.Tensor) else _same_tensors(one) for name, one in value.items()}
+        return {name: item if isinstance(item, torch.Tensor) else _same_tensors(item) for name, item in value.items()}
     if type(value) is list and value and _moves_unchanged(value[0]):
-        return [_same_tensors(one) for one in value]
+        return [_same_tensors(item) for item in value]
     return value
 
 
@@ -123,5 +123,5 @@ def _is_alike(on_host: Any, inputs: Any) -> bool:
     """A dispatcher cuts every tensor to the length of the first."""
     if on_host is None or not isinstance(inputs, Mapping) or len(inputs) != len(on_host):
         return False
-    tensors = ((one, inputs.get(name)) for name, one in on_host.items() if isinstance(one, torch.Tensor))
-    return all(isinstance(moved, torch.Tensor) and moved.shape == one.shape for one, moved in tensors)
+    tensors = ((value, inputs.get(name)) for name, value in on_host.items() if isinstance(value, torch.Tensor))
+    return all(isinstance(moved, torch.Tensor) and moved.shape == tensor.shape for tensor, moved in tensors)

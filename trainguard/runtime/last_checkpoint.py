@@ -102,7 +102,9 @@ class LastCheckpoint:
         path = self._ranks.gather(staged if staged.exists() else self._usual)[0]
         # No collective follows, since a callback's own may have left the other ranks waiting.
         with saving_in(trainer, folder.path if path == staged else trainer.args.output_dir):
-            failures = [failure_of(partial(self._call_on_save, one)) for one in trainer.callback_handler.callbacks]
+            failures = [
+                failure_of(partial(self._call_on_save, callback)) for callback in trainer.callback_handler.callbacks
+            ]
         doubts = [f" (a callback could not add to it: {failure})" for failure in failures if failure]
         if self._last_good.has_other_weights:
             doubts.append(" (but the evaluation had changed the weights, as by swapping in an average of them)")

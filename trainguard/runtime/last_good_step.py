@@ -73,7 +73,9 @@ class LastGoodStep:
     def evaluating(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `evaluate`. If it crashes, find out whether it has left other weights in the model than it found."""
         parameters = self._trainer.model.parameters() if holds_whole_model(self._trainer) else ()
-        weights = [one for one in parameters if one.requires_grad and is_plain_tensor(one)][-_WEIGHTS_COMPARED:]
+        weights = [weight for weight in parameters if weight.requires_grad and is_plain_tensor(weight)][
+            -_WEIGHTS_COMPARED:
+        ]
         before = [weight.detach().flatten()[:_VALUES_COMPARED].clone() for weight in weights]
         try:
             return evaluate(*args, **kwargs)

@@ -187,7 +187,14 @@ class Loop:
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run, inputs = self.run, Call(original, args, kwargs).argument(1, "inputs")
-        batch = next((one for one in run.micro_batches if one.inputs is inputs and one.loss is None), None)
+        batch = next(
+            (
+                micro_batch
+                for micro_batch in run.micro_batches
+                if micro_batch.inputs is inputs and micro_batch.loss is None
+            ),
+            None,
+        )
         if batch is None:
             # Where whole steps are fetched, a batch that is new here was made by the user's code.
             is_made = compat.fetches_whole_steps(self._trainer)

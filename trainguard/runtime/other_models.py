@@ -59,14 +59,16 @@ def other_models(trainer: Trainer) -> list[RunModel]:
     for (name, module), its_tokenizer in zip(_held_by(trainer, "reward_funcs"), tokenizers, strict=False):
         found.append(RunModel(Role.REWARD, name, module, text_tokenizer(its_tokenizer)))
     policy = base_model(trainer.model)
-    return [one for one in found if isinstance(one.module, torch.nn.Module) and base_model(one.module) is not policy]
+    return [
+        other for other in found if isinstance(other.module, torch.nn.Module) and base_model(other.module) is not policy
+    ]
 
 
 def _held_by(trainer: Trainer, attribute: str) -> Iterator[tuple[str, Any]]:
     held = getattr(trainer, attribute, None)
     if isinstance(held, Mapping | list):
-        for key, one in held.items() if isinstance(held, Mapping) else enumerate(held):
-            yield (attribute if key is None else f"{attribute}[{key!r}]"), one
+        for key, module in held.items() if isinstance(held, Mapping) else enumerate(held):
+            yield (attribute if key is None else f"{attribute}[{key!r}]"), module
     else:
         yield attribute, held
 

@@ -96,7 +96,9 @@ class Publisher:
         self._writes = self._writes or not all_ranks_stop
         report = self._judge.report
         stop = error if self._judge.options.excerpts else error.without_excerpts()
-        unknown = [one for one in stop.findings if one.code not in {known.code for known in report.findings}]
+        unknown = [
+            finding for finding in stop.findings if finding.code not in {known.code for known in report.findings}
+        ]
         self._end(replace(report, findings=(*unknown, *report.findings)))
         title = f"trainguard stopped the run: {error.findings[0].code if error.findings else 'no finding'}"
         for tracker in self._trackers:

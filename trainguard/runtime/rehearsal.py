@@ -280,7 +280,7 @@ class _Rehearsal:
 
 def _failure(error: Exception, doubt: str) -> Failure:
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((one for one in reversed(frames) if not one.filename.startswith(LIBRARY_FOLDERS)), frames[-1])
+    frame = next((entry for entry in reversed(frames) if not entry.filename.startswith(LIBRARY_FOLDERS)), frames[-1])
     place = f"{Path(frame.filename).name}, in {frame.name}: {frame.line}"
     # An error from a loader's worker holds that worker's whole traceback, with the cause last.
     text = str(error).strip()

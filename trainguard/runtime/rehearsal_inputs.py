@@ -41,14 +41,14 @@ def can_be_sampled(eval_dataset: Any) -> bool:
 
 def is_no_longer_than(eval_dataset: Any, rows: int) -> bool:
     if isinstance(eval_dataset, dict):
-        return all(is_no_longer_than(one, rows) for one in eval_dataset.values())
+        return all(is_no_longer_than(dataset, rows) for dataset in eval_dataset.values())
     return not isinstance(eval_dataset, datasets.IterableDataset) and len(eval_dataset) <= rows
 
 
 def first_rows(eval_dataset: Any, rows: int) -> Any:
     """Of each set, where there is a dict of several."""
     if isinstance(eval_dataset, dict):
-        return {name: first_rows(one, rows) for name, one in eval_dataset.items()}
+        return {name: first_rows(dataset, rows) for name, dataset in eval_dataset.items()}
     if isinstance(eval_dataset, datasets.IterableDataset):
         return eval_dataset.take(rows)
     if len(eval_dataset) <= rows:

@@ -70,9 +70,9 @@ def _forward(trainer: Any, batch: Mapping[str, Any]) -> None:
 
 def _runs_alone(trainer: Trainer) -> bool:
     """A sharded model's forward pass waits for the other ranks, and a compiled one would be compiled anew."""
-    is_sharded = any(type(one).__name__ in ("DTensor", "FlatParameter") for one in trainer.model.parameters())
+    is_sharded = any(type(weight).__name__ in ("DTensor", "FlatParameter") for weight in trainer.model.parameters())
     has_engine = any(getattr(trainer, name, False) for name in ("is_deepspeed_enabled", "is_fsdp_enabled"))
-    syncs = any(isinstance(one, torch.nn.SyncBatchNorm) for one in trainer.model.modules())
+    syncs = any(isinstance(module, torch.nn.SyncBatchNorm) for module in trainer.model.modules())
     return not (is_sharded or has_engine or syncs or is_compiled(trainer.model))
 
 

@@ -75,7 +75,9 @@ class _NotingSampler:
 
 def _noted(waiting: deque[list[int]], positions: Any) -> Any:
     """A sampler may give anything but numbers, or fill the same list again."""
-    is_numbers = isinstance(positions, list | tuple) and all(isinstance(one, int | np.integer) for one in positions)
+    is_numbers = isinstance(positions, list | tuple) and all(
+        isinstance(position, int | np.integer) for position in positions
+    )
     waiting.append(list(positions) if is_numbers else [])
     return positions
 

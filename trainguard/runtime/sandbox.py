@@ -24,7 +24,9 @@ from trainguard.scan.isolation.inherited_files import separate_offsets
 def sandboxed(trainer: Trainer) -> Iterator[None]:
     """Inside, no callback is called and nothing is pushed. After, the trainer and its models are as they were."""
     random, snapshot = RandomState(), Snapshot()
-    for model in {id(one): one for one in vars(trainer).values() if isinstance(one, torch.nn.Module)}.values():
+    for model in {
+        id(module): module for module in vars(trainer).values() if isinstance(module, torch.nn.Module)
+    }.values():
         snapshot.add_model(model)
     for holder in _holders_of_state(trainer):
         snapshot.add(getattr(holder, "__dict__", None))
@@ -86,4 +88,4 @@ def load_in_a_child(trainer: Trainer) -> None:
         args.dataloader_num_workers = 1
     else:
         shared = (compat.processing_class_of(trainer), trainer.model, base_model(trainer.model))
-        trainer.data_collator = copy.deepcopy(trainer.data_collator, {id(one): one for one in shared})
+        trainer.data_collator = copy.deepcopy(trainer.data_collator, {id(part): part for part in shared})

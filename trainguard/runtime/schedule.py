@@ -48,4 +48,4 @@ def _warmup_steps(trainer: Trainer, total: int) -> int:
         has_warmup = trainer.args.lr_scheduler_type not in ("constant", "reduce_lr_on_plateau")
         return int(trainer.args.get_warmup_steps(total)) if has_warmup else 0
     functions = getattr(scheduler, "lr_lambdas", ())
-    return max((int(getattr(one, "keywords", {}).get("num_warmup_steps", 0)) for one in functions), default=0)
+    return max((int(getattr(function, "keywords", {}).get("num_warmup_steps", 0)) for function in functions), default=0)

@@ -87,7 +87,9 @@ def reads_from_an_iterator(model: Any) -> bool:
     """Whether a module holds an iterator or a file to read, whose place a snapshot cannot put back."""
     values = (value for module in model.modules() for value in vars(module).values())
     iterators = (value for value in values if isinstance(value, Iterator))
-    return any(not isinstance(one, io.IOBase) or (not one.closed and one.readable()) for one in iterators)
+    return any(
+        not isinstance(iterator, io.IOBase) or (not iterator.closed and iterator.readable()) for iterator in iterators
+    )
 
 
 def _is_users_helper(value: Any) -> bool:

@@ -34,7 +34,9 @@ class StopFolder:
     def write_evidence(self, error: TrainGuardError) -> str:
         """Returns a note."""
         run = self._run
-        batches = [one for one in run.micro_batches if isinstance(one.inputs, Mapping) and run.judge.options.excerpts]
+        batches = [
+            batch for batch in run.micro_batches if isinstance(batch.inputs, Mapping) and run.judge.options.excerpts
+        ]
         failure = self.attempt(lambda: self._write_evidence(error, batches))
         saved = "report and the batch are" if any(self.ranks.gather(bool(batches))) else "report is"
         return f"The report could not be saved: {failure}" if failure else f"The {saved} in {self.path}"

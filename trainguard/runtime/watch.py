@@ -49,8 +49,8 @@ class Watch:
             with run.judge.safely(cls.__name__):
                 if cls.phase in phases and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
-        self._looking = {phase: [one for one in self.watchers if one.phase is phase] for phase in Phase}
-        self._hooking = [one for one in self.watchers if type(one).watch_pass is not Watcher.watch_pass]
+        self._looking = {phase: [watcher for watcher in self.watchers if watcher.phase is phase] for phase in Phase}
+        self._hooking = [watcher for watcher in self.watchers if type(watcher).watch_pass is not Watcher.watch_pass]
 
     def attach(self, wraps: Wraps) -> None:
         for watcher in self.watchers:
@@ -71,8 +71,8 @@ class Watch:
         return hits
 
     def _retire(self, watcher: Watcher) -> None:
-        self._looking[watcher.phase] = [one for one in self._looking[watcher.phase] if one is not watcher]
-        self._hooking = [one for one in self._hooking if one is not watcher]
+        self._looking[watcher.phase] = [other for other in self._looking[watcher.phase] if other is not watcher]
+        self._hooking = [other for other in self._hooking if other is not watcher]
 
     def suspects(self, batch: MicroBatch, crash: Exception) -> list[Hit]:
         return [hit for watcher in self.watchers for hit in watcher.examine(partial(watcher.suspects, batch, crash))]

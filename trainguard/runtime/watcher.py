@@ -123,8 +123,8 @@ class Watcher:
             return []
         if self.phase is Phase.SETUP:
             self.run.setup_facts += facts
-        for one in facts:
-            self._given.update(one.kinds if isinstance(one, Unavailable) else [type(one)])
+        for item in facts:
+            self._given.update(item.kinds if isinstance(item, Unavailable) else [type(item)])
         judge = self.run.judge
         hits = in_own_words(judge.ledger.run(facts), self.run)
         with judge.safely("summary"):

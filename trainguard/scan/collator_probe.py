@@ -126,7 +126,8 @@ def fitting_rule(
     pad_id, shifts = setup.tokenizer.pad_id if setup.tokenizer else None, setup.task.predicts_next_token
     candidates = candidate_rules(stored, columns, batches, setup.truncation, pad_id)
     return next(
-        (rule for rule in candidates if all(rule.explains(one.get, one.batch, shifts=shifts) for one in probes)), None
+        (rule for rule in candidates if all(rule.explains(probe.get, probe.batch, shifts=shifts) for probe in probes)),
+        None,
     )
 
 

@@ -98,7 +98,7 @@ def candidate_rules(
         yield stored
         yield replace(stored, max_length=truncation.max_length, keep_end=truncation.keep_end)
         return
-    longest = max(int(side.without_padding().ids.lengths.max(initial=0)) for one in probes for side in one.sides)
+    longest = max(int(side.without_padding().ids.lengths.max(initial=0)) for probe in probes for side in probe.sides)
     masks = [name for name in ("completion_mask", "assistant_masks") if name in columns]
     mask_sets = dict.fromkeys([(), tuple(masks), *((name,) for name in masks), ("attention_mask",)])
     sources = dict.fromkeys([stored.sides[0].labels, "input_ids", None])

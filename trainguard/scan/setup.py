@@ -53,7 +53,7 @@ def tokenizer_of(trainer: Trainer) -> Tokenizer | None:
     """The trainer's own, or else its collator's."""
     own = text_tokenizer(compat.processing_class_of(trainer))
     held = (text_tokenizer(getattr(trainer.data_collator, name, None)) for name in ("tokenizer", "processor"))
-    return next((one for one in (own, *held) if one is not None), None)
+    return next((candidate for candidate in (own, *held) if candidate is not None), None)
 
 
 def _processor_of(trainer: Trainer) -> Any:
@@ -62,7 +62,10 @@ def _processor_of(trainer: Trainer) -> Any:
         getattr(trainer.data_collator, name, None) for name in ("processor", "image_processor", "feature_extractor")
     )
     candidates = (compat.processing_class_of(trainer), *held)
-    return next((one for one in candidates if one is not None and text_tokenizer(one) is not one), None)
+    return next(
+        (candidate for candidate in candidates if candidate is not None and text_tokenizer(candidate) is not candidate),
+        None,
+    )
 
 
 def truncation_of(trainer: Trainer) -> Truncation:

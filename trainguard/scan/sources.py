@@ -149,7 +149,7 @@ class ArrowSource(Source):
         pending: list[Any] = []
         tokens = 0
         batches = self.table.slice(start, stop - start).to_batches()
-        for piece, size in [one for batch in batches for one in _pieces(batch, sized_by)]:
+        for piece, size in [piece for batch in batches for piece in _pieces(batch, sized_by)]:
             pending.append(piece)
             tokens += size
             # Only small pieces are joined, since joining copies.

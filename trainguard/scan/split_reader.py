@@ -78,8 +78,8 @@ class SplitReader:
         task, origin = self.setup.task, self.split.origin
         columns = ColumnFacts(task=task, origin=origin, columns=self.source.columns, kept=self.columns)
         found = [
-            replace(one, image_columns=self._image_columns()) if isinstance(one, PlaceholderFacts) else one
-            for one in found
+            replace(facts, image_columns=self._image_columns()) if isinstance(facts, PlaceholderFacts) else facts
+            for facts in found
         ]
         return [columns, *found, *self._crash, *self._probe_facts()]
 

@@ -162,7 +162,7 @@ def _table_in(path: Path) -> Mapping[str, Any] | None:
 def _misspelled_heading(pyproject: Mapping[str, Any]) -> str:
     """Otherwise the team's rules would be left out in silence."""
     headings = [*pyproject, *(f"tool.{name}" for name in pyproject.get("tool", {}))]
-    return next((one for one in headings if re.fullmatch(_ANY_SPELLING, one.removeprefix("tool."))), "")
+    return next((heading for heading in headings if re.fullmatch(_ANY_SPELLING, heading.removeprefix("tool."))), "")
 
 
 @lru_cache(maxsize=8)
@@ -177,7 +177,7 @@ def _require_valid(key: str, value: object) -> None:
     if key not in _KEYS:
         raise ValueError(f"unknown key {key!r}; did you mean {_nearest(key, _KEYS)!r}?")
     types, wanted = _KEYS[key]
-    if type(value) not in types or (isinstance(value, list) and not all(isinstance(one, str) for one in value)):
+    if type(value) not in types or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
         raise ValueError(f"{key} is {wanted}, not {value!r}")
 
 

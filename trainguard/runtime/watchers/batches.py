@@ -71,7 +71,7 @@ class TrainingBatches(Watcher):
         if numbers is None:
             origin, numbers = replace(origin, name_row=_row_of_batch), np.arange(batch.collated.media.rows)
         facts = batch.collated.media.facts(plan, self.run.task, origin, numbers)
-        yield from (replace(one, is_refused=True) for one in facts if isinstance(one, PlaceholderFacts))
+        yield from (replace(item, is_refused=True) for item in facts if isinstance(item, PlaceholderFacts))
         if shape := self._working_shape(batch, crash):
             yield replace(structure_facts(self.run.setup, batch.collated, origin), working_shape=shape)
 
@@ -126,7 +126,7 @@ def _has_targets(batch: MicroBatch, facts: list[Facts]) -> bool | None:
     targets = batch.collated.targets
     if facts and facts[0].task is Task.CLASSES and targets is not None and targets.kind == "int":
         return bool((targets.values != IGNORE_INDEX).any())
-    rows = next((one for one in facts if isinstance(one, RowFacts) and one.has_labels), None)
+    rows = next((item for item in facts if isinstance(item, RowFacts) and item.has_labels), None)
     if rows is not None:
         return bool(rows.counts.supervised.any())
     # Under any objective, labels that are all ignored are no target.
@@ -176,7 +176,7 @@ class FirstRows(Watcher):
         origin = Origin(TRAIN, detail, Scope.SAMPLE, is_conclusive=is_final and not run.first_step)
         collator = describe(run.train_split and run.train_split.collator, None, None, run.setup.live_tokenizer)
         facts = facts_of_batch(run.setup, sample.joined(), origin, provenance=Provenance(collator))
-        facts = [replace(one, is_final=is_final) if isinstance(one, KtoClassFacts) else one for one in facts]
+        facts = [replace(item, is_final=is_final) if isinstance(item, KtoClassFacts) else item for item in facts]
         reason = f"{run.unscanned_because}; {first_rows} were checked"
         return [
             *facts,

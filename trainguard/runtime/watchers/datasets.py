@@ -139,5 +139,5 @@ class Datasets(Watcher):
 
 
 def _whole_rows(found: Iterable[Facts | None], split: str) -> RowFacts | None:
-    rows = (one for one in found if isinstance(one, RowFacts))
-    return next((one for one in rows if one.origin.split == split and one.origin.scope is Scope.WHOLE), None)
+    rows = (facts for facts in found if isinstance(facts, RowFacts))
+    return next((facts for facts in rows if facts.origin.split == split and facts.origin.scope is Scope.WHOLE), None)

@@ -39,7 +39,9 @@ class LossPath:
         hooks.enter_context(hooked(model.register_forward_hook, self._after_forward, with_kwargs=True))
 
     def _after_forward(self, _: Any, __: Any, kwargs: Mapping[str, Any], output: Any) -> None:
-        if "labels" not in self._given or not all(_equal(kwargs.get(name), one) for name, one in self._given.items()):
+        if "labels" not in self._given or not all(
+            _equal(kwargs.get(name), tensor) for name, tensor in self._given.items()
+        ):
             return
         for name, sign in _SIGN_OF_DESCENT.items():
             value = output.get(name) if isinstance(output, Mapping) else None

@@ -40,7 +40,7 @@ class StepHistory:
         before = self.last
         *values, grad_norm, loss_scale = self._to_floats([*losses, norm, self._loss_scale()])
         # Layer-wise optimizers use up each gradient during the backward pass.
-        if grad_norm == 0 and all(one.grad is None for one in self._trainer.model.parameters()):
+        if grad_norm == 0 and all(weight.grad is None for weight in self._trainer.model.parameters()):
             grad_norm = None
         step_losses = tuple(value for value in values if value is not None)
         is_bad = any(
@@ -87,7 +87,7 @@ class StepHistory:
         """For trainers that compute none. It reads every gradient, as clipping would."""
         if getattr(self._trainer, "is_deepspeed_enabled", False):
             return None
-        grads = [one.grad for one in self._trainer.model.parameters() if one.grad is not None]
+        grads = [weight.grad for weight in self._trainer.model.parameters() if weight.grad is not None]
         local = [grad.coalesce().values() if grad.is_sparse else local_shard(grad) for grad in grads]
         norms = [torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in local]
         return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None

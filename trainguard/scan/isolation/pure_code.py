@@ -69,6 +69,10 @@ def _is_only_read(value: Any) -> bool:
         shift = getattr(value, "prepare_decoder_input_ids_from_labels", None)
         return shift is None or framework_of(shift) is not None
     if isinstance(value, _SHARED):
-        patches = [one for one in vars(value).values() if isinstance(one, types.FunctionType | types.MethodType)]
+        patches = [
+            attribute
+            for attribute in vars(value).values()
+            if isinstance(attribute, types.FunctionType | types.MethodType)
+        ]
         return all(framework_of(code) is not None for code in (value, *patches))
     return False

@@ -71,14 +71,14 @@ def wrong_form(masks: Any, plan: MediaPlan) -> str:
 def read_objects(batch: Mapping[str, Any]) -> Iterator[Entries]:
     """A detector takes a mapping for each image. A model that segments objects takes their classes by themselves."""
     labels = batch.get("labels")
-    images = labels if isinstance(labels, list) and all(isinstance(one, Mapping) for one in labels) else []
+    images = labels if isinstance(labels, list) and all(isinstance(item, Mapping) for item in labels) else []
     classes = [image.get("class_labels") for image in images] or batch.get("class_labels")
-    if isinstance(classes, list) and classes and all(isinstance(one, torch.Tensor) for one in classes):
+    if isinstance(classes, list) and classes and all(isinstance(tensor, torch.Tensor) for tensor in classes):
         yield _values_of(_split_on_host(classes))
     boxes = [image.get("boxes") for image in images]
-    if boxes and all(isinstance(one, torch.Tensor) and one.numel() % 4 == 0 for one in boxes):
-        each = _split_on_host([one.float() for one in boxes])
-        row = np.repeat(np.arange(len(each)), [len(one) // 4 for one in each])
+    if boxes and all(isinstance(tensor, torch.Tensor) and tensor.numel() % 4 == 0 for tensor in boxes):
+        each = _split_on_host([tensor.float() for tensor in boxes])
+        row = np.repeat(np.arange(len(each)), [len(item) // 4 for item in each])
         yield Boxes(row, np.concatenate(each).reshape(-1, 4), _edges(batch.get("pixel_mask"), len(each))[row])
 
 
@@ -135,8 +135,8 @@ def _values_of(rows: Sequence[Array]) -> Values:
 
 def _split_on_host(tensors: Sequence[Any]) -> list[Array]:
     """In one transfer."""
-    joined = torch.cat([one.detach().flatten() for one in tensors]).cpu()
-    return np.split(joined.double().numpy(), np.cumsum([one.numel() for one in tensors])[:-1])
+    joined = torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu()
+    return np.split(joined.double().numpy(), np.cumsum([tensor.numel() for tensor in tensors])[:-1])
 
 
 def _edges(pixel_mask: Any, images: int) -> Array:

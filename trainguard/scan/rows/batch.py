@@ -89,7 +89,7 @@ def read_batch(
     arrays = to_host(wanted)
 
     collated = Collated(tuple(map(str, batch)))
-    collated.shapes = {str(name): tuple(one.shape) for name, one in batch.items() if isinstance(one, torch.Tensor)}
+    collated.shapes = {str(name): tuple(item.shape) for name, item in batch.items() if isinstance(item, torch.Tensor)}
     if read_media is not None:
         collated.media = read_media(batch, arrays)
     for name in indices:

@@ -40,7 +40,9 @@ class Targets:
             array = np.array([filler if value is None else value for value in plain])
         except ValueError:
             return None
-        return None if array.dtype == object else Targets(column, array, np.array([one is None for one in plain], bool))
+        return (
+            None if array.dtype == object else Targets(column, array, np.array([item is None for item in plain], bool))
+        )
 
     @staticmethod
     def of_arrow(column: str, cells: Any) -> Targets | None:
@@ -59,5 +61,8 @@ class Targets:
     def stack(parts: Sequence[Targets]) -> Targets | None:
         if len({part.values.shape[1:] for part in parts}) != 1:
             return None
-        values, missing = np.concatenate([one.values for one in parts]), np.concatenate([one.missing for one in parts])
+        values, missing = (
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.missing for part in parts]),
+        )
         return Targets(parts[0].column, values, missing, max(part.choices or 0 for part in parts) or None)
