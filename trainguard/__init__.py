@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from trainguard.trainers.mixin import GuardMixin
     from trainguard.trainers.sft import SFTGuardMixin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "audits.batch": "audit_batch",
