@@ -18,7 +18,7 @@ _TABLES = {
     | packing.NEED_TEXT_POSITIONS
     | packing.OBEY_OUTER_CACHE_SETTING,
 }
-# CPM-Ant is never causal, tests/adapters/test_model.py measures ProphetNet, and transformers has dropped the rest.
+# CPM-Ant is never causal, tests/hf/test_model.py measures ProphetNet, and transformers has dropped the rest.
 _CANNOT_BE_TRIED = {"cpmant", "prophetnet", "speech_to_text_2", "xlm-prophetnet"}
 # Types whose text stack is built only inside another model.
 _BUILT_INSIDE = {

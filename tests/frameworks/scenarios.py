@@ -1,4 +1,4 @@
-"""Make a test of a faulty or healthy run, as tests/checks/scenarios does for the runs that need no other package."""
+"""Make a test of a faulty or healthy run, as tests/checks/conftest.py does for the runs that need no other package."""
 
 from tests.checks import snapshots
 from tests.checks.conftest import assert_fix_works, assert_run_is_quiet
