@@ -63,7 +63,7 @@ def launch(folder, *arguments):
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    runs = ["bad-row", "guard-crashes", "lone-stop", *WARNINGS, *SKIPS, *FAULTS, *HEALTHY]
+    runs = ["bad-row", "healthy-without-gloo", "guard-crashes", "lone-stop", *WARNINGS, *SKIPS, *FAULTS, *HEALTHY]
     output, status = launch(folder, "-m", "tests.runtime.two_ranks", *runs)
     assert status == 0, output[-6000:]
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)], output, folder
@@ -177,9 +177,14 @@ def test_guards_with_other_options_name_them_and_judge_alone(played):
     assert "the ranks' guards differ in rehearse, so each judges alone" in played[1]
 
 
+def test_ranks_that_cannot_be_joined_know_that_each_is_alone(played):
+    run = played[0][0]["healthy-without-gloo"]
+    assert "ranks-stop-together" in run["skipped"] and run["weights"] == run["unguarded"]
+
+
 def test_only_rank_zero_prints(played):
-    """But for the one run in which both ranks have a guard and judge alone."""
-    assert played[1].count("trainguard: after step 4") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"]) + 1
+    """But for the two runs in which both ranks have a guard and judge alone."""
+    assert played[1].count("trainguard: after step 4") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"]) + 3
 
 
 @kit.needs("new")

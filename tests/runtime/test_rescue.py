@@ -228,3 +228,37 @@ def test_weights_that_a_crashed_evaluation_has_swapped_are_said_to_be(swaps, cap
 
     crash_of(build(TrainGuard(), raising(LookupError("mine")), cls=Averaging), LookupError)
     assert ("the evaluation had changed the weights" in capsys.readouterr().err) == swaps
+
+
+def test_a_crash_that_the_script_catches_leaves_a_later_guard_at_work():
+    trainer = build(None, raising(LookupError("mine")), eval_strategy="no", cls=kit.nan_at(4))
+    trainer.add_callback(TrainGuard())
+    trainer.add_callback(EvaluatesAtStepTwo(trainer, catches=True))
+    error = crash_of(trainer, TrainGuardError)
+    assert (kit.codes(error.findings), error.checkpoint) == (["non-finite-loss"], "out/checkpoint-3")
+
+
+def test_the_best_models_weights_are_not_saved_as_the_last_step(capsys):
+    def getting_worse(given):
+        return {"score": -trainer.state.global_step}
+
+    class Uploader(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = control.should_evaluate = state.global_step == 2
+
+        on_train_end = raising(ConnectionError("mine"))
+
+    trainer = build(
+        TrainGuard(), getting_worse, save_steps=3, load_best_model_at_end=True, metric_for_best_model="score"
+    )
+    trainer.add_callback(Uploader())
+    crash_of(trainer, ConnectionError)
+    assert "the best model is in out/checkpoint-2" in capsys.readouterr().err
+    assert [path.name for path in Path("out").rglob("checkpoint-*")] == ["checkpoint-2"]
+
+
+def test_a_weight_that_is_a_mask_is_no_reason_not_to_save():
+    trainer = build(TrainGuard(), raising(LookupError("mine")))
+    trainer.model.transitions = torch.nn.Parameter(torch.tensor([0.0, -torch.inf]))
+    crash_of(trainer, LookupError)
+    assert Path("out/checkpoint-3/model.safetensors").exists()

@@ -103,7 +103,7 @@ class LoneStop(hf.Trainer):
             raise
 
 
-def unreadable(*args):
+def unreadable(*args, **kwargs):
     raise RuntimeError("unreadable")
 
 
@@ -144,6 +144,7 @@ RUNS = {
     "healthy-redraw": lambda: {"cls": Redraws},
     "healthy-remade-batches": dict,
     "healthy-other-options": lambda: {"held_out": kit.chat_rows(TOK, 8, 1)},
+    "healthy-without-gloo": dict,
     "healthy-mixin": lambda: {"cls": GuardedTrainer},
     "healthy-tiny-dataset": lambda: {"rows": kit.chat_rows(TOK, 2)},
     "forward-bypasses-ddp": lambda: {"cls": BypassesDdp},
@@ -213,6 +214,9 @@ def main():
             if name == "guard-crashes" and RANK == 1:
                 patches.enter_context(patch("trainguard.checks.optimizer.watch.sample_weights", unreadable))
                 patches.enter_context(patch("trainguard.checks.dataloader.watch.hash_rows", unreadable))
+            if name == "healthy-without-gloo":
+                patches.enter_context(patch("trainguard.runtime.ranks._groups", []))
+                patches.enter_context(patch.object(dist, "new_group", unreadable))
             results[name] = {**play(name, guard), "largest_scan": max(sizes, default=0)}
         if "healthy" in name:
             results[name]["unguarded"] = play(name, None)["weights"]

@@ -12,6 +12,7 @@ import io
 import re
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr, suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -314,3 +315,11 @@ def is_compiling() -> bool:
 def uncompiled(model: Any) -> Any:
     """The module inside torch.compile's wrapper, or else the model itself."""
     return getattr(model, "_modules", {}).get("_orig_mod", model)
+
+
+def timeout_of_default_group(device: Any) -> timedelta:
+    """A script that makes its own process group chooses this, and `ddp_timeout` is then unused. 0 if it is unknown."""
+    with suppress(AttributeError, RuntimeError):
+        timeout: timedelta = torch.distributed.group.WORLD._get_backend(device).options._timeout
+        return timeout
+    return timedelta()

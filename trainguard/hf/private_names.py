@@ -76,6 +76,7 @@ PRIVATE_NAMES = (
         "_modules _parameters _buffers _non_persistent_buffers_set _forward_pre_hooks",
         on_instances=True,
     ),
+    PrivateNames("torch.distributed", "ProcessGroup", "_get_backend"),
     PrivateNames("torch.utils.data", "DataLoader", "_get_iterator"),
     PrivateNames("torch.distributed.distributed_c10d", "", "_get_default_store"),
     PrivateNames("torch", "Tensor", "_post_accumulate_grad_hooks"),

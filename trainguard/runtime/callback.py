@@ -151,6 +151,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._close()
         self._has_begun, trainer = True, self._find_trainer()
         judge = self.new_judge(args, account_of_construction(trainer))
+        if args.world_size > 1:
+            judge.ranks = Ranks(args.process_index, why_apart="the ranks could not be joined")
         with judge.safely("joining-the-ranks"):
             judge.ranks = Ranks.join(args, self._arrival or Arrival.announce(args), self.options)
         if judge.ranks.is_apart:

@@ -14,9 +14,9 @@ from typing import Any
 from trainguard.hf import compat
 from trainguard.hf.trainer.log import without_unstorable
 from trainguard.hf.trainer.parallelism import holds_whole_model
-from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.runtime.last_good_step import (
     LastGoodStep,
+    best_model_that_is_loaded,
     is_complete,
     resumed_from,
     rewrite_arguments,
@@ -26,7 +26,7 @@ from trainguard.runtime.last_good_step import (
 from trainguard.runtime.run import Run
 from trainguard.runtime.stop_folder import StopFolder, failure_of
 from trainguard.runtime.wraps import Wraps
-from trainguard.weights.finite import non_finite_names, untrained_keys
+from trainguard.weights.finite import untrained_keys
 from trainguard.weights.run_folder import last_good_checkpoint
 from trainguard.weights.write import write_weights
 
@@ -54,6 +54,8 @@ class LastCheckpoint:
         # Where the resume itself is at fault, the same resume is no way forward.
         if "resume-not-finite" in codes:
             return Saved(self._last_finite(saved_step - 1).checkpoint)
+        if best := best_model_that_is_loaded(self._trainer):
+            return Saved(Path(best), f"Training had ended, and the best model is in {best}")
         if self._step == saved_step:
             return Saved() if any(code.startswith("resume-") for code in codes) else self._name_the_saved_one()
         saved = self._write(saved_step)
@@ -181,15 +183,16 @@ class LastCheckpoint:
         return Saved(found.path, f"{said} {_resume_with(found.path)}")
 
     def _bad_weight(self) -> str:
-        return self._first_fault(lambda: non_finite_names(trainable_weights(self._trainer.model).items()))
+        return self._first_fault(self._last_good.ruined_weights)
 
     def _bad_buffer(self) -> str:
         return self._first_fault(self._last_good.ruined_buffers)
 
     def _first_fault(self, find: Callable[[], Collection[str]]) -> str:
-        """On any rank. After a device-side assert, the weights cannot even be read."""
-        names: list[str] = []
-        fault = failure_of(lambda: names.extend(find())) or (f"{names[0]} is not finite" if names else "")
+        """On any rank. If the search itself fails, as it may when memory is full, a save is still worth a try."""
+        fault = ""
+        with suppress(Exception):
+            fault = next((f"{name} is not finite" for name in find()), "")
         return next(filter(None, self._ranks.gather(fault)), "")
 
 

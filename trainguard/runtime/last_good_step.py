@@ -15,8 +15,9 @@ from safetensors.torch import save
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.random_state import RandomState
 from trainguard.hf.trainer.parallelism import holds_whole_model
+from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.weights.buffers import BufferCopies
-from trainguard.weights.finite import buffers_with_nan
+from trainguard.weights.finite import buffers_with_nan, has_overflowed
 from trainguard.weights.run_folder import CheckpointFolder, checkpoints_of
 from trainguard.weights.samples import is_plain_tensor
 
@@ -25,6 +26,14 @@ _WEIGHTS_COMPARED, _VALUES_COMPARED = 4, 64
 
 def saves_checkpoints(trainer: Trainer) -> bool:
     return bool(trainer.args.save_strategy != "no") and hasattr(trainer, "_save_checkpoint")
+
+
+def best_model_that_is_loaded(trainer: Trainer) -> str | None:
+    """Its checkpoint, once `load_best_model_at_end` has replaced the weights. Trainer logs its runtime just after."""
+    state = trainer.state
+    latest = state.log_history[-1] if state.log_history else {}
+    has_ended = "train_runtime" in latest and latest.get("step") == state.global_step
+    return state.best_model_checkpoint if has_ended and trainer.args.load_best_model_at_end else None
 
 
 def is_complete(checkpoint: Path) -> bool:
@@ -109,6 +118,9 @@ class LastGoodStep:
     def is_overwritten(self) -> bool:
         """Whether the optimizer has begun to change the weights, in a step that Trainer has not counted."""
         return self._update_at == self._step
+
+    def ruined_weights(self) -> list[str]:
+        return [name for name, weight in trainable_weights(self._trainer.model).items() if has_overflowed(weight)]
 
     def ruined_buffers(self) -> list[str]:
         return [name for name in buffers_with_nan(self._trainer.model) if name not in self._nan_at_start]

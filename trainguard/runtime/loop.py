@@ -40,7 +40,7 @@ class Loop:
         self.run, self._trainer, self._judge = run, run.trainer, run.judge
         run.first_step = run.trainer.state.global_step
         self.closes_on_crash = closes_on_crash
-        self._wraps = Wraps(on_error=self.close if closes_on_crash else None)
+        self._wraps = Wraps()
         self._watch = Watch(run, LIVE_PHASES)
         self._last_good = LastGoodStep(run.trainer)
         self._reader = BatchReader(run, self._watch)
@@ -73,6 +73,8 @@ class Loop:
         if self.closes_on_crash:
             for name in (methods.fetch_step, methods.training_step, methods.after_step):
                 add(trainer, name, self._rescuing, is_optional=True)
+            add(trainer.accelerator, "clip_grad_norm_", self._rescuing)
+            add(trainer.optimizer, "step", self._rescuing, is_optional=True)
         if missing := ", ".join(self._wraps.missing):
             self._judge.ledger.note_gap("watching-the-loop", f"there is no {missing} to watch")
 
@@ -230,11 +232,18 @@ class Loop:
         return loss
 
     def _rescuing(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For a guard that was added with add_callback, which has no wrap around the whole loop."""
+        """For a guard that was added with add_callback, which has no wrap around the whole loop.
+
+        It goes only on what the loop itself calls. The user's code may catch an exception from further in.
+        """
         try:
             return original(*args, **kwargs)
-        except Exception as error:
-            self._rescue.after(error)
+        except BaseException as error:
+            try:
+                if isinstance(error, Exception):
+                    self._rescue.after(error)
+            finally:
+                self.close()
             raise
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -245,9 +254,13 @@ class Loop:
         if run.current is None:  # a loop that does not use training_step
             run.micro_batches.append(MicroBatch(None, loss=detached))
         # DeepSpeed takes the optimizer step inside the last backward pass.
-        if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.accelerator.sync_gradients:
+        is_deepspeed = getattr(self._trainer, "is_deepspeed_enabled", False)
+        if is_deepspeed and self._trainer.accelerator.sync_gradients:
             (run.current or run.micro_batches[-1]).loss = detached
             self.judge_step()
+            self._last_good.note_update()
+        elif run.skippable_step is None and not is_deepspeed:  # as in LOMO and the layer-wise optimizers
+            self._last_good.note_update()
         return original(*args, **kwargs)
 
     def _clip_grad_norm(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from trainguard.core.hits import Hit
 from trainguard.core.registry import all_checks
 from trainguard.core.settings.options import Options
+from trainguard.hf import compat
 from trainguard.runtime.arrival import Arrival
 
 _Value = TypeVar("_Value")
@@ -39,7 +40,7 @@ class Ranks:
         if not arrival.have_all_arrived():
             return Ranks(dist.get_rank(), why_apart="not every rank has a guard", arrival=arrival)
         if not _groups or _groups[0][0] is not dist.group.WORLD:
-            timeout = timedelta(seconds=args.ddp_timeout)
+            timeout = max(timedelta(seconds=args.ddp_timeout), compat.timeout_of_default_group(args.device))
             _groups[:] = [(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout))]
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1], arrival=arrival)
         mine = {**{name: getattr(options, name) for name in _SHARED_OPTIONS}, "checks": set(all_checks())}
@@ -71,7 +72,7 @@ class Ranks:
     def pool(self, hits: Sequence[Hit]) -> list[Hit]:
         """Every rank's hits, in the same order on each. With none anywhere it costs one small reduction."""
         if self.size == 1:
-            return [self.located(hit, [self.rank]) for hit in hits]
+            return [self.located(self._weighed(hit, [self.rank]), [self.rank]) for hit in hits]
         flag = torch.tensor([len(hits)], dtype=torch.int32, device="cpu")
         dist.all_reduce(flag, group=self._group)
         if not flag.item():
@@ -85,7 +86,8 @@ class Ranks:
         return [self.located(self._weighed(hit, ranks), ranks) for hit, ranks in found.values()]
 
     def _weighed(self, hit: Hit, ranks: Sequence[int]) -> Hit:
-        return hit.at_most_a_warning() if hit.needs_every_rank and len(ranks) < self.size else hit
+        is_on_every_rank = len(ranks) == self.size and not self.is_apart
+        return hit.at_most_a_warning() if hit.needs_every_rank and not is_on_every_rank else hit
 
     def located(self, hit: Hit, ranks: Sequence[int]) -> Hit:
         if self.is_whole_run:

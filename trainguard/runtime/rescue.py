@@ -65,18 +65,16 @@ class Rescue:
         self._rescued_step = run.step
         with judge.safely("restoring-the-last-good-step"):
             self._last_good.restore()
-        if not judge.options.save_on_stop:
+        if not judge.options.save_on_stop or (all_ranks_stop and judge.prunes_trial):
             return Saved()
         with judge.safely("saving-the-stop"), self._ranks_that_save(all_ranks_stop) as ranks:
             if ranks is None:
                 return Saved()
             folder = StopFolder(run, ranks)
             notes = [] if stop is None else [folder.write_evidence(stop)]
-            saved = Saved()
-            if not (all_ranks_stop and judge.prunes_trial):
-                codes = [] if stop is None else [finding.code for finding in stop.findings]
-                # A rank that crashed in on_save may not have heard of the checkpoint that the others know.
-                saved = LastCheckpoint(run, folder, self._last_good).save(min(ranks.gather(self.saved_step)), codes)
+            codes = [] if stop is None else [finding.code for finding in stop.findings]
+            # A rank that crashed in on_save may not have heard of the checkpoint that the others know.
+            saved = LastCheckpoint(run, folder, self._last_good).save(min(ranks.gather(self.saved_step)), codes)
             return Saved(saved.checkpoint, "\n".join(filter(None, [*notes, saved.note])))
         return Saved()
 

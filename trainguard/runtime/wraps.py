@@ -7,7 +7,6 @@ import operator
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 _ABSENT: Any = object()
@@ -114,20 +113,18 @@ def _bound(definition: Any, owner: Any) -> Any:
 
 
 class Wraps:
-    """Wraps that come off together. `on_error` is called when an exception leaves one of them."""
+    """Wraps that come off together."""
 
-    def __init__(self, on_error: Callable[[], None] | None = None) -> None:
+    def __init__(self) -> None:
+        self._wraps: list[Wrap] = []
         # The methods that should have been there to wrap, as "Trainer.training_step".
         self.missing: list[str] = []
-        self._wraps: list[Wrap] = []
-        self._on_error = on_error
 
     def add(self, owner: Any, name: str, around: Callable[..., Any], *, is_optional: bool = False) -> bool:
         """Wrap the method. Return False if the object has none of that name."""
         exists = hasattr(owner, "__dict__") and (name in vars(owner) or callable(getattr(type(owner), name, None)))
         if exists:
-            call = around if self._on_error is None else partial(_call, around, self._on_error)
-            self._wraps.append(Wrap(owner, name, call))
+            self._wraps.append(Wrap(owner, name, around))
         elif not is_optional:
             self.missing.append(f"{type(owner).__name__}.{name}")
         return exists
@@ -135,14 +132,6 @@ class Wraps:
     def remove(self) -> None:
         while self._wraps:
             self._wraps.pop().remove()
-
-
-def _call(around: Callable[..., Any], on_error: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return around(*args, **kwargs)
-    except BaseException:
-        on_error()
-        raise
 
 
 class Call:

@@ -19,6 +19,11 @@ def has_nan(tensor: Any) -> bool:
     return bool(_min_and_max(tensor).isnan().any())
 
 
+def has_overflowed(tensor: Any) -> bool:
+    """Whether it holds NaN or +inf. A weight may hold -inf on purpose, as a mask."""
+    return not _min_and_max(tensor)[1] < torch.inf
+
+
 def _min_and_max(tensor: Any) -> Any:
     """Any NaN or infinity shows in these two, and unlike a mask they take no memory."""
     values = local_values(tensor)
