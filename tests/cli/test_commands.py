@@ -258,3 +258,9 @@ def test_the_demo():
     first, *_, last = map(float, result.stdout.rpartition("losses are ")[2].split(", "))
     assert "report is in" not in result.stdout and "settings" not in result.stdout + result.stderr
     assert last < first / 2 and not list(Path().iterdir())
+
+
+def test_run_leaves_torch_to_its_script():
+    command = [sys.executable, "-X", "importtime", "-m", "trainguard", "run", saved("nothing.py", "")]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": ROOT}, capture_output=True, text=True)
+    assert "| trainguard.cli" in done.stderr and " torch\n" not in done.stderr

@@ -42,7 +42,7 @@ def test_a_crashed_check_is_named_in_the_verdict(own_checks):
     report = audit(kit.trainer(None))
     assert report.crashed == ("brittle",) and verdict(report).endswith("; crashed: brittle")
     line = brittle.__code__.co_firstlineno + 2
-    assert f"brittle: your check crashed at test_account.py:{line} (KeyError: )" in map(str, report.skipped)
+    assert f"brittle: your check crashed at test_ledger.py:{line} (KeyError: )" in map(str, report.skipped)
 
 
 def test_a_check_whose_need_is_not_met_is_skipped_and_not_passed(own_checks):

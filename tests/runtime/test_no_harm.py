@@ -238,19 +238,19 @@ def test_a_crash_in_every_check_is_recorded_and_training_goes_on(monkeypatch):
     "target",
     [
         "runtime.watch.read_setup",
-        "runtime.watchers.schedule.read_schedule",
+        "checks.optimizer.watch.read_schedule",
         "runtime.watchers.datasets.train_split",
-        "adapters.rows.scanner.Scanner.scan",
-        "adapters.trainer.steps.StepHistory.read",
-        "adapters.trainer.checkpoint.LastGoodStep.mark",
-        "ledger.overview.Overview.read",
-        "runtime.watchers.parameters.read_parameters",
+        "scan.rows.scanner.Scanner.scan",
+        "runtime.watchers.steps.StepHistory.read",
+        "runtime.last_good_step.LastGoodStep.mark",
+        "core.overview.Overview.read",
+        "checks.optimizer.watch.read_parameters",
         "runtime.watchers.datasets.open_source",
         "runtime.watchers.batches.facts_of_batch",
-        "runtime.watchers.generation.watch_generation",
+        "checks.generation.watch.watch_generation",
     ],
 )
-def test_a_crash_in_an_adapter_is_recorded_and_training_goes_on(target, monkeypatch, capsys):
+def test_a_crash_in_a_reader_is_recorded_and_training_goes_on(target, monkeypatch, capsys):
     monkeypatch.setattr(f"trainguard.{target}", explode)
     guard = TrainGuard()
     assert_same(outcome(build(None)), outcome(build(guard)))

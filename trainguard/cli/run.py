@@ -36,7 +36,7 @@ def run(
     from trainguard.cli.run_outcome import Outcome
     from trainguard.launch.command import launching
     from trainguard.launch.signals import exit_as
-    from trainguard.runtime.callback import with_flags_of_launch
+    from trainguard.runtime.launch_flags import with_flags_of_launch
 
     target, *arguments = command
     output.require_page_path(html)

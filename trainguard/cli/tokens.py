@@ -1,7 +1,5 @@
 """`trainguard tokens`, which may take its settings from an OLMo training config."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from pathlib import Path

@@ -232,7 +232,7 @@ def crash_reason(error: Exception) -> str:
 
 def _crash_reason_of(check: Check, error: Exception) -> str:
     """A team's own check is theirs to mend, so they are told where it crashed."""
-    if check.function.__module__.startswith("trainguard."):
+    if check.is_built_in:
         return crash_reason(error)
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if Path(__file__).parents[1] not in Path(frame.filename).parents]

@@ -145,8 +145,7 @@ def check(
         raise ValueError(f"a check code is a kebab-case name such as 'rows-too-short', not {code!r}")
 
     def register(function: _Function) -> _Function:
-        is_built_in = function.__module__.startswith("trainguard.")
-        earlier = (_REGISTERED if is_built_in else all_checks()).get(code)
+        earlier = (_REGISTERED if _is_built_in(function) else all_checks()).get(code)
         # A notebook cell that runs again defines the same function anew.
         if earlier and _name_of(earlier.function) != _name_of(function):
             raise ValueError(f"the check code {code!r} is taken by {_name_of(earlier.function)}")
@@ -181,7 +180,7 @@ def known_codes(codes: str | Iterable[str]) -> frozenset[str]:
 
 
 def _is_built_in(function: Callable[..., Any]) -> bool:
-    return function.__module__.startswith("trainguard.")
+    return (function.__module__ or "").startswith("trainguard.")
 
 
 def _name_of(function: Callable[..., Any]) -> str:

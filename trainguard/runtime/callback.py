@@ -25,6 +25,7 @@ from trainguard.runtime.arrival import Arrival
 from trainguard.runtime.construction import Arguments
 from trainguard.runtime.constructor_crashes import naming_refused_rows
 from trainguard.runtime.judge import Judge
+from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.publisher import Publisher
@@ -35,14 +36,8 @@ from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
 from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import StandingWrap, find_caller
-from trainguard.startup._trainguard_process import plan_of_launch
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
-
-
-def with_flags_of_launch(options: Options) -> Options:
-    plan = plan_of_launch()
-    return options.overridden_by(plan["options"]) if plan else options
 
 
 def _noting_what_is_passed(constructor: _Constructor) -> _Constructor:

@@ -18,14 +18,14 @@ CONCLUSIVE_ROWS = 256
 class Task(Enum):
     """What a run trains, which decides how its labels are read and which checks apply."""
 
-    CAUSAL = "causal language modeling"
-    MASKED = "masked language modeling"
+    CAUSAL = "causal language modelling"
+    MASKED = "masked language modelling"
     SEQ2SEQ = "sequence to sequence"
     CLASSES = "classification or regression"
     TAGS = "token classification"
     KTO = "KTO"
     PAIRS = "preference pairs"
-    REWARD = "reward modeling"
+    REWARD = "reward modelling"
     ONLINE = "online RL"
     DISTILLATION = "distillation"
     TEXT_COLUMNS = "embedding or reranking"
