@@ -110,7 +110,7 @@ def test_a_classification_file_is_counted_and_its_spellings_are_joined():
     report = audit_data(name, TOK, eval_data=[{"text": q, "label": "late"} for q, _, _ in facts(23)[:4]])
     assert report.summary[0] == "read as labeled texts, for classification"
     assert set(kit.codes(report.findings)) == {"null-cells", "class-spelt-twice", "eval-rows-in-train"}
-    assert "'late' 10" in str(report) and "late" not in str(Report.from_dict(report.to_dict()).without_excerpts())
+    assert "'late': 10" in str(report) and "late" not in str(Report.from_dict(report.to_dict()).without_excerpts())
     cleaned = clean(name, TOK)
     assert cleaned.rejected == {21: "null-cells", 22: "null-cells"}
     assert cleaned.dataset.features["label"].names == ["early", "late"] and cleaned.dataset[20]["label"] == 1

@@ -231,7 +231,7 @@ def crash_reason(error: Exception) -> str:
 
 
 def _crash_reason_of(check: Check, error: Exception) -> str:
-    """A team's own check is theirs to mend, so they are told where it crashed."""
+    """A team's own check is theirs to fix, so they are told where it crashed."""
     if check.is_built_in:
         return crash_reason(error)
     frames = traceback.extract_tb(error.__traceback__)

@@ -10,7 +10,7 @@ from trainguard.core.facts.base import Scope
 from trainguard.core.wording import counted
 
 TOO_FEW_ROWS = "there are too few rows to tell"
-NO_EVALUATION_YET = "only an evaluation shows it"
+NO_EVALUATION_YET = "it needs an evaluation, and there has been none"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ LABELS = need("labels", lambda rows: rows.has_labels, "the rows have no labels, 
 TOKENIZER = need("a tokenizer", lambda rows: rows.tokenizer is not None, "no tokenizer was given")
 MODELS_OWN_LOSS = Need("the model's own loss", lambda facts: facts.model.unknown_loss)
 INPUT_EMBEDDINGS = need(
-    "the size of the token table",
+    "the size of the input embeddings",
     lambda facts: facts.model.input_size is not None,
     "the model's token embedding table was not found",
 )

@@ -143,9 +143,9 @@ class Overview:
 
     def _count_classes(self, labeled: LabeledFacts) -> None:
         classes, sizes = np.unique(labeled.classes[labeled.classes >= 0], return_counts=True)
-        names = [private(repr(labeled.names[number])) if labeled.names else f"class {number}" for number in classes]
-        counts = (f"{names[index]} {sizes[index]:,}" for index in np.argsort(-sizes, kind="stable"))
-        self.lines["classes"] = f"rows by class: {listed(counts, _CLASSES_DRAWN)}"
+        names = [private(repr(labeled.names[number])) if labeled.names else str(number) for number in classes]
+        counts = (f"{names[index]}: {sizes[index]:,}" for index in np.argsort(-sizes, kind="stable"))
+        self.lines["classes"] = f"rows per class: {listed(counts, _CLASSES_DRAWN)}"
 
 
 def _content_of(facts: Facts) -> list[bytes]:

@@ -298,7 +298,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             output = evaluate_alone(Run(trainer, judge), loop, *args, **kwargs)
         finally:
             self._is_evaluating = False
-        # Not after a stop, so that a call with the fault mended starts without its finding.
+        # Not after a stop, so that a call with the fault fixed starts without its finding.
         self._account = (weakref.ref(trainer), judge.ledger)
         return output
 

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any
 
 from trainguard.hf import compat
+from trainguard.hf.compat import uncompiled
 from trainguard.scan.splits import TRAIN, named_eval_sets
 
 _LIBRARIES = (
@@ -28,7 +29,7 @@ def model_name(model: Any) -> str:
     """Its class, and where it was loaded from. A constructor may be given the name alone."""
     if model is None or isinstance(model, str):
         return model or ""
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    model = uncompiled(model)
     source = getattr(getattr(model, "config", None), "_name_or_path", "")
     return f"{source} ({type(model).__name__})" if source else type(model).__name__
 

@@ -56,7 +56,7 @@ def way_past(step: int | None, skipped_steps: Sequence[int]) -> str:
     if list(skipped_steps[-_STREAK:]) == list(range(step - _STREAK, step)):
         return (
             f"The {_STREAK} steps before this one were skipped too, so skipping more will hardly help. "
-            "Mend the cause, or resume from an earlier checkpoint with a lower learning rate."
+            "Fix the cause, or resume from an earlier checkpoint with a lower learning_rate."
         )
     return (
         "A resume meets the same batch again. Repair its rows, or leave the step out with "

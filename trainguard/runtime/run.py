@@ -69,7 +69,7 @@ class Run:
     unscanned_because: str = ""
     # Its hits about the run as a whole that did not stop it. One of them may explain a crash.
     doubts: list[Hit] = field(default_factory=list)
-    # Whether the model's token table is not its checkpoint's, so that it cannot be expected to read yet.
+    # Whether the model's input embeddings are not its checkpoint's, so that it cannot be expected to read yet.
     has_new_embeddings: bool = False
     # What the scan read, while the first step may still show how its labels reach the loss.
     scanned: list[Facts] = field(default_factory=list)

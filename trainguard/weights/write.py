@@ -8,12 +8,13 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from trainguard.hf.compat import uncompiled
 from trainguard.hf.model.parts import base_model
 
 
 def write_weights(model: Any, folder: Path) -> None:
     """Write the weights, or a PEFT model's active adapter. Unlike save_pretrained, it works on any rank."""
-    model = getattr(model, "_modules", {}).get("_orig_mod", model)
+    model = uncompiled(model)
     if hasattr(type(model), "get_base_model"):
         from peft import get_peft_model_state_dict
 

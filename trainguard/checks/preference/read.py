@@ -38,7 +38,8 @@ from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
 from trainguard.scan.rows.setup import Setup
 from trainguard.scan.setup import column_names
 from trainguard.scan.splits import kept_columns, length_of
-from trainguard.weights.samples import is_readable, weights_differ
+from trainguard.weights.finite import is_finite
+from trainguard.weights.samples import weights_differ
 
 _SETTINGS = Origin(detail="the training arguments")
 # For each setting, the value that leaves one choice for each token, and the usual one.
@@ -251,7 +252,7 @@ def read_weights(other: RunModel) -> OtherWeightFacts:
     on_meta = [name for name, weight in weights.items() if weight.is_meta and not is_offloaded]
     non_finite, deadline = [], time.perf_counter() + _SECONDS_TO_SWEEP
     for name in sorted(weights, key=lambda name: weights[name].numel()):
-        if is_readable(weights[name]) and not torch.stack(torch.aminmax(weights[name].detach())).isfinite().all():
+        if not is_finite(weights[name]):
             non_finite.append(name)
         if time.perf_counter() > deadline:
             break

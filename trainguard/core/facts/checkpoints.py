@@ -59,7 +59,7 @@ class CheckpointVocabularyFacts(Facts, when="setup"):
     differing: Mapping[int, tuple[str, str]]
     # Whether the model's embeddings for such ids are still the checkpoint's.
     keeps_embeddings: bool
-    # Whether the rest of the model is the checkpoint's and its token table is not: then that table's rows in each.
+    # Whether the rest of the model is the checkpoint's and its input embeddings are not: then their rows in each.
     new_table: tuple[int, int] | None = None
     # Whether the model certainly gets this tokenizer's ids, which the user's own code need not give it.
     reads_these_ids: bool
