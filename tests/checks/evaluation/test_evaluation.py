@@ -282,3 +282,13 @@ def every_logit_of_a_small_eval_set(guard):
 @warning("predictions-do-not-match-rows", "preprocess_logits_for_metrics")
 def argmax_over_the_rows_with_a_metric_that_does_not_crash(guard, fix):
     return classifier(guard, lambda given: {"ones": float(given.predictions.mean())}, extra=argmax_of_the_logits(fix))
+
+
+@info("eval-steps-unused", "eval_steps=1", 'eval_strategy="no"')
+def eval_steps_without_a_strategy(guard, fix):
+    return classifier(guard, **fix.settings(eval_strategy="no"))
+
+
+@healthy("eval-steps-unused")
+def eval_steps_with_their_strategy(guard):
+    return classifier(guard)
