@@ -74,7 +74,7 @@ def _problem(
 
 @_stop_token_check("stop-token-masked", explains=["no-stop-token", "stop-token-truncated", "end-of-turn-not-a-stop"])
 def stop_token_masked(rows: RowFacts) -> Problem | None:
-    """The token that ends each answer is masked, so the model never has_targets to stop.
+    """The token that ends each answer is masked, so the model never learns to stop.
 
     Either it is also the pad token and the collator masks every pad id, or the answer mask ends one token early. A pad
     token that is also the EOS is no fault while the EOS is trained. A warning from half the rows, since masking is done
@@ -223,7 +223,7 @@ def _unnamed_ending(rows: RowFacts, found: Array) -> int | None:
 
 @_stop_token_check("no-stop-token")
 def no_stop_token(rows: RowFacts) -> Problem | None:
-    """No EOS token follows the answers, so the model never has_targets to stop.
+    """No EOS token follows the answers, so the model never learns to stop.
 
     Most tokenizers do not add one. A warning from 90% of the rows with targets. It is info where the model is not
     meant to stop by itself: for one-token answers, and for pretraining blocks, which have one length and share under a

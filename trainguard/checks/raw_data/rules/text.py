@@ -224,7 +224,7 @@ def _no_answer(rows: RowFacts, found: Array, what: str, *, is_common: bool) -> P
 
 @check("answers-identical", Severity.WARNING, tasks=[Task.CAUSAL, Task.SEQ2SEQ], needs=[LABELS, _ENOUGH_ANSWERS])
 def answers_identical(rows: RowFacts) -> Problem | None:
-    """Every row has the same answer, so the model with_targets to ignore the prompt.
+    """Every row has the same answer, so the model learns to ignore the prompt.
 
     A warning only for all of 16 rows or more: one answer may well dominate a yes-or-no task. Chats that all end
     alike give no finding if they train earlier answers that differ.
