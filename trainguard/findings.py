@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -262,11 +263,16 @@ class TrainGuardError(Exception):
 
     def __init__(
         self,
-        findings: Iterable[Finding],
+        findings: Iterable[Finding] | str,
         report: Report | None = None,
         checkpoint: str | None = None,
         notes: Iterable[str] = (),
     ) -> None:
+        if isinstance(findings, str):
+            # DataParallel and a loader's workers raise an exception again as type(error)(its traceback).
+            headlines = re.findall(r"^(error|warning)\[(\S+)\]: (.*)", findings, re.MULTILINE)
+            notes = (*findings.splitlines(), *notes)
+            findings = [Finding(code, Severity(level), text, can_be_ignored=False) for level, code, text in headlines]
         self.findings = tuple(findings)
         self.report = Report(self.findings) if report is None else report
         self.checkpoint = checkpoint

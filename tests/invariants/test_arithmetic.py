@@ -75,3 +75,14 @@ def test_steps_per_epoch_is_the_length_of_a_real_loader(rows, size, drop_last):
     assert steps_per_epoch(rows, size, drop_last=drop_last) == len(
         torch.utils.data.DataLoader(range(rows), size, drop_last=drop_last)
     )
+
+
+def test_a_stop_survives_being_raised_again_from_its_text():
+    """As DataParallel does for a replica, and a loader for a worker."""
+    try:
+        masked_mean(torch.ones(1), torch.zeros(1))
+    except TrainGuardError:
+        caught = torch._utils.ExceptionWrapper(where="in replica 0 on device 0")
+    with pytest.raises(TrainGuardError, match="every token is masked") as raised:
+        caught.reraise()
+    assert [finding.code for finding in raised.value.findings] == ["zero-loss-denominator"]
