@@ -1,5 +1,7 @@
 """Losses of the user's own, which only their gradient gives away."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -415,3 +417,12 @@ def trained_classifier_unlearns(guard):
 def margin_loss_that_is_met_in_full(guard):
     hinge = with_loss(lambda logits, batch: F.multi_margin_loss(logits, batch["labels"]))
     return classify(guard, reviews(), kit.bert(TOK, initializer_range=0.2), cls=hinge, learning_rate=5e-3, max_steps=60)
+
+
+@healthy("loss-misreads-logits")
+def weighted_loss_on_a_model_that_is_sure_to_within_rounding(guard):
+    made = classes(
+        guard, partial(F.cross_entropy, weight=torch.tensor([1.0, 2.0])), lambda index: int(index % 4 == 0), 2
+    )
+    made.model.classifier.bias.data = torch.tensor([10.0, -10.0])
+    return made

@@ -29,7 +29,8 @@ class LogitGradient:
     # The one token or class that the gradient raises, and the one that it lowers as much, or NO_ID.
     raised_id: Array
     lowered_id: Array
-    # How far the gradient is from summing to 0 over the classes, as a share of its size.
+    # How far the gradient is from summing to 0 over the classes, as a share of its size. NaN where nothing was
+    # sampled, and where the model is so sure that rounding decides it.
     imbalance: Array
     # The factor that a cross-entropy would need to give it, times any loss scale. NaN where nothing was sampled.
     weight: Array

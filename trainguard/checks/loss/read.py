@@ -26,6 +26,8 @@ _FOCUSED = 0.75
 _ALIKE = 0.9
 # Wide enough for bfloat16's rounding.
 _EVEN = 0.02
+# The target's gradient is 1 less its probability, which is mostly rounding within this many epsilons of 1.
+_SURE = 16
 # A loss that makes more passes than this for one batch is read in part.
 _MAX_CALLS = 8
 _NEARLY_ALL = 0.9
@@ -128,12 +130,15 @@ class HeadCall:
         raised_id = np.where(pull > _FOCUSED * size / 2, lowest.indices.cpu().numpy(), NO_ID)
         weight = np.full(size.shape, np.nan)
         weight[sample.rows, sample.columns], has_even_weight = _implied_weights(sample, gradient, raised_id)
+        is_unsure = np.zeros(size.shape, bool)
+        doubt = 1 - sample.best_probability[:, 0]
+        is_unsure[sample.rows, sample.columns] = doubt > _SURE * torch.finfo(gradient.dtype).eps
         self.gradient = LogitGradient(
             classes=gradient.shape[-1],
             has_grad=size > 0,
             raised_id=raised_id,
             lowered_id=np.where(push > _ALIKE * pull.clip(0), highest.indices.cpu().numpy(), NO_ID),
-            imbalance=np.abs(_to_numpy(gradient.sum(-1))) / np.where(size > 0, size, 1),
+            imbalance=np.abs(_to_numpy(gradient.sum(-1))) / np.where(is_unsure & (size > 0), size, np.nan),
             weight=weight,
             has_even_weight=has_even_weight,
             ids=self.ids,
@@ -211,7 +216,7 @@ class PassProbe:
         (gradient,) = self.gradients
         weights = gradient.weight[np.isfinite(gradient.weight)]
         is_cross_entropy = len(weights) and (gradient.raised_id != NO_ID).sum() >= gradient.has_grad.sum() / 2
-        if not is_cross_entropy or np.median(gradient.imbalance[gradient.has_grad]) > _EVEN:
+        if not is_cross_entropy or (gradient.imbalance > _EVEN).sum() > (gradient.imbalance <= _EVEN).sum():
             return None
         return float(weights.mean() * gradient.has_grad.sum())
 

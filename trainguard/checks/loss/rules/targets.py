@@ -386,7 +386,7 @@ def loss_misreads_logits(facts: LogitGradientFacts) -> Problem | None:
 
     Autograd's record of the loss shows a softmax or sigmoid before a loss that applies its own, and `nll_loss` with no
     logarithm. The gradient of a softmax over the classes sums to 0 at each position, so one that is off by 5% was taken
-    over rows or positions.
+    over rows or positions. Where the model is sure to within rounding, that sum is not judged.
     """
     graph = facts.graph
     if not facts.model.custom_loss:
@@ -406,7 +406,7 @@ def loss_misreads_logits(facts: LogitGradientFacts) -> Problem | None:
         )
     # A span head and a listwise ranker take their softmax over positions or rows by design.
     gradients = [gradient for gradient in facts.gradients if gradient.has_labels]
-    imbalance = _flatten(gradient.imbalance[gradient.has_grad] for gradient in gradients)
+    imbalance = _flatten(gradient.imbalance[np.isfinite(gradient.imbalance)] for gradient in gradients)
     if not graph.is_all_softmax or len(imbalance) < _MIN_TARGETS or (imbalance > 0.05).mean() < 0.25:
         return None
     return Problem(
