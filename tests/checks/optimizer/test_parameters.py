@@ -242,3 +242,10 @@ def adapter_inside_a_module_that_runs_it_under_no_grad(guard, fix):
             return {"loss": torch.nn.functional.cross_entropy(self.head(features), labels)}
 
     return classifier(guard, Probe())
+
+
+@healthy("bf16-updates-lost")
+def bfloat16_adapter_at_a_tiny_rate(guard):
+    """As in QLoRA. B starts at 0 and moves, though its rows are far shorter than A's."""
+    model = get_peft_model(llama(TOK, hidden_size=64), lora()).bfloat16()
+    return trainer(guard, model=model, learning_rate=1e-6)

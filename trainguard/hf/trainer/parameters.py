@@ -189,8 +189,9 @@ def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any]) -> Array 
         weight.numel() for weight in trainable.values()
     ):
         return None
-    chosen = matrices[:: max(1, len(matrices) // _SAMPLED_TENSORS)]
-    rows = (weight.detach()[len(weight) // 2].flatten()[:_SAMPLED_VALUES] for weight in chosen)
-    values: Array = np.concatenate([row.float().cpu().numpy() for row in rows])
+    # An odd stride meets both of LoRA's matrices.
+    chosen = matrices[:: len(matrices) // _SAMPLED_TENSORS | 1]
+    rows = [weight.detach().flatten()[weight.numel() // 2 :][:_SAMPLED_VALUES].float().cpu() for weight in chosen]
+    values: Array = np.concatenate(rows)
     # LoRA's B starts at zero, where any update shows.
-    return values if 4 * np.count_nonzero(values) > 3 * len(values) else None
+    return values if 4 * sum(bool(row.any()) for row in rows) > 3 * len(rows) else None
