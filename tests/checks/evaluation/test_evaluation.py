@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -292,3 +293,13 @@ def eval_steps_without_a_strategy(guard, fix):
 @healthy("eval-steps-unused")
 def eval_steps_with_their_strategy(guard):
     return classifier(guard)
+
+
+@kit.needs("mid")
+@pytest.mark.parametrize(("spare_bytes", "expected"), [(0, []), (-1, ["eval-logits-exceed-memory"])])
+def test_mixed_precision_keeps_two_float32_copies_of_the_logits(spare_bytes, expected, monkeypatch):
+    parts = {"held_out": kit.chat_rows(TOK, 4, 1), "extra": {"compute_metrics": accuracy}, **EACH_STEP}
+    made = trainer(None, model=kit.llama(TOK).bfloat16(), bf16=True, **parts)
+    memory = 2 * made.predict(made.eval_dataset).predictions.nbytes + spare_bytes
+    monkeypatch.setattr("trainguard.checks.evaluation.read._memory", lambda _: memory)
+    assert kit.codes(audit(made).findings) == expected

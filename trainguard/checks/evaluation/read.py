@@ -194,6 +194,8 @@ def _kept_logits(trainer: Trainer, scanned: Sequence[Facts]) -> Iterator[KeptLog
     if not _keeps_all_logits(trainer) or not (memory := _memory(trainer)):
         return
     item_size = next((weight.element_size() for weight in trainer.model.parameters() if weight.is_floating_point()), 2)
+    if getattr(trainer.accelerator, "native_amp", False):  # Accelerate returns the outputs of autocast as float32
+        item_size = 4
     for rows in scanned:
         if not isinstance(rows, RowFacts) or rows.origin.scope is not Scope.WHOLE or not len(rows):
             continue

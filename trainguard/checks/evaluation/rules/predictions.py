@@ -226,17 +226,18 @@ def generation_cuts_targets(facts: GenerationRoomFacts) -> Problem | None:
 
 @check("eval-logits-exceed-memory", Severity.WARNING)
 def eval_logits_exceed_memory(facts: KeptLogitFacts) -> Problem | None:
-    """The logits that evaluation keeps for `compute_metrics` are larger than all of the memory that must hold them.
+    """The logits that evaluation keeps for `compute_metrics` need more than all of the memory that must hold them.
 
     Trainer keeps a score for every token of the vocabulary at every position of every row, padded to the longest. They
-    stay on the GPU unless `eval_accumulation_steps` is set. The first evaluation then runs out of memory.
+    stay on the GPU unless `eval_accumulation_steps` is set. Under `bf16=True` or `fp16=True` they are float32, and
+    adding a batch copies all earlier ones, so the peak is twice their size.
     """
     size = math.prod(facts.shape) * facts.item_size
-    if size <= facts.memory:
+    if 2 * size <= facts.memory:
         return None
     return Problem(
-        f"evaluation would keep {size / 2**30:,.0f} GiB of logits, which is more than there is memory",
-        "Trainer keeps all logits until compute_metrics is called",
+        f"evaluation would keep {size / 2**30:,.0f} GiB of logits, and there is not enough memory",
+        "Trainer keeps all logits until compute_metrics is called, and holds two copies as it joins them",
         "pass preprocess_logits_for_metrics=lambda logits, labels: "
         "(logits[0] if isinstance(logits, tuple) else logits).argmax(-1), and read the predictions as ids",
         f"their shape is {facts.shape}: rows, positions and vocabulary",
