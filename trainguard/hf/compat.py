@@ -81,6 +81,11 @@ def has_loss_scaling_switch(trainer: Trainer) -> bool:
     return hasattr(trainer, "loss_is_scaled_for_ga")
 
 
+def flash_attention_needs_one_row() -> bool:
+    """To find packed examples by their position_ids. Older versions flatten a batch of any size."""
+    return hasattr(getattr(transformers, "modeling_flash_attention_utils", None), "_is_packed_sequence")
+
+
 def save_checkpoint(trainer: Trainer) -> None:
     """The trainer's own checkpoint of the current step."""
     extra = {"metrics": None} if "metrics" in inspect.signature(trainer._save_checkpoint).parameters else {}

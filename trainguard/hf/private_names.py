@@ -60,6 +60,7 @@ PRIVATE_NAMES = (
     PrivateNames("transformers", "PretrainedConfig", "_get_non_default_generation_parameters", (4, 45), (5,)),
     PrivateNames("transformers", "PretrainedConfig", "_get_generation_parameters", since=(5, 1)),
     PrivateNames("transformers.modeling_utils", "", "_get_tied_weight_keys"),
+    PrivateNames("transformers.modeling_flash_attention_utils", "", "_is_packed_sequence", since=(4, 56)),
     PrivateNames("trl.trainer.sft_trainer", "SFTTrainer", "_prepare_dataset"),
     PrivateNames("trl.trainer.sft_trainer", "SFTTrainer", "_reject_skip_prepare_without_labels", since=(1, 20)),
     PrivateNames("trl.trainer.grpo_trainer", "GRPOTrainer", "_calculate_rewards", since=(0, 19)),

@@ -4,6 +4,7 @@ import transformers as hf
 from tests import kit
 from tests.checks.scenarios import error, healthy, warning
 from tests.kit import chat_rows, facts, ids, sft, tokenizer, trainer
+from trainguard import audit
 
 TOK = tokenizer()
 
@@ -225,6 +226,28 @@ def flattened_with_no_positions(guard, fix):
 @healthy("packed-examples-attend", stack="mid")
 def flattened_with_the_cache_off(guard):
     return trainer(guard, model=kit.llama(TOK, use_cache=False), collator=hf.DataCollatorWithFlattening())
+
+
+def packed_for_flash_attention(rows_in_a_batch):
+    """It is only audited, since a CPU has no such kernels."""
+    model = kit.llama(TOK, use_cache=False)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    ends = [row["input_ids"][-12:] for row in kit.chat_rows(TOK)]
+    rows = [
+        {"input_ids": first + second, "labels": [-100, *first[1:], -100, *second[1:]], "position_ids": [*range(12)] * 2}
+        for first, second in zip(ends[::2], ends[1::2], strict=True)
+    ]
+    return audit(trainer(None, rows, model=model, collator=hf.default_data_collator, **rows_in_a_batch))
+
+
+@warning("packed-examples-attend", "per_device_train_batch_size=1", stack="mid")
+def two_packed_rows_under_flash_attention(guard, fix):
+    return packed_for_flash_attention(fix.settings(per_device_train_batch_size=2))
+
+
+@healthy("packed-examples-attend", stack="mid")
+def one_packed_row_under_flash_attention(guard):
+    return packed_for_flash_attention({"per_device_train_batch_size": 1})
 
 
 @healthy("packed-examples-attend", stack="mid")

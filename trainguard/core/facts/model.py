@@ -99,6 +99,8 @@ class ModelFacts:
     # Where kernels can restart such layers at each example, the keys of a batch that they need for it.
     packing_keys: tuple[str, ...] = ()
     uses_flash_attention: bool = False
+    # Whether flash attention reads position_ids only in a batch of one row.
+    flash_needs_one_row: bool = False
     # Measured on the first micro-batch. Unusual rows may still be treated in another way.
     labels_reach_own_loss: bool = False
 

@@ -12,6 +12,7 @@ import torch
 from trainguard.core.facts.base import Task
 from trainguard.core.facts.model import ModelFacts, TokenizerFacts
 from trainguard.core.paths import UnreadableInput
+from trainguard.hf import compat
 from trainguard.hf.model import conventions, parts, positions
 from trainguard.hf.model.checkpoint_files import checkpoint_folder, read_json
 from trainguard.hf.model.media_plan import read_media_plan
@@ -79,6 +80,7 @@ def read_model(model: Model, tokenizer: TokenizerFacts | None = None) -> ModelFa
         state_crosses_examples=packing.state_crosses_examples,
         packing_keys=packing.keys,
         uses_flash_attention="flash" in str(getattr(text_config, "_attn_implementation", "")),
+        flash_needs_one_row=compat.flash_attention_needs_one_row(),
     )
 
 

@@ -269,8 +269,9 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
     """Examples that share a row attend to each other.
 
     Outside flash attention, transformers separates them only when `position_ids` restart, there is no 2D attention
-    mask, and no cache is in use. Recurrent, state-space and convolution layers obey no mask: they restart only in GPU
-    kernels that are told the boundaries. Documents that are simply joined by EOS, as in pretraining, give no finding.
+    mask, and no cache is in use. Flash attention does so only in a batch of one row. Recurrent, state-space and
+    convolution layers obey no mask: they restart only in GPU kernels that are told the boundaries. Documents that are
+    simply joined by EOS, as in pretraining, give no finding.
     """
     # Unsloth's attention separates the examples by packed_seq_lengths.
     if batch.structure.examples_per_row < 2 or "packed_seq_lengths" in batch.keys:
@@ -295,7 +296,16 @@ def packed_examples_attend(batch: BatchFacts) -> Problem | None:
             edits.append(model.packing_edit)
             fix += f", and {_for_the_model(model.packing_edit)}"
     elif model.uses_flash_attention:
-        return None
+        rows = batch.shapes.get("input_ids", (1,))[0]
+        if rows < 2 or not model.flash_needs_one_row or "cu_seq_lens_q" in batch.keys:
+            return None
+        if model.custom_inputs:  # that code may flatten the batch
+            raise Skip(model.custom_inputs)
+        edits = [Edit("per_device_eval_batch_size" if batch.origin.is_eval else "per_device_train_batch_size", 1)]
+        cause = f"flash attention reads position_ids only in a batch of one row, and this one has {rows}"
+        fix = f"set {edits[0]}" + (
+            "" if batch.origin.is_eval else f", and {rows} times the gradient_accumulation_steps"
+        )
     elif batch.structure.has_padding_mask:
         cause = "with a 2D attention_mask, restarts in position_ids are ignored"
         fix = "drop attention_mask from the batch"
