@@ -13,6 +13,8 @@ from trainguard.findings import Edit
 
 # Steps, or rounds of generation, that are averaged into one metric.
 WINDOW = 10
+# Steps whose importance ratios are kept.
+RATIOS_KEPT = 32
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -86,6 +88,20 @@ class RolloutFacts(Facts, when="step end"):
     @property
     def some_reward_varies(self) -> bool:
         return any(reward.has_varied for reward in self.rewards)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ImportanceFacts(Facts, when="step end"):
+    """How the policy rates the tokens that a generation engine sampled. GRPO multiplies its loss by the ratios."""
+
+    # The mean importance ratio of each of the latest steps, and the number of all steps that had one.
+    ratios: tuple[float, ...]
+    steps: int
+    # The mean distance between the two log-probabilities of a token, in the latest step.
+    logprob_gap: float
+    # `vllm_importance_sampling_mode`, where the trainer has it.
+    mode: str = ""
+    is_last: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -58,7 +58,8 @@ Metrics = Mapping[str, float]
 _OF_ANSWERS = ("logps/chosen", "rewards/chosen", "logps/rejected", "rewards/rejected", "nll_loss")
 _OF_KTO_SUMS = ("logps/chosen_sum", "rewards/chosen_sum", "logps/rejected_sum", "rewards/rejected_sum")
 _OF_ROLLOUTS = ("reward", "reward_std", "entropy", "kl", "completions/mean_length", "completions/clipped_ratio")
-_READ = (*_OF_ANSWERS, *_OF_KTO_SUMS, "count/chosen", "count/rejected", *_OF_ROLLOUTS)
+IMPORTANCE_RATIO, LOGPROB_GAP = "sampling/importance_sampling_ratio/mean", "sampling/sampling_logp_difference/mean"
+_READ = (*_OF_ANSWERS, *_OF_KTO_SUMS, "count/chosen", "count/rejected", *_OF_ROLLOUTS, IMPORTANCE_RATIO, LOGPROB_GAP)
 
 
 def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:

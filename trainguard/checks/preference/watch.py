@@ -14,8 +14,10 @@ import numpy as np
 import torch
 
 from trainguard.checks.preference.facts import (
+    RATIOS_KEPT,
     WINDOW,
     ChosenFacts,
+    ImportanceFacts,
     ObjectiveFacts,
     OtherInputFacts,
     OtherModeFacts,
@@ -26,6 +28,8 @@ from trainguard.checks.preference.facts import (
     SamplingFacts,
 )
 from trainguard.checks.preference.read import (
+    IMPORTANCE_RATIO,
+    LOGPROB_GAP,
     Metrics,
     RolloutHistory,
     StepMetrics,
@@ -239,6 +243,40 @@ class Rollouts(Watcher):
     def _judge(self, completions: Any, completion_ids: Any, origin: Origin, rewards: Array) -> None:
         if (history := self._history) is not None:
             self.run.judge.defer(self.examine(lambda: [history.add(rewards, completions, completion_ids, origin)]))
+
+
+class ImportanceRatios(Watcher):
+    phase = Phase.STEP
+    gives = (ImportanceFacts,)
+    why_missing = _NOT_COMPUTED
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._metrics = StepMetrics(run.trainer)
+        self._facts = ImportanceFacts(task=Task.ONLINE, ratios=(), steps=0, logprob_gap=0.0)
+
+    def applies(self) -> bool:
+        settings = ("use_vllm", "vllm_importance_sampling_correction")
+        return all(getattr(self.run.trainer, name, False) for name in settings)
+
+    def look(self) -> Iterable[Facts]:
+        metrics, before = self._metrics.read(), self._facts
+        ratio, gap = metrics.get(IMPORTANCE_RATIO, math.nan), metrics.get(LOGPROB_GAP, 0.0)
+        # TRL logs 0 for both where every completion is masked.
+        if math.isfinite(ratio) and (ratio or gap):
+            self._facts = replace(
+                before,
+                origin=self.run.at_step(),
+                ratios=(*before.ratios, ratio)[-RATIOS_KEPT:],
+                steps=before.steps + 1,
+                logprob_gap=gap,
+                mode=getattr(self.run.trainer, "vllm_importance_sampling_mode", ""),
+            )
+            yield self._facts
+
+    def finish(self) -> Iterable[Facts]:
+        if self._facts.steps:
+            yield replace(self._facts, origin=Origin(detail="the whole run"), is_last=True)
 
 
 class StartingPoint(Watcher):

@@ -6,7 +6,7 @@ import difflib
 import re
 from dataclasses import replace
 
-from trainguard.checks.preference.facts import RewardHistory, RolloutFacts, SamplingFacts
+from trainguard.checks.preference.facts import RATIOS_KEPT, ImportanceFacts, RewardHistory, RolloutFacts, SamplingFacts
 from trainguard.core import crashes
 from trainguard.core.crashes import Crash
 from trainguard.core.excerpts import text_excerpt
@@ -21,6 +21,9 @@ _PROMPTS_TO_MEET_EVERY_TASK = 256
 _GROUPS_TO_GIVE_UP = 256
 _ROUNDS_TO_LEARN = 50
 _SCORES_OF_A_PROMPT = 8
+_LOW_RATIO, _NO_RATIO, _STEPS_AT_THE_END = 0.01, 1e-12, 3
+# Nats a token. Rounding and other kernels stay well below it.
+_GAP_OF_ANOTHER_MODEL = 0.2
 _PENALTY_NAME = re.compile("penal|punish|overlong|repetition|violat|deduct|cost", re.IGNORECASE)
 
 
@@ -307,4 +310,50 @@ def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
         f"only differences inside a group are learned from, and {_values(replace(rollouts, rewards=idle))}",
         "if it should tell completions apart, call it on this one",
         excerpts=_example(rollouts),
+    )
+
+
+def _ratios_to_judge(facts: ImportanceFacts) -> tuple[float, ...]:
+    is_enough = facts.steps >= (_STEPS_AT_THE_END if facts.is_last else _ROUNDS)
+    return facts.ratios[-_ROUNDS:] if is_enough else ()
+
+
+@check(
+    "importance-ratios-vanish",
+    Severity.ERROR,
+    needs=[need(f"{_ROUNDS} steps, or a whole run", _ratios_to_judge, "the run took too few steps to tell")],
+)
+def importance_ratios_vanish(facts: ImportanceFacts) -> Problem | None:
+    """The importance ratios against vLLM have fallen to 0, and GRPO multiplies its loss by them.
+
+    Their mean is 1 where the engine samples from the policy. A warning when it stays under 0.01 for 8 steps, or for all
+    of a shorter run of 3 or more. An error under 1e-12, where Adam no longer scales the gradient back up, for the first
+    32 steps or for all of a shorter run.
+    """
+    ratios = _ratios_to_judge(facts)
+    if max(ratios) >= _LOW_RATIO:
+        return None
+    is_whole_start = facts.steps == RATIOS_KEPT or (facts.is_last and facts.steps < RATIOS_KEPT)
+    edits = []
+    if facts.logprob_gap < _GAP_OF_ANOTHER_MODEL and facts.mode.startswith("sequence"):
+        edits = [Edit("vllm_importance_sampling_mode", "token_truncate")]
+        cause = f"under {facts.mode}, the small differences of all tokens of a completion add up to one ratio"
+        fix = f"set {edits[0]}"
+    elif facts.logprob_gap < _GAP_OF_ANOTHER_MODEL:
+        cause = "the engine agrees with the policy, and the bounds on the ratio leave out nearly every token"
+        fix = "set the bounds on the importance ratio back to their defaults, which keep a ratio of 1"
+    else:
+        cause = "vLLM does not sample from the policy: its weights are stale or differ, or it filters its tokens"
+        fix = (
+            "load the same model, dtype and quantization in vLLM, check that the trainer's weights reach it, and "
+            "turn off top_p, top_k, min_p and structured outputs; use_vllm=False generates with the policy itself"
+        )
+    return Problem(
+        "the importance ratios against vLLM are near 0, so the rewards give almost no gradient",
+        cause,
+        fix,
+        evidence=f"the mean ratio was at most {max(ratios):.2g} in the last {counted(len(ratios), 'step')}; "
+        f"a token's log-probability differs by {facts.logprob_gap:.2g} between vLLM and the policy",
+        severity=None if is_whole_start and max(facts.ratios) < _NO_RATIO else Severity.WARNING,
+        edits=edits,
     )
