@@ -203,7 +203,17 @@ def peft_unties_on_merge() -> bool:
 def unlogged_metrics(trainer: Trainer) -> Mapping[str, list[Any]]:
     """Each training figure's values since the last log. The stores are defaultdicts, which a lookup would change."""
     store = getattr(trainer, "_stored_metrics", None) or getattr(trainer, "_metrics", None) or {}
-    return store.get("train") or {}
+    # TRL 0.15's GRPOTrainer has one store for training and evaluation.
+    metrics: Mapping[str, list[Any]] = store.get("train", store)
+    return metrics
+
+
+def generation_batch_size(trainer: Trainer) -> int:
+    """The completions of a batch that the sampler drops if it is incomplete. 0 before TRL 0.16, which drops none."""
+    args = trainer.args
+    if hasattr(args, "generation_batch_size") or not hasattr(args, "num_iterations"):
+        return getattr(args, "generation_batch_size", 0)
+    return int(args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps)
 
 
 def reward_scale(trainer: Any) -> float:

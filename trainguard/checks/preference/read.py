@@ -59,7 +59,8 @@ _OF_ANSWERS = ("logps/chosen", "rewards/chosen", "logps/rejected", "rewards/reje
 _OF_KTO_SUMS = ("logps/chosen_sum", "rewards/chosen_sum", "logps/rejected_sum", "rewards/rejected_sum")
 _OF_ROLLOUTS = ("reward", "reward_std", "entropy", "kl", "completions/mean_length", "completions/clipped_ratio")
 IMPORTANCE_RATIO, LOGPROB_GAP = "sampling/importance_sampling_ratio/mean", "sampling/sampling_logp_difference/mean"
-_READ = (*_OF_ANSWERS, *_OF_KTO_SUMS, "count/chosen", "count/rejected", *_OF_ROLLOUTS, IMPORTANCE_RATIO, LOGPROB_GAP)
+_OF_OLDER_TRAINERS = (*_OF_KTO_SUMS, "count/chosen", "count/rejected", "completion_length")
+_READ = (*_OF_ANSWERS, *_OF_ROLLOUTS, *_OF_OLDER_TRAINERS, IMPORTANCE_RATIO, LOGPROB_GAP)
 
 
 def read_objective(trainer: Trainer, task: Task) -> ObjectiveFacts:
@@ -99,7 +100,7 @@ def read_sampling(trainer: OnlineTrainer) -> SamplingFacts:
         task=Task.ONLINE,
         origin=_SETTINGS,
         prompts=length_of(trainer.train_dataset),
-        prompts_per_batch=getattr(args, "generation_batch_size", 0) // trainer.num_generations,
+        prompts_per_batch=compat.generation_batch_size(trainer) // trainer.num_generations,
         generations=trainer.num_generations,
         greedy_setting=_greedy_setting(args),
         columns=tuple(columns or ()),
@@ -113,7 +114,13 @@ def _reward_functions(trainer: OnlineTrainer) -> list[tuple[str, Any]]:
     """Each with its name. XPO and Nash-MD hold their only one by itself, or none where a judge decides."""
     held: Any = trainer.reward_funcs
     functions = held if isinstance(held, Sequence) else [held] if held is not None else []
-    return list(zip(getattr(trainer, "reward_func_names", ()), functions, strict=False))
+    names = getattr(trainer, "reward_func_names", None) or map(_name_in_the_logs, functions)
+    return list(zip(names, functions, strict=False))
+
+
+def _name_in_the_logs(function: Any) -> str:
+    path = getattr(getattr(function, "config", None), "name_or_path", "")
+    return path.rpartition("/")[2] or str(getattr(function, "__name__", type(function).__name__))
 
 
 def _unmatched(function: Any, supplied: set[str]) -> tuple[str, ...]:
@@ -281,6 +288,8 @@ class StepMetrics:
             if new := values[count:] if values is earlier else values:
                 metrics[name] = sum(map(float, new)) / len(new)
             self._seen[name] = (values, len(values))
+        if "completion_length" in metrics:  # before TRL 0.17
+            metrics["completions/mean_length"] = metrics["completion_length"]
         for name in _OF_KTO_SUMS:
             side = name.removesuffix("_sum").partition("/")[2]
             if name in metrics and metrics.get(f"count/{side}"):

@@ -51,6 +51,13 @@ from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.hooks import hooked, is_compiled
 from trainguard.hf.model.parts import peft_configs
 from trainguard.hf.protocols import OnlineTrainer
+from trainguard.hf.trainer.rewards import (
+    as_completion,
+    generating_method,
+    recording_rewards,
+    rewards_per_function,
+    unpadded_completions,
+)
 from trainguard.hf.transfers import read_id_range_and_length
 from trainguard.runtime.other_models import RunModel, has_reference, other_models
 from trainguard.runtime.run import MicroBatch, Run
@@ -219,9 +226,12 @@ class Rollouts(Watcher):
         return self.run.task is Task.ONLINE
 
     def attach(self, wraps: Wraps) -> None:
-        run = self.run
-        if wraps.add(run.trainer, run.methods.score_completions, self._score, is_optional=True):
-            self._history = RolloutHistory(cast(OnlineTrainer, run.trainer), run.setup, run.judge.options.scan_seconds)
+        run, trainer = self.run, cast(OnlineTrainer, self.run.trainer)
+        if not wraps.add(trainer, run.methods.score_completions, self._score, is_optional=True):
+            if (method := generating_method(trainer)) is None:
+                return
+            wraps.add(trainer, method, self._generate)
+        self._history = RolloutHistory(trainer, run.setup, run.judge.options.scan_seconds)
 
     def finish(self) -> Iterable[Facts]:
         if self._history is not None and self._history.facts.rounds:
@@ -239,6 +249,26 @@ class Rollouts(Watcher):
                 if not run.can_wait_for_transfer:
                     run.transfer.deliver()
         return rewards
+
+    def _generate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        run, history = self.run, self._history
+        if run.current is None or history is None:
+            return original(*args, **kwargs)
+        with recording_rewards(cast(OnlineTrainer, run.trainer)) as returned:
+            batch = original(*args, **kwargs)
+        if not returned:
+            return batch
+        own_rewards = None
+        with run.judge.safely("reading-the-rewards"):
+            rows, ids = Call(original, args, kwargs).argument(0, "inputs"), unpadded_completions(batch)
+            completions = [as_completion(run.setup.live_tokenizer, ids[0], rows[0]["prompt"])]
+            history.keep_first_row(rows, [rows[0]["prompt"]], completions)
+            own_rewards = rewards_per_function(returned, len(ids)).numpy()
+        # The completions of one prompt may be spread over the ranks.
+        shares = [share for share in run.judge.ranks.gather(own_rewards) if share is not None]
+        if len(shares) == run.trainer.args.world_size:
+            self._judge(completions, ids, run.at_step(), np.concatenate(shares))
+        return batch
 
     def _judge(self, completions: Any, completion_ids: Any, origin: Origin, rewards: Array) -> None:
         if (history := self._history) is not None:
