@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -51,13 +51,22 @@ def is_cured_by_shape(trainer: Any, batch: Any, name: str, shape: tuple[int, ...
     reshaped = {**batch, name: batch[name].new_zeros(len(batch[name]), *shape)}
     # The user's code may catch the crash and train on.
     with sandboxed(trainer), torch.no_grad(), trainer.compute_loss_context_manager():
-        repeated = _error_of(trainer, batch)
-        return repr(repeated) == repr(crash) and _error_of(trainer, reshaped) is None
+        repeated = _error_of(partial(_forward, trainer, batch))
+        return repr(repeated) == repr(crash) and _error_of(partial(_forward, trainer, reshaped)) is None
 
 
-def _error_of(trainer: Any, batch: Mapping[str, Any]) -> Exception | None:
+def crashes_with_key_too(trainer: Any, batch: Any, key: str, crash: Exception) -> bool:
+    """Whether compute_loss repeats the crash on a batch that has this key. It is not tried where it may gather."""
+    if trainer.args.world_size > 1 or not isinstance(batch, Mapping) or not _runs_alone(trainer):
+        return False
+    with sandboxed(trainer), torch.no_grad(), trainer.compute_loss_context_manager():
+        inputs = trainer._prepare_inputs({**batch, key: None})
+        return repr(_error_of(partial(trainer.compute_loss, trainer.model, inputs))) == repr(crash)
+
+
+def _error_of(act: Callable[[], object]) -> Exception | None:
     try:
-        _forward(trainer, batch)
+        act()
     except Exception as error:
         return error
     return None

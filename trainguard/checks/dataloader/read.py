@@ -232,17 +232,6 @@ def read_removed_columns(split: Split, kept: Collection[str], budget: TimeBudget
     return RemovedColumnFacts(origin=split.origin, reader=reader, needed=needed, error_type=error_type)
 
 
-def was_asked_of_batch(crash: KeyError, column: str, batch_keys: Collection[str]) -> bool:
-    """Whether a line that raised looks the column up in the batch, and not in another mapping."""
-    lookup = re.compile(rf"""(\w+)(?:\[|\.pop\()["']{re.escape(column)}["']""")
-    for frame, number in traceback.walk_tb(crash.__traceback__):
-        for name in lookup.findall(linecache.getline(frame.f_code.co_filename, number)):
-            asked = frame.f_locals.get(name)
-            if isinstance(asked, Mapping) and any(key in asked for key in batch_keys):
-                return True
-    return False
-
-
 def try_keeping(split: Split, column: str, others: list[str], budget: TimeBudget) -> tuple[str, tuple[str, ...]]:
     """The collator's name if it would still not pass the column on, and those of `others` that would crash it.
 

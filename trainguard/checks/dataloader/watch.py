@@ -26,7 +26,6 @@ from trainguard.checks.dataloader.read import (
     read_removed_columns,
     reads_in_order,
     try_keeping,
-    was_asked_of_batch,
     worker_count,
 )
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
@@ -36,6 +35,7 @@ from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.trainer.parallelism import ranks_share_batches
 from trainguard.runtime.loader_crashes import read_stream
+from trainguard.runtime.replay import crashes_with_key_too
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe
@@ -89,7 +89,7 @@ class MissingColumnCrash(Watcher):
         column = next((name for name in run.removed_columns if crash.args == (name,)), None)
         if not isinstance(crash, KeyError) or column is None or split is None:
             return
-        if column in batch.collated.keys or not was_asked_of_batch(crash, column, batch.collated.keys):
+        if column in batch.collated.keys or crashes_with_key_too(run.trainer, batch.inputs, column, crash):
             return
         others = [name for name in run.removed_columns if name != column]
         try:

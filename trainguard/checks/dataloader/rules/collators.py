@@ -60,8 +60,8 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
 def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
     """The dataset's transform, the collator or your own loss reads a column that Trainer removes before it runs.
 
-    It is measured: a batch can be made with the column and not without it, or a step raises KeyError on a line that
-    looks the column up in the batch by name.
+    It is measured: a batch can be made with the column and not without it, or a step raises KeyError for its name,
+    and no longer does once the batch has that key. Under several ranks the KeyError alone counts.
     """
     if not facts.needed:
         return None
