@@ -114,16 +114,14 @@ class KeptLogitFacts(Facts, when="setup"):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MetricCallFacts(Facts, when="evaluation"):
-    """One call of `compute_metrics`. The fields after `has_crashed` are read only if it has."""
+    """One call of `compute_metrics`. The fields from `error` on are read only if it has crashed."""
 
     # The type of what it returned, if that is no dict with text keys.
     wrong_result: str = ""
-    has_crashed: bool = False
+    error: str = ""
     # Those of "predictions" and "label_ids" that hold -100.
     padded: tuple[str, ...] = ()
-    # Whether the call that crashed was given -100, or scores, in place of a token id.
-    was_given_padding: bool = False
-    was_given_scores: bool = False
+    has_scores: bool = False
     can_generate: bool = False
     # The shapes of the predictions, where they are several arrays.
     parts: tuple[Shape, ...] = ()

@@ -43,7 +43,6 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time", "_compilation_time")
 _PROGRESS = ("epoch", "step", "num_input_tokens_seen")
 # Between an evaluation's result and Trainer's use of it.
 _METHODS_THAT_READ_METRICS = ("_evaluate", "_maybe_log_save_evaluate", "_determine_best_metric", "_save_checkpoint")
-_DECODERS = ("decode", "batch_decode", "convert_ids_to_tokens")
 # What generate() adds to its prompt when nothing sets a limit. Older versions keep it as the config's max_length.
 _DEFAULT_LENGTH = 20
 _METHODS = ("evaluate", "evaluation_loop", "prediction_step", "compute_loss")
@@ -138,42 +137,15 @@ def read_metric_result(result: Any, origin: Origin) -> MetricCallFacts:
 def read_metric_crash(trainer: Trainer, given: Any, error: Exception, origin: Origin) -> MetricCallFacts:
     """`given` is the EvalPrediction that `compute_metrics` crashed on."""
     arrays = {name: _arrays_in(getattr(given, name, None)) for name in ("predictions", "label_ids")}
-    decoded = _numbers_being_decoded(error)
     predictions = getattr(given, "predictions", None)
-    is_missing_key = isinstance(error, KeyError) and any(_is_padding(key) for key in error.args)
     return MetricCallFacts(
         origin=origin,
-        has_crashed=True,
+        error=f"{type(error).__name__}: {error}",
         padded=tuple(name for name, found in arrays.items() if any((array == IGNORE_INDEX).any() for array in found)),
-        was_given_padding=is_missing_key or any((array == IGNORE_INDEX).any() for array in decoded),
-        was_given_scores=any((array != array.round()).any() for array in decoded if _holds_floats(array)),
+        has_scores=any("float" in str(array.dtype) for array in arrays["predictions"]),
         can_generate=getattr(trainer.args, "predict_with_generate", None) is False,
         parts=shapes_of(predictions) if isinstance(predictions, tuple) else (),
     )
-
-
-def _is_padding(key: Any) -> bool:
-    return isinstance(key, numbers.Integral | str) and str(key) == str(IGNORE_INDEX)
-
-
-def _holds_floats(array: Any) -> bool:
-    return bool(array.is_floating_point() if isinstance(array, torch.Tensor) else array.dtype.kind == "f")
-
-
-def _numbers_being_decoded(error: Exception) -> list[Any]:
-    """The first argument of the innermost call of a tokenizer's decoder in the traceback, as arrays."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name in _DECODERS]
-    if not frames or frames[-1].f_code.co_argcount < 2:
-        return []
-    ids = frames[-1].f_locals.get(frames[-1].f_code.co_varnames[1])
-    return _arrays_in(ids) or _lists_as_arrays(ids)
-
-
-def _lists_as_arrays(value: Any) -> list[Any]:
-    """The innermost lists, which may differ in length."""
-    if isinstance(value, list) and value and isinstance(value[0], list):
-        return [array for item in value for array in _lists_as_arrays(item)]
-    return [np.asarray(value)] if isinstance(value, list | numbers.Real) else []
 
 
 def read_room(config: Any, passed: Mapping[str, Any], prompt: int) -> GenerationRoomFacts:

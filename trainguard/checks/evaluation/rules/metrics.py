@@ -35,6 +35,9 @@ _NEUTRAL = (
 )
 _MIN_FALL = 0.05
 _IN_A_TOKENIZER = r"transformers\..*tokenization|sentencepiece|tiktoken"
+# What the kinds of tokenizer raise for a score, and for -100.
+_NO_INTEGER = r"^TypeError.*(as an integer|int\(\) argument|converted to Python scalars)"
+_NEGATIVE_ID = r"^OverflowError|-100\b|piece id is out of range|NoneType found"
 
 
 def greater_is_better_by_name(name: str, eval_sets: Iterable[str] = ()) -> bool | None:
@@ -75,16 +78,17 @@ def metric_decodes_non_tokens(call: MetricCallFacts) -> Problem | None:
     """`compute_metrics` crashed while it decoded -100, or scores, as if they were ids.
 
     Trainer pads both the labels and the predictions with -100 when it joins the batches. Without
-    `predict_with_generate` the predictions are logits. It is said only of a call that crashed on such values.
+    `predict_with_generate` the predictions are logits. It is said only where the values are there, and the
+    exception is the one that they cause.
     """
-    if call.was_given_scores:
+    if call.has_scores and re.search(_NO_INTEGER, call.error):
         message, cause = "compute_metrics decodes scores as if they were token ids", "the predictions are logits"
         if not call.can_generate:
             return Problem(message, cause, "decode predictions.argmax(-1), with -100 replaced by the pad id")
         edit = Edit("predict_with_generate", True)
         fix = f"set {edit}, and before decoding: {_replace_padding('predictions')}"
         return Problem(message, f"{cause}, since predict_with_generate is off", fix, edits=[edit])
-    if not call.was_given_padding or not call.padded:
+    if not call.padded or not re.search(_NEGATIVE_ID, call.error):
         return None
     lines = map(_replace_padding, call.padded)
     return Problem(
@@ -129,7 +133,7 @@ def predictions_are_a_tuple(call: MetricCallFacts) -> Problem | None:
 )
 def metrics_not_a_dict(call: MetricCallFacts) -> Problem | None:
     """`compute_metrics` returns something other than a dict of names, and Trainer crashed on it."""
-    if call.has_crashed:
+    if call.error:
         raise NotApplicable
     if not call.wrong_result:
         return None
