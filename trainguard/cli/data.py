@@ -1,7 +1,7 @@
 """`trainguard check`, `clean` and `show`."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,19 +72,13 @@ class DataFlags:
         """All but the model, as `audit_data` takes them."""
         if malformed := [pair for pair in self.column or () if "=" not in pair]:
             raise ValueError(f"--column takes NAME=YOURS, as in prompt=question, not {malformed[0]!r}")
-        return {
-            "task": self.task,
-            "max_length": self.max_length,
-            "columns": dict(pair.split("=", 1) for pair in self.column or ()),
-            "assistant_only_loss": self.assistant_only_loss,
-            "completion_only_loss": self.completion_only_loss,
-            "response_marker": self.response_marker and self.response_marker.replace("\\n", "\n"),
-            "instruction_marker": self.instruction_marker and self.instruction_marker.replace("\\n", "\n"),
-            "chat_template": self.chat_template and self.chat_template.read_text(encoding="utf-8-sig"),
-            "split": self.split,
-            "encoding": self.encoding,
-            "trust_remote_code": self.trust_remote_code,
-        }
+        arguments = asdict(self)
+        del arguments["model"]
+        arguments["columns"] = dict(pair.split("=", 1) for pair in arguments.pop("column") or ())
+        arguments["chat_template"] = self.chat_template and self.chat_template.read_text(encoding="utf-8-sig")
+        for name in ("response_marker", "instruction_marker"):
+            arguments[name] = arguments[name] and arguments[name].replace("\\n", "\n")
+        return arguments
 
 
 @with_option_groups

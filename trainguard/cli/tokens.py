@@ -47,7 +47,6 @@ def tokens(
     options = flags.checked_options()
     with output.judging(no_excerpts=not options.excerpts):
         from trainguard.audits.token_files import audit_tokens
-        from trainguard.cli.tokens import read_olmo_config
 
         given = {
             "paths": paths or None,
@@ -111,13 +110,9 @@ def read_olmo_config(path: PathLike) -> dict[str, Any]:
             raise UnreadableInput(f"{path}: {key} is {str(get(key))[:40]!r}, which is not a number") from None
 
     paths, duration = get("data.paths"), str(get("max_duration") or "").strip()
+    entries = [paths] if isinstance(paths, str) else paths if isinstance(paths, list) else []
     settings = {
-        "paths": [
-            re.sub(r"^\$\{path\.glob:(.*)\}$", r"\1", str(path))
-            for path in ([paths] if isinstance(paths, str) else paths)
-        ]
-        if isinstance(paths, str | list)
-        else None,
+        "paths": [re.sub(r"^\$\{path\.glob:(.*)\}$", r"\1", str(entry)) for entry in entries] or None,
         "sequence_length": number("model.max_sequence_length"),
         "global_batch_size": number("global_train_batch_size"),
         "vocab_size": number("model.vocab_size"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import uuid
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,17 +66,10 @@ class Notes:
 
     def trainers(self) -> list[TrainerNote]:
         """The latest comes last."""
+        notes = ({field.name: note[field.name] for field in fields(TrainerNote)} for note in self._read("trainer"))
         return [
-            TrainerNote(
-                note["pid"],
-                note["name"],
-                State(note["state"]),
-                note["has_trained"],
-                note["rank"] == "0",
-                note["is_main"],
-                Report.from_dict(note["report"]),
-            )
-            for note in self._read("trainer")
+            replace(TrainerNote(**note), state=State(note["state"]), report=Report.from_dict(note["report"]))
+            for note in notes
         ]
 
     def stops(self) -> list[TrainGuardError]:

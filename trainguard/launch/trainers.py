@@ -174,8 +174,8 @@ class Launcher:
                 name=built.name,
                 state=state.value,
                 has_trained=built.has_trained,
-                is_main=self._process.is_main,
-                rank=os.environ.get("RANK", "0"),
+                is_in_main_process=self._process.is_main,
+                is_first_rank=os.environ.get("RANK", "0") == "0",
                 report=built.report().to_dict(),
             )
 

@@ -197,10 +197,10 @@ class _Rehearsal:
             hits = [hit for hit in hits if hit.finding.code not in _OF_THE_LOGGED_METRICS]
         is_scheduled = will_evaluate(self._trainer)
         if error is not None and not (hits := self._culprits(error, hits)):
-            doubt = self._doubt_about(outcome)
-            hits = self._look(RehearsedEvaluationFacts(origin=self._origin, failure=_failure(error, doubt)))
+            failure = _failure(error, self._doubt_about(outcome))
+            hits = self._judge.ledger.run([RehearsedEvaluationFacts(origin=self._origin, failure=failure)])
         elif error is None:
-            self._look(RehearsedEvaluationFacts(origin=self._origin))
+            self._judge.ledger.run([RehearsedEvaluationFacts(origin=self._origin)])
         return _Outcome(hits if is_scheduled else [hit.at_most_a_warning() for hit in hits], error)
 
     def _doubt_about(self, outcome: _Outcome) -> str:
@@ -233,7 +233,7 @@ class _Rehearsal:
             return _Outcome(culprits, error)
         failure = None if error is None else _failure(error, doubt)
         facts = RehearsedSaveFacts(origin=self._origin, failure=failure, is_written=is_written)
-        return _Outcome(self._look(facts), error)
+        return _Outcome(self._judge.ledger.run([facts]), error)
 
     def _write(self, folder: Path) -> None:
         trainer = self._trainer
@@ -273,9 +273,6 @@ class _Rehearsal:
 
     def _culprits(self, error: Exception, hits: Sequence[Hit]) -> list[Hit]:
         return [] if is_out_of_memory(error) else self._judge.ledger.culprits(error, hits)
-
-    def _look(self, facts: Facts) -> list[Hit]:
-        return self._judge.ledger.run([facts])
 
 
 def _failure(error: Exception, doubt: str) -> Failure:

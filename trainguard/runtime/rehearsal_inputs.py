@@ -17,19 +17,6 @@ from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Trainer
 
 
-class _FirstRows(torch.utils.data.Dataset):  # type: ignore[misc]
-    def __init__(self, dataset: Any, rows: int) -> None:
-        self._dataset, self._rows = dataset, rows
-
-    def __len__(self) -> int:
-        return self._rows
-
-    def __getitem__(self, index: int) -> Any:
-        if index >= self._rows:
-            raise IndexError(index)
-        return self._dataset[index]
-
-
 def can_be_sampled(eval_dataset: Any) -> bool:
     """A stream of the user's own may be readable only once."""
     if isinstance(eval_dataset, dict):
@@ -55,7 +42,7 @@ def first_rows(eval_dataset: Any, rows: int) -> Any:
         return eval_dataset
     if isinstance(eval_dataset, datasets.Dataset):
         return eval_dataset.select(range(rows))
-    return _FirstRows(eval_dataset, rows)
+    return torch.utils.data.Subset(eval_dataset, range(rows))
 
 
 def with_perfect_predictions(given: Any, pad_id: int | None) -> Any | None:
