@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 
 from trainguard.core.facts.base import Facts, Origin
-from trainguard.core.facts.training import RankCrashFacts, StreamFacts
+from trainguard.core.facts.training import Failure, RankCrashFacts, StreamFacts
 from trainguard.core.hits import Hit
 from trainguard.runtime.judge import is_out_of_memory
 from trainguard.runtime.run import Run
+from trainguard.runtime.snapshot import LIBRARY_FOLDERS
 from trainguard.scan.collator_probe import crash_facts, rows_in_traceback
 from trainguard.scan.splits import TRAIN
 
@@ -30,8 +34,12 @@ def explain_loader_crash(run: Run, error: Exception, *, can_vote: bool) -> None:
 def _suspects(run: Run, error: Exception) -> list[Hit]:
     def read() -> Iterable[Facts]:
         if run.train_split and (rows := rows_in_traceback(error)):
-            return crash_facts(run.setup, run.train_split, error, rows)
-        return [read_stream(run, was_empty=not run.batches_seen)]
+            yield from crash_facts(run.setup, run.train_split, error, rows)
+        else:
+            yield read_stream(run, was_empty=not run.batches_seen)
+        known = run.loading_crash
+        if known and (failure := known.failure) and failure.error_type == type(error).__name__ and failure.text in str(error):
+            yield replace(known, failure=replace(failure, doubt=""))
 
     return run.judge.look("reading-a-crash", read)
 
@@ -44,3 +52,14 @@ def read_stream(run: Run, *, was_empty: bool) -> StreamFacts:
         steps_done=state.global_step,
         steps_planned=state.max_steps if was_empty else 0,
     )
+
+
+def failure_of(error: Exception, doubt: str = "") -> Failure:
+    """The exception, with the last line of the user's that it passed through, or else the line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((entry for entry in reversed(frames) if not entry.filename.startswith(LIBRARY_FOLDERS)), frames[-1])
+    place = f"{Path(frame.filename).name}, in {frame.name}: {frame.line}"
+    # An error from a loader's worker holds that worker's whole traceback, with the cause last.
+    text = str(error).strip()
+    text = text.splitlines()[-1] if "DataLoader worker" in text else text
+    return Failure(type(error).__name__, text[:_MAX_ERROR_LENGTH], place, doubt)

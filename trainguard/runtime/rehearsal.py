@@ -24,6 +24,7 @@ from trainguard.hf.trainer.own_code import has_own_callback, has_own_code, later
 from trainguard.hf.trainer.parallelism import holds_whole_model
 from trainguard.runtime.judge import Judge, is_out_of_memory
 from trainguard.runtime.last_good_step import saves_checkpoints
+from trainguard.runtime.loader_crashes import failure_of
 from trainguard.runtime.rehearsal_inputs import (
     can_be_sampled,
     first_rows,
@@ -39,7 +40,6 @@ from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import Wraps
 
 _BATCHES = 2
-_MAX_ERROR_LENGTH = 500
 # These depend on which rows were drawn, or on how well the model does. The real evaluations judge them.
 _NOT_FROM_A_REHEARSAL = ("metric-not-finite", "generation-cuts-targets", "eval-rows-left-out")
 # These rest on the metrics as they are logged, which a callback may change first.
@@ -197,7 +197,7 @@ class _Rehearsal:
             hits = [hit for hit in hits if hit.finding.code not in _OF_THE_LOGGED_METRICS]
         is_scheduled = will_evaluate(self._trainer)
         if error is not None and not (hits := self._culprits(error, hits)):
-            failure = _failure(error, self._doubt_about(outcome))
+            failure = failure_of(error, self._doubt_about(outcome))
             hits = self._judge.ledger.run([RehearsedEvaluationFacts(origin=self._origin, failure=failure)])
         elif error is None:
             self._judge.ledger.run([RehearsedEvaluationFacts(origin=self._origin)])
@@ -231,7 +231,7 @@ class _Rehearsal:
                 parent.rmdir()
         if error is not None and not doubt and (culprits := self._culprits(error, self._run.doubts)):
             return _Outcome(culprits, error)
-        failure = None if error is None else _failure(error, doubt)
+        failure = None if error is None else failure_of(error, doubt)
         facts = RehearsedSaveFacts(origin=self._origin, failure=failure, is_written=is_written)
         return _Outcome(self._judge.ledger.run([facts]), error)
 
@@ -273,13 +273,3 @@ class _Rehearsal:
 
     def _culprits(self, error: Exception, hits: Sequence[Hit]) -> list[Hit]:
         return [] if is_out_of_memory(error) else self._judge.ledger.culprits(error, hits)
-
-
-def _failure(error: Exception, doubt: str) -> Failure:
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((entry for entry in reversed(frames) if not entry.filename.startswith(LIBRARY_FOLDERS)), frames[-1])
-    place = f"{Path(frame.filename).name}, in {frame.name}: {frame.line}"
-    # An error from a loader's worker holds that worker's whole traceback, with the cause last.
-    text = str(error).strip()
-    text = text.splitlines()[-1] if "DataLoader worker" in text else text
-    return Failure(type(error).__name__, text[:_MAX_ERROR_LENGTH], place, doubt)

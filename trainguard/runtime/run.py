@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from trainguard.core.facts.base import Array, Facts, Origin, Task
+from trainguard.core.facts.batches import LoadingCrashFacts
 from trainguard.core.facts.model import ModelFacts
 from trainguard.core.hits import Hit
 from trainguard.hf.frameworks import kind_of
@@ -76,6 +78,10 @@ class Run:
 
     # The splits whose rows or batches were read in the confined child, until the set-up ends.
     confined: dict[str, tuple[Split, Source]] = field(default_factory=dict)
+    # Where the early read of a split raised: the indices of the rows that it was reading.
+    raising_rows: list[tuple[Split, Sequence[int]]] = field(default_factory=list)
+    # What that was traced to in the train set. Training may still meet it, if it was in doubt.
+    loading_crash: LoadingCrashFacts | None = None
     # What its watchers have read so far, for those that come later. It is emptied when the set-up ends.
     setup_facts: list[Facts] = field(default_factory=list)
 

@@ -17,7 +17,7 @@ from trainguard.hf.random_state import RandomState
 from trainguard.scan.collator_rule import CollatorRule, candidate_rules, collator_name
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
 from trainguard.scan.isolation.pure_code import copy_of_stock_collator
-from trainguard.scan.python_sources import light_row
+from trainguard.scan.python_sources import RowsRaised, light_row
 from trainguard.scan.rows.batch import Collated
 from trainguard.scan.rows.layout import Getter, target_name
 from trainguard.scan.rows.row_facts import facts_of_targets
@@ -57,9 +57,9 @@ class Probe:
 
 
 class CollatorCrashed(Exception):
-    def __init__(self, light_rows: list[dict[str, Any]], error: Exception, error_type: str) -> None:
+    def __init__(self, light_rows: list[dict[str, Any]], error: Exception, error_type: str, indices: Sequence[int]) -> None:
         super().__init__(error_type)
-        self.light_rows, self.error, self.error_type = light_rows, error, error_type
+        self.light_rows, self.error, self.error_type, self.indices = light_rows, error, error_type, indices
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling a user's exception would run their code, so it travels as the nearest built-in one."""
@@ -68,7 +68,7 @@ class CollatorCrashed(Exception):
         error: Exception = RuntimeError(text)
         with suppress(TypeError):  # a few take more than a text
             error = built_in(text)
-        return CollatorCrashed, (self.light_rows, error, self.error_type)
+        return CollatorCrashed, (self.light_rows, error, self.error_type, self.indices)
 
 
 def collate(
@@ -100,15 +100,16 @@ def collate(
 def _collate_group(
     setup: Setup, collator: Any, source: Source, positions: Array, kept: Collection[str] | None
 ) -> Probe | CollatorCrashed:
+    indices = (source.numbers[positions] if source.runs_user_code else positions).tolist()
     try:
         rows = source.rows(positions.tolist(), kept)
         light_rows = [light_row(row) for row in rows]
     except Exception as error:
-        raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+        raise RowsRaised(type(error).__name__, indices) from None
     try:
         batch = collator(rows)
     except Exception as error:
-        return CollatorCrashed(light_rows, error, type(error).__name__)
+        return CollatorCrashed(light_rows, error, type(error).__name__, indices)
     return Probe(positions, light_rows, setup.read_batch(batch))
 
 

@@ -34,6 +34,17 @@ _SNAPSHOT_SHARE = 0.5
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
+class RowsRaised(Unsafe):
+    """The dataset raised an exception while the rows with these indices were read."""
+
+    def __init__(self, error_type: str, indices: Sequence[int]) -> None:
+        super().__init__(error_type, indices)
+        self.indices = indices
+
+    def __str__(self) -> str:
+        return f"reading a row raised {self.args[0]}"
+
+
 def light_row(row: Any) -> dict[str, Any]:
     """It shares no memory with the row, and unpickling it runs none of the user's code."""
     if not isinstance(row, Mapping):
@@ -173,13 +184,14 @@ def _take_snapshot(
     """The dataset's length, and the rows that were read, by number."""
 
     def read() -> Iterator[Any]:
+        number = 0
         try:
             total = len(dataset)
             yield total
             for number in map(int, choose_rows(total)):
                 yield number, light_row(dataset[number])
         except Exception as error:
-            raise Unsafe(f"reading a row raised {type(error).__name__}") from None
+            raise RowsRaised(type(error).__name__, [number]) from None
 
     rows: dict[int, Any] = {}
     held = 0

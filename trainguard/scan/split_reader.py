@@ -18,6 +18,7 @@ from trainguard.scan.collator_probe import CollatorCrashed, Probe, Split, collat
 from trainguard.scan.collator_rule import CollatorRule, collator_name, describe, stored_rule
 from trainguard.scan.isolation.forked import OutOfTime, TimeBudget, Unsafe
 from trainguard.scan.media.batch import Media
+from trainguard.scan.python_sources import RowsRaised
 from trainguard.scan.rows.layout import target_name
 from trainguard.scan.rows.row_facts import Provenance, ScannedSide, facts_of_batch, facts_of_sides, structure_facts
 from trainguard.scan.rows.sample import Sample
@@ -47,6 +48,8 @@ class SplitReader:
         self.table_scan = TableScan(setup, source, split.origin, stored_rule(self.columns, setup.task), show_progress)
         # Why not every row's labels can be judged before they arrive as batches.
         self.blocked = ""
+        # The indices of the rows on which the dataset or the collator raised.
+        self.raising_rows: Sequence[int] = ()
         self._rule: CollatorRule | None = None
         self._probes: list[Probe] = []
         self._crash: list[Facts] = []
@@ -102,6 +105,8 @@ class SplitReader:
 
     def _block(self, failure: Unsafe | CollatorCrashed) -> None:
         name, self._probes, self._rule = self.split.origin.split, [], None
+        if isinstance(failure, RowsRaised | CollatorCrashed):
+            self.raising_rows = failure.indices
         if isinstance(failure, Unsafe):
             self.blocked = f"the collator is not run early on {name}, because {failure}"
             self._collator_can_run = False
@@ -163,7 +168,10 @@ class SplitReader:
         else:
             try:
                 probes = self._collate_many()
-            except (Unsafe, CollatorCrashed):
+            except (RowsRaised, CollatorCrashed) as failure:
+                self.raising_rows = failure.indices
+                return []
+            except Unsafe:
                 return []
         at = np.concatenate([probe.positions for probe in probes])
         media = Media.joined([probe.batch.media for probe in probes])

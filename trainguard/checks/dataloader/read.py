@@ -8,6 +8,7 @@ import traceback
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 from trainguard.checks.dataloader.facts import CollatedRowsFacts, LabelOrderFacts
+from trainguard.checks.dataloader.trace import Trials
 from trainguard.core.facts.base import IGNORE_INDEX, Array, Origin, Task
 from trainguard.core.facts.batches import RemovedColumnFacts
 from trainguard.core.facts.ragged import Sequences
@@ -208,28 +210,16 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def read_removed_columns(split: Split, kept: Collection[str], budget: TimeBudget) -> RemovedColumnFacts:
     """Find the removed columns that a transform or the collator needs, in a forked process. Raises Unsafe."""
-    dataset = _with_every_column(split)
 
-    def failure_without(removed: list[str]) -> tuple[str, str] | None:
-        """Which code raises without these columns, and the type of its exception."""
-        reader = "the dataset's transform"
-        try:
-            rows = _rows_without(dataset, removed)
-            reader = f"the collator {collator_name(split.collator)}"
-            split.collator(rows)
-        except Exception as error:
-            return reader, type(error).__name__
-        return None
-
-    def try_both() -> Iterator[tuple[str, tuple[str, ...], str]]:
-        columns = dataset.column_names if isinstance(dataset, datasets.Dataset) else dataset[0]
+    def try_both() -> Iterator[RemovedColumnFacts]:
+        columns, rows = _columns_and_first_rows(split)
         removed = [name for name in columns if name not in kept]
-        if removed and (failure := failure_without(removed)) and not failure_without([]):
-            needed = [name for name in removed if failure_without([name])] or removed
-            yield failure[0], tuple(map(str, needed)), failure[1]
+        if removed and (crash := _without(split, removed).crash(rows)) and not _without(split, []).crash(rows):
+            needed = [name for name in removed if _without(split, [name]).crash(rows)] or removed
+            yield RemovedColumnFacts(reader=crash[0], needed=tuple(map(str, needed)), error_type=crash[1].error_type)
 
-    reader, needed, error_type = next(iter(list(run_forked(try_both, budget))), ("", (), ""))
-    return RemovedColumnFacts(origin=split.origin, reader=reader, needed=needed, error_type=error_type)
+    (facts,) = list(run_forked(try_both, budget)) or [RemovedColumnFacts(reader="", needed=())]
+    return replace(facts, origin=split.origin)
 
 
 def try_keeping(split: Split, column: str, others: list[str], budget: TimeBudget) -> tuple[str, tuple[str, ...]]:
@@ -240,9 +230,9 @@ def try_keeping(split: Split, column: str, others: list[str], budget: TimeBudget
 
     def batch_keys(also_kept: str | None = None) -> set[str] | None:
         """None if no batch can be made."""
-        removed = [name for name in others if name != also_kept]
         try:
-            return set(split.collator(_rows_without(_with_every_column(split), removed)))
+            trials = _without(split, [name for name in others if name != also_kept])
+            return set(trials.collate(trials.rows(_columns_and_first_rows(split)[1])))
         except Exception:
             return None
 
@@ -256,12 +246,13 @@ def try_keeping(split: Split, column: str, others: list[str], budget: TimeBudget
     return outcome
 
 
-def _with_every_column(split: Split) -> Any:
-    return split.dataset if split.whole is None else split.whole
+def _columns_and_first_rows(split: Split) -> tuple[list[str], range]:
+    dataset = split.dataset if split.whole is None else split.whole
+    columns = dataset.column_names if isinstance(dataset, datasets.Dataset) else dataset[0]
+    return list(columns), range(min(_ROWS_TRIED, len(dataset)))
 
 
-def _rows_without(dataset: Any, removed: list[str]) -> list[Any]:
-    positions = list(range(min(_ROWS_TRIED, len(dataset))))
-    if isinstance(dataset, datasets.Dataset):
-        return list(dataset.remove_columns(removed).__getitems__(positions))
-    return [{name: cell for name, cell in copy_row(dataset[at]).items() if name not in removed} for at in positions]
+def _without(split: Split, removed: list[str]) -> Trials:
+    """Trials in which only these columns are removed."""
+    kept = set(_columns_and_first_rows(split)[0]) - set(removed)
+    return Trials(replace(split, dataset=split.dataset if split.whole is None else split.whole, kept=kept))

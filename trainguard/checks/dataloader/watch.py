@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import datasets
 from accelerate.data_loader import DataLoaderDispatcher
@@ -29,7 +32,7 @@ from trainguard.checks.dataloader.read import (
     worker_count,
 )
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
-from trainguard.core.facts.batches import CollationFacts, RemovedColumnFacts
+from trainguard.core.facts.batches import CollationFacts, LoadingCrashFacts, RemovedColumnFacts
 from trainguard.core.facts.training import StreamFacts
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.frameworks import is_library_code
@@ -38,7 +41,12 @@ from trainguard.runtime.loader_crashes import read_stream
 from trainguard.runtime.replay import crashes_with_key_too
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
-from trainguard.scan.isolation.forked import TimeBudget, Unsafe
+from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
+from trainguard.scan.collator_probe import Split
+from trainguard.checks.dataloader.trace import Trials
+from trainguard.hf.model.parts import base_model
+from trainguard.hf.trainer.log import will_evaluate
+from trainguard.hf.trainer.own_code import has_own_callback, has_own_code
 from trainguard.scan.rows.layout import target_name
 from trainguard.scan.sources import ArrowSource
 from trainguard.scan.splits import TRAIN, has_own_train_loader, kept_columns, length_of, shuffles_rows, train_batch_size
@@ -75,6 +83,73 @@ class RemovedColumns(Watcher):
             # The scan has said why the rows cannot be read early.
             with suppress(Unsafe):
                 yield read_removed_columns(split, kept, _budget(run))
+
+
+class LoadingCrashes(Watcher):
+    """Traces each exception that the early read has met, and confirms it outside the confined process."""
+
+    phase = Phase.SETUP
+    gives = (LoadingCrashFacts,)
+    is_occasional = True
+
+    def look(self) -> Iterable[Facts]:
+        run = self.run
+        if not run.raising_rows and any(isinstance(facts, CollationFacts) for facts in run.setup_facts):
+            yield LoadingCrashFacts(task=run.task, origin=Origin(TRAIN))
+        for split, suspects in run.raising_rows:
+            # A loader that cannot be built, or that has no batches of row numbers, raises in the child.
+            with suppress(Unsafe, RuntimeError):
+                if facts := self._trace(split, suspects):
+                    run.loading_crash = run.loading_crash if split.origin.is_eval else facts
+                    yield facts
+
+    def _trace(self, split: Split, suspects: Sequence[int]) -> LoadingCrashFacts | None:
+        run, trainer, trials = self.run, self.run.trainer, Trials(split)
+        seconds = run.judge.options.scan_seconds
+        inputs = {*inspect.signature(base_model(trainer.model).forward).parameters, "label", "labels", "label_ids"}
+
+        def trace() -> Iterator[LoadingCrashFacts]:
+            loader = trainer.get_eval_dataloader(split.dataset) if split.origin.is_eval else run.loader
+            loader = trainer.get_train_dataloader() if loader is None else loader
+            yield trials.trace(loader, suspects, inputs, _SHARE_FOR_ROWS * seconds)
+
+        (facts,) = run_forked(trace, TimeBudget(seconds))
+        if facts.failure is None:
+            return None
+        doubt = self._doubt(split, facts)
+        if not self._is_confirmed(trials, facts, split.origin, stops=not doubt):
+            return None
+        if run.row_numbers is not None and not split.origin.is_eval:
+            facts = replace(facts, bad_rows=tuple(run.row_numbers[list(facts.bad_rows)].tolist()))
+        return replace(facts, task=run.task, origin=split.origin, failure=replace(facts.failure, doubt=doubt))
+
+    def _doubt(self, split: Split, facts: LoadingCrashFacts) -> str:
+        """Why the run may never raise this exception, or ""."""
+        trainer, methods = self.run.trainer, self.run.methods
+        steps = trainer.state.max_steps or trainer.args.max_steps
+        if split.origin.is_eval:
+            if not will_evaluate(trainer) or has_own_code(trainer, "evaluate", "_evaluate", methods.evaluation_loop):
+                return "the run may not evaluate this set with this collator"
+        elif has_own_code(trainer, methods.fetch_step, methods.loop):
+            return "your own training loop may catch it"
+        elif 0 < steps * trainer.args.gradient_accumulation_steps < facts.batches_before:  # the loader reads one ahead
+            return "the run ends before it gets to that batch"
+        fails_everywhere = len(facts.bad_rows) == facts.rows_tried > 0
+        if fails_everywhere and has_own_callback(trainer, "on_train_begin", "on_epoch_begin", "on_step_begin"):
+            return "a callback of yours has yet to run, and may set up what is missing"
+        return ""
+
+    def _is_confirmed(self, trials: Trials, facts: LoadingCrashFacts, origin: Origin, *, stops: bool) -> bool:
+        """In a loader's worker, if the run has any. Else in a plain fork, and before a stop in this process too."""
+        run, seconds = self.run, self.run.judge.options.scan_seconds
+        loader = None if origin.is_eval else getattr(run.loader, "base_dataloader", run.loader)
+        workers = run.trainer.args.dataloader_num_workers if loader is None else worker_count(loader)
+        crashes = partial(trials.crashes_in_a_loader, facts, loader, workers, seconds)
+        if workers:
+            return crashes()
+        (in_a_fork,) = run_forked(lambda: [crashes()], TimeBudget(seconds), is_confined=False)
+        will_stop = stops and run.is_live and run.judge.stops_at_error("loading-crashes")
+        return in_a_fork and (not will_stop or crashes())
 
 
 class MissingColumnCrash(Watcher):

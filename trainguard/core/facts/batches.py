@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from trainguard.core.facts.base import Array, Facts
 from trainguard.core.facts.model import ModelFacts
 from trainguard.core.facts.rows import RowFacts
+from trainguard.core.facts.training import Failure
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -124,3 +125,23 @@ class RemovedColumnFacts(Facts, when="setup crash"):
     # If no column were removed: the collator that would still not pass it on, or the other columns that would crash it.
     dropping_collator: str = ""
     crashing_columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoadingCrashFacts(Facts, when="setup crash"):
+    """`reader`, the dataset or the collator, raised `failure` on one of the loader's batches. None if nothing did."""
+
+    reader: str = ""
+    failure: Failure | None = None
+    # The rows of that batch, and how many batches of the first epoch come before it.
+    batch: tuple[int, ...] = ()
+    batches_before: int = 0
+    # Those of the rows tried that raise by themselves.
+    bad_rows: tuple[int, ...] = ()
+    rows_tried: int = 0
+    # Whether the batch is short, and passes once it is full.
+    is_short: bool = False
+    # Columns that the model does not take, and without which the batch passes.
+    refused_columns: tuple[str, ...] = ()
+    # For a column, what two rows hold there: a bad row and a good one, or two that cannot be joined.
+    odd_cells: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

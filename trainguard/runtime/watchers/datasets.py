@@ -16,7 +16,7 @@ from trainguard.scan.collator_probe import Split
 from trainguard.scan.dropped_rows import read_dropped, whole_table
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe
 from trainguard.scan.isolation.pure_code import copy_of_stock_collator
-from trainguard.scan.python_sources import open_source
+from trainguard.scan.python_sources import RowsRaised, open_source
 from trainguard.scan.split_reader import SplitReader
 from trainguard.scan.splits import TRAIN, eval_setup, eval_splits, train_split
 from trainguard.scan.table_scan import Chunks
@@ -88,6 +88,8 @@ class Datasets(Watcher):
         try:
             source = open_source(split.dataset, budget)
         except Unsafe as reason:
+            if isinstance(reason, RowsRaised):
+                run.raising_rows.append((split, reason.indices))
             return [self._unread(origin, f"{origin.split} is not read early, because {reason}")]
         if source.runs_user_code or copy_of_stock_collator(split.collator) is None:
             run.confined[origin.split] = (split, source)
@@ -118,6 +120,8 @@ class Datasets(Watcher):
     def _finish(self, reader: SplitReader, chunks: Chunks | None) -> list[Facts | None]:
         run, origin = self.run, reader.split.origin
         found: list[Facts | None] = [*reader.facts(chunks)]
+        if reader.raising_rows:
+            run.raising_rows.append((reader.split, reader.raising_rows))
         if reader.blocked:
             found.append(self._unread(origin, reader.blocked))
         if origin.is_eval:

@@ -10,12 +10,12 @@ from trainguard.core import crashes
 from trainguard.core.crashes import Crash
 from trainguard.core.excerpts import row_excerpt
 from trainguard.core.facts.base import Task
-from trainguard.core.facts.batches import BatchFacts, CollationFacts, ColumnFacts, RemovedColumnFacts
+from trainguard.core.facts.batches import BatchFacts, CollationFacts, ColumnFacts, LoadingCrashFacts, RemovedColumnFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.needs import LABELS
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
-from trainguard.core.wording import info_if, listed, of_all, quoted
+from trainguard.core.wording import counted, info_if, listed, of_all, quoted
 from trainguard.findings import Edit, Severity
 
 _SUPERVISED = [task for task in Task if task.is_supervised]
@@ -28,12 +28,14 @@ _EXTRA_AXIS_CAUSE = (
 )
 _EXTRA_AXIS_FIX = "leave out return_tensors where a single row is prepared, or take [0] of each of its tensors"
 _RIGHT_COLLATOR = {Task.CLASSES: "DataCollatorWithPadding", Task.TAGS: "DataCollatorForTokenClassification"}
+_PAD_LABELS = ("DataCollatorForSeq2Seq", "DataCollatorForTokenClassification")
+_TEXT_OR_ID = re.compile(r"text|sentence|question|prompt|title|review|premise|hypothesis|^idx?$", re.IGNORECASE)
 
 
 @check(
     "no-model-inputs",
     Severity.ERROR,
-    explains=["labels-missing"],
+    explains=["labels-missing", "loading-crashes"],
     crashes=[*crashes.NO_COLUMNS, Crash(ValueError, r"transformers\.tokenization_utils_base\.pad", "that includes")],
 )
 def no_model_inputs(facts: ColumnFacts) -> Problem | None:
@@ -54,7 +56,7 @@ def no_model_inputs(facts: ColumnFacts) -> Problem | None:
 @check(
     "needed-column-removed",
     Severity.ERROR,
-    explains=["no-model-inputs", "labels-missing"],
+    explains=["no-model-inputs", "labels-missing", "loading-crashes"],
     crashes=[*crashes.NO_COLUMNS, Crash(KeyError, crashes.ANYWHERE)],
 )
 def needed_column_removed(facts: RemovedColumnFacts) -> Problem | None:
@@ -116,7 +118,7 @@ def labels_missing(batch: BatchFacts) -> Problem | None:
         )
     likely = [name for name in batch.removed_columns if _LABEL_LIKE.search(name)]
     if batch.task in (Task.CLASSES, Task.TAGS) and not likely:
-        likely = list(batch.removed_columns[-1:])
+        likely = [name for name in batch.removed_columns if not _TEXT_OR_ID.search(name)][-1:]
     if likely:
         removed = private(listed(batch.removed_columns, 8))
         cause = f"remove_unused_columns removed {removed}, which forward() does not name"
@@ -150,11 +152,14 @@ def _no_head(batch: BatchFacts) -> Problem:
     )
 
 
-@check("labels-not-padded", Severity.ERROR, crashes=crashes.NOT_COLLATED)
+@check("labels-not-padded", Severity.ERROR, explains=["loading-crashes"], crashes=crashes.NOT_COLLATED)
 def labels_not_padded(crash: CollationFacts) -> Problem | None:
     """Rows carry labels of different lengths, and the collator does not pad labels."""
     ragged = r"Unable to create tensor|expected sequence of length|equal size|inhomogeneous"
     if len(set(crash.label_lengths)) < 2 or not re.search(ragged, crash.error):
+        return None
+    # A tokenizer names the column that it failed on.
+    if crash.collator in _PAD_LABELS or re.search(r"\(`(?!labels`)\w+` in this case", crash.error):
         return None
     right = "DataCollatorForTokenClassification" if crash.task is Task.TAGS else "DataCollatorForSeq2Seq"
     return Problem(
@@ -163,6 +168,63 @@ def labels_not_padded(crash: CollationFacts) -> Problem | None:
         f"set data_collator={right}(tokenizer), which pads them with -100",
         evidence=f"one batch has labels of length {min(crash.label_lengths)} to {max(crash.label_lengths)}",
     )
+
+
+@check("loading-crashes", Severity.ERROR, eval_sets=True, crashes=[Crash(Exception, crashes.ANYWHERE)])
+def loading_crashes(crash: LoadingCrashFacts) -> Problem | None:
+    """The dataset or the collator raises an exception on a batch that the data loader will make.
+
+    The batch is one that the real sampler draws, and it has raised again outside the guard's confined process. Its
+    rows, and up to 256 others, are then tried one by one, and its columns are left out or exchanged, to find the cause.
+    It is info where the run may not get there: it ends first, or your own code may prevent the exception. It then
+    becomes the error if training meets it.
+    """
+    if (failure := crash.failure) is None:
+        return None
+    is_of_some_rows = 0 < len(crash.bad_rows) < crash.rows_tried
+    where = f"on {len(crash.bad_rows):,} of the {crash.rows_tried:,} rows tried" if crash.bad_rows else "on a batch"
+    cause, fix = _why_rows_raise(crash) if is_of_some_rows else _why_a_batch_raises(crash, failure.text)
+    return Problem(
+        f"{crash.reader} raises {failure.error_type} {where}",
+        cause + (f"; {failure.doubt}" if failure.doubt else ""),
+        fix,
+        evidence=private(f"{failure.text}; raised at {failure.place}"),
+        rows=crash.bad_rows if is_of_some_rows else (),
+        severity=info_if(failure.doubt),
+        edits=[Edit("dataloader_drop_last", True)] if crash.is_short else [],
+    )
+
+
+def _why_rows_raise(crash: LoadingCrashFacts) -> tuple[str, str]:
+    """The cause and the fix."""
+    fix = "repair these rows and any like them, or filter them out"
+    for column, (bad, good) in crash.odd_cells.items():
+        how = "holds a value that it cannot take" if bad == good else f"is {bad}, where a good row's is {good}"
+        return f"the row's {private(quoted(column))} {how}; with a good row's in its place, it passes", fix
+    return "each of these rows raises by itself, and the others pass", fix
+
+
+def _why_a_batch_raises(crash: LoadingCrashFacts, error: str) -> tuple[str, str]:
+    """The cause and the fix, where all rows are alike: each raises by itself, or none does."""
+    if crash.is_short:
+        cause = f"the last batch has only {counted(len(crash.batch), 'row')}, and passes once it is full"
+        return cause, "let that code take a batch of any size, or set dataloader_drop_last=True"
+    if crash.refused_columns:
+        names = private(", ".join(map(quoted, crash.refused_columns)))
+        cause = f"it cannot take {names}, which the model does not take either; without that the batch passes"
+        return cause, f"leave that out of the rows, as with dataset.remove_columns([{names}])"
+    if "does not have a padding token" in error:
+        fix = "set tokenizer.pad_token to one of its special tokens, and model.config.pad_token_id to that token's id"
+        return "the collator pads, and the tokenizer has no pad token", fix
+    for column, (first, second) in crash.odd_cells.items():
+        cause = f"each row passes by itself, but {private(quoted(column))} is {first} in one and {second} in another"
+        if column != "input_ids":
+            return cause, "give it one type and size in every row: resize images, and pad or cut sequences"
+        right = _RIGHT_COLLATOR.get(crash.task, "DataCollatorForSeq2Seq")
+        return f"{cause}, so they need padding", f"set data_collator={right}(tokenizer), or pad in your own collator"
+    if crash.bad_rows:
+        return "every row raises, so the fault is in that code or in what it is given", "fix the line that raises"
+    return f"no row is at fault by itself, but rows {listed(crash.batch, 8)} raise together", "fix the line that raises"
 
 
 @check("collator-overwrites-mask", Severity.WARNING, tasks=[Task.CAUSAL], needs=[LABELS])
@@ -237,7 +299,7 @@ def tensor_rank_wrong(batch: BatchFacts) -> Problem | None:
     )
 
 
-@check("rows-nested", Severity.ERROR, explains=["labels-not-padded"], crashes=crashes.NOT_COLLATED)
+@check("rows-nested", Severity.ERROR, explains=["labels-not-padded", "loading-crashes"], crashes=crashes.NOT_COLLATED)
 def rows_nested(crash: CollationFacts) -> Problem | None:
     """Each row's token ids are inside another list, and the collator cannot pad them."""
     if not crash.error or not crash.are_ids_nested:

@@ -180,7 +180,7 @@ def _dtype_fix(targets: TargetFacts, wanted: str, size: int, width: int) -> tupl
 @check(
     "labels-are-strings",
     Severity.ERROR,
-    explains=["labels-not-padded", "class-spelt-twice", "class-blank"],
+    explains=["loading-crashes", "labels-not-padded", "class-spelt-twice", "class-blank"],
     tasks=[Task.CLASSES, Task.TAGS],
     eval_sets=True,
     crashes=crashes.NOT_COLLATED,
@@ -205,7 +205,7 @@ def labels_are_strings(targets: TargetFacts) -> Problem | None:
 @check(
     "targets-not-finite",
     Severity.ERROR,
-    explains=["label-type-mismatch", "single-class", "non-finite-loss"],
+    explains=["label-type-mismatch", "single-class", "non-finite-loss", "loading-crashes"],
     tasks=_CLASSES,
     batches=True,
     crashes=crashes.NOT_COLLATED,

@@ -1,0 +1,152 @@
+"""Trace an exception of the dataset or the collator to the rows, the column or the setting that causes it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from trainguard.core.facts.batches import LoadingCrashFacts
+from trainguard.core.facts.training import Failure
+from trainguard.hf.random_state import RandomState
+from trainguard.runtime.loader_crashes import failure_of
+from trainguard.runtime.sandbox import is_caused_by_the_fork, with_careful_workers
+from trainguard.scan.collator_probe import Split
+from trainguard.scan.collator_rule import collator_name
+from trainguard.scan.isolation.pure_code import copy_row
+from trainguard.scan.sources import spread
+
+_FIRST_BATCHES = 4
+_ROWS_TRIED = 256
+
+
+class Trials:
+    """Makes batches of one split as its loader would. It runs the user's code, so use it in a forked process."""
+
+    def __init__(self, split: Split) -> None:
+        self._split, self._dataset, self._collator = split, split.dataset, split.collator
+        if split.kept is not None and isinstance(split.dataset, datasets.Dataset):
+            self._dataset = split.dataset.remove_columns(list(set(split.dataset.column_names) - set(split.kept)))
+        elif split.kept is not None:
+            self._collator = RemoveColumnsCollator(split.collator, list(split.kept))
+
+    def rows(self, indices: Sequence[int]) -> list[Any]:
+        if read_together := getattr(self._dataset, "__getitems__", None):
+            return list(read_together(list(indices)))
+        return [self._dataset[index] for index in indices]
+
+    def collate(self, rows: Iterable[Any]) -> Any:
+        return self._collator([copy_row(row) for row in rows])
+
+    def crash(self, indices: Sequence[int]) -> tuple[str, Failure] | None:
+        """Which code raises on a batch of these rows, and what. None if the batch can be made."""
+        reader = "the dataset's transform" if isinstance(self._dataset, datasets.Dataset) else "the dataset"
+        try:
+            rows = self.rows(indices)
+            reader = f"the collator {collator_name(self._split.collator)}"
+            self.collate(rows)
+        except Exception as error:
+            return reader, failure_of(error)
+        return None
+
+    def crashes_in_a_loader(self, facts: LoadingCrashFacts, like: Any, workers: int, seconds: float) -> bool:
+        """Whether a real loader, with a worker if the run has any, raises the same on the batch of these facts."""
+        loader = torch.utils.data.DataLoader(
+            self._dataset,
+            batch_sampler=[list(facts.batch)],
+            collate_fn=self._collator,
+            num_workers=min(workers, 1),
+            worker_init_fn=getattr(like, "worker_init_fn", None),
+        )
+        random_state = RandomState()
+        try:
+            list(with_careful_workers(loader, seconds))
+        except Exception as error:
+            is_same = facts.failure is not None and facts.failure.error_type in f"{type(error).__name__} {error}"
+            return is_same and not is_caused_by_the_fork(error)
+        finally:
+            random_state.restore()
+        return False
+
+    def trace(
+        self, loader: Any, suspects: Collection[int], inputs: Collection[str], seconds: float
+    ) -> LoadingCrashFacts:
+        """Find a batch of the loader that raises, and then its cause. `inputs` are the columns that the model takes.
+
+        The early read puts rows together as no sampler may, so only the loader's own batches count.
+        """
+        deadline = time.monotonic() + seconds
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(0)
+        plan = [list(map(int, batch)) for batch in loader.batch_sampler]
+        with_suspects = (place for place, batch in enumerate(plan) if not set(batch).isdisjoint(suspects))
+        for place in sorted({*range(min(_FIRST_BATCHES, len(plan))), *with_suspects, len(plan) - 1}):
+            if crash := self.crash(plan[place]):
+                break
+        else:
+            return LoadingCrashFacts()
+        batch = plan[place]
+        facts = LoadingCrashFacts(reader=crash[0], failure=crash[1], batch=tuple(batch), batches_before=place)
+        is_bad: dict[int, bool] = {}
+        for index in dict.fromkeys([*batch, *spread(len(self._dataset), _ROWS_TRIED).tolist()]):
+            if index in batch or time.monotonic() < deadline:
+                # Twice, since some collators cannot make a batch of one row.
+                is_bad[index] = self.crash([index, index]) is not None
+        good = [index for index, bad in is_bad.items() if not bad]
+        # Where batches pass and no row does by itself, the collator needs rows that differ.
+        if any(is_bad[index] for index in batch) and (good or not place):
+            facts = replace(facts, bad_rows=tuple(sorted(is_bad.keys() - set(good))), rows_tried=len(is_bad))
+        if len(batch) < len(plan[0]) and not self.crash(np.resize(batch, len(plan[0])).tolist()):
+            return replace(facts, is_short=True, bad_rows=())
+        return self._with_columns(facts, good[:1], inputs) if "collator" in facts.reader else facts
+
+    def _with_columns(self, facts: LoadingCrashFacts, good: list[int], inputs: Collection[str]) -> LoadingCrashFacts:
+        rows = self.rows(facts.batch)
+        if not all(isinstance(row, Mapping) for row in rows):
+            return facts
+        if facts.bad_rows and good:
+            bad = next(row for index, row in zip(facts.batch, rows, strict=True) if index in facts.bad_rows)
+            (sound,) = self.rows(good)
+            cures = (name for name in sound if self._passes([{**bad, name: sound[name]}] * 2))
+            return replace(facts, odd_cells={str(name): (_form(bad, name), _form(sound, name)) for name in cures})
+        names = [name for name in dict.fromkeys(name for row in rows for name in row) if self._is_kept(name)]
+        extra = [name for name in names if name not in inputs]
+        if extra and self._passes(_without(rows, extra)):
+            refused = (name for name in extra if not self._passes(_without(rows, set(extra) - {name})))
+            return replace(facts, refused_columns=tuple(map(str, refused)))
+        forms = {name: tuple(dict.fromkeys(_form(row, name) for row in rows)) for name in names}
+        uneven = [name for name in names if len(forms[name]) > 1]
+        cures = (name for name in uneven if name in rows[0] and self._passes({**row, name: rows[0][name]} for row in rows))
+        odd = [] if facts.bad_rows else list(cures) or uneven
+        return replace(facts, odd_cells={str(name): forms[name][:2] for name in odd})
+
+    def _is_kept(self, column: str) -> bool:
+        return self._split.kept is None or column in self._split.kept
+
+    def _passes(self, rows: Iterable[Any]) -> bool:
+        try:
+            self.collate(rows)
+        except Exception:
+            return False
+        return True
+
+
+def _without(rows: Iterable[Mapping[str, Any]], columns: Collection[str]) -> list[dict[str, Any]]:
+    return [{name: cell for name, cell in row.items() if name not in columns} for row in rows]
+
+
+def _form(row: Mapping[str, Any], column: str) -> str:
+    """The type and the size of a cell, in words that follow "is"."""
+    if (cell := row.get(column)) is None:
+        return "None" if column in row else "missing"
+    if isinstance(cell, torch.Tensor | np.ndarray):
+        return f"an array of shape {list(cell.shape)}"
+    if isinstance(cell, list | tuple):
+        return "a list that holds None" if any(item is None for item in cell) else f"a list of {len(cell):,}"
+    return f"of type {type(cell).__name__}"
