@@ -283,23 +283,3 @@ def every_logit_of_a_small_eval_set(guard):
 @warning("predictions-do-not-match-rows", "preprocess_logits_for_metrics")
 def argmax_over_the_rows_with_a_metric_that_does_not_crash(guard, fix):
     return classifier(guard, lambda given: {"ones": float(given.predictions.mean())}, extra=argmax_of_the_logits(fix))
-
-
-@info("eval-steps-unused", "eval_steps=1", 'eval_strategy="no"')
-def eval_steps_without_a_strategy(guard, fix):
-    return classifier(guard, **fix.settings(eval_strategy="no"))
-
-
-@healthy("eval-steps-unused")
-def eval_steps_with_their_strategy(guard):
-    return classifier(guard)
-
-
-@kit.needs("mid")
-@pytest.mark.parametrize(("spare_bytes", "expected"), [(0, []), (-1, ["eval-logits-exceed-memory"])])
-def test_mixed_precision_keeps_two_float32_copies_of_the_logits(spare_bytes, expected, monkeypatch):
-    parts = {"held_out": kit.chat_rows(TOK, 4, 1), "extra": {"compute_metrics": accuracy}, **EACH_STEP}
-    made = trainer(None, model=kit.llama(TOK).bfloat16(), bf16=True, **parts)
-    memory = 2 * made.predict(made.eval_dataset).predictions.nbytes + spare_bytes
-    monkeypatch.setattr("trainguard.checks.evaluation.read._memory", lambda _: memory)
-    assert kit.codes(audit(made).findings) == expected

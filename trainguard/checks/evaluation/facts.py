@@ -164,11 +164,3 @@ class MetricTrendFacts(Facts, when="setup evaluation"):
     eval_sets: tuple[str, ...] = ()
     values: tuple[float, ...] = ()
     losses: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class EvalScheduleFacts(Facts, when="setup"):
-    """When the arguments ask for evaluations."""
-
-    eval_steps: float
-    strategy: str

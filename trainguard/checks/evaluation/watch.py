@@ -16,7 +16,6 @@ from trainguard.checks.evaluation.facts import (
     BestMetricFacts,
     EvalCoverageFacts,
     EvalLabelFacts,
-    EvalScheduleFacts,
     GenerationRoomFacts,
     LossCallFacts,
     MetricCallFacts,
@@ -390,15 +389,3 @@ def _root_of(hit: Hit, earlier: Sequence[Hit]) -> Hit:
             if cause.finding.code == "evaluation-scores-nothing":
                 return cause.with_finding(severity=hit.finding.severity)
     return hit
-
-
-class EvalSchedule(Watcher):
-    phase = Phase.SETUP
-    gives = (EvalScheduleFacts,)
-
-    def applies(self) -> bool:
-        return bool(self.run.trainer.args.eval_steps)
-
-    def look(self) -> Iterable[Facts]:
-        args = self.run.trainer.args
-        yield EvalScheduleFacts(task=self.run.task, eval_steps=args.eval_steps, strategy=compat.eval_strategy(args))

@@ -10,7 +10,6 @@ import numpy as np
 from trainguard.checks.evaluation.facts import (
     EvalCoverageFacts,
     EvalLabelFacts,
-    EvalScheduleFacts,
     GenerationRoomFacts,
     KeptLogitFacts,
     LossCallFacts,
@@ -242,16 +241,3 @@ def eval_logits_exceed_memory(facts: KeptLogitFacts) -> Problem | None:
         "(logits[0] if isinstance(logits, tuple) else logits).argmax(-1), and read the predictions as ids",
         f"their shape is {facts.shape}: rows, positions and vocabulary",
     )
-
-
-@check("eval-steps-unused", Severity.INFO)
-def eval_steps_unused(schedule: EvalScheduleFacts) -> Problem | None:
-    """`eval_steps` is set and `eval_strategy` is not, so the run never evaluates.
-
-    It is info, since a callback of your own may read `eval_steps`.
-    """
-    if schedule.strategy != "no":
-        return None
-    edit = Edit("eval_strategy", "steps")
-    message = f'eval_steps={schedule.eval_steps:g} has no effect under eval_strategy="no"'
-    return Problem(message, 'eval_strategy is "no" by default', f"set {edit}", edits=[edit])

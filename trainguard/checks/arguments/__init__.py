@@ -1,0 +1,1 @@
+"""Arguments: training arguments that can never take effect."""
