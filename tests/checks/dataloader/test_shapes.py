@@ -96,3 +96,10 @@ def target_texts_keep_a_batch_axis(guard, fix):
 @healthy("collator-replaces-targets")
 def encoder_decoder_with_its_own_collator(guard):
     return translate(guard, hf.DataCollatorForSeq2Seq(TOK))
+
+
+@error("labels-missing", "add a labels column")
+def the_text_is_not_offered_as_the_labels(guard, fix):
+    label = {"labels": 0} if fix.says("add a labels column") else {}
+    rows = [{**TOK(q), "text": q, **dict.fromkeys(label, at % 2)} for at, (q, _, _) in enumerate(facts())]
+    return trainer(guard, rows, model=kit.bert(TOK), collator=hf.DataCollatorWithPadding(TOK))

@@ -381,3 +381,23 @@ def a_stream_that_starts_with_six_masked_rows(guard):
 def a_long_stream_with_no_target(guard, fix):
     rows = remasked(fix, kit.stream(masked(chat_rows(TOK, 400))), chat_rows(TOK, 400))
     return trainer(guard, rows, per_device_train_batch_size=64, max_steps=6)
+
+
+@error("no-supervised-tokens", 'nothing follows the marker "Answer:"')
+def formatting_leaves_the_answer_out(guard, fix):
+    has_answers = fix.says("put each answer into the text")
+    texts = [ids(TOK, f"{q}\nAnswer:" + f" {a}<|im_end|>" * has_answers) for q, a, _ in facts()]
+    return trainer(guard, [{"input_ids": tokens, "labels": after("Answer:", tokens)} for tokens in texts])
+
+
+@error("no-supervised-tokens", "nothing follows the marker", "assistant")
+def chats_end_with_the_generation_prompt(guard, fix):
+    prompts = [chat_row(TOK, question, "", end="") for question, _, _ in facts()]
+    return trainer(guard, chat_rows(TOK) if fix.says("add_generation_prompt") else prompts)
+
+
+@error("no-supervised-tokens", "mlm_probability is 0")
+def masked_lm_picks_no_token(guard, fix):
+    collator = hf.DataCollatorForLanguageModeling(TOK, mlm_probability=0.5 if fix.says("mlm_probability") else 0.0)
+    rows = [TOK(q) for q, _, _ in facts(40)]
+    return trainer(guard, rows, model=kit.bert(TOK, hf.BertForMaskedLM), collator=collator)

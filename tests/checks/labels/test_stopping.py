@@ -198,3 +198,9 @@ def bos_once(guard):
 @healthy(noted=["stop-token-truncated"], stack="mid")
 def long_documents_cut_for_pretraining(guard):
     return sft(guard, [{"text": q + FILLER * 8} for q, _, _ in facts(8)], max_length=512)
+
+
+@warning("no-stop-token", "the answers end with the ids [2,", "generation_config.eos_token_id=[0, 2]")
+def with_no_tokenizer_the_model_stops_on_another_token(guard, fix):
+    model = kit.llama(TOK, eos_token_id=[0, 2] if fix.says("is the token that ends a turn") else 0)
+    return trainer(guard, kit.chat_rows(TOK, end="<|im_end|>\n"), model=model, extra={kit.TOKENIZER: None}, collator=lambda rows: hf.DataCollatorForSeq2Seq(TOK)(rows))

@@ -274,7 +274,7 @@ def one_class_of_large_objects_on_the_ground_and_empty_images(guard):
     return detect(guard, lambda x, y, w, h: centered(x // 3, y // 3, w + 6, 16), lambda label: [0] * 2 * label)
 
 
-def describe(guard, tokens=4, *, masks=True, limit=None, shows_images=True, lead=lambda index: ""):
+def describe(guard, tokens=4, *, masks=True, limit=None, shows_images=True, lead=lambda index: "", bare=()):
     def collate(rows):
         batch = kit.hf.DataCollatorForSeq2Seq(TOK)(
             [{name: example[name][:limit] for name in ("input_ids", "labels")} for example in rows]
@@ -284,7 +284,7 @@ def describe(guard, tokens=4, *, masks=True, limit=None, shows_images=True, lead
 
     rows = []
     for index, ((image, _, _), (question, answer, _)) in enumerate(zip(scenes(), kit.facts(), strict=True)):
-        row = kit.chat_row(TOK, lead(index) + question + IMAGE * tokens, answer)
+        row = kit.chat_row(TOK, lead(index) + question + IMAGE * tokens * (index not in bare), answer)
         rows.append({**row, "image": pixels(image), "labels": row["labels"] if masks else row["input_ids"]})
     return fit(guard, media_kit.llava(TOK), rows, TOK, collate, remove_unused_columns=False)
 
@@ -304,6 +304,13 @@ def truncation_cuts_through_an_image(guard, fix):
 @error("image-tokens-mismatch", "4 image tokens for 4 images", "step 1", stack="new")
 def text_is_tokenized_without_its_images(guard, fix):
     return describe(guard, tokens=4 if fix.says("processor(text=..., images=...)") else 1)
+
+
+@error("image-tokens-mismatch", "has no placeholder", "row 7", stack="new")
+def a_row_has_an_image_and_no_placeholder(guard, fix):
+    made = describe(guard, bare=() if fix.says("put an image entry") else [7], lead=lambda index: "Look. " * (index != 7))
+    made.args.max_steps = 6
+    return made
 
 
 @warning("image-tokens-mismatch", "no pixel_values", stack="new")

@@ -65,12 +65,18 @@ class Alignments(Entries):
 
 @dataclass(frozen=True, eq=False)
 class Placeholders(Entries):
-    """One entry for each batch. `expected` is -1 where only the model can tell. `row` is one that was cut, if any."""
+    """One entry for each batch. `expected` is -1 where only the model can tell. `row` is one at fault, if any.
+
+    That row was cut inside an image, or else `is_bare`: it has no image token, though it is too short to have been cut.
+    """
 
     tokens: Array
     images: Array
     expected: Array
     width: Array
+    # Stretches of image tokens. An image has one or more.
+    runs: Array
+    is_bare: Array
 
 
 @dataclass(frozen=True, eq=False)

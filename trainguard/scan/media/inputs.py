@@ -100,20 +100,19 @@ def read_placeholders(batch: Mapping[str, Any], arrays: Mapping[str, Array], pla
         expected = int(grid.prod(axis=1).sum()) // plan.patches_a_token
     elif not images and not has_other_features:
         expected = 0
-    cut_row = _row_that_ends_in_an_image(is_image, arrays.get("attention_mask"))
+    mask = arrays.get("attention_mask")
+    # A truncated row fills the batch's width.
+    is_full = mask.all(axis=1) if mask is not None and mask.shape == ids.shape else np.ones(len(ids), bool)
+    cut, bare = np.flatnonzero(is_image[:, -1] & is_full), np.flatnonzero(~is_image.any(axis=1) & ~is_full)
     has_one_size = isinstance(pixels, torch.Tensor) and pixels.ndim == 4 and not any(name in batch for name in _SIZES)
     runs = _run_lengths(is_image)
     # Where each image has a run of tokens, all runs are equally long.
-    if has_one_size and cut_row >= 0 and len(runs) == images and runs.min() < runs.max():
+    if has_one_size and len(cut) and len(runs) == images and runs.min() < runs.max():
         expected = images * int(runs.max())
-    return Placeholders(*(np.array([value]) for value in (cut_row, is_image.sum(), images, expected, ids.shape[1])))
-
-
-def _row_that_ends_in_an_image(is_image: Array, mask: Array | None) -> int:
-    """Among the rows that fill the batch's width, as a truncated one does."""
-    is_full = mask.all(axis=1) if mask is not None and mask.shape == is_image.shape else True
-    rows = np.flatnonzero(is_image[:, -1] & is_full)
-    return int(rows[0]) if len(rows) else -1
+    is_bare = not len(cut) and len(bare) > 0 and len(runs) < images
+    row = bare[0] if is_bare else cut[0] if len(cut) else -1
+    columns = (row, is_image.sum(), images, expected, ids.shape[1], len(runs), is_bare)
+    return Placeholders(*(np.array([value]) for value in columns))
 
 
 def _run_lengths(is_image: Array) -> Array:

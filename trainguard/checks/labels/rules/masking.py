@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from functools import partial
+from statistics import mode
 
 import numpy as np
 
@@ -38,6 +39,7 @@ _SYMPTOMS = [
 ]
 _PLAIN_MARKER = re.compile(r"(?:#+ ?)?(?:Response|Answer|Assistant|Output|Completion):|\[/INST\]", re.IGNORECASE)
 _TOKENS_BEFORE_ANSWER = 10
+_ROWS_READ = 8
 # Each of these checks names one cause of the rows that `_masked` finds.
 _masked_rows_check = partial(check, severity=Severity.ERROR, eval_sets=True, needs=[LABELS])
 
@@ -71,6 +73,23 @@ def _is_raw_text(rows: RowFacts) -> bool:
 def _lack_an_answer(rows: RowFacts, masked: Array) -> bool:
     """Whether these are chats with no assistant turn."""
     return bool(rows.detail.questions[masked].all() and not rows.detail.answers[masked].any())
+
+
+def _marker_at_the_end(rows: RowFacts, masked: Array) -> str:
+    """The answer marker that most of these rows end with, apart from special tokens and spaces, or ""."""
+    if (tokenizer := rows.tokenizer) is None or rows.task is not Task.CAUSAL:
+        return ""
+    known = [rows.collator.response_marker, tokenizer.chat.response_marker if tokenizer.chat else ""]
+    endings = []
+    for index in masked[:_ROWS_READ].tolist():
+        text = row_text(rows, index)
+        markers = [marker.strip() for marker in (*known, *_PLAIN_MARKER.findall(text)) if marker.strip()]
+        marker = max((marker for marker in markers if marker in text), key=text.rfind, default="")
+        rest = text.rpartition(marker)[2] if marker else text
+        for token in tokenizer.special_ids.intersection(rows.fetch(index).ids.values.tolist()):
+            rest = rest.replace(tokenizer.decode([token]), "")
+        endings.append("" if rest.strip() else marker)
+    return mode(endings)
 
 
 def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str = "") -> Problem:
@@ -118,12 +137,19 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     if _is_raw_text(rows) or _lack_an_answer(rows, masked):
         fix = "add their answers, or leave these rows out: `trainguard clean` does that, and lists them"
         return _problem(rows, masked, "these rows have no answer", fix)
+    if marker := _marker_at_the_end(rows, masked):
+        cause = f"these rows have no answer: nothing follows the marker {quoted(marker)}"
+        fix = "put each answer into the text after the marker; for chats, render it too, with no add_generation_prompt"
+        return _problem(rows, masked, cause, fix)
     labels = rows.fetch(int(masked[0])).labels
     if labels is not None and len(labels.values) and labels.values[0] != IGNORE_INDEX:
         cause = "the only label is at position 0, which the causal shift drops: nothing comes before it to predict it"
         return _problem(rows, masked, cause, "give these rows a label after position 0, or filter them out")
     if not rows.counts.length[masked].any():
         return _problem(rows, masked, "these rows have no tokens at all", "filter out empty texts before tokenizing")
+    if rows.task is Task.MASKED and "ForLanguageModeling" in rows.collator.name:
+        cause = f"{rows.collator.name} picks no token: mlm_probability is 0, or every token counts as special"
+        return _problem(rows, masked, cause, "set mlm_probability=0.15, and check the rows' special_tokens_mask")
     fix = "keep each answer's token ids in labels, and put -100 only on the prompt and the padding"
     if chat := rows.tokenizer and rows.task is Task.CAUSAL and rows.tokenizer.chat:
         fix += f"; this chat template starts an answer with {quoted(chat.response_marker)}"
@@ -147,7 +173,7 @@ def response_marker_not_found(rows: RowFacts) -> Problem | None:
     """
     if (masked := _masked(rows)) is None:
         return None
-    if _lack_an_answer(rows, masked) and not rows.collator.response_marker:
+    if _marker_at_the_end(rows, masked) or (_lack_an_answer(rows, masked) and not rows.collator.response_marker):
         return None
     assert rows.tokenizer is not None
     tokenizer, given, first = rows.tokenizer, rows.collator.response_marker, int(masked[0])
@@ -257,7 +283,7 @@ def _unrecorded_limit(rows: RowFacts, masked: Array) -> int | None:
     limit, first = int(rows.counts.length.max()), int(masked[0])
     if not limit or (rows.counts.length[masked] == limit).mean() < NEARLY_ALL:
         return None
-    if len(masked) < 2 and len(rows) < ENOUGH_ROWS:
+    if (len(masked) < 2 and len(rows) < ENOUGH_ROWS) or _marker_at_the_end(rows, masked):
         return None
     ending = rows.fetch(first).without_padding().ids.values[-2:].tolist()
     ends_in_prompt = rows.detail.questions[first] > rows.detail.answers[first]
@@ -294,15 +320,16 @@ def assistant_mask_empty(rows: RowFacts) -> Problem | None:
     column = next((name for name in ("assistant_masks", "assistant_mask") if name in cells), None)
     if column is None or np.any(cells[column]):
         return None
+    if _marker_at_the_end(rows, masked):
+        return None
     chat = rows.tokenizer and rows.tokenizer.chat
-    if chat and (chat.has_generation_tags or not rows.detail.answers[masked[0]]):
+    if chat and not rows.detail.answers[masked[0]]:
         return _problem(rows, masked, f"{column} is all zeros: these chats have no assistant turn", "filter them out")
-    return _problem(
-        rows,
-        masked,
-        f"{column} is all zeros, because the chat template has no {{% generation %}} tags",
-        "use a template with generation tags, or trainguard.mask_responses(dataset, tokenizer), which needs none",
-    )
+    cause = f"{column} is all zeros, because the chat template has no {{% generation %}} tags"
+    if not chat or chat.has_generation_tags:
+        cause = f"{column} is all zeros: the template that made it had no {{% generation %}} tags around these answers"
+    fix = "use a template with generation tags, or trainguard.mask_responses(dataset, tokenizer), which needs none"
+    return _problem(rows, masked, cause, fix)
 
 
 @_masked_rows_check("collator-masks-everything", explains=[*_SYMPTOMS, "response-marker-not-found"], tasks=LABELLED)

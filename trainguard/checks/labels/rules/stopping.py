@@ -91,9 +91,10 @@ def stop_token_masked(rows: RowFacts) -> Problem | None:
         pad_fix += ' and, if the rows have no labels, dataset.map(lambda row: {"labels": row["input_ids"]})'
     # A new one would need new embeddings, which the base of a saved adapter does not have.
     pad_fix += "; or give the tokenizer a pad token of its own, from those that it has"
-    if rows.collator.masks_pad_id:
+    is_pad = rows.tokenizer is not None and token == rows.tokenizer.pad_id
+    if is_pad and rows.collator.masks_pad_id:
         cause, fix = f"the pad token is the EOS token, and {rows.collator.name} masks every pad id", pad_fix
-    elif rows.tokenizer and token == rows.tokenizer.pad_id:
+    elif is_pad:
         cause = (
             "the pad token is the EOS token, so masking pad ids masks it too; or the answer mask ends just before it"
         )
@@ -209,16 +210,23 @@ def _add_stop_token_fix(rows: RowFacts, token: int) -> tuple[str, list[Edit]]:
     )
 
 
-def _unnamed_ending(rows: RowFacts, found: Array) -> int | None:
-    """With no tokenizer: the id that ends these rows, if it lies where vocabularies keep their special tokens."""
-    if rows.tokenizer is not None or not rows.model.input_size:
-        return None
+def _shared_ending(rows: RowFacts, found: Array) -> list[int]:
+    """With no tokenizer: the ids that nearly all of these rows end their targets with. A line break may follow EOS."""
+    if rows.tokenizer is not None:
+        return []
     sample = [rows.fetch(int(index)) for index in found[:: len(found) // _ENDINGS_COMPARED + 1]]
     targets = [(row.ids if row.labels is None else row.labels).values for row in sample]
-    ((token, count),) = Counter(int(labels[labels >= 0][-1]) for labels in targets).most_common(1)
-    is_added = token >= _ORDINARY_SHARE * rows.model.input_size
-    is_beside_a_stop = any(abs(token - stop) <= 2 for stop in rows.stop_ids)
-    return token if count >= NEARLY_ALL * len(sample) and (is_added or is_beside_a_stop) else None
+    for size in (2, 1):
+        ((ending, count),) = Counter(tuple(labels[labels >= 0][-size:].tolist()) for labels in targets).most_common(1)
+        if count >= NEARLY_ALL * len(sample):
+            return list(ending)
+    return []
+
+
+def _looks_special(rows: RowFacts, token: int) -> bool:
+    """Whether it lies where vocabularies keep their special tokens."""
+    size = rows.model.input_size
+    return bool(size and (token >= _ORDINARY_SHARE * size or any(abs(token - stop) <= 2 for stop in rows.stop_ids)))
 
 
 @_stop_token_check("no-stop-token")
@@ -237,12 +245,19 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
     # A limit that takes some answers away takes the end of the others.
     if not rows.has_answer.all() and (rows.counts.length[found] == rows.truncation.max_length).all():
         return None
-    if (ending := _unnamed_ending(rows, found)) is not None:
-        edit = Edit("eos_token_id", [*sorted(_saved_stop_ids(rows)), ending])
-        what = f"id {ending} is not among the model's stop tokens, yet ends the answer"
+    ending = _shared_ending(rows, found)
+    if ending and _looks_special(rows, ending[-1]):
+        edit = Edit("eos_token_id", [*sorted(_saved_stop_ids(rows)), ending[-1]])
+        what = f"id {ending[-1]} is not among the model's stop tokens, yet ends the answer"
         cause = "the trainer has no tokenizer to say whether that is its EOS token"
         return _problem(rows, found, what, cause, f"if it is, pass {edit} to generate()", Severity.INFO)
     intended = _are_blocks(rows) or rows.truncation.packing or rows.counts.supervised.max() == 1
+    severity = Severity.INFO if intended else None
+    if ending and _looks_special(rows, ending[0]):
+        cause = f"the answers end with the ids {ending}, and the model stops only on {sorted(_saved_stop_ids(rows))}"
+        fix = f"if id {ending[0]} is the token that ends a turn, {_add_stop_token_fix(rows, ending[0])[0]}; "
+        fix += "if not, append the EOS token to each answer"
+        return _problem(rows, found, "no stop token is trained", cause, fix, severity)
     tokenizer = rows.tokenizer
     eos = tokenizer.eos_id if tokenizer and tokenizer.eos_id is not None else min(rows.stop_ids)
     cause = f"the labels do not end with the EOS token {token_name(tokenizer, eos)}"
@@ -255,7 +270,7 @@ def no_stop_token(rows: RowFacts) -> Problem | None:
         fix += "; if the chat template does not end the last answer, add the token there"
     if eos not in (stops := _saved_stop_ids(rows)):
         fix += f"; it is not among the model's stop tokens, so pass eos_token_id={[*sorted(stops), eos]} to generate()"
-    return _problem(rows, found, "the EOS token is missing", cause, fix, Severity.INFO if intended else None)
+    return _problem(rows, found, "the EOS token is missing", cause, fix, severity)
 
 
 @check("double-bos", Severity.WARNING, tasks=[*NEXT_TOKEN, Task.REWARD], needs=[TOKENIZER])

@@ -360,17 +360,21 @@ def image_tokens_mismatch(facts: PlaceholderFacts) -> Problem | None:
     if not images:
         cause = "the batch has no pixel_values, so the model answers without seeing the image"
         fix = "give the images to the processor, keep pixel_values in the batch, and set remove_unused_columns=False"
+    elif batches.is_bare[at]:
+        cause = "this row's text has no placeholder for an image, and is too short to have been truncated"
+        fix = "put an image entry in each message that has one, and call processor(text=..., images=...)"
     elif batches.row[at] >= 0:
         cause = f"truncation at {width:,} tokens cuts through the tokens of an image"
         fix = "do not truncate: set max_length=None, and filter out long rows or use smaller images"
     elif tokens <= images:
         cause = "the text was not tokenized together with its images, or has no placeholder for them"
         fix = "put an image entry in each message that has one, and call processor(text=..., images=...)"
+    elif batches.runs[at] < images and not 0 <= expected < tokens:
+        cause = "an image has no tokens: the longest row lost them to truncation, or a text lacks a placeholder"
+        fix = "do not truncate, and put one placeholder in the text for each image"
     else:
-        cause = "truncation took an image's tokens, or the processor counts an image's tokens unlike the model"
-        fix = (
-            "do not truncate, and give the processor the model's image size, patch_size and num_additional_image_tokens"
-        )
+        cause = "every image has its tokens, but the processor counts them unlike the model"
+        fix = "give the processor the model's image size, patch_size and num_additional_image_tokens"
     wanted = f", which need {expected:,}" if images and expected >= 0 else ""
     return Problem(
         f"a batch has {counted(tokens, 'image token')} for {counted(images, 'image')}{wanted}",
