@@ -250,7 +250,7 @@ def test_a_dataset_that_kills_its_process_is_a_skip():
 
 
 def test_a_skip_reason_names_the_exception_and_not_its_text():
-    reason = why_unread(Calling(lambda: int("private")))
+    reason = why_unread(Calling(lambda: int("private")), ignore=["loading-crashes"])
     assert "ValueError" in reason and "private" not in reason
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from typing import Any
 import psutil
 
 from trainguard.core.facts.base import Facts, Origin, Unavailable
-from trainguard.core.facts.training import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
+from trainguard.core.facts.training import RehearsedEvaluationFacts, RehearsedSaveFacts
 from trainguard.core.hits import Hit
 from trainguard.findings import TrainGuardError
 from trainguard.hf import compat
@@ -35,7 +34,7 @@ from trainguard.runtime.rehearsal_inputs import (
 from trainguard.runtime.report_folder import GUARD_FOLDER
 from trainguard.runtime.run import Run
 from trainguard.runtime.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
-from trainguard.runtime.snapshot import LIBRARY_FOLDERS, reads_from_an_iterator
+from trainguard.runtime.snapshot import reads_from_an_iterator
 from trainguard.runtime.watcher import all_watchers
 from trainguard.runtime.wraps import Wraps
 

@@ -15,7 +15,7 @@ from trainguard.core.facts.base import Array, Facts, Origin, Task
 from trainguard.core.facts.batches import CollationFacts
 from trainguard.hf.random_state import RandomState
 from trainguard.scan.collator_rule import CollatorRule, candidate_rules, collator_name
-from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
+from trainguard.scan.isolation.forked import TimeBudget, run_forked
 from trainguard.scan.isolation.pure_code import copy_of_stock_collator
 from trainguard.scan.python_sources import RowsRaised, light_row
 from trainguard.scan.rows.batch import Collated
@@ -57,7 +57,9 @@ class Probe:
 
 
 class CollatorCrashed(Exception):
-    def __init__(self, light_rows: list[dict[str, Any]], error: Exception, error_type: str, indices: Sequence[int]) -> None:
+    def __init__(
+        self, light_rows: list[dict[str, Any]], error: Exception, error_type: str, indices: Sequence[int]
+    ) -> None:
         super().__init__(error_type)
         self.light_rows, self.error, self.error_type, self.indices = light_rows, error, error_type, indices
 

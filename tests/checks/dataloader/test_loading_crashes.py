@@ -110,7 +110,8 @@ def the_tokenizer_cannot_pad(guard, fix):
 @error(CODE, "the last batch has only 1 row")
 def the_collator_needs_two_rows(guard, fix):
     def collate(rows):
-        assert len(rows) > 1, "no negative to draw"
+        if len(rows) < 2:
+            raise ValueError("no negative to draw")
         return PAD(rows[::-1])
 
     settings = fix.settings(dataloader_drop_last=False)
@@ -132,7 +133,9 @@ def last_row_drawn():
 
 @info(CODE, "the run ends before")
 def a_smoke_test_ends_before_the_missing_file(guard, fix):
-    return trainer(guard, lost_files() if fix.says(REPAIR) else lost_files(last_row_drawn()), **{**EPOCH, "max_steps": 1})
+    return trainer(
+        guard, lost_files() if fix.says(REPAIR) else lost_files(last_row_drawn()), **{**EPOCH, "max_steps": 1}
+    )
 
 
 @healthy(CODE)

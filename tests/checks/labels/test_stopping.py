@@ -203,4 +203,10 @@ def long_documents_cut_for_pretraining(guard):
 @warning("no-stop-token", "the answers end with the ids [2,", "generation_config.eos_token_id=[0, 2]")
 def with_no_tokenizer_the_model_stops_on_another_token(guard, fix):
     model = kit.llama(TOK, eos_token_id=[0, 2] if fix.says("is the token that ends a turn") else 0)
-    return trainer(guard, kit.chat_rows(TOK, end="<|im_end|>\n"), model=model, extra={kit.TOKENIZER: None}, collator=lambda rows: hf.DataCollatorForSeq2Seq(TOK)(rows))
+    return trainer(
+        guard,
+        kit.chat_rows(TOK, end="<|im_end|>\n"),
+        model=model,
+        extra={kit.TOKENIZER: None},
+        collator=lambda rows: hf.DataCollatorForSeq2Seq(TOK)(rows),
+    )

@@ -308,7 +308,9 @@ def text_is_tokenized_without_its_images(guard, fix):
 
 @error("image-tokens-mismatch", "has no placeholder", "row 7", stack="new")
 def a_row_has_an_image_and_no_placeholder(guard, fix):
-    made = describe(guard, bare=() if fix.says("put an image entry") else [7], lead=lambda index: "Look. " * (index != 7))
+    made = describe(
+        guard, bare=() if fix.says("put an image entry") else [7], lead=lambda index: "Look. " * (index != 7)
+    )
     made.args.max_steps = 6
     return made
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
-import re
-import traceback
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +20,18 @@ from trainguard.runtime.loader_crashes import failure_of
 from trainguard.runtime.sandbox import is_caused_by_the_fork, with_careful_workers
 from trainguard.scan.collator_probe import Split
 from trainguard.scan.collator_rule import collator_name
+from trainguard.scan.isolation.forked import Unsafe
 from trainguard.scan.isolation.pure_code import copy_row
 from trainguard.scan.sources import spread
 
 _FIRST_BATCHES = 4
 _ROWS_TRIED = 256
+# What code raises that writes, or that needs the GPU, in a confined child.
+_OF_THE_CHILD = re.compile(
+    r"permission denied|not permitted|bad file descriptor|file too large|"
+    r"read-?only|unable to (open database|lock)|disk i/o|cuda",
+    re.IGNORECASE,
+)
 
 
 class Trials:
@@ -52,6 +60,9 @@ class Trials:
             reader = f"the collator {collator_name(self._split.collator)}"
             self.collate(rows)
         except Exception as error:
+            # To confirm this outside the confinement would carry out the very write that it has refused.
+            if _OF_THE_CHILD.search(f"{error!r} {error} {error.__cause__} {error.__context__}"):
+                raise Unsafe("it may need to write to a file, or the GPU") from None
             return reader, failure_of(error)
         return None
 
@@ -122,7 +133,9 @@ class Trials:
             return replace(facts, refused_columns=tuple(map(str, refused)))
         forms = {name: tuple(dict.fromkeys(_form(row, name) for row in rows)) for name in names}
         uneven = [name for name in names if len(forms[name]) > 1]
-        cures = (name for name in uneven if name in rows[0] and self._passes({**row, name: rows[0][name]} for row in rows))
+        cures = (
+            name for name in uneven if name in rows[0] and self._passes({**row, name: rows[0][name]} for row in rows)
+        )
         odd = [] if facts.bad_rows else list(cures) or uneven
         return replace(facts, odd_cells={str(name): forms[name][:2] for name in odd})
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import datasets
 from accelerate.data_loader import DataLoaderDispatcher
@@ -31,22 +32,22 @@ from trainguard.checks.dataloader.read import (
     try_keeping,
     worker_count,
 )
+from trainguard.checks.dataloader.trace import Trials
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.core.facts.batches import CollationFacts, LoadingCrashFacts, RemovedColumnFacts
 from trainguard.core.facts.training import StreamFacts
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.model.parts import base_model
+from trainguard.hf.trainer.log import will_evaluate
+from trainguard.hf.trainer.own_code import has_own_callback, has_own_code
 from trainguard.hf.trainer.parallelism import ranks_share_batches
 from trainguard.runtime.loader_crashes import read_stream
 from trainguard.runtime.replay import crashes_with_key_too
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
-from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
 from trainguard.scan.collator_probe import Split
-from trainguard.checks.dataloader.trace import Trials
-from trainguard.hf.model.parts import base_model
-from trainguard.hf.trainer.log import will_evaluate
-from trainguard.hf.trainer.own_code import has_own_callback, has_own_code
+from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
 from trainguard.scan.rows.layout import target_name
 from trainguard.scan.sources import ArrowSource
 from trainguard.scan.splits import TRAIN, has_own_train_loader, kept_columns, length_of, shuffles_rows, train_batch_size
@@ -104,7 +105,8 @@ class LoadingCrashes(Watcher):
                     yield facts
 
     def _trace(self, split: Split, suspects: Sequence[int]) -> LoadingCrashFacts | None:
-        run, trainer, trials = self.run, self.run.trainer, Trials(split)
+        run, trials = self.run, Trials(split)
+        trainer: Any = run.trainer
         seconds = run.judge.options.scan_seconds
         inputs = {*inspect.signature(base_model(trainer.model).forward).parameters, "label", "labels", "label_ids"}
 
@@ -114,14 +116,14 @@ class LoadingCrashes(Watcher):
             yield trials.trace(loader, suspects, inputs, _SHARE_FOR_ROWS * seconds)
 
         (facts,) = run_forked(trace, TimeBudget(seconds))
-        if facts.failure is None:
+        if (failure := facts.failure) is None:
             return None
         doubt = self._doubt(split, facts)
         if not self._is_confirmed(trials, facts, split.origin, stops=not doubt):
             return None
         if run.row_numbers is not None and not split.origin.is_eval:
             facts = replace(facts, bad_rows=tuple(run.row_numbers[list(facts.bad_rows)].tolist()))
-        return replace(facts, task=run.task, origin=split.origin, failure=replace(facts.failure, doubt=doubt))
+        return replace(facts, task=run.task, origin=split.origin, failure=replace(failure, doubt=doubt))
 
     def _doubt(self, split: Split, facts: LoadingCrashFacts) -> str:
         """Why the run may never raise this exception, or ""."""

@@ -148,6 +148,9 @@ def no_supervised_tokens(rows: RowFacts) -> Problem | None:
     if not rows.counts.length[masked].any():
         return _problem(rows, masked, "these rows have no tokens at all", "filter out empty texts before tokenizing")
     if rows.task is Task.MASKED and "ForLanguageModeling" in rows.collator.name:
+        if _severity(rows, len(masked)) is Severity.INFO:
+            cause = f"{rows.collator.name} picks its targets at random, and few or short rows may get none"
+            return _problem(rows, masked, cause, "use larger batches or longer rows, or raise mlm_probability")
         cause = f"{rows.collator.name} picks no token: mlm_probability is 0, or every token counts as special"
         return _problem(rows, masked, cause, "set mlm_probability=0.15, and check the rows' special_tokens_mask")
     fix = "keep each answer's token ids in labels, and put -100 only on the prompt and the padding"

@@ -388,7 +388,10 @@ def image_tokens_mismatch(facts: PlaceholderFacts) -> Problem | None:
 
 
 @check(
-    "truncation-cuts-images", Severity.ERROR, explains=["loading-crashes"], crashes=[Crash(ValueError, r"transformers\.|torch\._utils", _MISMATCH)]
+    "truncation-cuts-images",
+    Severity.ERROR,
+    explains=["loading-crashes"],
+    crashes=[Crash(ValueError, r"transformers\.|torch\._utils", _MISMATCH)],
 )
 def truncation_cuts_images(crash: CollationFacts) -> Problem | None:
     """The processor refuses a row, because its length limit cuts through the tokens of an image or a video."""
