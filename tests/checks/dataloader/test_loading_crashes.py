@@ -118,12 +118,31 @@ def the_collator_needs_two_rows(guard, fix):
     return trainer(guard, chat_rows(TOK, 17), collator=collate, **EPOCH, **settings)
 
 
-@error(CODE, "every row raises", 'row["label"]')
+@error(CODE, "a row holds 'input_ids'", 'row["label"]')
 def the_collator_reads_a_key_that_no_row_has(guard, fix):
     def collate(rows):
         return PAD([{**row, "labels": row["label"]} for row in rows])
 
-    return trainer(guard, collator=PAD if fix.says("fix the line") else collate)
+    return trainer(guard, collator=PAD if fix.says("use a collator for these rows") else collate)
+
+
+@error(CODE, "a list that holds None", "row 4")
+def none_among_the_ids_is_no_negative_id(guard, fix):
+    rows = chat_rows(TOK)
+    if not fix.says(REPAIR):
+        rows[4]["input_ids"][3] = None
+    return trainer(guard, rows, **EPOCH)
+
+
+@error("labels-not-padded", "num_labels floats")
+def lists_of_classes_are_not_given_a_padding_collator(guard, fix):
+    is_mended = fix.says("1.0 at each of its classes")
+
+    def labels(index):
+        return {"labels": [1.0, float(index % 2)] if is_mended else [0, 1][: 1 + index % 2]}
+
+    rows = [{**TOK(question), **labels(index)} for index, (question, _, _) in enumerate(facts())]
+    return trainer(guard, rows, model=kit.bert(TOK), collator=hf.DataCollatorWithPadding(TOK), **EPOCH)
 
 
 def last_row_drawn():

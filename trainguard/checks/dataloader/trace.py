@@ -15,6 +15,7 @@ from transformers.trainer_utils import RemoveColumnsCollator
 
 from trainguard.core.facts.batches import LoadingCrashFacts
 from trainguard.core.facts.training import Failure
+from trainguard.core.wording import listed
 from trainguard.hf.random_state import RandomState
 from trainguard.runtime.loader_crashes import failure_of
 from trainguard.runtime.sandbox import is_caused_by_the_fork, with_careful_workers
@@ -26,6 +27,7 @@ from trainguard.scan.sources import spread
 
 _FIRST_BATCHES = 4
 _ROWS_TRIED = 256
+_COLUMNS_NAMED = 8
 # What code raises that writes, or that needs the GPU, in a confined child.
 _OF_THE_CHILD = re.compile(
     r"permission denied|not permitted|bad file descriptor|file too large|"
@@ -119,25 +121,27 @@ class Trials:
 
     def _with_columns(self, facts: LoadingCrashFacts, good: list[int], inputs: Collection[str]) -> LoadingCrashFacts:
         rows = self.rows(facts.batch)
-        if not all(isinstance(row, Mapping) for row in rows):
-            return facts
+        if others := [row for row in rows if not isinstance(row, Mapping)]:
+            return replace(facts, row_form=f"is of type {type(others[0]).__name__}")
         if facts.bad_rows and good:
             bad = next(row for index, row in zip(facts.batch, rows, strict=True) if index in facts.bad_rows)
             (sound,) = self.rows(good)
-            cures = (name for name in sound if self._passes([{**bad, name: sound[name]}] * 2))
+            cures = [name for name in sound if self._passes([{**bad, name: sound[name]}] * 2)]
             return replace(facts, odd_cells={str(name): (_form(bad, name), _form(sound, name)) for name in cures})
         names = [name for name in dict.fromkeys(name for row in rows for name in row) if self._is_kept(name)]
         extra = [name for name in names if name not in inputs]
         if extra and self._passes(_without(rows, extra)):
             refused = (name for name in extra if not self._passes(_without(rows, set(extra) - {name})))
             return replace(facts, refused_columns=tuple(map(str, refused)))
-        forms = {name: tuple(dict.fromkeys(_form(row, name) for row in rows)) for name in names}
+        if facts.bad_rows:
+            cells = (f"{name!r} ({_form(rows[0], name)})" for name in names)
+            return replace(facts, row_form=f"holds {listed(cells, _COLUMNS_NAMED)}")
+        # For each column, a row of each form.
+        forms = {name: {_form(row, name): at for at, row in zip(facts.batch, rows, strict=True)} for name in names}
         uneven = [name for name in names if len(forms[name]) > 1]
-        cures = (
-            name for name in uneven if name in rows[0] and self._passes({**row, name: rows[0][name]} for row in rows)
-        )
-        odd = [] if facts.bad_rows else list(cures) or uneven
-        return replace(facts, odd_cells={str(name): forms[name][:2] for name in odd})
+        cures = [name for name in uneven if self._passes({**row, name: rows[0].get(name)} for row in rows)]
+        odd = {str(name): [f"{form} in row {at}" for form, at in forms[name].items()] for name in cures or uneven}
+        return replace(facts, odd_cells={name: (found[0], found[1]) for name, found in odd.items()})
 
     def _is_kept(self, column: str) -> bool:
         return self._split.kept is None or column in self._split.kept

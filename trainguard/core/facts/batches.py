@@ -144,4 +144,6 @@ class LoadingCrashFacts(Facts, when="setup crash"):
     # Columns that the model does not take, and without which the batch passes.
     refused_columns: tuple[str, ...] = ()
     # For a column, what two rows hold there: a bad row and a good one, or two that cannot be joined.
-    odd_cells: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    odd_cells: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    # What the collator is given, in words that follow "a row".
+    row_form: str = ""

@@ -162,15 +162,28 @@ def labels_not_padded(crash: CollationFacts) -> Problem | None:
     if crash.collator in _PAD_LABELS or re.search(r"\(`(?!labels`)\w+` in this case", crash.error):
         return None
     right = "DataCollatorForTokenClassification" if crash.task is Task.TAGS else "DataCollatorForSeq2Seq"
-    return Problem(
-        "the collator cannot make a batch: the labels are not padded",
+    cause, fix = (
         f"{crash.collator} does not pad labels",
         f"set data_collator={right}(tokenizer), which pads them with -100",
+    )
+    if crash.task is Task.CLASSES:
+        cause = "the labels are lists of differing lengths, and a head that classifies rows takes one size"
+        fix = "give each row one class; or for several, num_labels floats with 1.0 at each of its classes"
+    return Problem(
+        "the collator cannot make a batch: the labels are not padded",
+        cause,
+        fix,
         evidence=f"one batch has labels of length {min(crash.label_lengths)} to {max(crash.label_lengths)}",
     )
 
 
-@check("loading-crashes", Severity.ERROR, eval_sets=True, crashes=[Crash(Exception, crashes.ANYWHERE)])
+@check(
+    "loading-crashes",
+    Severity.ERROR,
+    explains=["token-id-out-of-range"],
+    eval_sets=True,
+    crashes=[Crash(Exception, crashes.ANYWHERE)],
+)
 def loading_crashes(crash: LoadingCrashFacts) -> Problem | None:
     """The dataset or the collator raises an exception on a batch that the data loader will make.
 
@@ -217,13 +230,16 @@ def _why_a_batch_raises(crash: LoadingCrashFacts, error: str) -> tuple[str, str]
         fix = "set tokenizer.pad_token to one of its special tokens, and model.config.pad_token_id to that token's id"
         return "the collator pads, and the tokenizer has no pad token", fix
     for column, (first, second) in crash.odd_cells.items():
-        cause = f"each row passes by itself, but {private(quoted(column))} is {first} in one and {second} in another"
+        cause = f"each row passes by itself, but {private(quoted(column))} is {first} and {second}"
         if column != "input_ids":
             return cause, "give it one type and size in every row: resize images, and pad or cut sequences"
         right = _RIGHT_COLLATOR.get(crash.task, "DataCollatorForSeq2Seq")
         return f"{cause}, so they need padding", f"set data_collator={right}(tokenizer), or pad in your own collator"
+    if crash.bad_rows and crash.row_form:
+        fix = "give it the rows that it expects, such as dicts of tokenized inputs, or use a collator for these rows"
+        return f"it fails on every row, and a row {private(crash.row_form)}", fix
     if crash.bad_rows:
-        return "every row raises, so the fault is in that code or in what it is given", "fix the line that raises"
+        return "every row raises, so the fault is in that code or in what all rows share", "fix the line that raises"
     return f"no row is at fault by itself, but rows {listed(crash.batch, 8)} raise together", "fix the line that raises"
 
 

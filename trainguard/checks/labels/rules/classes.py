@@ -226,7 +226,9 @@ def targets_not_finite(targets: TargetFacts) -> Problem | None:
         is_known += f" and numpy.isfinite({_cell(targets)}).all()"
     return Problem(
         f"the target is NaN, infinite or None in {of_all(len(found), len(bad))}",
-        "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
+        "these rows have no label, and None cannot go into a tensor"
+        if targets.missing[found].all()
+        else "a missing value makes the loss NaN, and the next optimizer step then ruins every weight",
         f"fill in their {targets.column}, or drop them with dataset.filter(lambda row: {is_known})"
         + _column_note(targets),
         rows=targets.numbers[found],
