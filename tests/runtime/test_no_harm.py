@@ -247,7 +247,7 @@ def test_a_crash_in_every_check_is_recorded_and_training_goes_on(monkeypatch):
         "checks.optimizer.watch.read_parameters",
         "runtime.watchers.datasets.open_source",
         "runtime.watchers.batches.facts_of_batch",
-        "checks.generation.watch.watch_generation",
+        "checks.generation.watch._watch_generation",
     ],
 )
 def test_a_crash_in_a_reader_is_recorded_and_training_goes_on(target, monkeypatch, capsys):
