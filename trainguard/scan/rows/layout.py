@@ -20,13 +20,17 @@ class SideColumns:
     ids: str
     labels: str | None = None
     prompt: str | None = None
+    # In place of `labels`: 1 on the tokens that are trained.
+    answer_mask: str | None = None
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (self.ids, self.labels, self.prompt) if name]
+        return [name for name in (self.ids, self.labels, self.prompt, self.answer_mask) if name]
 
     def read(self, get: Getter) -> Sequences:
         ids, attended = _with_mask(get, self.ids)
+        if self.answer_mask and (mask := get(self.answer_mask)) is not None:
+            return Sequences(ids, ids.like(np.where(mask.values != 0, ids.values, IGNORE_INDEX)), attended)
         if self.prompt is None:
             return Sequences(ids, get(self.labels) if self.labels else None, attended)
         prompt, prompt_attended = _with_mask(get, self.prompt)
@@ -44,11 +48,12 @@ def _pair(ids: str, labels: str | None = None, prompt: str | None = None) -> tup
 _LAYOUTS: tuple[tuple[Task, tuple[SideColumns, ...]], ...] = (
     (Task.PAIRS, _pair("{}_input_ids", labels="{}_labels")),  # ORPO, CPO, DPO in TRL 0.8
     (Task.PAIRS, _pair("{}_ids", prompt="prompt_ids")),
-    (Task.PAIRS, _pair("{}_input_ids", prompt="prompt_input_ids")),  # DPO in TRL 0.24
+    (Task.PAIRS, _pair("{}_input_ids", prompt="prompt_input_ids")),  # DPO in TRL 0.12 to 0.28
     (Task.REWARD, _pair("{}_ids")),
     (Task.REWARD, _pair("{}_input_ids")),  # TRL 0.24
     (Task.REWARD, _pair("input_ids_{}")),  # TRL 0.8
-    (Task.KTO, (SideColumns("completion_input_ids", labels="completion_labels"),)),  # up to TRL 0.24
+    (Task.KTO, (SideColumns("completion_input_ids", labels="completion_labels"),)),  # up to TRL 0.29
+    (Task.KTO, (SideColumns("completion_input_ids", answer_mask="completion_mask"),)),  # the batches of TRL 1.7
     (Task.KTO, (SideColumns("completion_ids", prompt="prompt_ids"),)),
 )
 
