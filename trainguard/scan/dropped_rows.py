@@ -1,4 +1,4 @@
-"""Find the rows that a TRL trainer's preparation dropped, which its dataset's table still holds."""
+"""Find the rows that a TRL trainer's preparation dropped, where its dataset's table still holds them."""
 
 from __future__ import annotations
 
@@ -25,8 +25,10 @@ def whole_table(dataset: Any) -> Any:
 def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
     """A user's own select() leaves rows behind too, so only those that TRL's filter rejects are counted."""
     dataset, limit = split.dataset, setup.truncation.max_length
-    if not split.is_indexed_by_trainer or not isinstance(dataset, datasets.Dataset) or limit is None:
+    if not isinstance(dataset, datasets.Dataset) or limit is None:
         return None
+    if not split.is_indexed_by_trainer:
+        return _without_a_record(setup, split)
     # The config may have changed since the trainer was built. A preference collator still has the limit of that time.
     limit = getattr(split.collator, "max_length", None) or limit
     rejected = lengths = np.zeros(0, int)
@@ -60,6 +62,23 @@ def read_dropped(setup: Setup, split: Split) -> DroppedFacts | None:
         model=setup.model,
         read_cells=lambda row: source.cells(int(rejected[row])),
         read_full_lengths=read_full_lengths,
+    )
+
+
+def _without_a_record(setup: Setup, split: Split) -> DroppedFacts | None:
+    """KTOTrainer rewrites its table after its filter. The filter of an older RewardTrainer looks like a user's own."""
+    dataset, columns = split.dataset, split.dataset.column_names
+    is_old_reward = setup.task is Task.REWARD and "input_ids_chosen" in columns
+    if not is_old_reward and not (setup.task is Task.KTO and "prompt_ids" in columns):
+        return None
+    return DroppedFacts(
+        task=setup.task,
+        origin=split.origin,
+        given=len(dataset),
+        dropped=0,
+        is_counted=is_old_reward and len(dataset) == len(dataset.data),
+        truncation=setup.truncation,
+        model=setup.model,
     )
 
 

@@ -206,6 +206,8 @@ class DroppedFacts(Facts, when="constructor setup check"):
     dropped: int
     truncation: Truncation
     numbers: tuple[int, ...] = ()
+    # False where the trainer has left no record of them. `given` is then the number of rows that are left.
+    is_counted: bool = True
     # False where the rows were dropped for having no target, though they fit the limit.
     too_long: bool = True
     read_full_lengths: Callable[[], FullLengths | None] = lambda: None

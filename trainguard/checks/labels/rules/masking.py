@@ -14,7 +14,7 @@ from trainguard.core.excerpts import row_excerpt, row_text
 from trainguard.core.facts.base import IGNORE_INDEX, Array, Scope, Task
 from trainguard.core.facts.rows import DroppedFacts, RowFacts
 from trainguard.core.limits import is_in_force, with_higher_limit
-from trainguard.core.needs import LABELS, TOKENIZER
+from trainguard.core.needs import LABELS, TOKENIZER, need
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
 from trainguard.core.wording import (
     ENOUGH_ROWS,
@@ -358,22 +358,35 @@ def collator_masks_everything(rows: RowFacts) -> Problem | None:
     )
 
 
-@check("rows-dropped", Severity.ERROR, explains=["no-steps", "dataset-empty", "too-few-prompts"], eval_sets=True)
+_COUNTED = need(
+    "a record of the dropped rows",
+    lambda facts: facts.is_counted or not facts.given,
+    "this trainer keeps no record of rows that it drops; a guarded trainer and `trainguard run` count them",
+)
+
+
+@check(
+    "rows-dropped",
+    Severity.ERROR,
+    explains=["no-steps", "dataset-empty", "too-few-prompts"],
+    needs=[_COUNTED],
+    eval_sets=True,
+)
 def rows_dropped(facts: DroppedFacts) -> Problem | None:
     """The trainer dropped rows while it prepared the data, and did not say how many.
 
     TRL drops the rows that `max_length` leaves with no answer, and RewardTrainer drops every pair that is longer.
     An error for every row; a warning from 10% and at least 4; info below that.
     """
-    if not facts.dropped:
+    if facts.is_counted and not facts.dropped:
         return None
     problem = Problem(
-        f"the trainer dropped {of_all(facts.dropped, facts.given)}",
+        f"the trainer dropped {of_all(facts.dropped, facts.given) if facts.is_counted else 'every row'}",
         "these rows have no label to learn from, although they fit the length limit",
         "give them labels, for example with trainguard.mask_responses(dataset, tokenizer)",
         evidence=f"{facts.given - facts.dropped:,} are left",
         rows=facts.numbers if facts.dropped < facts.given else (),
-        severity=severity_by_share(facts.dropped, facts.given),
+        severity=severity_by_share(facts.dropped, facts.given) if facts.is_counted else Severity.ERROR,
     )
     if facts.origin.is_eval and problem.severity is Severity.ERROR:
         problem = replace(problem, severity=Severity.WARNING)
