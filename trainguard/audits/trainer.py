@@ -18,7 +18,8 @@ from trainguard.findings import Excerpt, Report
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.tokenizer.row_text import render_row
 from trainguard.hf.tokenizer.vocabulary import encode
-from trainguard.runtime.callback import account_of_construction, guard_of
+from trainguard.runtime.callback import guard_of
+from trainguard.runtime.construction import account_of_construction
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.run import Run
 from trainguard.runtime.watch import set_up

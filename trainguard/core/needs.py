@@ -10,6 +10,9 @@ from trainguard.core.facts.base import Scope
 from trainguard.core.wording import counted
 
 TOO_FEW_ROWS = "there are too few rows to tell"
+NO_RAW_ROWS = (
+    "the raw rows are not in the dataset; where TRL removes them, a guarded trainer and `trainguard run` still see them"
+)
 NO_EVALUATION_YET = "it needs an evaluation, and there has been none"
 
 

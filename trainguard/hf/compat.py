@@ -246,8 +246,21 @@ def kto_divides_by_class_sizes() -> bool:
 
 
 def preparation_drops_rows(trainer: Trainer) -> bool:
-    """TRL 0.8's DPOTrainer and RewardTrainer filter nothing, so any index on their dataset is the user's own."""
+    """Whether an index on its dataset is the trainer's. An older DPO or reward trainer may leave the user's own."""
     return hasattr(trainer, "_prepare_dataset") or not {"DPOTrainer", "RewardTrainer"} & _class_names(trainer)
+
+
+def removes_raw_columns(trainer: Trainer) -> bool:
+    """Whether its preparation may remove them, or write rendered text over their chats."""
+    keeps_since = {"SFTTrainer": (0, 19), "RewardTrainer": (0, 24), "DPOTrainer": (0, 29), "KTOTrainer": (1,)}
+    bases = [cls for cls in type(trainer).__mro__ if cls.__module__.lower().startswith(("trl.", "unsloth"))]
+    releases = (release for name, release in keeps_since.items() for cls in bases if cls.__name__.endswith(name))
+    return any(not is_at_least("trl", *release) for release in releases)
+
+
+def limits_of_prompt_and_answer(trainer: Trainer) -> tuple[int | None, int | None]:
+    """Up to TRL 0.28, DPOTrainer truncates each by itself, however short the whole row is."""
+    return getattr(trainer, "max_prompt_length", None), getattr(trainer, "max_completion_length", None)
 
 
 def _class_names(trainer: Trainer) -> set[str]:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import Trainer
 
-from trainguard.core.facts.base import Facts, Task
 from trainguard.findings import TrainGuardError
-from trainguard.hf.frameworks import framework_of, kind_of
-from trainguard.runtime.callback import Construction, TrainGuard, put_guard_among
-from trainguard.runtime.construction import Arguments, read_given_data, read_kto_classes
+from trainguard.hf.frameworks import framework_of
+from trainguard.runtime.callback import TrainGuard, put_guard_among
+from trainguard.runtime.construction import Arguments
 from trainguard.runtime.constructor_crashes import RefusedChats
-from trainguard.trainers.prepared_data import read_prepared_data
+from trainguard.trainers.constructor import GuardedConstructor
 
 
 def check_raw_data_in_constructors(
@@ -30,12 +29,13 @@ def check_raw_data_in_constructors(
         @functools.wraps(constructor)
         def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
             # A guarded trainer, or an outer constructor, has done the same already.
-            if "_construction_judge" in vars(trainer):
+            if "_trainguard_constructor" in vars(trainer):
                 constructor(trainer, *args, **kwargs)
                 return
             given = Arguments(cls.__mro__, args, kwargs)
+            guarded = GuardedConstructor(trainer, given, put_guard_among(given, new_guard))
             try:
-                _construct(trainer, constructor, given, put_guard_among(given, new_guard))
+                guarded.run(lambda: constructor(trainer, *given.args, **given.kwargs))
             except RefusedChats:
                 raise  # it is a stop only if the script does not catch it
             except TrainGuardError as error:
@@ -63,20 +63,3 @@ def _prepares_raw_rows(cls: type) -> bool:
     framework = framework_of(cls)
     kind = framework.trainers.get(cls.__name__) if framework else None
     return kind is not None and bool(kind.columns) and "__init__" in vars(cls)
-
-
-def _construct(trainer: Any, constructor: Callable[..., None], given: Arguments, guard: TrainGuard) -> None:
-    with guard.constructing(trainer, given) as judge:
-        trainer._construction_judge = judge
-        judge.decide(judge.look("reading-the-raw-data", lambda: _read_raw(trainer, given)))
-        raw = given.datasets()
-        constructor(trainer, *given.args, **given.kwargs)
-        judge.decide(judge.look("counting-dropped-rows", lambda: read_prepared_data(trainer, given, raw)))
-    trainer._trainguard_construction = Construction(judge.ledger, trainer.train_dataset)
-
-
-def _read_raw(trainer: Any, given: Arguments) -> Iterable[Facts]:
-    yield from read_given_data(trainer, given)
-    if kind_of(trainer).task is Task.KTO:
-        for origin, dataset in given.datasets():
-            yield from read_kto_classes(trainer, dataset, origin, given.get("args"))

@@ -6,7 +6,6 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, cast
 
@@ -22,8 +21,7 @@ from trainguard.hf.frameworks import kind_of
 from trainguard.hf.protocols import Trainer
 from trainguard.report import text
 from trainguard.runtime.arrival import Arrival
-from trainguard.runtime.construction import Arguments
-from trainguard.runtime.constructor_crashes import naming_refused_rows
+from trainguard.runtime.construction import Arguments, account_of_construction
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
@@ -49,14 +47,6 @@ def _noting_what_is_passed(constructor: _Constructor) -> _Constructor:
         constructor(guard, *args, **passed)
 
     return cast(_Constructor, construct)
-
-
-@dataclass(frozen=True)
-class Construction:
-    """The account of a guarded trainer's constructor, and the train set that it prepared."""
-
-    ledger: Ledger
-    train_dataset: Any
 
 
 class TrainGuard(TrainerCallback):  # type: ignore[misc]
@@ -218,12 +208,10 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         return self._judge
 
     @contextmanager
-    def constructing(self, trainer: Trainer, given: Arguments) -> Iterator[Judge]:
-        """Give the judge of a trainer's constructor. If that is stopped, the run is over and gets its report."""
-        judge = self.new_judge(given.get("args"))
+    def publishing_a_stop(self, judge: Judge, trainer: Trainer, given: Arguments) -> Iterator[None]:
+        """If a trainer's constructor is stopped, the run is over and gets its report."""
         try:
-            with naming_refused_rows(judge, trainer, given):
-                yield judge
+            yield
         except TrainGuardError as error:
             # Without arguments there is no output_dir yet.
             if given.get("args") is not None:
@@ -342,14 +330,6 @@ def put_guard_among(given: Arguments, new_guard: Callable[[], TrainGuard]) -> Tr
         callbacks.append(new_guard())
     given.set("callbacks", callbacks)
     return next(callback for callback in callbacks if isinstance(callback, TrainGuard))
-
-
-def account_of_construction(trainer: Trainer | None) -> Ledger | None:
-    """What a guarded trainer's constructor checked, as long as the trainer still holds the dataset that it made."""
-    construction: Construction | None = getattr(trainer, "_trainguard_construction", None)
-    if construction is None or construction.train_dataset is not getattr(trainer, "train_dataset", None):
-        return None
-    return construction.ledger
 
 
 def _stand_in(args: Any, state: Any, given: dict[str, Any]) -> Trainer:

@@ -1,25 +1,45 @@
-"""Read the data that a trainer's constructor is given, and what the constructor makes of it."""
+"""The arguments of a trainer's constructor, the raw data among them, and what a guarded constructor leaves behind."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from trainguard.core.facts.base import Facts, Origin, Task
-from trainguard.core.facts.model import ModelFacts
+from trainguard.core.facts.base import Origin
 from trainguard.core.facts.raw import RawFacts
+from trainguard.core.ledger import Ledger
 from trainguard.hf import compat
 from trainguard.hf.frameworks import kind_of, overrides_of
 from trainguard.hf.frameworks.profile import TEXT_COLUMN
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.tokenizer.vocabulary import text_tokenizer
 from trainguard.scan.raw_columns import has_images, is_arrow_dataset, read_raw
-from trainguard.scan.rows.row_facts import facts_of_targets
-from trainguard.scan.rows.setup import Setup
 from trainguard.scan.setup import setting
-from trainguard.scan.sources import ArrowSource
 from trainguard.scan.splits import TRAIN, named_eval_sets, skips_preparation
+
+
+@dataclass(frozen=True)
+class Construction:
+    """The account of a guarded trainer's constructor, and the train set that it prepared."""
+
+    ledger: Ledger
+    train_dataset: Any
+    # Where preparation has removed its text: the train set as it was given, a row for each row of the prepared table.
+    raw_train_set: Any = None
+
+
+def construction_of(trainer: Trainer | None) -> Construction | None:
+    """None unless its constructor was guarded, and it still holds the dataset that the constructor made."""
+    construction: Construction | None = getattr(trainer, "_trainguard_construction", None)
+    is_current = construction is not None and construction.train_dataset is getattr(trainer, "train_dataset", None)
+    return construction if is_current else None
+
+
+def account_of_construction(trainer: Trainer | None) -> Ledger | None:
+    construction = construction_of(trainer)
+    return None if construction is None else construction.ledger
 
 
 class Arguments:
@@ -81,12 +101,3 @@ def read_given_data(trainer: Trainer, given: Arguments) -> Iterable[RawFacts]:
     for origin, dataset in given.datasets():
         if not has_images(dataset):
             yield read_raw(dataset, kind.task, origin, layouts, tokenizer, formatter)
-
-
-def read_kto_classes(trainer: Trainer, dataset: Any, origin: Origin, settings: Any) -> list[Facts]:
-    source = ArrowSource(dataset)
-    if "label" not in source.columns or not len(source) or (targets := source.targets("label")) is None:
-        return []
-    weights = (getattr(settings, "desirable_weight", 1.0), getattr(settings, "undesirable_weight", 1.0))
-    setup = Setup(Task.KTO, ModelFacts(), kto_weights=weights, kto_needs_bool=compat.kto_needs_bool(trainer))
-    return facts_of_targets(setup, targets, origin, source.numbers)

@@ -93,6 +93,16 @@ def has_images(dataset: Any) -> bool:
     return bool({"image", "images"} & set(getattr(dataset, "column_names", None) or ()))
 
 
+def lost_its_text(raw: Any, prepared: Any) -> bool:
+    """Whether a trainer has tokenized the rows, and removed raw columns or written rendered text over their chats."""
+    before, after = (
+        {field.name: _kind(field.type) for field in dataset.data.table.schema} for dataset in (raw, prepared)
+    )
+    if "input_ids" in before or preference_layout(before) or {"messages", "json"} & set(after.values()):
+        return False
+    return any(after.get(name) != kind for name, kind in before.items())
+
+
 def _is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 

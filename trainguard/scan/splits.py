@@ -88,21 +88,25 @@ def skips_preparation(options: Any) -> bool:
     return bool((options or {}).get("skip_prepare_dataset"))
 
 
-def _split(trainer: Trainer, origin: Origin, dataset: Any, batch_size: int) -> Split:
+def is_indexed_by_trainer(trainer: Trainer) -> bool:
+    """Whether its preparation makes the index of its datasets, so that their tables hold the user's rows in order."""
     kind, truncation = kind_of(trainer), truncation_of(trainer)
-    is_indexed = (
+    return (
         kind.drops_rows_by_index
         and truncation.max_length is not None
         and not truncation.packing
         and not skips_preparation(setting(trainer.args, kind.settings.preparation))
         and compat.preparation_drops_rows(trainer)
     )
+
+
+def _split(trainer: Trainer, origin: Origin, dataset: Any, batch_size: int) -> Split:
     kept = kept_columns(trainer)
     if kept is not None and isinstance(dataset, datasets.Dataset) and compat.has_lazy_transform(dataset):
         # Trainer removes columns before the transform, and none of those that it makes.
         removed = [name for name in dataset.column_names if name not in kept]
         return Split(origin, dataset.remove_columns(removed), trainer.data_collator, None, batch_size, whole=dataset)
-    return Split(origin, dataset, trainer.data_collator, kept, batch_size, is_indexed)
+    return Split(origin, dataset, trainer.data_collator, kept, batch_size, is_indexed_by_trainer(trainer))
 
 
 def shuffles_rows(trainer: Trainer) -> bool:

@@ -14,13 +14,12 @@ from trainguard.core.registry import all_checks
 from trainguard.findings import TrainGuardError
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.trainer.loss import read_loss
-from trainguard.hf.trainer.parameters import read_meta_weights
-from trainguard.runtime.callback import Construction, TrainGuard, put_guard_among
-from trainguard.runtime.construction import Arguments, read_given_data
+from trainguard.runtime.callback import TrainGuard, put_guard_among
+from trainguard.runtime.construction import Arguments
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.watchers.steps import find_non_finite
 from trainguard.scan.setup import tokenizer_of
-from trainguard.trainers.prepared_data import read_prepared_data
+from trainguard.trainers.constructor import GuardedConstructor
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -41,18 +40,8 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         classes = type(self).__mro__
         given = Arguments(classes[classes.index(GuardMixin) + 1 :], args, kwargs)
         self.guard = put_guard_among(given, TrainGuard)
-
-        with self.guard.constructing(self, given) as judge:
-            self._construction_judge = judge
-            self._before_preparation(given, judge)
-            raw = given.datasets()
-            try:
-                self._construct(given)
-            except (NotImplementedError, RuntimeError) as error:
-                judge.explain(error, judge.look("reading-the-model", lambda: read_meta_weights(given.get("model"))))
-                raise
-            judge.decide(judge.look("counting-dropped-rows", lambda: self._read_prepared(given, raw)))
-        self._trainguard_construction = Construction(judge.ledger, self.train_dataset)
+        constructor = self._new_constructor(given)
+        constructor.run(lambda: self._construct(constructor))
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         # Evaluation has no graph to check, and neither has a teacher model that a subclass passes in.
@@ -96,14 +85,9 @@ class GuardMixin(_Parent):  # type: ignore[misc]
                 find_non_finite=lambda: find_non_finite(model, [inputs]),
             )
 
-    def _construct(self, given: Arguments) -> None:
-        super().__init__(*given.args, **given.kwargs)
+    def _new_constructor(self, given: Arguments) -> GuardedConstructor:
+        return GuardedConstructor(self, given, self.guard)
 
-    def _before_preparation(self, given: Arguments, judge: Judge) -> None:
-        judge.decide(judge.look("reading-the-raw-data", lambda: self._read_raw(given)))
-
-    def _read_raw(self, given: Arguments) -> Iterable[Facts]:
-        return read_given_data(self, given)
-
-    def _read_prepared(self, given: Arguments, raw: list[tuple[Origin, Any]]) -> Iterable[Facts]:
-        return read_prepared_data(self, given, raw)
+    def _construct(self, constructor: GuardedConstructor) -> None:
+        """It is called once the raw data has passed."""
+        super().__init__(*constructor.given.args, **constructor.given.kwargs)

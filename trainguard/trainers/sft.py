@@ -15,9 +15,9 @@ from trainguard.hf.progress import no_dataset_bars_in_a_log
 from trainguard.invariants.arithmetic import require
 from trainguard.invariants.masking import mask_and_judge
 from trainguard.runtime.construction import Arguments
-from trainguard.runtime.judge import Judge
 from trainguard.scan.raw_columns import has_images
 from trainguard.scan.splits import skips_preparation
+from trainguard.trainers.constructor import GuardedConstructor
 from trainguard.trainers.mixin import GuardMixin
 
 
@@ -46,10 +46,13 @@ class SFTGuardMixin(GuardMixin):
         if self._needs_label_collator:
             self.data_collator = DataCollatorForSeq2Seq(self.tokenizer)
 
-    def _before_preparation(self, given: Arguments, judge: Judge) -> None:
-        super()._before_preparation(given, judge)
-        if not self._masks_responses:
-            return
+    def _construct(self, constructor: GuardedConstructor) -> None:
+        if self._masks_responses:
+            self._judge_of_markers = constructor.judge
+            self._allow_masking(constructor.given)
+        super()._construct(constructor)
+
+    def _allow_masking(self, given: Arguments) -> None:
         if skips_preparation(given.setting(kind_of(self).settings.preparation)) or has_images(
             given.get("train_dataset")
         ):
@@ -84,9 +87,10 @@ class SFTGuardMixin(GuardMixin):
 
     def _masked(self, dataset: Any, tokenizer: Any) -> Any:
         def judge_markers(facts: Facts) -> None:
-            self._construction_judge.look("reading-the-markers", lambda: [facts])
+            judge = self._judge_of_markers
+            judge.look("reading-the-markers", lambda: [facts])
             # With no marker there are no labels to go on with, whatever the guard's options say.
-            with self._construction_judge.keeping_private():
+            with judge.keeping_private():
                 require(facts)
 
         return mask_and_judge(dataset, tokenizer, judge_markers, **self._markers)

@@ -91,6 +91,8 @@ class FidelityFacts(Facts, when="constructor setup check"):
     # How many sampled rows mask a prompt and show where their answer starts, and those whose mask ends elsewhere.
     rows_with_mask: int = 0
     wrong_mask_ends: tuple[MaskEnd, ...] = ()
+    # Whether the trainer may have removed raw columns that it was given.
+    may_lack_raw_rows: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

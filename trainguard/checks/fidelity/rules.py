@@ -14,7 +14,7 @@ from trainguard.core.excerpts import row_excerpt, text_excerpt
 from trainguard.core.facts.base import Array, Task
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.limits import with_higher_limit
-from trainguard.core.needs import LABELS, TOKENIZER, need
+from trainguard.core.needs import LABELS, NO_RAW_ROWS, TOKENIZER, Need, need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, counted, listed, of_all, quoted
@@ -23,10 +23,10 @@ from trainguard.findings import Edit, Severity
 _SYMPTOMS = ["answers-empty", "answers-identical", "rows-identical", "pairs-identical", "pair-side-empty"]
 _MIN_TO_WARN = 3
 _TOKENS_BEFORE_MASK_END = 12
-_UNPACKED = need(
-    "the rows before packing",
-    lambda facts: not facts.rows.truncation.packing,
-    "packing has removed the raw rows; a guarded trainer and `trainguard run` compare them before it",
+_RAW_ROWS = need("the raw rows", lambda facts: facts.rows_with or not facts.may_lack_raw_rows, NO_RAW_ROWS)
+_ANSWER_STARTS = Need(
+    "the start of each answer",
+    lambda facts: "" if facts.rows_with_mask or not _masks_prompts(facts.rows) else _RAW_ROWS.why_not(facts),
 )
 _LOST_FROM_MESSAGES = {
     PartKind.REASONING: (
@@ -118,6 +118,10 @@ def _severity(facts: FidelityFacts, found: list[Difference]) -> Severity:
     return Severity.WARNING if is_common and kind is not PartKind.BACKGROUND else Severity.INFO
 
 
+def _masks_prompts(rows: RowFacts) -> bool:
+    return rows.has_labels and bool((rows.counts.supervised + 1 < rows.counts.length).any())
+
+
 def _require_raw_rows(facts: FidelityFacts) -> None:
     if not facts.rows_with:
         raise NotApplicable
@@ -141,13 +145,14 @@ def _problem(facts: FidelityFacts, found: list[Difference], what: str, cause: st
     )
 
 
-@check("content-lost", Severity.WARNING, explains=[*_SYMPTOMS, "text-under-two-labels"], needs=[_UNPACKED])
+@check("content-lost", Severity.WARNING, explains=[*_SYMPTOMS, "text-under-two-labels"], needs=[_RAW_ROWS])
 def content_lost(facts: FidelityFacts) -> Problem | None:
     """Part of a row never reaches the model: a turn, the reasoning, a tool call, a tool's schema or a column.
 
     Up to 64 rows, spread over the data, are decoded and compared with their raw columns, wherever the dataset still has
-    those. Case, spaces and punctuation are ignored, and so are truncated rows. A part is lost when its opening and four
-    fifths of the rest are missing. A warning from 10% of those rows and at least 3, or all that have such a part.
+    those or a guarded trainer was given them. Case, spaces and punctuation are ignored, and so are truncated rows. A
+    part is lost when its opening and four fifths of the rest are missing. A warning from 10% of those rows and at least
+    3, or all that have such a part.
 
     The reasoning of earlier turns and remarks beside a tool call are not judged, since templates drop them by design.
     Of the other columns:
@@ -188,7 +193,7 @@ def content_lost(facts: FidelityFacts) -> Problem | None:
     return _problem(facts, found, f"{_name(first)} never reaches the model", cause, fix)
 
 
-@check("content-mangled", Severity.WARNING, explains=["content-lost"], needs=[_UNPACKED])
+@check("content-mangled", Severity.WARNING, explains=["content-lost"], needs=[_RAW_ROWS])
 def content_mangled(facts: FidelityFacts) -> Problem | None:
     """Part of a row reaches the model in another form: encoded twice, escaped, or printed as a Python object.
 
@@ -201,7 +206,7 @@ def content_mangled(facts: FidelityFacts) -> Problem | None:
     return _problem(facts, found, f"{_name(found[0])} is {found[0].change.value}", *_DISTORTIONS[found[0].change])
 
 
-@check("content-repeated", Severity.WARNING, explains=["target-has-foreign-text"], needs=[_UNPACKED])
+@check("content-repeated", Severity.WARNING, explains=["target-has-foreign-text"], needs=[_RAW_ROWS])
 def content_repeated(facts: FidelityFacts) -> Problem | None:
     """Part of a row reaches the model twice, or each answer holds its prompt again.
 
@@ -246,7 +251,7 @@ def target_has_foreign_text(facts: FidelityFacts) -> Problem | None:
     return _problem(facts, found, *_ADDITIONS[found[0].change])
 
 
-@check("pair-questions-differ", Severity.WARNING, tasks=[Task.PAIRS, Task.REWARD])
+@check("pair-questions-differ", Severity.WARNING, tasks=[Task.PAIRS, Task.REWARD], needs=[_RAW_ROWS])
 def pair_questions_differ(facts: FidelityFacts) -> Problem | None:
     """The two sides of a pair answer different questions, so the model is taught to prefer a user's words.
 
@@ -265,7 +270,7 @@ def pair_questions_differ(facts: FidelityFacts) -> Problem | None:
     )
 
 
-@check("marked-turns-trained", Severity.WARNING, tasks=NEXT_TOKEN, needs=[_UNPACKED])
+@check("marked-turns-trained", Severity.WARNING, tasks=NEXT_TOKEN, needs=[_RAW_ROWS])
 def marked_turns_trained(facts: FidelityFacts) -> Problem | None:
     """Turns are trained although the data marks them not to be, as with `"weight": 0`.
 
@@ -309,6 +314,7 @@ def marked_turns_trained(facts: FidelityFacts) -> Problem | None:
     Severity.WARNING,
     explains=["user-turns-trained"],
     tasks=[Task.CAUSAL, Task.KTO, Task.PAIRS],
+    needs=[_ANSWER_STARTS],
 )
 def mask_misplaced(facts: FidelityFacts) -> Problem | None:
     """The trained part of a row starts inside the question or the system prompt, or after the answer has begun.

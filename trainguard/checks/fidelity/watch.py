@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from trainguard.checks.fidelity.facts import FidelityFacts, TemplateFacts
-from trainguard.checks.fidelity.read.rows import read_written_rows
+from trainguard.checks.fidelity.read.rows import TASKS_WITH_TEXT, read_written_rows
 from trainguard.checks.fidelity.read.templates import read_template
-from trainguard.core.facts.base import Facts
+from trainguard.core.facts.base import Facts, Origin, Unavailable
 from trainguard.core.facts.batches import LabeledFacts
 from trainguard.core.facts.raw import FlawFacts
 from trainguard.hf.frameworks import kind_of
 from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.scan.splits import TRAIN
 
 
 class WrittenRows(Watcher):
     phase = Phase.SETUP
     gives = (FidelityFacts, FlawFacts, LabeledFacts)
-    # Many datasets hold only tokens, and the scan has said why if it could not read those.
+    # Many datasets hold no text.
     is_occasional = True
 
     def look(self) -> Iterable[Facts]:
-        split = self.run.train_split
-        return [] if split is None else read_written_rows(self.run.setup, split, self.run.setup_facts)
+        run = self.run
+        found = read_written_rows(run.trainer, run.setup, run.train_split, run.setup_facts) if run.train_split else []
+        if found or not run.unscanned_because or run.task not in TASKS_WITH_TEXT:
+            return found
+        kinds = (FidelityFacts, FlawFacts)
+        return [Unavailable(task=run.task, origin=Origin(TRAIN), kinds=kinds, reason=run.unscanned_because)]
 
 
 class ChatTemplate(Watcher):

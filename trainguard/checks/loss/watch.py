@@ -210,3 +210,5 @@ class AttendedTokens(Watcher):
                 attended=len(np.unique(ids[is_attended])),
                 hidden=len(np.unique(ids[~is_attended])),
             )
+        elif any("prompt_attention_mask" in batch.collated.keys for batch in run.micro_batches):
+            raise CannotLook("this trainer joins the masks of prompt and answer itself, after the guard has read them")

@@ -93,5 +93,7 @@ class FlawFacts(Facts, when="constructor setup check"):
     chat_columns: tuple[str, ...] = ()
     # False where the roles were read from the rendered text.
     has_messages: bool = True
+    # Whether the trainer may have removed messages that it was given.
+    may_lack_raw_rows: bool = False
     # Each role that is unknown or skipped, with its usual name if it has one.
     usual_roles: Mapping[str, str | None]

@@ -38,10 +38,14 @@ from trainguard.core.facts.batches import LabeledFacts, TargetFacts
 from trainguard.core.facts.ragged import Ragged, Sequences
 from trainguard.core.facts.raw import Flaw, FlawFacts
 from trainguard.core.facts.rows import RowFacts, Truncation
+from trainguard.hf import compat
+from trainguard.hf.protocols import Trainer
 from trainguard.hf.tokenizer.chat_template import USUAL_ROLE
 from trainguard.hf.tokenizer.response_spans import Spelling
 from trainguard.hf.tokenizer.row_text import render_row
 from trainguard.hf.tokenizer.vocabulary import encode
+from trainguard.runtime.construction import construction_of
+from trainguard.runtime.run import CannotLook
 from trainguard.scan.collator_probe import Split
 from trainguard.scan.flaws import FlawFinder, Turns, columns_to_judge
 from trainguard.scan.python_sources import spread_order
@@ -50,7 +54,7 @@ from trainguard.scan.rows.row_facts import row_facts, scan_side
 from trainguard.scan.rows.setup import Setup
 from trainguard.scan.sources import ArrowSource, spread
 
-_TASKS = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS, Task.REWARD)
+TASKS_WITH_TEXT = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO, Task.PAIRS, Task.REWARD)
 _SAMPLE_ROWS = 64
 _MIN_ROWS = 8
 _ROWS_WITH_NO_RAW = 16
@@ -70,7 +74,7 @@ def read_fidelity(
     setup: Setup, rows: RowFacts, raw_row: Callable[[int], Cells], candidates: Sequence[int] | None = None
 ) -> list[FidelityFacts]:
     """Compare a sample of rows with their raw cells, which `raw_row` gives for the `candidates`, or else for all."""
-    if setup.live_tokenizer is None or rows.task not in _TASKS or not len(rows):
+    if setup.live_tokenizer is None or rows.task not in TASKS_WITH_TEXT or not len(rows):
         return []
     spelling = Spelling(setup.live_tokenizer)
     limits = _limit(rows.counts.length, rows.truncation.max_length), _limit(rows.counts.supervised, None)
@@ -232,8 +236,8 @@ def _difference(raw: Comparison, part: Part, change: Change) -> Difference:
     return Difference(raw.decoded.index, change, part.kind, part.column, written, part.is_message, part.has_old_name)
 
 
-def read_written_rows(setup: Setup, split: Split, scanned: Sequence[Facts]) -> list[Facts]:
-    """Compare the train rows with the raw columns that they still have. `scanned` was read before step 1."""
+def read_written_rows(trainer: Trainer, setup: Setup, split: Split, scanned: Sequence[Facts]) -> list[Facts]:
+    """Compare the train rows with their raw columns. `scanned` was read before step 1."""
     own = [facts for facts in scanned if facts.origin.split == split.origin.split and not facts.origin.scope.is_batch]
     all_rows = [facts for facts in own if isinstance(facts, RowFacts)]
     if not all_rows:
@@ -242,14 +246,52 @@ def read_written_rows(setup: Setup, split: Split, scanned: Sequence[Facts]) -> l
     if setup.task is Task.CLASSES:
         targets = next((facts for facts in own if isinstance(facts, TargetFacts)), None)
         return [] if targets is None else _read_classes(setup, split, rows, targets)
-    found = read_fidelity(setup, rows, rows.read_cells)
-    return [*found, *(_read_flaws(setup, split, compared) for compared in found)]
+    source = ArrowSource(split.dataset) if is_arrow_dataset(split.dataset) else None
+    if source is not None and split.is_indexed_by_trainer and source.order is not None:
+        source.numbers = source.order
+    construction = construction_of(trainer)
+    if source is not None and construction is not None and construction.raw_train_set is not None:
+        source = _raw_rows_of(source, construction.raw_train_set)
+        if (uncut := _uncut_pairs(trainer, rows)) == []:
+            raise CannotLook("max_prompt_length or max_completion_length truncates every pair")
+        found = read_fidelity(setup, rows, _raw_cells(rows, source), uncut)
+    else:
+        found = read_fidelity(setup, rows, rows.read_cells)
+        may_lack = setup.truncation.packing or compat.removes_raw_columns(trainer)
+        found = [replace(facts, may_lack_raw_rows=may_lack) for facts in found]
+    return [*found, *(flaws for compared in found for flaws in _read_flaws(setup, source, compared))]
 
 
-def read_before_packing(
-    setup: Setup, dataset: Any, origin: Origin, formatter: Callable[..., Any] | None
-) -> list[Facts]:
-    """Packing removes the raw columns, so some rows are rendered here as the trainer renders them."""
+def _raw_rows_of(prepared: ArrowSource, raw: Any) -> ArrowSource:
+    """The raw rows that are left in the prepared dataset, in its order and under its numbers."""
+    source = ArrowSource(raw if prepared.indices is None else raw.select(prepared.indices, keep_in_memory=True))
+    source.numbers = prepared.numbers
+    return source
+
+
+def _raw_cells(rows: RowFacts, source: ArrowSource) -> Callable[[int], Cells]:
+    extract_prompt = compat.prompt_extractor() if rows.task is Task.PAIRS and "prompt" not in source.columns else None
+    order = source.numbers.argsort()
+
+    def read(index: int) -> Cells:
+        cells = source.cells(int(order[source.numbers.searchsorted(rows.numbers[index], sorter=order)]))
+        return {**cells, **extract_prompt(cells)} if extract_prompt else cells
+
+    return read
+
+
+def _uncut_pairs(trainer: Trainer, rows: RowFacts) -> list[int] | None:
+    """The pairs whose prompt and answers are each under their own limit. None for all rows."""
+    if rows.task is not Task.PAIRS:
+        return None
+    prompt_limit, answer_limit = (limit or _NO_LIMIT for limit in compat.limits_of_prompt_and_answer(trainer))
+    length, answer = rows.counts.length, rows.counts.supervised
+    is_uncut = ((length - answer < prompt_limit) & (answer < answer_limit)).reshape(2, -1).all(axis=0)
+    return list(map(int, np.flatnonzero(is_uncut)))
+
+
+def read_as_rendered(setup: Setup, dataset: Any, origin: Origin, formatter: Callable[..., Any] | None) -> list[Facts]:
+    """Render some rows as the trainer does, where it packs or shuffles them and keeps no raw columns."""
     source, tokenizer = ArrowSource(dataset), setup.live_tokenizer
     if tokenizer is None or "input_ids" in source.columns:
         return []
@@ -262,7 +304,7 @@ def read_before_packing(
     if len(texts) != len(cells) or not texts:
         return []
     ids = Ragged.of(encode(tokenizer, [text.whole for text in texts], add_special_tokens=not texts[0].is_chat))
-    whole = replace(setup, truncation=Truncation())
+    whole = replace(setup, task=Task.CAUSAL, truncation=Truncation())
     rows = row_facts(whole, scan_side(whole, Sequences(ids, ids)), origin, positions)
     found = read_fidelity(whole, rows, cells.__getitem__)
     return [*found, read_flaws(source, source.columns, setup, origin)]
@@ -278,27 +320,28 @@ def _read_classes(setup: Setup, split: Split, rows: RowFacts, targets: TargetFac
     return [finder.facts(rows.origin, len(rows)), *read_labeled(rows, targets, names), *_read_text_pairs(setup, rows)]
 
 
-def _read_flaws(setup: Setup, split: Split, compared: FidelityFacts) -> FlawFacts:
+def _read_flaws(setup: Setup, source: ArrowSource | None, compared: FidelityFacts) -> list[FlawFacts]:
     """The flaws in the columns that the text was made from. Others may be left over from an earlier step."""
     rows, columns = compared.rows, compared.columns
-    if not columns_to_judge(columns, lambda _: False) or not is_arrow_dataset(split.dataset):
-        return _flaws_in_headers(setup, rows)
-    source = ArrowSource(split.dataset)
-    if split.is_indexed_by_trainer and source.order is not None:
-        source.numbers = source.order
-    facts = read_flaws(source, columns, setup, rows.origin)
+    if not columns_to_judge(columns, lambda _: False) or source is None:
+        return [_flaws_in_headers(setup, compared)]
+    facts = read_flaws(source, columns & set(source.columns), setup, rows.origin)
+    may_be_rendered = compared.may_lack_raw_rows and not facts.chat_columns
+    if may_be_rendered and (headers := _flaws_in_headers(setup, compared)).chat_columns:
+        return [replace(facts, may_lack_raw_rows=True), headers]
     if len(columns - {"tools", "system", "input", "context"}) > 1 and "messages" in columns:
         # The answers come from another column.
         facts = replace(facts, flaws={**facts.flaws, Flaw.NO_ANSWER: {}})
     unknown = np.flatnonzero(np.isin(rows.numbers, list(facts.flaws[Flaw.ROLE_UNKNOWN])))
     # The user's own code may have renamed the roles on their way to the text.
     if len(unknown) and facts.usual_roles.keys().isdisjoint(_roles_in_headers(rows, int(unknown[0]))):
-        return replace(facts, flaws={**facts.flaws, Flaw.ROLE_UNKNOWN: {}})
-    return facts
+        facts = replace(facts, flaws={**facts.flaws, Flaw.ROLE_UNKNOWN: {}})
+    return [facts]
 
 
-def _flaws_in_headers(setup: Setup, rows: RowFacts) -> FlawFacts:
+def _flaws_in_headers(setup: Setup, compared: FidelityFacts) -> FlawFacts:
     """Where no messages are left, the headers of some rows still show their roles."""
+    rows = compared.rows
     finder, positions = FlawFinder(setup), spread(len(rows), _HEADERS_READ)
     # Only other names for the usual roles count, since a collator that adds noise may garble a header.
     names = {*USUAL_ROLE, *USUAL_ROLE.values(), "system"}
@@ -309,9 +352,10 @@ def _flaws_in_headers(setup: Setup, rows: RowFacts) -> FlawFacts:
     if any(chats):
         # As a prompt, since a row that was cut or packed need not show its answer.
         finder.read_turns("prompt", Turns.of_lists(chats), rows.numbers[positions])
-        finder.flaws[Flaw.ROLE_SKIPPED].clear()
     origin = replace(rows.origin, detail=f"the headers of {len(positions)} rows")
-    return replace(finder.facts(origin, len(positions)), has_messages=False)
+    return replace(
+        finder.facts(origin, len(positions)), has_messages=False, may_lack_raw_rows=compared.may_lack_raw_rows
+    )
 
 
 def _roles_in_headers(rows: RowFacts, position: int) -> Iterable[str]:

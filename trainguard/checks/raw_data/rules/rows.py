@@ -12,6 +12,7 @@ from trainguard.core.excerpts import row_excerpt
 from trainguard.core.facts.base import Array
 from trainguard.core.facts.batches import LabeledFacts, plain_spelling
 from trainguard.core.facts.raw import SHAREGPT_ROLES, Flaw, FlawFacts
+from trainguard.core.needs import NO_RAW_ROWS, need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import listed, of_all, warning_by_share
@@ -34,10 +35,13 @@ _SYMPTOMS_OF_WRONG_ROLES = [
 _MAX_TYPOS = 0.05
 _MIN_LIKENESS = 0.85
 _MAX_CLASSES_COMPARED = 500
+_RAW_TEXT = need("the raw rows", lambda facts: facts.has_messages or not facts.may_lack_raw_rows, NO_RAW_ROWS)
+_RAW_CHATS = need("the raw rows", lambda facts: not facts.may_lack_raw_rows, NO_RAW_ROWS)
 
 
 def _in_chats(facts: FlawFacts, flaw: Flaw) -> dict[int, str]:
-    if not facts.chat_columns:
+    # The headers of rendered turns show their roles, and nothing else.
+    if not facts.chat_columns or not (facts.has_messages or flaw is Flaw.ROLE_UNKNOWN):
         raise NotApplicable
     return dict(facts.flaws[flaw])
 
@@ -57,7 +61,7 @@ def _rename_roles(facts: FlawFacts) -> str:
     return f"rename them: dataset.map(lambda row: {{{columns}}})"
 
 
-@check("turns-skipped", Severity.WARNING, explains=_SYMPTOMS_OF_WRONG_ROLES)
+@check("turns-skipped", Severity.WARNING, explains=_SYMPTOMS_OF_WRONG_ROLES, needs=[_RAW_CHATS])
 def turns_skipped(facts: FlawFacts) -> Problem | None:
     """The chat template silently leaves out turns whose role it does not know.
 
@@ -95,7 +99,12 @@ def role_unknown(facts: FlawFacts) -> Problem | None:
     )
 
 
-@check("answer-missing", Severity.WARNING, explains=["no-supervised-tokens", "assistant-mask-empty", "mask-inverted"])
+@check(
+    "answer-missing",
+    Severity.WARNING,
+    explains=["no-supervised-tokens", "assistant-mask-empty", "mask-inverted"],
+    needs=[_RAW_CHATS],
+)
 def answer_missing(facts: FlawFacts) -> Problem | None:
     """Chats have no assistant turn, and so nothing to teach.
 
@@ -116,12 +125,15 @@ def answer_missing(facts: FlawFacts) -> Problem | None:
     "content-empty",
     Severity.WARNING,
     explains=["answers-empty", "pair-side-empty", "rows-identical", "text-under-two-labels"],
+    needs=[_RAW_TEXT],
 )
 def content_empty(facts: FlawFacts) -> Problem | None:
     """A question, an answer or a text to classify is blank.
 
     A turn that calls a tool needs no text. A warning from 25% of the rows and at least 4, or all; info below that.
     """
+    if not facts.has_messages:
+        raise NotApplicable
     if not (found := facts.flaws[Flaw.EMPTY]):
         return None
     return Problem(
@@ -133,7 +145,12 @@ def content_empty(facts: FlawFacts) -> Problem | None:
     )
 
 
-@check("chat-markup-in-text", Severity.WARNING, explains=["target-has-foreign-text", "double-bos", "content-repeated"])
+@check(
+    "chat-markup-in-text",
+    Severity.WARNING,
+    explains=["target-has-foreign-text", "double-bos", "content-repeated"],
+    needs=[_RAW_CHATS],
+)
 def chat_markup_in_text(facts: FlawFacts) -> Problem | None:
     """A message holds the tags that open or close a turn, and the chat template adds its own around them.
 
