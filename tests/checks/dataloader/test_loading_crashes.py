@@ -194,7 +194,8 @@ def the_dataset_works_only_in_its_own_process(guard):
     return trainer(guard, Rows(lambda _: handles[os.getpid()]))
 
 
-@healthy()
+# An older Accelerate never calls the dataset's set_epoch, so there the run does crash.
+@healthy(stack="mid")
 def the_dataset_is_set_up_for_each_epoch(guard):
     class ByEpoch(Rows):
         def set_epoch(self, epoch):
