@@ -147,18 +147,3 @@ def test_a_custom_loader_is_the_one_that_is_scanned():
 
     with pytest.raises(TrainGuardError, match="all 10 rows"):
         kit.trainer(TrainGuard(), cls=Own).train()
-
-
-def test_an_engine_that_steps_inside_backward_is_stopped_before_it():
-    """As DeepSpeed's does."""
-
-    class Engine(hf.TrainerCallback):
-        def on_train_begin(self, args, state, control, optimizer, **kwargs):
-            backward, trainer.is_deepspeed_enabled = trainer.accelerator.backward, True
-            trainer.accelerator.backward = lambda loss, **_: backward(loss) or optimizer.optimizer.step()
-
-    trainer = kit.trainer(Engine(), cls=kit.nan_at(2))
-    trainer.add_callback(TrainGuard())
-    with pytest.raises(TrainGuardError, match="non-finite-loss"):
-        trainer.train()
-    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

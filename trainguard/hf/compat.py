@@ -183,6 +183,11 @@ def saves_contiguous_copies(model: Any) -> bool:
     return is_at_least("peft", 0, 19)
 
 
+def gathers_adapter_under_zero3() -> bool:
+    """Whether Trainer gathers an adapter for a save even where the DeepSpeed config says not to."""
+    return is_at_least("transformers", 5)
+
+
 def loader_ties_whatever_is_stored() -> bool:
     """transformers 5 leaves two weights untied if the checkpoint has different values for them."""
     return importlib.util.find_spec("transformers.core_model_loading") is None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainguard.core.facts.base import Array
-from trainguard.hf.trainer.parameters import local_shard
+from trainguard.hf.shards import local_shard
 
 
 def to_host(values: Mapping[Any, Any]) -> dict[Any, Array]:

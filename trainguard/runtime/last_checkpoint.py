@@ -13,7 +13,6 @@ from typing import Any
 
 from trainguard.hf import compat
 from trainguard.hf.trainer.log import without_unstorable
-from trainguard.hf.trainer.parallelism import holds_whole_model
 from trainguard.runtime.last_good_step import (
     LastGoodStep,
     best_model_that_is_loaded,
@@ -44,6 +43,7 @@ class LastCheckpoint:
 
     def __init__(self, run: Run, folder: StopFolder, last_good: LastGoodStep) -> None:
         self._trainer, self._folder, self._ranks, self._last_good = run.trainer, folder, folder.ranks, last_good
+        self._engine = run.engine
         self._has_all_ranks = run.judge.ranks.is_whole_run or folder.ranks.size > 1
         self._step, self._first_step = run.trainer.state.global_step, run.first_step
         # Where Trainer itself puts the checkpoint of this step.
@@ -162,9 +162,7 @@ class LastCheckpoint:
                 self._folder.make()
                 write_weights(self._trainer.model, path)
 
-        failure = (
-            self._folder.attempt(write) if holds_whole_model(self._trainer) else f"{why}, and the model is sharded"
-        )
+        failure = self._folder.attempt(write) if self._engine.holds_whole_model else f"{why}, and the model is sharded"
         if not failure:
             return Saved(note=f"The weights of step {self._step} are in {path}, without the optimizer, because {why}.")
         shutil.rmtree(path, ignore_errors=True)

@@ -14,7 +14,7 @@ from safetensors.torch import save
 
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.random_state import RandomState
-from trainguard.hf.trainer.parallelism import holds_whole_model
+from trainguard.hf.trainer.engines import engine_of
 from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.weights.buffers import BufferCopies
 from trainguard.weights.finite import buffers_with_nan, has_overflowed
@@ -81,7 +81,7 @@ class LastGoodStep:
 
     def evaluating(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `evaluate`. If it crashes, find out whether it has left other weights in the model than it found."""
-        parameters = self._trainer.model.parameters() if holds_whole_model(self._trainer) else ()
+        parameters = self._trainer.model.parameters() if engine_of(self._trainer).holds_whole_model else ()
         weights = [weight for weight in parameters if weight.requires_grad and is_plain_tensor(weight)][
             -_WEIGHTS_COMPARED:
         ]
@@ -103,6 +103,9 @@ class LastGoodStep:
 
     def note_update(self) -> None:
         self._pass_at = self._update_at = self._step
+
+    def note_skipped_update(self) -> None:
+        self._update_at = -1
 
     @property
     def is_marked(self) -> bool:

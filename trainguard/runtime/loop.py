@@ -14,8 +14,9 @@ from trainguard.core.hits import Hit
 from trainguard.findings import TrainGuardError
 from trainguard.hf import compat
 from trainguard.hf.frameworks import overrides_of
+from trainguard.hf.trainer.engines import inner_optimizer, loss_scaler
 from trainguard.hf.trainer.loss import read_loss
-from trainguard.hf.trainer.parameters import inner_optimizer, loss_scaler
+from trainguard.hf.trainer.rates import scaler_skipped_last_step
 from trainguard.runtime.batch_reader import BatchReader
 from trainguard.runtime.batch_rows import with_rows_of_step
 from trainguard.runtime.judge import Action, StepAbandoned
@@ -62,10 +63,11 @@ class Loop:
         add(trainer.accelerator, "backward", self._backward)
         add(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
         add(trainer, "evaluate", self._last_good.evaluating)
-        # DeepSpeed steps inside the backward pass, and may leave Trainer a stand-in for the optimizer.
-        add(
-            trainer.optimizer, "step", self._optimizer_step, is_optional=getattr(trainer, "is_deepspeed_enabled", False)
-        )
+        stepper = self.run.engine.stepper
+        # An engine that steps by itself may leave Trainer a stand-in for the optimizer.
+        add(trainer.optimizer, "step", self._optimizer_step, is_optional=stepper is not None)
+        if stepper is not None:
+            add(stepper, "step", self._engine_step)
         if self._judge.options.skip_steps:
             for event in ("on_pre_optimizer_step", "on_optimizer_step"):
                 add(trainer.callback_handler, event, self._optimizer_event, is_optional=True)
@@ -225,6 +227,8 @@ class Loop:
             losses = [] if self._last_loss is None else [self._last_loss]
             of_loss = self._judge.look("reading-the-loss", lambda: losses)
             self._judge.explain(error, [*run.doubts, *batch.hits, *self._watch.suspects(batch, error), *of_loss])
+            if isinstance(error, AssertionError):  # DeepSpeed refuses such a loss before torch can
+                self._judge.decide_alone(of_loss, error)
             raise
         finally:
             run.current = self._last_loss = None
@@ -253,15 +257,22 @@ class Loop:
         detached = loss.detach() if hasattr(loss, "detach") else loss
         if run.current is None:  # a loop that does not use training_step
             run.micro_batches.append(MicroBatch(None, loss=detached))
-        # DeepSpeed takes the optimizer step inside the last backward pass.
-        is_deepspeed = getattr(self._trainer, "is_deepspeed_enabled", False)
-        if is_deepspeed and self._trainer.accelerator.sync_gradients:
+        if not run.judges_before_update:
+            self._last_good.note_update()
+        elif run.skippable_step is None:  # the step is judged before this call returns
             (run.current or run.micro_batches[-1]).loss = detached
-            self.judge_step()
-            self._last_good.note_update()
-        elif run.skippable_step is None and not is_deepspeed:  # as in LOMO and the layer-wise optimizers
-            self._last_good.note_update()
         return original(*args, **kwargs)
+
+    def _engine_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Older versions of Accelerate call it after each micro-batch."""
+        if not self._trainer.accelerator.sync_gradients:
+            return original(*args, **kwargs)
+        self.judge_step()
+        self._last_good.note_update()
+        result = original(*args, **kwargs)
+        if scaler_skipped_last_step(self._trainer):
+            self._last_good.note_skipped_update()
+        return result
 
     def _clip_grad_norm(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_skipped:  # there is no gradient to unscale

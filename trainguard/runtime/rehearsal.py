@@ -20,7 +20,6 @@ from trainguard.findings import TrainGuardError
 from trainguard.hf import compat
 from trainguard.hf.trainer.log import will_evaluate
 from trainguard.hf.trainer.own_code import has_own_callback, has_own_code, later_callbacks_have_set_up
-from trainguard.hf.trainer.parallelism import holds_whole_model
 from trainguard.runtime.judge import Judge, is_out_of_memory
 from trainguard.runtime.last_good_step import saves_checkpoints
 from trainguard.runtime.loader_crashes import failure_of
@@ -105,7 +104,9 @@ class _Rehearsal:
     def why_not(self) -> str:
         if self._judge.ranks.is_apart:
             return f"{self._judge.ranks.why_apart}, so nothing is rehearsed"
-        if not holds_whole_model(self._trainer):
+        if name := self._run.engine.name:
+            return f"an early pass could change how {name} trains"
+        if not self._run.engine.holds_whole_model:
             return "the model is sharded, and an early pass could change how it trains"
         return ""
 

@@ -15,6 +15,7 @@ from trainguard.hf.model.hooks import is_compiled
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.random_state import RandomState
+from trainguard.hf.trainer.engines import engine_of
 from trainguard.runtime.sandbox import sandboxed
 
 
@@ -79,10 +80,8 @@ def _forward(trainer: Any, batch: Mapping[str, Any]) -> None:
 
 def _runs_alone(trainer: Trainer) -> bool:
     """A sharded model's forward pass waits for the other ranks, and a compiled one would be compiled anew."""
-    is_sharded = any(type(weight).__name__ in ("DTensor", "FlatParameter") for weight in trainer.model.parameters())
-    has_engine = any(getattr(trainer, name, False) for name in ("is_deepspeed_enabled", "is_fsdp_enabled"))
     syncs = any(isinstance(module, torch.nn.SyncBatchNorm) for module in trainer.model.modules())
-    return not (is_sharded or has_engine or syncs or is_compiled(trainer.model))
+    return engine_of(trainer).holds_whole_model and not (syncs or is_compiled(trainer.model))
 
 
 def _look(name: str, module: Any, inputs: Any, output: Any) -> None:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 from trainguard.core.privacy import hidden, revealed
 from trainguard.findings import TrainGuardError
-from trainguard.hf.trainer.parallelism import holds_whole_model
 from trainguard.report import text
 from trainguard.runtime.judge import is_out_of_memory
 from trainguard.runtime.last_checkpoint import LastCheckpoint, Saved
@@ -89,7 +88,7 @@ class Rescue:
             yield ranks
             return
         # In mid-pass a sharded model is half gathered, and saving it could hang.
-        can_join = not ranks.is_apart and (holds_whole_model(run.trainer) or not self._last_good.is_in_pass)
+        can_join = not ranks.is_apart and (run.engine.holds_whole_model or not self._last_good.is_in_pass)
         if can_join and arrival.have_all_arrived():
             yield ranks
         elif arrival.is_first:

@@ -15,7 +15,7 @@ from trainguard.hf.frameworks import kind_of
 from trainguard.hf.frameworks.profile import MethodNames
 from trainguard.hf.model.hooks import trains_compiled
 from trainguard.hf.protocols import Trainer
-from trainguard.hf.trainer.parameters import steps_inside_backward
+from trainguard.hf.trainer.engines import Engine, engine_of
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.step_transfer import StepTransfer
 from trainguard.scan.collator_probe import Split
@@ -117,6 +117,10 @@ class Run:
         return kind_of(self.trainer).methods
 
     @cached_property
+    def engine(self) -> Engine:
+        return engine_of(self.trainer)
+
+    @cached_property
     def can_hook(self) -> bool:
         """Whether hooks can go on the model without changing what is compiled."""
         return not trains_compiled(self.trainer)
@@ -142,11 +146,13 @@ class Run:
 
     @property
     def can_wait_for_transfer(self) -> bool:
-        """Whether what is sent along now is judged before any weight changes.
+        """Whether what is sent along now is judged before any weight changes."""
+        return self.is_in_later_pass and self.judges_before_update
 
-        It is not if the optimizer steps inside the backward pass, except under DeepSpeed, where the loop judges first.
-        """
-        return self.is_in_later_pass and (self._can_skip or getattr(self.trainer, "is_deepspeed_enabled", False))
+    @property
+    def judges_before_update(self) -> bool:
+        """False where the optimizer changes weights while the backward pass still runs."""
+        return self._can_skip or self.engine.stepper is not None
 
     @property
     def skippable_step(self) -> int | None:
@@ -155,7 +161,7 @@ class Run:
 
     @cached_property
     def _can_skip(self) -> bool:
-        return not steps_inside_backward(self.trainer)
+        return not self.engine.steps_inside_backward
 
     def samples_signals_of(self, ordinal: int) -> bool:
         """Whether this batch's images or sound are measured. The first stand in where none was read early."""

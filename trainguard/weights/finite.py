@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainguard.hf.shards import without_fsdp
 from trainguard.weights.samples import local_values
 
 
@@ -41,5 +42,5 @@ def buffers_with_nan(model: Any) -> list[str]:
 
 def untrained_keys(model: Any) -> set[str]:
     """Name the frozen weights and the buffers, which may be infinite by design. Running statistics do learn."""
-    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    frozen = {without_fsdp(name) for name, weight in model.named_parameters() if not weight.requires_grad}
     return frozen | {name for name, _ in model.named_buffers() if ".running_" not in name}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from trainguard.hf.model.parts import base_model
-from trainguard.hf.trainer.parameters import local_shard
+from trainguard.hf.shards import held_rows, local_shard
 
 _Item = TypeVar("_Item")
 _MIN_VALUES, _MAX_VALUES = 512, 4096
@@ -41,7 +41,7 @@ def local_values(tensor: Any) -> Any | None:
     """Return this rank's part of a tensor, detached, or None if that is not readable."""
     if not torch.is_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
-    local = local_shard(tensor.detach())
+    local = local_shard(tensor).detach()
     return local if is_readable(local) else None
 
 
@@ -85,10 +85,20 @@ def sample_rows(shape: Sequence[int], start: int | None = None) -> slice:
     return slice(start, min(start + math.ceil(_MIN_VALUES / math.prod(shape[1:])), shape[0]))
 
 
+def rows_sampled_of(tensor: Any) -> slice:
+    """The rows that `sample_of` takes by default. Of a sharded tensor they are this rank's, and may be none."""
+    first, held = held_rows(tensor)
+    rows = sample_rows(held.shape)
+    return slice(first + rows.start, first + rows.stop)
+
+
 def sample_of(tensor: Any, rows: slice | None = None) -> Any:
     """Copy some rows to the CPU, flattened. A scalar counts as one row."""
-    tensor = torch.atleast_1d(tensor.detach())
-    return tensor[rows or sample_rows(tensor.shape)].flatten()[:_MAX_VALUES].to("cpu", copy=True)
+    first, held = held_rows(tensor)
+    rows = rows or rows_sampled_of(tensor)
+    return (
+        held[(rows.start or 0) - first : rows.stop and rows.stop - first].flatten()[:_MAX_VALUES].to("cpu", copy=True)
+    )
 
 
 def are_close(first: Any, second: Any) -> bool:

@@ -19,16 +19,26 @@ from trainguard.core.facts.checkpoints import WeightComparison
 from trainguard.hf import compat
 from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
-from trainguard.hf.model.parts import base_model
+from trainguard.hf.model.parts import base_model, class_of
 from trainguard.hf.protocols import Trainer
+from trainguard.hf.shards import is_shard, whole_shape
+from trainguard.hf.trainer.engines import engine_of
+from trainguard.hf.trainer.parallelism import ranks_share_batches
 from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.hf.trainer.rates import parameter_groups
 from trainguard.weights.finite import is_finite
 from trainguard.weights.run_folder import CheckpointFolder
-from trainguard.weights.samples import are_related, is_plain_tensor, sample_of, sample_rows, spread, unwrapped_name
+from trainguard.weights.samples import (
+    are_related,
+    is_plain_tensor,
+    rows_sampled_of,
+    sample_of,
+    sample_rows,
+    spread,
+    unwrapped_name,
+)
 
 _Object = TypeVar("_Object")
-SHARDED = "the model is sharded, and its weights are gathered only when it is saved"
 _WEIGHTS_SAMPLED = 48
 _START = 64
 _MIN_TO_CORRELATE = 256
@@ -96,20 +106,24 @@ def _saves_resized_embeddings(model: Any, base_name: str | None) -> bool:
     return cached is None or CheckpointFolder(cached).config().get("vocab_size") != size
 
 
-def is_sharded(trainer: Trainer) -> bool:
-    """Whether the model is sharded, so that asking for its state dict would be a collective call."""
-    flags = ("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled")
-    has_shards = any(
-        hasattr(weight, "to_local") or hasattr(weight, "ds_tensor") for weight in trainer.model.parameters()
-    )
-    has_wrappers = any(hasattr(module, "_fsdp_wrapped_module") for module in trainer.model.modules())
-    return has_shards or has_wrappers or any(getattr(trainer, flag, False) for flag in flags)
+def why_unplanned(trainer: Trainer) -> str:
+    """Why no `SavePlan` can be made without a collective call, or ""."""
+    engine = engine_of(trainer)
+    if engine.flattens_weights:
+        return "FSDP1 has flattened the weights, and tells their keys only as it gathers them"
+    return "the weights are split for tensor parallelism" if engine.is_sharded and ranks_share_batches(trainer) else ""
 
 
 def memory_of(tensor: Any) -> Hashable | None:
     """Identify a tensor's memory, which its state dict entry shares. None if it is quantized, offloaded or empty."""
+    if is_shard(tensor):
+        return id(tensor)
     has_memory = is_plain_tensor(tensor) and tensor.data_ptr()
     return (tensor.device, tensor.data_ptr(), tensor.numel()) if has_memory else None
+
+
+def size_of(tensor: Any) -> int:
+    return math.prod(whole_shape(tensor))
 
 
 def is_peft_model(model: Any) -> bool:
@@ -117,17 +131,22 @@ def is_peft_model(model: Any) -> bool:
 
 
 class SavePlan:
-    """What Trainer would save. `saver` is the model whose save_pretrained it calls, or None for a state dict."""
+    """What Trainer would save. `saver` is the model whose save_pretrained it calls, or None for a state dict.
+
+    All ranks must make it together if the model is sharded, since a state dict has FSDP2 free its gathered weights.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.model = cast(Any, trainer.model)
         inner = compat.unwrapped_for_saving(trainer)
         self.saver: Any = inner if isinstance(inner, PreTrainedModel) or is_peft_model(inner) else None
         self.is_adapter = is_peft_model(self.saver) or getattr(self.saver, "_hf_peft_config_loaded", False)
-        self.trained = _trained_weights(trainer)
         with silenced():
-            self.state: dict[str, Any] = dict(self.model.state_dict())
+            # A shard is known by its identity.
+            options = {"keep_vars": True} if engine_of(trainer).is_sharded else {}
+            self.state: dict[str, Any] = dict(self.model.state_dict(**options))
             self.tensors = self._written()
+        self.trained = _trained_weights(trainer)
         self._keys: dict[Hashable, list[str]] = {}
         for key, tensor in self.tensors.items():
             self._keys.setdefault(memory_of(tensor), []).append(key)
@@ -145,11 +164,11 @@ class SavePlan:
         copies = [
             tensor for tensor in self.tensors.values() if torch.is_tensor(tensor) and memory_of(tensor) not in live
         ]
-        sizes_of_copies = {tensor.numel() for tensor in copies}
+        sizes_of_copies = set(map(size_of, copies))
         return [
             name
             for name, weight in self.trained.items()
-            if not self.keys_of(name, weight) and weight.numel() not in sizes_of_copies and not self._is_rebuilt(name)
+            if not self.keys_of(name, weight) and size_of(weight) not in sizes_of_copies and not self._is_rebuilt(name)
         ]
 
     def _is_rebuilt(self, name: str) -> bool:
@@ -157,14 +176,22 @@ class SavePlan:
         if self.is_adapter:
             return any(adapter in name.split(".") for adapter in self.saver.peft_config)
         declared = getattr(type(self.saver), "_keys_to_ignore_on_save", None) or ()
-        return is_library_code(type(self.saver)) and name in declared
+        return is_library_code(class_of(self.saver)) and name in declared
 
     def _written(self) -> dict[str, Any]:
         if not self.is_adapter:
             ignored = getattr(self.saver, "_keys_to_ignore_on_save", None) or ()
             return {key: tensor for key, tensor in self.state.items() if key not in ignored}
+        # PEFT would gather a shard, so it chooses among stand-ins.
+        stand_ins = {
+            key: torch.empty(whole_shape(tensor), device="meta")
+            for key, tensor in self.state.items()
+            if is_shard(tensor)
+        }
+        shards = {id(stand_in): self.state[key] for key, stand_in in stand_ins.items()}
         try:
-            return _adapter_tensors(self.saver, self.state)
+            chosen = _adapter_tensors(self.saver, self.state | stand_ins)
+            return {key: shards.get(id(tensor), tensor) for key, tensor in chosen.items()}
         except KeyError:
             if self.saver is self.model:
                 raise
@@ -213,8 +240,14 @@ class StoredWeights:
     def stored_sample(self, name: str) -> Any | None:
         """Read a weight's sample from the checkpoint. None if it is not there under its own key and shape."""
         weight = self._plan.trained[name]
-        key = self.key_of(name, weight)
-        return self._stored.sample(key) if key and self._stored.shapes[key] == tuple(weight.shape) else None
+        key, rows = self.key_of(name, weight), rows_sampled_of(weight)
+        is_comparable = key and self._stored.shapes[key] == whole_shape(weight) and rows.start < rows.stop
+        return self._stored.sample(key, rows) if key and is_comparable else None
+
+    def emptied(self) -> list[str]:
+        """The trained weights that are stored with no values, as ZeRO-3 leaves those that were not gathered."""
+        keys = {name: self.key_of(name, weight) for name, weight in self._plan.trained.items() if size_of(weight)}
+        return [name for name, key in keys.items() if key and self._stored.shapes[key] == (0,)]
 
     def missing(self) -> list[str]:
         """The trained weights that are not stored under their own keys."""
@@ -257,14 +290,14 @@ class StoredWeights:
     def _misnamed_key(self, name: str) -> str | None:
         weight = self._plan.trained[name]
         keys = (self._by_unwrapped_key.get(_unwrapped_key(key)) for key in (*self._plan.keys_of(name, weight), name))
-        return next((key for key in keys if key and self._stored.shapes[key] == tuple(weight.shape)), None)
+        return next((key for key in keys if key and self._stored.shapes[key] == whole_shape(weight)), None)
 
     def _certainly_absent(self, names: list[str], claimed: set[str]) -> tuple[str, ...]:
         """A save may rename, split or fuse weights. They are absent only if the keys left over are too small."""
         unexpected_values = sum(
             math.prod(self._stored.shapes[key]) for key in self._unexpected_keys if key not in claimed
         )
-        return tuple(names) if unexpected_values < sum(self._plan.trained[name].numel() for name in names) else ()
+        return tuple(names) if unexpected_values < sum(size_of(self._plan.trained[name]) for name in names) else ()
 
 
 def _unwrapped_key(key: str) -> str:

@@ -31,7 +31,7 @@ from trainguard.core.facts.batches import BatchFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.hf import compat
 from trainguard.hf.frameworks import definitions_of, framework_of, is_defined_in, is_library_code, kind_of
-from trainguard.hf.model.parts import base_model, is_encoder_decoder
+from trainguard.hf.model.parts import base_model, class_of, is_encoder_decoder
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.log import unstorable_types, will_evaluate
 from trainguard.hf.trainer.own_code import callbacks_of, has_own_callback, has_own_code
@@ -185,7 +185,7 @@ def _keeps_all_logits(trainer: Trainer) -> bool:
         or not args.eval_do_concat_batches
         or getattr(trainer, "preprocess_logits_for_metrics", None) is not None
     )
-    is_own = has_own_code(trainer, *_METHODS) or not is_library_code(base_model(trainer.model))
+    is_own = has_own_code(trainer, *_METHODS) or not is_library_code(class_of(base_model(trainer.model)))
     return trainer.compute_metrics is not None and not is_reduced and not is_own
 
 

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainguard.checks.loss.facts import (
     AccumulationFacts,
@@ -27,10 +26,11 @@ from trainguard.hf import compat
 from trainguard.hf.model.parts import PREDICT_TOKENS, base_model, has_own_forward, setting
 from trainguard.hf.protocols import Model
 from trainguard.hf.trainer.loss import name_of_own_loss
-from trainguard.hf.trainer.parameters import has_new_head, loss_scaler
+from trainguard.hf.trainer.parameters import has_new_head
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watcher import Order, Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
+from trainguard.weights.samples import local_values
 
 _NORMS_READ = 3
 _WATCHED_BATCHES = 16
@@ -38,21 +38,15 @@ _WATCHED_BATCHES = 16
 _POSITIONS_THAT_SETTLE = 64
 
 
-def has_been_trained(model: Model) -> bool:
+def has_been_trained(model: Model, *, is_sharded: bool) -> bool:
     """A new norm layer scales every channel alike, and any training ends that."""
     if not setting(model, "name_or_path") or compat.came_from_pretrained(model) is False:
         return False
-    scales = (
-        weight.detach()
-        for name, weight in model.named_parameters()
-        if re.search(r"(norm|ln_?\w*)\.weight$", name.lower()) and _is_whole_vector(weight)
-    )
+    norms = [weight for name, weight in model.named_parameters() if re.search(r"(norm|ln_?\w*)\.weight$", name.lower())]
+    scales = (scale for scale in map(local_values, norms) if scale is not None and scale.ndim == 1 and len(scale) > 1)
     differ = [bool((scale != scale[0]).any()) for scale in islice(scales, _NORMS_READ)]
-    return any(differ) or not differ
-
-
-def _is_whole_vector(weight: torch.Tensor) -> bool:
-    return bool(type(weight) is torch.nn.Parameter and weight.ndim == 1 and len(weight) > 1 and not weight.is_meta)
+    # A model may have no such layer. But one that is sharded may only have none on this rank.
+    return any(differ) or not (differ or is_sharded)
 
 
 class LogitGradients(Watcher):
@@ -134,13 +128,12 @@ class LogitGradients(Watcher):
     def _note_past_training(self) -> None:
         """At the first step, since any update makes a model look trained."""
         run, base = self.run, base_model(self.run.trainer.model)
-        was_trained = not run.first_step and has_been_trained(base)
+        was_trained = not run.first_step and has_been_trained(base, is_sharded=run.engine.is_sharded)
         self._was_pretrained = was_trained and not run.has_new_embeddings
         self._has_new_head = was_trained and has_new_head(base)
 
     def _gradient_facts(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:
-        run, scaler = self.run, loss_scaler(self.run.trainer)
-        loss_scale = 1.0 if scaler is None else float(scaler.get_scale())
+        run, loss_scale = self.run, float(self.run.engine.loss_scale() or 1)
         has_stock_forward = not has_own_forward(base_model(run.trainer.model))
         for probe in probes:
             self._gradients += probe.gradients
@@ -159,10 +152,8 @@ class LogitGradients(Watcher):
             )
         weights = (probe.weight_of_mean(has_stock_forward=has_stock_forward) for probe in probes)
         known = tuple(weight / loss_scale for weight in weights if weight is not None)
-        # DeepSpeed scales the loss by a factor of its own.
-        is_scaled = getattr(run.trainer, "is_deepspeed_enabled", False) and run.trainer.args.fp16
         leaves_it_to_model = has_stock_forward and all(probe.share_weights for probe in probes)
-        if self._has_own_loss and len(probes) > 1 and not is_scaled and (leaves_it_to_model or len(known) > 1):
+        if self._has_own_loss and len(probes) > 1 and (leaves_it_to_model or len(known) > 1):
             yield AccumulationFacts(
                 task=run.task,
                 origin=origin,
@@ -171,7 +162,7 @@ class LogitGradients(Watcher):
                 loss_name=name_of_own_loss(run.trainer),
                 has_scaling_switch=compat.has_loss_scaling_switch(run.trainer),
             )
-        if not self._earlier_probes and len(known) == len(probes) and not is_scaled:
+        if not self._earlier_probes and len(known) == len(probes):
             run.weight_of_loss = sum(known) * len(run.micro_batches) / len(probes)
 
     def _first_predictions(self, probes: Sequence[PassProbe], origin: Origin) -> Iterator[Facts]:

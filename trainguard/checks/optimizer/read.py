@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,13 @@ import torch
 
 from trainguard.checks.optimizer.facts import ReplicaFacts, UpdateFacts
 from trainguard.core.facts.base import Array, Origin, Task
+from trainguard.hf.model.hooks import Observer
 from trainguard.hf.model.parts import idle_adapter
 from trainguard.hf.protocols import Trainer
+from trainguard.hf.shards import like_shard_of, local_shard, whole_shape
+from trainguard.hf.trainer.engines import engine_of, inner_optimizer
 from trainguard.hf.trainer.parallelism import ddp_wrapper
-from trainguard.hf.trainer.parameters import (
-    inner_optimizer,
-    local_shard,
-    peak_learning_rate,
-    steps_inside_backward,
-    trainable_weights,
-)
+from trainguard.hf.trainer.parameters import peak_learning_rate, trainable_weights
 from trainguard.hf.trainer.rates import effective_rate_of, highest_rate, parameter_groups, rate_setting
 from trainguard.hf.transfers import to_host
 from trainguard.weights.samples import local_values, spread_values
@@ -81,18 +80,43 @@ class WeightSample:
         return bool(np.isfinite(self.grad_norm or 0.0)) and all(np.isfinite(grad).all() for grad in self.gradients)
 
 
-def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
+class GradientTap:
+    """Adds up a sample of each weight's gradient as the backward passes give it, for an engine that keeps none.
+
+    It is this rank's own gradient, before it is averaged or clipped.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self.observer = trainer, Observer()
+        self.samples: dict[str, Any] = {}
+
+    def attach(self, hooks: ExitStack) -> None:
+        scale = engine_of(self._trainer).loss_scale() or 1.0
+        for name, weight in trainable_weights(self._trainer.model).items():
+            add = self.observer.safely(partial(self._add, name, weight, scale), in_backward=True)
+            hooks.callback(weight.register_hook(add).remove)
+
+    def _add(self, name: str, weight: Any, scale: float, gradient: Any) -> None:
+        if gradient is not None:
+            values = None if gradient.is_sparse else local_values(like_shard_of(weight, gradient))
+            earlier = self.samples.get(name)
+            sample = None if values is None else spread_values(values).float() / scale
+            self.samples[name] = sample if sample is None or earlier is None else earlier + sample
+
+
+def sample_weights(trainer: Trainer, step: int, grad_norm: Any, tap: GradientTap | None) -> WeightSample:
     """Sample the trainable tensors. They are looked up each time, since they may be replaced or frozen in mid-run."""
     weights, groups = trainable_weights(trainer.model), parameter_groups(trainer)
     rates = {id(held): effective_rate_of(group) or 0.0 for group in groups for held in group["params"]}
     on_device: dict[str, Any] = {"norm": local_shard(grad_norm)}
     for name, weight in weights.items():
-        # ZeRO-3 empties the weight itself, and keeps this rank's part beside it.
-        stored = local_values(getattr(weight, "ds_tensor", weight))
+        stored = local_values(weight)
         if stored is not None:
             on_device[f"values {name}"] = spread_values(stored)
             gradient = local_values(weight.grad)
-            if gradient is not None and gradient.shape == stored.shape:
+            if tap is not None:
+                on_device[f"gradient {name}"] = tap.samples.get(name)
+            elif gradient is not None and gradient.shape == stored.shape:
                 on_device[f"gradient {name}"] = spread_values(gradient)
     on_host = to_host(on_device)
     tensors = {
@@ -100,7 +124,7 @@ def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
             values=on_host[f"values {name}"],
             gradient=on_host.get(f"gradient {name}"),
             identity=id(weight),
-            is_matrix=weight.ndim > 1,
+            is_matrix=len(whole_shape(weight)) > 1,
             is_half_precision=weight.element_size() < 4,
             is_in_optimizer=id(weight) in rates,
             rate=rates.get(id(weight), 0.0),
@@ -114,8 +138,8 @@ def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
         tensors=tensors,
         rate=highest_rate(trainer, effective_rate_of),
         grad_norm=float(on_host["norm"].max()) if "norm" in on_host else None,
-        sees_gradients=_leaves_gradients_on_weights(trainer, weights),
-        any_gradient=any(weight.grad is not None for weight in (*weights.values(), *held)),
+        sees_gradients=tap is not None or _leaves_gradients_on_weights(trainer, weights),
+        any_gradient=bool(tap and tap.samples) or any(weight.grad is not None for weight in (*weights.values(), *held)),
         optimizer_holds_other_tensors=bool(rates.keys() - {id(weight) for weight in trainer.model.parameters()}),
     )
 
@@ -123,7 +147,7 @@ def sample_weights(trainer: Trainer, step: int, grad_norm: Any) -> WeightSample:
 def _leaves_gradients_on_weights(trainer: Trainer, weights: Mapping[str, Any]) -> bool:
     """Whether the gradients last until the optimizer step. A hook can make any optimizer step inside backward."""
     is_hooked = any(getattr(weight, "_post_accumulate_grad_hooks", None) for weight in weights.values())
-    return not (is_hooked or steps_inside_backward(trainer) or getattr(trainer, "is_fsdp_enabled", False))
+    return not (is_hooked or engine_of(trainer).steps_inside_backward)
 
 
 @dataclass(frozen=True)
@@ -232,6 +256,7 @@ class UpdateHistory:
 
     def __init__(self, trainer: Trainer, task: Task, first: WeightSample) -> None:
         self._first, self._model = first, trainer.model
+        self._steps_on_copies = engine_of(trainer).updates_in_float32
         optimizer = inner_optimizer(trainer.optimizer)
         self._is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         configured_rate = peak_learning_rate(trainer) or 0.0
@@ -358,8 +383,9 @@ class UpdateHistory:
         has_signal = _gradient_size(before) > (_CONVERGED_NORM if facts.has_learned else _NOISE_NORM)
         if is_held_back or not has_signal or not self._is_at_full_rate(before, after):
             return
-        # Updates shrink as a model learns, and unseen gradients may be 0. There only a standstill counts.
-        needs_standstill = facts.has_learned or not before.sees_gradients
+        # Updates shrink as a model learns, and unseen gradients may be 0. A float32 copy may take many steps
+        # before its half-precision weight shows one. There only a standstill counts.
+        needs_standstill = facts.has_learned or not before.sees_gradients or (is_half and self._steps_on_copies)
         is_stalled = share == 0 if needs_standstill else share < _MIN_SHARE_MOVED
         matrices = {
             name: 0 if moved[name].any() else facts.stalled_matrices.get(name, 0) + 1

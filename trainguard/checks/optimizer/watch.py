@@ -13,7 +13,14 @@ from typing import Any
 import torch
 
 from trainguard.checks.optimizer.facts import FiniteWeightFacts, GradientFacts, RateFacts, ReplicaFacts, UpdateFacts
-from trainguard.checks.optimizer.read import Checksums, ReplicaHistory, UpdateHistory, WeightSample, sample_weights
+from trainguard.checks.optimizer.read import (
+    Checksums,
+    GradientTap,
+    ReplicaHistory,
+    UpdateHistory,
+    WeightSample,
+    sample_weights,
+)
 from trainguard.core.facts.base import Facts, Origin, Unavailable
 from trainguard.core.facts.training import ParameterFacts, ScheduleFacts
 from trainguard.hf.compat import is_compiling
@@ -21,8 +28,9 @@ from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.model.hooks import hooked
 from trainguard.hf.model.parts import peft_configs
 from trainguard.hf.protocols import Trainer
-from trainguard.hf.trainer.parallelism import ranks_hold_replicas
-from trainguard.hf.trainer.parameters import inner_optimizer, peak_learning_rate, read_parameters, trainable_weights
+from trainguard.hf.shards import without_fsdp
+from trainguard.hf.trainer.engines import inner_optimizer
+from trainguard.hf.trainer.parameters import peak_learning_rate, read_parameters, trainable_weights
 from trainguard.hf.trainer.rates import highest_rate, rate_of, scaler_skipped_last_step
 from trainguard.hf.transfers import read_numbers, to_host
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
@@ -157,24 +165,40 @@ class Gradients(Watcher):
         super().__init__(run)
         # The modules with trainable weights that were called, and whether ever with gradients on.
         self._called: dict[str, bool] = {}
+        # The weights that a gradient was seen to reach, under an engine where `grad` does not tell.
+        self._reached: set[str] = set()
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         if not self.run.can_hook:
             return
         for name, module in self.run.trainer.model.named_modules():
             if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-                hooks.enter_context(hooked(module.register_forward_pre_hook, partial(self._note_call, name)))
+                note_call = partial(self._note_call, without_fsdp(name), hooks)
+                hooks.enter_context(hooked(module.register_forward_pre_hook, note_call))
 
-    def _note_call(self, name: str, *_: Any) -> None:
-        if not is_compiling():
-            self._called[name] = self._called.get(name, False) or torch.is_grad_enabled()
+    def _note_call(self, name: str, hooks: ExitStack, module: Any, *_: Any) -> None:
+        if is_compiling():
+            return
+        self._called[name] = self._called.get(name, False) or torch.is_grad_enabled()
+        if not self.run.engine.shows_missing_gradients:
+            # Only now does the module hold the gathered tensors that the pass uses.
+            for full_name, weight in module.named_parameters(prefix=name, recurse=False):
+                if weight.requires_grad:
+                    hooks.callback(weight.register_hook(partial(self._note_gradient, full_name)).remove)
+
+    def _note_gradient(self, name: str, gradient: Any) -> None:
+        if gradient is not None:
+            self._reached.add(name)
 
     def look(self) -> Iterable[Facts]:
-        self.is_done, trainer = True, self.run.trainer
-        # DeepSpeed and some optimizers use up each gradient inside the backward pass.
-        has_gradients = any(weight.grad is not None for weight in trainer.model.parameters())
-        if getattr(trainer, "is_fsdp_enabled", False) or not has_gradients:
-            raise CannotLook("the gradients are not kept on the parameters")
+        self.is_done, weights = True, trainable_weights(self.run.trainer.model)
+        if self.run.engine.shows_missing_gradients:
+            self._reached = {name for name, weight in weights.items() if weight.grad is not None}
+        if any(name.endswith("_flat_param") for name in weights):
+            raise CannotLook("with use_orig_params=False, FSDP has one gradient for all weights of a layer")
+        # Some optimizers use up each gradient inside the backward pass.
+        if not self._reached and self._called:
+            raise CannotLook("no weight has a gradient when the optimizer steps")
         origin = self.run.at_step("step {}, before the optimizer step")
         return [self._gradient_facts(origin), *self._suspects_reached(origin)]
 
@@ -186,11 +210,11 @@ class Gradients(Watcher):
         checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in model.modules())
         is_reentrant = any(getattr(function, "keywords", {}).get("use_reentrant") for function in checkpointing)
         # A part under no_grad is a teacher or a frozen encoder, unless it was given an adapter or is checkpointed.
-        adapter = [weight for name, weight in trainable.items() if "lora_" in name]
-        has_idle_adapter = bool(adapter) and all(weight.grad is None for weight in adapter)
+        adapter = {name for name in trainable if "lora_" in name}
+        has_idle_adapter = bool(adapter) and not adapter & self._reached
         all_should_learn = is_reentrant or peft_configs(model) or has_idle_adapter
         should_learn = {name for name, has_grad in self._called.items() if has_grad or all_should_learn}
-        missing = [name for name, weight in trainable.items() if weight.grad is None]
+        missing = [name for name in trainable if name not in self._reached]
         return GradientFacts(
             task=self.run.task,
             origin=origin,
@@ -201,10 +225,9 @@ class Gradients(Watcher):
 
     def _suspects_reached(self, origin: Origin) -> list[Facts]:
         """Read the parameters again: weights in float16, or outside the optimizer, harm only if they get a gradient."""
-        weights = trainable_weights(self.run.trainer.model)
         facts = read_parameters(self.run.trainer, self.run.task, is_prepared=True)
         float16, outside = (
-            tuple(name for name in names or () if weights[name].grad is not None)
+            tuple(name for name in names or () if name in self._reached)
             for names in (facts.float16, facts.outside_optimizer)
         )
         if not float16 and not outside:
@@ -243,16 +266,25 @@ class Updates(Watcher):
         self._previous: tuple[WeightSample, float] | None = None
         self._steps_seen = 0
         self._trainable_at_start = self._trainable_ids()
+        self._tap: GradientTap | None = None
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        if not self.run.engine.keeps_gradients and is_watched(self._steps_seen + 1):
+            self._tap = self._tap or GradientTap(self.run.trainer)
+            self._tap.attach(hooks)
 
     def look(self) -> Iterable[Facts]:
         run, previous, self._previous = self.run, self._previous, None
+        tap, self._tap = self._tap, None
         self._steps_seen += 1
         if not self._is_due():
             return []
         checksums = None
         try:
-            sample = sample_weights(run.trainer, run.step, run.grad_norm)
-            if run.judge.ranks.size > 1 and ranks_hold_replicas(run.trainer):
+            if tap is not None:
+                tap.observer.raise_any_failure()
+            sample = sample_weights(run.trainer, run.step, run.grad_norm, tap)
+            if run.judge.ranks.size > 1 and run.engine.averages_replicas:
                 checksums = self._replicas.checksums(sample)
         finally:
             # The other ranks wait here, whatever has crashed on this one.
@@ -293,6 +325,8 @@ class Updates(Watcher):
             or scaler_skipped_last_step(run.trainer)
         ):
             return []
+        if before.grad_norm is None:
+            before = replace(before, grad_norm=run.engine.latest_norm())
         self._history.add(before, sample, loss_before, Origin(detail=f"watched steps up to step {before.step:,}"))
         return [self._history.facts] if self._history.has_measured else []
 
@@ -308,7 +342,7 @@ class Updates(Watcher):
         elif read:
             reason = "the weights could not be read on every rank"
         else:
-            reason = "the model is sharded, or kept in step by DeepSpeed"
+            reason = "the ranks share one copy of the weights, and each updates a part of it"
         return [Unavailable(kinds=(ReplicaFacts,), reason=reason)]
 
 
@@ -321,26 +355,32 @@ class FiniteWeights(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         # An unused weight may never have been initialized. A used one shows in the first loss.
-        self._nan_at_start = set(self._mostly_nan())
+        self._nan_at_start = {name for name, is_nan in self._mostly_nan().items() if is_nan}
 
     def attach(self, wraps: Wraps) -> None:
         wraps.add(self.run.trainer, "save_model", self._before_save)
 
     def _before_save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The save would rotate the last good checkpoint away.
-        self.run.judge.decide_alone(self.examine(self.look))
+        judge, hits = self.run.judge, self.examine(self.look)
+        if not self.run.engine.is_sharded:
+            judge.decide_alone(hits)
+        elif any(judge.ranks.gather(bool(hits))):  # all ranks save a sharded model, and one shard alone may be NaN
+            judge.decide(hits)
         return save(*args, **kwargs)
 
     def look(self) -> Iterable[Facts]:
         origin = Origin(detail=f"after step {self.run.step - 1:,}")
-        ruined = tuple(name for name in self._mostly_nan() if name not in self._nan_at_start)
+        if not (read := self._mostly_nan()):
+            raise CannotLook("this rank holds no trained weight that can be read")
+        ruined = tuple(name for name, is_nan in read.items() if is_nan and name not in self._nan_at_start)
         yield FiniteWeightFacts(task=self.run.task, origin=origin, ruined=ruined)
 
-    def _mostly_nan(self) -> list[str]:
-        """Name the trainable weights that are mostly NaN. A few rows that are never looked up do no harm."""
+    def _mostly_nan(self) -> dict[str, bool]:
+        """For each trainable weight, whether it is mostly NaN. A few rows that are never looked up do no harm."""
         shares = {
             name: spread_values(values, _VALUES_TESTED_FOR_NAN).isnan().float().mean()
             for name, weight in trainable_weights(self.run.trainer.model).items()
             if (values := local_values(weight)) is not None
         }
-        return [name for name, share in to_host(shares).items() if share > 0.5]
+        return {name: bool(share > 0.5) for name, share in to_host(shares).items()}

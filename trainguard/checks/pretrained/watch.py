@@ -16,6 +16,7 @@ from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
 from trainguard.hf.model.hooks import watching_lookups
 from trainguard.hf.model.parts import base_model
+from trainguard.hf.shards import is_shard
 from trainguard.runtime.lookups import LookupJudge, suspects_among
 from trainguard.runtime.other_models import RunModel, other_models, policy_of
 from trainguard.runtime.run import MicroBatch, Run
@@ -55,10 +56,13 @@ class Checkpoints(Watcher):
             yield Unavailable(kinds=self.gives, reason=f"the checkpoint of {model.role.value} is not on this machine")
             return
         provenance = Provenance(part, folder, model.role)
-        if provenance.is_comparable:
+        # ZeRO-3 keeps a few small weights whole, and they do not speak for the others.
+        if any(map(is_shard, part.parameters())) or (model.role is Role.POLICY and self.run.engine.flattens_weights):
+            yield Unavailable(kinds=(LoadedWeightFacts,), reason=f"the weights of {model.role.value} are sharded")
+        elif provenance.is_comparable:
             yield provenance.weights(is_a_part=part is not base_model(model.module))
         else:
-            reason = f"the weights of {model.role.value} are sharded, or its checkpoint has none that can be read"
+            reason = f"the weights of {model.role.value} or of its checkpoint cannot be read"
             yield Unavailable(kinds=(LoadedWeightFacts,), reason=reason)
         if model.tokenizer is None or read_model(part).input_size is None:
             return

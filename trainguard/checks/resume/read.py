@@ -29,7 +29,9 @@ from trainguard.hf.frameworks import definitions_of, overrides_of
 from trainguard.hf.model.checkpoint_files import read_json
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Trainer
-from trainguard.hf.trainer.parameters import inner_optimizer, trainable_weights
+from trainguard.hf.shards import whole_shape
+from trainguard.hf.trainer.engines import DeepSpeed, Fsdp, engine_of, inner_optimizer
+from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.hf.trainer.rates import parameter_groups
 from trainguard.hf.trainer.saved_arguments import saved_arguments
 from trainguard.runtime.other_models import has_reference
@@ -86,8 +88,7 @@ def read_resumed_files(trainer: Trainer, folder: CheckpointFolder) -> ResumedFil
 
 def _loads_weight_files(trainer: Trainer) -> bool:
     """Whether Trainer reads the usual weight files. DeepSpeed, FSDP and an override may load others."""
-    has_engine = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
-    return not has_engine and len(definitions_of(trainer, "_load_from_checkpoint")) == 1
+    return not engine_of(trainer).name and len(definitions_of(trainer, "_load_from_checkpoint")) == 1
 
 
 def _damage_to_weights(folder: CheckpointFolder) -> dict[Path, str]:
@@ -108,13 +109,14 @@ def _is_loaded(trainer: Trainer, folder: CheckpointFolder, path: Path) -> bool:
         ranks = trainer.args.world_size
         names = [f"rng_state_{rank}.pth" for rank in range(ranks)] if ranks > 1 else ["rng_state.pth"]
         return path.name in names and not overrides_of(trainer, "_load_rng_state")
-    if getattr(trainer, "is_deepspeed_enabled", False) and path.name != STATE:
+    engine = engine_of(trainer)
+    if isinstance(engine, DeepSpeed) and path.name != STATE:
         return path.parent != folder.path and path != folder.path
     if path.stem in ("optimizer", "scheduler"):
         return folder.has_optimizer_state and not overrides_of(trainer, "_load_optimizer_and_scheduler")
     if path.name == "scaler.pt":
         return getattr(trainer.accelerator, "scaler", None) is not None
-    return path.name == STATE or ("fsdp" in path.name and getattr(trainer, "is_fsdp_enabled", False))
+    return path.name == STATE or ("fsdp" in path.name and isinstance(engine, Fsdp))
 
 
 def read_resume(trainer: Trainer, loader: Any, folder: CheckpointFolder, rows: RowFingerprint | None) -> ResumeFacts:
@@ -199,7 +201,7 @@ def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[SettingC
 
 
 def _starts_optimizer_anew(trainer: Trainer, folder: CheckpointFolder) -> bool | None:
-    if getattr(trainer, "is_deepspeed_enabled", False):
+    if isinstance(engine_of(trainer), DeepSpeed):
         return None
     return not folder.has_optimizer_state and not getattr(inner_optimizer(trainer.optimizer), "state", None)
 
@@ -347,7 +349,9 @@ def read_resumed_values(trainer: Trainer, folder: CheckpointFolder) -> ResumedVa
         nan_weights=tuple(nan),
         infinite_weights=tuple(name for name in bad if name not in nan),
         nan_optimizer_state=tuple(nan_state),
-        is_one_vector=len(nan) == 1 and weights[nan[0]].ndim < 2,
+        is_one_vector=len(nan) == 1
+        and len(whole_shape(weights[nan[0]])) < 2
+        and not engine_of(trainer).flattens_weights,
         last_good=None if good is None else str(good.path),
         was_last_good_read=bool(is_finite),
     )

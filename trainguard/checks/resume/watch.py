@@ -41,16 +41,23 @@ from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
 from trainguard.scan.isolation.forked import TimeBudget
 from trainguard.weights.run_folder import CheckpointFolder
-from trainguard.weights.save_plan import SHARDED, is_sharded
 
 _ORIGIN = Origin(detail="the resume")
 _SHARE_OF_SCAN = 0.2
+_SHARDED = "the weights are sharded"
 
 
 def _checkpoint_of(run: Run) -> CheckpointFolder:
     if (folder := resumed_from(run.trainer)) is None:
         raise CannotLook("the folder that the run resumes from is not known")
     return folder
+
+
+def _why_not_compared(run: Run) -> str:
+    """Why the weights in memory say nothing of how the checkpoint's weight files were loaded, or ""."""
+    if run.engine.name:
+        return f"{run.engine.name} loads the weights from files of its own"
+    return _SHARDED if run.engine.is_sharded else ""
 
 
 class Resuming(Watcher):
@@ -99,12 +106,14 @@ class Resuming(Watcher):
         trainer = self.run.trainer
         yield read_resumed_files(trainer, folder)
         yield read_resume(trainer, self.run.loader, folder, self._rows)
-        yield read_resumed_values(trainer, folder) or Unavailable(kinds=(ResumedValueFacts,), reason=SHARDED)
+        yield read_resumed_values(trainer, folder) or Unavailable(
+            kinds=(ResumedValueFacts,), reason="this rank holds no trained weight that can be read"
+        )
         yield self._weights(folder)
 
     def _weights(self, folder: CheckpointFolder) -> Facts:
-        if is_sharded(self.run.trainer):
-            return Unavailable(kinds=(ResumedWeightFacts,), reason=SHARDED)
+        if reason := _why_not_compared(self.run):
+            return Unavailable(kinds=(ResumedWeightFacts,), reason=reason)
         try:
             return read_resumed_weights(self.run.trainer, folder)
         except UnreadableInput:
@@ -121,8 +130,8 @@ class ResumedReference(Watcher):
         return has_reference(trainer) and not getattr(trainer.args, "sync_ref_model", False)
 
     def look(self) -> Iterable[Facts]:
-        if is_sharded(self.run.trainer):
-            raise CannotLook(SHARDED)
+        if self.run.engine.is_sharded:
+            raise CannotLook(_SHARDED)
         facts = read_resumed_reference(self.run.trainer, _checkpoint_of(self.run))
         yield replace(facts, task=self.run.task, origin=_ORIGIN)
 
@@ -171,8 +180,8 @@ class BestModel(Watcher):
         trainer = self.run.trainer
         if (best := trainer.state.best_model_checkpoint) is None:
             return []
-        if is_sharded(trainer):
-            raise CannotLook(SHARDED)
+        if reason := _why_not_compared(self.run):
+            raise CannotLook(reason)
         try:
             loaded = read_resumed_weights(trainer, CheckpointFolder(Path(best)))
         except UnreadableInput:

@@ -45,6 +45,22 @@ class SavedConfigFacts(Facts, when="setup"):
     refusals: tuple[Refusal, ...]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ShardedSaveFacts(Facts, when="setup"):
+    """What a save writes of a model that DeepSpeed or FSDP has sharded."""
+
+    saves: SaveSetup
+    is_adapter: bool
+    # Why trainer.save_model() writes no weights that from_pretrained loads, and the setting with which it does.
+    cause: str = ""
+    edit: Edit | None = None
+    config: str = ""
+    # Whether it writes the engine's shards in their place.
+    writes_shards: bool = False
+    # Whether the model's own state dict holds empty tensors, as under ZeRO-3.
+    has_empty_weights: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Wrapper:
     """A wrapper whose name gets into the saved keys. `place` is empty for one around the whole model."""
@@ -76,6 +92,8 @@ class SavedWeightFacts(Facts, when="setup"):
     is_plain_module: bool = False
     can_save_as_pickle: bool = False
     is_resumed: bool = False
+    # The engine that gives the save its own copy of the weights, or "".
+    copied_by: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -115,6 +133,8 @@ class WrittenCheckpointFacts(Facts, when="save"):
 
     saves: SaveSetup
     weights: WeightComparison
+    # Trained weights that are stored with no values.
+    emptied: tuple[str, ...] = ()
     # Whether the weights that differ are all stored with their values from before training.
     is_stale: bool = False
     # Running statistics that have changed since the start, and that it does not hold.

@@ -14,21 +14,31 @@ from typing import Any
 import torch
 from transformers import DefaultFlowCallback, PreTrainedModel, TrainerControl
 
-from trainguard.checks.saving.facts import FreshModelFacts, MergeFacts, Refusal, SavedWeightFacts, SaveSetup, Wrapper
+from trainguard.checks.saving.facts import (
+    FreshModelFacts,
+    MergeFacts,
+    Refusal,
+    SavedWeightFacts,
+    SaveSetup,
+    ShardedSaveFacts,
+    Wrapper,
+)
 from trainguard.core.facts.base import Facts, Task, Unavailable
 from trainguard.core.facts.checkpoints import Role
 from trainguard.findings import Edit
 from trainguard.hf import compat
 from trainguard.hf.frameworks import definitions_of, is_library_code, overrides_of
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
-from trainguard.hf.model.parts import base_model, part_from, peft_configs, setting
+from trainguard.hf.model.parts import base_model, class_of, part_from, peft_configs, setting
 from trainguard.hf.model.task import task_of
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.random_state import RandomState
+from trainguard.hf.shards import whole_shape
+from trainguard.hf.trainer.engines import DeepSpeed, engine_of
 from trainguard.runtime.last_good_step import saves_checkpoints
 from trainguard.weights.provenance import Provenance
 from trainguard.weights.samples import matrices_of, unwrapped_name
-from trainguard.weights.save_plan import SavePlan, is_peft_model, memory_of, silenced, stand_in_for
+from trainguard.weights.save_plan import SavePlan, is_peft_model, memory_of, silenced, size_of, stand_in_for
 
 _SAVE_METHODS = ("_save", "save_model", "_save_checkpoint")
 # The child in which each kind of wrapper keeps the model.
@@ -184,11 +194,24 @@ def _pickle(value: Any) -> None:
     _PicklerWithoutTensors(io.BytesIO(), torch.serialization.DEFAULT_PROTOCOL).dump(value)
 
 
+def read_sharded_save(trainer: Trainer, saves: SaveSetup) -> ShardedSaveFacts:
+    engine, is_adapter = engine_of(trainer), bool(peft_configs(trainer.model))
+    empty = engine.empty_save(is_adapter=is_adapter)
+    return ShardedSaveFacts(
+        saves=saves,
+        is_adapter=is_adapter,
+        has_empty_weights=isinstance(engine, DeepSpeed),
+        **(vars(empty) if empty else {}),
+    )
+
+
 def read_saved_weights(trainer: Trainer, plan: SavePlan, saves: SaveSetup) -> SavedWeightFacts:
     wrapper = _wrapper(plan) or _second_peft_wrapper(plan)
     left_out = {} if wrapper else {name: plan.trained[name] for name in plan.left_out()}
     random = _random_and_left_out(plan) if plan.is_adapter and not wrapper else {}
-    uses_safetensors = getattr(trainer.args, "save_safetensors", True)
+    engine = engine_of(trainer)
+    copied_by = engine.name or ("transformers" if engine.is_sharded else "")
+    uses_safetensors = getattr(trainer.args, "save_safetensors", True) and not copied_by
     return SavedWeightFacts(
         saves=saves,
         is_adapter=plan.is_adapter,
@@ -202,6 +225,7 @@ def read_saved_weights(trainer: Trainer, plan: SavePlan, saves: SaveSetup) -> Sa
         is_plain_module=plan.saver is None,
         can_save_as_pickle=hasattr(trainer.args, "save_safetensors"),
         is_resumed=trainer.state.global_step > 0,
+        copied_by=copied_by,
     )
 
 
@@ -217,7 +241,7 @@ def _wrapper(plan: SavePlan) -> Wrapper | None:
         key = next((key for key in plan.tensors if start in key), None)
         empties_adapter = not place and plan.is_adapter and not plan.tensors
         if key or empties_adapter:
-            is_inside_own_class = not is_library_code(type(base)) and module in base.modules()
+            is_inside_own_class = not is_library_code(class_of(base)) and module in base.modules()
             return Wrapper(kind=type(module).__name__, place=place, example_key=key, may_be_rebuilt=is_inside_own_class)
     return None
 
@@ -334,7 +358,7 @@ def _copied_embeddings(base: Any) -> tuple[str, ...]:
 
 
 def _why_not_buildable(model: Any) -> str:
-    if not type(model).__module__.startswith("transformers.models."):
+    if not class_of(model).__module__.startswith("transformers.models."):
         return "the model's class is not transformers' own, so its constructor is not run again"
     if getattr(model, "hf_quantizer", None) is not None:
         return "the model is quantized"
@@ -351,7 +375,7 @@ def compare_with_fresh_model(plan: SavePlan, saves: SaveSetup) -> Facts:
     random_state = RandomState()
     try:
         with silenced(), torch.device("meta"):
-            fresh = type(model)(copy.deepcopy(model.config))
+            fresh = class_of(model)(copy.deepcopy(model.config))
     except Exception:  # its constructor needs real tensors, or more arguments
         return Unavailable(kinds=(FreshModelFacts,), reason="the model cannot be built from its config alone")
     finally:
@@ -360,12 +384,12 @@ def compare_with_fresh_model(plan: SavePlan, saves: SaveSetup) -> Facts:
     state = model.state_dict(keep_vars=True)
     placed = {id(tensor) for key, tensor in state.items() if key in fresh_shapes}
     unplaced = {id(weight) for weight in plan.trained.values()} - placed
-    shapes = {key: tuple(tensor.shape) for key, tensor in state.items() if isinstance(tensor, torch.nn.Parameter)}
+    shapes = {key: whole_shape(tensor) for key, tensor in state.items() if isinstance(tensor, torch.nn.Parameter)}
     mine, theirs = _layer_list_lengths(model), _layer_list_lengths(fresh)
     return FreshModelFacts(
         saves=saves,
-        model=type(model).__name__,
-        dropped={key: tensor.numel() for key, tensor in state.items() if id(tensor) in unplaced},
+        model=class_of(model).__name__,
+        dropped={key: size_of(tensor) for key, tensor in state.items() if id(tensor) in unplaced},
         reshaped={
             key: (shape, fresh_shapes[key]) for key, shape in shapes.items() if fresh_shapes.get(key, shape) != shape
         },

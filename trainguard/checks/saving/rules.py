@@ -11,6 +11,7 @@ from trainguard.checks.saving.facts import (
     SavedConfigFacts,
     SavedWeightFacts,
     SaveSetup,
+    ShardedSaveFacts,
     Wrapper,
     WrittenCheckpointFacts,
 )
@@ -128,6 +129,8 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
     The usual case is a language model with tied embeddings inside a plain `nn.Module`, whose state dict Trainer writes
     as it is. The severity is chosen as for `config-not-saveable`. Ties are not judged under your own `_save`.
     """
+    if facts.copied_by:
+        raise Skip(f"{facts.copied_by} gives the save a copy of the weights, which may be laid out otherwise")
     if not facts.shared and not facts.not_contiguous:
         _require_stock_save(facts.saves)
         return None
@@ -161,6 +164,37 @@ def weights_not_saveable(facts: SavedWeightFacts) -> Problem | None:
         evidence=listed((" = ".join(group) for group in facts.shared), 2),
         severity=severity,
         edits=edits,
+    )
+
+
+@check("save-writes-no-weights", Severity.WARNING)
+def save_writes_no_weights(facts: ShardedSaveFacts) -> Problem | None:
+    """Under FSDP or ZeRO-3, a save writes no weights that `from_pretrained` can load, or an empty adapter.
+
+    With FSDP's `SHARDED_STATE_DICT`, `trainer.save_model()` writes no file. That is a warning where the run writes no
+    checkpoint either, and so is an adapter file that ZeRO-3 leaves empty. It is info where the engine's shards are on
+    disk to recover the weights from, and where only a call of `save_pretrained` in your script would lose them.
+    """
+    if facts.edit is None:
+        if not (facts.has_empty_weights and facts.is_adapter):
+            _require_stock_save(facts.saves)
+            return None
+        return Problem(
+            "model.save_pretrained() would write an empty adapter",
+            "ZeRO-3 leaves an empty tensor in place of each weight, and only the trainer gathers them",
+            "save with trainer.save_model(folder), and call it on every rank",
+            severity=Severity.INFO,
+        )
+    _require_stock_save(facts.saves)
+    # An empty adapter loads without an error, and changes nothing.
+    is_lost = facts.is_adapter if facts.writes_shards else not facts.saves.checkpoints
+    return Problem(
+        "trainer.save_model() will write no weights that from_pretrained can load",
+        facts.cause,
+        f"set {facts.edit} in {facts.config}",
+        evidence="" if facts.saves.checkpoints else "the run writes no checkpoint",
+        severity=_lost_weights_severity(facts.saves) if is_lost else Severity.INFO,
+        edits=[facts.edit],
     )
 
 
@@ -349,6 +383,13 @@ def checkpoint_differs(facts: WrittenCheckpointFacts) -> Problem | None:
             f"{writer} wrote the state of a wrapper, and not that of the model",
             "save trainer.model, and not trainer.model_wrapped or a compiled copy",
             evidence=f"{name} is stored as {private(key)}",
+        )
+    if facts.emptied:
+        return Problem(
+            f"{checkpoint} holds no values for {of_all(len(facts.emptied), weights.trained, 'trained tensor')}",
+            f"{writer} wrote the empty tensors that ZeRO-3 leaves in the model, and not the gathered weights",
+            "pass save_pretrained the state_dict that Trainer gives to _save, or let Trainer save",
+            evidence=listed(facts.emptied),
         )
     if weights.absent:
         return Problem(

@@ -13,6 +13,7 @@ from trainguard.checks.saving.facts import (
     MergeFacts,
     SavedConfigFacts,
     SavedWeightFacts,
+    ShardedSaveFacts,
     WrittenCheckpointFacts,
 )
 from trainguard.checks.saving.read import (
@@ -21,6 +22,7 @@ from trainguard.checks.saving.read import (
     read_merge,
     read_save_setup,
     read_saved_weights,
+    read_sharded_save,
     refused_configs,
 )
 from trainguard.core.facts.base import Facts, Origin, Unavailable
@@ -33,12 +35,12 @@ from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
 from trainguard.weights.run_folder import CheckpointFolder
 from trainguard.weights.samples import sample_of
-from trainguard.weights.save_plan import SHARDED, SavePlan, StoredWeights, is_sharded, memory_of, sampled_names
+from trainguard.weights.save_plan import SavePlan, StoredWeights, memory_of, sampled_names, why_unplanned
 
 
 class Saving(Watcher):
     phase = Phase.SETUP
-    gives = (SavedConfigFacts, SavedWeightFacts, FreshModelFacts, MergeFacts)
+    gives = (SavedConfigFacts, SavedWeightFacts, FreshModelFacts, MergeFacts, ShardedSaveFacts)
     # Only an adapter is merged, and only a whole model is built anew from its config.
     is_occasional = True
 
@@ -57,8 +59,10 @@ class Saving(Watcher):
             yield Unavailable(kinds=(SavedConfigFacts,), reason="no scratch folder could be written")
         if peft_configs(trainer.model):
             yield read_merge(trainer.model)
-        if is_sharded(trainer):
-            yield Unavailable(kinds=(SavedWeightFacts, FreshModelFacts), reason=SHARDED)
+        if self.run.engine.name and self.run.engine.is_sharded:
+            yield read_sharded_save(trainer, saves)
+        if reason := why_unplanned(trainer):
+            yield Unavailable(kinds=(SavedWeightFacts, FreshModelFacts), reason=reason)
             return
         plan = SavePlan(trainer)
         weights = read_saved_weights(trainer, plan, saves)
@@ -76,11 +80,11 @@ class FirstCheckpoint(Watcher):
         self._at_start: dict[str, Any] = {}
 
     def applies(self) -> bool:
-        """The other ranks do not wait for the files, and may not share the disk."""
-        return bool(getattr(self.run.trainer.args, "should_save", False))
+        """The other ranks do not wait for the files, and may not share the disk. Shards plan the save together."""
+        return bool(getattr(self.run.trainer.args, "should_save", False)) or self.run.engine.is_sharded
 
     def attach(self, wraps: Wraps) -> None:
-        if not is_sharded(self.run.trainer):
+        if not why_unplanned(self.run.trainer):
             model = self.run.trainer.model
             weights = {
                 name: tensor for name, tensor in trainable_weights(model).items() if memory_of(tensor) is not None
@@ -90,15 +94,17 @@ class FirstCheckpoint(Watcher):
 
     def look(self) -> Iterable[Facts]:
         self.is_done, trainer = True, self.run.trainer
-        if is_sharded(trainer):
-            raise CannotLook(SHARDED)
+        if reason := why_unplanned(trainer):
+            raise CannotLook(reason)
         plan = SavePlan(trainer)
+        if not trainer.args.should_save:
+            raise CannotLook("the rank that writes the checkpoint reads it")
         folder = CheckpointFolder(compat.run_folder(trainer) / f"checkpoint-{trainer.state.global_step}")
         try:
             stored = StoredWeights(plan, folder)
         except UnreadableInput as error:
             raise CannotLook(error.public_text.replace("…", "the checkpoint", 1)) from error
-        weights = stored.compare()
+        weights, emptied = stored.compare(), tuple(stored.emptied())
         lost = {
             name: mean
             for name, mean in self._running_means().items()
@@ -108,13 +114,14 @@ class FirstCheckpoint(Watcher):
         }
         if (weights.absent or lost) and folder.other_tensor_files():
             raise CannotLook("some weights may be in a file of the checkpoint that is not read")
-        if not (weights.sampled or weights.absent or weights.misnamed):
+        if not (weights.sampled or weights.absent or weights.misnamed or emptied):
             raise CannotLook("the checkpoint stores the weights in another form")
         yield WrittenCheckpointFacts(
             task=self.run.task,
             origin=Origin(detail="the first checkpoint"),
             saves=read_save_setup(trainer),
             weights=weights,
+            emptied=emptied,
             is_stale=bool(weights.differing) and all(self._is_stale(name, stored) for name in weights.differing),
             lost_statistics=tuple(lost),
             modules_to_save=modules_to_save(plan, list(lost.values())) if lost else (),

@@ -129,9 +129,11 @@ def _untrained_ids(model: Model, embedding: Any, tokenizer: TokenizerFacts) -> d
         for tokens in indices.values()
         for token in tokens
     }
-    if not by_index and any(parameter.requires_grad for parameter in embedding.parameters()):
-        return {}
     table = inner_layer(embedding)
+    # Under FSDP's flat parameters a module has none of its own, and its weight is a view of one.
+    weights = [*embedding.parameters()] or [getattr(table, "weight", None)]
+    if not by_index and any(getattr(weight, "requires_grad", False) for weight in weights):
+        return {}
     if not hasattr(table, "num_embeddings"):
         return {}
     # Nothing is learned from padding, unless the same token also starts or ends a text.

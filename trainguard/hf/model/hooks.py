@@ -12,6 +12,7 @@ from trainguard.core.facts.batches import LookupFacts
 from trainguard.hf.compat import is_compiling, uncompiled
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Model, Trainer
+from trainguard.hf.shards import local_shard
 
 
 @contextmanager
@@ -143,8 +144,7 @@ class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return func(*args, **(kwargs or {}))
 
     def _read(self, index: Any, weight: Any) -> LookupFacts:
-        index = index.to_local() if hasattr(index, "to_local") else index
-        low, high = torch.stack(torch.aminmax(index)).tolist()
+        low, high = torch.stack(torch.aminmax(local_shard(index))).tolist()
         return LookupFacts(
             table=self._name, rows=len(weight), low=low, high=high, is_input_embeddings=self._is_input_embeddings
         )

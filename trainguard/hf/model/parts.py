@@ -29,6 +29,11 @@ def base_model(model: Any) -> Any:
     return model if inner is model else base_model(inner)
 
 
+def class_of(model: Any) -> type:
+    """Its class, without the one that FSDP2 derives from that."""
+    return next(cls for cls in type(model).__mro__ if not is_defined_in(cls, "torch.distributed"))
+
+
 def peft_configs(model: Model) -> list[Any]:
     configs = getattr(model, "peft_config", None)
     return list(configs.values()) if isinstance(configs, dict) else []

@@ -16,6 +16,7 @@ from trainguard.hf.model.packing import CACHE_OFF
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.model.task import class_names_in
 from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.engines import ENGINE_PACKAGES
 
 
 def under_trainer(model: ModelFacts, trainer: Trainer, task: Task) -> ModelFacts:
@@ -43,8 +44,7 @@ def own_code_before_model(trainer: Trainer) -> str:
         if overrides_of(trainer, name):
             return f"{type(trainer).__name__} has its own {name}"
     hooks = getattr(trainer.model, "_forward_pre_hooks", {}).values()
-    # FSDP gathers its shards in such a hook, and leaves the batch's values alone.
-    hooks = [hook for hook in hooks if not is_defined_in(hook, "torch.distributed")]
+    hooks = [hook for hook in hooks if not is_defined_in(hook, *ENGINE_PACKAGES)]
     return "the model has a forward pre-hook" if not all(map(is_library_code, hooks)) else ""
 
 

@@ -35,21 +35,6 @@ def ranks_share_batches(trainer: Trainer) -> bool:
     return any(isinstance(size, int) and size > 1 for size in sizes)
 
 
-def ranks_hold_replicas(trainer: Trainer) -> bool:
-    """Whether each rank has a whole copy of the model. Accelerate names plain data parallelism MULTI_GPU and so on."""
-    if not trainer.accelerator.distributed_type.name.startswith("MULTI_") or ranks_share_batches(trainer):
-        return False
-    model = trainer.model
-    has_shards = any(hasattr(weight, "to_local") or hasattr(weight, "ds_tensor") for weight in model.parameters())
-    is_sharded = any(hasattr(module, "_fsdp_wrapped_module") for module in trainer.model_wrapped.modules())
-    return not (has_shards or is_sharded or getattr(model, "_device_mesh", None) is not None)
-
-
-def holds_whole_model(trainer: Trainer) -> bool:
-    """Whether this process can run and save the model without any other."""
-    return trainer.accelerator.distributed_type.name == "NO" or ranks_hold_replicas(trainer)
-
-
 def ddp_wrapper(trainer: Trainer) -> Any | None:
     modules = trainer.model_wrapped.modules()
     return next((module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)), None)

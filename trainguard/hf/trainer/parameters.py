@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from trainguard.core.facts.training import ParameterFacts
 from trainguard.hf.frameworks import is_defined_in
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Model, Trainer
+from trainguard.hf.shards import local_shard, without_fsdp
+from trainguard.hf.trainer.engines import Engine, engine_of, inner_optimizer, loss_scaler
 
 _HEADS = ("classifier", "score", "pre_classifier", "classification_head", "qa_outputs")
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 256
@@ -25,16 +28,17 @@ def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> Param
     named = dict(model.named_parameters())
     trainable = trainable_weights(model)
     optimizer = inner_optimizer(trainer.optimizer)
-    # These keep flattened or float32 copies of the weights, and step on those.
-    keeps_copies = bool(getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False))
+    engine = engine_of(trainer)
+    stepped_as_loaded = {} if engine.updates_in_float32 else trainable
     by_dtype = {
-        dtype: {} if keeps_copies else {name: weight for name, weight in trainable.items() if weight.dtype is dtype}
+        dtype: {name: weight for name, weight in stepped_as_loaded.items() if weight.dtype is dtype}
         for dtype in (torch.float16, torch.bfloat16)
     }
     epsilon, fused = _adam(optimizer, args)
     devices = {str(device) for device in (getattr(model, "hf_device_map", None) or {}).values()}
-    # FSDP and ZeRO fill in meta weights when they prepare the model.
-    on_meta = [] if keeps_copies and not is_prepared else [name for name, weight in named.items() if weight.is_meta]
+    # An engine fills in meta weights, and gives the optimizer its own, when it prepares the model.
+    will_be_replaced = bool(engine.name) and not is_prepared
+    on_meta = [] if will_be_replaced else [name for name, weight in named.items() if weight.is_meta]
     return ParameterFacts(
         task=task,
         origin=Origin(detail="the model"),
@@ -42,16 +46,16 @@ def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> Param
         trainable=tuple(trainable),
         has_adapter=bool(peft_configs(model)),
         adapter_in_inference_mode=any(getattr(config, "inference_mode", False) for config in peft_configs(model)),
-        outside_optimizer=None if keeps_copies else _outside(optimizer, trainable),
+        outside_optimizer=None if will_be_replaced else _outside(optimizer, engine.parameter_groups(), trainable),
         frozen_new_head=_frozen_new_head(base_model(model)),
         on_meta=tuple(name for name in on_meta if name in trainable or not devices),
         devices=tuple(sorted(devices)),
-        data_parallel_ranks=1 if keeps_copies or _may_split_replicas() else args.world_size,
+        data_parallel_ranks=1 if engine.name or _may_split_replicas() else args.world_size,
         float16=tuple(by_dtype[torch.float16]),
         bfloat16=tuple(by_dtype[torch.bfloat16]),
-        bfloat16_sample=_sample(by_dtype[torch.bfloat16], trainable),
+        bfloat16_sample=_sample(by_dtype[torch.bfloat16], trainable, engine),
         learning_rate=peak_learning_rate(trainer),
-        weight_decay=_decoupled_decay(optimizer, args) if epsilon is not None else 0.0,
+        weight_decay=_decoupled_decay(optimizer, engine.parameter_groups(), args) if epsilon is not None else 0.0,
         adam_epsilon=epsilon,
         adam_is_fused=fused,
         float16_is_updated=len(by_dtype[torch.float16]) == len(trainable),
@@ -72,30 +76,10 @@ def read_meta_weights(model: Model) -> list[ParameterFacts]:
     return [facts] if on_meta else []
 
 
-def inner_optimizer(optimizer: Any) -> Any:
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
-def steps_inside_backward(trainer: Trainer) -> bool:
-    """DeepSpeed, LOMO and the layer-wise optimizers have changed the weights by the time that backward() returns."""
-    name = type(inner_optimizer(trainer.optimizer)).__name__
-    return bool(getattr(trainer, "is_deepspeed_enabled", False)) or name in (
-        "LayerWiseDummyOptimizer",
-        "Lomo",
-        "AdaLomo",
-    )
-
-
-def loss_scaler(trainer: Trainer) -> Any | None:
-    scaler = getattr(trainer.accelerator, "scaler", None) or getattr(trainer.optimizer, "scaler", None)
-    return scaler if scaler is not None and scaler.is_enabled() else None
-
-
 def peak_learning_rate(trainer: Trainer) -> float | None:
-    groups = getattr(inner_optimizer(trainer.optimizer), "param_groups", None)
-    if not groups or getattr(trainer, "is_deepspeed_enabled", False):
+    engine = engine_of(trainer)
+    groups = engine.parameter_groups()
+    if not groups or engine.has_own_schedule:
         custom = getattr(trainer, "optimizer_cls_and_kwargs", None)
         return (custom[1].get("lr") if custom else None) or float(trainer.args.learning_rate)
     # Adafactor with relative steps has no rate of its own.
@@ -108,20 +92,13 @@ def peak_learning_rate(trainer: Trainer) -> float | None:
 
 
 def trainable_weights(model: Model) -> dict[str, Any]:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {without_fsdp(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def local_shard(tensor: Any) -> Any:
-    """This rank's part of a distributed tensor. Reading the whole would be a collective call."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def _outside(optimizer: Any, trainable: Mapping[str, Any]) -> tuple[str, ...] | None:
-    if optimizer is None:
+def _outside(optimizer: Any, groups: Sequence[Any], trainable: Mapping[str, Any]) -> tuple[str, ...] | None:
+    if not groups or type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "DummyOptim"):
         return None
-    if type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "DummyOptim") or not hasattr(optimizer, "param_groups"):
-        return None
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    held = {id(parameter) for group in groups for parameter in group["params"]}
     outside = tuple(name for name, parameter in trainable.items() if id(parameter) not in held)
     # An optimizer of another class may step on copies and write them back. Whether weights move is measured later.
     return None if outside and not is_defined_in(optimizer, "torch.optim", "transformers") else outside
@@ -141,10 +118,10 @@ def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:
     return None, False
 
 
-def _decoupled_decay(optimizer: Any, args: Any) -> float:
+def _decoupled_decay(optimizer: Any, groups: Sequence[Any], args: Any) -> float:
     if optimizer is None:
         return float(args.weight_decay)
-    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.AdamW) else ()
+    groups = groups if isinstance(optimizer, torch.optim.AdamW) else ()
     return max((float(group["weight_decay"]) for group in groups if group["params"]), default=0.0)
 
 
@@ -178,16 +155,14 @@ def _was_trained(head: list[Any]) -> bool:
     return bool(bias.any()) and not 0.8 < float(weight.abs().max()) * weight.shape[1] ** 0.5 < 1.01
 
 
-def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any]) -> Array | None:
-    """A few values from each of a few matrices, where bfloat16 holds most of the trainable weights."""
-    matrices = [
-        weight
-        for weight in bfloat16.values()
-        if weight.ndim > 1 and type(weight) is torch.nn.Parameter and not weight.is_meta
-    ]
-    if not matrices or 2 * sum(weight.numel() for weight in matrices) < sum(
-        weight.numel() for weight in trainable.values()
-    ):
+def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any], engine: Engine) -> Array | None:
+    """A few values from each of a few matrices, where bfloat16 holds most of this rank's trainable weights."""
+    total = sum(local_shard(weight).numel() for weight in trainable.values())
+    # A flat piece is taken for a matrix unless it is far smaller than the others.
+    least = total / max(8 * len(trainable), 1) if engine.flattens_weights else math.inf
+    shards = (local_shard(weight) for weight in bfloat16.values() if weight.ndim > 1 or weight.numel() > least)
+    matrices = [shard for shard in shards if type(shard.data) is torch.Tensor and shard.numel() and not shard.is_meta]
+    if not matrices or 2 * sum(shard.numel() for shard in matrices) < total:
         return None
     # An odd stride meets both of LoRA's matrices.
     chosen = matrices[:: len(matrices) // _SAMPLED_TENSORS | 1]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from trainguard.hf.protocols import Trainer
-from trainguard.hf.trainer.parameters import inner_optimizer
+from trainguard.hf.trainer.engines import engine_of, inner_optimizer
 
 
 def parameter_groups(trainer: Trainer) -> list[dict[str, Any]]:
-    return list(getattr(inner_optimizer(trainer.optimizer), "param_groups", None) or ())
+    return engine_of(trainer).parameter_groups()
 
 
 def rate_of(group: Mapping[str, Any]) -> float | None:

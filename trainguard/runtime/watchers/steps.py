@@ -10,23 +10,31 @@ from typing import Any
 
 import torch
 
-from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.core.facts.base import Facts, Origin
 from trainguard.core.facts.training import StepFacts
 from trainguard.hf.model.parts import idle_adapter
-from trainguard.hf.protocols import Model, Trainer
-from trainguard.hf.trainer.parameters import local_shard, loss_scaler
+from trainguard.hf.protocols import Model
+from trainguard.hf.shards import local_shard, without_fsdp
+from trainguard.hf.trainer.rates import scaler_skipped_last_step
+from trainguard.runtime.batch_rows import with_rows_of_step
 from trainguard.runtime.replay import first_overflow
 from trainguard.runtime.run import Run
 from trainguard.runtime.watcher import Order, Phase, Watcher
+from trainguard.runtime.wraps import Wraps
 from trainguard.weights.finite import non_finite_names
+
+# torch's scaler starts here. DeepSpeed may start far higher, and then needs more skips to find a scale.
+_USUAL_FIRST_SCALE = 2**16
+# An engine that skips a bad step leaves the weights sound, so fewer than this in a row are a warning.
+_SKIPS_THAT_STOP = 3
 
 
 class StepHistory:
     """Reads each optimizer step, and keeps the streaks that one step alone does not show."""
 
-    def __init__(self, trainer: Trainer, task: Task, to_floats: Callable[[Sequence[Any]], list[float | None]]) -> None:
-        self._trainer, self._to_floats = trainer, to_floats
-        self.last = StepFacts(task=task, losses=(), had_targets=(), steps_seen=0)
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._engine, self._to_floats = run.trainer, run.engine, run.transfer.read
+        self.last = self._before = StepFacts(task=run.task, losses=(), had_targets=(), steps_seen=0)
 
     def read(
         self,
@@ -37,8 +45,8 @@ class StepHistory:
         origin: Origin,
     ) -> StepFacts:
         """`norm` is the gradient norm before clipping, or None where the gradients are not there to measure."""
-        before = self.last
-        *values, grad_norm, loss_scale = self._to_floats([*losses, norm, self._loss_scale()])
+        before = self._before = self.last
+        *values, grad_norm, loss_scale = self._to_floats([*losses, norm, self._engine.loss_scale()])
         # Layer-wise optimizers use up each gradient during the backward pass.
         if grad_norm == 0 and all(weight.grad is None for weight in self._trainer.model.parameters()):
             grad_norm = None
@@ -46,7 +54,6 @@ class StepHistory:
         is_bad = any(
             not math.isfinite(loss) and had is not False for loss, had in zip(step_losses, had_targets, strict=False)
         )
-        overflows = grad_norm is not None and not math.isfinite(grad_norm)
         last_loss = sum(before.losses) if before.losses else math.nan
         loss = sum(step_losses)
         nonzero_loss = loss if loss and math.isfinite(loss) else before.last_nonzero_loss
@@ -56,36 +63,38 @@ class StepHistory:
             origin=origin,
             losses=step_losses,
             had_targets=tuple(had_targets),
-            grad_norm=grad_norm,
             loss_scale=loss_scale,
             number=self._trainer.state.global_step + 1,
             steps_seen=before.steps_seen + 1,
-            overflow_streak=before.overflow_streak + 1 if overflows else 0,
             bad_loss_streak=before.bad_loss_streak + 1 if is_bad else 0,
-            zero_gradient_streak=before.zero_gradient_streak + 1 if grad_norm == 0 else 0,
             zero_loss_streak=before.zero_loss_streak + 1 if step_losses and not any(step_losses) else 0,
             last_good_loss=last_good_loss,
             first_loss=before.first_loss or nonzero_loss,
             last_nonzero_loss=nonzero_loss,
-            idle_adapter=idle_adapter(self._trainer.model) if grad_norm == 0 else None,
         )
-        if math.isfinite(loss) and not overflows:
+        return self.add_norm(grad_norm, batches)
+
+    def add_norm(self, grad_norm: float | None, batches: Sequence[Any]) -> StepFacts:
+        """The step that was read last, with this gradient norm."""
+        before, step, model = self._before, self.last, self._trainer.model
+        overflows = grad_norm is not None and not math.isfinite(grad_norm)
+        is_searching = (step.loss_scale or 0) > _USUAL_FIRST_SCALE
+        self.last = replace(
+            step,
+            grad_norm=grad_norm,
+            overflow_streak=before.overflow_streak + 1 if overflows and not is_searching else 0,
+            zero_gradient_streak=before.zero_gradient_streak + 1 if grad_norm == 0 else 0,
+            idle_adapter=idle_adapter(model) if grad_norm == 0 else None,
+        )
+        if math.isfinite(sum(step.losses)) and not overflows:
             return self.last
         # Frozen weights that gave a finite loss once are not what has changed.
-        search = partial(find_non_finite, self._trainer.model, batches, frozen_may_be_bad=last_good_loss is None)
+        search = partial(find_non_finite, model, batches, frozen_may_be_bad=step.last_good_loss is None)
         return replace(self.last, find_non_finite=search)
-
-    def _loss_scale(self) -> Any:
-        """As a tensor where it is one, since get_scale() would be a transfer of its own."""
-        if getattr(self._trainer, "is_deepspeed_enabled", False) and self._trainer.args.fp16:
-            return getattr(self._trainer.optimizer.optimizer, "cur_scale", 1.0)
-        if (scaler := loss_scaler(self._trainer)) is None:
-            return None
-        return scaler.get_scale() if scaler._scale is None else scaler._scale
 
     def measure_norm(self) -> Any:
         """For trainers that compute none. It reads every gradient, as clipping would."""
-        if getattr(self._trainer, "is_deepspeed_enabled", False):
+        if not self._engine.keeps_gradients:
             return None
         grads = [weight.grad for weight in self._trainer.model.parameters() if weight.grad is not None]
         local = [grad.coalesce().values() if grad.is_sparse else local_shard(grad) for grad in grads]
@@ -101,7 +110,7 @@ def find_non_finite(
     ]
     # A quantized weight packs its codes into a tensor of any type, where some read as NaN.
     weights = [
-        (name, weight)
+        (without_fsdp(name), weight)
         for name, weight in model.named_parameters()
         if weight.requires_grad or (frozen_may_be_bad and type(weight) is torch.nn.Parameter)
     ]
@@ -118,7 +127,38 @@ class Steps(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._history = StepHistory(run.trainer, run.task, run.transfer.read)
+        self._history = StepHistory(run)
+
+    def attach(self, wraps: Wraps) -> None:
+        if (stepper := self.run.engine.stepper) is not None:
+            wraps.add(stepper, "step", self._judge_norm_after)
+
+    def _judge_norm_after(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """An engine that steps by itself computes the norm only in that step, and skips it if that is not finite."""
+        run, result = self.run, step(*args, **kwargs)
+        if not run.trainer.accelerator.sync_gradients:
+            return result
+        hits = self.examine(self._with_engines_norm)
+        if not scaler_skipped_last_step(run.trainer):
+            run.judge.defer(hits)
+            return result
+        with run.judge.safely("naming-the-rows"):
+            hits = with_rows_of_step(run, hits)
+        is_brief = self._history.last.overflow_streak < _SKIPS_THAT_STOP
+        run.judge.decide([hit.at_most_a_warning() if is_brief else hit for hit in hits])
+        return result
+
+    def _with_engines_norm(self) -> Iterable[Facts]:
+        run, norm = self.run, self.run.engine.latest_norm()
+        step = self._history.add_norm(norm, [batch.inputs for batch in run.micro_batches])
+        run.step_grad_norm = norm
+        if step.overflow_streak:
+            what = f"which {run.engine.name} skipped" if scaler_skipped_last_step(run.trainer) else "after its update"
+            step = replace(step, origin=run.at_step(f"step {{}}, {what}"))
+            # At a scale of 1 no overflow is the scaler's doing, and DeepSpeed would raise at the next.
+            if step.loss_scale is not None and run.engine.loss_scale() <= 1:
+                step = replace(step, loss_scale=None)
+        yield step
 
     def look(self) -> Iterable[Facts]:
         run = self.run

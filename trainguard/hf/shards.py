@@ -1,0 +1,70 @@
+"""Read this rank's part of a tensor that FSDP2, tensor parallelism or ZeRO-3 has sharded, with no collective."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def is_shard(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local") or _is_partitioned(tensor)
+
+
+def _is_partitioned(tensor: Any) -> bool:
+    """ZeRO-3 empties the weight itself, and keeps a flat slice of it beside it."""
+    return getattr(tensor, "ds_tensor", None) is not None
+
+
+def whole_shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.ds_shape if _is_partitioned(tensor) else tensor.shape)
+
+
+def local_shard(tensor: Any) -> Any:
+    """This rank's values. Anything that is not sharded is returned as it is."""
+    if _is_partitioned(tensor):
+        held = _partition_of(tensor)
+        return tensor.ds_tensor.detach()[: len(held)]
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _partition_of(weight: Any) -> range:
+    """Its places in the flattened weight. The last rank's is padded, and one that is offloaded to NVMe is not here."""
+    size = weight.ds_tensor.ds_numel
+    start = dist.get_rank(weight.ds_process_group) * size
+    return range(start, min(start + size, weight.ds_numel) if weight.ds_tensor.numel() == size else start)
+
+
+def like_shard_of(weight: Any, whole: Any) -> Any:
+    """The part of a whole gradient that lines up with this rank's values of the weight."""
+    if not _is_partitioned(weight):
+        return whole
+    held = _partition_of(weight)
+    return whole.reshape(-1)[held.start : held.stop]
+
+
+def held_rows(tensor: Any) -> tuple[int, Any]:
+    """The number of the first row that this rank holds in full, and all such rows. A scalar counts as one row."""
+    if not is_shard(tensor):
+        return 0, torch.atleast_1d(tensor.detach())
+    rows, *rest = whole_shape(tensor) or (1,)
+    local = torch.atleast_1d(local_shard(tensor))
+    if _is_partitioned(tensor):
+        held, width = _partition_of(tensor), max(math.prod(rest), 1)
+        first = math.ceil(held.start / width)
+        count = max(held.stop // width - first, 0)
+        return first, local[first * width - held.start :][: count * width].reshape(count, *rest)
+    split = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    if not split:
+        return 0, local
+    if len(split) > 1 or not split[0][1].is_shard(0):
+        return 0, local[:0]
+    mesh, axis = tensor.device_mesh, split[0][0]
+    return math.ceil(rows / mesh.size(axis)) * mesh.get_local_rank(axis), local
+
+
+def without_fsdp(name: str) -> str:
+    """The name that a weight or a module had before FSDP1 wrapped its parents."""
+    return ".".join(part for part in name.split(".") if part != "_fsdp_wrapped_module")
