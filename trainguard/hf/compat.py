@@ -356,3 +356,12 @@ def timeout_of_default_group(device: Any) -> timedelta:
         timeout: timedelta = torch.distributed.group.WORLD._get_backend(device).options._timeout
         return timeout
     return timedelta()
+
+
+def with_timeout(gloo_group: Any, timeout: timedelta) -> Any:
+    """The same ranks, with another timeout. Older versions of torch cannot change it, and connect again."""
+    if hasattr(gloo_group, "set_timeout"):
+        gloo_group.set_timeout(timeout)
+        return gloo_group
+    torch.distributed.destroy_process_group(gloo_group)
+    return torch.distributed.new_group(backend="gloo", timeout=timeout)

@@ -49,9 +49,15 @@ class Arrival:
             return Arrival()
         return None
 
-    def have_all_arrived(self) -> bool:
+    def have_all_succeeded(self, point: str, *, has_succeeded: bool, seconds: float) -> bool:
+        """Wait until every rank has tried something, and give each the same answer."""
+        failures = f"{self._key}/{point}/failures"
+        self._store.add(failures, int(not has_succeeded))
+        return self.at(point).have_all_arrived(seconds) and not self._store.add(failures, 0)
+
+    def have_all_arrived(self, more_seconds: float = 0.0) -> bool:
         """The first rank to reach an answer gives it for all, so that a late one cannot disagree."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _PATIENCE_SECONDS + more_seconds
         while not self._is_complete() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         answer = self._store.compare_set(f"{self._key}/answer", "", "all" if self._is_complete() else "some")

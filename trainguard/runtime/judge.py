@@ -148,6 +148,11 @@ class Judge:
         may_skip = hit.finding.severity is Severity.ERROR and len(self._skipped_steps) < self.options.skip_steps
         return may_skip or self.options.stops_at(hit.finding)
 
+    def will_end_step(self, hits: Sequence[Hit], *, can_skip: bool) -> bool:
+        """Whether a vote on these hits would stop the run or skip the step."""
+        can_skip = can_skip and len(self._skipped_steps) < self.options.skip_steps
+        return decide(self.ledger.root_causes(hits), self.options.stops_at, can_skip=can_skip).action is not Action.GO
+
     def would_stop_at(self, code: str) -> bool:
         """Whether an error with this code would end the run now."""
         return len(self._skipped_steps) >= self.options.skip_steps and self.stops_at_error(code)

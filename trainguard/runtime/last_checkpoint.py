@@ -58,8 +58,10 @@ class LastCheckpoint:
             return Saved(Path(best), f"Training had ended, and the best model is in {best}")
         if self._step == saved_step:
             return Saved() if any(code.startswith("resume-") for code in codes) else self._name_the_saved_one()
+        # Another node may have a folder of its own, with only its ranks' part of each checkpoint.
+        is_incomplete = self._ranks.gather(self._usual.is_dir() and not is_complete(self._usual))[0]
         saved = self._write(saved_step)
-        if self._usual.is_dir() and not is_complete(self._usual):
+        if is_incomplete:
             advice = f"the crash left {self._usual} incomplete: remove it before resume_from_checkpoint=True"
             return Saved(saved.checkpoint, f"{saved.note} ({advice})")
         return saved
@@ -172,10 +174,13 @@ class LastCheckpoint:
         return Saved(path, f"Step {self._step} was the last good one. {_resume_with(path)}")
 
     def _last_finite(self, up_to_step: int) -> Saved:
-        """An existing checkpoint, whose weights are all read before it is named."""
-        untrained = untrained_keys(self._trainer.model)
-        found = last_good_checkpoint(self._folder.run_folder, up_to_step=up_to_step, except_for=untrained)
-        if found is None:
+        """An existing checkpoint, whose weights the first rank reads in full before it is named."""
+        found = None
+        if self._ranks.rank == 0:
+            with suppress(Exception):
+                untrained = untrained_keys(self._trainer.model)
+                found = last_good_checkpoint(self._folder.run_folder, up_to_step=up_to_step, except_for=untrained)
+        if (found := self._ranks.gather(found)[0]) is None:
             return Saved(note="No earlier checkpoint was found to have finite weights.")
         said = f"The last checkpoint with finite weights is that of step {found.step}."
         return Saved(found.path, f"{said} {_resume_with(found.path)}")

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
-from trainguard.core.facts.base import Facts, Origin
+import torch
+
+from trainguard.core.facts.base import IGNORE_INDEX, Facts, Origin
 from trainguard.core.facts.batches import LookupFacts
 from trainguard.core.hits import Hit
-from trainguard.findings import Severity
+from trainguard.findings import Severity, TrainGuardError
 from trainguard.runtime.batch_rows import among_rows
 from trainguard.runtime.judge import Action, Judge, StepAbandoned
+from trainguard.runtime.run import MicroBatch, Run
 from trainguard.scan.rows.batch import Extent
 
 Examine = Callable[[Callable[[], Iterable[Facts]]], list[Hit]]
@@ -22,6 +26,44 @@ _OF_POSITIONS = ("position-overflow", "generation-past-positions")
 def suspects_among(hits: Iterable[Hit]) -> list[Hit]:
     """The hits that a lookup can confirm."""
     return [hit for hit in hits if hit.finding.code in (*_OF_TOKENS, *_OF_POSITIONS)]
+
+
+class SpoiledPass:
+    """Takes a pass to its end after a bad lookup, so that this rank meets the others at their next vote.
+
+    They may be waiting for it in a collective of the model's. That vote stops the run or skips the step, so no weight
+    learns from the ids that stand in for the bad ones.
+    """
+
+    def __init__(self, run: Run, batch: MicroBatch, hooks: ExitStack) -> None:
+        self._run, self._batch, self._hooks = run, batch, hooks
+        self.hits: list[Hit] = []
+
+    def goes_on(self, hits: Sequence[Hit], lookup: LookupFacts) -> bool:
+        run, judge = self._run, self._run.judge
+        can_reach_vote = judge.ranks.size > 1 and run.judges_before_update
+        if not (can_reach_vote and judge.will_end_step(hits, can_skip=run.skippable_step is not None)):
+            return False
+        judge.defer(hits)
+        if not self.hits:
+            self._hooks.push(self._stop_alone_after_a_crash)
+        self.hits += hits
+        if lookup.is_input_embeddings:
+            self._replace_targets(lookup.rows)
+        return True
+
+    def _replace_targets(self, vocab_size: int) -> None:
+        """The loss would meet the same id. The user's code holds these tensors, so they are changed in place."""
+        inputs = self._batch.inputs
+        for name, tensor in list(inputs.items()) if isinstance(inputs, dict) else ():
+            if name.endswith(("input_ids", "labels")) and torch.is_tensor(tensor) and tensor.dtype is torch.long:
+                inputs[name] = tensor.clone()
+                self._hooks.callback(tensor.data.copy_, inputs[name])
+                tensor.data.masked_fill_((tensor >= vocab_size) | ((tensor < 0) & (tensor != IGNORE_INDEX)), 0)
+
+    def _stop_alone_after_a_crash(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, TrainGuardError):
+            self._run.judge.decide_alone(self.hits, error)
 
 
 @dataclass
@@ -36,8 +78,10 @@ class LookupJudge:
     # For a training batch: its rows, and its step if that can be left out.
     numbers: Iterable[int] = ()
     skippable_step: int | None = None
+    spoiled: SpoiledPass | None = None
 
-    def __call__(self, read: Callable[[], LookupFacts]) -> None:
+    def __call__(self, read: Callable[[], LookupFacts]) -> bool:
+        """Whether the pass must go on with other indices."""
         seen: list[LookupFacts] = []
 
         def read_in_context() -> list[LookupFacts]:
@@ -46,13 +90,15 @@ class LookupJudge:
             return seen
 
         if not (found := self.examine(read_in_context)):
-            return
+            return False
         hits = [*self._confirmed_by(seen[0]), *(among_rows(hit, self.numbers) for hit in found)]
-        # Inside a forward pass the ranks cannot vote, so only a run of one process can skip from here.
+        if self.spoiled is not None and self.spoiled.goes_on(hits, seen[0]):
+            return True
         if self.skippable_step is None or not self.judge.ranks.is_whole_run:
             self.judge.decide_alone(hits)
         elif self.judge.decide(hits, skippable_step=self.skippable_step) is Action.SKIP:
             raise StepAbandoned
+        return False
 
     def _source_of(self, lookup: LookupFacts) -> str:
         holders = (name for name, extent in self.extents.items() if lookup.bad_index in (extent.low, extent.high))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ from trainguard.runtime.arrival import Arrival
 _Value = TypeVar("_Value")
 # One gloo group for each default group. It is on the host, so that a vote never waits for the GPU.
 _groups: list[tuple[Any, Any]] = []
+# Each rank connects to every other, so a large run gets longer.
+_SECONDS_TO_CONNECT, _SECONDS_PER_RANK = 15.0, 0.1
 # These decide which collectives a rank makes, when it stops, and what it may send to the others.
 _SHARED_OPTIONS = ("fail_on", "ignore", "severity", "skip_steps", "rehearse", "save_on_stop", "excerpts")
 
@@ -31,6 +34,8 @@ class Ranks:
         """`why_apart` is for one of several ranks that has to judge alone."""
         self.rank, self.size, self._group, self.why_apart = rank, size, group, why_apart
         self._arrival = arrival
+        # The datasets that all ranks hold alike, and that the first judges for all.
+        self.shared_splits: set[str] = set()
 
     @staticmethod
     def join(args: Any, arrival: Arrival | None, options: Options) -> Ranks:
@@ -40,8 +45,10 @@ class Ranks:
         if not arrival.have_all_arrived():
             return Ranks(dist.get_rank(), why_apart="not every rank has a guard", arrival=arrival)
         if not _groups or _groups[0][0] is not dist.group.WORLD:
-            timeout = max(timedelta(seconds=args.ddp_timeout), compat.timeout_of_default_group(args.device))
-            _groups[:] = [(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout))]
+            if (group := _connect(args, arrival)) is None:
+                reason = "gloo could not connect the ranks (GLOO_SOCKET_IFNAME chooses its network interface)"
+                return Ranks(dist.get_rank(), why_apart=reason, arrival=arrival)
+            _groups[:] = [(dist.group.WORLD, group)]
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), _groups[0][1], arrival=arrival)
         mine = {**{name: getattr(options, name) for name in _SHARED_OPTIONS}, "checks": set(all_checks())}
         everyone = ranks.gather(mine)
@@ -69,6 +76,12 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def send_to_first(self, value: _Value) -> list[_Value]:
+        """Every rank's value on the first rank, and none on the others."""
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
     def pool(self, hits: Sequence[Hit]) -> list[Hit]:
         """Every rank's hits, in the same order on each. With none anywhere it costs one small reduction."""
         if self.size == 1:
@@ -81,8 +94,8 @@ class Ranks:
         for rank, theirs in enumerate(self.gather(list(hits))):
             for hit in theirs:
                 _, ranks = found.setdefault((hit.finding.code, hit.finding.severity, hit.split, hit.scope), (hit, []))
-                if rank not in ranks:
-                    ranks.append(rank)
+                is_shared = hit.split in self.shared_splits and not hit.scope.is_batch
+                ranks += [other for other in (range(self.size) if is_shared else [rank]) if other not in ranks]
         return [self.located(self._weighed(hit, ranks), ranks) for hit, ranks in found.values()]
 
     def _weighed(self, hit: Hit, ranks: Sequence[int]) -> Hit:
@@ -95,3 +108,17 @@ class Ranks:
         if len(ranks) == self.size > 1:
             return hit.located("every rank")
         return hit.located(f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}")
+
+
+def _connect(args: Any, arrival: Arrival) -> Any | None:
+    """A gloo group of all ranks. None on every rank if any could not join it, as where only NCCL finds a network."""
+    seconds, group = _SECONDS_TO_CONNECT + _SECONDS_PER_RANK * dist.get_world_size(), None
+    with suppress(Exception):
+        unproven = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=unproven)
+        group = unproven
+    if not arrival.have_all_succeeded("gloo", has_succeeded=group is not None, seconds=2 * seconds):
+        return None
+    # A vote must outlast whatever the run's own group would, such as a long save on one rank.
+    timeout = max(timedelta(seconds=args.ddp_timeout), compat.timeout_of_default_group(args.device))
+    return compat.with_timeout(group, timeout)

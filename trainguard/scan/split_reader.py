@@ -84,7 +84,7 @@ class SplitReader:
             replace(facts, image_columns=self._image_columns()) if isinstance(facts, PlaceholderFacts) else facts
             for facts in found
         ]
-        return [columns, *found, *self._crash, *self._probe_facts()]
+        return [columns, *found, *self._crash, *self.probe_facts()]
 
     def _image_columns(self) -> tuple[str, ...]:
         """Those that hold an image in a probed row. A set of text rows may have such a column, and leave it empty."""
@@ -248,7 +248,7 @@ class SplitReader:
             origin, detail=f"{coverage}, {origin.detail}", scope=scope, is_conclusive=rows_read >= CONCLUSIVE_ROWS
         )
 
-    def _probe_facts(self) -> list[Facts]:
+    def probe_facts(self) -> list[Facts]:
         """The probed batches themselves, for what only the collator adds, such as padding."""
         origin = replace(
             self.split.origin, scope=Scope.SCANNED_BATCH, detail=f"a collated batch, {self.split.origin.detail}"

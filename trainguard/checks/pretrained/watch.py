@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from trainguard.hf.model.checkpoint_files import checkpoint_folder
 from trainguard.hf.model.hooks import watching_lookups
 from trainguard.hf.model.parts import base_model
 from trainguard.hf.shards import is_shard
-from trainguard.runtime.lookups import LookupJudge, suspects_among
+from trainguard.runtime.lookups import LookupJudge, SpoiledPass, suspects_among
 from trainguard.runtime.other_models import RunModel, other_models, policy_of
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
@@ -95,13 +96,14 @@ class Lookups(Watcher):
         run.require_hooks()
         origin = Origin(TRAIN, f"a batch of step {run.step:,}", Scope.UNSCANNED_BATCH)
         numbers = () if batch.numbers is None else batch.numbers
-        judge = LookupJudge(run.judge, self.examine, origin, suspects, extents, numbers, run.skippable_step)
+        spoiled = SpoiledPass(run, batch, hooks)
+        judge = LookupJudge(run.judge, self.examine, origin, suspects, extents, numbers, run.skippable_step, spoiled)
         hooks.enter_context(watching_lookups(run.trainer.model, judge))
-        hooks.push(self._forget_if_abandoned)
+        hooks.push(partial(self._forget_if_abandoned, spoiled))
 
-    def _forget_if_abandoned(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _forget_if_abandoned(self, spoiled: SpoiledPass, kind: type[BaseException] | None, *_: object) -> None:
         """The extents of a batch that overran a table vouch for nothing."""
-        if kind is not None:
+        if kind is not None or spoiled.hits:
             self._seen = {}
 
     def _widen(self, extents: dict[str, Extent]) -> bool:

@@ -14,6 +14,8 @@ from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Model, Trainer
 from trainguard.hf.shards import local_shard
 
+OnLookup = Callable[[Callable[[], LookupFacts]], object]
+
 
 @contextmanager
 def hooked(register: Callable[..., Any], read: Callable[..., object], **options: bool) -> Iterator[None]:
@@ -106,8 +108,11 @@ def trains_compiled(trainer: Trainer) -> bool:
 
 
 @contextmanager
-def watching_lookups(model: Model, on_lookup: Callable[[Callable[[], LookupFacts]], None]) -> Iterator[None]:
-    """Before each embedding lookup, call `on_lookup` with a function that reads it. Reading waits for the device."""
+def watching_lookups(model: Model, on_lookup: OnLookup) -> Iterator[None]:
+    """Before each embedding lookup, call `on_lookup` with a function that reads it. Reading waits for the device.
+
+    If it returns true, the lookup is made with its indices clamped to the table.
+    """
     base, token_modules = base_model(model), []
     with suppress(AttributeError, NotImplementedError):
         token_modules = list(base.get_input_embeddings().modules())
@@ -124,7 +129,7 @@ class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Active inside one table's forward alone. Many subclasses offset or split their input before they look it up."""
 
     def __init__(
-        self, name: str, on_lookup: Callable[[Callable[[], LookupFacts]], None], *, is_input_embeddings: bool
+        self, name: str, on_lookup: OnLookup, *, is_input_embeddings: bool
     ) -> None:
         super().__init__()
         self._name, self._on_lookup, self._is_input_embeddings = name, on_lookup, is_input_embeddings
@@ -139,8 +144,9 @@ class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # A sharded table that has not been gathered has no rows.
-        if func is torch.nn.functional.embedding and args[0].numel() and len(args[1]):
-            self._on_lookup(lambda: self._read(*args[:2]))
+        is_lookup = func is torch.nn.functional.embedding and args[0].numel() and len(args[1])
+        if is_lookup and self._on_lookup(lambda: self._read(*args[:2])):
+            args = (args[0].clamp(0, len(args[1]) - 1), *args[1:])
         return func(*args, **(kwargs or {}))
 
     def _read(self, index: Any, weight: Any) -> LookupFacts:

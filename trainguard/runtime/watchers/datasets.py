@@ -98,7 +98,10 @@ class Datasets(Watcher):
         return [dropped]
 
     def _scan_together(self) -> dict[str, Chunks]:
-        """Each rank scans its share of the datasets that all hold alike. Two collectives, whatever goes wrong."""
+        """Each rank scans its share of the datasets that all hold alike, and the first gets the result.
+
+        It makes three collectives, whatever goes wrong.
+        """
         judge, readers = self.run.judge, self._readers
         ranks = judge.ranks
         if ranks.size == 1:
@@ -113,13 +116,24 @@ class Datasets(Watcher):
         own: dict[str, Chunks] = {}
         with judge.safely("sharing-the-scan"):
             own = {name: readers[name].scan(ranks.rank, ranks.size) for name in shared}
-        shares = ranks.gather(own)
-        whole = [name for name in shared if all(name in share for share in shares)]
-        return {name: [chunk for share in shares for chunk in share[name]] for name in whole}
+        ranks.shared_splits = set(own).intersection(*ranks.gather(list(own)))
+        shares = ranks.send_to_first(own)
+        return {name: [chunk for share in shares for chunk in share[name]] for name in ranks.shared_splits}
 
     def _finish(self, reader: SplitReader, chunks: Chunks | None) -> list[Facts | None]:
         run, origin = self.run, reader.split.origin
-        found: list[Facts | None] = [*reader.facts(chunks)]
+        found: list[Facts | None]
+        if run.judge.ranks.rank and origin.split in run.judge.ranks.shared_splits:
+            elsewhere = Unavailable(
+                task=run.task,
+                origin=origin,
+                kinds=self.gives,
+                reason=f"rank 0 judges the rows of {origin.split}",
+                batches_are_checked=origin.is_used,
+            )
+            found = [*reader.probe_facts(), elsewhere]
+        else:
+            found = [*reader.facts(chunks)]
         if reader.raising_rows:
             run.raising_rows.append((reader.split, reader.raising_rows))
         if reader.blocked:
