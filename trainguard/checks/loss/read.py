@@ -309,8 +309,9 @@ class PassProbe:
         self.fused_scores.append((labels[:, 1:][mask].cpu().numpy(), losses, entropies))
 
     def _on_gradient(self, tensor: Any, read: Callable[[Any], object]) -> None:
-        """The hook goes away with the tensor's graph."""
-        tensor.register_hook(self.observer.safely(read, in_backward=True))
+        """The hook goes away with the tensor's graph. DDP gives None to an output that the loss does not use."""
+        hook = self.observer.safely(read, in_backward=True)
+        tensor.register_hook(lambda gradient: None if gradient is None else hook(gradient))
 
 
 def _is_trained(tensor: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,12 @@ class LossPath:
         for name, sign in _SIGN_OF_DESCENT.items():
             value = output.get(name) if isinstance(output, Mapping) else None
             if isinstance(value, torch.Tensor) and value.requires_grad:
-                value.register_hook(lambda gradient, sign=sign: self._descents.append(sign * gradient.sum()))
+                value.register_hook(partial(self._note_descent, sign))
+
+    def _note_descent(self, sign: int, gradient: Any) -> None:
+        # DDP gives None to an output that the loss does not use.
+        if gradient is not None:
+            self._descents.append(sign * gradient.sum())
 
 
 def _equal(passed: Any, given: Any) -> bool:
