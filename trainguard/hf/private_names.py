@@ -86,6 +86,7 @@ PRIVATE_NAMES = (
     PrivateNames("torch.optim.lr_scheduler", "LRScheduler", "_opt_called", since=(2, 4), on_instances=True),
     PrivateNames("torch.amp.grad_scaler", "GradScaler", "_scale", on_instances=True),
     PrivateNames("torch.distributed.fsdp.fully_sharded_data_parallel", "", "_fsdp_wrapped_module", on_instances=True),
+    PrivateNames("torch.distributed.fsdp.fully_sharded_data_parallel", "", "_flat_param", on_instances=True),
     PrivateNames(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "",

@@ -10,7 +10,11 @@ import torch.distributed as dist
 
 
 def is_shard(tensor: Any) -> bool:
-    return hasattr(tensor, "to_local") or _is_partitioned(tensor)
+    return is_dtensor(tensor) or _is_partitioned(tensor)
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")
 
 
 def _is_partitioned(tensor: Any) -> bool:
@@ -27,7 +31,7 @@ def local_shard(tensor: Any) -> Any:
     if _is_partitioned(tensor):
         held = _partition_of(tensor)
         return tensor.ds_tensor.detach()[: len(held)]
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
 def _partition_of(weight: Any) -> range:

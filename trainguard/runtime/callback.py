@@ -32,7 +32,7 @@ from trainguard.runtime.rehearsal import rehearse, remove_scratch_of_killed_rehe
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
-from trainguard.runtime.watcher import all_watchers
+from trainguard.runtime.watcher import all_watchers, read_before_sharding
 from trainguard.runtime.wraps import StandingWrap, find_caller
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
@@ -95,6 +95,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         # From on_train_end until train() returns, since a later callback may still crash.
         self._ended_loop: Loop | None = None
         self._arrival: Arrival | None = None
+        self._unsharded: dict[Any, list[Any]] = {}
         self._is_inside_train = self._has_begun = self._is_evaluating = False
         # The latest account that a lone evaluate() or predict() goes on with, and whose it is.
         self._account: tuple[weakref.ref[Trainer], Ledger] | None = None
@@ -106,7 +107,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and none of the run."""
-        of_the_run = ("_passed", "_judge", "_loop", "_ended_loop", "_arrival", "_account")
+        of_the_run = ("_passed", "_judge", "_loop", "_ended_loop", "_arrival", "_unsharded", "_account")
         return {name: value for name, value in vars(self).items() if name not in of_the_run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -145,6 +146,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
             judge.ledger.note_gap("ranks-stop-together", f"{judge.ranks.why_apart}, so each judges alone")
         loader = kwargs.get("train_dataloader")
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
+        run.unsharded, self._unsharded = self._unsharded, {}
         self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)
         _give_a_publisher(judge, run.trainer)
         with judge.safely("rehearsing"):
@@ -248,6 +250,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         # Before the trainer's own collectives, so that by on_train_begin every guarded rank has been heard from.
         with suppress(Exception):
             self._arrival = Arrival.announce(trainer.args)
+            self._unsharded = read_before_sharding(trainer)
         earlier = self._judge
         try:
             return self._explaining_crashes(trainer, functools.partial(train, *args, **kwargs))

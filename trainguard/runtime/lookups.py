@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from trainguard.findings import Severity, TrainGuardError
 from trainguard.runtime.batch_rows import among_rows
 from trainguard.runtime.judge import Action, Judge, StepAbandoned
 from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.wraps import Wraps
 from trainguard.scan.rows.batch import Extent
 
 Examine = Callable[[Callable[[], Iterable[Facts]]], list[Hit]]
@@ -38,11 +40,23 @@ class SpoiledPass:
     def __init__(self, run: Run, batch: MicroBatch, hooks: ExitStack) -> None:
         self._run, self._batch, self._hooks = run, batch, hooks
         self.hits: list[Hit] = []
+        # The batch on the device, as compute_loss gets it.
+        self._prepared: dict[str, Any] = {}
+        self._can_reach_vote = run.judge.ranks.size > 1 and run.judges_before_update
+        if self._can_reach_vote:
+            wraps = Wraps()
+            wraps.add(run.trainer, "_prepare_inputs", self._note_prepared, is_optional=True)
+            hooks.callback(wraps.remove)
+
+    def _note_prepared(self, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        prepared = prepare(*args, **kwargs)
+        if isinstance(prepared, Mapping):
+            self._prepared.update(prepared)
+        return prepared
 
     def goes_on(self, hits: Sequence[Hit], lookup: LookupFacts) -> bool:
         run, judge = self._run, self._run.judge
-        can_reach_vote = judge.ranks.size > 1 and run.judges_before_update
-        if not (can_reach_vote and judge.will_end_step(hits, can_skip=run.skippable_step is not None)):
+        if not (self._can_reach_vote and judge.will_end_step(hits, can_skip=run.skippable_step is not None)):
             return False
         judge.defer(hits)
         if not self.hits:
@@ -54,11 +68,13 @@ class SpoiledPass:
 
     def _replace_targets(self, vocab_size: int) -> None:
         """The loss would meet the same id. The user's code holds these tensors, so they are changed in place."""
-        inputs = self._batch.inputs
-        for name, tensor in list(inputs.items()) if isinstance(inputs, dict) else ():
+        for name, tensor in self._prepared.items():
             if name.endswith(("input_ids", "labels")) and torch.is_tensor(tensor) and tensor.dtype is torch.long:
-                inputs[name] = tensor.clone()
-                self._hooks.callback(tensor.data.copy_, inputs[name])
+                original = tensor.clone()
+                self._hooks.callback(tensor.data.copy_, original)
+                # DeepSpeed's step is judged before the pass ends, and a stop saves the batch.
+                if isinstance(self._batch.inputs, dict) and self._batch.inputs.get(name) is tensor:
+                    self._batch.inputs[name] = original
                 tensor.data.masked_fill_((tensor >= vocab_size) | ((tensor < 0) & (tensor != IGNORE_INDEX)), 0)
 
     def _stop_alone_after_a_crash(self, _: object, error: BaseException | None, __: object) -> None:

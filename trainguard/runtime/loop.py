@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -254,6 +255,8 @@ class Loop:
         run, loss = self.run, Call(original, args, kwargs).argument(0, "loss")
         # Its description and not the tensor, which would keep the graph alive.
         self._last_loss = read_loss(loss, self._replicas, run.at_step())
+        if run.engine.stepper is not None and getattr(loss, "is_leaf", False):  # DeepSpeed refuses even a new tensor
+            self._last_loss = replace(self._last_loss, detached=True)
         detached = loss.detach() if hasattr(loss, "detach") else loss
         if run.current is None:  # a loop that does not use training_step
             run.micro_batches.append(MicroBatch(None, loss=detached))

@@ -61,6 +61,9 @@ class Run:
     is_live: bool = False
     is_rehearsal: bool = False
 
+    # What each class of watchers read before an engine sharded the weights.
+    unsharded: dict[Any, list[Facts]] = field(default_factory=dict)
+
     # From the set-up.
     setup: Setup = field(default_factory=lambda: Setup(Task.OTHER, ModelFacts()))
     train_split: Split | None = None

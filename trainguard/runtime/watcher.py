@@ -18,6 +18,7 @@ from trainguard.findings import Severity, TrainGuardError
 from trainguard.hf.frameworks import kind_of
 from trainguard.hf.frameworks.profile import Remedy
 from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.engines import engine_of
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.wraps import Wraps
 
@@ -81,6 +82,11 @@ class Watcher:
     @staticmethod
     def before_loading(trainer: Trainer) -> list[Facts]:
         """Facts that cannot wait for the set-up, since train() is about to load a checkpoint. It must not raise."""
+        return []
+
+    @staticmethod
+    def before_sharding(trainer: Trainer) -> list[Facts]:
+        """Facts that need whole weights, read before an engine shards them. `look` finds them in `run.unsharded`."""
         return []
 
     def applies(self) -> bool:
@@ -176,6 +182,13 @@ def _remedied(hit: Hit, remedy: Remedy | None) -> Hit:
         severity=Severity.INFO if remedy.is_by_design else finding.severity,
         public_texts=tuple((field, text) for field, text in finding.public_texts if field != "fix"),
     )
+
+
+def read_before_sharding(trainer: Trainer) -> dict[type[Watcher], list[Facts]]:
+    """Only on the first rank, since the others may have loaded no values. Empty where the set-up can read as much."""
+    if trainer.args.process_index or not engine_of(trainer).is_about_to_shard:
+        return {}
+    return {cls: facts for cls in all_watchers() if (facts := cls.before_sharding(trainer))}
 
 
 @cache

@@ -15,6 +15,7 @@ from trainguard.hf import compat
 from trainguard.hf.model.checkpoint_files import saved_vocabulary
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Tokenizer
+from trainguard.hf.shards import held_rows, whole_shape
 from trainguard.weights.run_folder import CheckpointFolder, StoredTensors
 from trainguard.weights.samples import (
     are_close,
@@ -53,7 +54,7 @@ class Provenance:
         with suppress(UnreadableInput):
             if not self._folder.holds_adapter:
                 self._checkpoint = self._folder.tensors()
-        self._matrices = matrices_of(model)
+        self._matrices = matrices_of(model, with_shards=True)
         self._keys = {self._without_prefix(key): key for key in self._checkpoint.shapes}
         # A tied weight has several names, and is stored under any one of them.
         self._names: dict[int, list[str]] = {}
@@ -130,16 +131,22 @@ class Provenance:
     def _key_of(self, weight: Any) -> str | None:
         """The key under which the loader looks for it, if the checkpoint has that key with rows of this shape."""
         keys = (self._keys[name] for name in self._names[id(weight)] if name in self._keys)
-        return next((key for key in keys if self._checkpoint.shapes[key][1:] == weight.shape[1:]), None)
+        return next((key for key in keys if self._checkpoint.shapes[key][1:] == whole_shape(weight)[1:]), None)
 
     def _samples(self, weight: Any, key: str, start: int | None = None) -> tuple[Any, Any]:
-        # Resized embeddings share their first rows with the stored ones.
-        rows = sample_rows(min(tuple(weight.shape), self._checkpoint.shapes[key]), start)
+        held = self._common_rows(weight, key)
+        start = held.start + len(held) // 2 if start is None else start
+        rows = sample_rows((held.stop, *whole_shape(weight)[1:]), start)
         return sample_of(weight, rows), self._checkpoint.sample(key, rows)
+
+    def _common_rows(self, weight: Any, key: str) -> range:
+        """Those that this rank and the checkpoint both hold. Resized embeddings share their first rows with it."""
+        first, held = held_rows(weight)
+        return range(first, min(first + len(held), self._checkpoint.shapes[key][0]))
 
     def _unexpected_keys_like(self, name: str) -> list[str]:
         """The keys that no weight claims and that have this one's shape, those with the most alike name first."""
-        shape, parts = self._matrices[name].shape, set(name.split("."))
+        shape, parts = whole_shape(self._matrices[name]), set(name.split("."))
         keys = [key for key in self._unexpected_keys if self._checkpoint.shapes[key] == shape]
         return sorted(keys, key=lambda key: (not self._is_inside(name, key), -len(parts & set(key.split(".")))))
 
@@ -163,7 +170,11 @@ class Provenance:
     def _sample_pairs(self, names: Iterable[str]) -> _Pairs:
         """Sample the matrices that the checkpoint has under their own names."""
         weights = (self._matrices[name] for name in names)
-        return [self._samples(weight, key) for weight in weights if (key := self._key_of(weight))]
+        return [
+            self._samples(weight, key)
+            for weight in weights
+            if (key := self._key_of(weight)) and self._common_rows(weight, key)
+        ]
 
     def _count_frozen(self, names: Iterable[str]) -> int:
         """Count the frozen matrices, without the originals of modules_to_save, whose copies PEFT trains."""
@@ -195,7 +206,7 @@ class Provenance:
         pairs = [
             self._samples(weight, key)
             for weight in spread(list(vectors), _MATRICES_COMPARED)
-            if (key := self._key_of(weight))
+            if (key := self._key_of(weight)) and self._common_rows(weight, key)
         ]
         return any(
             len(saved) > 1 and saved.float().std() > _TRAINED_SPREAD and are_close(mine, saved) for mine, saved in pairs
@@ -206,6 +217,7 @@ class Provenance:
         if (
             embeddings is None
             or (key := self._key_of(embeddings)) is None
+            or not self._common_rows(embeddings, key)
             or are_related(*self._samples(embeddings, key))
         ):
             return None
@@ -213,10 +225,12 @@ class Provenance:
             spread([name for name, weight in self._matrices.items() if weight is not embeddings], _KEYS_TRIED)
         )
         is_rest_loaded = 2 * sum(are_related(*pair) for pair in others) > len(others)
-        return (len(embeddings), self._checkpoint.shapes[key][0]) if is_rest_loaded else None
+        return (whole_shape(embeddings)[0], self._checkpoint.shapes[key][0]) if is_rest_loaded else None
 
     def _input_embeddings(self) -> Any | None:
-        weights = [weight for weight in self._model.get_input_embeddings().parameters() if weight.ndim == 2]
+        weights = [
+            weight for weight in self._model.get_input_embeddings().parameters() if len(whole_shape(weight)) == 2
+        ]
         return next((matrix for matrix in self._matrices.values() if any(matrix is weight for weight in weights)), None)
 
     def _should_be_whole(self) -> bool:
@@ -244,8 +258,8 @@ class Provenance:
         embeddings = self._input_embeddings()
         if embeddings is None or (key := self._key_of(embeddings)) is None:
             return compat.came_from_pretrained(self._model) is True and self._role is not Role.POLICY
-        size = min(len(embeddings), self._checkpoint.shapes[key][0])
-        kept = [are_close(*self._samples(embeddings, key, number)) for number in ids if number < size]
+        held = self._common_rows(embeddings, key)
+        kept = [are_close(*self._samples(embeddings, key, number)) for number in ids if number in held]
         return 2 * sum(kept) > len(kept)
 
 

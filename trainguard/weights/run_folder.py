@@ -34,6 +34,7 @@ _CONFIGS = (STATE, "*config.json", "tokenizer.json", "special_tokens_map.json")
 _BYTES_AT_A_TIME = 2**20
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz", ".distcp")
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+_OF_ENGINES = re.compile(r"^global_step\d+/|model_fsdp|\.distcp$")
 _VALUES_AT_A_TIME = 2**24
 _ZIP_START = b"PK\x03\x04"
 
@@ -90,13 +91,15 @@ class CheckpointFolder:
                 return files
         return []
 
-    def other_tensor_files(self) -> list[Path]:
+    def other_tensor_files(self, *, of_engines: bool = True) -> list[Path]:
         """Files that may hold weights too, and are not read: an engine's shards, and those of the user's own code."""
         known = set(self.weight_files())
+        paths = (path for path in self.path.rglob("*") if path.suffix in _TENSOR_SUFFIXES and path not in known)
         return sorted(
             path
-            for path in self.path.rglob("*")
-            if path.suffix in _TENSOR_SUFFIXES and path not in known and not _NOT_WEIGHTS.fullmatch(path.name)
+            for path in paths
+            if not _NOT_WEIGHTS.fullmatch(path.name)
+            and (of_engines or not _OF_ENGINES.search(path.relative_to(self.path).as_posix()))
         )
 
     def tensors(self) -> StoredTensors:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from trainguard.hf.model.parts import base_model
-from trainguard.hf.shards import held_rows, local_shard
+from trainguard.hf.shards import held_rows, is_shard, local_shard, whole_shape
 
 _Item = TypeVar("_Item")
 _MIN_VALUES, _MAX_VALUES = 512, 4096
@@ -49,8 +49,17 @@ def unwrapped_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def matrices_of(model: Any) -> dict[str, Any]:
-    """Return the readable weights of two or more dimensions, by the names that they have without any adapter."""
+def matrices_of(model: Any, *, with_shards: bool = False) -> dict[str, Any]:
+    """Return the readable weights of two or more dimensions, by the names that they have without any adapter.
+
+    `with_shards` adds those of which this rank holds some whole rows.
+    """
+
+    def is_matrix(weight: Any) -> bool:
+        if is_shard(weight):
+            return with_shards and len(whole_shape(weight)) > 1 and is_readable(held_rows(weight)[1])
+        return weight.ndim > 1 and is_readable(weight)
+
     base = base_model(model)
     of_adapters = {
         id(weight)
@@ -62,7 +71,7 @@ def matrices_of(model: Any) -> dict[str, Any]:
     return {
         unwrapped_name(name): weight
         for name, weight in base.named_parameters()
-        if weight.ndim > 1 and is_readable(weight) and id(weight) not in of_adapters and ".modules_to_save." not in name
+        if is_matrix(weight) and id(weight) not in of_adapters and ".modules_to_save." not in name
     }
 
 

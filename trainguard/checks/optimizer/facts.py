@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from trainguard.core.facts.base import Facts
 from trainguard.core.facts.training import IdleAdapter
 
+MIN_USUAL_RATE = 1e-7
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GradientFacts(Facts, when="step"):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.checks.optimizer.facts import ReplicaFacts, UpdateFacts
+from trainguard.checks.optimizer.facts import MIN_USUAL_RATE, ReplicaFacts, UpdateFacts
 from trainguard.core.facts.base import Array, Origin, Task
 from trainguard.hf.model.hooks import Observer
 from trainguard.hf.model.parts import idle_adapter
@@ -35,6 +35,8 @@ _MIN_SHARE_MOVED = 0.01
 _NOISE_NORM, _CONVERGED_NORM = 1e-5, 1e-2
 # Well above Adam's epsilon, which damps the update of a smaller gradient.
 _CLEAR_GRADIENT = 1e-6
+# Half precision shows one step in a value that is at most this many steps from 0.
+_STEPS_THAT_SHOW = 16
 # The sample of the input embeddings often holds no row that a batch has used.
 _MAX_SHARE_WITHOUT_GRADIENT = 0.1
 
@@ -371,6 +373,8 @@ class UpdateHistory:
             }
         else:
             should_move = dict(changes) if loss != 0 and facts.task is not Task.ONLINE else {}
+        if self._steps_on_copies:
+            should_move = {name: change for name, change in should_move.items() if _shows_step_of_copy(change.before)}
         if not should_move:
             return
         moved = {name: change.moved() for name, change in should_move.items()}
@@ -383,8 +387,8 @@ class UpdateHistory:
         has_signal = _gradient_size(before) > (_CONVERGED_NORM if facts.has_learned else _NOISE_NORM)
         if is_held_back or not has_signal or not self._is_at_full_rate(before, after):
             return
-        # Updates shrink as a model learns, and unseen gradients may be 0. A float32 copy may take many steps
-        # before its half-precision weight shows one. There only a standstill counts.
+        # Updates shrink as a model learns, and unseen gradients may be 0. Of a float32 copy's steps only a few
+        # show in half precision. There only a standstill counts.
         needs_standstill = facts.has_learned or not before.sees_gradients or (is_half and self._steps_on_copies)
         is_stalled = share == 0 if needs_standstill else share < _MIN_SHARE_MOVED
         matrices = {
@@ -424,6 +428,14 @@ def _shows_any_adam_step(tensor: TensorSample) -> bool:
     if tensor.gradient is None or tensor.is_half_precision or not tensor.is_matrix:
         return False
     return bool(_median(np.abs(tensor.gradient)) > _CLEAR_GRADIENT)
+
+
+def _shows_step_of_copy(tensor: TensorSample) -> bool:
+    """Whether a standstill of this weight means one of its float32 copy, whose steps may be too small to show in it."""
+    if not tensor.is_half_precision or tensor.rate < MIN_USUAL_RATE:
+        return True
+    values = tensor.values if tensor.gradient is None else tensor.values[tensor.gradient != 0]
+    return bool((np.abs(values) < _STEPS_THAT_SHOW * tensor.rate).any())
 
 
 def _gradient_size(sample: WeightSample) -> float:

@@ -363,9 +363,10 @@ class FiniteWeights(Watcher):
     def _before_save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The save would rotate the last good checkpoint away.
         judge, hits = self.run.judge, self.examine(self.look)
-        if not self.run.engine.is_sharded:
+        # One shard alone may be NaN. All ranks come here for Trainer's own checkpoint, but need not for another save.
+        if not (self.run.engine.is_sharded and kwargs.get("_internal_call")):
             judge.decide_alone(hits)
-        elif any(judge.ranks.gather(bool(hits))):  # all ranks save a sharded model, and one shard alone may be NaN
+        elif any(judge.ranks.gather(bool(hits))):
             judge.decide(hits)
         return save(*args, **kwargs)
 

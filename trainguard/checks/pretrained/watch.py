@@ -17,7 +17,8 @@ from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
 from trainguard.hf.model.hooks import watching_lookups
 from trainguard.hf.model.parts import base_model
-from trainguard.hf.shards import is_shard
+from trainguard.hf.protocols import Trainer
+from trainguard.hf.shards import is_dtensor
 from trainguard.runtime.lookups import LookupJudge, SpoiledPass, suspects_among
 from trainguard.runtime.other_models import RunModel, other_models, policy_of
 from trainguard.runtime.run import MicroBatch, Run
@@ -33,45 +34,50 @@ class Checkpoints(Watcher):
     # A model that names no checkpoint has none to agree with.
     is_occasional = True
 
+    @staticmethod
+    def before_sharding(trainer: Trainer) -> list[Facts]:
+        return list(_read(policy_of(trainer), is_flat=False))
+
     def look(self) -> Iterable[Facts]:
-        trainer = self.run.trainer
-        models = other_models(trainer)
+        run, models = self.run, other_models(self.run.trainer)
         # After a resume the policy's weights come from the run's own checkpoint.
-        if not trainer.state.global_step:
-            models.insert(0, policy_of(trainer))
+        if not run.trainer.state.global_step:
+            models.insert(0, policy_of(run.trainer))
         for model in models:
-            for facts in self._read(model):
-                yield replace(facts, task=self.run.task, origin=model.origin)
+            is_policy = model.role is Role.POLICY
+            early = run.unsharded.get(Checkpoints) if is_policy else None
+            for facts in early or _read(model, is_flat=run.engine.flattens_weights):
+                if is_policy and isinstance(facts, CheckpointVocabularyFacts):
+                    run.has_new_embeddings = facts.new_table is not None
+                yield replace(facts, task=run.task, origin=model.origin)
 
-    def _read(self, model: RunModel) -> Iterator[Facts]:
-        if adapters := read_saved_adapters(model.module, model.role):
-            yield adapters
-        parts = pretrained_parts(model.module)
-        if len(parts) > 1:  # which of them the tokenizer feeds is not known
-            model = replace(model, tokenizer=None)
-        for part in parts:
-            yield from self._compare(model, part)
 
-    def _compare(self, model: RunModel, part: Any) -> Iterator[Facts]:
-        if (folder := checkpoint_folder(part)) is None:
-            yield Unavailable(kinds=self.gives, reason=f"the checkpoint of {model.role.value} is not on this machine")
-            return
-        provenance = Provenance(part, folder, model.role)
-        # ZeRO-3 keeps a few small weights whole, and they do not speak for the others.
-        if any(map(is_shard, part.parameters())) or (model.role is Role.POLICY and self.run.engine.flattens_weights):
-            yield Unavailable(kinds=(LoadedWeightFacts,), reason=f"the weights of {model.role.value} are sharded")
-        elif provenance.is_comparable:
-            yield provenance.weights(is_a_part=part is not base_model(model.module))
-        else:
-            reason = f"the weights of {model.role.value} or of its checkpoint cannot be read"
-            yield Unavailable(kinds=(LoadedWeightFacts,), reason=reason)
-        if model.tokenizer is None or read_model(part).input_size is None:
-            return
-        vocabulary = provenance.vocabulary(model.tokenizer, reads_these_ids=model.reads_these_ids)
-        if vocabulary is not None and model.role is Role.POLICY:
-            self.run.has_new_embeddings = vocabulary.new_table is not None
-        yield vocabulary or Unavailable(
-            kinds=(CheckpointVocabularyFacts,), reason=f"the checkpoint of {model.role.value} has no vocabulary file"
+def _read(model: RunModel, *, is_flat: bool) -> Iterator[Facts]:
+    if adapters := read_saved_adapters(model.module, model.role):
+        yield adapters
+    parts = pretrained_parts(model.module)
+    if len(parts) > 1:  # which of them the tokenizer feeds is not known
+        model = replace(model, tokenizer=None)
+    for part in parts:
+        yield from _compare(model, part, is_replaced=is_flat or any(map(is_dtensor, part.parameters())))
+
+
+def _compare(model: RunModel, part: Any, *, is_replaced: bool) -> Iterator[Facts]:
+    name = model.role.value
+    if (folder := checkpoint_folder(part)) is None:
+        yield Unavailable(kinds=Checkpoints.gives, reason=f"the checkpoint of {name} is not on this machine")
+        return
+    provenance = Provenance(part, folder, model.role)
+    # FSDP makes new parameters, without the loader's mark on those that it has converted. ZeRO-3 keeps them.
+    if is_replaced:
+        yield Unavailable(kinds=(LoadedWeightFacts,), reason=f"the weights of {name} are sharded")
+    elif provenance.is_comparable:
+        yield provenance.weights(is_a_part=part is not base_model(model.module))
+    else:
+        yield Unavailable(kinds=(LoadedWeightFacts,), reason=f"the weights of {name} or its checkpoint cannot be read")
+    if model.tokenizer is not None and read_model(part).input_size is not None:
+        yield provenance.vocabulary(model.tokenizer, reads_these_ids=model.reads_these_ids) or Unavailable(
+            kinds=(CheckpointVocabularyFacts,), reason=f"the checkpoint of {name} has no vocabulary file"
         )
 
 

@@ -13,6 +13,7 @@ from trainguard.checks.saving.facts import (
     MergeFacts,
     SavedConfigFacts,
     SavedWeightFacts,
+    SaveSetup,
     ShardedSaveFacts,
     WrittenCheckpointFacts,
 )
@@ -29,6 +30,7 @@ from trainguard.core.facts.base import Facts, Origin, Unavailable
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf import compat
 from trainguard.hf.model.parts import peft_configs
+from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.runtime.run import CannotLook, Run
 from trainguard.runtime.watcher import Phase, Watcher
@@ -61,14 +63,28 @@ class Saving(Watcher):
             yield read_merge(trainer.model)
         if self.run.engine.name and self.run.engine.is_sharded:
             yield read_sharded_save(trainer, saves)
-        if reason := why_unplanned(trainer):
+        if not (reason := why_unplanned(trainer)):
+            yield from _read_weights(trainer, saves)
+        elif not (early := self.run.unsharded.get(Saving)):
             yield Unavailable(kinds=(SavedWeightFacts, FreshModelFacts), reason=reason)
-            return
-        plan = SavePlan(trainer)
-        weights = read_saved_weights(trainer, plan, saves)
-        yield weights
-        if saves.checkpoints and plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
-            yield compare_with_fresh_model(plan, saves)
+        else:
+            # Whether a checkpoint is due, and whether this is a resume, were not known then.
+            weights, *of_fresh_model = early
+            assert isinstance(weights, SavedWeightFacts)
+            yield replace(weights, saves=saves, is_resumed=trainer.state.global_step > 0)
+            yield from of_fresh_model if saves.checkpoints else ()
+
+    @staticmethod
+    def before_sharding(trainer: Trainer) -> list[Facts]:
+        return list(_read_weights(trainer, read_save_setup(trainer))) if why_unplanned(trainer) else []
+
+
+def _read_weights(trainer: Trainer, saves: SaveSetup) -> Iterator[Facts]:
+    plan = SavePlan(trainer)
+    weights = read_saved_weights(trainer, plan, saves)
+    yield weights
+    if saves.checkpoints and plan.saver is not None and not plan.is_adapter and weights.wrapper is None:
+        yield compare_with_fresh_model(plan, saves)
 
 
 class FirstCheckpoint(Watcher):
@@ -112,7 +128,8 @@ class FirstCheckpoint(Watcher):
             and not torch.equal(sample_of(mean), self._at_start[name])
             and not stored.key_of(name, mean)
         }
-        if (weights.absent or lost) and folder.other_tensor_files():
+        # Only a resume reads an engine's own files, and from_pretrained does not.
+        if (weights.absent or lost) and folder.other_tensor_files(of_engines=False):
             raise CannotLook("some weights may be in a file of the checkpoint that is not read")
         if not (weights.sampled or weights.absent or weights.misnamed or emptied):
             raise CannotLook("the checkpoint stores the weights in another form")

@@ -128,9 +128,7 @@ def watching_lookups(model: Model, on_lookup: OnLookup) -> Iterator[None]:
 class _Lookups(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Active inside one table's forward alone. Many subclasses offset or split their input before they look it up."""
 
-    def __init__(
-        self, name: str, on_lookup: OnLookup, *, is_input_embeddings: bool
-    ) -> None:
+    def __init__(self, name: str, on_lookup: OnLookup, *, is_input_embeddings: bool) -> None:
         super().__init__()
         self._name, self._on_lookup, self._is_input_embeddings = name, on_lookup, is_input_embeddings
 

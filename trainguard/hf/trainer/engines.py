@@ -65,6 +65,15 @@ class Engine:
         return any(map(is_shard, model.parameters())) or getattr(model, "_device_mesh", None) is not None
 
     @property
+    def is_about_to_shard(self) -> bool:
+        """Whether the weights are whole now, and train() will shard them. ZeRO-3 may do so as they are loaded."""
+        if not (self.name and self.is_sharded):
+            return False
+        model = self._trainer.model
+        is_wrapped = any("_fsdp_wrapped_module" in module._modules for module in model.modules())
+        return not is_wrapped and not any(is_shard(weight) or weight.is_meta for weight in model.parameters())
+
+    @property
     def holds_whole_model(self) -> bool:
         """Whether this process can run the model and write its weights without any other."""
         return self._distributed_type == "NO" or self.averages_replicas
@@ -133,11 +142,13 @@ class DeepSpeed(Engine):
 
     @property
     def is_sharded(self) -> bool:
-        return self._plugin.zero_stage == 3 or ranks_share_batches(self._trainer)
+        tensor_parallel = self._plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 0)
+        return bool(self._plugin.zero_stage == 3 or tensor_parallel > 1)
 
     @property
     def holds_whole_model(self) -> bool:
-        return not self.is_sharded and not getattr(self.stepper, "has_moe_layers", False)
+        has_own_experts = getattr(self.stepper, "has_moe_layers", False)
+        return not (self.is_sharded or has_own_experts or ranks_share_batches(self._trainer))
 
     @property
     def updates_in_float32(self) -> bool:

@@ -32,6 +32,7 @@ _READABLE_OPTIMIZER = need(
         *crashes.NO_GRADIENT,
         Crash(ValueError, r"torch\.optim\.", "empty parameter list"),
         Crash(RuntimeError, r"torch\.nn\.parallel\.", "requires a gradient"),
+        Crash(Exception, r"deepspeed\.runtime\."),
     ],
 )
 def nothing_trainable(facts: ParameterFacts) -> Problem | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from trainguard.checks.optimizer.facts import FiniteWeightFacts, ReplicaFacts, UpdateFacts
+from trainguard.checks.optimizer.facts import MIN_USUAL_RATE, FiniteWeightFacts, ReplicaFacts, UpdateFacts
 from trainguard.core.needs import need
 from trainguard.core.registry import Problem, check
 from trainguard.core.wording import NEARLY_ALL, counted, listed, of_all, set_usual_rate, wake_the_adapter
@@ -15,7 +15,6 @@ _MIN_STEPS_IF_UNSURE = 8
 _REPLICA_GAP = 0.05
 # Clipping by more than this factor is no longer a cut of the odd spike.
 _HARSH_CLIPPING = 1e3
-_MIN_USUAL_RATE = 1e-7
 _GRADIENTS = need(
     "the gradients",
     lambda updates: updates.sees_gradients,
@@ -146,7 +145,7 @@ def updates_vanish(updates: UpdateFacts) -> Problem | None:
     other than Adam or SGD may start late, as RAdam does, so it gets 8 steps unless rounding may be the cause.
     """
     matrices = [name for name, streak in updates.stalled_matrices.items() if streak >= _MIN_STEPS]
-    may_be_rounding = updates.is_half_precision or updates.rate < _MIN_USUAL_RATE
+    may_be_rounding = updates.is_half_precision or updates.rate < MIN_USUAL_RATE
     may_start_late = not (updates.starts_at_once or updates.has_learned or may_be_rounding)
     if updates.stalled_streak >= (_MIN_STEPS_IF_UNSURE if may_start_late else _MIN_STEPS):
         message, where = "the optimizer steps do not move the weights", ""
@@ -166,11 +165,11 @@ def _why_updates_vanish(updates: UpdateFacts) -> tuple[str, str, list[Edit]]:
         edit = Edit("max_grad_norm", 1.0)
         return f"max_grad_norm={limit:g} clips the gradients to next to nothing", f"set {edit}", [edit]
     usual = "such as 2e-5 for a full fine-tune or 2e-4 for LoRA"
-    if rate < _MIN_USUAL_RATE <= updates.configured_rate:
+    if rate < MIN_USUAL_RATE <= updates.configured_rate:
         cause = f"their parameter group or the scheduler lowers the learning rate from {updates.configured_rate:g}"
         fix = f"give each group a usual lr, {usual}; a LambdaLR function returns a factor, not the learning rate"
         return cause, fix, []
-    if rate < _MIN_USUAL_RATE:
+    if rate < MIN_USUAL_RATE:
         has_adapter = any("lora_" in name for name in updates.trainable)
         fix, edit = set_usual_rate(updates.rate_setting, has_adapter=has_adapter)
         return "the learning rate is so small that each update is rounded away", fix, [edit]
