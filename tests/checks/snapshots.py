@@ -26,7 +26,9 @@ OF_FRAMEWORKS = {
     "scores-out-of-range": "frameworks/scores_from_0_to_5",
     "mismatches-trained-as-matches": "frameworks/labeled_pairs_under_a_ranking_loss",
 }
-OUTSIDE_SCENARIOS = {**OF_TWO_RANKS, **OF_FRAMEWORKS}
+# Only an engine can trigger this, so its run is in tests/engines/.
+OF_ENGINES = {"save-writes-no-weights": "engines/sharded_state_dict_and_no_checkpoint"}
+OUTSIDE_SCENARIOS = {**OF_TWO_RANKS, **OF_ENGINES, **OF_FRAMEWORKS}
 
 
 # These runs train long or fast enough for one CPU's rounding to change their figures.

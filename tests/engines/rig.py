@@ -3,6 +3,7 @@
 import faulthandler
 import functools
 import gc
+import hashlib
 import importlib
 import os
 import pickle
@@ -23,12 +24,13 @@ from accelerate import DistributedType, PartialState
 
 from tests import kit
 from trainguard import Report, TrainGuard, TrainGuardError
+from trainguard.hf.shards import local_shard
 from trainguard.runtime.watcher import all_watchers
 
 # A run takes a few seconds. After a few hangs the fault is a general one, and the other tests fail without waiting.
 _SECONDS, _MAX_HANGS = 90, 2
 # For so long a rank that has ended keeps its connections open.
-_LINGER_SECONDS = 20
+_LINGER_SECONDS = 10
 _LAZY_IMPORTS = "bitsandbytes deepspeed peft torch.distributed.fsdp torch.distributed.checkpoint.state_dict"
 _hangs = []
 
@@ -92,6 +94,13 @@ def train(make, measure=None, resume=None, **options):
         traceback.print_exc()
         crash = f"{type(error).__name__}: {error}"
     return Outcome(guard.report, stop, crash, trainer.state.global_step, measure and measure(trainer))
+
+
+def fingerprint(trainer):
+    """A hash of this rank's weights, and the logged losses and gradient norms."""
+    values = torch.cat([local_shard(weight).detach().float().flatten() for weight in trainer.model.parameters()])
+    logs = [(entry.get("loss"), entry.get("grad_norm")) for entry in trainer.state.log_history]
+    return hashlib.sha256(values.numpy().tobytes()).hexdigest(), logs
 
 
 def on_ranks(play, engine=None, *, size=2, nodes=1, timeout=60):
@@ -186,8 +195,11 @@ def _use_engine(engine):
         return made
 
     kit.arguments = arguments
+    # Else only rank 0 writes the checkpoint that a scenario loads, and save_on_each_node writes no model.
+    hf.PreTrainedModel.should_save_on_this_rank = lambda _, is_main_process: is_main_process
     if "deepspeed" in engine:
         hf.training_args.is_torch_bf16_gpu_available = lambda: True
+        type(sys.modules["deepspeed"].get_accelerator()).is_fp16_supported = lambda _: True
         backend = sys.modules["deepspeed.comm.torch"]
         backend.build_shm_op = lambda: None  # it needs a compiler
         # DeepSpeed connects copies of the default group, which now and then hangs.
@@ -196,6 +208,8 @@ def _use_engine(engine):
             dist.group.WORLD if len(ranks) == dist.get_world_size() else new_group(self, ranks, **options)
         )
     if "fsdp" in engine:
+        # Accelerate would shard BERT's embeddings twice.
+        hf.BertModel._no_split_modules = ["BertLayer"]
         # FSDP1 frees the gathered weights once it has moved them to the CPU, even if they were there already.
         dist.fsdp.StateDictConfig.offload_to_cpu = property(lambda _: False, lambda *_: None)
 
@@ -204,6 +218,7 @@ def in_four_bits(tok, **overrides):
     """A base that bitsandbytes has quantized, under an adapter."""
     from peft import get_peft_model
 
+    torch.manual_seed(0)
     hf.LlamaForCausalLM(kit.llama_config(tok, hidden_size=64, intermediate_size=64, **overrides)).save_pretrained(
         "base"
     )
