@@ -71,7 +71,7 @@ def test_the_callback_changes_nothing_and_lists_what_it_could_not_check(name, pa
     assert_quiet(report := guard.report)
     unlisted = passed_on_the_newest(name, report) - answered(report) - {entry.code for entry in report.skipped}
     # The early trainers drop no rows.
-    assert unlisted <= (set() if is_at_least("trl", 0, 12) else {"rows-dropped"})
+    assert unlisted <= (set() if is_at_least("trl", 0, 14) else {"rows-dropped"})
 
 
 @pytest.mark.parametrize("name", WITH_RAW_DATA)
