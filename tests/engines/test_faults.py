@@ -39,6 +39,8 @@ OTHERS = [
 ]
 # DeepSpeed steps on a float32 copy, so there this is no fault.
 HARMLESS = {("bfloat16_at_a_tiny_rate", "ZeRO-2"), ("bfloat16_at_a_tiny_rate", "ZeRO-3")}
+# It refuses such a loss at once, so the first step's crash is named.
+NAMED_EARLIER = {("loss_rebuilt_as_a_new_tensor", engine): "loss-detached" for engine in ("ZeRO-2", "ZeRO-3")}
 SKIPPED = {("own_save_forgets_the_head", "FSDP1")}
 # This scenario's own save cannot write FSDP2's tensors.
 IMPOSSIBLE = {("own_save_forgets_the_head", "FSDP2")}
@@ -51,7 +53,7 @@ def report_of(name):
 
 @pytest.mark.parametrize(("name", "engine"), RUNS)
 def test_each_rank_names_the_fault_or_lists_its_check_as_skipped(name, engine):
-    (code,) = SCENARIOS[name].codes
+    code = NAMED_EARLIER.get((name, engine), *SCENARIOS[name].codes)
     for report in on_ranks(lambda: report_of(name), ENGINES[engine]):
         assert not report.crashed
         assert kit.codes(report.findings) == ([] if (name, engine) in HARMLESS | SKIPPED else [code])
