@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainguard.core.privacy import private
 from trainguard.findings import Coverage, Edit, Excerpt, Finding, Report, RunRecord, Severity, Skipped, TrainGuardError
+from trainguard.scorecard import Measure, Outcome, Scorecard
 
 if TYPE_CHECKING:
     from trainguard.audits.batch import audit_batch
@@ -81,8 +82,10 @@ __all__ = [
     "GuardedSFTTrainer",
     "GuardedTrainer",
     "KTOGuardMixin",
+    "Measure",
     "Need",
     "NotApplicable",
+    "Outcome",
     "Problem",
     "Rejection",
     "Report",
@@ -90,6 +93,7 @@ __all__ = [
     "RunRecord",
     "SFTGuardMixin",
     "ScheduleFacts",
+    "Scorecard",
     "Severity",
     "Skip",
     "Skipped",

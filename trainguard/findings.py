@@ -11,8 +11,15 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from trainguard.scorecard import Scorecard
+
 # The reason that a report gives for a check that the user left out.
 IGNORED = "ignored on request"
+# The reasons for which there was nothing to look at yet. Like that one, they are no gap in what was checked.
+TOO_FEW_STEPS = "the run took too few steps to tell"
+TOO_FEW_ROWS = "there are too few rows to tell"
+TOO_FEW_EVALUATIONS = "there were too few evaluations to tell"
+NO_EVALUATION_YET = "it needs an evaluation, and there has been none"
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,11 @@ class Skipped:
     # The reason without the user's data, if it names any.
     public_reason: str = ""
 
+    @property
+    def is_gap(self) -> bool:
+        """Whether there was something to look at that the user wants checked."""
+        return self.reason not in (IGNORED, TOO_FEW_STEPS, TOO_FEW_ROWS, TOO_FEW_EVALUATIONS, NO_EVALUATION_YET)
+
     def without_excerpts(self) -> Skipped:
         return Skipped(self.code, self.public_reason or self.reason, self.crashed)
 
@@ -183,6 +195,8 @@ class Report:
     public_summary: tuple[str, ...] = ()
     # None unless it is the report of a training run.
     run: RunRecord | None = None
+    # None until a run has taken a step.
+    scorecard: Scorecard | None = None
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -204,10 +218,10 @@ class Report:
 
     @property
     def coverage(self) -> Coverage:
-        """A check that the user ignores leaves no gap. One that could not look, or crashed, does."""
+        """A check that could not look, or crashed, leaves a gap. One that is ignored, or needs more steps, does not."""
         if not self.passed and not self.findings:
             return Coverage.NOTHING
-        return Coverage.PARTIAL if any(entry.reason != IGNORED for entry in self.skipped) else Coverage.FULL
+        return Coverage.PARTIAL if any(entry.is_gap for entry in self.skipped) else Coverage.FULL
 
     def raise_for_errors(self) -> None:
         if self.errors:

@@ -245,7 +245,7 @@ def test_run_on_trls_own_scripts(script, rows, code):
         "2 --use_cpu --bf16 false --report_to none"
     )
     result = call("run", "-m", f"trl.scripts.{script}", *settings.split())
-    assert result.exit_code == bool(code) and (code or "after step 2: ") in result.output
+    assert result.exit_code == bool(code) and (code or "(after step 2)") in result.output
 
 
 def test_the_demo():

@@ -22,16 +22,19 @@ def test_an_unused_guard_says_that_nothing_was_checked():
 
 def test_only_a_full_check_says_that_there_is_no_problem():
     guard = TrainGuard(ignore=["double-bos"])
-    kit.trainer(guard, max_steps=8).train()
+    kit.trainer(guard, max_steps=24, learning_rate=3e-2).train()
     assert guard.report.coverage is Coverage.FULL
-    assert verdict(guard.report) == f"no problem found; {len(guard.report.passed)} checks passed, 1 ignored"
+    assert (
+        verdict(guard.report)
+        == f"{guard.report.scorecard}; no problem found; {len(guard.report.passed)} checks passed, 1 ignored"
+    )
 
 
 def test_an_unknown_objective_is_partly_checked():
-    rows = [{"input_ids": one["input_ids"], "start_positions": 1, "end_positions": 2} for one in kit.chat_rows(TOK)]
-    guard, model = TrainGuard(), kit.bert(TOK, hf.BertForQuestionAnswering)
+    rows = [{"input_ids": one["input_ids"], "labels": 1} for one in kit.chat_rows(TOK)]
+    guard, model = TrainGuard(), kit.bert(TOK, hf.BertForNextSentencePrediction)
     kit.trainer(guard, rows, model=model, collator=hf.DataCollatorWithPadding(TOK)).train()
-    assert guard.report.coverage is Coverage.PARTIAL and verdict(guard.report).startswith("partly checked: ")
+    assert guard.report.coverage is Coverage.PARTIAL and "; partly checked: " in verdict(guard.report)
 
 
 def test_a_crashed_check_is_named_in_the_verdict(own_checks):

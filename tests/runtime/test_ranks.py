@@ -184,7 +184,7 @@ def test_ranks_that_cannot_be_joined_know_that_each_is_alone(played):
 
 def test_only_rank_zero_prints(played):
     """But for the two runs in which both ranks have a guard and judge alone."""
-    assert played[1].count("trainguard: after step 4") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"]) + 3
+    assert played[1].count("(after step 4)") == len([*HEALTHY, *SKIPS, *WARNINGS, "guard-crashes"]) + 3
 
 
 @kit.needs("new")

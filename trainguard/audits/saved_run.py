@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -13,17 +14,29 @@ from typing import Any
 import numpy as np
 
 from trainguard.checks.doctor.read import Save, SavedLog, SavedRun
-from trainguard.checks.learning.facts import WINDOW_SIZE, CurveFacts, EvalCurveFacts, LossCurve, OptimizerSettings
+from trainguard.checks.learning.facts import (
+    WINDOW_SIZE,
+    CurveFacts,
+    EvalCurveFacts,
+    LossCurve,
+    OptimizerSettings,
+    Progress,
+    ResultFacts,
+)
+from trainguard.checks.learning.results import Results
 from trainguard.checks.preference.facts import ChosenFacts, PolicyFacts
 from trainguard.core.facts.base import Origin, Task, Unavailable
 from trainguard.core.ledger import Ledger
 from trainguard.core.paths import PathLike, UnreadableInput
 from trainguard.core.settings import load_options
 from trainguard.core.wording import counted
-from trainguard.findings import Report, Severity
+from trainguard.findings import TOO_FEW_STEPS, Report, Severity
 from trainguard.hf.model.checkpoint_files import read_json, saved_vocabulary
 from trainguard.hf.model.task import task_of_class_name
+from trainguard.runtime.report_folder import ReportFolder
 
+_STEPS_OF_A_START, _MIN_ENTRIES = 20, 8
+_FACTORS_OF_A_STEP = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes")
 _TASK_OF_ADAPTER = {"CAUSAL_LM": Task.CAUSAL, "SEQ_2_SEQ_LM": Task.SEQ2SEQ}
 
 
@@ -40,10 +53,13 @@ def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
     ledger, run = Ledger(load_options(ignore=ignore)), SavedRun(Path(output_dir).expanduser())
     choices = {"the latest that is good": run.saves[::-1]}
     if run.log is None:
-        ledger.examine([Unavailable(kinds=(CurveFacts, EvalCurveFacts), reason="no trainer_state.json could be read")])
+        ledger.examine(
+            [Unavailable(kinds=(ResultFacts, CurveFacts, EvalCurveFacts), reason="no trainer_state.json could be read")]
+        )
     else:
         _describe(ledger, run, run.log)
         choices = _judge_curves(ledger, run, run.log)
+        _judge_result(ledger, run, run.log)
     good = ((save, why) for why, saves in choices.items() if (save := run.first_good(saves)))
     keep, why = next(good, (None, ""))
     hits = ledger.run(run.facts(keep.name if keep else ""))
@@ -62,6 +78,40 @@ def _describe(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
     ledger.overview.lines["run"] = f"the run {ending} step {log.step:,}{planned}, and has {checkpoints}"
     ledger.overview.figures["steps"] = log.step
     ledger.overview.show_losses([(entry.step, entry.loss) for entry in log.true_losses()])
+
+
+def _judge_result(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
+    """A guarded run has saved a scorecard that knows its labels, and that counts before the log's."""
+    task, guessing, optimizer = _saved_setup(run, log)
+    results = Results(task)
+    # A first entry that is the mean of many steps does not show where the loss began.
+    sees_start = bool(log.entries) and log.entries[0].step <= _STEPS_OF_A_START
+    is_shuffled = not run.arguments.get("group_by_length")
+    results.guessing, results.must_fall = guessing, sees_start and is_shuffled and task is not Task.OTHER
+    if len(entries := [record for record in log.history if "loss" in record]) < _MIN_ENTRIES:
+        results.must_fall = False
+    for record in entries:
+        results.add({name: value for name, value in record.items() if name != "loss" or value})
+    for name, evaluations in log.evaluations().items():
+        for evaluation in evaluations:
+            results.add_evaluation(name, evaluation, None, keeps_best=bool(log.best))
+    rows_a_step = math.prod(int(run.arguments.get(name) or 1) for name in _FACTORS_OF_A_STEP) if run.arguments else 8
+    progress = Progress(
+        task=task,
+        step=log.step,
+        planned_steps=log.planned_steps,
+        warmup_steps=max(log.entries, key=lambda entry: entry.learning_rate or 0).previous_step if log.entries else 0,
+        rows=log.step * rows_a_step,
+        was_pretrained=True,
+        is_last=log.has_finished,
+    )
+    facts = results.facts(progress, optimizer, (), None)
+    with suppress(ValueError, OSError):  # a damaged report leaves the log
+        _, saved = ReportFolder(run.path).latest() or (None, Report())
+        if saved.scorecard is not None and saved.scorecard.step == log.step:
+            facts = replace(facts, scorecard=saved.scorecard)
+    ledger.overview.scorecard = facts.scorecard
+    ledger.examine([facts])
 
 
 def _judge_curves(ledger: Ledger, run: SavedRun, log: SavedLog) -> dict[str, list[Save]]:
@@ -94,7 +144,7 @@ def _judge_training_curve(ledger: Ledger, run: SavedRun, log: SavedLog) -> int |
         return None
     windows = _training_curve(run, log)
     if not windows:
-        ledger.examine([Unavailable(kinds=(CurveFacts,), reason="the log is too short to tell")])
+        ledger.examine([Unavailable(kinds=(CurveFacts,), reason=TOO_FEW_STEPS)])
         return None
     climbs = [hits for facts in windows if (hits := ledger.run([facts]))]
     if not climbs:
@@ -133,19 +183,14 @@ def _training_curve(run: SavedRun, log: SavedLog) -> list[CurveFacts]:
         return []
     interval = max(median(entry.step - entry.previous_step for entry in entries), 1)
     curve = LossCurve(max(2, math.ceil(WINDOW_SIZE / interval)))
-    folders = (save.folder.path for save in reversed(run.saves))
-    folder = next((path for path in folders if any(path.glob("*config.json"))), None)
-    task, guessing = _task_and_guessing(folder) if folder else (Task.OTHER, None)
-    rates = [entry.learning_rate for entry in entries if entry.learning_rate is not None]
-    rate = run.arguments.get("learning_rate", max(rates, default=None))
-    has_adapter = folder is not None and (folder / "adapter_config.json").is_file()
+    task, guessing, optimizer = _saved_setup(run, log)
     facts = partial(
         curve.facts,
         task=task,
         guessing=guessing,
         is_shuffled=not run.arguments.get("group_by_length"),
         has_large_steps=entries[0].step > 1,
-        optimizer=OptimizerSettings(rate if isinstance(rate, float) else None, has_adapter),
+        optimizer=optimizer,
         is_from_a_log=True,
     )
     found = [facts() for entry in entries if curve.add(entry.step, entry.loss)]
@@ -165,13 +210,15 @@ def _eval_curves(run: SavedRun, log: SavedLog) -> list[EvalCurveFacts]:
     ]
 
 
-def _task_and_guessing(folder: Path) -> tuple[Task, float | None]:
-    """Read the task and the loss of a uniform guess from the saved configs. The loss is None if they do not give it."""
+def _saved_setup(run: SavedRun, log: SavedLog) -> tuple[Task, float | None, OptimizerSettings]:
+    """Read the task, the loss of a uniform guess and the optimizer's settings, as far as the saved files give them."""
+    folders = (save.folder.path for save in reversed(run.saves))
+    folder = next((path for path in folders if any(path.glob("*config.json"))), run.path)
     config, adapter = _config(folder / "config.json"), _config(folder / "adapter_config.json")
     task = _TASK_OF_ADAPTER.get(str(adapter.get("task_type")), Task.OTHER)
     if isinstance(names := config.get("architectures"), list) and names:
         task = task_of_class_name(str(names[0]))
-    choices = None
+    task, choices = log.objective or task, None
     if task in (Task.CLASSES, Task.TAGS) and config.get("problem_type") in (None, "single_label_classification"):
         # A config with the default two labels is saved without them.
         choices = len(config["id2label"]) if config.get("id2label") else 2
@@ -179,7 +226,12 @@ def _task_and_guessing(folder: Path) -> tuple[Task, float | None]:
         choices = config.get("vocab_size")
         with suppress(ValueError):
             choices = choices or len(saved_vocabulary(folder))
-    return task, math.log(choices) if isinstance(choices, int) and choices > 1 else None
+    rates = [entry.learning_rate for entry in log.entries if entry.learning_rate is not None]
+    rate, width = run.arguments.get("learning_rate", max(rates, default=None)), config.get("hidden_size")
+    optimizer = OptimizerSettings(
+        task, rate if isinstance(rate, float) else None, bool(adapter), width=width if isinstance(width, int) else None
+    )
+    return task, math.log(choices) if isinstance(choices, int) and choices > 1 else None, optimizer
 
 
 def _config(path: Path) -> dict[str, Any]:

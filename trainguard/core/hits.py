@@ -39,7 +39,10 @@ class Hit:
             return False
         # A fault of the train set is not reported again for the eval sets.
         same_data = self.split == other.split or not self.is_eval
-        return same_data and (mine.code == theirs.code or theirs.code in all_checks()[mine.code].explains)
+        checks = all_checks()
+        if mine.code in checks[theirs.code].symptom_of:
+            return True
+        return same_data and (mine.code == theirs.code or theirs.code in checks[mine.code].explains)
 
     @property
     def spoils_only_this_step(self) -> bool:

@@ -218,6 +218,9 @@ class Ledger:
         self._looked.add(look)
         if hit is not None:
             self._failed.add(check.code)
+        elif check.is_provisional:
+            self._failed.discard(check.code)
+            self._hits = [known for known in self._hits if known.finding.code != check.code]
         return hit
 
     def _hit_of(self, check: Check, problem: Problem, origin: Origin) -> Hit:

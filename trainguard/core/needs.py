@@ -8,12 +8,11 @@ from typing import Any
 
 from trainguard.core.facts.base import Scope
 from trainguard.core.wording import counted
+from trainguard.findings import TOO_FEW_ROWS
 
-TOO_FEW_ROWS = "there are too few rows to tell"
 NO_RAW_ROWS = (
     "the raw rows are not in the dataset; where TRL removes them, a guarded trainer and `trainguard run` still see them"
 )
-NO_EVALUATION_YET = "it needs an evaluation, and there has been none"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from trainguard.core.facts.training import StepFacts
 from trainguard.core.privacy import hidden, private, revealed
 from trainguard.core.wording import counted, listed
 from trainguard.findings import Chart, Excerpt, Report, RunRecord
+from trainguard.scorecard import Scorecard
 
 _BARS = 32
 _CLASSES_DRAWN = 12
@@ -34,6 +35,7 @@ class Overview:
     preview: tuple[Excerpt, ...] = ()
     stopped_at: int | None = None
     run: RunRecord | None = None
+    scorecard: Scorecard | None = None
     # For each split that was read in full, a digest of each kind of its facts.
     _digests: dict[str, dict[str, bytes]] = field(default_factory=dict)
     _losses: list[tuple[int, float]] = field(default_factory=list)
@@ -95,6 +97,7 @@ class Overview:
             figures=dict(self.figures),
             charts=tuple(charts),
             preview=self.preview,
+            scorecard=self.scorecard,
             run=self.run and replace(self.run, data={**self.run.data, **self._fingerprints()}),
         )
 

@@ -58,6 +58,7 @@ class Check:
     function: Callable[[Any], Problem | None]
     reads: type[Facts]
     explains: frozenset[str]
+    symptom_of: frozenset[str]
     tasks: frozenset[Task] | None
     batches: bool
     eval_sets: bool
@@ -66,6 +67,7 @@ class Check:
     spoils_step: bool
     is_never_meant: bool
     assumes_library: bool
+    is_provisional: bool
 
     @property
     def doc(self) -> str:
@@ -117,6 +119,7 @@ def check(
     severity: Severity | str = Severity.WARNING,
     *,
     explains: Iterable[str] = (),
+    symptom_of: Iterable[str] = (),
     tasks: Collection[Task] | None = None,
     batches: bool = False,
     eval_sets: bool = False,
@@ -125,6 +128,7 @@ def check(
     spoils_step: bool = False,
     is_never_meant: bool = False,
     assumes_library: bool = False,
+    is_provisional: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Register a function from facts to a `Problem` or None. Its argument's annotation says which facts it reads.
 
@@ -132,6 +136,7 @@ def check(
         code: A kebab-case name.
         severity: The severity of its findings, unless a `Problem` gives another.
         explains: Codes of symptoms that this finding replaces.
+        symptom_of: Codes of causes that replace this finding.
         tasks: The objectives that it applies to; all by default.
         batches: Whether it also runs on every micro-batch.
         eval_sets: Whether it also runs on eval sets.
@@ -140,6 +145,7 @@ def check(
         spoils_step: Whether its finding is about one optimizer step, which `skip_steps` may then leave out.
         is_never_meant: Whether its finding leaves out the hint on `ignore`, which would let NaN into the weights.
         assumes_library: Whether it predicts what a library will do. On an untested release it then gives no error.
+        is_provisional: Whether its finding leaves the report if it passes later in the run.
     """
     if not isinstance(code, str) or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", code):
         raise ValueError(f"a check code is a kebab-case name such as 'rows-too-short', not {code!r}")
@@ -155,6 +161,7 @@ def check(
             function=function if _is_built_in(function) else _contained(function),
             reads=_facts_read_by(function),
             explains=frozenset(explains),
+            symptom_of=frozenset(symptom_of),
             tasks=None if tasks is None else frozenset(tasks),
             batches=batches,
             eval_sets=eval_sets,
@@ -163,6 +170,7 @@ def check(
             spoils_step=spoils_step,
             is_never_meant=is_never_meant,
             assumes_library=assumes_library,
+            is_provisional=is_provisional,
         )
         return function
 

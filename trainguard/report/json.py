@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainguard.findings import Chart, Edit, Excerpt, Finding, Report, RunRecord, Severity, Skipped, Span
+from trainguard.scorecard import Measure, Outcome, Scorecard
 
 SCHEMA_VERSION = 1
 _MAX_ROWS_SAVED = 100
+_MEASURE_KEYS = ("name", "start", "end", "baseline", "baseline_name", "noise", "is_share", "is_decisive")
 
 Saved = Mapping[str, Any]
 
@@ -33,6 +35,8 @@ def report_to_dict(report: Report) -> dict[str, Any]:
         saved["public_summary"] = list(report.public_summary)
     if report.run is not None:
         saved["run"] = _write_run(report.run)
+    if report.scorecard is not None:
+        saved["scorecard"] = _write_scorecard(report.scorecard)
     return saved
 
 
@@ -51,9 +55,20 @@ def report_from_dict(saved: Saved) -> Report:
             preview=tuple(map(_read_excerpt, saved["preview"])),
             public_summary=tuple(saved.get("public_summary", ())),
             run=_read_run(saved["run"]) if "run" in saved else None,
+            scorecard=_read_scorecard(saved["scorecard"]) if "scorecard" in saved else None,
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"this is not a whole trainguard report: {error!r}") from error
+
+
+def _write_scorecard(card: Scorecard) -> dict[str, Any]:
+    measures = [{key: getattr(measure, key) for key in _MEASURE_KEYS} for measure in card.measures]
+    return {"outcome": str(card.outcome), "step": card.step, "measures": measures}
+
+
+def _read_scorecard(saved: Saved) -> Scorecard:
+    measures = (Measure(**{key: measure[key] for key in _MEASURE_KEYS}) for measure in saved["measures"])
+    return Scorecard(Outcome(saved["outcome"]), saved["step"], tuple(measures))
 
 
 def _write_run(run: RunRecord) -> dict[str, Any]:

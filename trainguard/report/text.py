@@ -16,6 +16,7 @@ from trainguard.findings import (
     Skipped,
     TrainGuardError,
 )
+from trainguard.scorecard import Outcome
 
 Piece = tuple[str, str]  # (text, style)
 Line = list[Piece]
@@ -77,24 +78,29 @@ def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
 
 
 def verdict(report: Report) -> str:
-    """What was found, and how much was looked at. Only a full check can say that there is no problem."""
+    """What the run learned, what was found, and what was not looked at. Errors come first."""
     counts = [(len(report.errors), "error"), (len(report.warnings), "warning")]
     found = " and ".join(_counted(count, name) for count, name in counts if count)
     ignored = {entry.code for entry in report.skipped if entry.reason == IGNORED}
-    skipped = {entry.code for entry in report.skipped} - ignored - set(report.crashed)
+    skipped = {entry.code for entry in report.skipped if entry.is_gap} - set(report.crashed)
     tally = [f"{_counted(len(report.passed), 'check')} passed"]
     if skipped:
         tally.append(f"{len(skipped)} skipped")
     if ignored:
         tally.append(f"{len(ignored)} ignored")
 
+    card = report.scorecard
     parts = [f"{found} found"] if found else []
+    if card is not None and not (report.errors and card.outcome is Outcome.TOO_SHORT):
+        parts.insert(1 if report.errors else 0, str(card))
     if report.coverage is Coverage.NOTHING:
         parts.append("nothing was checked")
     elif report.coverage is Coverage.PARTIAL:
         parts.append(f"partly checked: {', '.join(tally)}")
+    elif verdict_style(report) == "ok":
+        parts += ["no problem found", ", ".join(tally)]
     else:
-        parts = [f"{found or 'no problem'} found", ", ".join(tally)]
+        parts.append(", ".join(tally))
     if report.crashed:
         parts.append(f"crashed: {some_of(report.crashed)}")
     return "; ".join(parts)
@@ -108,9 +114,11 @@ def some_of(names: Sequence[str]) -> str:
 def verdict_style(report: Report) -> str:
     if report.errors:
         return "error"
-    if report.warnings or report.crashed or report.coverage is Coverage.NOTHING:
+    outcome = Outcome.LEARNED if report.scorecard is None else report.scorecard.outcome
+    has_failed = outcome in (Outcome.NOTHING, Outcome.WORSE)
+    if has_failed or report.warnings or report.crashed or report.coverage is Coverage.NOTHING:
         return "warning"
-    return "ok" if report.coverage is Coverage.FULL else "info"
+    return "ok" if report.coverage is Coverage.FULL and outcome is Outcome.LEARNED else "info"
 
 
 def _counted(count: int, noun: str) -> str:
@@ -158,11 +166,14 @@ def crash_lines(report: Report) -> list[Line]:
 
 
 def closing_line(report: Report, step: int) -> Line:
-    return [("trainguard: ", "headline"), (f"after step {step:,}: {printable(verdict(report))}", "plain")]
+    return [*summary_lines(report)[0], (f" (after step {step:,})", "note")]
 
 
 def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:
     lines = summary_lines(report)
+    if report.scorecard is not None and report.scorecard.measures:
+        lines += [[], [(f"scorecard after step {report.scorecard.step:,}", "headline")]]
+        lines += [[(f"  {printable(str(measure))}", "plain")] for measure in report.scorecard.measures]
     for finding in report.findings:
         lines += [[], *finding_lines(finding, opt_out)]
     if report.skipped:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,15 @@ from trainguard.core.facts.checkpoints import CheckpointVocabularyFacts, LoadedW
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf import compat
 from trainguard.hf.model.checkpoint_files import saved_vocabulary
-from trainguard.hf.model.parts import base_model, peft_configs
-from trainguard.hf.protocols import Tokenizer
+from trainguard.hf.model.parts import base_model, peft_configs, setting
+from trainguard.hf.protocols import Model, Tokenizer
 from trainguard.hf.shards import held_rows, whole_shape
 from trainguard.weights.run_folder import CheckpointFolder, StoredTensors
 from trainguard.weights.samples import (
     are_close,
     are_related,
     is_readable,
+    local_values,
     matrices_of,
     sample_of,
     sample_rows,
@@ -32,6 +35,7 @@ from trainguard.weights.samples import (
 _Pairs = list[tuple[Any, Any]]
 _MATRICES_COMPARED = 48
 _KEYS_TRIED = 8
+_NORMS_READ = 3
 _IDS_COMPARED = 1024
 # A new norm or bias has one value throughout, and brief training leaves it within rounding of that.
 _TRAINED_SPREAD = 0.01
@@ -79,7 +83,7 @@ class Provenance:
         is_built_upon = (
             is_a_part or bool(new_head) or not all(weight.requires_grad for weight in self._matrices.values())
         )
-        if self._is_built_from_config(stored):
+        if is_from_config := self._is_built_from_config(stored):
             missing, new_head = [], ()
         left_behind = {name: key for name in missing if (key := self._wrapped_key(name))}
         absent = tuple(name for name in missing if name not in left_behind)
@@ -100,6 +104,7 @@ class Provenance:
             new_head=new_head if new_head and self._is_untrained(stored) else (),
             was_wiped=self._was_wiped(stored),
             is_built_upon=is_built_upon,
+            is_from_config=is_from_config,
         )
 
     def not_loaded(self, names: Iterable[str]) -> list[str]:
@@ -282,3 +287,14 @@ def read_saved_adapters(model: Any, role: Role) -> SavedAdapterFacts | None:
     }
     empty = tuple(name for name, weights in frozen.items() if not any(weight.any() for weight in weights))
     return SavedAdapterFacts(role=role, empty=empty) if frozen else None
+
+
+def has_been_trained(model: Model, *, is_sharded: bool) -> bool:
+    """A new norm layer scales every channel alike, and any training ends that."""
+    if not setting(model, "name_or_path") or compat.came_from_pretrained(model) is False:
+        return False
+    norms = [weight for name, weight in model.named_parameters() if re.search(r"(norm|ln_?\w*)\.weight$", name.lower())]
+    scales = (scale for scale in map(local_values, norms) if scale is not None and scale.ndim == 1 and len(scale) > 1)
+    differ = [bool((scale != scale[0]).any()) for scale in islice(scales, _NORMS_READ)]
+    # A model may have no such layer. But one that is sharded may only have none on this rank.
+    return any(differ) or not (differ or is_sharded)

@@ -139,7 +139,7 @@ def output_dir_used_again(guard, fix):
     return audit_run(folder)
 
 
-@warning("loss-climbs", "learning_rate=2e-05")
+@warning("loss-climbs", "learning_rate=0.001")
 def rate_far_too_high(guard, fix):
     return judged(model=pretrained_language_model(), max_steps=16, **fix.settings(learning_rate=2.0))
 

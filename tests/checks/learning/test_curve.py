@@ -18,7 +18,7 @@ from trainguard import audit_run
 TOK = tokenizer()
 
 
-@warning("loss-climbs", "learning_rate=2e-05")
+@warning("loss-climbs", "learning_rate=0.001")
 def rate_far_too_high(guard, fix):
     return kit.trainer(guard, model=pretrained_language_model(), max_steps=14, **fix.settings(learning_rate=2.0))
 
@@ -28,7 +28,7 @@ def rate_far_too_high_under_an_own_loss(guard, fix):
     return language(guard, next_token, max_steps=8, **fix.settings(learning_rate=2.0))
 
 
-@warning("loss-climbs", "lr=2e-05")
+@warning("loss-climbs", "lr=0.001")
 def rate_far_too_high_in_the_users_own_optimizer(guard, fix):
     def adam(model):
         return torch.optim.AdamW(model.parameters(), **fix.settings(lr=2.0))
@@ -59,7 +59,7 @@ def new_classifier():
     return kit.bert(TOK, initializer_range=0.2)
 
 
-@warning("predictions-collapsed", "learning_rate=2e-05")
+@warning("predictions-collapsed", "learning_rate=0.001")
 def classifier_gives_one_answer(guard, fix):
     settings = fix.settings(learning_rate=0.3, max_steps=50, lr_scheduler_type="constant")
     return classify(guard, coin_flips(), new_classifier(), **settings)
@@ -186,11 +186,11 @@ def warm_up_that_never_ends(guard, fix):
     return scheduled(guard, factor, model=pretrained_language_model(), max_steps=14)
 
 
-@info("eval-loss-rises", "eval_flipped_loss")
+@info("eval-loss-rises", "eval_noisy_loss")
 def a_second_eval_set_gets_worse_as_the_first_improves(guard):
     held_out = reviews(n=16, seed=1)
-    flipped = [{**one, "label": 1 - one["label"]} for one in held_out]
-    return evaluated(guard, reviews(), {"new": kit.table(held_out), "flipped": kit.table(flipped)})
+    noisy = [{**one, "label": at // 2 % 2} for at, one in enumerate(held_out)]
+    return evaluated(guard, reviews(), {"new": kit.table(held_out), "noisy": kit.table(noisy)})
 
 
 @warning("eval-loss-rises", "eval_validation_loss")

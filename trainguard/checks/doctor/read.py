@@ -228,8 +228,9 @@ class SavedRun:
         self._readable_checkpoints = [save for save in self._readable if save.is_checkpoint]
 
     @cached_property
-    def arguments(self) -> dict[str, object]:
-        names = ("fp16", "learning_rate", "load_best_model_at_end", "group_by_length")
+    def arguments(self) -> dict[str, Any]:
+        names: tuple[str, ...] = ("fp16", "learning_rate", "load_best_model_at_end", "group_by_length")
+        names += ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes")
         return next(filter(None, (saved_arguments(save.folder.path, names) for save in reversed(self.saves))), {})
 
     def first_good(self, candidates: Iterable[Save]) -> Save | None:

@@ -11,7 +11,7 @@ from trainguard.core.facts.base import Task
 from trainguard.core.needs import need
 from trainguard.core.registry import Problem, check
 from trainguard.core.wording import counted, go_back_to, listed
-from trainguard.findings import Severity
+from trainguard.findings import TOO_FEW_STEPS, Severity
 
 _MIN_ENTRIES, _MIN_RL_ENTRIES, _MIN_EQUAL_LOSSES = 3, 20, 5
 _FILTER = "Trainer's logging_nan_inf_filter shows a NaN loss as 0"
@@ -103,7 +103,7 @@ def _eval_not_finite(facts: LogFacts) -> Problem | None:
     "log-shows-no-learning",
     Severity.ERROR,
     explains=["saved-weights-never-moved"],
-    needs=[need("3 logged steps", lambda facts: _steps_in(facts.entries) >= 3, "the log is too short to tell")],
+    needs=[need("3 logged steps", lambda facts: _steps_in(facts.entries) >= 3, TOO_FEW_STEPS)],
 )
 def log_shows_no_learning(facts: LogFacts) -> Problem | None:
     """The log shows steps that taught nothing: a loss and a gradient of 0, a learning rate of 0, or a constant loss.

@@ -1,1 +1,1 @@
-"""Learning over time: a run that loses what it knew, or learns its rows by heart."""
+"""Learning: what a run has learned against its baseline, and whether it loses that again."""

@@ -1,14 +1,21 @@
-"""How a run goes over time: its loss, its eval loss, and whether its predictions depend on the input."""
+"""How a run goes over time: its scorecard, its loss, its eval loss, and whether its predictions depend on the input."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from trainguard.core.facts.base import Facts, Origin
+from trainguard.checks.learning.baselines import Scores
+from trainguard.checks.learning.comparisons import Comparison
+from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.core.facts.model import ModelFacts, TokenizerFacts
 from trainguard.core.facts.training import Evaluation
+from trainguard.findings import Edit
+from trainguard.scorecard import Scorecard
 
+HAVE_A_POLICY = (Task.PAIRS, Task.KTO, Task.ONLINE)
 WINDOW_SIZE, _MIN_WINDOW_SIZE = 12, 5
 
 
@@ -16,13 +23,117 @@ WINDOW_SIZE, _MIN_WINDOW_SIZE = 12, 5
 class OptimizerSettings:
     """What a run that does not learn may have to change. `learning_rate` is the peak."""
 
+    task: Task
     learning_rate: float | None
     has_adapter: bool
+    trains_only_a_head: bool = False
+    # The model's hidden size.
+    width: int | None = None
+    name: str = ""
     # "lr" where the optimizer does not take its learning rate from the arguments.
     rate_setting: str = "learning_rate"
     # The learning rate before any scheduler changed it.
     initial_lr: float | None = None
     maximize: bool = False
+
+    @property
+    def usual_rate(self) -> float:
+        """Published rates for Adam fall with the width: 3e-4 for BERT-Tiny, 5e-5 for BERT-Base, 1e-5 for a 7B model."""
+        rate = 2e-5 if not self.width else min(max(0.035 / self.width, 1e-5), 1e-3)
+        if self.has_adapter or self.trains_only_a_head:
+            rate = min(max(10 * rate, 2e-4), 2e-3)
+        return float(f"{rate / 20 if self.task in HAVE_A_POLICY else rate:.0e}")
+
+    @property
+    def is_rate_low(self) -> bool:
+        return self.learning_rate is not None and self.learning_rate <= self.usual_rate / 4
+
+    @property
+    def is_rate_high(self) -> bool:
+        return self.learning_rate is not None and self.learning_rate >= 10 * self.usual_rate
+
+    def rate_against_usual(self) -> str:
+        assert self.learning_rate is not None
+        trained = "an adapter" if self.has_adapter else "a head" if self.trains_only_a_head else "all weights"
+        return (
+            f"{self.rate_setting}={self.learning_rate:g} is {self.learning_rate / self.usual_rate:,.0f} times what is "
+            f"usual for fine-tuning {trained} of such a model"
+        )
+
+    def set_usual_rate(self) -> tuple[str, Edit]:
+        """The fix and its edit."""
+        edit = Edit(self.rate_setting, self.usual_rate)
+        return f"set {edit}" + (" in your optimizer" if self.rate_setting == "lr" else ""), edit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """How far a run has got. `rows` counts those of all ranks, as often as they were trained on."""
+
+    task: Task
+    step: int
+    planned_steps: int
+    warmup_steps: int
+    rows: int
+    was_pretrained: bool
+    is_last: bool
+    is_set_by_epochs: bool = False
+
+    @property
+    def is_long_enough(self) -> bool:
+        """Whether a healthy run would have shown a gain by now. The scorecard's page gives the reasons."""
+        steps = {Task.ONLINE: 200, Task.PAIRS: 64, Task.KTO: 64, Task.REWARD: 64}.get(self.task, 30)
+        if not self.was_pretrained:
+            steps = max(steps, 128)
+        if not self.is_last:
+            steps = max(2 * steps, min(self.planned_steps // 2, 2000))
+        return self.step - (self.warmup_steps // 2 if self.is_last else self.warmup_steps) >= steps and self.rows >= 200
+
+
+@dataclass(frozen=True)
+class Movement:
+    """How far the weights of one tensor have moved at most, after so many steps past the warm-up."""
+
+    distance: float
+    steps: int
+
+    @property
+    def effective_rate(self) -> float:
+        """Adam moves a weight by about a third of the learning rate a step, until its updates start to cancel."""
+        return 3 * self.distance / min(self.steps, 100)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResultFacts(Facts, when="step end doctor"):
+    """A run's scorecard so far, and what tells the causes of a bad one apart."""
+
+    scorecard: Scorecard
+    progress: Progress
+    optimizer: OptimizerSettings
+    fits_train_rows: bool
+    movement: Movement | None
+    # Whether that is too little to change a loss.
+    are_weights_still: bool
+    # A classifier's latest predictions.
+    scores: Scores | None
+    is_multi_label: bool
+    read_predictability: Callable[[], Comparison | None] = lambda: None
+    model: ModelFacts = field(default_factory=ModelFacts)
+    tokenizer: TokenizerFacts | None = None
+    # The stop token whose probability was read, and whether it ends answers to prompts, and their mean length.
+    stop_id: int | None = None
+    has_prompts: bool = False
+    answer_length: float = 1.0
+    is_head_trained: bool = True
+    reward_weights: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ClassPredictionFacts(Facts, when="setup evaluation"):
+    """An eval set's classes, beside the predictions of something that has learned the train set's."""
+
+    predictor: str
+    scores: Scores
 
 
 @dataclass(frozen=True)

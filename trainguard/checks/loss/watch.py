@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,29 +22,16 @@ from trainguard.checks.loss.read import PassProbe, first_classes, first_tokens, 
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.hf import compat
 from trainguard.hf.model.parts import PREDICT_TOKENS, base_model, has_own_forward, setting
-from trainguard.hf.protocols import Model
 from trainguard.hf.trainer.loss import name_of_own_loss
 from trainguard.hf.trainer.parameters import has_new_head
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watcher import Order, Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
-from trainguard.weights.samples import local_values
+from trainguard.weights.provenance import has_been_trained
 
-_NORMS_READ = 3
 _WATCHED_BATCHES = 16
 # Over five times what any check needs to name a stock loss's wrong shift.
 _POSITIONS_THAT_SETTLE = 64
-
-
-def has_been_trained(model: Model, *, is_sharded: bool) -> bool:
-    """A new norm layer scales every channel alike, and any training ends that."""
-    if not setting(model, "name_or_path") or compat.came_from_pretrained(model) is False:
-        return False
-    norms = [weight for name, weight in model.named_parameters() if re.search(r"(norm|ln_?\w*)\.weight$", name.lower())]
-    scales = (scale for scale in map(local_values, norms) if scale is not None and scale.ndim == 1 and len(scale) > 1)
-    differ = [bool((scale != scale[0]).any()) for scale in islice(scales, _NORMS_READ)]
-    # A model may have no such layer. But one that is sharded may only have none on this rank.
-    return any(differ) or not (differ or is_sharded)
 
 
 class LogitGradients(Watcher):

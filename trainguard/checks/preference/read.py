@@ -32,6 +32,7 @@ from trainguard.hf import compat
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.model.parts import base_model, modules_with_dropout, peft_configs
 from trainguard.hf.protocols import OnlineTrainer, Trainer
+from trainguard.hf.trainer.metrics import StepMetrics
 from trainguard.hf.trainer.own_code import describe_override, own_rollouts
 from trainguard.runtime.other_models import RunModel, has_reference
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
@@ -206,9 +207,14 @@ class RolloutHistory:
             completions=so_far.completions + len(completion_ids),
             cut_off=so_far.cut_off + sum(len(ids) >= limit and ids[-1] not in self._ends for ids in completion_ids),
             chat_completions=is_chat,
+            lacks_chat_template=not is_chat and self._is_bare(self._arguments["prompts"][0]),
             example=str(completions[0][-1].get("content") if is_chat and completions[0] else completions[0]),
         )
         return self.facts
+
+    def _is_bare(self, prompt: Any) -> bool:
+        chat = self._tokenizer.chat if self._tokenizer else None
+        return chat is not None and isinstance(prompt, str) and chat.response_marker.strip() not in prompt
 
 
 def _updated(history: RewardHistory, scores: Any) -> RewardHistory:
@@ -272,22 +278,14 @@ def dropping_modules(model: Any) -> tuple[str, ...]:
     return tuple(name for name, module in modules_with_dropout(model).items() if module.training)
 
 
-class StepMetrics:
-    """Reads what each step adds to the lists that the trainer averages, and empties, when it logs."""
+class PolicyMetrics(StepMetrics):
+    """The metrics that the checks of a policy read, under the names that the newest TRL gives them."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._seen: dict[str, tuple[list[Any], int]] = {}
+        super().__init__(trainer, _READ.__contains__)
 
-    def read(self) -> Metrics:
-        """The mean of each metric over the micro-batches since the last call."""
-        pending, metrics = compat.unlogged_metrics(self._trainer), {}
-        for name in _READ:
-            values = pending.get(name) or []
-            earlier, count = self._seen.get(name, (None, 0))
-            if new := values[count:] if values is earlier else values:
-                metrics[name] = sum(map(float, new)) / len(new)
-            self._seen[name] = (values, len(values))
+    def read(self) -> dict[str, float]:
+        metrics = super().read()
         if "completion_length" in metrics:  # before TRL 0.17
             metrics["completions/mean_length"] = metrics["completion_length"]
         for name in _OF_KTO_SUMS:

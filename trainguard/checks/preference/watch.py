@@ -31,8 +31,8 @@ from trainguard.checks.preference.read import (
     IMPORTANCE_RATIO,
     LOGPROB_GAP,
     Metrics,
+    PolicyMetrics,
     RolloutHistory,
-    StepMetrics,
     chosen_loss,
     dropping_modules,
     policy_state,
@@ -282,7 +282,7 @@ class ImportanceRatios(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._metrics = StepMetrics(run.trainer)
+        self._metrics = PolicyMetrics(run.trainer)
         self._facts = ImportanceFacts(task=Task.ONLINE, ratios=(), steps=0, logprob_gap=0.0)
 
     def applies(self) -> bool:
@@ -323,7 +323,7 @@ class StartingPoint(Watcher):
     def look(self) -> Iterable[Facts]:
         self.is_done, run = True, self.run
         origin = run.at_step("step {}, before the optimizer step")
-        facts = read_reference(run.trainer, StepMetrics(run.trainer).read(), run.task, origin)
+        facts = read_reference(run.trainer, PolicyMetrics(run.trainer).read(), run.task, origin)
         return [facts] if facts else []
 
 
@@ -336,7 +336,7 @@ class ChosenAnswers(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._metrics = StepMetrics(run.trainer)
+        self._metrics = PolicyMetrics(run.trainer)
         self._latest: deque[tuple[float, float, float]] = deque(maxlen=WINDOW)
         self._first: list[float] = []
         self._steps = 0
@@ -376,7 +376,7 @@ class OnlinePolicy(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._metrics = StepMetrics(run.trainer)
+        self._metrics = PolicyMetrics(run.trainer)
         self._latest: deque[Metrics] = deque(maxlen=WINDOW)
         self._facts: PolicyFacts | None = None
 

@@ -168,3 +168,5 @@ class Evaluation:
     train_loss: float | None
     # The user's own metrics.
     metrics: dict[str, float]
+    # The size of the eval set, or 0 if the log does not give it.
+    rows: int = 0

@@ -32,7 +32,9 @@ def read_evaluations(
             if key.startswith("eval_") and _is_number(value) and not _NOT_A_METRIC.search(key)
         }
         step = int(entry["step"])
-        found.setdefault(name, {})[step] = Evaluation(step, float(entry[name]), train_losses.get(step), metrics)
+        seconds, speed = (entry.get(name.removesuffix("loss") + key) for key in ("runtime", "samples_per_second"))
+        rows = round(seconds * speed) if seconds and speed and _is_number(seconds * speed) else 0
+        found.setdefault(name, {})[step] = Evaluation(step, float(entry[name]), train_losses.get(step), metrics, rows)
     return {name: list(by_step.values()) for name, by_step in found.items()}
 
 

@@ -13,10 +13,10 @@ from trainguard.checks.dataloader.facts import (
     RankBatchFacts,
     WorkerFacts,
 )
-from trainguard.core.needs import TOO_FEW_ROWS, need
+from trainguard.core.needs import need
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, counted, listed, of_all
-from trainguard.findings import Edit, Severity
+from trainguard.findings import TOO_FEW_ROWS, Edit, Severity
 
 _MANY_LOST = 1 / 3
 _BATCHES_FOR_A_PATTERN = 4

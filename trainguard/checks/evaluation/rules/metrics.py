@@ -17,11 +17,11 @@ from trainguard.checks.evaluation.facts import (
     MetricTrendFacts,
 )
 from trainguard.core.crashes import ANYWHERE, MISSING_METRIC, Crash
-from trainguard.core.needs import NO_EVALUATION_YET, need
+from trainguard.core.needs import need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import listed, quoted
-from trainguard.findings import Edit, Severity
+from trainguard.findings import NO_EVALUATION_YET, Edit, Severity
 
 _LOWER = "loss error err rmse mse mae mape smape rmsle msle wer cer perplexity ppl nll logloss brier"
 _HIGHER = (

@@ -17,11 +17,11 @@ from trainguard.checks.evaluation.facts import (
     PredictionFacts,
 )
 from trainguard.core.crashes import ANYWHERE, MISSING_METRIC, Crash
-from trainguard.core.needs import NO_EVALUATION_YET, need
+from trainguard.core.needs import need
 from trainguard.core.privacy import private
 from trainguard.core.registry import Problem, check
 from trainguard.core.wording import counted, listed, of_all, quoted, warning_by_share
-from trainguard.findings import Edit, Severity
+from trainguard.findings import NO_EVALUATION_YET, Edit, Severity
 
 _LABEL_LIKE = re.compile(r"label|target|^(start|end)_positions$|^(y|tags?|scores?)$", re.IGNORECASE)
 _RETURN_OUTPUTS = 'return (loss, {"logits": logits}) if return_outputs else loss'

@@ -12,7 +12,7 @@ from trainguard.core.needs import need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import listed, quoted
-from trainguard.findings import Severity
+from trainguard.findings import TOO_FEW_ROWS, Severity
 
 _DISTINCT_TOKENS = 16
 _CONFIDENT = 0.8
@@ -30,7 +30,7 @@ def _ordinary(facts: FirstTokenFacts) -> Array:
 _ENOUGH_TEXT = need(
     f"{_DISTINCT_TOKENS} different tokens in the first step",
     lambda facts: len(np.unique(facts.targets[_ordinary(facts)])) >= _DISTINCT_TOKENS,
-    "the first step had too little text to tell",
+    TOO_FEW_ROWS,
 )
 
 

@@ -16,10 +16,10 @@ from trainguard.core.facts.batches import TargetFacts
 from trainguard.core.facts.preference import KTO_RATIO, KtoClassFacts, PairFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.limits import IN_THE_CONFIG, with_higher_limit
-from trainguard.core.needs import TOKENIZER, TOO_FEW_ROWS, Need, need, rows_at_least
+from trainguard.core.needs import TOKENIZER, Need, need, rows_at_least
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import counted, listed, of_all, severity_in, warning_by_share
-from trainguard.findings import Edit, Severity
+from trainguard.findings import TOO_FEW_ROWS, Edit, Severity
 
 _CLASS_CHECKS = ["kto-one-class", "kto-imbalance", "kto-contradictory-labels"]
 _IN_KTO = r"(trl\..*kto|.*Unsloth.*KTO)"

@@ -18,7 +18,7 @@ from trainguard.core.facts.checkpoints import Role
 from trainguard.core.needs import Need, need
 from trainguard.core.registry import Problem, check
 from trainguard.core.wording import counted, listed
-from trainguard.findings import Edit, Severity
+from trainguard.findings import TOO_FEW_STEPS, Edit, Severity
 
 # Nats a token, and the factor on the loss, by which the chosen answers must both have fallen.
 _FALL, _FALL_WITHOUT_REFERENCE, _FACTOR = 1.5, 3.0, 2.0
@@ -27,10 +27,8 @@ _FAR_DIVERGENCE, _EXPLODED_DIVERGENCE = 2.0, 10.0
 _EMPTY = 1.2
 # The highest of the usual learning rates.
 _RATE, _ADAPTER_RATE = 1e-6, 1e-5
-_ENOUGH_STEPS = need(f"{WINDOW} steps", lambda facts: facts.steps >= WINDOW, "the run took too few steps to tell")
-_ENOUGH_ROUNDS = need(
-    f"{2 * WINDOW} rounds", lambda facts: facts.rounds >= 2 * WINDOW, "too few rounds were generated to tell"
-)
+_ENOUGH_STEPS = need(f"{WINDOW} steps", lambda facts: facts.steps >= WINDOW, TOO_FEW_STEPS)
+_ENOUGH_ROUNDS = need(f"{2 * WINDOW} rounds", lambda facts: facts.rounds >= 2 * WINDOW, TOO_FEW_STEPS)
 
 # Each is a pair: the bound where the weights are known to differ, and the bound where they are not.
 _LIKELIHOOD_SHARES = (0.02, 0.1)

@@ -11,10 +11,10 @@ from trainguard.core.answers import answer_words, largest_groups, rows_answering
 from trainguard.core.excerpts import row_excerpt, row_text, text_excerpt
 from trainguard.core.facts.base import Array, Scope, Task
 from trainguard.core.facts.rows import OverlapFacts, RowFacts
-from trainguard.core.needs import LABELS, TOKENIZER, TOO_FEW_ROWS, need, rows_at_least
+from trainguard.core.needs import LABELS, TOKENIZER, need, rows_at_least
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, is_named_as_train_rows, of_all, warning_by_share
-from trainguard.findings import Edit, Severity
+from trainguard.findings import TOO_FEW_ROWS, Edit, Severity
 
 _ANSWERING = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO)
 _WITH_ANSWERS = (*_ANSWERING, Task.PAIRS, Task.REWARD)

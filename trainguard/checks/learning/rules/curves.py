@@ -11,25 +11,19 @@ from trainguard.core.facts.base import Task
 from trainguard.core.facts.training import Evaluation
 from trainguard.core.needs import need
 from trainguard.core.registry import Problem, check
-from trainguard.core.wording import is_named_as_train_rows, set_usual_rate
-from trainguard.findings import Edit, Severity
+from trainguard.core.wording import is_named_as_train_rows
+from trainguard.findings import TOO_FEW_EVALUATIONS, Edit, Severity
 
 _LOWER_IS_BETTER = re.compile(r"err|wer|cer|mse|mae|perplex|ppl|dist")
 
 
 def _learning_rate_fix(optimizer: OptimizerSettings, other_cause: str) -> tuple[str, str, list[Edit]]:
     """Return the cause, the fix and its edit. The learning rate is the cause if it is far above the usual one."""
-    fix, edit = set_usual_rate(optimizer.rate_setting, has_adapter=optimizer.has_adapter)
-    usual, rate = edit.value, optimizer.learning_rate
-    if rate is None or rate <= 10 * usual:
-        return (
-            other_cause,
-            "restart from an earlier checkpoint with a lower learning_rate, a warm-up and max_grad_norm=1.0",
-            [],
-        )
-    trained = "an adapter" if optimizer.has_adapter else "all weights"
-    cause = f"{edit.setting}={rate:g} is {rate / usual:,.0f} times what is usual for fine-tuning {trained}"
-    return cause, fix, [edit]
+    if not optimizer.is_rate_high:
+        fix = "restart from an earlier checkpoint with a lower learning_rate, a warm-up and max_grad_norm=1.0"
+        return other_cause, fix, []
+    fix, edit = optimizer.set_usual_rate()
+    return optimizer.rate_against_usual(), fix, [edit]
 
 
 @check("loss-climbs", Severity.WARNING, explains=["predictions-collapsed", "eval-loss-rises"])
@@ -127,7 +121,7 @@ def predictions_collapsed(facts: SpreadFacts) -> Problem | None:
 @check(
     "eval-loss-rises",
     Severity.WARNING,
-    needs=[need("3 evaluations", lambda facts: len(facts.evaluations) >= 3, "there were too few evaluations to tell")],
+    needs=[need("3 evaluations", lambda facts: len(facts.evaluations) >= 3, TOO_FEW_EVALUATIONS)],
 )
 def eval_loss_rises(facts: EvalCurveFacts) -> Problem | None:
     """The eval loss rises while the training loss falls: the model is overfitting.

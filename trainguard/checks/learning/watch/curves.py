@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -13,18 +12,23 @@ import numpy as np
 import torch
 from transformers import EarlyStoppingCallback
 
-from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, LossCurve, OptimizerSettings, SpreadFacts
+from trainguard.checks.learning.facts import (
+    HAVE_A_POLICY,
+    CurveFacts,
+    EvalCurveFacts,
+    LossCurve,
+    SpreadFacts,
+)
+from trainguard.checks.learning.read import loss_of_guessing, read_optimizer
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.training import Evaluation
+from trainguard.findings import TOO_FEW_STEPS
 from trainguard.hf.model.hooks import Observer, hooked
-from trainguard.hf.model.parts import heads_of, peft_configs
-from trainguard.hf.protocols import Model, Trainer
+from trainguard.hf.model.parts import heads_of
+from trainguard.hf.protocols import Model
 from trainguard.hf.trainer.log import read_evaluations
-from trainguard.hf.trainer.parameters import peak_learning_rate
-from trainguard.hf.trainer.rates import parameter_groups, rate_setting
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
-from trainguard.scan.rows.setup import Setup
 from trainguard.scan.splits import shuffles_rows, train_batch_size
 
 _ROWS_IN_A_LARGE_STEP = 8
@@ -37,7 +41,7 @@ _SPREADS_KEPT = 3
 class TrainingCurve(Watcher):
     phase = Phase.STEP
     gives = (CurveFacts,)
-    why_missing = "the run took too few steps to tell"
+    why_missing = TOO_FEW_STEPS
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -45,7 +49,7 @@ class TrainingCurve(Watcher):
 
     def applies(self) -> bool:
         """A preference or RL loss is relative to the policy itself, and has checks of its own."""
-        return self.run.task not in (Task.PAIRS, Task.KTO, Task.ONLINE)
+        return self.run.task not in HAVE_A_POLICY
 
     def look(self) -> Iterable[Facts]:
         loss = self.run.step_loss
@@ -59,21 +63,11 @@ class TrainingCurve(Watcher):
         accumulation = trainer.args.gradient_accumulation_steps
         return self._curve.facts(
             task=self.run.task,
-            guessing=self._guessing(accumulation),
+            guessing=loss_of_guessing(self.run),
             is_shuffled=shuffles_rows(trainer),
             has_large_steps=train_batch_size(trainer) * accumulation >= _ROWS_IN_A_LARGE_STEP,
-            optimizer=_optimizer_settings(trainer),
+            optimizer=read_optimizer(trainer, self.run.task),
         )
-
-    def _guessing(self, accumulation: int) -> float | None:
-        """Return the loss of a uniform guess on the scale of this run's loss, where that is known or was measured."""
-        model, weight, guessing = self.run.setup.model, self.run.weight_of_loss, _loss_of_uniform_guess(self.run.setup)
-        if guessing is None or weight is None:
-            return None if model.unknown_loss else guessing
-        for expected in (1, accumulation):
-            if math.isclose(weight, expected, rel_tol=0.25):
-                return expected * guessing
-        return None if model.custom_loss else guessing
 
 
 class EvalCurve(Watcher):
@@ -129,7 +123,7 @@ def _extended(earlier: Iterable[Evaluation], new: Iterable[Evaluation]) -> tuple
 class VariedPredictions(Watcher):
     phase = Phase.STEP
     gives = (SpreadFacts,)
-    why_missing = "the run took too few steps to tell, or the model's head was not found"
+    why_missing = "the model's head was not found"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -161,6 +155,8 @@ class VariedPredictions(Watcher):
     def look(self) -> Iterable[Facts]:
         run = self.run
         self._steps_seen += 1
+        if self._inputs is not None and self._inputs.rows:
+            self.why_missing = TOO_FEW_STEPS
         if self._loss_at_start is None:
             self._loss_at_start = run.step_loss
         if self._inputs is None or self._steps_seen <= self._next_step_to_measure or 0 < self._inputs.rows < _MIN_ROWS:
@@ -180,34 +176,9 @@ class VariedPredictions(Watcher):
             latest=tuple(self._spreads[-_SPREADS_KEPT:]),
             loss_at_start=self._loss_at_start,
             loss=(total - total_before) / (count - count_before) if count > count_before else self._loss_at_start,
-            optimizer=_optimizer_settings(run.trainer),
+            optimizer=read_optimizer(run.trainer, run.task),
         )
         return [facts]
-
-
-def _loss_of_uniform_guess(setup: Setup) -> float | None:
-    """The cross-entropy of a uniform guess. None for regression, and for an objective that is not known."""
-    model = setup.model
-    if setup.task in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ):
-        return math.log(model.output_size) if model.output_size else None
-    if setup.task is Task.REWARD or model.problem_type == "multi_label_classification":
-        return math.log(2)
-    has_classes = setup.task in (Task.CLASSES, Task.TAGS) and model.problem_type != "regression"
-    return math.log(model.num_labels) if has_classes and model.num_labels and model.num_labels > 1 else None
-
-
-def _optimizer_settings(trainer: Trainer) -> OptimizerSettings:
-    groups = parameter_groups(trainer)
-    initial_rates = [float(group["initial_lr"]) for group in groups if group.get("initial_lr")]
-    # OneCycleLR starts low by design, and names its peak.
-    starts_low = any("max_lr" in group for group in groups)
-    return OptimizerSettings(
-        learning_rate=peak_learning_rate(trainer),
-        has_adapter=bool(peft_configs(trainer.model)),
-        rate_setting=rate_setting(trainer),
-        initial_lr=None if starts_low else max(initial_rates, default=None),
-        maximize=bool(groups) and all(group.get("maximize") for group in groups),
-    )
 
 
 class _HeadInputs:

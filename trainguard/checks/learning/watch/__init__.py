@@ -1,0 +1,1 @@
+"""The watchers of how a run goes, and of what it has learned."""

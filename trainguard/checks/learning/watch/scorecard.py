@@ -1,0 +1,187 @@
+"""Keep a run's scorecard, from what its steps and its evaluations compute anyway."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trainguard.checks.learning.baselines import Scores
+from trainguard.checks.learning.examples import Examples
+from trainguard.checks.learning.facts import ClassPredictionFacts, Movement, Progress, ResultFacts
+from trainguard.checks.learning.predictions import Predictions
+from trainguard.checks.learning.read import WeightMovement, loss_of_guessing, read_optimizer, trains_head
+from trainguard.checks.learning.results import CHOSEN_LONGER, EPOCHS, PREFERENCE, TARGETS_SHOWN, Results, is_followed
+from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.hf.trainer.log import read_evaluations
+from trainguard.hf.trainer.metrics import StepMetrics
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.schedule import read_schedule
+from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.runtime.wraps import Call, Wraps
+from trainguard.scan.splits import shuffles_rows
+from trainguard.scorecard import Measure
+from trainguard.weights.provenance import has_been_trained, pretrained_parts
+
+_MIN_STEPS_BETWEEN_VERDICTS, _MAX_STEPS_BETWEEN_VERDICTS = 4, 256
+
+
+class Scorekeeper(Watcher):
+    """Only the first rank keeps the score. If each judged its own rows, one of many would be wrong by chance."""
+
+    phase = Phase.STEP
+    gives = (ResultFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        trainer, model, tokenizer = run.trainer, run.setup.model, run.setup.tokenizer
+        self._schedule = read_schedule(trainer, run.loader, run.task)
+        self._rows_a_step = self._schedule.batch_size * self._schedule.accumulation
+        self._results = Results(run.task)
+        self._results.has_stock_loss = not model.custom_loss and not trainer.args.label_smoothing_factor
+        self._predictions = Predictions(run, self._results)
+        self._metrics = StepMetrics(trainer, is_followed)
+        special_ids = tokenizer.special_ids if tokenizer else frozenset()
+        self._examples = Examples(run.task, special_ids, has_other_inputs=model.is_multimodal)
+        self._weights: WeightMovement | None = None
+        self._movement: Movement | None = None
+        names, weights = (getattr(trainer, name, ()) for name in ("reward_func_names", "reward_weights"))
+        self._reward_weights = dict(zip(names, map(float, weights), strict=False))
+        self._was_pretrained = False
+        # A pair of equal lengths counts as a half.
+        self._pairs, self._longer_chosen = 0, 0.0
+        self._next_verdict = self._logs_read = 0
+        # By the key of their loss, until the trainer has logged that.
+        self._eval_scores: dict[str, Scores | None] = {}
+
+    def applies(self) -> bool:
+        return bool(self.run.trainer.args.process_index == 0)
+
+    def attach(self, wraps: Wraps) -> None:
+        run, trainer, model = self.run, self.run.trainer, self.run.setup.model
+        are_trained = (
+            has_been_trained(part, is_sharded=run.engine.is_sharded) for part in pretrained_parts(trainer.model)
+        )
+        self._was_pretrained = bool(run.first_step) or any(are_trained)
+        for entry in trainer.state.log_history if run.first_step else ():
+            if "loss" in entry:
+                self._results.add({name: value for name, value in entry.items() if isinstance(value, float)})
+        # An adversarial or a diffusion loss stays level while the model learns.
+        has_known_loss = run.task is not Task.OTHER or not (model.custom_loss or model.has_own_forward)
+        is_shuffled = bool(getattr(trainer.args, "shuffle_dataset", True)) and shuffles_rows(trainer)
+        self._results.must_fall = has_known_loss and is_shuffled and not run.first_step
+        wraps.add(trainer, run.methods.evaluation_loop, self._evaluation_loop)
+        if self._predictions.scores_each_target:
+            wraps.add(trainer, run.methods.prediction_step, self._predictions.prediction_step)
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        run = self.run
+        # A resumed run may be at the end of its schedule, where the weights hardly move.
+        if self._weights is None and not run.first_step:
+            self._weights = WeightMovement(run.trainer.model)
+        is_due = run.step + 1 == self._next_verdict and batch is run.micro_batches[0]
+        if is_due and self._weights and (distance := self._weights.distance()) is not None:
+            run.transfer.send_along(distance, partial(self._note_movement, run.step - 1))
+        self._predictions.watch_pass(batch, hooks)
+
+    def look(self) -> Iterable[Facts]:
+        run, metrics = self.run, self._metrics.read()
+        if run.step_loss is not None:
+            metrics["loss"] = run.step_loss
+        self._results.add(metrics)
+        for batch in run.micro_batches:
+            self._read_rows(batch)
+        self._predictions.end_step(self._rows_a_step)
+        if run.step >= self._next_verdict:
+            wait = max((run.step - run.first_step) // 4, _MIN_STEPS_BETWEEN_VERDICTS)
+            self._next_verdict = run.step + min(wait, _MAX_STEPS_BETWEEN_VERDICTS)
+        elif not self._eval_scores:
+            return []
+        return self._facts(run.step - 1, is_last=False)
+
+    def finish(self) -> Iterable[Facts]:
+        step = self.run.trainer.state.global_step
+        if self._weights and (distance := self._weights.distance()) is not None:
+            self._note_movement(step, distance)
+        # A loop that the guard cannot see into has given no step.
+        return self._facts(step, is_last=True) if ResultFacts in self._given else []
+
+    def _note_movement(self, step: int, distance: Any) -> None:
+        self._movement = Movement(float(distance), step - self._schedule.warmup_steps)
+
+    def _read_rows(self, batch: MicroBatch) -> None:
+        task, sides, targets = self.run.task, batch.collated.sides, batch.collated.targets
+        if task in PREFERENCE and len(sides) == 2:
+            chosen, rejected = (side.without_padding().ids.lengths for side in sides)
+            self._pairs += len(chosen)
+            self._longer_chosen += float((chosen > rejected).sum() + (chosen == rejected).sum() / 2)
+        elif task.is_supervised and task is not Task.TAGS and len(sides) == 1 and not self._examples.is_full:
+            has_classes = targets is not None and targets.kind == "int" and targets.values.shape == (len(sides[0]),)
+            rows = sides[0].without_padding(labels_follow_ids=task is not Task.SEQ2SEQ)
+            self._examples.add(rows, targets.values if targets is not None and has_classes else None)
+
+    def _evaluation_loop(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._predictions.begin_evaluation()
+        output = original(*args, **kwargs)
+        with self.run.judge.safely("scoring-the-evaluation"):
+            prefix = Call(original, args, kwargs).argument(4, "metric_key_prefix") or "eval"
+            self._eval_scores[f"{prefix}_loss"] = self._predictions.end_evaluation()
+        return output
+
+    def _read_evaluations(self, step: int) -> Iterator[Facts]:
+        trainer = self.run.trainer
+        logs, self._logs_read = trainer.state.log_history[self._logs_read :], len(trainer.state.log_history)
+        for name, evaluations in read_evaluations(logs, {}).items():
+            scores = self._eval_scores.get(name)
+            for evaluation in evaluations:
+                own = scores if evaluation is evaluations[-1] else None
+                self._results.add_evaluation(name, evaluation, own, keeps_best=trainer.args.load_best_model_at_end)
+            if scores and scores.has_classes and scores.has_predictions and self._results.fits_train_rows(step):
+                origin = Origin(detail=f"the evaluation that gave {name} at step {evaluations[-1].step:,}")
+                yield ClassPredictionFacts(task=self.run.task, origin=origin, predictor="the model", scores=scores)
+
+    def _facts(self, step: int, *, is_last: bool) -> list[Facts]:
+        run, results, schedule = self.run, self._results, self._schedule
+        self._predictions.observer.raise_any_failure()
+        of_evaluations = list(self._read_evaluations(step)) if self._eval_scores or is_last else []
+        self._eval_scores = {}
+        if run.task.is_supervised and not self._predictions.scores_each_target:
+            results.guessing = loss_of_guessing(run)
+            results.guessing_answers = self._examples.loss_of_guessing_answers() if results.guessing else None
+        progress = Progress(
+            task=run.task,
+            step=step,
+            planned_steps=schedule.total_steps or step,
+            warmup_steps=schedule.warmup_steps,
+            rows=step * self._rows_a_step * schedule.world_size,
+            was_pretrained=self._was_pretrained,
+            is_last=is_last,
+            is_set_by_epochs=schedule.max_steps <= 0,
+        )
+        facts = results.facts(progress, read_optimizer(run.trainer, run.task), self._other_measures(), self._movement)
+        run.judge.ledger.overview.scorecard = facts.scorecard
+        facts = replace(
+            facts,
+            read_predictability=self._examples.predictability,
+            model=run.setup.model,
+            tokenizer=run.setup.tokenizer,
+            stop_id=self._predictions.stop_id,
+            has_prompts=self._examples.has_prompts,
+            answer_length=self._examples.answer_length,
+            is_head_trained=trains_head(run.trainer.model, run.task),
+            reward_weights=self._reward_weights,
+        )
+        return [*of_evaluations, facts]
+
+    def _other_measures(self) -> list[Measure]:
+        measures = []
+        if (shown := self._examples.share_shown()) is not None:
+            measures.append(Measure(TARGETS_SHOWN, shown, is_share=True))
+        if self._pairs:
+            share, noise = self._longer_chosen / self._pairs, 0.5 / self._pairs**0.5
+            measures.append(Measure(CHOSEN_LONGER, share, None, 0.5, "a coin", noise, is_share=True))
+        if self._schedule.rows and self.run.trainer.state.epoch:
+            measures.append(Measure(EPOCHS, self.run.trainer.state.epoch))
+        return measures
