@@ -97,15 +97,31 @@ def every_completion_cut_and_masked(guard, fix):
     return online(guard, mask_truncated_completions=True, max_steps=8, **too_short(fix))
 
 
+def as_chats(guard, rewards, **settings):
+    built = online(guard, rewards, max_steps=8, **settings)
+    built.train_dataset = built.train_dataset.map(lambda row: {"prompt": [kit.user(row["prompt"])]})
+    return built
+
+
+@warning("rewards-flat", "plain strings", stack="mid")
+def reward_never_met_by_a_chat_model_without_its_template(guard):
+    return online(guard, lambda completions, **_: [0.0] * len(completions), max_steps=8)
+
+
+@warning("rewards-flat", "passes anything", stack="mid")
+def full_marks_for_everything(guard):
+    return as_chats(guard, lambda completions, **_: [1.0] * len(completions))
+
+
 @warning("rewards-flat", "exact gave 0", "completion", stack="mid")
 def reward_never_met(guard, fix):
     def exact(completions, solution, **_):
-        pairs = list(zip(completions, solution, strict=True))
-        if fix.says("needs partial credit"):
+        pairs = [(turns[0]["content"], wanted) for turns, wanted in zip(completions, solution, strict=True)]
+        if fix.says("give partial credit"):
             return [difflib.SequenceMatcher(None, text, wanted).ratio() for text, wanted in pairs]
         return [float(text == wanted) for text, wanted in pairs]
 
-    return online(guard, exact, max_steps=8)
+    return as_chats(guard, exact)
 
 
 @error("nothing-trainable", stack="mid")

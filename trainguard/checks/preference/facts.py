@@ -82,6 +82,8 @@ class RolloutFacts(Facts, when="step end"):
     max_completion_length: int | None = None
     masks_truncated: bool = False
     chat_completions: bool = False
+    # Whether the tokenizer has a chat template, and the latest prompt is plain text that was not rendered with it.
+    lacks_chat_template: bool = False
     example: str = ""
     is_last: bool = False
 

@@ -14,7 +14,7 @@ from trainguard.core.needs import need
 from trainguard.core.privacy import private
 from trainguard.core.registry import Problem, check
 from trainguard.core.wording import NEARLY_ALL, counted, info_if, listed, of_all
-from trainguard.findings import Edit, Excerpt, Severity
+from trainguard.findings import TOO_FEW_STEPS, Edit, Excerpt, Severity
 
 _ROUNDS, _GROUPS, _GROUPS_AT_THE_END = 8, 32, 4
 _PROMPTS_TO_MEET_EVERY_TASK = 256
@@ -24,6 +24,15 @@ _SCORES_OF_A_PROMPT = 8
 _LOW_RATIO, _NO_RATIO, _STEPS_AT_THE_END = 0.01, 1e-12, 3
 # Nats a token. Rounding and other kernels stay well below it.
 _GAP_OF_ANOTHER_MODEL = 0.2
+# Each is a cause and its fix.
+_BARE_PROMPTS = (
+    "the prompts are plain strings, so the model never sees its chat template, and goes on writing them",
+    'make each prompt conversational, as [{"role": "user", "content": prompt}]',
+)
+_SCORES_THE_PROMPT = (
+    "the reward reads the prompt or a column in place of the completion, or gives one score to a whole batch",
+    "compute each score from that row's own completion",
+)
 _PENALTY_NAME = re.compile("penal|punish|overlong|repetition|violat|deduct|cost", re.IGNORECASE)
 
 
@@ -36,7 +45,7 @@ def _settled(rollouts: RolloutFacts, groups: int, rounds: int) -> bool:
 _ENOUGH_GROUPS = need(
     f"{_GROUPS} groups and {_ROUNDS} rounds, or a whole run",
     lambda rollouts: _settled(rollouts, rollouts.groups, rollouts.rounds),
-    "too few groups of completions were generated to tell",
+    TOO_FEW_STEPS,
 )
 _KNOWN_COLUMNS = need(
     "the columns", lambda facts: facts.unmatched is not None, "the columns of the train set are not known"
@@ -203,11 +212,14 @@ def completions_cut_off(rollouts: RolloutFacts) -> Problem | None:
     if rollouts.masks_truncated:
         cause = "mask_truncated_completions=True takes each of them out of the loss"
     edit = Edit("max_completion_length", max(4 * (limit or 0), 256), is_minimum=True)
+    fix = f"set {edit} for a start, and check that the model emits its EOS token"
+    if rollouts.lacks_chat_template:
+        fix += f"; for a chat model, {_BARE_PROMPTS[1]}, since plain strings get no chat template"
     return Problem(
         f"{of_all(rollouts.cut_off, rollouts.completions, 'completion')} were "
         f"truncated at max_completion_length={limit}",
         cause,
-        f"set {edit} for a start, and check that the model emits its EOS token",
+        fix,
         edits=[edit],
         excerpts=_example(rollouts),
         severity=Severity.ERROR if share >= 0.95 and (rollouts.masks_truncated or taught_nothing) else severity,
@@ -237,18 +249,42 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
 
     Some flat groups are normal with a pass-or-fail reward. A warning after 32 groups and 8 rounds in a row, or at the
     end of a run of 4 groups or more that had no other kind. It is info if the reward has risen to the best of the run
-    and stays there, since the task is then mastered.
+    and stays there, since the task is then mastered. The cause is chosen from the scores, the weights and the prompts.
     """
     is_scored = any(reward.scored for reward in rollouts.rewards)
     if not is_scored or not _settled(rollouts, rollouts.flat_streak, rollouts.flat_rounds):
         return None
-    fix = _try_the_reward(rollouts, "the task is too hard or too easy, and needs partial credit")
+    cause, fix = _why_rewards_are_flat(rollouts)
     return Problem(
-        f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}",
-        f"with no variance inside a group the advantages are 0: {_values(rollouts)}",
+        f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}, so none taught",
+        cause,
         fix,
+        _values(rollouts),
         excerpts=_example(rollouts),
         severity=Severity.INFO if _is_mastered(rollouts) else None,
+    )
+
+
+def _why_rewards_are_flat(rollouts: RolloutFacts) -> tuple[str, str]:
+    scored = [reward for reward in rollouts.rewards if reward.scored]
+    counting = [reward for reward in scored if reward.weight]
+    if _is_mastered(rollouts):
+        return "every completion now gets the best reward of the run", "stop here, or go on with harder prompts"
+    if not counting or any(reward.has_varied and not reward.weight for reward in scored):
+        return "the functions that tell completions apart have a weight of 0", "raise their reward_weights"
+    if rollouts.lowest_total < rollouts.highest_total and not any(reward.has_varied for reward in counting):
+        return _SCORES_THE_PROMPT
+    if any(reward.last_value > 0 for reward in counting) and all(reward.last_value >= 0 for reward in counting):
+        return (
+            "completions that differ all get the same marks: the test passes anything, as one does that pays where it "
+            "cannot parse the reference, or the task is too easy",
+            "call the function on a wrong answer; if that gets less, train on harder prompts",
+        )
+    if rollouts.lacks_chat_template:
+        return _BARE_PROMPTS
+    return (
+        "no completion earns a reward: the model never produces what the test looks for, or the test cannot match",
+        _try_the_reward(rollouts, "the task is too hard: give partial credit, or teach the format with SFT first"),
     )
 
 
@@ -300,15 +336,14 @@ def reward_never_varies(rollouts: RolloutFacts) -> Problem | None:
     if of_prompt := [reward.name for reward in idle if len(reward.values) >= _SCORES_OF_A_PROMPT]:
         return Problem(
             f"the reward function {listed(of_prompt)} differs between prompts, and never between their completions",
-            "it reads the prompt or a column in place of the completion, or gives one score to a whole batch",
-            "compute each score from that row's own completion",
+            *_SCORES_THE_PROMPT,
             excerpts=_example(rollouts),
             severity=Severity.WARNING,
         )
     return Problem(
         f"the reward function {listed(reward.name for reward in idle)} has never varied inside a group",
         f"only differences inside a group are learned from, and {_values(replace(rollouts, rewards=idle))}",
-        "if it should tell completions apart, call it on this one",
+        "if it should tell completions apart, call it on this one and on a wrong answer, which must not score the same",
         excerpts=_example(rollouts),
     )
 
@@ -321,7 +356,7 @@ def _ratios_to_judge(facts: ImportanceFacts) -> tuple[float, ...]:
 @check(
     "importance-ratios-vanish",
     Severity.ERROR,
-    needs=[need(f"{_ROUNDS} steps, or a whole run", _ratios_to_judge, "the run took too few steps to tell")],
+    needs=[need(f"{_ROUNDS} steps, or a whole run", _ratios_to_judge, TOO_FEW_STEPS)],
 )
 def importance_ratios_vanish(facts: ImportanceFacts) -> Problem | None:
     """The importance ratios against vLLM have fallen to 0, and GRPO multiplies its loss by them.
