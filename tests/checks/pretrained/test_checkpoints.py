@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import torch
 import transformers as hf
 from peft import PeftModel, get_peft_model
@@ -61,6 +63,30 @@ def sharded_checkpoint_with_a_new_layer_and_a_new_token(guard):
     tok.add_tokens(["<tide>"])
     model.resize_token_embeddings(len(tok))
     return kit.trainer(guard, tok=tok, model=model)
+
+
+def from_a_config(guard, fix, *, has_weights):
+    folder = saved(kit.llama(kit.tokenizer()))
+    if fix.says("load it with from_pretrained()"):
+        return kit.trainer(guard, model=hf.AutoModelForCausalLM.from_pretrained(folder))
+    if not has_weights:
+        Path(folder, "model.safetensors").unlink()
+    return kit.trainer(guard, model=hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder)))
+
+
+@info("starts-from-random-weights", "from_config()")
+def model_built_from_a_checkpoints_config(guard, fix):
+    return from_a_config(guard, fix, has_weights=True)
+
+
+@info("starts-from-random-weights", stack="new")
+def model_built_from_a_config_whose_weights_were_never_downloaded(guard, fix):
+    return from_a_config(guard, fix, has_weights=False)
+
+
+@healthy("starts-from-random-weights")
+def model_loaded_from_its_checkpoint(guard):
+    return kit.trainer(guard, model=hf.AutoModelForCausalLM.from_pretrained(saved(kit.llama(kit.tokenizer()))))
 
 
 @healthy("checkpoint-not-loaded", "checkpoint-vocabulary-differs")

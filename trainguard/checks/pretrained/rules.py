@@ -118,6 +118,18 @@ def loaded_weights_wiped(facts: LoadedWeightFacts) -> Problem | None:
     )
 
 
+@check("starts-from-random-weights", Severity.INFO, symptom_of=["loaded-weights-wiped", "checkpoint-not-loaded"])
+def starts_from_random_weights(facts: LoadedWeightFacts) -> Problem | None:
+    """The model has the config of a checkpoint and none of its weights, as it should only for new pretraining."""
+    if not facts.is_from_config or facts.role is not Role.POLICY:
+        return None
+    return Problem(
+        f"the model starts from random weights, and not from those of {private(facts.checkpoint)}",
+        "it was built from the config, as by from_config(), which loads no weights",
+        "to fine-tune, load it with from_pretrained()",
+    )
+
+
 @check("token-embeddings-not-loaded", Severity.WARNING, explains=["model-misreads-input"])
 def token_embeddings_not_loaded(facts: CheckpointVocabularyFacts) -> Problem | None:
     """The token embeddings are random, though the tokenizer and the other weights are the checkpoint's.

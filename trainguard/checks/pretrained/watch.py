@@ -13,6 +13,7 @@ import torch
 from trainguard.core.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.core.facts.batches import LookupFacts
 from trainguard.core.facts.checkpoints import CheckpointVocabularyFacts, LoadedWeightFacts, Role
+from trainguard.hf.compat import came_from_pretrained
 from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.checkpoint_files import checkpoint_folder
 from trainguard.hf.model.hooks import watching_lookups
@@ -73,6 +74,9 @@ def _compare(model: RunModel, part: Any, *, is_replaced: bool) -> Iterator[Facts
         yield Unavailable(kinds=(LoadedWeightFacts,), reason=f"the weights of {name} are sharded")
     elif provenance.is_comparable:
         yield provenance.weights(is_a_part=part is not base_model(model.module))
+    elif came_from_pretrained(part) is False:  # its weights were never downloaded
+        kind = type(part).__name__
+        yield LoadedWeightFacts(role=model.role, model=kind, checkpoint=part.name_or_path, is_from_config=True)
     else:
         yield Unavailable(kinds=(LoadedWeightFacts,), reason=f"the weights of {name} or its checkpoint cannot be read")
     if model.tokenizer is not None and read_model(part).input_size is not None:

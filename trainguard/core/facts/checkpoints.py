@@ -46,6 +46,8 @@ class LoadedWeightFacts(Facts, when="setup"):
     was_wiped: bool = False
     # Whether it is a part of a larger module, has a new head or is partly frozen, all of which build on what it knows.
     is_built_upon: bool = False
+    # Whether it has the checkpoint's config, and none of its weights.
+    is_from_config: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
