@@ -1,7 +1,7 @@
-"""Fine-tune small pretrained models for a few hundred steps, at usual rates and at ruinous ones.
+"""Fine-tune small pretrained models on each task, with several seeds, and count the verdicts and the warnings.
 
-This is where the thresholds of the checks over time are held against real runs. It downloads the models. The text is
-Python's own language reference, which every installation has.
+This is where the thresholds of the scorecard and of the checks over time are held against real runs. It downloads the
+models. The text is Python's own language reference, which every installation has.
 """
 
 import contextlib
@@ -9,71 +9,138 @@ import io
 import random
 import re
 import tempfile
-from functools import partial
+from collections import Counter
+from functools import cache, partial
 from pydoc_data.topics import topics
 
 import torch
 import transformers as hf
+import trl
 from peft import LoraConfig, get_peft_model
 
 from tests import kit
 from trainguard import TrainGuard, TrainGuardError
 
-PYTHIA, GPT2 = "EleutherAI/pythia-14m", "distilbert/distilgpt2"
-BERT, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
+PYTHIA, GPT2, T5 = "EleutherAI/pythia-14m", "distilbert/distilgpt2", "google-t5/t5-small"
+BERT, RESNET = "google/bert_uncased_L-2_H-128_A-2", "microsoft/resnet-50"
+SEEDS = 3
+
+
+@cache
+def _sentences():
+    text = " ".join(" ".join(topics.values()).split())
+    return sorted({one for one in re.split(r"(?<=[a-z]\.) ", text) if 40 < len(one) < 110 and "**" not in one})
 
 
 def sentences(count):
-    text = " ".join(" ".join(topics.values()).split())
-    found = sorted({one for one in re.split(r"(?<=[a-z]\.) ", text) if 60 < len(one) < 160 and "**" not in one})
-    random.Random(0).shuffle(found)
-    return found[:count]
+    return random.sample(_sentences(), count)
 
 
-def language(name, rows=800, adapter=False, read_by=None, answers_only=False, held_out=0):
+def tokenizer(name):
     tok = hf.AutoTokenizer.from_pretrained(name)
-    tok.pad_token = tok.eos_token
+    tok.pad_token = tok.pad_token or tok.eos_token
+    return tok
+
+
+def causal_model(name=PYTHIA, adapter=False):
     model = hf.AutoModelForCausalLM.from_pretrained(name).float()
-    if adapter:
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
-    encoded = (hf.AutoTokenizer.from_pretrained(read_by) if read_by else tok)(sentences(rows + held_out))["input_ids"]
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")) if adapter else model
+
+
+def supervised(guard, model, tok, rows, collator, held_out, settings):
+    if held_out:
+        settings = {"eval_strategy": "steps", "eval_steps": settings["max_steps"] // 4, **settings}
+    train, held_out = rows[held_out:], rows[:held_out] or None
+    return kit.trainer(guard, train, tok=tok, model=model, collator=collator, held_out=held_out, **settings)
+
+
+def language(guard, settings, rows=400, adapter=False, read_by=PYTHIA, answer=None, held_out=0):
+    tok, texts = tokenizer(PYTHIA), sentences(rows + held_out)
+    end, encode = [tok.eos_token_id], tokenizer(read_by).encode
     made = [
-        kit.row(ids[:-3] if answers_only else [], [*ids[-3 if answers_only else 0 :], tok.eos_token_id])
-        for ids in encoded
+        kit.row(encode(f"{text}\nAnswer:"), encode(answer(text)) + end) if answer else kit.row([], encode(text) + end)
+        for text in texts
     ]
-    return model, tok, made[:rows], made[rows:], hf.DataCollatorForSeq2Seq(tok)
+    return supervised(
+        guard, causal_model(adapter=adapter), tok, made, hf.DataCollatorForSeq2Seq(tok), held_out, settings
+    )
 
 
-def masked(name, rows=800):
-    tok = hf.AutoTokenizer.from_pretrained(name)
-    made = [dict(tok(one)) for one in sentences(rows)]
-    return hf.AutoModelForMaskedLM.from_pretrained(name), tok, made, [], hf.DataCollatorForLanguageModeling(tok)
+def seq2seq(guard, settings):
+    tok, config = tokenizer(T5), LoraConfig(task_type="SEQ_2_SEQ_LM")
+    model = get_peft_model(hf.AutoModelForSeq2SeqLM.from_pretrained(T5), config)
+    made = [dict(tok(" ".join(text.split()[:6]), text_target=first_words(text))) for text in sentences(256)]
+    return supervised(guard, model, tok, made, hf.DataCollatorForSeq2Seq(tok), 0, settings)
 
 
-def classifier(name, label, outputs=2, rows=800, held_out=0):
-    tok = hf.AutoTokenizer.from_pretrained(name)
-    made = [{**tok(one), "label": label(one)} for one in sentences(rows + held_out)]
-    model = hf.AutoModelForSequenceClassification.from_pretrained(name, num_labels=outputs)
-    return model, tok, made[:rows], made[rows:], hf.DataCollatorWithPadding(tok)
+def masked(guard, settings):
+    tok, model = tokenizer(BERT), hf.AutoModelForMaskedLM.from_pretrained(BERT)
+    made = [dict(tok(text)) for text in sentences(400)]
+    return supervised(guard, model, tok, made, hf.DataCollatorForLanguageModeling(tok), 0, settings)
 
 
-def tagger(name, rows=800):
-    tok = hf.AutoTokenizer.from_pretrained(name)
+def classifier(guard, settings, label, held_out=96, **head):
+    tok, model = tokenizer(BERT), hf.AutoModelForSequenceClassification.from_pretrained(BERT, **head)
+    made = [{**tok(text), "label": label(text)} for text in sentences(480 + held_out)]
+    return supervised(guard, model, tok, made, hf.DataCollatorWithPadding(tok), held_out, settings)
+
+
+def tagger(guard, settings):
+    tok, model = tokenizer(BERT), hf.AutoModelForTokenClassification.from_pretrained(BERT)
     nouns = set(tok.convert_tokens_to_ids(["object", "class", "function", "method", "name", "value"]))
     made = [
         {"input_ids": ids, "labels": [-100, *(int(one in nouns) for one in ids[1:-1]), -100]}
-        for ids in tok(sentences(rows))["input_ids"]
+        for ids in tok(sentences(400))["input_ids"]
     ]
-    model = hf.AutoModelForTokenClassification.from_pretrained(name)
-    return model, tok, made, [], hf.DataCollatorForTokenClassification(tok)
+    return supervised(guard, model, tok, made, hf.DataCollatorForTokenClassification(tok), 0, settings)
+
+
+def images(guard, settings):
+    """A new head on a frozen body tells upright stripes from level ones."""
+    model = hf.AutoModelForImageClassification.from_pretrained(RESNET, num_labels=2, ignore_mismatched_sizes=True)
+    model.base_model.requires_grad_(False)
+    stripes = [torch.randn(3, 1, 32).expand(3, 32, 32) for _ in range(256)]
+    made = [{"pixel_values": image.mT if at % 2 else image, "label": at % 2} for at, image in enumerate(stripes)]
+    return kit.trainer(guard, made, model=model, collator=hf.default_data_collator, as_table=False, **settings)
+
+
+def preferences(guard, settings, kind="DPO", is_noise=False):
+    """The chosen answer goes on with the sentence, and the rejected one has the same words in reverse."""
+    rows = []
+    for words in (text.split() for text in sentences(320)):
+        sides = [" " + " ".join(words[3:8]), " " + " ".join(reversed(words[3:8]))]
+        chosen, rejected = random.sample(sides, 2) if is_noise else sides
+        rows.append({"prompt": " ".join(words[:3]), "chosen": chosen, "rejected": rejected})
+    model = causal_model()
+    if kind == "Reward":
+        model = hf.AutoModelForSequenceClassification.from_pretrained(PYTHIA, num_labels=1).float()
+    evaluation = {"eval_strategy": "steps", "eval_steps": settings["max_steps"], "per_device_eval_batch_size": 16}
+    args = kit.arguments(getattr(trl, f"{kind}Config"), **evaluation, **settings)
+    data = {"train_dataset": kit.table(rows[96:]), "eval_dataset": kit.table(rows[:96])}
+    trainer = getattr(trl, f"{kind}Trainer")
+    return trainer(model, args=args, processing_class=tokenizer(PYTHIA), callbacks=[guard], **data)
+
+
+def reinforcement(guard, settings):
+    def letters(completions, **_):
+        return [sum(map(str.isalpha, text)) / 20 for text in completions]
+
+    def no_digits(completions, **_):
+        return [float(not re.search(r"[\d\W]{3}", text)) for text in completions]
+
+    prompts = kit.table([{"prompt": " ".join(text.split()[:3])} for text in sentences(128)])
+    args = kit.arguments(trl.GRPOConfig, num_generations=4, max_completion_length=4, **settings)
+    return trl.GRPOTrainer(
+        causal_model(), [letters, no_digits], args, prompts, processing_class=tokenizer(PYTHIA), callbacks=[guard]
+    )
 
 
 def quotes_code(text):
     return int('"' in text)
 
 
-def is_rare(text):
-    return int("exception" in text)
+def names_an_object(text):
+    return int("object" in text)
 
 
 def at_random(text):
@@ -84,60 +151,79 @@ def length_of(text):
     return len(text) / 30
 
 
-# A name, whether it is healthy, what to train, and its rate, batch size and steps.
-RUNS = [
-    ("causal, all weights", True, partial(language, PYTHIA, held_out=32), 5e-5, 8, 200),
-    ("causal, one row a step", True, partial(language, PYTHIA), 1e-4, 1, 400),
-    ("causal, one short answer a step", True, partial(language, PYTHIA, answers_only=True), 5e-5, 1, 400),
-    ("causal, 12 epochs", True, partial(language, PYTHIA, rows=64), 1e-4, 4, 200),
-    ("causal, LoRA", True, partial(language, PYTHIA, adapter=True), 1e-3, 2, 300),
-    ("causal, LoRA, distilgpt2", True, partial(language, GPT2, adapter=True), 2e-4, 2, 200),
-    ("masked, small batches", True, partial(masked, BERT), 1e-4, 2, 300),
-    ("classes", True, partial(classifier, BERT, quotes_code, held_out=64), 5e-5, 8, 300),
-    ("classes, one row a step", True, partial(classifier, BERT, quotes_code), 1e-4, 1, 400),
-    ("classes, a rare one", True, partial(classifier, BERT, is_rare), 3e-4, 8, 300),
-    ("classes, labels at random", True, partial(classifier, BERT, at_random), 1e-4, 8, 300),
-    ("classes, MiniLM", True, partial(classifier, MINILM, quotes_code), 3e-5, 8, 200),
-    ("regression", True, partial(classifier, BERT, length_of, outputs=1), 1e-4, 4, 300),
-    ("tags", True, partial(tagger, BERT), 1e-4, 4, 300),
-    ("causal, all weights", False, partial(language, PYTHIA), 2e-2, 8, 40),
-    ("causal, LoRA, distilgpt2", False, partial(language, GPT2, adapter=True), 1e-1, 2, 40),
-    ("causal, GPT-2's ids", False, partial(language, PYTHIA, read_by=GPT2), 5e-5, 4, 2),
-    ("causal, 25 epochs", False, partial(language, PYTHIA, rows=16, held_out=32), 1e-4, 4, 100),
-    ("masked", False, partial(masked, BERT), 5e-2, 8, 60),
-    ("classes", False, partial(classifier, BERT, quotes_code), 2e-2, 8, 100),
-    ("classes, MiniLM", False, partial(classifier, MINILM, quotes_code), 3e-3, 8, 100),
-    ("tags", False, partial(tagger, BERT), 5e-2, 4, 100),
+def three_topics(text):
+    return [float(word in text) for word in ('"', " is ", " of ")]
+
+
+def first_words(text):
+    return " " + " ".join(text.split()[2::-1])
+
+
+def yes_or_no(label):
+    return lambda text: (" no", " yes")[label(text)]
+
+
+SCORES = partial(classifier, label=length_of, num_labels=1)
+TOPICS = partial(classifier, label=three_topics, num_labels=3, problem_type="multi_label_classification")
+# A name, what to train, and its learning rate, batch size and steps.
+HEALTHY = [
+    ("causal, all weights", partial(language, held_out=16), 5e-5, 4, 64),
+    ("causal, one row a step", language, 1e-4, 1, 200),
+    ("causal, LoRA", partial(language, adapter=True), 2e-4, 4, 64),
+    ("causal, yes or no", partial(language, adapter=True, answer=yes_or_no(quotes_code)), 2e-3, 4, 96),
+    ("seq2seq, LoRA, T5", seq2seq, 1e-3, 8, 32),
+    ("masked", masked, 1e-4, 4, 64),
+    ("classes", partial(classifier, label=quotes_code), 3e-4, 8, 64),
+    ("classes, at BERT-Base's rate", partial(classifier, label=quotes_code), 5e-5, 8, 128),
+    ("classes, one row a step", partial(classifier, label=quotes_code, held_out=0), 1e-4, 1, 256),
+    ("classes, a rare one", partial(classifier, label=names_an_object), 3e-4, 8, 128),
+    ("several labels", TOPICS, 3e-4, 8, 96),
+    ("regression", SCORES, 3e-4, 8, 96),
+    ("tags", tagger, 3e-4, 4, 96),
+    ("images, ResNet-50", images, 1e-3, 8, 32),
+    ("DPO", preferences, 1e-5, 4, 64),
+    ("KTO", partial(preferences, kind="KTO"), 1e-5, 4, 64),
+    ("reward model", partial(preferences, kind="Reward"), 1e-4, 4, 64),
+    ("GRPO", reinforcement, 2e-5, 8, 32),
+]
+FAULTY = [
+    ("causal, all weights", language, 2e-2, 4, 40),
+    ("causal, LoRA", partial(language, adapter=True), 2e-7, 4, 32),
+    ("causal, GPT-2's ids", partial(language, read_by=GPT2), 5e-5, 4, 2),
+    ("causal, 25 epochs", partial(language, rows=12, held_out=16), 1e-4, 4, 76),
+    ("causal, yes or no at random", partial(language, adapter=True, answer=yes_or_no(at_random)), 2e-3, 4, 96),
+    ("masked", masked, 5e-2, 4, 48),
+    ("classes", partial(classifier, label=quotes_code), 2e-2, 8, 64),
+    ("classes", partial(classifier, label=quotes_code), 2e-6, 8, 64),
+    ("classes, labels at random", partial(classifier, label=at_random), 3e-4, 8, 64),
+    ("tags", tagger, 5e-2, 4, 64),
+    ("DPO, preferences at random", partial(preferences, is_noise=True), 1e-5, 4, 64),
 ]
 
 
-def findings_of(build, rate, batch_size, steps):
-    torch.manual_seed(0)
-    model, tok, rows, held_out, collator = build()
-    guard, evaluation = TrainGuard(), {"eval_strategy": "steps", "eval_steps": steps // 8} if held_out else {}
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TrainGuardError):
-        kit.trainer(
-            guard,
-            rows,
-            tok=tok,
-            model=model,
-            collator=collator,
-            held_out=held_out or None,
-            output_dir=folder,
-            learning_rate=rate,
-            per_device_train_batch_size=batch_size,
-            max_steps=steps,
-            warmup_steps=steps // 20,
-            **evaluation,
-        ).train()
-    return kit.codes(guard.report.findings)
+def report_of(build, rate, batch_size, steps, seed):
+    hf.set_seed(seed)
+    guard = TrainGuard()
+    settings = {"learning_rate": rate, "per_device_train_batch_size": batch_size, "max_steps": steps, "seed": seed}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.suppress(TrainGuardError),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        build(guard, {**settings, "output_dir": folder, "warmup_steps": steps // 20}).train()
+    return guard.report
+
+
+def _tally(values):
+    return ", ".join(f"{value} ({count})" for value, count in Counter(values).most_common()) or "none"
 
 
 def table():
-    print("| Run | Meant to be | Rate | Batch | Steps | Warnings and errors |\n|---|---|---|---|---|---|")
-    for name, is_healthy, *settings in RUNS:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            codes = ", ".join(f"`{code}`" for code in findings_of(*settings)) or "none"
-        _, rate, batch_size, steps = settings
-        kind = "healthy" if is_healthy else "faulty"
-        print(f"| {name} | {kind} | {rate:g} | {batch_size} | {steps} | {codes} |", flush=True)
+    for kind, runs, seeds in (("Healthy", HEALTHY, SEEDS), ("Faulty", FAULTY, 1)):
+        print(f"\n| {kind} run | Rate | Batch | Steps | Verdicts | Warnings and errors |\n|---|---|---|---|---|---|")
+        for name, build, rate, batch_size, steps in runs:
+            reports = [report_of(build, rate, batch_size, steps, seed) for seed in range(seeds)]
+            verdicts = _tally(report.scorecard.outcome for report in reports if report.scorecard)
+            codes = _tally(f"`{code}`" for report in reports for code in kit.codes(report.findings))
+            print(f"| {name} | {rate:g} | {batch_size} | {steps} | {verdicts} | {codes} |", flush=True)
