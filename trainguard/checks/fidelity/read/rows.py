@@ -39,6 +39,7 @@ from trainguard.core.facts.ragged import Ragged, Sequences
 from trainguard.core.facts.raw import Flaw, FlawFacts
 from trainguard.core.facts.rows import RowFacts, Truncation
 from trainguard.hf import compat
+from trainguard.hf.frameworks import kind_of
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.tokenizer.chat_template import USUAL_ROLE
 from trainguard.hf.tokenizer.response_spans import Spelling
@@ -257,7 +258,9 @@ def read_written_rows(trainer: Trainer, setup: Setup, split: Split, scanned: Seq
         found = read_fidelity(setup, rows, _raw_cells(rows, source), uncut)
     else:
         found = read_fidelity(setup, rows, rows.read_cells)
-        may_lack = setup.truncation.packing or compat.removes_raw_columns(trainer)
+        # Another framework's subclass of a TRL trainer is given tokens.
+        takes_raw_rows = bool(kind_of(trainer).columns)
+        may_lack = setup.truncation.packing or (takes_raw_rows and compat.removes_raw_columns(trainer))
         found = [replace(facts, may_lack_raw_rows=may_lack) for facts in found]
     return [*found, *(flaws for compared in found for flaws in _read_flaws(setup, source, compared))]
 
