@@ -54,6 +54,21 @@ def test_a_vote_outlasts_the_time_to_connect_and_an_unused_ddp_timeout():
         assert (rank.step, rank.crash) == (2, "") and "ranks-stop-together" not in rank.skipped
 
 
+@pytest.mark.usefixtures("brief_connecting")
+def test_a_rank_that_begins_late_still_joins():
+    class StartsATracker(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            time.sleep(7 * (dist.get_rank() == 0))
+
+    def make(guard):
+        trainer = kit.trainer(guard)
+        trainer.callback_handler.callbacks.insert(0, StartsATracker())
+        return trainer
+
+    for rank in on_ranks(lambda: train(make)):
+        assert (rank.step, rank.crash) == (2, "") and "ranks-stop-together" not in rank.skipped
+
+
 class BadIdInStepThree:
     """On the second rank, in the ids and the labels. It behaves when a forked child runs it early."""
 

@@ -112,6 +112,11 @@ class Ranks:
 
 def _connect(args: Any, arrival: Arrival) -> Any | None:
     """A gloo group of all ranks. None on every rank if any could not join it, as where only NCCL finds a network."""
+    # The ranks must wait for each other as long as the run's own group would, as for a long save on one of them.
+    timeout = max(timedelta(seconds=args.ddp_timeout), compat.timeout_of_default_group(args.device))
+    # One may still be starting its tracker, and the short time to connect must not run meanwhile.
+    if not arrival.at("connect").have_all_arrived(timeout.total_seconds()):
+        return None
     seconds, group = _SECONDS_TO_CONNECT + _SECONDS_PER_RANK * dist.get_world_size(), None
     with suppress(Exception):
         unproven = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
@@ -119,6 +124,4 @@ def _connect(args: Any, arrival: Arrival) -> Any | None:
         group = unproven
     if not arrival.have_all_succeeded("gloo", has_succeeded=group is not None, seconds=2 * seconds):
         return None
-    # A vote must outlast whatever the run's own group would, such as a long save on one rank.
-    timeout = max(timedelta(seconds=args.ddp_timeout), compat.timeout_of_default_group(args.device))
     return compat.with_timeout(group, timeout)
