@@ -232,7 +232,10 @@ class Report:
         findings = tuple(finding.without_excerpts() for finding in self.findings)
         skipped = tuple(dict.fromkeys(entry.without_excerpts() for entry in self.skipped))
         summary = self.public_summary or self.summary
-        return replace(self, findings=findings, skipped=skipped, preview=(), summary=summary, public_summary=())
+        card = self.scorecard and self.scorecard.without_excerpts()
+        return replace(
+            self, findings=findings, skipped=skipped, preview=(), summary=summary, public_summary=(), scorecard=card
+        )
 
     def to_dict(self) -> dict[str, Any]:
         from trainguard.report.json import report_to_dict

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 
@@ -36,6 +36,8 @@ class Measure:
     is_share: bool = False
     # Whether the outcome rests on it.
     is_decisive: bool = False
+    # Whether its name may hold some of the user's data, as that of a metric for one class does.
+    is_private: bool = False
 
     def __str__(self) -> str:
         start = "" if self.start is None else f"{self.format(self.start)} → "
@@ -68,6 +70,9 @@ class Scorecard:
         if (measure := self.get(name)) is None:
             raise KeyError(f"{name!r} is not among {[measure.name for measure in self.measures]}")
         return measure
+
+    def without_excerpts(self) -> Scorecard:
+        return replace(self, measures=tuple(measure for measure in self.measures if not measure.is_private))
 
     @property
     def evidence(self) -> str:

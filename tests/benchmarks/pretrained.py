@@ -49,7 +49,7 @@ def causal_model(name=PYTHIA, adapter=False):
 
 def supervised(guard, model, tok, rows, collator, held_out, settings):
     if held_out:
-        settings = {"eval_strategy": "steps", "eval_steps": settings["max_steps"] // 4, **settings}
+        settings = {"eval_strategy": "steps", "eval_steps": settings["max_steps"] // 8, **settings}
     train, held_out = rows[held_out:], rows[:held_out] or None
     return kit.trainer(guard, train, tok=tok, model=model, collator=collator, held_out=held_out, **settings)
 
@@ -96,11 +96,11 @@ def tagger(guard, settings):
 
 
 def images(guard, settings):
-    """A new head on a frozen body tells upright stripes from level ones."""
+    """A new head on a frozen body tells reddish noise from bluish noise."""
     model = hf.AutoModelForImageClassification.from_pretrained(RESNET, num_labels=2, ignore_mismatched_sizes=True)
     model.base_model.requires_grad_(False)
-    stripes = [torch.randn(3, 1, 32).expand(3, 32, 32) for _ in range(256)]
-    made = [{"pixel_values": image.mT if at % 2 else image, "label": at % 2} for at, image in enumerate(stripes)]
+    tints = torch.tensor([[1.0, 0, -1], [-1, 0, 1]]).reshape(2, 3, 1, 1)
+    made = [{"pixel_values": tints[at % 2] + torch.randn(3, 32, 32) / 3, "label": at % 2} for at in range(256)]
     return kit.trainer(guard, made, model=model, collator=hf.default_data_collator, as_table=False, **settings)
 
 
@@ -147,8 +147,8 @@ def at_random(text):
     return random.Random(text).randrange(2)
 
 
-def length_of(text):
-    return len(text) / 30
+def noisy_score(text):
+    return quotes_code(text) + random.gauss(0, 0.3)
 
 
 def three_topics(text):
@@ -163,7 +163,7 @@ def yes_or_no(label):
     return lambda text: (" no", " yes")[label(text)]
 
 
-SCORES = partial(classifier, label=length_of, num_labels=1)
+SCORES = partial(classifier, label=noisy_score, num_labels=1)
 TOPICS = partial(classifier, label=three_topics, num_labels=3, problem_type="multi_label_classification")
 # A name, what to train, and its learning rate, batch size and steps.
 HEALTHY = [
@@ -171,7 +171,7 @@ HEALTHY = [
     ("causal, one row a step", language, 1e-4, 1, 200),
     ("causal, LoRA", partial(language, adapter=True), 2e-4, 4, 64),
     ("causal, yes or no", partial(language, adapter=True, answer=yes_or_no(quotes_code)), 2e-3, 4, 96),
-    ("seq2seq, LoRA, T5", seq2seq, 1e-3, 8, 32),
+    ("seq2seq, LoRA, T5", seq2seq, 1e-3, 8, 40),
     ("masked", masked, 1e-4, 4, 64),
     ("classes", partial(classifier, label=quotes_code), 3e-4, 8, 64),
     ("classes, at BERT-Base's rate", partial(classifier, label=quotes_code), 5e-5, 8, 128),
@@ -180,7 +180,7 @@ HEALTHY = [
     ("several labels", TOPICS, 3e-4, 8, 96),
     ("regression", SCORES, 3e-4, 8, 96),
     ("tags", tagger, 3e-4, 4, 96),
-    ("images, ResNet-50", images, 1e-3, 8, 32),
+    ("images, ResNet-50", images, 2e-3, 8, 48),
     ("DPO", preferences, 1e-5, 4, 64),
     ("KTO", partial(preferences, kind="KTO"), 1e-5, 4, 64),
     ("reward model", partial(preferences, kind="Reward"), 1e-4, 4, 64),
@@ -190,7 +190,7 @@ FAULTY = [
     ("causal, all weights", language, 2e-2, 4, 40),
     ("causal, LoRA", partial(language, adapter=True), 2e-7, 4, 32),
     ("causal, GPT-2's ids", partial(language, read_by=GPT2), 5e-5, 4, 2),
-    ("causal, 25 epochs", partial(language, rows=12, held_out=16), 1e-4, 4, 76),
+    ("causal, 26 epochs", partial(language, rows=16, held_out=16), 1e-4, 4, 104),
     ("causal, yes or no at random", partial(language, adapter=True, answer=yes_or_no(at_random)), 2e-3, 4, 96),
     ("masked", masked, 5e-2, 4, 48),
     ("classes", partial(classifier, label=quotes_code), 2e-2, 8, 64),
@@ -203,6 +203,7 @@ FAULTY = [
 
 def report_of(build, rate, batch_size, steps, seed):
     hf.set_seed(seed)
+    hf.logging.set_verbosity_error()
     guard = TrainGuard()
     settings = {"learning_rate": rate, "per_device_train_batch_size": batch_size, "max_steps": steps, "seed": seed}
     with (

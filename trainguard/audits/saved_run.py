@@ -92,9 +92,10 @@ def _judge_result(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
         results.must_fall = False
     for record in entries:
         results.add({name: value for name, value in record.items() if name != "loss" or value})
+    best_step = next((save.step for save in run.saves if save.name == log.best), None)
     for name, evaluations in log.evaluations().items():
         for evaluation in evaluations:
-            results.add_evaluation(name, evaluation, None, keeps_best=bool(log.best))
+            results.add_evaluation(name, evaluation, None, best_step)
     rows_a_step = math.prod(int(run.arguments.get(name) or 1) for name in _FACTORS_OF_A_STEP) if run.arguments else 8
     progress = Progress(
         task=task,

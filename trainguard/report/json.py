@@ -14,7 +14,7 @@ from trainguard.scorecard import Measure, Outcome, Scorecard
 
 SCHEMA_VERSION = 1
 _MAX_ROWS_SAVED = 100
-_MEASURE_KEYS = ("name", "start", "end", "baseline", "baseline_name", "noise", "is_share", "is_decisive")
+_MEASURE_KEYS = ("name", "start", "end", "baseline", "baseline_name", "noise", "is_share", "is_decisive", "is_private")
 
 Saved = Mapping[str, Any]
 

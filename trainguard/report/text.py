@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from trainguard.findings import (
@@ -166,7 +167,10 @@ def crash_lines(report: Report) -> list[Line]:
 
 
 def closing_line(report: Report, step: int) -> Line:
-    return [*summary_lines(report)[0], (f" (after step {step:,})", "note")]
+    """The verdict, and the commonest reason that something was not looked at."""
+    gaps = Counter(entry.reason for entry in report.skipped if entry.is_gap and not entry.crashed)
+    why = "".join(f", {count} because {printable(reason)}" for reason, count in gaps.most_common(1))
+    return [*summary_lines(report)[0], (f"{why} (after step {step:,})", "note")]
 
 
 def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:

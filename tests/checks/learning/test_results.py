@@ -64,7 +64,7 @@ def rate_too_low_to_move_the_weights(guard, fix):
     learns(classify(guard, **fix.settings(learning_rate=1e-7, max_steps=80 if fix else 28)), guard, fix)
 
 
-@warning("learned-nothing", "is too low", "naive Bayes on the same tokens has")
+@warning("learned-nothing", "is too low", "on the train rows, naive Bayes has")
 def rate_too_low_for_the_length_of_the_run(guard, fix):
     learns(classify(guard, **fix.settings(learning_rate=3e-6, max_steps=80 if fix else 48)), guard, fix)
 
@@ -87,10 +87,37 @@ def eval_labels_apart_from_their_rows(guard):
     return classify(guard, held_out=notes(96, 1, at_random), **EVALUATED)
 
 
-@warning("learned-nothing", "far from 0")
+@warning("learned-nothing", "far from the range")
 def scores_in_the_thousands(guard, fix):
     rows = fix.dataset("dataset.map(", notes(label=lambda kind, _: 5000.0 + 100 * kind), changes=["label"])
     learns(classify(guard, rows, encoder(num_labels=1)), guard, fix)
+
+
+@warning("learned-nothing", "far from the range")
+def scores_in_the_ten_thousandths(guard, fix):
+    rows = fix.dataset("dataset.map(", notes(label=lambda kind, _: 1e-4 * kind), changes=["label"])
+    learns(classify(guard, rows, encoder(num_labels=1)), guard, fix)
+
+
+@warning("learned-nothing", "a dropout of 0.98")
+def dropout_taken_for_the_share_to_keep(guard, fix):
+    dropout = 0.1 if fix.says("set the dropout to 0.1") else 0.98
+    return classify(guard, model=encoder(hidden_dropout_prob=dropout))
+
+
+class AbsoluteError(hf.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return (3 * model(inputs["input_ids"], inputs["attention_mask"]).logits[:, 0] - inputs["labels"]).abs().mean()
+
+
+@warning("learned-nothing", "train correlation")
+def an_own_loss_falls_by_predicting_the_median(guard):
+    return classify(guard, notes(384, label=lambda _, rng: 2 + rng.random()), encoder(num_labels=1), cls=AbsoluteError)
+
+
+@healthy("learned-nothing")
+def an_own_loss_that_scales_the_predictions(guard):
+    return classify(guard, notes(label=lambda kind, _: float(kind)), encoder(num_labels=1), cls=AbsoluteError)
 
 
 @warning("learned-nothing", "guessing")
@@ -104,7 +131,7 @@ def training_goes_on_with_rows_that_are_known(guard):
     rows = kit.chat_rows(TOK, 8)
     batch = hf.DataCollatorForSeq2Seq(TOK)([{**row, "labels": row["input_ids"]} for row in rows])
     model = loaded(kit.llama(TOK), fit(kit.llama(TOK), batch, steps=150, rate=2e-2))
-    return kit.trainer(guard, rows, model=model, per_device_train_batch_size=8, learning_rate=1e-6, max_steps=32)
+    return kit.trainer(guard, rows, model=model, per_device_train_batch_size=8, learning_rate=1e-6, max_steps=40)
 
 
 @healthy(skipped=["learned-nothing"])
@@ -115,6 +142,54 @@ def smoke_test_on_arbitrary_labels(guard):
 @healthy(skipped=["learned-nothing"])
 def random_weights_get_longer_to_start(guard):
     return classify(guard, model=kit.bert(TOK, num_labels=3), learning_rate=2e-5)
+
+
+@healthy(skipped=["learned-nothing"])
+def a_long_warm_up_of_the_users_own(guard):
+    optimizer = torch.optim.AdamW((model := encoder()).parameters(), 1e-5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 4000, 1))
+    return classify(guard, model=model, extra={"optimizers": (optimizer, scheduler)})
+
+
+@healthy("learned-nothing")
+def a_plain_module_that_shifts_its_own_labels(guard):
+    class Bigrams(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(len(TOK), len(TOK))
+
+        def forward(self, input_ids, labels):
+            logits = self.table(input_ids)
+            return {"loss": torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), "logits": logits}
+
+    def collate(rows):
+        batch = hf.DataCollatorForSeq2Seq(TOK)(rows)
+        return {name: batch[name] for name in ("input_ids", "labels")}
+
+    return kit.trainer(guard, model=Bigrams(), collator=collate, learning_rate=0.1, max_steps=130)
+
+
+@warning("learned-nothing", "is too low")
+def a_tuned_classifier_that_does_not_move(guard):
+    model = loaded(kit.bert(TOK, num_labels=3), _encoder_weights())
+    return classify(guard, model=model, learning_rate=1e-7)
+
+
+@warning("learned-nothing", "eval val loss")
+def rows_learned_by_heart_beside_a_sample_of_them(guard):
+    rows = notes(24, label=at_random)
+    held_out = {"train": kit.table(rows), "val": kit.table(notes(96, 1, at_random))}
+    return classify(
+        guard, rows, held_out=held_out, learning_rate=3e-2, max_steps=96, eval_strategy="steps", eval_steps=96
+    )
+
+
+@warning("learned-nothing", "worse than it started", "eval loss", stack="mid")
+def eval_loss_ends_above_where_it_began(guard):
+    rows = [kit.chat_row(TOK, question, wrong) for question, _, wrong in kit.facts(8)]
+    settings = {"eval_strategy": "steps", "eval_steps": 40, "eval_on_start": True, "per_device_train_batch_size": 8}
+    held_out, model = kit.chat_rows(TOK, 8, seed=1), pretrained_language_model()
+    return kit.trainer(guard, rows, model=model, held_out=held_out, learning_rate=2e-2, max_steps=40, **settings)
 
 
 @healthy("learned-nothing")
@@ -203,12 +278,12 @@ def frozen_stop_token_among_its_likes(guard, fix):
     return with_a_new_stop_token(guard, **fix.settings())
 
 
-@healthy("stop-token-not-learned", "loss-blew-up", "targets-shown-by-input")
+@healthy("stop-token-not-learned", "loss-climbs", "targets-shown-by-input")
 def answers_and_their_end_are_learned(guard):
     return kit.trainer(guard, model=pretrained_language_model(), learning_rate=1e-2, max_steps=60)
 
 
-@warning("loss-blew-up", "learning_rate=0.001")
+@warning("loss-climbs", "learning_rate=0.001")
 def blown_up_and_learned_again(guard, fix):
     class Noise(hf.TrainerCallback):
         """Makes the start of the blow-up certain."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +52,30 @@ def test_a_classifiers_measures_are_those_that_the_user_would_compute(capsys):
     assert "<td>eval accuracy</td>" in report.to_html() and str(card["train loss"]) in str(report)
     with pytest.raises(KeyError, match="eval loss"):
         card["loss"]
+
+
+def test_a_metric_that_may_name_a_class_is_not_saved():
+    extra = {"compute_metrics": lambda _: {"macro_f1": 0.5, "f1_Patient7": 0.5}}
+    report, _ = trained(classify, held_out=notes(8, 1), extra=extra, eval_strategy="steps", eval_steps=2, max_steps=2)
+    saved = Path("out/_trainguard/report.json").read_text()
+    assert report.scorecard.get("eval f1 Patient7") and "Patient7" not in saved and "eval macro f1" in saved
+
+
+def test_the_checkpoint_that_is_loaded_at_the_end_is_judged():
+    worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    settings = {"save_strategy": "steps", "save_steps": 24, **EVALUATED, **worst}
+    report, trainer = trained(classify, held_out=notes(96, 1), **settings)
+    assert report.scorecard["eval loss"].end == logged(trainer, "eval_loss")[0]
+
+
+def test_labels_that_were_shifted_in_the_data_give_no_stop_probability():
+    class Unshifted(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return torch.nn.functional.cross_entropy(model(inputs["input_ids"]).logits.mT, inputs["labels"])
+
+    rows = [{**row, "labels": [*row["labels"][1:], -100]} for row in kit.chat_rows(TOK)]
+    card = trained(kit.trainer, rows, cls=Unshifted, max_steps=3)[0].scorecard
+    assert card.get("train loss") and not card.get("stop token probability")
 
 
 def test_a_short_run_is_fully_checked_and_not_green():

@@ -186,3 +186,14 @@ def figure_of_the_prompt_logged_with_weight_zero(guard):
         return [float(sum(map(ord, text))) for text in prompts]
 
     return online(guard, [difficulty, length], reward_weights=[0.0, 1.0], max_steps=8)
+
+
+@warning("rewards-flat", "no completion earns correct:", stack="mid")
+def the_format_always_pays_and_the_answer_never(guard):
+    def layout(completions, **_):
+        return [1.0] * len(completions)
+
+    def correct(completions, **_):
+        return [0.0] * len(completions)
+
+    return online(guard, [layout, correct], max_steps=8)

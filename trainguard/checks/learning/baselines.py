@@ -67,6 +67,15 @@ def score_comparisons(scores: Scores, prefix: str, *, is_multi_label: bool) -> l
     return comparisons
 
 
+def correlation(scores: Scores, prefix: str) -> Comparison:
+    """Of the predictions with scores or labels, which holds under any loss, however it scales or shifts them."""
+    targets, predicted = (values - values.mean(0) for values in (scores.targets, scores.predicted))
+    size = math.sqrt(np.square(targets).sum() * np.square(predicted).sum())
+    value = float((targets * predicted).sum() / size) if size else 0.0
+    measure = Measure(f"{prefix} correlation", value, None, 0.0, "guessing", 1 / math.sqrt(len(targets)))
+    return Comparison(measure, value, 0.05, 0.3, can_fail=len(targets) >= _MIN_ROWS)
+
+
 def _losses_of_guessing(scores: Scores, *, is_multi_label: bool) -> Array:
     targets = scores.targets
     if scores.has_classes:
@@ -133,9 +142,9 @@ class NaiveBayes:
         has_enough_rows = len(rows) >= max(_MIN_ROWS, _ROWS_A_CLASS * count)
         return has_enough_rows and 1 < count <= _MAX_CLASSES and any(map(len, rows))
 
-    def predict(self, rows: Sequence[Array]) -> Array:
+    def predict(self, rows: Sequence[Array], *, with_priors: bool = True) -> Array:
         columns = (np.intersect1d(self._ids, row, return_indices=True)[1] for row in rows)
-        scores = [self._log_priors + self._log_likelihoods[:, known].sum(1) for known in columns]
+        scores = [with_priors * self._log_priors + self._log_likelihoods[:, known].sum(1) for known in columns]
         return np.asarray(self._classes[np.argmax(scores, axis=1)])
 
 
@@ -144,12 +153,13 @@ def predictability(rows: Sequence[Array], classes: Array) -> Comparison | None:
     halves = [(rows[first::2], classes[first::2]) for first in (0, 1)]
     if not all(NaiveBayes.can_fit(*half) for half in halves):
         return None
-    predicted = np.empty_like(classes)
+    counts, predicted = np.bincount(classes), np.empty_like(classes)
+    # A rare class is seldom the likeliest, however well its words give it away.
+    is_even = counts.max() <= 2 * counts[counts > 0].min()
     for first, (held_out, _) in enumerate(halves):
-        predicted[first::2] = NaiveBayes(*halves[1 - first]).predict(held_out)
-    accuracy = above_baseline(_accuracy("accuracy", predicted == classes, classes))
-    balanced = above_baseline(_balanced_accuracy("balanced accuracy", predicted == classes, classes))
-    return balanced if balanced.is_better and not accuracy.is_better else accuracy
+        predicted[first::2] = NaiveBayes(*halves[1 - first]).predict(held_out, with_priors=is_even)
+    name, score = ("accuracy", _accuracy) if is_even else ("balanced accuracy", _balanced_accuracy)
+    return above_baseline(score(name, predicted == classes, classes))
 
 
 def best_renumbering(targets: Array, predicted: Array) -> tuple[dict[int, int], Comparison, Measure]:

@@ -39,10 +39,6 @@ class Series:
         if self.count >= _PEAK_WINDOW:
             self.peak = max(self.peak, median(islice(reversed(self._latest), _PEAK_WINDOW)))
 
-    @property
-    def first(self) -> float:
-        return self._first[0]
-
     def level(self, name: str, *, is_share: bool = False) -> Measure:
         """The mean of the last quarter of the values."""
         latest = np.array(self._latest)
@@ -151,6 +147,7 @@ def outcome_of_run(
     for _, (first, *others) in outcomes:
         is_comparable = has_baseline and on_train_rows is Outcome.LEARNED and first.measure.baseline is not None
         # Had the gain on the train rows carried over, it would show.
-        if is_comparable and first.gain + IN_DOUBT * (first.measure.noise or 0) < train[0].gain / 2:
+        is_left_behind = is_comparable and first.gain + IN_DOUBT * (first.measure.noise or 0) < train[0].gain / 2
+        if is_left_behind or (first.is_worse_than_start and on_train_rows is Outcome.LEARNED):
             return Outcome.UNCLEAR, [first, *others]
     return on_train_rows, train

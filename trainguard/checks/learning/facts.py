@@ -15,6 +15,8 @@ from trainguard.core.facts.training import Evaluation
 from trainguard.findings import Edit
 from trainguard.scorecard import Scorecard
 
+LANGUAGE = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
+PREFERENCE = (Task.PAIRS, Task.KTO, Task.REWARD)
 HAVE_A_POLICY = (Task.PAIRS, Task.KTO, Task.ONLINE)
 WINDOW_SIZE, _MIN_WINDOW_SIZE = 12, 5
 
@@ -29,7 +31,7 @@ class OptimizerSettings:
     trains_only_a_head: bool = False
     # The model's hidden size.
     width: int | None = None
-    name: str = ""
+    name: str = "AdamW"
     # "lr" where the optimizer does not take its learning rate from the arguments.
     rate_setting: str = "learning_rate"
     # The learning rate before any scheduler changed it.
@@ -39,24 +41,33 @@ class OptimizerSettings:
     @property
     def usual_rate(self) -> float:
         """Published rates for Adam fall with the width: 3e-4 for BERT-Tiny, 5e-5 for BERT-Base, 1e-5 for a 7B model."""
-        rate = 2e-5 if not self.width else min(max(0.035 / self.width, 1e-5), 1e-3)
+        if self.width:
+            rate = min(max(0.035 / self.width, 1e-5), 1e-3)
+        else:  # a language model of unknown size, or a convolutional network
+            rate = 2e-5 if self.has_adapter or self.task in (*LANGUAGE, *PREFERENCE, Task.ONLINE) else 2e-4
         if self.has_adapter or self.trains_only_a_head:
             rate = min(max(10 * rate, 2e-4), 2e-3)
         return float(f"{rate / 20 if self.task in HAVE_A_POLICY else rate:.0e}")
 
     @property
+    def times_usual(self) -> float:
+        """0 where the rate is not known, or is that of another kind of optimizer, such as SGD or Prodigy."""
+        is_adam = "Adam" in self.name and "Adapt" not in self.name
+        return (self.learning_rate or 0) / self.usual_rate if is_adam else 0
+
+    @property
     def is_rate_low(self) -> bool:
-        return self.learning_rate is not None and self.learning_rate <= self.usual_rate / 4
+        return 0 < self.times_usual <= 1 / 4
 
     @property
     def is_rate_high(self) -> bool:
-        return self.learning_rate is not None and self.learning_rate >= 10 * self.usual_rate
+        return self.times_usual >= 10
 
     def rate_against_usual(self) -> str:
         assert self.learning_rate is not None
         trained = "an adapter" if self.has_adapter else "a head" if self.trains_only_a_head else "all weights"
         return (
-            f"{self.rate_setting}={self.learning_rate:g} is {self.learning_rate / self.usual_rate:,.0f} times what is "
+            f"{self.rate_setting}={self.learning_rate:g} is {self.times_usual:,.0f} times what is "
             f"usual for fine-tuning {trained} of such a model"
         )
 
@@ -82,7 +93,7 @@ class Progress:
     @property
     def is_long_enough(self) -> bool:
         """Whether a healthy run would have shown a gain by now. The scorecard's page gives the reasons."""
-        steps = {Task.ONLINE: 200, Task.PAIRS: 64, Task.KTO: 64, Task.REWARD: 64}.get(self.task, 30)
+        steps = {Task.ONLINE: 200, Task.PAIRS: 64, Task.KTO: 64, Task.REWARD: 64}.get(self.task, 40)
         if not self.was_pretrained:
             steps = max(steps, 128)
         if not self.is_last:
@@ -125,6 +136,8 @@ class ResultFacts(Facts, when="step end doctor"):
     has_prompts: bool = False
     answer_length: float = 1.0
     is_head_trained: bool = True
+    # The highest probability of any Dropout module.
+    dropout: float = 0.0
     reward_weights: Mapping[str, float] = field(default_factory=dict)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from trainguard.checks.learning.baselines import Scores
 from trainguard.checks.learning.read import (
@@ -19,10 +20,10 @@ from trainguard.checks.learning.read import (
     targets_of,
 )
 from trainguard.checks.learning.results import NOT_BLANK, STOP_PROBABILITY, Results
-from trainguard.core.facts.base import Array, Task
+from trainguard.core.facts.base import IGNORE_INDEX, Array, Task
 from trainguard.core.facts.media_plan import Head
 from trainguard.core.facts.rows import stop_ids_of
-from trainguard.hf.model.hooks import Observer, hooked
+from trainguard.hf.model.hooks import Observer, hooked, output_named
 from trainguard.hf.model.parts import base_model, setting
 from trainguard.hf.transfers import to_host
 from trainguard.runtime.run import MicroBatch, Run
@@ -40,6 +41,8 @@ class Predictions:
         # Whether the model may classify rows, tokens, pixels or positions, or give scores.
         has_head_for_it = model.media.head in (Head.OTHER, Head.MASK, Head.SPAN)
         self.scores_each_target = run.task in (Task.CLASSES, Task.TAGS, Task.OTHER) and has_head_for_it
+        tables = (module for module in run.trainer.model.modules() if isinstance(module, torch.nn.Embedding))
+        self._vocabulary = model.input_size or max((table.num_embeddings for table in tables), default=0)
         self._stop_ids = set(stop_ids_of(model, tokenizer))
         if tokenizer and tokenizer.chat and tokenizer.chat.end_of_turn_id is not None:
             self._stop_ids.add(tokenizer.chat.end_of_turn_id)
@@ -59,7 +62,7 @@ class Predictions:
         if self.scores_each_target:
             self._on_output(partial(self._read_scores, targets), hooks)
         elif is_first and run.task in (Task.CAUSAL, Task.SEQ2SEQ) and targets.ndim == 2 and self._stop_ids:
-            self._on_output(partial(self._read_stop_tokens, targets), hooks)
+            self._on_output(partial(self._read_stop_tokens, targets, batch.inputs.get("input_ids")), hooks)
         elif is_first and run.setup.model.media.blank_id is not None:
             self._on_output(self._read_blanks, hooks)
 
@@ -97,16 +100,23 @@ class Predictions:
 
         hooks.enter_context(hooked(self._run.trainer.model.register_forward_hook, self.observer.safely(hook)))
 
+    def _problem_type(self) -> Any:
+        """transformers sets it in the first forward pass."""
+        return setting(base_model(self._run.trainer.model), "problem_type")
+
     def _has_classes(self, targets: Any) -> bool:
-        # transformers sets the problem type in the first forward pass.
-        kind = setting(base_model(self._run.trainer.model), "problem_type")
+        kind = self._problem_type()
         self._results.is_multi_label = kind == "multi_label_classification"
         return not (targets.is_floating_point() or self._results.is_multi_label or kind == "regression")
 
     def _score(self, targets: Any, output: Any) -> Any | None:
         has_classes = self._has_classes(targets)
-        # Floats may be scores, several labels or soft classes, and only a stock head says which.
-        if not has_classes and setting(base_model(self._run.trainer.model), "problem_type") is None:
+        # Rows of floats may be scores, several labels or soft classes, and only a stock head says which.
+        if not has_classes and self._results.has_stock_loss and self._problem_type() is None:
+            return None
+        # A model of no known kind that predicts tokens may shift its labels in any way.
+        logits = output_named(output, "logits")
+        if targets.ndim == 2 and logits is not None and logits.shape[-1:] == (self._vocabulary,):
             return None
         return score_outputs(targets, output, has_classes=has_classes, is_multi_label=self._results.is_multi_label)
 
@@ -119,8 +129,14 @@ class Predictions:
         if (scores := scores_from(table, has_classes=has_classes)) is not None:
             self._results.add_scores(step, scores)
 
-    def _read_stop_tokens(self, labels: Any, output: Any) -> None:
-        table = score_stop_tokens(labels, output, self._stop_ids, is_shifted=self._run.task is Task.CAUSAL)
+    def _read_stop_tokens(self, labels: Any, ids: Any, output: Any) -> None:
+        is_causal = self._run.task is Task.CAUSAL
+        if is_causal:
+            if not isinstance(ids, torch.Tensor) or ids.shape != labels.shape:
+                return
+            # Labels that were shifted in the data differ from the ids, and are left out.
+            labels = labels.where(labels == ids, IGNORE_INDEX)
+        table = score_stop_tokens(labels, output, self._stop_ids, is_shifted=is_causal)
         if table is not None:
             self._run.transfer.send_along(table, self._add_stop_tokens)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from trainguard.checks.learning.baselines import Scores, score_comparisons
+from trainguard.checks.learning.baselines import Scores, correlation, score_comparisons
 from trainguard.checks.learning.comparisons import (
     Comparison,
     Series,
@@ -19,17 +19,24 @@ from trainguard.checks.learning.comparisons import (
     outcome_of,
     outcome_of_run,
 )
-from trainguard.checks.learning.facts import HAVE_A_POLICY, Movement, OptimizerSettings, Progress, ResultFacts
+from trainguard.checks.learning.facts import (
+    HAVE_A_POLICY,
+    LANGUAGE,
+    PREFERENCE,
+    Movement,
+    OptimizerSettings,
+    Progress,
+    ResultFacts,
+)
 from trainguard.core.facts.base import Origin, Task
 from trainguard.core.facts.training import Evaluation
+from trainguard.core.wording import is_named_as_train_rows
 from trainguard.scorecard import Measure, Outcome, Scorecard
 
 # The names of the measures that rules look up.
 TRAIN_LOSS, STOP_PROBABILITY, TARGETS_SHOWN = "train loss", "stop token probability", "targets shown by the input"
 CHOSEN_LONGER, NOT_BLANK, EPOCHS = "chosen answer is the longer", "frames that are not blank", "epochs"
-PEAK_LOSS, REWARD_OF = "peak train loss", "reward "
-PREFERENCE = (Task.PAIRS, Task.KTO, Task.REWARD)
-LANGUAGE = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
+REWARD_OF = "reward "
 
 # TRL's names for the share of pairs that are ranked right, and for the mean of one reward function.
 _PAIR_ACCURACY = ("rewards/accuracies", "accuracy")
@@ -44,6 +51,11 @@ _FOLLOWED = {
     STOP_PROBABILITY: (STOP_PROBABILITY, True),
     NOT_BLANK: (NOT_BLANK, True),
 }
+_USUAL_METRIC = re.compile(
+    r"(?:(?:loss|acc|accuracy|f1|precision|recall|auc|roc|macro|micro|weighted|overall|score|wer|cer|bleu|rouge\w*|mse"
+    r"|rmse|mae|r2|pearson|spearmanr?|matthews|correlation|exact|match|perplexity|mean|iou|map)(?:_|$))+",
+    re.IGNORECASE,
+)
 _STEPS_KEPT = 256
 _METRICS_SHOWN = 4
 # The squares of larger values would overflow. NaN is not below it either.
@@ -61,8 +73,10 @@ def is_followed(name: str) -> bool:
 @dataclass(frozen=True)
 class _EvalSet:
     first: Evaluation
+    # Of the weights that the run will end with, as far as that was known at `step`.
     latest: Evaluation
     scores: Scores | None
+    step: int
 
 
 class Results:
@@ -91,12 +105,14 @@ class Results:
         self._first_scores = self._first_scores or scores
         self._scores.append((step, scores))
 
-    def add_evaluation(self, name: str, evaluation: Evaluation, scores: Scores | None, *, keeps_best: bool) -> None:
-        """`name` is the key of its loss in the log. A run that goes back to its best checkpoint is judged by that."""
+    def add_evaluation(self, name: str, evaluation: Evaluation, scores: Scores | None, best_step: int | None) -> None:
+        """`name` is the key of its loss in the log. The run will go back to the checkpoint of any `best_step`."""
         earlier = self._eval_sets.get(name)
-        if earlier and keeps_best and earlier.latest.step and earlier.latest.loss < evaluation.loss:
-            evaluation, scores = replace(earlier.latest, step=evaluation.step), earlier.scores
-        self._eval_sets[name] = _EvalSet(earlier.first if earlier else evaluation, evaluation, scores)
+        if earlier and best_step is not None and evaluation.step > best_step:
+            self._eval_sets[name] = replace(earlier, step=evaluation.step)
+        else:
+            first = earlier.first if earlier else evaluation
+            self._eval_sets[name] = _EvalSet(first, evaluation, scores, evaluation.step)
 
     def fits_train_rows(self, step: int) -> bool:
         return outcome_of(self._train_comparisons(step)) is Outcome.LEARNED
@@ -115,8 +131,12 @@ class Results:
         lowest = _LOWEST_POLICY_RATE if self._task in HAVE_A_POLICY else _LOWEST_RATE
         is_partial = optimizer.has_adapter or optimizer.trains_only_a_head
         is_still = movement is not None and movement.effective_rate < lowest * (5 if is_partial else 1)
-        is_still = is_still and card.outcome is not Outcome.LEARNED
-        held_out = next(iter(self._eval_sets.values()), None)
+        # A classifier that was trained before beats its priors all the same, and only its own loss shows a change.
+        change = self._change_of_loss()
+        is_only_tuned = bool(self._scores) and change is not None and not change.is_better
+        is_still = is_still and (card.outcome is not Outcome.LEARNED or is_only_tuned)
+        recent = [found.scores for found in self._eval_sets.values() if _is_recent(found, step)]
+        scores = [found for found in (self._of_train(step), *recent[:1]) if found is not None]
         return ResultFacts(
             task=self._task,
             origin=Origin(detail="the whole run" if progress.is_last else f"the run up to step {step:,}"),
@@ -126,7 +146,7 @@ class Results:
             fits_train_rows=self.fits_train_rows(step),
             movement=movement,
             are_weights_still=is_still,
-            scores=(held_out.scores if held_out and _is_recent(held_out, step) else None) or self._of_train(step),
+            scores=Scores.stack(scores) if len({found.targets.shape[1:] for found in scores}) == 1 else None,
             is_multi_label=self.is_multi_label,
         )
 
@@ -135,7 +155,18 @@ class Results:
         train = self._train_comparisons(step)
         held_out = [self._eval_comparisons(name, eval_set, step) for name, eval_set in self._eval_sets.items()]
         is_language_model = self._task in LANGUAGE and not self.guessing_answers
-        outcome, decisive = outcome_of_run(train, held_out, has_baseline=not is_language_model)
+        unseen = [
+            group for name, group in zip(self._eval_sets, held_out, strict=True) if not is_named_as_train_rows(name)
+        ]
+        outcome, decisive = outcome_of_run(train, unseen, has_baseline=not is_language_model)
+        change = self._change_of_loss() if self._scores and self.has_stock_loss else None
+        if (
+            change
+            and change.can_fail
+            and change.is_worse_than_start
+            and -change.gain > max(change.measure.end / 2, 0.2)
+        ):
+            outcome, decisive = Outcome.WORSE, train
         # A language model's first updates lower its loss on any text, and change little of what it writes.
         has_fallen_far = any(found.gain > 0.3 * (found.measure.start or 0) for found in train)
         if is_language_model and outcome is Outcome.LEARNED and step < FEW_STEPS and not has_fallen_far:
@@ -143,12 +174,23 @@ class Results:
         has_gained = outcome in (Outcome.LEARNED, Outcome.LITTLE)
         if step < _MIN_STEPS or not (has_gained or progress.is_long_enough):
             outcome = Outcome.TOO_SHORT
-        shown = [found.measure for found in decisive if found is decisive[0] or found.is_better or not has_gained][:2]
+        best_first = sorted(decisive[1:], key=lambda found: not found.is_better)
+        # An eval set that is too small to decide is shown all the same.
+        undecided = (
+            [group[0] for group in unseen if group and group[0].measure.baseline is not None]
+            if decisive is train
+            else []
+        )
+        shown = [found.measure for found in (*decisive[:1], *best_first[:1], *undecided[:1])]
         compared = (found.measure for group in (*held_out, train) for found in group)
         measures = [replace(measure, is_decisive=measure in shown) for measure in compared]
         named = {measure.name: measure for measure in (*self._undirected(), *others)}
         rest = [measure for name, measure in named.items() if name not in {known.name for known in measures}]
         return Scorecard(outcome, step, (*measures, *rest))
+
+    def _change_of_loss(self) -> Comparison | None:
+        series = self._series.get("loss")
+        return None if series is None else fall_of(series.change(TRAIN_LOSS), can_fail=self.must_fall)
 
     def _of_train(self, step: int) -> Scores | None:
         recent = [scores for at, scores in self._scores if at >= 0.75 * step]
@@ -159,6 +201,8 @@ class Results:
         if self._task is Task.ONLINE:
             return [self._reward_comparison()] if "reward" in series else []
         if (scores := self._of_train(step)) is not None and self._first_scores is not None:
+            if not self.has_stock_loss and not scores.has_classes:
+                return self._of_scores(scores, "train")
             of_loss, *accuracies = self._of_scores(scores, "train")
             start = float(self._first_scores.losses.mean())
             return [replace(of_loss, measure=replace(of_loss.measure, start=start)), *accuracies]
@@ -172,17 +216,22 @@ class Results:
             loss = series["loss"].change(TRAIN_LOSS)
             if self._has_baseline(loss):
                 loss = replace(loss, noise=series["loss"].level(TRAIN_LOSS).noise)
-            comparisons.append(self._loss_comparison(loss, can_fail=self.must_fall))
+            found = self._loss_comparison(loss, can_fail=self.must_fall)
+            # ORPO's loss falls by its supervised term too.
+            is_at_chance = bool(comparisons) and not comparisons[0].is_better and found.is_better
+            comparisons.append(replace(found, useful=math.inf) if is_at_chance else found)
         return comparisons
 
     def _of_scores(self, scores: Scores, prefix: str) -> list[Comparison]:
+        if not self.has_stock_loss and not scores.has_classes:
+            return [correlation(scores, prefix)]
         loss, *accuracies = score_comparisons(scores, prefix, is_multi_label=self.is_multi_label)
         if self.has_stock_loss:
             return [loss, *accuracies]
         # A loss of the user's own that falls may read the logits or the labels in another way.
-        own = self._series["loss"].change(TRAIN_LOSS) if "loss" in self._series else None
-        has_fallen = own is not None and own.start is not None and own.end < own.start - abs(own.start) / 4
-        plain = replace(loss.measure, name=f"{prefix} plain loss")
+        own = self._change_of_loss()
+        has_fallen = own is not None and own.gain > abs(own.measure.start or 0) / 4
+        plain = replace(loss.measure, name=f"{prefix} cross-entropy")
         return [replace(loss, measure=plain, can_fail=loss.can_fail and not has_fallen), *accuracies]
 
     def _has_baseline(self, loss: Measure) -> bool:
@@ -205,7 +254,9 @@ class Results:
         fall = fall_of(loss, can_fail=can_fail)
         # A model that is unsure of everything scores better than one that was confident and wrong.
         is_guessing = loss.end > 0.9 * self.guessing or self.guessing_answers is not None
-        return replace(fall, useful=math.inf) if is_guessing and fall.is_better else fall
+        if is_guessing and fall.is_better:
+            return replace(fall, useful=math.inf)
+        return below_baseline(loss, can_fail=can_fail) if loss.end > 0.98 * self.guessing else fall
 
     def _reward_comparison(self) -> Comparison:
         reward = self._series["reward"].change("reward")
@@ -229,7 +280,13 @@ class Results:
             share = Measure(f"{prefix} accuracy", accuracy, noise=0.5 / math.sqrt(latest.rows), is_share=True)
             comparisons = [_against_a_coin(share)]
         elif self._task is not Task.ONLINE and (start is not None or self._has_baseline(loss)):
-            comparisons = [self._loss_comparison(loss, can_fail=False)]
+            found = self._loss_comparison(loss, can_fail=False)
+            # An eval set may be there to show that the model keeps what it knew, so a level loss is no failure.
+            has_risen = first.step == 0 and self._task in LANGUAGE and found.is_worse_than_start
+            # But it shows, with no noise, what a train loss that has not fallen may hide.
+            own = self._change_of_loss()
+            is_level = own is not None and own.can_fail and own.gain <= 0 and first.step <= step / 3
+            comparisons = [replace(found, can_fail=found.can_fail or has_risen or (is_level and start is not None))]
         else:
             comparisons = []
         # An early evaluation does not show what the model is now, unless that was a gain already.
@@ -244,11 +301,12 @@ class Results:
             # TRL logs a dozen metrics of its own.
             metrics = {} if self._task in (*PREFERENCE, Task.ONLINE) else latest.metrics
             for key, value in [(name, latest.loss), *metrics.items()][: 1 + _METRICS_SHOWN]:
-                measures.append(Measure(key.replace("_", " "), value, starts.get(key)))
+                is_private = not _USUAL_METRIC.fullmatch(key.removeprefix(name.removesuffix("loss")))
+                measures.append(Measure(key.replace("_", " "), value, starts.get(key), is_private=is_private))
         if "loss" in series and self._task is not Task.ONLINE:
             measures.append(series["loss"].change(TRAIN_LOSS))
             if series["loss"].count >= _MIN_STEPS:
-                measures.append(Measure(PEAK_LOSS, series["loss"].peak, None, series["loss"].first, "first step"))
+                measures.append(Measure("peak train loss", series["loss"].peak))
         for key in series:
             if key in _FOLLOWED:
                 name, is_share = _FOLLOWED[key]
@@ -263,4 +321,4 @@ def _against_a_coin(accuracy: Measure) -> Comparison:
 
 
 def _is_recent(eval_set: _EvalSet, step: int) -> bool:
-    return eval_set.latest.step >= 0.75 * step
+    return eval_set.step >= 0.75 * step

@@ -6,8 +6,7 @@ import re
 
 import numpy as np
 
-from trainguard.checks.learning.facts import CurveFacts, EvalCurveFacts, OptimizerSettings, SpreadFacts
-from trainguard.core.facts.base import Task
+from trainguard.checks.learning.facts import LANGUAGE, CurveFacts, EvalCurveFacts, OptimizerSettings, SpreadFacts
 from trainguard.core.facts.training import Evaluation
 from trainguard.core.needs import need
 from trainguard.core.registry import Problem, check
@@ -36,12 +35,16 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
     - For a language model, all of these: its lowest plus 1.5, its lowest times 1.5, and 55% of the loss of guessing.
       On shuffled rows, 2.5 times its start and 2 above it is enough. So is a rise by 1.5 in half of the steps, if a
       quarter of them are worse than guessing.
+    - For a language model at 4 times the usual learning rate, a quarter of the steps are enough: 2 above its start, and
+      over half the loss of guessing. It then learns the train set anew, and has lost the rest of what it knew.
     - For a classifier: twice its start, and 1.5 times the loss of guessing.
     - For a loss of unknown scale: ten times its start. In a saved log, 2.5 times its best and 2 above it is enough.
     """
-    if (before := _loss_before_climb(facts)) is None:
+    optimizer, before, after = facts.optimizer, _loss_before_climb(facts), facts.latest.median
+    if before is None and _has_blown_up(facts):
+        before, after = facts.start, facts.latest.high
+    if before is None:
         return None
-    optimizer = facts.optimizer
     cause, fix, edits = _learning_rate_fix(
         optimizer, "the updates are too large for this model, or the data has changed"
     )
@@ -54,12 +57,18 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
         fix, edits = "cap the scheduler's factor at 1, as in min(1, step / warmup_steps)", []
     guessing = "" if facts.guessing is None else f"; guessing costs {facts.guessing:.3g}"
     return Problem(
-        f"the loss has climbed from {before:.3g} to {facts.latest.median:.3g}, so the model is losing what it knew",
+        f"the loss has climbed from {before:.3g} to {after:.3g}, so the model is losing what it knew",
         cause,
         fix,
         evidence=f"the first step's loss was {facts.start:.3g}{guessing}",
         edits=edits,
     )
+
+
+def _has_blown_up(facts: CurveFacts) -> bool:
+    if facts.task not in LANGUAGE or facts.guessing is None or not facts.is_shuffled:
+        return False
+    return facts.optimizer.times_usual >= 4 and facts.latest.high > max(facts.start + 2, facts.guessing / 2)
 
 
 def _loss_before_climb(facts: CurveFacts) -> float | None:
@@ -73,7 +82,7 @@ def _loss_before_climb(facts: CurveFacts) -> float | None:
         if now > 10 * max(abs(facts.first.median), 1):
             return facts.first.median
         return start if now > (20 if facts.has_large_steps else 100) * max(abs(start), 1) else None
-    if facts.task not in (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ):
+    if facts.task not in LANGUAGE:
         return start if now > max(2 * start, 1.5 * guessing) else None
     if lowest > guessing + 1:
         # The loss is on a larger scale than a mean cross-entropy, so only its ratio counts.

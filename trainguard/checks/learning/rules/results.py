@@ -9,15 +9,12 @@ import numpy as np
 
 from trainguard.checks.learning.baselines import best_renumbering, never_predicted
 from trainguard.checks.learning.comparisons import CLEAR
-from trainguard.checks.learning.facts import ClassPredictionFacts, ResultFacts
+from trainguard.checks.learning.facts import PREFERENCE, ClassPredictionFacts, ResultFacts
 from trainguard.checks.learning.results import (
     CHOSEN_LONGER,
     EPOCHS,
     FEW_STEPS,
-    LANGUAGE,
     NOT_BLANK,
-    PEAK_LOSS,
-    PREFERENCE,
     REWARD_OF,
     STOP_PROBABILITY,
     TARGETS_SHOWN,
@@ -40,14 +37,13 @@ _CAUSES_OF_NO_LEARNING = (
     *("loss-misreads-logits", "loss-ignores-scores", "loss-teaches-away-from-labels", "loss-teaches-other-targets"),
     *("attention-mask-inverted", "model-misreads-input", "checkpoint-not-loaded", "loaded-weights-wiped"),
     *("eval-classes-renumbered", "targets-shown-by-input", "rows-sorted-by-label", "rows-identical", "single-class"),
-    *("loss-blew-up", "importance-ratios-vanish"),
+    "importance-ratios-vanish",
     *("batch-rows-identical", "sampler-repeats-rows", "inputs-do-not-vary", "input-scale-wrong", "spans-do-not-vary"),
     *("pairs-identical", "pairs-identical-after-truncation", "reference-shares-weights", "beta-zero"),
     *("chosen-likelihood-collapsed", "policy-degenerated", "rewards-flat", "completions-cut-off", "reward-always-none"),
     *("log-shows-no-learning", "log-not-finite", "saved-weights-never-moved", "saved-weights-not-finite"),
 )
 _A_VERDICT = need("enough steps", lambda facts: facts.scorecard.outcome is not Outcome.TOO_SHORT, TOO_FEW_STEPS)
-_SOME_STEPS = need("8 steps", lambda facts: facts.scorecard.get(PEAK_LOSS), TOO_FEW_STEPS)
 _MIN_ROWS_OF_A_CLASS, _MIN_PAIRS = 16, 128
 _STEPS_TO_LEARN_TO_STOP, _STEPS_FOR_CERTAIN = 16, 200
 _MANY_EPOCHS = 10
@@ -76,7 +72,8 @@ def learned_nothing(facts: ResultFacts) -> Problem | None:
         return None
     cause = _why_nothing_is_learned(facts)
     result = "is worse than it started" if card.outcome is Outcome.WORSE else "is no better than its baseline"
-    evidence = "; ".join(filter(None, [card.evidence, cause.evidence]))
+    answers = "it gives every row the same answer" if _gives_one_answer(facts) else ""
+    evidence = "; ".join(filter(None, [card.evidence, answers, cause.evidence]))
     return replace(cause, message=f"after {counted(card.step, 'step')} the model {result}", evidence=evidence)
 
 
@@ -89,7 +86,7 @@ def _why_nothing_is_learned(facts: ResultFacts) -> Problem:
         return Problem("", cause, fix, severity=Severity.INFO)
     rate = _wrong_rate(facts)
     cheap = facts.read_predictability()
-    if cheap is not None and not cheap.is_better:
+    if cheap is not None and cheap.is_no_better:
         return Problem(
             "",
             "the labels may not follow from the inputs: a column was shuffled, sorted or joined by itself, or the "
@@ -98,10 +95,18 @@ def _why_nothing_is_learned(facts: ResultFacts) -> Problem:
             + (f"; if they do, {rate.fix}" if rate else ""),
             f"naive Bayes on the same tokens does no better: {cheap.measure}",
         )
-    problem = _only_train_rows_fit(facts) if facts.fits_train_rows else _targets_far_from_zero(facts) or rate
-    problem = problem or _other_cause(facts, are_labels_sound=cheap is not None)
-    predictable = "" if cheap is None else f"naive Bayes on the same tokens has {cheap.measure}"
+    problem = _only_train_rows_fit(facts) if facts.fits_train_rows else _targets_out_of_scale(facts) or rate
+    problem = problem or _other_cause(facts, are_labels_sound=cheap is not None and cheap.is_better)
+    predictable = "" if cheap is None else f"on the train rows, naive Bayes has {cheap.measure}"
     return replace(problem, evidence="; ".join(filter(None, [problem.evidence, predictable])))
+
+
+def _gives_one_answer(facts: ResultFacts) -> bool:
+    scores = facts.scores
+    if scores is None or not scores.has_predictions or not (scores.has_classes or facts.is_multi_label):
+        return False
+    answers = scores.predicted if scores.has_classes else scores.predicted > 0
+    return bool(np.unique(answers, axis=0, return_counts=True)[1].max() >= 0.98 * len(answers))
 
 
 def _knew_it_already(facts: ResultFacts) -> bool:
@@ -126,10 +131,10 @@ def _updates_too_small(facts: ResultFacts) -> Problem:
         cause = f"{edit.setting}={optimizer.learning_rate:g} is too low to change the weights enough"
         return Problem("", cause, fix, _movement(facts), edits=[edit])
     if optimizer.name == "SGD":
-        edit = Edit("optim", "adamw_torch")
+        edits = [Edit("optim", "adamw_torch"), Edit("learning_rate", optimizer.usual_rate)]
         cause = "plain SGD needs a learning rate about a thousand times Adam's"
-        return Problem("", cause, f"set {edit}, or raise learning_rate that much", _movement(facts), edits=[edit])
-    cause = "the updates are far smaller than the learning rate: the scheduler, the clipping or an epsilon shrinks them"
+        return Problem("", cause, f"set {edits[0]} and {edits[1]}", _movement(facts), edits=edits)
+    cause = f"the steps of {optimizer.name} are too small, by its rate, the scheduler, the clipping or an epsilon"
     fix = "look at learning_rate and grad_norm in the log, at max_grad_norm, and at the optimizer's epsilon"
     return Problem("", cause, fix, _movement(facts))
 
@@ -159,17 +164,20 @@ def _only_train_rows_fit(facts: ResultFacts) -> Problem:
     )
 
 
-def _targets_far_from_zero(facts: ResultFacts) -> Problem | None:
+def _targets_out_of_scale(facts: ResultFacts) -> Problem | None:
     scores = facts.scores
-    if scores is None or scores.has_classes or not scores.has_predictions or abs(scores.targets).mean() < 10:
+    if scores is None or scores.has_classes or not scores.has_predictions or facts.is_multi_label:
         return None
     mean, deviation = scores.targets.mean(), scores.targets.std()
+    if not deviation or (0.02 < deviation < 10 and abs(mean) < 3 * max(deviation, 1)):
+        return None
     return Problem(
         "",
-        "the targets are far from 0, and a new head spends the whole run on reaching their range",
+        "the targets are far from the range of a new head, which spends the whole run on reaching it",
         f'train on dataset.map(lambda row: {{"label": (row["label"] - {mean:.4g}) / {deviation:.4g}}}), '
         "and undo that on the predictions",
-        f"the predictions average {scores.predicted.mean():.3g}, and the targets {mean:.3g}",
+        f"the predictions are {scores.predicted.mean():.3g} ± {scores.predicted.std():.2g}, "
+        f"and the targets {mean:.3g} ± {deviation:.2g}",
     )
 
 
@@ -178,6 +186,14 @@ def _other_cause(facts: ResultFacts, *, are_labels_sound: bool) -> Problem:
     if sounds is not None and sounds.is_decisive:
         cause = "the model predicts only the CTC blank, as it does until it has found the alignment"
         return Problem("", cause, "train for longer, and check the sampling rate and the transcripts' vocabulary")
+    if facts.dropout >= 0.7:
+        cause = f"a dropout of {facts.dropout:g} zeroes most activations: it is the share to drop, and not that to keep"
+        return Problem("", cause, "set the dropout to 0.1")
+    if facts.is_multi_label and _gives_one_answer(facts):
+        cause = (
+            "each label is rare, so the loss is nearly as low for predicting none; or they do not follow from the text"
+        )
+        return Problem("", cause, "train for longer, or give BCEWithLogitsLoss a pos_weight")
     if are_labels_sound:
         cause = "the labels follow from the inputs, so the fault is in the training"
         return Problem("", cause, "check that the part that reads the input is pretrained and trainable; train longer")
@@ -186,30 +202,6 @@ def _other_cause(facts: ResultFacts, *, are_labels_sound: bool) -> Problem:
         "the targets may not follow from the inputs, or the part that is trainable cannot learn them",
         "read a few rows beside their targets; then try to overfit 16 of them, at three times the learning rate",
     )
-
-
-@check(
-    "loss-blew-up",
-    Severity.WARNING,
-    symptom_of=["loss-climbs", "model-misreads-input"],
-    tasks=LANGUAGE,
-    needs=[_SOME_STEPS],
-)
-def loss_blew_up(facts: ResultFacts) -> Problem | None:
-    """A pretrained language model's loss rose to that of a model that knows little, however far it has fallen since.
-
-    The model then learns the train set anew, and has lost the rest. A warning when the median of 7 steps in a row was
-    2 above the first step's loss, and over half the loss of guessing, at 3 times the usual learning rate or more.
-    """
-    peak, loss, optimizer = facts.scorecard[PEAK_LOSS], facts.scorecard.get(TRAIN_LOSS), facts.optimizer
-    if not facts.progress.was_pretrained or loss is None or loss.baseline is None or peak.baseline is None:
-        raise NotApplicable
-    has_blown_up = peak.end > max(peak.baseline + 2, loss.baseline / 2)
-    if not has_blown_up or (optimizer.learning_rate or 0) < 3 * optimizer.usual_rate:
-        return None
-    fix, edit = optimizer.set_usual_rate()
-    message = f"the loss blew up from {peak.baseline:.3g} to {peak.end:.3g}, so the model has lost much of what it knew"
-    return Problem(message, optimizer.rate_against_usual(), fix, str(loss), edits=[edit])
 
 
 @check("eval-classes-renumbered", Severity.WARNING, explains=["eval-loss-rises"])
@@ -235,12 +227,18 @@ def eval_classes_renumbered(facts: ClassPredictionFacts) -> Problem | None:
     )
 
 
-@check("classes-never-predicted", Severity.WARNING, tasks=[Task.CLASSES, Task.TAGS, Task.OTHER], needs=[_A_VERDICT])
+@check(
+    "classes-never-predicted",
+    Severity.WARNING,
+    symptom_of=_CAUSES_OF_NO_LEARNING,
+    tasks=[Task.CLASSES, Task.TAGS, Task.OTHER],
+    needs=[_A_VERDICT],
+)
 def classes_never_predicted(facts: ResultFacts) -> Problem | None:
     """At the end of a run, the model predicts some classes for no row.
 
-    A class counts from 16 rows or tokens of the last evaluation, or else of the last quarter of the steps. It is a
-    warning if the model gives one answer to all rows, in a run that is long enough to tell, and else info. Where the
+    A class counts from 16 rows or tokens, in the last evaluation and the last quarter of the steps. It is a warning if
+    the model gives one answer to all rows and misses 8 by that, in a run that is long enough, and else info. Where the
     loss is far below the priors' all the same, the scores rank the rows, as for a rare event, and that is info too.
     """
     scores = facts.scores
@@ -248,16 +246,17 @@ def classes_never_predicted(facts: ResultFacts) -> Problem | None:
         raise NotApplicable
     if not scores.has_classes and not facts.is_multi_label:
         raise NotApplicable
-    missing = {name: rows for name, rows in never_predicted(scores).items() if rows >= _MIN_ROWS_OF_A_CLASS}
+    has_one_answer, missing = _gives_one_answer(facts), never_predicted(scores)
+    if not has_one_answer or sum(missing.values()) < _MIN_ROWS_OF_A_CLASS / 2:
+        missing = {name: rows for name, rows in missing.items() if rows >= _MIN_ROWS_OF_A_CLASS}
     if not missing:
         return None
-    answers = scores.predicted if scores.has_classes else scores.predicted > 0
-    has_one_answer = np.unique(answers, axis=0, return_counts=True)[1].max() >= 0.98 * len(answers)
+    are_rare = 5 * max(missing.values()) < len(scores.targets)
     is_useless = has_one_answer and facts.progress.is_long_enough and facts.scorecard.outcome is not Outcome.LEARNED
     return Problem(
         "the model gives every row the same answer" if has_one_answer else "the model never predicts some classes",
-        "they are rare, or the run is too short to learn them",
-        "train for longer, weight the loss by class, or lower the threshold for those classes",
+        "they are rare, and the loss gains little from them" if are_rare else "it has not learned to tell them apart",
+        "train for longer" + (", give them more weight in the loss, or lower their threshold" if are_rare else ""),
         "never predicted: "
         + listed((f"class {name} ({counted(rows, 'target')})" for name, rows in missing.items()), 6),
         severity=None if is_useless else Severity.INFO,

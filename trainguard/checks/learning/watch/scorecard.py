@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trainguard.checks.learning.baselines import Scores
 from trainguard.checks.learning.examples import Examples
-from trainguard.checks.learning.facts import ClassPredictionFacts, Movement, Progress, ResultFacts
+from trainguard.checks.learning.facts import PREFERENCE, ClassPredictionFacts, Movement, Progress, ResultFacts
 from trainguard.checks.learning.predictions import Predictions
 from trainguard.checks.learning.read import WeightMovement, loss_of_guessing, read_optimizer, trains_head
-from trainguard.checks.learning.results import CHOSEN_LONGER, EPOCHS, PREFERENCE, TARGETS_SHOWN, Results, is_followed
+from trainguard.checks.learning.results import CHOSEN_LONGER, EPOCHS, TARGETS_SHOWN, Results, is_followed
 from trainguard.core.facts.base import Facts, Origin, Task
+from trainguard.hf.model.parts import modules_with_dropout
 from trainguard.hf.trainer.log import read_evaluations
 from trainguard.hf.trainer.metrics import StepMetrics
+from trainguard.hf.trainer.rates import effective_rate_of, highest_rate
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.schedule import read_schedule
 from trainguard.runtime.watcher import Phase, Watcher
@@ -24,6 +27,7 @@ from trainguard.runtime.wraps import Call, Wraps
 from trainguard.scan.splits import shuffles_rows
 from trainguard.scorecard import Measure
 from trainguard.weights.provenance import has_been_trained, pretrained_parts
+from trainguard.weights.run_folder import CheckpointFolder
 
 _MIN_STEPS_BETWEEN_VERDICTS, _MAX_STEPS_BETWEEN_VERDICTS = 4, 256
 
@@ -40,7 +44,8 @@ class Scorekeeper(Watcher):
         self._schedule = read_schedule(trainer, run.loader, run.task)
         self._rows_a_step = self._schedule.batch_size * self._schedule.accumulation
         self._results = Results(run.task)
-        self._results.has_stock_loss = not model.custom_loss and not trainer.args.label_smoothing_factor
+        self._has_own_loss = bool(model.custom_loss) or model.has_own_forward
+        self._results.has_stock_loss = not self._has_own_loss and not trainer.args.label_smoothing_factor
         self._predictions = Predictions(run, self._results)
         self._metrics = StepMetrics(trainer, is_followed)
         special_ids = tokenizer.special_ids if tokenizer else frozenset()
@@ -50,9 +55,13 @@ class Scorekeeper(Watcher):
         names, weights = (getattr(trainer, name, ()) for name in ("reward_func_names", "reward_weights"))
         self._reward_weights = dict(zip(names, map(float, weights), strict=False))
         self._was_pretrained = False
+        self._dropout = max(
+            (getattr(layer, "p", 0.0) for layer in modules_with_dropout(trainer.model).values()), default=0.0
+        )
         # A pair of equal lengths counts as a half.
         self._pairs, self._longer_chosen = 0, 0.0
         self._next_verdict = self._logs_read = 0
+        self._highest_rate, self._warmup_steps = 0.0, self._schedule.warmup_steps
         # By the key of their loss, until the trainer has logged that.
         self._eval_scores: dict[str, Scores | None] = {}
 
@@ -60,7 +69,7 @@ class Scorekeeper(Watcher):
         return bool(self.run.trainer.args.process_index == 0)
 
     def attach(self, wraps: Wraps) -> None:
-        run, trainer, model = self.run, self.run.trainer, self.run.setup.model
+        run, trainer = self.run, self.run.trainer
         are_trained = (
             has_been_trained(part, is_sharded=run.engine.is_sharded) for part in pretrained_parts(trainer.model)
         )
@@ -69,7 +78,7 @@ class Scorekeeper(Watcher):
             if "loss" in entry:
                 self._results.add({name: value for name, value in entry.items() if isinstance(value, float)})
         # An adversarial or a diffusion loss stays level while the model learns.
-        has_known_loss = run.task is not Task.OTHER or not (model.custom_loss or model.has_own_forward)
+        has_known_loss = run.task is not Task.OTHER or not self._has_own_loss
         is_shuffled = bool(getattr(trainer.args, "shuffle_dataset", True)) and shuffles_rows(trainer)
         self._results.must_fall = has_known_loss and is_shuffled and not run.first_step
         wraps.add(trainer, run.methods.evaluation_loop, self._evaluation_loop)
@@ -91,6 +100,9 @@ class Scorekeeper(Watcher):
         if run.step_loss is not None:
             metrics["loss"] = run.step_loss
         self._results.add(metrics)
+        # A scheduler of the user's own does not say how long it warms up.
+        if (rate := highest_rate(run.trainer, effective_rate_of) or 0.0) > self._highest_rate and not run.first_step:
+            self._highest_rate, self._warmup_steps = rate, max(self._warmup_steps, run.step - 1)
         for batch in run.micro_batches:
             self._read_rows(batch)
         self._predictions.end_step(self._rows_a_step)
@@ -109,7 +121,7 @@ class Scorekeeper(Watcher):
         return self._facts(step, is_last=True) if ResultFacts in self._given else []
 
     def _note_movement(self, step: int, distance: Any) -> None:
-        self._movement = Movement(float(distance), step - self._schedule.warmup_steps)
+        self._movement = Movement(float(distance), step - self._warmup_steps)
 
     def _read_rows(self, batch: MicroBatch) -> None:
         task, sides, targets = self.run.task, batch.collated.sides, batch.collated.targets
@@ -133,11 +145,13 @@ class Scorekeeper(Watcher):
     def _read_evaluations(self, step: int) -> Iterator[Facts]:
         trainer = self.run.trainer
         logs, self._logs_read = trainer.state.log_history[self._logs_read :], len(trainer.state.log_history)
+        best = trainer.state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
+        best_step = CheckpointFolder(Path(best)).step if best else None
         for name, evaluations in read_evaluations(logs, {}).items():
             scores = self._eval_scores.get(name)
             for evaluation in evaluations:
                 own = scores if evaluation is evaluations[-1] else None
-                self._results.add_evaluation(name, evaluation, own, keeps_best=trainer.args.load_best_model_at_end)
+                self._results.add_evaluation(name, evaluation, own, best_step)
             if scores and scores.has_classes and scores.has_predictions and self._results.fits_train_rows(step):
                 origin = Origin(detail=f"the evaluation that gave {name} at step {evaluations[-1].step:,}")
                 yield ClassPredictionFacts(task=self.run.task, origin=origin, predictor="the model", scores=scores)
@@ -154,7 +168,7 @@ class Scorekeeper(Watcher):
             task=run.task,
             step=step,
             planned_steps=schedule.total_steps or step,
-            warmup_steps=schedule.warmup_steps,
+            warmup_steps=self._warmup_steps,
             rows=step * self._rows_a_step * schedule.world_size,
             was_pretrained=self._was_pretrained,
             is_last=is_last,
@@ -171,6 +185,7 @@ class Scorekeeper(Watcher):
             has_prompts=self._examples.has_prompts,
             answer_length=self._examples.answer_length,
             is_head_trained=trains_head(run.trainer.model, run.task),
+            dropout=self._dropout,
             reward_weights=self._reward_weights,
         )
         return [*of_evaluations, facts]

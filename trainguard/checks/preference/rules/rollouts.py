@@ -274,16 +274,17 @@ def _why_rewards_are_flat(rollouts: RolloutFacts) -> tuple[str, str]:
         return "the functions that tell completions apart have a weight of 0", "raise their reward_weights"
     if rollouts.lowest_total < rollouts.highest_total and not any(reward.has_varied for reward in counting):
         return _SCORES_THE_PROMPT
-    if any(reward.last_value > 0 for reward in counting) and all(reward.last_value >= 0 for reward in counting):
+    unpaid = [reward.name for reward in counting if reward.last_value <= 0]
+    if not unpaid:
         return (
-            "completions that differ all get the same marks: the test passes anything, as one does that pays where it "
-            "cannot parse the reference, or the task is too easy",
+            "every completion gets the same marks: the test passes anything, as one does that pays where it cannot "
+            "parse the reference, or the task is too easy",
             "call the function on a wrong answer; if that gets less, train on harder prompts",
         )
-    if rollouts.lacks_chat_template:
+    if rollouts.lacks_chat_template and len(unpaid) == len(counting):
         return _BARE_PROMPTS
     return (
-        "no completion earns a reward: the model never produces what the test looks for, or the test cannot match",
+        f"no completion earns {listed(unpaid)}: the model never produces what it looks for, or its test cannot match",
         _try_the_reward(rollouts, "the task is too hard: give partial credit, or teach the format with SFT first"),
     )
 
