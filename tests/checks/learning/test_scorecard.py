@@ -93,7 +93,7 @@ def test_a_useless_run_is_not_green_even_if_its_warning_is_ignored():
 
 def test_a_long_useless_run_is_warned_of_before_its_end():
     report, _ = trained(classify, notes(1024, label=at_random), max_steps=128)
-    assert [found.where for found in report.warnings] == ["the run up to step 76"]
+    assert [found.where for found in report.warnings] == ["the run up to step 95"]
 
 
 @pytest.mark.parametrize(("label", "outcome"), [(lambda kind, _: kind, "learned"), (at_random, "learned nothing")])

@@ -256,7 +256,7 @@ def rewards_flat(rollouts: RolloutFacts) -> Problem | None:
         return None
     cause, fix = _why_rewards_are_flat(rollouts)
     return Problem(
-        f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}, so none taught",
+        f"the reward was the same within each of the last {counted(rollouts.flat_streak, 'group')}",
         cause,
         fix,
         _values(rollouts),
