@@ -183,3 +183,13 @@ def test_an_output_that_ddp_gives_no_gradient_does_no_harm():
         lambda: train(partial(kit.trainer, cls=IgnoresTheModelsLoss, ddp_find_unused_parameters=True))
     ):
         assert (rank.codes, rank.crash, rank.report.crashed, rank.step) == ([], "", (), 2)
+
+
+def test_a_classifiers_eval_loss_is_on_the_scale_of_its_baseline():
+    def make(guard):
+        rows = [{**TOK(question), "label": at % 2} for at, (question, _, _) in enumerate(kit.facts(32))]
+        collator, evaluated = hf.DataCollatorWithPadding(TOK), {"eval_strategy": "steps", "eval_steps": 2}
+        return kit.trainer(guard, rows[:16], model=kit.bert(TOK), collator=collator, held_out=rows[16:], **evaluated)
+
+    loss = on_ranks(lambda: train(make))[0].report.scorecard["eval loss"]
+    assert loss.end == pytest.approx(0.69, abs=0.05)

@@ -95,7 +95,7 @@ class Progress:
         """Whether a healthy run would have shown a gain by now. The scorecard's page gives the reasons."""
         steps = {Task.ONLINE: 200, Task.PAIRS: 64, Task.KTO: 64, Task.REWARD: 64}.get(self.task, 40)
         if not self.was_pretrained:
-            steps = max(steps, 128)
+            steps = max(steps, 80)
         if not self.is_last:
             steps = max(2 * steps, min(self.planned_steps // 2, 2000))
         return self.step - (self.warmup_steps // 2 if self.is_last else self.warmup_steps) >= steps and self.rows >= 200

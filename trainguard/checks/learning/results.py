@@ -56,7 +56,7 @@ _USUAL_METRIC = re.compile(
     r"|rmse|mae|r2|pearson|spearmanr?|matthews|correlation|exact|match|perplexity|mean|iou|map)(?:_|$))+",
     re.IGNORECASE,
 )
-_STEPS_KEPT = 256
+_STEPS_KEPT, _ROWS_FOR_PRIORS = 256, 32
 _METRICS_SHOWN = 4
 # The squares of larger values would overflow. NaN is not below it either.
 _HUGE = 1e100
@@ -108,6 +108,9 @@ class Results:
     def add_evaluation(self, name: str, evaluation: Evaluation, scores: Scores | None, best_step: int | None) -> None:
         """`name` is the key of its loss in the log. The run will go back to the checkpoint of any `best_step`."""
         earlier = self._eval_sets.get(name)
+        # Some releases log a classifier's loss times the number of ranks.
+        if scores and self.has_stock_loss and not math.isclose(evaluation.loss, scores.losses.mean(), rel_tol=0.25):
+            evaluation = replace(evaluation, loss=float(scores.losses.mean()))
         if earlier and best_step is not None and evaluation.step > best_step:
             self._eval_sets[name] = replace(earlier, step=evaluation.step)
         else:
@@ -193,7 +196,13 @@ class Results:
         return None if series is None else fall_of(series.change(TRAIN_LOSS), can_fail=self.must_fall)
 
     def _of_train(self, step: int) -> Scores | None:
-        recent = [scores for at, scores in self._scores if at >= 0.75 * step]
+        """The scores of the last quarter of the steps, or of more if those are too few to show the priors."""
+        recent, rows = [], 0
+        for at, scores in reversed(self._scores):
+            if at < 0.75 * step and rows >= _ROWS_FOR_PRIORS:
+                break
+            recent.append(scores)
+            rows += len(scores.losses)
         return Scores.stack(recent) if recent else None
 
     def _train_comparisons(self, step: int) -> list[Comparison]:
