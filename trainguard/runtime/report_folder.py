@@ -26,6 +26,7 @@ class ReportFolder:
     def __init__(self, output_dir: str | Path, trial: str = "") -> None:
         self._output_dir = Path(os.path.abspath(output_dir))
         self.inside = self._output_dir / GUARD_FOLDER / trial
+        self._is_of_a_trial = self.inside.name != GUARD_FOLDER
         self.beside = Path(f"{self._output_dir}.trainguard")
         # What lies there now is an earlier run's, and what appears later is this run's.
         self._earlier = {folder: _text_in(folder) for folder in (self.inside, self.beside)}
@@ -54,7 +55,9 @@ class ReportFolder:
     def write(self, report: Report, *, has_finished: bool) -> Path:
         """Return the page's path. A reader sees each file whole or not at all."""
         texts = {_JSON: json.dumps(report.to_dict(), indent=2), _PAGE: report.to_html()}
-        folder = self.beside if self.is_output_dir_empty and not has_finished else self.inside
+        # The trials of a search would replace each other's reports there.
+        goes_beside = self.is_output_dir_empty and not has_finished and not self._is_of_a_trial
+        folder = self.beside if goes_beside else self.inside
         make_ignored_folder(self.beside if folder == self.beside else self._output_dir / GUARD_FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         if not self._has_kept_earlier:
