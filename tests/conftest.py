@@ -60,7 +60,7 @@ def assert_snapshot(request):
         if request.config.getoption("--update-snapshots"):
             snapshots.write(folder, name, text)
         assert snapshots.comparable(name, text) == snapshots.comparable(name, snapshots.read(folder, name)), (
-            "if the change is meant, run tests/run --update-snapshots"
+            "if the change is meant, run it with --update-snapshots"
         )
 
     return compare

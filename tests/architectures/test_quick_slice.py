@@ -6,7 +6,7 @@ from tests import kit
 from tests.architectures import tiny, trials
 from trainguard.hf.model import conventions, packing, positions, task
 
-pytestmark = kit.needs("new")
+pytestmark = [kit.needs("new"), pytest.mark.slow]
 
 # Each table, under the trial that would show an entry to be wrong.
 _TABLES = {

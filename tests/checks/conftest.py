@@ -17,11 +17,18 @@ _FOUND = {}
 class ScenarioModule(pytest.Module):
     def collect(self):
         yield from super().collect()
+        # The quick tier has each check's first fault and first near miss.
+        covered = set()
         for scenario in [one for one in SCENARIOS if one.run.__module__ == self.obj.__name__]:
             assertion = assert_run_is_quiet if scenario.severity is None else assert_fault_is_named_once
-            yield self._test(scenario.name, assertion, scenario)
+            shown = {(code, scenario.severity is None) for code in scenario.codes}
+            marks = [pytest.mark.slow] if shown <= covered else []
+            yield self._test(scenario.name, assertion, scenario, *marks)
+            covered |= shown
             if scenario.severity is not None and scenario.takes_a_fix:
-                yield self._test(f"{scenario.name}[fix]", assert_fix_works, scenario, pytest.mark.slow)
+                yield self._test(
+                    f"{scenario.name}[fix]", assert_fix_works, scenario, pytest.mark.slow, pytest.mark.newest_only
+                )
 
     def _test(self, name, assertion, scenario, *marks):
         def test(assert_snapshot):

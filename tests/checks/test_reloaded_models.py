@@ -17,6 +17,8 @@ from tests.checks.saving.test_saving import llama
 from tests.checks.scenarios import all_scenarios
 from trainguard import TrainGuard, audit
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.tensor([[7, 30, 200, 41]])
 BASE = "base"
 load = hf.LlamaForCausalLM.from_pretrained

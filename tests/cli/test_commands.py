@@ -248,6 +248,7 @@ def test_run_on_trls_own_scripts(script, rows, code):
     assert result.exit_code == bool(code) and (code or "(after step 2)") in result.output
 
 
+@pytest.mark.slow
 def test_the_demo():
     result = subprocess.run([sys.executable, "-m", "trainguard", "demo"], capture_output=True, text=True, check=True)
     assert (

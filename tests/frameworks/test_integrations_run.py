@@ -9,6 +9,8 @@ pytest.importorskip("optuna")
 from tests.cli.test_commands import call
 from tests.data_files.test_reading import saved
 
+pytestmark = pytest.mark.slow
+
 SEARCH = """
 import sys
 from tests import kit

@@ -55,6 +55,7 @@ OF_TRAINER = [(name, one.on_instances) for one in PRIVATE_NAMES if one.owner == 
 
 @kit.needs("new")
 @pytest.mark.slow
+@pytest.mark.newest_only
 @pytest.mark.parametrize(
     ("name", "on_instances"), [*OF_TRAINER, ("get_batch_samples", False), ("training_step", False)]
 )

@@ -58,6 +58,7 @@ def renders(tok, chat):
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("tags_are_tokens", [True, False])
+@pytest.mark.slow
 def test_agrees_with_the_generation_tags_of_trls_templates(name, tags_are_tokens):
     tok = for_template((TEMPLATES / name).read_text(), tags_are_tokens)
     expected = [by_tags(tok, chat) for chat in CHATS if renders(tok, chat)]
@@ -67,6 +68,7 @@ def test_agrees_with_the_generation_tags_of_trls_templates(name, tags_are_tokens
 
 # With no tags, nothing tells these from GLM's templates, which train the same "</think>" that these mask.
 @pytest.mark.parametrize("name", [name for name in TAGGED if not name.startswith("deepseekv4")])
+@pytest.mark.slow
 def test_agrees_with_them_when_the_tags_are_taken_out(name):
     source = (TEMPLATES / name).read_text()
     tok = for_template(source)

@@ -11,6 +11,8 @@ from tests.checks.loss.test_own_code import Logging, with_segments
 from tests.runtime.test_decision import with_bad_ids
 from trainguard import TrainGuard, TrainGuardError
 
+pytestmark = pytest.mark.slow
+
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
 EPOCHS = {"per_device_train_batch_size": 4, "max_steps": -1, "num_train_epochs": 2}

@@ -18,6 +18,8 @@ from tests.runtime.test_no_harm import STANDING, wraps_on
 from tests.runtime.test_rescue import raising
 from trainguard import TrainGuard, TrainGuardError
 
+pytestmark = pytest.mark.slow
+
 BARE_LOGITS = own_loss(lambda loss, outputs: (loss, outputs.logits))
 CALLS = {
     "evaluate": lambda trainer: trainer.evaluate(),

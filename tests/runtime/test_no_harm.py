@@ -24,6 +24,8 @@ from trainguard import GuardedTrainer, TrainGuard, audit
 from trainguard.core.registry import all_checks
 from trainguard.runtime.wraps import Wrap
 
+pytestmark = pytest.mark.slow
+
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
 STANDING = ["_hp_search_setup", "_inner_training_loop", "evaluation_loop"]

@@ -13,7 +13,7 @@ from trainguard import RowFacts, TrainGuard, TrainGuardError, check
 from trainguard.scan.media import targets
 from trainguard.scan.rows import batch
 
-pytestmark = [kit.needs("mid"), pytest.mark.usefixtures("own_checks")]
+pytestmark = [kit.needs("mid"), pytest.mark.usefixtures("own_checks"), pytest.mark.slow]
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
 

@@ -22,6 +22,8 @@ from tests.runtime.test_no_harm import SETUPS, TOK, Augmented, assert_same, buil
 from tests.runtime.test_rescue import raising
 from trainguard import TrainGuard, TrainGuardError
 
+pytestmark = pytest.mark.slow
+
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2}
 SAVES = {"save_strategy": "steps", "save_steps": 2}
 REHEARSED = {"evaluation-crashes", "saving-crashes"}

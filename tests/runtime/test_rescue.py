@@ -15,6 +15,8 @@ from tests.checks.optimizer.test_schedule import scaled
 from tests.runtime.test_no_harm import STANDING, wraps_on
 from trainguard import Report, TrainGuard, TrainGuardError
 
+pytestmark = pytest.mark.slow
+
 TOK = kit.tokenizer()
 SETTINGS = {"save_strategy": "steps", "save_steps": 50, "max_steps": 5, "eval_strategy": "steps", "eval_steps": 3}
 

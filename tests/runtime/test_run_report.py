@@ -15,6 +15,8 @@ from tests.cli.test_commands import call
 from tests.data_files.test_reading import saved
 from trainguard import Report, TrainGuard, TrainGuardError, audit_run
 
+pytestmark = pytest.mark.slow
+
 TOK = kit.tokenizer()
 INSIDE, BESIDE = Path("out/_trainguard"), Path("out.trainguard")
 

@@ -16,6 +16,8 @@ from tests import kit
 from tests.checks.optimizer.test_updates import after, ruin
 from trainguard import Report, TrainGuard, TrainGuardError, masked_mean
 
+pytestmark = pytest.mark.slow
+
 TOK = kit.tokenizer()
 SAVING = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_steps": 8}
 

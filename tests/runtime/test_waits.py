@@ -10,7 +10,7 @@ from tests.checks.preference.test_rollouts import online
 from tests.device_kit import Device, collating_on_host
 from trainguard import TrainGuard, TrainGuardError, guard_generation
 
-pytestmark = kit.needs("mid")
+pytestmark = [kit.needs("mid"), pytest.mark.slow]
 TOK = kit.tokenizer()
 STEPS = 24
 # Past the first 16 batches, and between two samples of the weights.

@@ -14,6 +14,8 @@ from trainguard.runtime import watch
 from trainguard.runtime.run import CannotLook
 from trainguard.runtime.watcher import Phase, Watcher
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
 
 
@@ -101,7 +103,7 @@ def test_a_phase_that_this_run_does_not_have_leaves_no_gap(add_watcher):
 
 
 @kit.needs("new")
-@pytest.mark.slow
+@pytest.mark.newest_only
 @pytest.mark.parametrize("scenario", all_scenarios()[::12], ids=lambda one: one.path)
 def test_only_the_stated_order_of_the_watchers_matters(scenario, monkeypatch):
     def outcome(folder):

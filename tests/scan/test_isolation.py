@@ -26,7 +26,10 @@ from trainguard import TrainGuard, TrainGuardError, audit, show
 from trainguard.scan import python_sources
 from trainguard.scan.isolation.forked import TimeBudget, run_forked
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can confine a forked process")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux can confine a forked process"),
+    pytest.mark.slow,
+]
 
 TOK = kit.tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)

@@ -13,6 +13,8 @@ from trainguard.core.registry import all_checks
 from trainguard.hf.compat import is_at_least
 from trainguard.hf.private_names import NEWEST_TESTED
 
+pytestmark = pytest.mark.slow
+
 PASSED_ON_THE_NEWEST = Path(__file__).parent / "snapshots"
 
 

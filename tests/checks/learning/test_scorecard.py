@@ -61,6 +61,7 @@ def test_a_metric_that_may_name_a_class_is_not_saved():
     assert report.scorecard.get("eval f1 Patient7") and "Patient7" not in saved and "eval macro f1" in saved
 
 
+@pytest.mark.slow
 def test_the_checkpoint_that_is_loaded_at_the_end_is_judged():
     worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     settings = {"save_strategy": "steps", "save_steps": 24, **EVALUATED, **worst}
@@ -91,12 +92,14 @@ def test_a_useless_run_is_not_green_even_if_its_warning_is_ignored():
     assert verdict(guard.report).startswith("learned nothing: train loss") and verdict_style(guard.report) == "warning"
 
 
+@pytest.mark.slow
 def test_a_long_useless_run_is_warned_of_before_its_end():
     report, _ = trained(classify, notes(1024, label=at_random), max_steps=128)
     assert [found.where for found in report.warnings] == ["the run up to step 95"]
 
 
 @pytest.mark.parametrize(("label", "outcome"), [(lambda kind, _: kind, "learned"), (at_random, "learned nothing")])
+@pytest.mark.slow
 def test_a_compiled_classifier_is_judged_by_its_loss(label, outcome):
     model = encoder()
     model.bert.pooler.compile(backend="eager")
@@ -126,6 +129,7 @@ def test_the_stop_tokens_probability_is_the_models_own(build):
 
 
 @kit.needs("new")
+@pytest.mark.slow
 def test_images_and_speech_are_judged_by_their_kind_of_target():
     def scorecard(model, rows, **settings):
         return trained(media_kit.fit, model, rows, **{"learning_rate": 1e-2, "max_steps": 40, **settings})[0].scorecard
@@ -154,6 +158,7 @@ def test_preferences_and_rewards_have_their_own_measures():
 
 
 @kit.needs("mid")
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_start():
     settings = {"max_steps": 24, "learning_rate": 3e-2, "save_strategy": "steps", "save_steps": 22}
     whole, _ = trained(kit.trainer, **settings)
@@ -163,6 +168,7 @@ def test_a_resumed_run_keeps_its_start():
 
 
 @pytest.mark.parametrize(("rate", "outcome"), [(3e-3, "learned"), (1e-7, "learned nothing")])
+@pytest.mark.slow
 def test_the_doctor_gives_the_same_from_a_folder(rate, outcome):
     settings = {"learning_rate": rate, "save_strategy": "steps", "save_steps": 48, **EVALUATED}
     classify(None, held_out=notes(96, 1), output_dir="plain", **settings).train()

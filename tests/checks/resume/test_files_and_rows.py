@@ -20,7 +20,7 @@ from trainguard import TrainGuard, TrainGuardError
 from trainguard.checks.resume import fingerprint
 from trainguard.scan.isolation.forked import TimeBudget
 
-pytestmark = kit.needs("mid")
+pytestmark = [kit.needs("mid"), pytest.mark.slow]
 
 DAMAGE = {
     "missing": os.unlink,
