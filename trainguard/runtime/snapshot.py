@@ -18,7 +18,9 @@ import torch
 from trainguard.weights.buffers import set_values, stateful_buffers
 from trainguard.weights.samples import is_plain_tensor
 
-LIBRARY_FOLDERS = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
+# There may be several, as in a virtual environment that sees the packages of the system.
+_PACKAGE_FOLDERS = [folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")]
+LIBRARY_FOLDERS = (*_PACKAGE_FOLDERS, sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
 _DATASETS = ("train_dataset", "eval_dataset")
 # Weights that a forward pass changes, such as a codebook, are small. A whole model must not be copied.
 _MAX_WEIGHT_BYTES = 256 << 20
