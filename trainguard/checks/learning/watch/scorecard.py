@@ -121,6 +121,9 @@ class Scorekeeper(Watcher):
         return self._facts(step, is_last=True) if ResultFacts in self._given else []
 
     def _note_movement(self, step: int, distance: Any) -> None:
+        # A loss scaler skips every step until it has found its scale.
+        if not distance and self.run.trainer.args.fp16:
+            self._warmup_steps = max(self._warmup_steps, step)
         self._movement = Movement(float(distance), step - self._warmup_steps)
 
     def _read_rows(self, batch: MicroBatch) -> None:
