@@ -141,7 +141,7 @@ def outcome_of_run(
     for gain in (Outcome.LEARNED, Outcome.LITTLE):
         if found := next((found for found in outcomes if found[0] is gain), None):
             is_late = gain is Outcome.LITTLE and on_train_rows is Outcome.LEARNED and not has_baseline
-            return (on_train_rows, [*train, *found[1]]) if is_late else found
+            return (on_train_rows, train) if is_late else found
     if outcomes and all(outcome is not Outcome.UNCLEAR for outcome, _ in outcomes):
         return outcomes[0]
     for _, (first, *others) in outcomes:

@@ -179,11 +179,8 @@ class Results:
             outcome = Outcome.TOO_SHORT
         best_first = sorted(decisive[1:], key=lambda found: not found.is_better)
         # An eval set that is too small to decide is shown all the same.
-        undecided = (
-            [group[0] for group in unseen if group and group[0].measure.baseline is not None]
-            if decisive is train
-            else []
-        )
+        is_undecided = decisive is train and not is_language_model
+        undecided = [group[0] for group in unseen if is_undecided and group and group[0].measure.baseline is not None]
         shown = [found.measure for found in (*decisive[:1], *best_first[:1], *undecided[:1])]
         compared = (found.measure for group in (*held_out, train) for found in group)
         measures = [replace(measure, is_decisive=measure in shown) for measure in compared]
