@@ -19,8 +19,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch, tmp_path):
-    Path("temporary").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    # multiprocessing puts its sockets there, and the path of a socket must be short.
+    temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    Path("temporary").symlink_to(temporary.name)
+    monkeypatch.setenv("TMPDIR", temporary.name)
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.setenv("PYTHONPATH", ROOT)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -28,6 +30,7 @@ def environment(monkeypatch, tmp_path):
     yield
     assert not list(Path("temporary").glob("trainguard-run-*"))
     assert os.environ["PYTHONPATH"].endswith(ROOT) and "TRAINGUARD_LAUNCH" not in os.environ
+    temporary.cleanup()
 
 
 def run(*arguments):
