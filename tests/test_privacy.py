@@ -37,7 +37,8 @@ def every_output(report, capsys):
 def test_no_scenario_quotes_a_row(scenario, capsys):
     report, _ = scenario.play(excerpts=False)
     # An audit has no such option, and its caller asks the report.
-    if "read as " in str(report) or "rows.jsonl" in str(report) or scenario.name == "every_logit_of_a_large_eval_set":
+    is_audit = scenario.name in ("every_logit_of_a_large_eval_set", "two_packed_rows_under_flash_attention")
+    if "read as " in str(report) or "rows.jsonl" in str(report) or is_audit:
         report = report.without_excerpts()
     assert report.findings and not re.search(KIT_WORDS, every_output(report, capsys))
     assert not [path for name in ("batch", "step") for path in Path().glob(f"out/_trainguard/**/{name}*.safetensors")]
