@@ -193,3 +193,15 @@ def test_a_classifiers_eval_loss_is_on_the_scale_of_its_baseline():
 
     loss = on_ranks(lambda: train(make))[0].report.scorecard["eval loss"]
     assert loss.end == pytest.approx(0.69, abs=0.05)
+
+
+def test_a_short_last_batch_that_the_ranks_fill_up_stops_nothing():
+    def collate(rows):
+        assert len(rows) == 2
+        return PAD(rows)
+
+    def make(guard):
+        return kit.trainer(guard, kit.chat_rows(TOK, 7), collator=collate, max_steps=4)
+
+    for rank in on_ranks(lambda: train(make)):
+        assert (rank.step, rank.crash) == (4, "")

@@ -123,6 +123,7 @@ class LoadingCrashes(Watcher):
             return None
         if run.row_numbers is not None and not split.origin.is_eval:
             facts = replace(facts, bad_rows=tuple(run.row_numbers[list(facts.bad_rows)].tolist()))
+        facts = replace(facts, has_ranks=run.trainer.args.world_size > 1)
         return replace(facts, task=run.task, origin=split.origin, failure=replace(failure, doubt=doubt))
 
     def _doubt(self, split: Split, facts: LoadingCrashFacts) -> str:

@@ -141,6 +141,8 @@ class LoadingCrashFacts(Facts, when="setup crash"):
     rows_tried: int = 0
     # Whether the batch is short, and passes once it is full.
     is_short: bool = False
+    # Whether several ranks share the rows out, and so fill up or drop other batches than the sampler alone gives.
+    has_ranks: bool = False
     # Columns that the model does not take, and without which the batch passes.
     refused_columns: tuple[str, ...] = ()
     # For a column, what two rows hold there: a bad row and a good one, or two that cannot be joined.

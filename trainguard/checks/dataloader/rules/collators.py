@@ -189,12 +189,14 @@ def loading_crashes(crash: LoadingCrashFacts) -> Problem | None:
 
     The batch is one that the real sampler draws, and it has raised again outside the guard's confined process. Its
     rows, and up to 256 others, are then tried one by one, and its columns are left out or exchanged, to find the cause.
-    It is info where the run may not get there: it ends first, or your own code may prevent the exception. It then
-    becomes the error if training meets it.
+    It is info where the run may not get there: it ends first, or your own code may prevent the exception. On several
+    ranks, which fill up or drop the last batches, a fault of only some rows is a warning. Both become the error if
+    training meets them.
     """
     if (failure := crash.failure) is None:
         return None
     is_of_some_rows = 0 < len(crash.bad_rows) < crash.rows_tried
+    is_of_one_batch = is_of_some_rows or crash.is_short
     where = f"on {len(crash.bad_rows):,} of the {crash.rows_tried:,} rows tried" if crash.bad_rows else "on a batch"
     cause, fix = _why_rows_raise(crash) if is_of_some_rows else _why_a_batch_raises(crash, failure.text)
     return Problem(
@@ -203,7 +205,7 @@ def loading_crashes(crash: LoadingCrashFacts) -> Problem | None:
         fix,
         evidence=private(f"{failure.text}; raised at {failure.place}"),
         rows=crash.bad_rows if is_of_some_rows else (),
-        severity=info_if(failure.doubt),
+        severity=info_if(failure.doubt) or (Severity.WARNING if crash.has_ranks and is_of_one_batch else None),
         edits=[Edit("dataloader_drop_last", True)] if crash.is_short else [],
     )
 
