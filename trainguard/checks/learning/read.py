@@ -19,7 +19,8 @@ from trainguard.core.facts.base import Array, Task
 from trainguard.hf.model.hooks import output_named
 from trainguard.hf.model.parts import base_model, heads_of, peft_configs, setting
 from trainguard.hf.protocols import Model, Trainer
-from trainguard.hf.trainer.parameters import inner_optimizer, peak_learning_rate, trainable_weights
+from trainguard.hf.trainer.engines import inner_optimizer
+from trainguard.hf.trainer.parameters import peak_learning_rate, trainable_weights
 from trainguard.hf.trainer.rates import parameter_groups, rate_setting
 from trainguard.runtime.run import Run
 from trainguard.scan.rows.setup import Setup
