@@ -70,7 +70,7 @@ def _remove(columns: list[str] | tuple[str, ...]) -> str:
 @check(
     "text-columns-misread",
     Severity.ERROR,
-    explains=["texts-identical", "in-batch-duplicates", *_FLAT],
+    explains=["texts-identical", "in-batch-duplicates", "loading-crashes", *_FLAT],
     eval_sets=True,
     crashes=[Crash(kind, r"sentence_transformers\.") for kind in (ValueError, AssertionError, TypeError)],
     assumes_library=True,
