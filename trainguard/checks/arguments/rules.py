@@ -17,7 +17,6 @@ _UNREAD = (
     ("warmup_steps", ("constant",), Edit("lr_scheduler_type", "constant_with_warmup")),
     ("warmup_ratio", ("constant",), Edit("lr_scheduler_type", "constant_with_warmup")),
     ("gradient_checkpointing_kwargs", (False,), Edit("gradient_checkpointing", True)),
-    ("generation_max_length", (False,), Edit("predict_with_generate", True)),
     ("generation_num_beams", (False,), Edit("predict_with_generate", True)),
 )
 
