@@ -98,7 +98,9 @@ def tagger(guard, settings):
 def images(guard, settings):
     """A new head on a frozen body tells reddish noise from bluish noise."""
     model = hf.AutoModelForImageClassification.from_pretrained(RESNET, num_labels=2, ignore_mismatched_sizes=True)
-    model.base_model.requires_grad_(False)
+    model.base_model.requires_grad_(False).eval()
+    # Batch norm must not use the statistics of such small batches.
+    model.base_model.train = lambda mode=True: model.base_model
     tints = torch.tensor([[1.0, 0, -1], [-1, 0, 1]]).reshape(2, 3, 1, 1)
     made = [{"pixel_values": tints[at % 2] + torch.randn(3, 32, 32) / 3, "label": at % 2} for at in range(256)]
     return kit.trainer(guard, made, model=model, collator=hf.default_data_collator, as_table=False, **settings)
@@ -197,7 +199,7 @@ FAULTY = [
     ("classes", partial(classifier, label=quotes_code), 2e-6, 8, 64),
     ("classes, labels at random", partial(classifier, label=at_random), 3e-4, 8, 64),
     ("tags", tagger, 5e-2, 4, 64),
-    ("DPO, preferences at random", partial(preferences, is_noise=True), 1e-5, 4, 64),
+    ("DPO, preferences at random", partial(preferences, is_noise=True), 1e-5, 4, 112),
 ]
 
 

@@ -18,6 +18,7 @@ from trainguard.scorecard import Scorecard
 LANGUAGE = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
 PREFERENCE = (Task.PAIRS, Task.KTO, Task.REWARD)
 HAVE_A_POLICY = (Task.PAIRS, Task.KTO, Task.ONLINE)
+MIN_STEPS_TO_FAIL = 40
 WINDOW_SIZE, _MIN_WINDOW_SIZE = 12, 5
 
 
@@ -93,7 +94,7 @@ class Progress:
     @property
     def is_long_enough(self) -> bool:
         """Whether a healthy run would have shown a gain by now. The scorecard's page gives the reasons."""
-        steps = {Task.ONLINE: 200, Task.PAIRS: 64, Task.KTO: 64, Task.REWARD: 64}.get(self.task, 40)
+        steps = 200 if self.task is Task.ONLINE else 100 if self.task in PREFERENCE else MIN_STEPS_TO_FAIL
         if not self.was_pretrained:
             steps = max(steps, 80)
         if not self.is_last:

@@ -22,6 +22,7 @@ from trainguard.checks.learning.comparisons import (
 from trainguard.checks.learning.facts import (
     HAVE_A_POLICY,
     LANGUAGE,
+    MIN_STEPS_TO_FAIL,
     PREFERENCE,
     Movement,
     OptimizerSettings,
@@ -175,7 +176,9 @@ class Results:
         if is_language_model and outcome is Outcome.LEARNED and step < FEW_STEPS and not has_fallen_far:
             outcome = Outcome.LITTLE
         has_gained = outcome in (Outcome.LEARNED, Outcome.LITTLE)
-        if step < _MIN_STEPS or not (has_gained or progress.is_long_enough):
+        # A run that has had the time to learn its train rows is no slow starter.
+        has_had_time = progress.is_last and step >= MIN_STEPS_TO_FAIL and outcome_of(train) is Outcome.LEARNED
+        if step < _MIN_STEPS or not (has_gained or has_had_time or progress.is_long_enough):
             outcome = Outcome.TOO_SHORT
         best_first = sorted(decisive[1:], key=lambda found: not found.is_better)
         # An eval set that is too small to decide is shown all the same.
@@ -222,7 +225,8 @@ class Results:
             loss = series["loss"].change(TRAIN_LOSS)
             if self._has_baseline(loss):
                 loss = replace(loss, noise=series["loss"].level(TRAIN_LOSS).noise)
-            found = self._loss_comparison(loss, can_fail=self.must_fall)
+            # KTO's loss stays near 0.5 while its margin grows.
+            found = self._loss_comparison(loss, can_fail=self.must_fall and self._task is not Task.KTO)
             # ORPO's loss falls by its supervised term too.
             is_at_chance = bool(comparisons) and not comparisons[0].is_better and found.is_better
             comparisons.append(replace(found, useful=math.inf) if is_at_chance else found)
