@@ -84,7 +84,7 @@ def test_warnings_arrive_and_the_trainers_own_logs_are_unchanged(own_checks):
     ((step, text),) = texts["trainguard/warmup-covers-run"]
     assert step == 0 and guard.report.warnings[0].fix in text
     assert [step for step, _ in texts["trainguard/at-the-end"]] == [2]
-    assert "finished: 2 warnings found" in texts["trainguard/verdict"][-1][1]
+    assert f"finished: {guard.report.scorecard}; 2 warnings found" in texts["trainguard/verdict"][-1][1]
     assert (summary["trainguard/errors"], summary["trainguard/warnings"]) == (0, 2)
     assert "warning[at-the-end]" in summary["trainguard/findings"] and not alerts(records)
 
