@@ -176,8 +176,9 @@ class Results:
         if is_language_model and outcome is Outcome.LEARNED and step < FEW_STEPS and not has_fallen_far:
             outcome = Outcome.LITTLE
         has_gained = outcome in (Outcome.LEARNED, Outcome.LITTLE)
-        # A run that has had the time to learn its train rows is no slow starter.
-        has_had_time = progress.is_last and step >= MIN_STEPS_TO_FAIL and outcome_of(train) is Outcome.LEARNED
+        # Preferences get longer to start, which a run that has learned its train pairs does not need.
+        fits_pairs = self._task in PREFERENCE and outcome_of(train) is Outcome.LEARNED
+        has_had_time = fits_pairs and progress.is_last and step >= MIN_STEPS_TO_FAIL
         if step < _MIN_STEPS or not (has_gained or has_had_time or progress.is_long_enough):
             outcome = Outcome.TOO_SHORT
         best_first = sorted(decisive[1:], key=lambda found: not found.is_better)
