@@ -39,9 +39,7 @@ if TYPE_CHECKING:
         GuardedSFTTrainer,
         GuardedTrainer,
     )
-    from trainguard.trainers.kto import KTOGuardMixin
-    from trainguard.trainers.mixin import GuardMixin
-    from trainguard.trainers.sft import SFTGuardMixin
+    from trainguard.trainers.mixin import GuardMixin, KTOGuardMixin, SFTGuardMixin
 
 __version__ = "0.2.0"
 

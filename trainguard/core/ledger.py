@@ -7,9 +7,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trainguard.core.agreement import choose, with_chosen_values
 from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
-from trainguard.core.hits import Hit, hit_of, without_symptoms
+from trainguard.core.hits import Hit, choose, hit_of, with_chosen_values, without_symptoms
 from trainguard.core.overview import Overview
 from trainguard.core.privacy import hidden, private, revealed
 from trainguard.core.registry import Check, NotApplicable, Problem, Skip, all_checks

@@ -6,7 +6,7 @@ import atexit
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from transformers import Trainer, TrainerCallback
 
 from trainguard.findings import Report, TrainGuardError
-from trainguard.hf.frameworks import kind_of, overrides_of
-from trainguard.launch.constructors import check_raw_data_in_constructors
+from trainguard.hf.frameworks import framework_of, kind_of, overrides_of
 from trainguard.launch.notes import ReportedStop, State, note_stop
-from trainguard.runtime.callback import TrainGuard, guard_of
+from trainguard.runtime.callback import TrainGuard, guard_of, put_guard_among
+from trainguard.runtime.construction import Arguments
 from trainguard.runtime.search import is_pruned, prunes_on_stop
 from trainguard.runtime.wraps import StandingWrap, Wraps
+from trainguard.trainers.constructor import GuardedConstructor, RefusedChats
 
 if TYPE_CHECKING:
     from trainguard.startup._trainguard_process import Process
@@ -62,7 +63,7 @@ class Launcher:
             self._attach(trainer)
 
         Trainer.__init__ = construct
-        check_raw_data_in_constructors(self._new_guard, self._stop)
+        _check_raw_data_in_constructors(self._new_guard, self._stop)
         atexit.register(self._finish_own_loops)
 
     def _finish_own_loops(self) -> None:
@@ -186,3 +187,52 @@ class _EndBeforeStepOne(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()
+
+
+def _check_raw_data_in_constructors(
+    new_guard: Callable[[], TrainGuard], on_stop: Callable[[TrainGuardError], None]
+) -> None:
+    """Wrap the constructor of each framework's trainer that prepares raw rows, even if it is imported later."""
+
+    def wrap(cls: Any) -> None:
+        if not _prepares_raw_rows(cls):
+            return
+        constructor = cls.__init__
+
+        @functools.wraps(constructor)
+        def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            # A guarded trainer, or an outer constructor, has done the same already.
+            if "_trainguard_constructor" in vars(trainer):
+                constructor(trainer, *args, **kwargs)
+                return
+            given = Arguments(cls.__mro__, args, kwargs)
+            guarded = GuardedConstructor(trainer, given, put_guard_among(given, new_guard))
+            try:
+                guarded.run(lambda: constructor(trainer, *given.args, **given.kwargs))
+            except RefusedChats:
+                raise  # it is a stop only if the script does not catch it
+            except TrainGuardError as error:
+                on_stop(error)
+                raise
+
+        cls.__init__ = construct
+
+    def on_new_subclass(cls: type, /, **kwargs: Any) -> None:
+        super(Trainer, cls).__init_subclass__(**kwargs)
+        wrap(cls)
+
+    for cls in set(_descendants(Trainer)):
+        wrap(cls)
+    Trainer.__init_subclass__ = classmethod(on_new_subclass)
+
+
+def _descendants(cls: Any) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+def _prepares_raw_rows(cls: type) -> bool:
+    framework = framework_of(cls)
+    kind = framework.trainers.get(cls.__name__) if framework else None
+    return kind is not None and bool(kind.columns) and "__init__" in vars(cls)

@@ -9,12 +9,11 @@ from trainguard.core.privacy import hidden, revealed
 from trainguard.findings import TrainGuardError
 from trainguard.report import text
 from trainguard.runtime.judge import is_out_of_memory
-from trainguard.runtime.last_checkpoint import LastCheckpoint, Saved
+from trainguard.runtime.last_checkpoint import LastCheckpoint, Saved, StopFolder
 from trainguard.runtime.last_good_step import LastGoodStep
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned
-from trainguard.runtime.stop_folder import StopFolder
 
 
 class Rescue:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from trainguard.trainers.kto import KTOGuardMixin
-from trainguard.trainers.mixin import GuardMixin
-from trainguard.trainers.sft import SFTGuardMixin
+from trainguard.trainers.mixin import GuardMixin, KTOGuardMixin, SFTGuardMixin
 
 _PARENTS: dict[str, tuple[type, str]] = {
     "Trainer": (GuardMixin, "transformers"),

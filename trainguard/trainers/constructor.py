@@ -1,24 +1,33 @@
-"""Check the data before and after a trainer's constructor, for the guarded trainers and for `trainguard run`."""
+"""Check the data around a trainer's constructor, and explain its crash, for guarded trainers and `trainguard run`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from trainguard.checks.fidelity.read.rows import read_as_rendered
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.core.facts.model import ModelFacts
 from trainguard.core.facts.preference import KtoClassFacts
+from trainguard.core.facts.raw import RawFacts
 from trainguard.core.facts.rows import DroppedFacts
+from trainguard.findings import TrainGuardError
 from trainguard.hf import compat
 from trainguard.hf.frameworks import is_library_code, kind_of, overrides_of
+from trainguard.hf.protocols import Tokenizer, Trainer
+from trainguard.hf.tokenizer.row_text import NO_SHARED_TURN, render_row, template_raised
 from trainguard.hf.trainer.parameters import read_meta_weights
 from trainguard.runtime.callback import TrainGuard
 from trainguard.runtime.construction import Arguments, Construction, read_given_data
-from trainguard.runtime.constructor_crashes import naming_refused_rows
+from trainguard.runtime.judge import Judge
 from trainguard.scan.raw_columns import has_images, is_arrow_dataset, lost_its_text
 from trainguard.scan.rows.row_facts import facts_of_targets
 from trainguard.scan.rows.setup import Setup
@@ -29,6 +38,10 @@ from trainguard.scan.table_scan import text_lengths
 
 # Takes the class sizes of a KTO train set and the objects that hold its weights, and may change those weights.
 Balance = Callable[..., KtoClassFacts]
+_EXTRA_SECONDS = 5.0
+# TRL looks at the first row by itself, and then maps them all.
+_READERS_OF_ROWS = ("trl.data_utils", "datasets.arrow_dataset")
+_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 
 
 class GuardedConstructor:
@@ -46,7 +59,7 @@ class GuardedConstructor:
         trainer, given, judge = self._trainer, self.given, self.judge
         trainer._trainguard_constructor = self
         try:
-            with self._guard.publishing_a_stop(judge, trainer, given), naming_refused_rows(judge, trainer, given):
+            with self._guard.publishing_a_stop(judge, trainer, given), _naming_refused_rows(judge, trainer, given):
                 judge.decide(judge.look("reading-the-raw-data", self._read_raw))
                 try:
                     construct()
@@ -123,3 +136,80 @@ def _count_dropped(setup: Setup, origin: Origin, raw: Any, prepared: Any) -> Dro
         model=setup.model,
         read_full_lengths=lambda: text_lengths(setup, ArrowSource(raw).cells, np.arange(len(raw))),
     )
+
+
+def _read_refused_rows(
+    trainer: Trainer, given: Arguments, crash: Exception, seconds_taken: float
+) -> Iterable[RawFacts]:
+    """Rendering is only a part of the constructor's work, so in as much time this reaches the row that crashed it."""
+    if not _is_raised_on_a_row(crash):
+        return
+    deadline = time.monotonic() + seconds_taken + _EXTRA_SECONDS
+    tokenizer = compat.processing_class_among(given.get)
+    datasets = {origin.split: dataset for origin, dataset in given.datasets()}
+    for raw in read_given_data(trainer, given):
+        if tokenizer is None or not any(column.kind == "messages" for column in raw.used.values()):
+            continue
+        reasons, rows_read = {}, 0
+        for row in datasets[raw.origin.split]:
+            cells = {name: cell for name, cell in row.items() if name in raw.used or name in _TEMPLATE_OPTIONS}
+            if reason := _why_refused(tokenizer, cells, raw.task, crash, given):
+                reasons[rows_read] = reason
+            rows_read += 1
+            if time.monotonic() > deadline:
+                break
+        if reasons:
+            origin = raw.origin if rows_read == raw.rows else replace(raw.origin, detail="its first rows")
+            rejection = reasons[min(reasons)]
+            yield replace(raw, origin=origin, rows=rows_read, rejected_rows=tuple(reasons), rejection=rejection)
+
+
+def _is_raised_on_a_row(crash: Exception) -> bool:
+    frames = traceback.walk_tb(crash.__traceback__)
+    return any(frame.f_globals.get("__name__") in _READERS_OF_ROWS for frame, _ in frames)
+
+
+def _why_refused(tokenizer: Tokenizer, row: Mapping[str, Any], task: Task, crash: Exception, given: Arguments) -> str:
+    """Empty unless the row accounts for this very crash."""
+    extract_prompt = compat.prompt_extractor()
+    if extract_prompt and task is not Task.REWARD and "prompt" not in row and row.get("chosen") and row.get("rejected"):
+        if row["chosen"][0] != row["rejected"][0]:
+            # TRL or the tokenizer trips over the empty prompt first, by the order of a set.
+            is_that_crash = isinstance(crash, IndexError | ValueError)
+            # The user's own constructor may add the prompt.
+            return NO_SHARED_TURN if is_that_crash and all(map(is_library_code, given.constructors)) else ""
+        row = {**row, **extract_prompt(row)}
+    try:
+        render_row(tokenizer, row)
+    except Exception as error:  # a template can raise anything
+        if type(error) is type(crash) and str(error) == str(crash):
+            return template_raised(error)
+    return ""
+
+
+class RefusedChats(TrainGuardError, TemplateError):
+    """Still the template's error, since scripts catch that to try again, for example without the system turn."""
+
+    @property
+    def message(self) -> str:
+        return str(self)
+
+
+@contextmanager
+def _naming_refused_rows(judge: Judge, trainer: Trainer, given: Arguments) -> Iterator[None]:
+    """Any other crash passes as it is."""
+    started = time.monotonic()
+    try:
+        yield
+    except TrainGuardError:
+        raise
+    except Exception as error:
+        read = partial(_read_refused_rows, trainer, given, error, time.monotonic() - started)
+        hits = judge.look("reading-a-crash", read)
+        try:
+            judge.decide_alone([hit for hit in hits if hit.finding.code == "rows-rejected"], error)
+        except TrainGuardError as stop:
+            if isinstance(error, TemplateError):
+                raise RefusedChats(stop.findings, stop.report, stop.checkpoint, stop.notes) from error
+            raise
+        raise

@@ -8,8 +8,7 @@ import re
 from functools import cache
 from typing import Any
 
-from trainguard.hf.frameworks.profile import Profile, TrainerKind
-from trainguard.hf.frameworks.transformers import PLAIN
+from trainguard.hf.frameworks.profile import PLAIN, Profile, TrainerKind
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 PROFILES: list[Profile] = [module.PROFILE for module in _MODULES if hasattr(module, "PROFILE")]

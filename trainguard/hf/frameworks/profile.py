@@ -1,4 +1,4 @@
-"""What a profile says about a framework. The defaults are those of the transformers Trainer."""
+"""What a profile says about a framework. The defaults are those of transformers, whose own profile is here too."""
 
 from __future__ import annotations
 
@@ -131,3 +131,8 @@ class Profile:
     trainers: Mapping[str, TrainerKind]
     # For its other trainer classes.
     fallback: TrainerKind = TrainerKind()
+
+
+# Its trainers take rows that are tokenized already, and leave the loss to the model.
+PLAIN = TrainerKind(loss=Loss.OF_MODEL)
+PROFILE = Profile("transformers", r"transformers\.", {"Trainer": PLAIN, "Seq2SeqTrainer": PLAIN})

@@ -8,9 +8,8 @@ import numpy as np
 
 from trainguard.checks.preference.facts import ObjectiveFacts
 from trainguard.core import crashes
-from trainguard.core.answers import rows_answering
 from trainguard.core.crashes import Crash
-from trainguard.core.excerpts import row_excerpt, text_excerpt
+from trainguard.core.excerpts import row_excerpt, rows_answering, text_excerpt
 from trainguard.core.facts.base import Array, Scope, Task
 from trainguard.core.facts.batches import TargetFacts
 from trainguard.core.facts.preference import KTO_RATIO, KtoClassFacts, PairFacts

@@ -7,8 +7,15 @@ from collections import Counter
 
 import numpy as np
 
-from trainguard.core.answers import answer_words, largest_groups, rows_answering, words_of
-from trainguard.core.excerpts import row_excerpt, row_text, text_excerpt
+from trainguard.core.excerpts import (
+    answer_words,
+    largest_groups,
+    row_excerpt,
+    row_text,
+    rows_answering,
+    text_excerpt,
+    words_of,
+)
 from trainguard.core.facts.base import Array, Scope, Task
 from trainguard.core.facts.rows import OverlapFacts, RowFacts
 from trainguard.core.needs import LABELS, TOKENIZER, need, rows_at_least
