@@ -15,39 +15,8 @@ from trainguard.report import terminal, text
 Data = Annotated[
     list[str], typer.Argument(help="Files, folders, globs, a saved dataset or a hub name.", metavar="DATA...")
 ]
-Model = Annotated[str, typer.Option(help="The model's name or folder. No weights are loaded.", metavar="NAME")]
-TaskName = Annotated[
-    str | None,
-    typer.Option(
-        help="sft, kto, dpo, reward, grpo or classification. By default from the data and model.", metavar="NAME"
-    ),
-]
-MaxLength = Annotated[
-    int | None, typer.Option(help="The trainer's length limit. By default there is none.", metavar="N")
-]
-Columns = Annotated[
-    list[str] | None,
-    typer.Option("--column", help="Map a column, as in prompt=question. Can be repeated.", metavar="NAME=YOURS"),
-]
 Marker = Annotated[
     str | None, typer.Option(help="The text before each such turn; \\n is a line break.", metavar="TEXT")
-]
-AssistantOnly = Annotated[
-    bool, typer.Option("--assistant-only-loss", help="As in SFTConfig. By default the user's turns are trained too.")
-]
-CompletionOnly = Annotated[
-    bool | None,
-    typer.Option(
-        "--completion-only-loss/--no-completion-only-loss",
-        help="As in SFTConfig. By default on for prompts and completions.",
-    ),
-]
-Template = Annotated[
-    Path | None, typer.Option(help="A Jinja file to use in place of the model's template.", metavar="FILE")
-]
-SplitName = Annotated[str | None, typer.Option(help="The split of a saved or hub dataset.", metavar="NAME")]
-Encoding = Annotated[
-    str | None, typer.Option(help="That of the text files, such as cp1252. By default UTF-8.", metavar="NAME")
 ]
 
 
@@ -55,17 +24,40 @@ Encoding = Annotated[
 class DataFlags:
     """The options that say how raw data is read and tokenized."""
 
-    model: Model
-    task: TaskName = None
-    max_length: MaxLength = None
-    column: Columns = None
-    assistant_only_loss: AssistantOnly = False
-    completion_only_loss: CompletionOnly = None
+    model: Annotated[str, typer.Option(help="The model's name or folder. No weights are loaded.", metavar="NAME")]
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="sft, kto, dpo, reward, grpo or classification. By default from the data and model.", metavar="NAME"
+        ),
+    ] = None
+    max_length: Annotated[
+        int | None, typer.Option(help="The trainer's length limit. By default there is none.", metavar="N")
+    ] = None
+    column: Annotated[
+        list[str] | None,
+        typer.Option("--column", help="Map a column, as in prompt=question. Can be repeated.", metavar="NAME=YOURS"),
+    ] = None
+    assistant_only_loss: Annotated[
+        bool,
+        typer.Option("--assistant-only-loss", help="As in SFTConfig. By default the user's turns are trained too."),
+    ] = False
+    completion_only_loss: Annotated[
+        bool | None,
+        typer.Option(
+            "--completion-only-loss/--no-completion-only-loss",
+            help="As in SFTConfig. By default on for prompts and completions.",
+        ),
+    ] = None
     response_marker: Marker = None
     instruction_marker: Marker = None
-    chat_template: Template = None
-    split: SplitName = None
-    encoding: Encoding = None
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file to use in place of the model's template.", metavar="FILE")
+    ] = None
+    split: Annotated[str | None, typer.Option(help="The split of a saved or hub dataset.", metavar="NAME")] = None
+    encoding: Annotated[
+        str | None, typer.Option(help="That of the text files, such as cp1252. By default UTF-8.", metavar="NAME")
+    ] = None
     trust_remote_code: output.Trust = False
 
     def as_arguments(self) -> dict[str, Any]:
