@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trainguard.core.facts.base import Facts
-from trainguard.core.facts.checkpoints import WeightComparison
+from trainguard.core.facts.checkpoints import EmptySave, WeightComparison
 from trainguard.findings import Edit
 
 
@@ -51,12 +51,7 @@ class ShardedSaveFacts(Facts, when="setup"):
 
     saves: SaveSetup
     is_adapter: bool
-    # Why trainer.save_model() writes no weights that from_pretrained loads, and the setting with which it does.
-    cause: str = ""
-    edit: Edit | None = None
-    config: str = ""
-    # Whether it writes the engine's shards in their place.
-    writes_shards: bool = False
+    empty: EmptySave | None
     # Whether the model's own state dict holds empty tensors, as under ZeRO-3.
     has_empty_weights: bool = False
 

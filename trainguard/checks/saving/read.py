@@ -198,10 +198,7 @@ def read_sharded_save(trainer: Trainer, saves: SaveSetup) -> ShardedSaveFacts:
     engine, is_adapter = engine_of(trainer), bool(peft_configs(trainer.model))
     empty = engine.empty_save(is_adapter=is_adapter)
     return ShardedSaveFacts(
-        saves=saves,
-        is_adapter=is_adapter,
-        has_empty_weights=isinstance(engine, DeepSpeed),
-        **(vars(empty) if empty else {}),
+        saves=saves, is_adapter=is_adapter, empty=empty, has_empty_weights=isinstance(engine, DeepSpeed)
     )
 
 

@@ -175,7 +175,7 @@ def save_writes_no_weights(facts: ShardedSaveFacts) -> Problem | None:
     checkpoint either, and so is an adapter file that ZeRO-3 leaves empty. It is info where the engine's shards are on
     disk to recover the weights from, and where only a call of `save_pretrained` in your script would lose them.
     """
-    if facts.edit is None:
+    if (empty := facts.empty) is None:
         if not (facts.has_empty_weights and facts.is_adapter):
             _require_stock_save(facts.saves)
             return None
@@ -187,14 +187,14 @@ def save_writes_no_weights(facts: ShardedSaveFacts) -> Problem | None:
         )
     _require_stock_save(facts.saves)
     # An empty adapter loads without an error, and changes nothing.
-    is_lost = facts.is_adapter if facts.writes_shards else not facts.saves.checkpoints
+    is_lost = facts.is_adapter if empty.writes_shards else not facts.saves.checkpoints
     return Problem(
         "trainer.save_model() will write no weights that from_pretrained can load",
-        facts.cause,
-        f"set {facts.edit} in {facts.config}",
+        empty.cause,
+        f"set {empty.edit} in {empty.config}",
         evidence="" if facts.saves.checkpoints else "the run writes no checkpoint",
         severity=_lost_weights_severity(facts.saves) if is_lost else Severity.INFO,
-        edits=[facts.edit],
+        edits=[empty.edit],
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from trainguard.core.facts.base import Facts
+from trainguard.findings import Edit
 
 
 class Role(Enum):
@@ -91,3 +92,14 @@ class WeightComparison:
     unrelated: tuple[str, ...] = ()
     holds_adapter: bool = False
     is_adapter: bool = False
+
+
+@dataclass(frozen=True)
+class EmptySave:
+    """Why `trainer.save_model()` writes no weights that from_pretrained loads, and the setting with which it does."""
+
+    cause: str
+    edit: Edit
+    config: str
+    # Whether it writes the engine's own shards in their place, from which the weights can be recovered.
+    writes_shards: bool

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
+from trainguard.core.facts.checkpoints import EmptySave
 from trainguard.findings import Edit
 from trainguard.hf import compat
 from trainguard.hf.protocols import Trainer
@@ -15,17 +15,6 @@ from trainguard.hf.trainer.parallelism import ranks_share_batches
 # The packages whose hooks gather weights and time a pass. They leave the batch as it is.
 ENGINE_PACKAGES = ("torch.distributed", "deepspeed")
 _STEP_INSIDE_BACKWARD = ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
-
-
-@dataclass(frozen=True)
-class EmptySave:
-    """Why `trainer.save_model()` writes no weights that from_pretrained loads, and the setting with which it does."""
-
-    cause: str
-    edit: Edit
-    config: str
-    # Whether it writes the engine's own shards in their place, from which the weights can be recovered.
-    writes_shards: bool
 
 
 def inner_optimizer(optimizer: Any) -> Any:
