@@ -188,10 +188,8 @@ class Ledger:
                 is_generic = missing.except_for is not None and check.applies(missing.except_for, missing.origin)
                 if is_generic:
                     continue
-                look, entry = (
-                    (check.code, missing.origin.split),
-                    _skipped(check.code, missing.reason, crashed=missing.crashed),
-                )
+                look = (check.code, missing.origin.split)
+                entry = _skipped(check.code, missing.reason, crashed=missing.crashed)
                 if check.batches and missing.batches_are_checked:
                     self._unmet_needs[look] = entry
                 else:

@@ -38,12 +38,8 @@ def _suspects(run: Run, error: Exception) -> list[Hit]:
         else:
             yield read_stream(run, was_empty=not run.batches_seen)
         known = run.loading_crash
-        if (
-            known
-            and (failure := known.failure)
-            and failure.error_type == type(error).__name__
-            and failure.text in str(error)
-        ):
+        failure = known.failure if known else None
+        if known and failure and failure.error_type == type(error).__name__ and failure.text in str(error):
             yield replace(known, failure=replace(failure, doubt=""))
 
     return run.judge.look("reading-a-crash", read)

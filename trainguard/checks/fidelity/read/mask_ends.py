@@ -59,10 +59,8 @@ def _bodies(text: str, header: str, chat: ChatFormat) -> list[Span]:
 def _in_system_turn(decoded: DecodedRow, chat: ChatFormat | None, answers: list[Span]) -> Iterator[MaskEnd]:
     """A mask may cover the system turn alone, but not half of a sentence in it."""
     first = int(decoded.trained.argmax())
-    offset, first_question = (
-        int(decoded.starts[first]),
-        decoded.text.find(chat.instruction_marker.strip()) if chat else -1,
-    )
+    offset = int(decoded.starts[first])
+    first_question = decoded.text.find(chat.instruction_marker.strip()) if chat else -1
     if 0 < offset < min(first_question, answers[0][0]) and _MID_SENTENCE.match(decoded.text, offset - 1):
         yield MaskEnd(
             decoded.index, first - decoded.token_at(answers[0][0]), decoded.left_padding, is_in_system_turn=True

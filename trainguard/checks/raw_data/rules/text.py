@@ -239,16 +239,8 @@ def answers_identical(rows: RowFacts) -> Problem | None:
     with_targets = np.flatnonzero(rows.has_answer)
     if (rows.detail.answer_hash[with_targets] != rows.detail.answer_hash[with_targets[0]]).any():
         return None
-    if (
-        len(
-            {
-                _earlier_answers(rows, index)
-                for index in _sample_positions(rows)
-                if rows.detail.answers_trained[index] > 1
-            }
-        )
-        > 1
-    ):
+    chats = (index for index in _sample_positions(rows) if rows.detail.answers_trained[index] > 1)
+    if len({_earlier_answers(rows, index) for index in chats}) > 1:
         return None
     return Problem(
         f"{of_all(len(with_targets), len(rows))} have the same answer",
