@@ -1,7 +1,5 @@
 """Convert raw data to the layout that the trainer takes, and leave out the rows that cannot be trained on."""
 
-from __future__ import annotations
-
 import copy
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """Audit raw data with only a tokenizer and a config."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any

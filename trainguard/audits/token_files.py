@@ -1,7 +1,5 @@
 """Audit pre-tokenized files, and the plan that a trainer would compute from them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Audit a trainer before step 1, and show one of its rows as the loss sees it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from contextlib import suppress

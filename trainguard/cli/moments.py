@@ -1,7 +1,5 @@
 """When a check runs: whenever its kind of facts is given, as far as its own options allow."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from trainguard.core.facts.base import Origin, Scope, Task

@@ -1,7 +1,5 @@
 """The check reference as Markdown, from the registry and the checks' docstrings."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What came of `trainguard run`: its report, its last words and its exit status."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """The crashes that a finding may be blamed for, each by its type and by where it is raised."""
 
-from __future__ import annotations
-
 import re
 import traceback
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Decode a row: into spans of trained, masked, padded and truncated text, or into the words of its answer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

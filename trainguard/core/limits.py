@@ -1,7 +1,5 @@
 """What to say about a limit: a maximum length, or the size of the input embeddings."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from trainguard.core.excerpts import token_name

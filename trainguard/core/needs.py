@@ -1,7 +1,5 @@
 """What a check needs in order to look. One whose need is not met is listed as skipped, and never as passed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The figures, charts and sample rows that a report shows beside its findings."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Find the files that paths, folders and globs name, and refuse input that cannot be read."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Callable, Iterable

@@ -3,8 +3,6 @@
 Rows belong in excerpts. This is for what a sentence has to name: a column, a key, a role, or an exception's text.
 """
 
-from __future__ import annotations
-
 import re
 
 # Two private-use characters, which no sentence of the guard's holds.

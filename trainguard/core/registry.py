@@ -1,7 +1,5 @@
 """The `check` decorator, and the table of checks that it fills."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Find the subjects in `trainguard.checks`, none of which shared code may name."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import pkgutil

@@ -1,7 +1,5 @@
 """Phrases and thresholds that several subjects share."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable

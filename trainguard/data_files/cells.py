@@ -1,7 +1,5 @@
 """Read one cell of a raw row as text, messages, token ids or a label."""
 
-from __future__ import annotations
-
 import ast
 import json
 import math

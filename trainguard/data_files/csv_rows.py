@@ -1,7 +1,5 @@
 """Stream the rows of a CSV or TSV file, whatever its separator and whatever stands above its header."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Bring a row of any common layout into the form that TRL's trainers read."""
 
-from __future__ import annotations
-
 import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Stream the objects of a JSON array, of JSON Lines, or of objects that simply follow one another."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Decide which rows `clean` rejects, and give the others the labels and column names that the whole data decides."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 

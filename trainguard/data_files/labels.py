@@ -1,7 +1,5 @@
 """Read a file's labels as class numbers, scores, names or KTO's true and false. The whole column decides."""
 
-from __future__ import annotations
-
 import json
 import re
 import unicodedata

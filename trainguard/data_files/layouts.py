@@ -1,7 +1,5 @@
 """The sets of columns that data files come in."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 

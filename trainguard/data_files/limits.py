@@ -1,7 +1,5 @@
 """A row that cannot be read, and the limits on one row, so that a damaged file is refused quickly."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

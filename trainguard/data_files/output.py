@@ -1,7 +1,5 @@
 """Keep converted rows on disk, and make a dataset or a file of them."""
 
-from __future__ import annotations
-
 import atexit
 import json
 import os

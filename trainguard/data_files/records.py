@@ -1,7 +1,5 @@
 """Stream the rows of files, folders and datasets with their line numbers, and note where `datasets` would differ."""
 
-from __future__ import annotations
-
 import codecs
 import glob
 import io

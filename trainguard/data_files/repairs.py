@@ -1,7 +1,5 @@
 """Repair a prompt that the trainer would read twice or not at all, and tools that the chat template would lose."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from statistics import mode

@@ -1,7 +1,5 @@
 """The settings that say how raw rows become tokens."""
 
-from __future__ import annotations
-
 import copy
 import operator
 import os

@@ -4,8 +4,6 @@ Each is found by an attribute or a signature where there is one, so that a patch
 the version number. The names that TRL's versions give to token columns are in `scan/rows/layout.py`.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import io

@@ -1,7 +1,5 @@
 """The private names of other libraries that the guard relies on, and the newest releases that it was tested with."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Progress bars, which are drawn on a terminal or in a notebook, and never in a log file."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -3,8 +3,6 @@
 Members that only some classes or versions have are not listed. They are read with getattr, or through `compat`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Save the global random generators, to put them back later."""
 
-from __future__ import annotations
-
 import random
 
 import numpy as np

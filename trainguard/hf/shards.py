@@ -1,7 +1,5 @@
 """Read this rank's part of a tensor that FSDP2, tensor parallelism or ZeRO-3 has sharded, with no collective."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Copy values from a device to the host. Each transfer waits for the device, so values travel together."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Means, class weights and step counts, with their invariants."""
 
-from __future__ import annotations
-
 import math
 import operator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Response-only labels, found by matching text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Run a command so that each Python process in it is guarded. Nothing here loads torch."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

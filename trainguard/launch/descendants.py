@@ -1,7 +1,5 @@
 """The processes that a launch has started, at any depth."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path

@@ -5,8 +5,6 @@ and a second copy would cut the command's cleanup short. A signal does not say w
 beside the command, the witness, is asked whether it got the signal too.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """The arguments of a trainer's constructor, the raw data among them, and what a guarded constructor leaves behind."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

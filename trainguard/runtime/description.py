@@ -1,7 +1,5 @@
 """What tells one run from another: its model, its libraries and its main settings."""
 
-from __future__ import annotations
-
 import platform
 import sys
 from enum import Enum

@@ -1,7 +1,5 @@
 """After a stop or a crash: write its evidence and the last good step, or name the checkpoint that holds that step."""
 
-from __future__ import annotations
-
 import copy
 import json
 import math

@@ -1,7 +1,5 @@
 """The flags of `trainguard run`, which win over the arguments of every guard in its processes."""
 
-from __future__ import annotations
-
 from trainguard.core.settings import Options
 from trainguard.startup._trainguard_process import plan_of_launch
 

@@ -1,7 +1,5 @@
 """Explain a crash of the data loader, and keep the other ranks from waiting for the one that crashed."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterable
 from dataclasses import replace

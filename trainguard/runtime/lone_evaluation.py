@@ -1,7 +1,5 @@
 """Guard an evaluate() or a predict() that is called outside train()."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

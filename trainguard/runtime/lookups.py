@@ -1,7 +1,5 @@
 """Confirm a doubtful index at the lookup itself, and stop before the device can assert."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace

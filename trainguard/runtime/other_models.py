@@ -1,7 +1,5 @@
 """Find the models that a trainer consults and does not train."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Run a batch through the model once more, to learn why its loss was not finite or why it crashed."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress

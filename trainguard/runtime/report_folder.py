@@ -1,7 +1,5 @@
 """Where a run's report is written."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

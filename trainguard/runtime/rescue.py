@@ -1,7 +1,5 @@
 """A run ends early, by a stop or by a crash: go back to the last good step, save it, and say where it is."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Read how many steps a trainer will take, and how its learning rate warms up."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

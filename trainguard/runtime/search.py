@@ -1,7 +1,5 @@
 """In Trainer's hyperparameter search with Optuna, a stop ends its trial and not the search."""
 
-from __future__ import annotations
-
 import math
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """Wrap a method on one object, and take the wrap off again."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 import weakref

@@ -1,7 +1,5 @@
 """Run the real collator on a few rows without changing the run, and find the rule that it follows."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing, suppress

@@ -1,7 +1,5 @@
 """Learn what a collator does to rows, as a rule that NumPy can apply to all of them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product

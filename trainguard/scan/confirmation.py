@@ -3,8 +3,6 @@
 Many datasets catch any error and return a dummy row. In the child that error may be the confinement's doing.
 """
 
-from __future__ import annotations
-
 import hashlib
 import pickle
 from collections.abc import Mapping, Sequence

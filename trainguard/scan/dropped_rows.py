@@ -1,7 +1,5 @@
 """Find the rows that a TRL trainer's preparation dropped, where its dataset's table still holds them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import datasets

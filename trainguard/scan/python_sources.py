@@ -1,7 +1,5 @@
 """Open a dataset for the scan. A list is read in place, and a torch or lazy dataset in a forked process."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing

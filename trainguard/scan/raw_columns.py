@@ -1,7 +1,5 @@
 """Read a dataset before it is tokenized: its columns, their types and their gaps, a whole column at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any

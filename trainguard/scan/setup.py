@@ -1,7 +1,5 @@
 """Read what a trainer trains: its objective, its model, its tokenizer and its length limit."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

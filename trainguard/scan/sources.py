@@ -1,7 +1,5 @@
 """What the scan asks of a dataset, and how an Arrow table gives it in place."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, partial

@@ -1,7 +1,5 @@
 """Read one dataset as the loss will see it: probe the collator, then scan every row."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from contextlib import closing

@@ -1,7 +1,5 @@
 """Find a trainer's train and eval sets, each with the collator and the columns that its loader will use."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Scan all rows of a source under a rule, and recall what they were before it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property

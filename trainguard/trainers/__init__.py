@@ -1,7 +1,5 @@
 """Trainers that check their raw data before their parent's constructor runs."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

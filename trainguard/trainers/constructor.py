@@ -1,7 +1,5 @@
 """Check the data around a trainer's constructor, and explain its crash, for guarded trainers and `trainguard run`."""
 
-from __future__ import annotations
-
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping

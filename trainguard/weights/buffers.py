@@ -1,7 +1,5 @@
 """Copy the buffers that a forward pass may update by itself, and put them back."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

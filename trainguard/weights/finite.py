@@ -1,7 +1,5 @@
 """Find NaN and infinity in tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

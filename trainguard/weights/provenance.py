@@ -1,7 +1,5 @@
 """Find out whether a model holds the weights of the checkpoint that it names, and whose ids those weights expect."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from contextlib import suppress

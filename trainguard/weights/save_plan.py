@@ -1,7 +1,5 @@
 """Work out which tensors Trainer's save would write, and compare the trained ones with those in a checkpoint."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os

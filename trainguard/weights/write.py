@@ -1,7 +1,5 @@
 """Write a model's weights with none of the code that saves a checkpoint, for when that code has crashed."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Arguments that can never take effect."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from trainguard.checks.arguments.facts import ArgumentFacts

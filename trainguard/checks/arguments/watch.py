@@ -1,7 +1,5 @@
 """Read the training arguments before step 1."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 from enum import Enum

@@ -1,7 +1,5 @@
 """The rows of sentence-transformers, beside the loss that compares them."""
 
-from __future__ import annotations
-
 import re
 from itertools import combinations
 

@@ -1,7 +1,5 @@
 """Read the texts and labels of an embedding model's or a reranker's datasets, without tokenizing them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """What is known of an evaluation: what goes into it, what it predicts, and the metrics that come out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

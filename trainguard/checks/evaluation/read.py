@@ -1,7 +1,5 @@
 """Read the settings of an evaluation, its metrics, the choice of the best one, and a crash of `compute_metrics`."""
 
-from __future__ import annotations
-
 import inspect
 import numbers
 import os

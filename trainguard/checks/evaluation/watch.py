@@ -1,7 +1,5 @@
 """The evaluations to come, each pass over an eval set, and the metrics that the trainer is about to use."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """How a sample of rows, as the loss sees them, differs from what the user wrote; and a framework's chat template."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum

@@ -1,7 +1,5 @@
 """Text that is lost or changed on its way to the loss, and chats that are not put as the model will get them."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Before step 1, and after the scan: the rows as the user wrote them, and the framework's chat template."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from trainguard.checks.fidelity.facts import FidelityFacts, TemplateFacts

@@ -1,7 +1,5 @@
 """What is known of an objective, its rewards, how its policy changes, and the models that it consults."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

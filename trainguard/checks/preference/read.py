@@ -1,7 +1,5 @@
 """Read a preference or online trainer's settings, other models, rewards and logged metrics."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import math

@@ -1,7 +1,5 @@
 """The settings of a preference or online objective, its other models, its rewards and its policy."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Iterable

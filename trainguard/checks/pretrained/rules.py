@@ -1,7 +1,5 @@
 """Weights that differ from their checkpoint, and ids and lengths that do not fit the model's tables."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trainguard.core import crashes

@@ -1,7 +1,5 @@
 """Each model of the run beside the checkpoint that it names, and the indices that reach its embedding tables."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Crashes that `rehearse=True` meets before step 1, and that no other check explains."""
 
-from __future__ import annotations
-
 from trainguard.core.facts.training import Failure, RehearsedEvaluationFacts, RehearsedSaveFacts
 from trainguard.core.privacy import private
 from trainguard.core.registry import Problem, check

@@ -1,7 +1,5 @@
 """What is known of how a run will be saved, and of the first checkpoint that it wrote."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

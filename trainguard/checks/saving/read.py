@@ -1,7 +1,5 @@
 """Predict what a save will refuse, lose or misname, and what a load or a merge will make of it."""
 
-from __future__ import annotations
-
 import copy
 import io
 import json

@@ -1,7 +1,5 @@
 """A save that will crash, and one that will not hold what was trained."""
 
-from __future__ import annotations
-
 import re
 
 from trainguard.checks.saving.facts import (

@@ -1,7 +1,5 @@
 """Before step 1, whether a save will work; and after the first, whether it holds the weights that were trained."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What is known of pre-tokenized files, and of the training plan that they give."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Work out how a token file is laid out, and scan its tokens."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import math

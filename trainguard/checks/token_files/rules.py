@@ -1,7 +1,5 @@
 """Pre-tokenized data, and the plan that a trainer computes from it."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trainguard.checks.token_files.facts import TokenFile, TokenFileFacts

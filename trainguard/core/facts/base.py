@@ -1,7 +1,5 @@
 """What every kind of facts carries: its task, and where it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum

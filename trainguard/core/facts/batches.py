@@ -1,7 +1,5 @@
 """What is known of how rows become batches, and of class targets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What is known of a model beside the checkpoint that it names."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum

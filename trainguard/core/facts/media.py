@@ -1,7 +1,5 @@
 """What is known of inputs that are no tokens, and of targets that are neither tokens nor one class a row."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from trainguard.core.facts.base import Array, Facts

@@ -1,7 +1,5 @@
 """What a model and its processor expect of images, sound and their targets."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum

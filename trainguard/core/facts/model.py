@@ -1,7 +1,5 @@
 """What is known of the model and its tokenizer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 

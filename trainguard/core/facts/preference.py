@@ -1,7 +1,5 @@
 """What the scan knows of preference pairs and of KTO's labels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

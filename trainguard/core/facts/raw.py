@@ -1,7 +1,5 @@
 """What is known of a dataset before any trainer tokenizes it, and of the flaws of its single rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum

@@ -1,7 +1,5 @@
 """What is known of rows whose columns are texts, which a loss compares by their position."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum

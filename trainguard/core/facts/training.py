@@ -1,7 +1,5 @@
 """What is known of the schedule, of each optimizer step, and of a rehearsal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum

@@ -1,7 +1,5 @@
 """A team's rules: the options, the file that sets them, and its own checks. Nothing here loads torch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from trainguard.core.settings.file import find_settings, is_chosen_by_the_user, read_settings

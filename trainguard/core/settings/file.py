@@ -1,7 +1,5 @@
 """Find the settings file, and read it."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import re

@@ -1,7 +1,5 @@
 """Import the modules that hold a team's own checks, which registers them."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What is known of each training framework. A module here that defines `PROFILE` is found by itself."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 import re

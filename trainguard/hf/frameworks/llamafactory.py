@@ -1,7 +1,5 @@
 """LLaMA-Factory: it formats, masks and truncates the rows before it builds a trainer, under settings of its own."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from dataclasses import replace

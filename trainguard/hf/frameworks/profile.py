@@ -1,7 +1,5 @@
 """What a profile says about a framework. The defaults are those of transformers, whose own profile is here too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum

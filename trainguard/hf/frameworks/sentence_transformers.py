@@ -1,7 +1,5 @@
 """sentence-transformers: a loss object compares the texts of a row, which it tells apart by column order alone."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

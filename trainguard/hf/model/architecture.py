@@ -1,7 +1,5 @@
 """Read a model's embeddings, head and loss conventions, with no forward pass and no sweep of its weights."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Find the checkpoint that a model names, in a folder or in the Hub's cache, and read its vocabulary."""
 
-from __future__ import annotations
-
 import json
 import re
 from contextlib import suppress

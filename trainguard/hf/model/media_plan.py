@@ -1,7 +1,5 @@
 """Read what a model, and its processor, expect of images, sound and their targets."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import re

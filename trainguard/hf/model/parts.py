@@ -1,7 +1,5 @@
 """Find a model inside its wrappers, and its parts inside it: its forward, its embeddings and its head."""
 
-from __future__ import annotations
-
 import inspect
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """The longest row that a model, or its encoder and its decoder, can take."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

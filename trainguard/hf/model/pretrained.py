@@ -1,7 +1,5 @@
 """Load a tokenizer and a model's shape by name, with no weights."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from dataclasses import replace

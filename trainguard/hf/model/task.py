@@ -1,7 +1,5 @@
 """Tell what a model is trained to do: from transformers' auto mappings, or failing that from its class name."""
 
-from __future__ import annotations
-
 import re
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Learn what a chat template writes around turns, by rendering small conversations with it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Find the assistant's turns in token ids by the text that they spell, so that merged tokens cannot hide a marker."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache

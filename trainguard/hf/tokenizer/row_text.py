@@ -1,7 +1,5 @@
 """Turn raw rows into text and tokens, as TRL's trainers do."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

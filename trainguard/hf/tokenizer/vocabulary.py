@@ -1,7 +1,5 @@
 """Read a tokenizer, and use it without changing what it would save."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace

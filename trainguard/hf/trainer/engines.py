@@ -1,7 +1,5 @@
 """What differs between DDP, DeepSpeed and FSDP: where weights, gradients, norm and rate are; what a save writes."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Read a trainer's log: its evaluations, whether more will come, and the values that JSON cannot hold."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

@@ -1,7 +1,5 @@
 """Read whose code computes a trainer's loss, and what a known one does with the labels."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Read the metrics that a TRL trainer computes for each step, whenever it logs them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

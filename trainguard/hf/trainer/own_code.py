@@ -1,7 +1,5 @@
 """Tell where the user's own code replaces a part of the trainer."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

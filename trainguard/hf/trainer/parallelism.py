@@ -1,7 +1,5 @@
 """Read how the ranks of a run divide the model and the data among them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Read what is trainable, and what the optimizer will do to it."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

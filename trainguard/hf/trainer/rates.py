@@ -1,7 +1,5 @@
 """Read the learning rate that an optimizer applies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

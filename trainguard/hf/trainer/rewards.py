@@ -1,7 +1,5 @@
 """Read the rewards of a GRPOTrainer before TRL 0.19, which generates, scores and normalizes in one method."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Read plain settings from a checkpoint's training_args.bin, with a stand-in for every class and function in it."""
 
-from __future__ import annotations
-
 import pickle
 import zipfile
 from collections.abc import Collection

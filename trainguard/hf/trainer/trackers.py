@@ -1,7 +1,5 @@
 """The experiment trackers that a trainer reports to. The guard starts none, and adds to none of their step logs."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping

@@ -3,8 +3,6 @@
 This guards against ordinary code with side effects. It is no defence against code that means to get out.
 """
 
-from __future__ import annotations
-
 import ctypes
 import faulthandler
 import logging

@@ -1,7 +1,5 @@
 """Run a user's code in a forked child, so that whatever it changes in memory is gone when the child ends."""
 
-from __future__ import annotations
-
 import gc
 import multiprocessing
 import os

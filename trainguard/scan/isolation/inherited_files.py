@@ -1,7 +1,5 @@
 """Cut a forked child off from the files, pipes and sockets that it shares with its parent. Linux only."""
 
-from __future__ import annotations
-
 import os
 import socket
 import stat

@@ -1,7 +1,5 @@
 """Tell which data and collators run none of the user's code, and so need no forked process."""
 
-from __future__ import annotations
-
 import copy
 import enum
 import types

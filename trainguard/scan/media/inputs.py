@@ -1,7 +1,5 @@
 """Measure each image or clip of a batch, and count the tokens that stand for its images."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Mapping

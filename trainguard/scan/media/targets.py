@@ -1,7 +1,5 @@
 """Read transcripts, segmentation masks, objects and answer spans."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

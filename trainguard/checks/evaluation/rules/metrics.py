@@ -1,7 +1,5 @@
 """What `compute_metrics` is given and returns, and the metric that picks the best model."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import re

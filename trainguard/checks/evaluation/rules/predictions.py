@@ -1,7 +1,5 @@
 """Rows that are not scored, and predictions that do not match their rows."""
 
-from __future__ import annotations
-
 import math
 import re
 

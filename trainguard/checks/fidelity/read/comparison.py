@@ -1,7 +1,5 @@
 """Compare the parts of a raw row with its decoded text: which are lost, repeated or changed, and what was added."""
 
-from __future__ import annotations
-
 import html
 import json
 import re

@@ -1,7 +1,5 @@
 """Find the rows whose training does not start where their answer does."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Split a raw row into the parts that should reach the model, and find the turns that are marked not to be trained."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Choose the rows to compare, from a dataset or from before packing, and gather what differs in them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

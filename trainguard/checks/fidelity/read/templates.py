@@ -1,7 +1,5 @@
 """Compare a framework's chat template with the one that the tokenizer was loaded with."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Targets of classification, regression and tagging, with the code to paste that fixes a column of them."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Rows that give the loss nothing to learn from, and masks that train the wrong part of a row."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Data that never teaches the model to end, or that starts twice."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from functools import partial

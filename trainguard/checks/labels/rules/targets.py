@@ -1,7 +1,5 @@
 """Labels that ask the model to predict the wrong thing."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the checks of images, sound and their targets share."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trainguard.core.facts.base import Array, Origin, Scope

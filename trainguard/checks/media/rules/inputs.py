@@ -1,7 +1,5 @@
 """Inputs that have the wrong shape or scale, do not reach the model, or do not fit their text."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Transcripts, masks, boxes and answers that are out of range, all alike, or no target."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trainguard.checks.media.rules import ENOUGH_ENTRIES, error_if_all_was_read, rows_of, unless_own_code

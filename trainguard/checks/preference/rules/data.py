@@ -1,7 +1,5 @@
 """KTO's labels, the pairs of DPO, reward models, ORPO, CPO and SimPO, and the settings of their loss."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A policy that becomes worse than it started, and a reference, a teacher or a reward model that does not fit it."""
 
-from __future__ import annotations
-
 import math
 
 from trainguard.checks.preference.facts import (

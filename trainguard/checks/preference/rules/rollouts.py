@@ -1,7 +1,5 @@
 """GRPO and RLOO, which learn only from differences inside a group of completions."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from dataclasses import replace

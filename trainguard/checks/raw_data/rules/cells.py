@@ -1,7 +1,5 @@
 """Files, columns and cells that a trainer's constructor cannot read."""
 
-from __future__ import annotations
-
 import difflib
 import shlex
 

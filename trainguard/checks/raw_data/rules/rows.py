@@ -1,7 +1,5 @@
 """Single rows that are blank, unanswered or under a wrong role, and labels that are misspelled or contradictory."""
 
-from __future__ import annotations
-
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Rows whose content is not what their author meant."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 
