@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks [speed | scale | pretrained]: print the tables of docs/performance.md."""
+"""python -m tests.benchmarks [step | speed | scale | pretrained]: print the tables of docs/performance.md."""
 
 import os
 import sys
@@ -8,9 +8,9 @@ os.environ.update(
     OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DATASETS_DISABLE_PROGRESS_BARS="1"
 )
 
-from tests.benchmarks import pretrained, speed
+from tests.benchmarks import pretrained, short_step, speed
 
-PARTS = {"speed": speed.ratios, "scale": speed.scaling, "pretrained": pretrained.table}
+PARTS = {"step": short_step.table, "speed": speed.ratios, "scale": speed.scaling, "pretrained": pretrained.table}
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"unknown part {min(unknown)!r}; the parts are {', '.join(PARTS)}")
