@@ -15,6 +15,7 @@ from trainguard.core.facts.media import PlaceholderFacts
 from trainguard.core.facts.preference import KtoClassFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.hits import Hit
+from trainguard.core.registry import all_checks
 from trainguard.hf.model.hooks import watching_lookups
 from trainguard.hf.model.media_plan import configured_shape
 from trainguard.hf.model.parts import base_model
@@ -25,6 +26,7 @@ from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watcher import Order, Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
 from trainguard.scan.collator_rule import describe
+from trainguard.scan.rows.plain_batch import PassedBatches, PlainBatch
 from trainguard.scan.rows.row_facts import Provenance, facts_of_batch, structure_facts
 from trainguard.scan.rows.sample import Sample
 from trainguard.scan.splits import TRAIN, eval_setup
@@ -35,6 +37,8 @@ _SAMPLE_TOKENS = 2_000_000
 
 
 class TrainingBatches(Watcher):
+    """Runs the checks on each batch that the earlier ones do not vouch for."""
+
     phase = Phase.BATCH
     order = Order.INPUTS
     scope = Scope.UNSCANNED_BATCH
@@ -45,6 +49,11 @@ class TrainingBatches(Watcher):
         self.gives = (*run.setup.data_kinds, BatchFacts)
         collator = run.train_split.collator if run.train_split else None
         self._provenance = Provenance(describe(collator, None, None, run.setup.live_tokenizer))
+        self._passed = PassedBatches(run.setup)
+        self._has_own_checks = any(check.batches and not check.is_built_in for check in all_checks().values())
+        # The batch that is being checked, and whether those that passed were known to have targets.
+        self._checking: MicroBatch | None = None
+        self._has_targets: bool | None = None
 
     def applies(self) -> bool:
         return self.run.task is not Task.ONLINE
@@ -52,8 +61,28 @@ class TrainingBatches(Watcher):
     def look(self) -> Iterable[Facts]:
         run, batch = self.run, self.run.arriving
         assert batch is not None
-        is_sampled = run.samples_signals_of(batch.ordinal)
-        batch.collated = collated = run.setup.read_batch(batch.readable, with_signals=is_sampled)
+        if self._passed.setup is not run.setup:  # the first step has shown more about the model
+            self._passed = PassedBatches(run.setup)
+        plain = None if self._has_own_checks else self._passed.read(batch.readable)
+        if plain is None:
+            batch.collated = run.setup.read_batch(batch.readable, with_signals=run.samples_signals_of(batch.ordinal))
+        else:
+            batch.collated = plain
+            if batch.ordinal > _STRUCTURES_READ and self._passed.vouch_for(plain):
+                batch.has_targets = self._has_targets
+                return ()
+        self._checking = batch
+        return self._facts(batch)
+
+    def examine(self, read: Callable[[], Iterable[Facts]]) -> list[Hit]:
+        hits = super().examine(read)
+        batch, self._checking = self._checking, None
+        if batch and not hits and isinstance(batch.collated, PlainBatch) and self._passed.add(batch.collated):
+            self._has_targets = batch.has_targets
+        return hits
+
+    def _facts(self, batch: MicroBatch) -> list[Facts]:
+        run, collated = self.run, batch.collated
         origin, numbers = Origin(TRAIN, f"a batch of step {batch.step:,}", _scope(run)), numbers_in_order(run, batch)
         if numbers is None:
             origin = replace(origin, name_row=_row_of_batch)

@@ -31,13 +31,17 @@ _PLAIN_KEYS = (
 _NEXT_IS_OPEN = "next_is_open"
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """The lowest and highest value of an integer tensor, and the length of its rows."""
 
     low: int
     high: int
     length: int
+
+    @staticmethod
+    def of(array: Array) -> Extent:
+        # On the small arrays of a batch, argmin takes a fraction of the time of min.
+        return Extent(array.item(array.argmin()), array.item(array.argmax()), array.shape[-1])
 
     def holds(self, other: Extent) -> bool:
         return self.low <= other.low and self.high >= other.high and self.length >= other.length
@@ -94,7 +98,7 @@ def read_batch(
         collated.media = read_media(batch, arrays)
     for name in indices:
         if (array := arrays.get(name)) is not None:
-            collated.extents[name] = Extent(int(array.min()), int(array.max()), array.shape[-1])
+            collated.extents[name] = Extent.of(array)
     if target and target in arrays and arrays[target].ndim:
         ids = arrays.get("input_ids")
         choices = ids.shape[1] if ids is not None and ids.ndim == 3 else None
@@ -112,7 +116,7 @@ def read_batch(
             for side in layout[1]
         ]
     elif "input_ids" in matrices and matrices["input_ids"].dtype.kind in "iu":
-        rows, collated.structure = _sequences(matrices, task)
+        rows, collated.structure = sequences_of(matrices, task)
         halves = task in (Task.PAIRS, Task.REWARD) and len(rows) % 2 == 0
         collated.sides = [rows.take(half) for half in np.arange(len(rows)).reshape(2, -1)] if halves else [rows]
     elif task is Task.SEQ2SEQ and "labels" in matrices and matrices["labels"].dtype.kind in "iu":
@@ -162,7 +166,7 @@ def _labels(matrices: Mapping[str, Array], task: Task) -> Array | None:
     return labels if labels is not None and labels.dtype.kind in "iu" and len(labels) == len(ids) else None
 
 
-def _sequences(matrices: Mapping[str, Array], task: Task) -> tuple[Sequences, BatchStructure]:
+def sequences_of(matrices: Mapping[str, Array], task: Task) -> tuple[Sequences, BatchStructure]:
     ids, labels = matrices["input_ids"], _labels(matrices, task)
     mask, positions = matrices.get("attention_mask"), matrices.get("position_ids")
     attended = mask != 0 if mask is not None and mask.shape == ids.shape else None
