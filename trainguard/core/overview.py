@@ -12,7 +12,6 @@ from trainguard.core.facts.base import Array, Facts, Origin, Scope, Task
 from trainguard.core.facts.batches import LabeledFacts, TargetFacts
 from trainguard.core.facts.preference import KtoClassFacts
 from trainguard.core.facts.rows import RowFacts
-from trainguard.core.facts.training import StepFacts
 from trainguard.core.privacy import hidden, private, revealed
 from trainguard.core.wording import counted, listed
 from trainguard.findings import Chart, Excerpt, Report, RunRecord
@@ -47,8 +46,6 @@ class Overview:
                 self._digests.setdefault(facts.origin.split, {})[type(facts).__name__] = _digest(content)
             if isinstance(facts, RowFacts) and len(facts):
                 self._read_rows(facts)
-            elif isinstance(facts, StepFacts) and facts.losses and not facts.is_last:
-                self._add_loss(facts.number, sum(facts.losses))
             elif isinstance(facts, KtoClassFacts) and not facts.origin.is_eval:
                 counts = (facts.desirable, facts.undesirable)
                 self.lines["kto"] = f"KTO labels: {counts[0]:,} desirable, {counts[1]:,} undesirable"
@@ -69,7 +66,7 @@ class Overview:
         """Draw these steps and losses, thinned out evenly."""
         self._losses = losses[:: len(losses) // _LOSS_POINTS + 1]
 
-    def _add_loss(self, step: int, loss: float) -> None:
+    def add_loss(self, step: int, loss: float) -> None:
         """Keep every n-th loss, and double n whenever the list is full, so that memory does not grow."""
         if math.isfinite(loss) and step % self._loss_stride == 0:
             self._losses.append((step, loss))

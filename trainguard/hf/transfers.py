@@ -48,9 +48,15 @@ def _in_one_transfer(tensors: Sequence[Any]) -> list[Array]:
 
 def read_numbers(values: Sequence[Any], along: Sequence[Any] = ()) -> tuple[list[float | None], list[Array]]:
     """Numbers and tensors as one float each, and the tensors of `along` as arrays, in one transfer."""
+    if not along and all(map(_is_scalar_on_host, values)):
+        return [None if value is None else float(value.item()) for value in values], []
     arrays = to_host({place: local_shard(value) for place, value in enumerate([*values, *along])})
     numbers = [arrays.get(place, value) for place, value in enumerate(values)]
     return list(map(_as_float, numbers)), [arrays[len(values) + place] for place in range(len(along))]
+
+
+def _is_scalar_on_host(value: Any) -> bool:
+    return value is None or (type(value) is torch.Tensor and value.is_cpu and not value.ndim)
 
 
 def _as_float(number: Any) -> float | None:

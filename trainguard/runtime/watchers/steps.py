@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from trainguard.core.facts.base import Facts, Origin
 from trainguard.core.facts.training import StepFacts
+from trainguard.core.registry import all_checks
 from trainguard.hf.model.parts import idle_adapter
 from trainguard.hf.protocols import Model
 from trainguard.hf.shards import local_shard, without_fsdp
@@ -29,28 +30,35 @@ _USUAL_FIRST_SCALE = 2**16
 _SKIPS_THAT_STOP = 3
 
 
+class Step(NamedTuple):
+    """What was read of an optimizer step. `grad_norm` is the one before clipping, if there was one to measure."""
+
+    number: int
+    steps_seen: int
+    losses: list[float]
+    had_targets: list[bool | None]
+    grad_norm: float | None
+    loss_scale: float | None
+
+    @property
+    def is_sound(self) -> bool:
+        """No built-in check finds anything in such a step, and it ends every streak."""
+        return 0 < abs(sum(self.losses)) < math.inf and 0 < (self.grad_norm or 0) < math.inf
+
+
 class StepHistory:
-    """Reads each optimizer step, and keeps the streaks that one step alone does not show."""
+    """Makes the facts of steps, and keeps the streaks that one step alone does not show."""
 
     def __init__(self, run: Run) -> None:
-        self._trainer, self._engine, self._to_floats = run.trainer, run.engine, run.transfer.read
+        self._trainer, self._engine = run.trainer, run.engine
         self.last = self._before = StepFacts(task=run.task, losses=(), had_targets=(), steps_seen=0)
 
-    def read(
-        self,
-        losses: Sequence[Any],
-        had_targets: Sequence[bool | None],
-        norm: Any,
-        batches: Sequence[Any],
-        origin: Origin,
-    ) -> StepFacts:
-        """`norm` is the gradient norm before clipping, or None where the gradients are not there to measure."""
+    def read(self, step: Step, batches: Sequence[Any], origin: Origin) -> StepFacts:
         before = self._before = self.last
-        *values, grad_norm, loss_scale = self._to_floats([*losses, norm, self._engine.loss_scale()])
+        step_losses, had_targets, grad_norm = tuple(step.losses), step.had_targets, step.grad_norm
         # Layer-wise optimizers use up each gradient during the backward pass.
         if grad_norm == 0 and all(weight.grad is None for weight in self._trainer.model.parameters()):
             grad_norm = None
-        step_losses = tuple(value for value in values if value is not None)
         is_bad = any(
             not math.isfinite(loss) and had is not False for loss, had in zip(step_losses, had_targets, strict=False)
         )
@@ -63,9 +71,9 @@ class StepHistory:
             origin=origin,
             losses=step_losses,
             had_targets=tuple(had_targets),
-            loss_scale=loss_scale,
-            number=self._trainer.state.global_step + 1,
-            steps_seen=before.steps_seen + 1,
+            loss_scale=step.loss_scale,
+            number=step.number,
+            steps_seen=step.steps_seen,
             bad_loss_streak=before.bad_loss_streak + 1 if is_bad else 0,
             zero_loss_streak=before.zero_loss_streak + 1 if step_losses and not any(step_losses) else 0,
             last_good_loss=last_good_loss,
@@ -128,6 +136,12 @@ class Steps(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._history = StepHistory(run)
+        self._has_own_checks = any(
+            check.reads is StepFacts and not check.is_built_in for check in all_checks().values()
+        )
+        self._steps_seen, self._passes_sound_steps = 0, False
+        # The latest step, if it was sound and so has not been judged.
+        self._unjudged: Step | None = None
 
     def attach(self, wraps: Wraps) -> None:
         if (stepper := self.run.engine.stepper) is not None:
@@ -161,27 +175,41 @@ class Steps(Watcher):
         yield step
 
     def look(self) -> Iterable[Facts]:
-        run = self.run
+        run, history = self.run, self._history
         done = [batch for batch in run.micro_batches if batch.loss is not None]
-        step = self._history.read(
-            losses=[batch.loss for batch in done],
-            had_targets=[batch.has_targets for batch in done],
-            norm=self._history.measure_norm() if run.grad_norm is None else run.grad_norm,
-            batches=[batch.inputs for batch in done],
-            origin=run.at_step("step {}, before the optimizer step"),
-        )
+        norm = history.measure_norm() if run.grad_norm is None else run.grad_norm
+        values: list[Any] = run.transfer.read([norm, run.engine.loss_scale(), *[batch.loss for batch in done]])
+        self._steps_seen += 1
+        step = Step(run.step, self._steps_seen, values[2:], [], values[0], values[1])
         for batch, loss in zip(done, step.losses, strict=True):
             batch.loss = loss
+            step.had_targets.append(batch.has_targets)
         loss, run.step_grad_norm = sum(step.losses), step.grad_norm
-        run.step_loss = loss if math.isfinite(loss) and any(had is not False for had in step.had_targets) else None
+        run.step_loss = loss if math.isfinite(loss) and step.had_targets.count(False) < len(done) else None
         if run.step_loss is not None:
             run.loss_total += run.step_loss
             run.losses_counted += 1
+        if done:
+            run.judge.ledger.overview.add_loss(step.number, loss)
+        if step.is_sound and self._passes_sound_steps:
+            self._unjudged = step
+            return ()
+        self._catch_up()
+        # The checks must see one, to count as passed. An engine gives the norm only after its step.
+        self._passes_sound_steps |= step.is_sound and not self._has_own_checks and run.engine.stepper is None
+        facts = history.read(step, [batch.inputs for batch in done], run.at_step("step {}, before the optimizer step"))
+        run.step_grad_norm = facts.grad_norm
         bad = next((batch for batch in done if not math.isfinite(batch.loss) and batch.has_targets is not False), None)
         if bad is not None and run.judge.would_stop_at("non-finite-loss"):
-            step = replace(step, replay=partial(first_overflow, run.trainer, bad.inputs))
-        yield step
+            facts = replace(facts, replay=partial(first_overflow, run.trainer, bad.inputs))
+        return [facts]
 
     def finish(self) -> Iterable[Facts]:
+        self._catch_up()
         if self._history.last.steps_seen:
             yield replace(self._history.last, origin=Origin(detail="the whole run"), is_last=True)
+
+    def _catch_up(self) -> None:
+        if self._unjudged is not None:
+            self._history.read(self._unjudged, [], Origin())
+            self._unjudged = None
