@@ -106,7 +106,7 @@ def _judge_result(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
         was_pretrained=True,
         is_last=log.has_finished,
     )
-    facts = results.facts(progress, optimizer, (), None)
+    facts = results.facts(progress, lambda: optimizer, (), None)
     with suppress(ValueError, OSError):  # a damaged report leaves the log
         _, saved = ReportFolder(run.path).latest() or (None, Report())
         if saved.scorecard is not None and saved.scorecard.step == log.step:
@@ -191,7 +191,7 @@ def _training_curve(run: SavedRun, log: SavedLog) -> list[CurveFacts]:
         guessing=guessing,
         is_shuffled=not run.arguments.get("group_by_length"),
         has_large_steps=entries[0].step > 1,
-        optimizer=optimizer,
+        read_optimizer=lambda: optimizer,
         is_from_a_log=True,
     )
     found = [facts() for entry in entries if curve.add(entry.step, entry.loss)]

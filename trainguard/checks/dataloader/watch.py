@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import datasets
+import numpy as np
 from accelerate.data_loader import DataLoaderDispatcher
 
 from trainguard.checks.dataloader.facts import (
@@ -48,13 +49,14 @@ from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.scan.collator_probe import Split
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
+from trainguard.scan.rows.batch import Collated
 from trainguard.scan.rows.layout import target_name
 from trainguard.scan.sources import ArrowSource
 from trainguard.scan.splits import TRAIN, has_own_train_loader, kept_columns, length_of, shuffles_rows, train_batch_size
 
 _SHARE_FOR_COLUMNS = 0.3
 _SHARE_FOR_ROWS = 0.2
-_STEPS_BETWEEN_LOOKS = 4
+_STEPS_BETWEEN_LOOKS, _EARLY_STEPS, _STEPS_BETWEEN_LATE_LOOKS = 4, 48, 32
 _MIN_BATCHES, _MIN_ROWS = 8, 64
 
 # The same on every rank, since the ranks compare their hashes then.
@@ -239,7 +241,7 @@ class LiveLabelOrder(Watcher):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._order = LabelOrder()
+        self._order, self._uncounted = LabelOrder(), list[Collated]()
         self._steps_seen = 0
 
     def applies(self) -> bool:
@@ -251,15 +253,17 @@ class LiveLabelOrder(Watcher):
 
     def look(self) -> Iterable[Facts]:
         self._steps_seen += 1
-        for batch in self.run.micro_batches:
-            if (labels := class_labels(batch.collated.targets)) is not None:
-                self._order.add(labels)
-        return self._so_far() if self._steps_seen % _STEPS_BETWEEN_LOOKS == 0 else []
+        self._uncounted += [batch.collated for batch in self.run.micro_batches]
+        interval = _STEPS_BETWEEN_LOOKS if self._steps_seen <= _EARLY_STEPS else _STEPS_BETWEEN_LATE_LOOKS
+        return [] if self._steps_seen % interval else self._so_far()
 
     def finish(self) -> Iterable[Facts]:
         return self._so_far()
 
     def _so_far(self) -> list[Facts]:
+        if classes := [labels for batch in self._uncounted if (labels := class_labels(batch.targets)) is not None]:
+            self._order.add(np.concatenate(classes))
+        self._uncounted = []
         if not (rows := self._order.rows):
             return []
         origin = Origin(TRAIN, f"the first {rows:,} rows loaded")

@@ -36,7 +36,8 @@ class Series:
         self._latest.append(value)
         if len(self._first) < _VALUES_KEPT:
             self._first.append(value)
-        if self.count >= _PEAK_WINDOW:
+        # The median cannot rise unless the value that joins it is higher.
+        if self.count >= _PEAK_WINDOW and value > self.peak:
             self.peak = max(self.peak, median(islice(reversed(self._latest), _PEAK_WINDOW)))
 
     def level(self, name: str, *, is_share: bool = False) -> Measure:

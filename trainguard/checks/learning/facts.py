@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import median
 from typing import Any
 
@@ -40,13 +41,17 @@ class OptimizerSettings:
     maximize: bool = False
 
     @property
+    def trains_a_part(self) -> bool:
+        return self.has_adapter or self.trains_only_a_head
+
+    @property
     def usual_rate(self) -> float:
         """Published rates for Adam fall with the width: 3e-4 for BERT-Tiny, 5e-5 for BERT-Base, 1e-5 for a 7B model."""
         if self.width:
             rate = min(max(0.035 / self.width, 1e-5), 1e-3)
         else:  # a language model of unknown size, or a convolutional network
             rate = 2e-5 if self.has_adapter or self.task in (*LANGUAGE, *PREFERENCE, Task.ONLINE) else 2e-4
-        if self.has_adapter or self.trains_only_a_head:
+        if self.trains_a_part:
             rate = min(max(10 * rate, 2e-4), 2e-3)
         return float(f"{rate / 20 if self.task in HAVE_A_POLICY else rate:.0e}")
 
@@ -116,12 +121,21 @@ class Movement:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResultFacts(Facts, when="step end doctor"):
+class _WithOptimizer:
+    # It goes through every weight, and only a finding needs it.
+    read_optimizer: Callable[[], OptimizerSettings]
+
+    @cached_property
+    def optimizer(self) -> OptimizerSettings:
+        return self.read_optimizer()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ResultFacts(Facts, _WithOptimizer, when="step end doctor"):
     """A run's scorecard so far, and what tells the causes of a bad one apart."""
 
     scorecard: Scorecard
     progress: Progress
-    optimizer: OptimizerSettings
     fits_train_rows: bool
     movement: Movement | None
     # Whether that is too little to change a loss.
@@ -162,7 +176,7 @@ class LossWindow:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CurveFacts(Facts, when="step end doctor"):
+class CurveFacts(Facts, _WithOptimizer, when="step end doctor"):
     """The training loss: of the first step, and of the first, the best and the latest window after it."""
 
     start: float
@@ -174,7 +188,6 @@ class CurveFacts(Facts, when="step end doctor"):
     # Whether any window is a fair sample of the data, and whether even one step is.
     is_shuffled: bool
     has_large_steps: bool
-    optimizer: OptimizerSettings
     is_from_a_log: bool = False
 
 
@@ -216,7 +229,7 @@ class LossCurve:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SpreadFacts(Facts, when="step"):
+class SpreadFacts(Facts, _WithOptimizer, when="step"):
     """How much the input of a classifier's head differs between rows, as a share of its size."""
 
     at_start: float
@@ -224,7 +237,6 @@ class SpreadFacts(Facts, when="step"):
     latest: tuple[float, ...]
     loss_at_start: float
     loss: float
-    optimizer: OptimizerSettings
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

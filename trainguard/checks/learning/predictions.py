@@ -32,6 +32,8 @@ from trainguard.runtime.wraps import Call
 # The outputs are read at each step, and after so many rows or steps at every second, third and so on.
 _ROWS_BEFORE_THINNING, _STEPS_BEFORE_THINNING, _MAX_STEPS_BETWEEN_READS = 2048, 32, 16
 _EVAL_BATCHES_KEPT = 512
+# Scoring several small passes costs what one does. One more waits for every so many steps that the run has taken.
+_STEPS_A_PASS_KEPT, _MAX_PASSES_KEPT, _MAX_ROWS_KEPT = 16, 8, 64
 
 
 class Predictions:
@@ -49,14 +51,19 @@ class Predictions:
         # The latest stop token whose probability was read.
         self.stop_id: int | None = None
         self.observer = Observer()
-        self._next_read = 0
+        self._next_read, self._can_hook = 0, run.can_hook_one_pass
+        # Where no hook can see the logits, a stock loss still shows how good they are.
+        is_classifier = run.task in (Task.CLASSES, Task.TAGS)
+        self._goes_by_the_loss = is_classifier and results.has_stock_loss and not self._can_hook
+        # The step, the targets and the logits of the passes that are still to be scored.
+        self._kept: list[tuple[int, Any, Any]] = []
         # Of the evaluation in progress: the number of its batches, and a table of scores for every n-th of them.
         self._eval_batches, self._eval_stride, self._eval_tables = 0, 1, list[Any]()
         self._has_eval_classes = True
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         run = self._run
-        if run.step < self._next_read or not run.can_hook_one_pass or (targets := targets_of(batch.inputs)) is None:
+        if run.step < self._next_read or not self._can_hook or (targets := targets_of(batch.inputs)) is None:
             return
         is_first = batch is run.micro_batches[0]
         if self.scores_each_target:
@@ -67,26 +74,20 @@ class Predictions:
             self._on_output(self._read_blanks, hooks)
 
     def end_step(self, rows_a_step: int) -> None:
-        run = self._run
-        if run.step < self._next_read:
+        run, step = self._run, self._run.step
+        if step < self._next_read:
             return
-        taken = run.step - run.first_step
+        taken = step - run.first_step
         skips = taken * rows_a_step // _ROWS_BEFORE_THINNING
         if not self.scores_each_target:
             skips = taken // _STEPS_BEFORE_THINNING
-        self._next_read = run.step + min(1 + skips, _MAX_STEPS_BETWEEN_READS)
+        self._next_read = step + min(1 + skips, _MAX_STEPS_BETWEEN_READS)
         if self._goes_by_the_loss and run.step_loss is not None:
             for batch in run.micro_batches:
                 if (targets := targets_of(batch.readable)) is not None:
                     has_classes = self._has_classes(targets)
                     table = score_by_loss(targets.cpu(), run.step_loss, has_classes=has_classes)
                     self._add_scores(run.step, table.numpy(), has_classes=has_classes)
-
-    @property
-    def _goes_by_the_loss(self) -> bool:
-        """Where no hook can see the logits, a stock loss still shows how good they are."""
-        is_classifier = self._run.task in (Task.CLASSES, Task.TAGS)
-        return is_classifier and self._results.has_stock_loss and not self._run.can_hook_one_pass
 
     def _on_output(self, read: Callable[[Any], None], hooks: ExitStack) -> None:
         """A loss may call the model again, on other rows. Only the first call with gradients is read."""
@@ -121,8 +122,29 @@ class Predictions:
         return score_outputs(targets, output, has_classes=has_classes, is_multi_label=self._results.is_multi_label)
 
     def _read_scores(self, targets: Any, output: Any) -> None:
+        run, logits = self._run, output_named(output, "logits")
+        if (
+            type(logits) is not torch.Tensor
+            or logits.ndim != 2
+            or not logits.shape[0] == targets.shape[0] <= _MAX_ROWS_KEPT
+        ):
+            self._send_scores(run.step, targets, output)
+            return
+        if self._kept and (self._kept[0][1].shape, self._kept[0][2].shape) != (targets.shape, logits.shape):
+            self.score_kept_passes()
+        # Copies, since a loss may edit either in place.
+        self._kept.append((run.step, targets.clone(), logits.detach().clone()))
+        if len(self._kept) >= min((run.step - run.first_step) // _STEPS_A_PASS_KEPT, _MAX_PASSES_KEPT):
+            self.score_kept_passes()
+
+    def score_kept_passes(self) -> None:
+        if self._kept:
+            (steps, targets, logits), self._kept = zip(*self._kept, strict=True), []
+            self._send_scores(steps[-1], torch.cat(targets), torch.cat(logits))
+
+    def _send_scores(self, step: int, targets: Any, output: Any) -> None:
         if (table := self._score(targets, output)) is not None:
-            use = partial(self._add_scores, self._run.step, has_classes=self._has_classes(targets))
+            use = partial(self._add_scores, step, has_classes=self._has_classes(targets))
             self._run.transfer.send_along(table, use)
 
     def _add_scores(self, step: int, table: Array, *, has_classes: bool) -> None:
@@ -160,7 +182,7 @@ class Predictions:
         if targets is None or (self._eval_batches - 1) % self._eval_stride:
             return original(*args, **kwargs)
         with ExitStack() as hooks:
-            if run.can_hook_one_pass:
+            if self._can_hook:
                 register = run.trainer.model.register_forward_hook
                 hooks.enter_context(hooked(register, lambda _, __, output: outputs.append(output)))
             result = original(*args, **kwargs)

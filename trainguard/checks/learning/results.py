@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -124,17 +124,18 @@ class Results:
     def facts(
         self,
         progress: Progress,
-        optimizer: OptimizerSettings,
+        read_optimizer: Callable[[], OptimizerSettings],
         others: Sequence[Measure],
         movement: Movement | None,
     ) -> ResultFacts:
         """`others` are further measures to show."""
-        step, card = progress.step, self._scorecard(progress, others)
+        step, train = progress.step, self._train_comparisons(progress.step)
+        card = self._scorecard(progress, train, others)
         if movement is not None and (movement.steps < _STEPS_TO_MOVE or not math.isfinite(movement.distance)):
             movement = None
         lowest = _LOWEST_POLICY_RATE if self._task in HAVE_A_POLICY else _LOWEST_RATE
-        is_partial = optimizer.has_adapter or optimizer.trains_only_a_head
-        is_still = movement is not None and movement.effective_rate < lowest * (5 if is_partial else 1)
+        rate = math.inf if movement is None else movement.effective_rate
+        is_still = rate < lowest or (rate < 5 * lowest and read_optimizer().trains_a_part)
         # A classifier that was trained before beats its priors all the same, and only its own loss shows a change.
         change = self._change_of_loss()
         is_only_tuned = bool(self._scores) and change is not None and not change.is_better
@@ -146,17 +147,16 @@ class Results:
             origin=Origin(detail="the whole run" if progress.is_last else f"the run up to step {step:,}"),
             scorecard=replace(card, outcome=Outcome.NOTHING) if is_still else card,
             progress=progress,
-            optimizer=optimizer,
-            fits_train_rows=self.fits_train_rows(step),
+            read_optimizer=read_optimizer,
+            fits_train_rows=outcome_of(train) is Outcome.LEARNED,
             movement=movement,
             are_weights_still=is_still,
             scores=Scores.stack(scores) if len({found.targets.shape[1:] for found in scores}) == 1 else None,
             is_multi_label=self.is_multi_label,
         )
 
-    def _scorecard(self, progress: Progress, others: Sequence[Measure]) -> Scorecard:
+    def _scorecard(self, progress: Progress, train: list[Comparison], others: Sequence[Measure]) -> Scorecard:
         step = progress.step
-        train = self._train_comparisons(step)
         held_out = [self._eval_comparisons(name, eval_set, step) for name, eval_set in self._eval_sets.items()]
         is_language_model = self._task in LANGUAGE and not self.guessing_answers
         unseen = [

@@ -40,11 +40,12 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
     - For a classifier: twice its start, and 1.5 times the loss of guessing.
     - For a loss of unknown scale: ten times its start. In a saved log, 2.5 times its best and 2 above it is enough.
     """
-    optimizer, before, after = facts.optimizer, _loss_before_climb(facts), facts.latest.median
+    before, after = _loss_before_climb(facts), facts.latest.median
     if before is None and _has_blown_up(facts):
         before, after = facts.start, facts.latest.high
     if before is None:
         return None
+    optimizer = facts.optimizer
     cause, fix, edits = _learning_rate_fix(
         optimizer, "the updates are too large for this model, or the data has changed"
     )
@@ -68,7 +69,7 @@ def loss_climbs(facts: CurveFacts) -> Problem | None:
 def _has_blown_up(facts: CurveFacts) -> bool:
     if facts.task not in LANGUAGE or facts.guessing is None or not facts.is_shuffled:
         return False
-    return facts.optimizer.times_usual >= 4 and facts.latest.high > max(facts.start + 2, facts.guessing / 2)
+    return facts.latest.high > max(facts.start + 2, facts.guessing / 2) and facts.optimizer.times_usual >= 4
 
 
 def _loss_before_climb(facts: CurveFacts) -> float | None:

@@ -66,7 +66,7 @@ class TrainingCurve(Watcher):
             guessing=loss_of_guessing(self.run),
             is_shuffled=shuffles_rows(trainer),
             has_large_steps=train_batch_size(trainer) * accumulation >= _ROWS_IN_A_LARGE_STEP,
-            optimizer=read_optimizer(trainer, self.run.task),
+            read_optimizer=partial(read_optimizer, trainer, self.run.task),
         )
 
 
@@ -176,7 +176,7 @@ class VariedPredictions(Watcher):
             latest=tuple(self._spreads[-_SPREADS_KEPT:]),
             loss_at_start=self._loss_at_start,
             loss=(total - total_before) / (count - count_before) if count > count_before else self._loss_at_start,
-            optimizer=read_optimizer(run.trainer, run.task),
+            read_optimizer=partial(read_optimizer, run.trainer, run.task),
         )
         return [facts]
 

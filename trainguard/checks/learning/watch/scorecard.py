@@ -24,12 +24,14 @@ from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.schedule import read_schedule
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
+from trainguard.scan.rows.batch import Collated
 from trainguard.scan.splits import shuffles_rows
 from trainguard.scorecard import Measure
 from trainguard.weights.provenance import has_been_trained, pretrained_parts
 from trainguard.weights.run_folder import CheckpointFolder
 
 _MIN_STEPS_BETWEEN_VERDICTS, _MAX_STEPS_BETWEEN_VERDICTS = 4, 256
+_BATCHES_READ_TOGETHER = 16
 
 
 class Scorekeeper(Watcher):
@@ -50,6 +52,8 @@ class Scorekeeper(Watcher):
         self._metrics = StepMetrics(trainer, is_followed)
         special_ids = tokenizer.special_ids if tokenizer else frozenset()
         self._examples = Examples(run.task, special_ids, has_other_inputs=model.is_multimodal)
+        self._wants_rows = run.task in PREFERENCE or (run.task.is_supervised and run.task is not Task.TAGS)
+        self._unread: list[Collated] = []
         self._weights: WeightMovement | None = None
         self._movement: Movement | None = None
         names, weights = (getattr(trainer, name, ()) for name in ("reward_func_names", "reward_weights"))
@@ -100,25 +104,35 @@ class Scorekeeper(Watcher):
         if run.step_loss is not None:
             metrics["loss"] = run.step_loss
         self._results.add(metrics)
-        # A scheduler of the user's own does not say how long it warms up.
-        if (rate := highest_rate(run.trainer, effective_rate_of) or 0.0) > self._highest_rate and not run.first_step:
-            self._highest_rate, self._warmup_steps = rate, max(self._warmup_steps, run.step - 1)
-        for batch in run.micro_batches:
-            self._read_rows(batch)
+        step = run.step
+        if step <= 2 * self._warmup_steps + _MIN_STEPS_BETWEEN_VERDICTS or step >= self._next_verdict:
+            self._follow_warmup()
+        if self._wants_rows:
+            self._unread += [batch.collated for batch in run.micro_batches]
+        if len(self._unread) >= _BATCHES_READ_TOGETHER:
+            self._read_rows()
         self._predictions.end_step(self._rows_a_step)
-        if run.step >= self._next_verdict:
-            wait = max((run.step - run.first_step) // 4, _MIN_STEPS_BETWEEN_VERDICTS)
-            self._next_verdict = run.step + min(wait, _MAX_STEPS_BETWEEN_VERDICTS)
+        if step >= self._next_verdict:
+            wait = max((step - run.first_step) // 4, _MIN_STEPS_BETWEEN_VERDICTS)
+            self._next_verdict = step + min(wait, _MAX_STEPS_BETWEEN_VERDICTS)
         elif not self._eval_scores:
             return []
-        return self._facts(run.step - 1, is_last=False)
+        return self._facts(step - 1, is_last=False)
 
     def finish(self) -> Iterable[Facts]:
         step = self.run.trainer.state.global_step
+        self._predictions.score_kept_passes()
+        self.run.transfer.deliver()
         if self._weights and (distance := self._weights.distance()) is not None:
             self._note_movement(step, distance)
         # A loop that the guard cannot see into has given no step.
         return self._facts(step, is_last=True) if ResultFacts in self._given else []
+
+    def _follow_warmup(self) -> None:
+        """A scheduler of the user's own does not say how long it warms up."""
+        run = self.run
+        if (rate := highest_rate(run.trainer, effective_rate_of) or 0.0) > self._highest_rate and not run.first_step:
+            self._highest_rate, self._warmup_steps = rate, max(self._warmup_steps, run.step - 1)
 
     def _note_movement(self, step: int, distance: Any) -> None:
         # A loss scaler skips every step until it has found its scale.
@@ -126,16 +140,19 @@ class Scorekeeper(Watcher):
             self._warmup_steps = max(self._warmup_steps, step)
         self._movement = Movement(float(distance), step - self._warmup_steps)
 
-    def _read_rows(self, batch: MicroBatch) -> None:
-        task, sides, targets = self.run.task, batch.collated.sides, batch.collated.targets
-        if task in PREFERENCE and len(sides) == 2:
-            chosen, rejected = (side.without_padding().ids.lengths for side in sides)
-            self._pairs += len(chosen)
-            self._longer_chosen += float((chosen > rejected).sum() + (chosen == rejected).sum() / 2)
-        elif task.is_supervised and task is not Task.TAGS and len(sides) == 1 and not self._examples.is_full:
-            has_classes = targets is not None and targets.kind == "int" and targets.values.shape == (len(sides[0]),)
-            rows = sides[0].without_padding(labels_follow_ids=task is not Task.SEQ2SEQ)
-            self._examples.add(rows, targets.values if targets is not None and has_classes else None)
+    def _read_rows(self) -> None:
+        task, batches, self._unread = self.run.task, self._unread, []
+        for batch in batches:
+            sides, targets = batch.sides, batch.targets
+            if task in PREFERENCE and len(sides) == 2:
+                chosen, rejected = (side.without_padding().ids.lengths for side in sides)
+                self._pairs += len(chosen)
+                self._longer_chosen += float((chosen > rejected).sum() + (chosen == rejected).sum() / 2)
+            elif task.is_supervised and len(sides) == 1 and not self._examples.is_full:
+                has_classes = targets is not None and targets.kind == "int" and targets.values.shape == (len(sides[0]),)
+                rows = sides[0].without_padding(labels_follow_ids=task is not Task.SEQ2SEQ)
+                self._examples.add(rows, targets.values if targets is not None and has_classes else None)
+        self._wants_rows = self._wants_rows and not self._examples.is_full
 
     def _evaluation_loop(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._predictions.begin_evaluation()
@@ -162,6 +179,7 @@ class Scorekeeper(Watcher):
     def _facts(self, step: int, *, is_last: bool) -> list[Facts]:
         run, results, schedule = self.run, self._results, self._schedule
         self._predictions.observer.raise_any_failure()
+        self._read_rows()
         of_evaluations = list(self._read_evaluations(step)) if self._eval_scores or is_last else []
         self._eval_scores = {}
         if run.task.is_supervised and not self._predictions.scores_each_target:
@@ -177,7 +195,8 @@ class Scorekeeper(Watcher):
             is_last=is_last,
             is_set_by_epochs=schedule.max_steps <= 0,
         )
-        facts = results.facts(progress, read_optimizer(run.trainer, run.task), self._other_measures(), self._movement)
+        optimizer = partial(read_optimizer, run.trainer, run.task)
+        facts = results.facts(progress, optimizer, self._other_measures(), self._movement)
         run.judge.ledger.overview.scorecard = facts.scorecard
         facts = replace(
             facts,
