@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.sampler_tap import SamplerTap
 from trainguard.runtime.watch import Watch
 from trainguard.runtime.watcher import Phase
+from trainguard.scan.rows.batch import Collated
 
 # The host takes up to a millisecond over this many values. A wait for the device costs less than that.
 _MAX_VALUES_SWEPT = 2**16
 # A quarter of a million tokens. Only images and sound are larger.
 _MAX_BYTES_KEPT = 2**21
+_UNREAD = Collated()
 
 
 class BatchReader:
@@ -41,7 +44,7 @@ class BatchReader:
 
     def follow(self, iterator: Iterator[Any]) -> None:
         """Call it before each fetch from the epoch's iterator. A resume makes a new loader, which only that knows."""
-        if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
+        if type(iterator) is GeneratorType and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
             self._ahead = None
             loader = inspect.getgeneratorlocals(iterator).get("self")
             self._follow_sampler(loader)
@@ -73,11 +76,11 @@ class BatchReader:
 
     def read_ahead(self) -> None:
         """Call it when a backward pass has been queued. The host would only wait for the device then."""
-        run, upcoming = self._run, self._host.upcoming
+        run, upcoming, step = self._run, self._host.upcoming, self._run.step
         # The first step may still change what is known of the model, and no batch follows the last.
-        is_between_steps = run.first_step + 1 < run.step < run.trainer.state.max_steps
+        is_between_steps = run.first_step + 1 < step < run.trainer.state.max_steps
         if self._ahead is None and is_between_steps and self._suits_the_host(upcoming):
-            self._ahead = self._read(upcoming, upcoming, self._next_numbers(), run.step + 1)
+            self._ahead = self._read(upcoming, upcoming, self._next_numbers(), step + 1)
 
     def _suits_the_host(self, on_host: Any | None) -> bool:
         """Masks, and sampled images and clips, are read value by value. The device does that far sooner."""
@@ -85,6 +88,8 @@ class BatchReader:
             return False
         run = self._run
         plan, swept = run.setup.model.media, []
+        if not plan.signal and plan.head is not Head.MASK:
+            return True
         if plan.head is Head.MASK:
             swept.append(on_host.get("labels"))
         if run.samples_signals_of(run.batches_seen + 1):
@@ -101,7 +106,7 @@ class BatchReader:
 
     def _read(self, inputs: Any, readable: Any, numbers: Array | None, step: int) -> MicroBatch:
         run = self._run
-        batch = run.arriving = MicroBatch(inputs, readable, step, run.batches_seen + 1, numbers)
+        batch = run.arriving = MicroBatch(inputs, readable, step, run.batches_seen + 1, numbers, _UNREAD)
         batch.hits = self._watch.look(Phase.BATCH)
         run.arriving = None
         if batch.hits:

@@ -26,8 +26,8 @@ class HostTap:
         self._latest: deque[Any] = deque(maxlen=2)
         # How many batches are drawn and not yet handed on. It starts below 0 by those that a resume drops.
         self._lead = 0
-        # The addresses of each tensor of the batch that was drawn last.
-        self._memory: dict[Any, range] = {}
+        # The first and the last address of each tensor of the batch that was drawn last.
+        self._memory: dict[Any, tuple[int, int]] = {}
 
     def follow(self, loader: Any) -> None:
         """Call it with an epoch's loader before that starts."""
@@ -46,7 +46,7 @@ class HostTap:
         self._lead -= 1
         if self._lead != 1 or len(self._latest) != 2:
             return None
-        return self._latest[0] if _is_alike(self._latest[0], inputs) else None
+        return self._latest[0] if _is_alike(self._latest[0], items_of(inputs)) else None
 
     @property
     def upcoming(self) -> Any | None:
@@ -67,15 +67,21 @@ class HostTap:
 
     def _note(self, batch: Any) -> None:
         self._lead += 1
-        earlier, memory = self._memory, _memory_of(batch)
-        self._memory = memory or {}
-        if memory is None:
-            self._latest.append(None)
-        elif any(_overlap(addresses, earlier[name]) for name, addresses in memory.items() if name in earlier):
-            # The collator fills one buffer again and again, so the batch before this one is left only on the device.
-            self._latest.extend([None, None])
-        else:
-            self._latest.append(_same_tensors(batch))
+        earlier, self._memory = self._memory, {}
+        items = _same_tensors(batch) if _moves_unchanged(batch) else None
+        is_refilled = False
+        for name, value in (items or {}).items():
+            if isinstance(value, torch.Tensor):
+                try:
+                    start, size = value.data_ptr(), value.shape.numel() * value.itemsize
+                except (RuntimeError, AttributeError):  # a sparse tensor has no address, and a nested one no shape
+                    items = None
+                    break
+                end, (earlier_start, earlier_end) = start + size, earlier.get(name, (0, 0))
+                self._memory[name] = start, end
+                is_refilled |= start < earlier_end and earlier_start < end
+        # If the collator fills one buffer again and again, the batch before this one is left only on the device.
+        self._latest.extend([None, None] if is_refilled else [items])
 
 
 def _hands_batches_on_whole(loader: Any) -> bool:
@@ -89,39 +95,27 @@ def _moves_unchanged(batch: Any) -> bool:
     return type(batch) is dict or getattr(type(batch), "to", None) in (BatchEncoding.to, BatchFeature.to)
 
 
-def _memory_of(batch: Any) -> dict[Any, range] | None:
-    """None for a batch that cannot be followed to the device."""
-    if not _moves_unchanged(batch):
-        return None
-    memory = {}
-    for name, value in batch.items():
-        if isinstance(value, torch.Tensor):
-            if value.is_nested:
-                return None
-            try:
-                start = value.data_ptr()
-            except RuntimeError:  # a sparse tensor has no address
-                return None
-            memory[name] = range(start, start + value.shape.numel() * value.itemsize)
-    return memory
+def items_of(batch: Any) -> Any:
+    """The dict behind a batch of transformers, which is several times as fast to read. Any other batch as it is."""
+    return batch.data if type(batch) in (BatchEncoding, BatchFeature) else batch
 
 
-def _overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop
-
-
-def _same_tensors(value: Any) -> Any:
+def _same_tensors(batch: Any) -> dict[Any, Any]:
     """In new containers, because `BatchEncoding.to` replaces the tensors in its own."""
-    if _moves_unchanged(value):
-        return {name: item if isinstance(item, torch.Tensor) else _same_tensors(item) for name, item in value.items()}
-    if type(value) is list and value and _moves_unchanged(value[0]):
-        return [_same_tensors(item) for item in value]
-    return value
+    copy = dict(items_of(batch))
+    for name, value in copy.items():
+        if type(value) is list and value and _moves_unchanged(value[0]):
+            copy[name] = [_same_tensors(item) if _moves_unchanged(item) else item for item in value]
+        elif not isinstance(value, torch.Tensor) and _moves_unchanged(value):
+            copy[name] = _same_tensors(value)
+    return copy
 
 
 def _is_alike(on_host: Any, inputs: Any) -> bool:
     """A dispatcher cuts every tensor to the length of the first."""
-    if on_host is None or not isinstance(inputs, Mapping) or len(inputs) != len(on_host):
+    if on_host is None or not isinstance(inputs, dict | Mapping) or len(inputs) != len(on_host):
         return False
-    tensors = ((value, inputs.get(name)) for name, value in on_host.items() if isinstance(value, torch.Tensor))
-    return all(isinstance(moved, torch.Tensor) and moved.shape == tensor.shape for tensor, moved in tensors)
+    for name, value in on_host.items():
+        if isinstance(value, torch.Tensor) and value.shape != getattr(inputs.get(name), "shape", None):
+            return False
+    return True

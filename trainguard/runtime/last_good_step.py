@@ -63,9 +63,9 @@ def rewrite_arguments(trainer: Trainer, checkpoint: Path) -> None:
 class LastGoodStep:
     """What a step changes before its optimizer runs: the random generators, the gradients and the buffers."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, can_skip: bool) -> None:
         self._trainer = trainer
-        self._buffers = BufferCopies(trainer.model)
+        self._buffers = BufferCopies(trainer.model, with_indices=can_skip)
         self._nan_at_start = set(buffers_with_nan(trainer.model))
         self._random: RandomState | None = None
         # Of an evaluation that crashed: its step, and a few weights before and after it.
@@ -75,7 +75,7 @@ class LastGoodStep:
 
     def mark(self) -> None:
         """Call it before a step's batches are drawn."""
-        self._random = RandomState()
+        self._random = RandomState(self._random)
         self._buffers.take()
         self._marked_at = self._step
 

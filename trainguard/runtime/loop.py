@@ -20,6 +20,7 @@ from trainguard.hf.trainer.loss import read_loss
 from trainguard.hf.trainer.rates import scaler_skipped_last_step
 from trainguard.runtime.batch_reader import BatchReader
 from trainguard.runtime.batch_rows import with_rows_of_step
+from trainguard.runtime.host_tap import items_of
 from trainguard.runtime.judge import Action, StepAbandoned
 from trainguard.runtime.last_good_step import LastGoodStep
 from trainguard.runtime.loader_crashes import explain_loader_crash
@@ -44,7 +45,7 @@ class Loop:
         self.closes_on_crash = closes_on_crash
         self._wraps = Wraps()
         self._watch = Watch(run, LIVE_PHASES)
-        self._last_good = LastGoodStep(run.trainer)
+        self._last_good = LastGoodStep(run.trainer, can_skip=bool(run.judge.options.skip_steps))
         self._reader = BatchReader(run, self._watch)
         self._rescue = Rescue(run, self._last_good)
         self._replicas = run.trainer.args.n_gpu
@@ -192,15 +193,10 @@ class Loop:
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run, inputs = self.run, Call(original, args, kwargs).argument(1, "inputs")
-        batch = next(
-            (
-                micro_batch
-                for micro_batch in run.micro_batches
-                if micro_batch.inputs is inputs and micro_batch.loss is None
-            ),
-            None,
-        )
-        if batch is None:
+        for batch in run.micro_batches:
+            if batch.inputs is inputs and batch.loss is None:
+                break
+        else:
             # Where whole steps are fetched, a batch that is new here was made by the user's code.
             is_made = compat.fetches_whole_steps(self._trainer)
             batch = self._reader.from_elsewhere(inputs) if is_made else self._reader.from_loader(inputs)
@@ -209,7 +205,7 @@ class Loop:
         if self._is_skipped:
             return torch.tensor(math.nan, device=self._trainer.args.device)
         # compute_loss may take the labels out, and a stop must save them.
-        batch.inputs = dict(inputs) if hasattr(inputs, "keys") else inputs
+        batch.inputs = dict(items_of(inputs)) if hasattr(inputs, "keys") else inputs
         if not self._last_good.is_marked:
             self._mark()
         self._last_good.note_pass()
@@ -253,18 +249,20 @@ class Loop:
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run, loss = self.run, Call(original, args, kwargs).argument(0, "loss")
-        # Its description and not the tensor, which would keep the graph alive.
-        self._last_loss = read_loss(loss, self._replicas, run.at_step())
-        if run.engine.stepper is not None and getattr(loss, "is_leaf", False):  # DeepSpeed refuses even a new tensor
-            self._last_loss = replace(self._last_loss, detached=True)
-        detached = loss.detach() if hasattr(loss, "detach") else loss
         if run.current is None:  # a loop that does not use training_step
-            run.micro_batches.append(MicroBatch(None, loss=detached))
+            run.micro_batches.append(MicroBatch(None, loss=_detached(loss)))
         if not run.judges_before_update:
             self._last_good.note_update()
         elif run.skippable_step is None:  # the step is judged before this call returns
-            (run.current or run.micro_batches[-1]).loss = detached
-        return original(*args, **kwargs)
+            (run.current or run.micro_batches[-1]).loss = _detached(loss)
+        try:
+            return original(*args, **kwargs)
+        except Exception:
+            self._last_loss = read_loss(loss, self._replicas, run.at_step())
+            # DeepSpeed refuses even a new tensor.
+            if run.engine.stepper is not None and getattr(loss, "is_leaf", False):
+                self._last_loss = replace(self._last_loss, detached=True)
+            raise
 
     def _engine_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Older versions of Accelerate call it after each micro-batch."""
@@ -325,8 +323,9 @@ class Loop:
             self._decide(hits)
 
     def _deliver(self) -> None:
-        with self._judge.safely("reading-from-the-device"):
-            self.run.transfer.deliver()
+        if self.run.transfer.has_values:
+            with self._judge.safely("reading-from-the-device"):
+                self.run.transfer.deliver()
 
     def _decide(self, hits: list[Hit]) -> None:
         action = self._judge.decide(hits, skippable_step=self.run.skippable_step)
@@ -339,3 +338,7 @@ class Loop:
     def _forget_step(self) -> None:
         self.run.micro_batches, self.run.grad_norm = [], None
         self._has_voted_on_fetch = self._is_judged = self._is_skipped = False
+
+
+def _detached(loss: Any) -> Any:
+    return loss.detach() if hasattr(loss, "detach") else loss

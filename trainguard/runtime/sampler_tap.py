@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,7 @@ class _NotingSampler:
 
 def _noted(waiting: deque[list[int]], positions: Any) -> Any:
     """A sampler may give anything but numbers, or fill the same list again."""
-    is_numbers = isinstance(positions, list | tuple) and all(
-        isinstance(position, int | np.integer) for position in positions
-    )
+    is_numbers = isinstance(positions, list | tuple) and all(map(isinstance, positions, repeat((int, np.integer))))
     waiting.append(list(positions) if is_numbers else [])
     return positions
 

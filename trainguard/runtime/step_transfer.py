@@ -19,6 +19,10 @@ class StepTransfer:
         self._waiting: dict[Use, Any] = {}
         self._arrived: list[Callable[[], None]] = []
 
+    @property
+    def has_values(self) -> bool:
+        return bool(self._waiting or self._arrived)
+
     def send_along(self, tensor: Any, use: Use) -> None:
         """`use` gets the tensor's values before the optimizer steps."""
         self._waiting[use] = tensor.detach().clone()

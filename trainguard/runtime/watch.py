@@ -49,7 +49,8 @@ class Watch:
             with run.judge.safely(cls.__name__):
                 if cls.phase in phases and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
-        self._looking = {phase: [watcher for watcher in self.watchers if watcher.phase is phase] for phase in Phase}
+        looking = [watcher for watcher in self.watchers if type(watcher).look is not Watcher.look]
+        self._looking = {phase: [watcher for watcher in looking if watcher.phase is phase] for phase in Phase}
         self._hooking = [watcher for watcher in self.watchers if type(watcher).watch_pass is not Watcher.watch_pass]
 
     def attach(self, wraps: Wraps) -> None:

@@ -19,7 +19,7 @@ class Wrap:
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self._name, self._around = name, around
-        self._find_owner: Callable[[], Any] = lambda: owner
+        self._owner = owner
         self._earlier = vars(owner).get(name, _ABSENT)
         self._first_definition = _definition(owner, name)
         self._is_on, self._is_running = True, False
@@ -27,25 +27,27 @@ class Wrap:
 
     @property
     def __wrapped__(self) -> Any:
-        return self._original(self._find_owner())
-
-    def _original(self, owner: Any) -> Any:
+        owner = self._find_owner()
         return _bound(_definition(owner, self._name), owner) if self._earlier is _ABSENT else self._earlier
 
+    def _find_owner(self) -> Any:
+        return self._owner
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        owner, was_running = self._find_owner(), self._is_running
-        if was_running and self._earlier is _ABSENT and _definition(owner, self._name) is not self._first_definition:
-            # A spy on the class took this wrap for the real method, and calls it in turn.
-            return _bound(self._first_definition, owner)(*args, **kwargs)
+        owner, original, was_running = self._find_owner(), self._earlier, self._is_running
+        if original is _ABSENT:
+            definition = _definition(owner, self._name)
+            if was_running and definition is not self._first_definition:
+                # A spy on the class took this wrap for the real method, and calls it in turn.
+                return _bound(self._first_definition, owner)(*args, **kwargs)
+            original = _bound(definition, owner)
         self._is_running = True
         try:
-            return self._call(owner, args, kwargs)
+            if self._owner is None:  # a standing wrap
+                return self._around(owner, original, *args, **kwargs)
+            return self._around(original, *args, **kwargs) if self._is_on else original(*args, **kwargs)
         finally:
             self._is_running = was_running
-
-    def _call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        original = self._original(owner)
-        return self._around(original, *args, **kwargs) if self._is_on else original(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__wrapped__", "__deepcopy__", "__setstate__"):
@@ -81,10 +83,9 @@ class StandingWrap(Wrap):
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         super().__init__(owner, name, around)
-        self._first_owner = weakref.ref(owner)
-        self._find_owner = self._calling_trainer
+        self._first_owner, self._owner = weakref.ref(owner), None
 
-    def _calling_trainer(self) -> Any:
+    def _find_owner(self) -> Any:
         caller = find_caller(self._stands_on)
         return self._first_owner() if caller is None else caller
 
@@ -95,13 +96,13 @@ class StandingWrap(Wrap):
             method = method._earlier
         return method is self
 
-    def _call(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._around(owner, self._original(owner), *args, **kwargs)
-
 
 def _definition(owner: Any, name: str) -> Any:
     """What the object's class holds under this name, before Python binds it."""
-    return next((vars(cls)[name] for cls in type(owner).__mro__ if name in vars(cls)), _ABSENT)
+    for cls in type(owner).__mro__:
+        if name in cls.__dict__:
+            return cls.__dict__[name]
+    return _ABSENT
 
 
 def _bound(definition: Any, owner: Any) -> Any:

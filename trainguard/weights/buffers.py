@@ -13,12 +13,17 @@ _MAX_SMALL_NUMEL = 2**16
 class BufferCopies:
     """Copies of running statistics, moving averages and queues, whether a pass writes into them or replaces them."""
 
-    def __init__(self, model: Model) -> None:
-        self._places = [(module._buffers, name) for module in model.modules() for name in stateful_buffers(module)]
+    def __init__(self, model: Model, *, with_indices: bool) -> None:
+        """Indices are the integer buffers that no checkpoint holds, such as position_ids."""
+        self._places = [
+            (module._buffers, name)
+            for module in model.modules()
+            for name in stateful_buffers(module)
+            if with_indices or not _is_index(module, name)
+        ]
         self._buffers: list[Any] = [None] * len(self._places)
         self._copies: list[Any] = [None] * len(self._places)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
     def take(self) -> None:
         copies, buffers = [], []
         for index, (held, name) in enumerate(self._places):
@@ -27,12 +32,13 @@ class BufferCopies:
             if not is_plain_tensor(buffer):
                 self._copies[index] = None
             elif copy is None or not _is_alike(copy, buffer):
-                self._copies[index] = buffer.clone(memory_format=torch.contiguous_format)
+                self._copies[index] = buffer.detach().clone(memory_format=torch.contiguous_format)
             else:
                 copies.append(copy)
                 buffers.append(buffer)
         if copies:
-            torch._foreach_copy_(copies, buffers)
+            with torch.no_grad():
+                torch._foreach_copy_(copies, buffers)
 
     def put_back(self) -> None:
         for (held, name), buffer, copy in zip(self._places, self._buffers, self._copies, strict=True):
@@ -71,6 +77,10 @@ def stateful_buffers(module: Any) -> list[str]:
         if buffer.dtype is torch.bool or name in module._non_persistent_buffers_set
     }
     return [name for name in module._buffers if name not in constant]
+
+
+def _is_index(module: Any, name: str) -> bool:
+    return name in module._non_persistent_buffers_set and getattr(module._buffers[name], "dtype", None) is torch.int64
 
 
 def _is_alike(first: Any, second: Any) -> bool:

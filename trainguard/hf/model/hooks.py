@@ -17,17 +17,11 @@ from trainguard.hf.shards import local_shard
 OnLookup = Callable[[Callable[[], LookupFacts]], object]
 
 
-@contextmanager
-def hooked(register: Callable[..., Any], read: Callable[..., object], **options: bool) -> Iterator[None]:
-    """Inside, `read` is a hook of a module. `register` is that module's method for such hooks."""
+def hooked(register: Callable[..., Any], read: Callable[..., object], **options: bool) -> _Hook:
+    """Until the `with` block ends, `read` is a hook of a module. `register` is that module's method for such hooks."""
     hook = _Hook(read)
     hook.handle = register(hook, **options)
-    try:
-        yield
-    finally:
-        hook.handle.remove()
-        for hooks in hook.in_copies:
-            hooks.pop(hook.handle.id, None)
+    return hook
 
 
 class _Hook:
@@ -42,6 +36,14 @@ class _Hook:
     def __call__(self, *arguments: Any) -> None:
         if self._read is not None:
             self._read(*arguments)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.handle.remove()
+        for hooks in self.in_copies:
+            hooks.pop(self.handle.id, None)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> _Hook:
         if self.handle is not None:
