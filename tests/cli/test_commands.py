@@ -255,6 +255,7 @@ def test_the_demo():
         "0.00, 0.00" in result.stdout
         and "error[response-marker-not-found]" in result.stdout
         and "error[kto-one-class]" in result.stdout
+        and "warning[learned-nothing]" in result.stdout
     )
     first, *_, last = map(float, result.stdout.rpartition("losses are ")[2].split(", "))
     assert "report is in" not in result.stdout and "settings" not in result.stdout + result.stderr

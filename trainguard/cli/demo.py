@@ -6,7 +6,7 @@ from trainguard.core.settings.file import SETTINGS_VARIABLE
 
 
 def demo() -> None:
-    """Show two failures without and with the guard, on a tiny model. Needs no network and no file."""
+    """Show three failures without and with the guard, on a tiny model. Needs no network and no file."""
     os.environ.update(
         HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", TQDM_DISABLE="1"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import random
 import sys
 import tempfile
 import warnings
@@ -54,13 +55,25 @@ def play() -> None:
             models = (_model(tokenizer), _model(tokenizer))
             return cls(*models, args=args, train_dataset=rows, callbacks=callbacks, **{_TOKENIZER: tokenizer})
 
+        def classifier(callbacks: list[Any]) -> Any:
+            args = _arguments(hf.TrainingArguments, folder, 100, per_device_train_batch_size=8, learning_rate=1e-3)
+            model, collator = (
+                _model(tokenizer, hf.LlamaForSequenceClassification),
+                hf.DataCollatorWithPadding(tokenizer),
+            )
+            rows = _mislabeled_sums(tokenizer)
+            return hf.Trainer(model, args, collator, rows, callbacks=callbacks, **{_TOKENIZER: tokenizer})
+
         _heading("1. Prompts are masked with Gemma's marker, in data that has another chat template")
         _attempt("Without the guard", lambda: supervised(masked, []))
         _attempt("With callbacks=[TrainGuard()]", lambda: supervised(masked, [_guard()]))
         _heading("2. A bug in the labeling marks every KTO row as desirable")
         _attempt("With KTOTrainer", lambda: kto(trl.KTOTrainer, []))
         _attempt("With GuardedKTOTrainer", lambda: kto(trainguard.GuardedKTOTrainer, [_guard()]))
-        _heading("3. The first run again, masked by trainguard.mask_responses(dataset, tokenizer)")
+        _heading("3. A classifier's texts were shuffled, and its labels were not")
+        _attempt("Without the guard", lambda: classifier([]))
+        _attempt("With callbacks=[TrainGuard()]", lambda: classifier([_guard()]))
+        _heading("4. The first run again, masked by trainguard.mask_responses(dataset, tokenizer)")
         fixed = trainguard.mask_responses(ids, tokenizer)
         _attempt("With callbacks=[TrainGuard()]", lambda: supervised(fixed, [_guard()], steps=40))
 
@@ -86,7 +99,7 @@ def _attempt(name: str, build: Callable[[], Any]) -> None:
         print(f"ZeroDivisionError: {error}")
     else:
         losses = [f"{float(entry['loss']):.2f}" for entry in trainer.state.log_history if "loss" in entry]
-        print(f"finished with no error; the logged losses are {', '.join(losses)}")
+        print(f"it ran to its end; the logged losses are {', '.join(losses)}")
 
 
 def _labels_after(ids: list[int], marker: list[int]) -> list[int]:
@@ -94,6 +107,15 @@ def _labels_after(ids: list[int], marker: list[int]) -> list[int]:
     ends = (at + len(marker) for at in range(len(ids)) if ids[at : at + len(marker)] == marker)
     start = next(ends, len(ids))
     return [-100] * start + ids[start:]
+
+
+def _mislabeled_sums(tokenizer: Any) -> Any:
+    """Each label was to say whether the sum is over 30."""
+    terms = [(a, b) for a in range(1, 31) for b in range(1, 31)]
+    labels = [int(a + b > 30) for a, b in terms]
+    random.Random(0).shuffle(terms)
+    texts = [f"What is {a} plus {b}?" for a, b in terms]
+    return datasets.Dataset.from_dict({"input_ids": tokenizer(texts).input_ids, "label": labels})
 
 
 def _tokenizer() -> Any:
@@ -114,11 +136,11 @@ def _tokenizer() -> Any:
     )
 
 
-def _model(tokenizer: Any) -> Any:
+def _model(tokenizer: Any, cls: Any = hf.LlamaForCausalLM) -> Any:
     hf.set_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
-    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(tokenizer), **sizes, **ids))
+    return cls(hf.LlamaConfig(vocab_size=len(tokenizer), **sizes, **ids))
 
 
 def _arguments(cls: Any, folder: str, steps: int, **more: Any) -> Any:
@@ -126,12 +148,10 @@ def _arguments(cls: Any, folder: str, steps: int, **more: Any) -> Any:
         output_dir=folder,
         max_steps=steps,
         logging_steps=steps // 4,
-        per_device_train_batch_size=4,
-        learning_rate=1e-2,
         save_strategy="no",
         report_to="none",
         use_cpu=True,
         bf16=False,
         disable_tqdm=True,
-        **more,
+        **{"per_device_train_batch_size": 4, "learning_rate": 1e-2, **more},
     )
