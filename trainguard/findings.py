@@ -197,6 +197,8 @@ class Report:
     run: RunRecord | None = None
     # None until a run has taken a step.
     scorecard: Scorecard | None = None
+    # The line of the summary that says which checkpoint to keep.
+    keep: str = ""
 
     @property
     def errors(self) -> tuple[Finding, ...]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import Enum
 
+TRAIN_LOSS = "train loss"
+
 
 class Outcome(str, Enum):
     """What the measures of a run add up to."""

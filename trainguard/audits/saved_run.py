@@ -34,6 +34,7 @@ from trainguard.findings import TOO_FEW_STEPS, Report, Severity
 from trainguard.hf.model.checkpoint_files import read_json, saved_vocabulary
 from trainguard.hf.model.task import task_of_class_name
 from trainguard.runtime.report_folder import ReportFolder
+from trainguard.scorecard import TRAIN_LOSS
 
 _STEPS_OF_A_START, _MIN_ENTRIES = 20, 8
 _FACTORS_OF_A_STEP = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes")
@@ -77,13 +78,14 @@ def _describe(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
     checkpoints = counted(sum(save.is_checkpoint for save in run.saves), "checkpoint")
     ledger.overview.lines["run"] = f"the run {ending} step {log.step:,}{planned}, and has {checkpoints}"
     ledger.overview.figures["steps"] = log.step
-    ledger.overview.show_losses([(entry.step, entry.loss) for entry in log.true_losses()])
+    for entry in log.true_losses():
+        ledger.overview.plot(TRAIN_LOSS, entry.step, entry.loss)
 
 
 def _judge_result(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
     """A guarded run has saved a scorecard that knows its labels, and that counts before the log's."""
     task, guessing, optimizer = _saved_setup(run, log)
-    results = Results(task)
+    results = Results(task, ledger.overview.plot)
     # A first entry that is the mean of many steps does not show where the loss began.
     sees_start = bool(log.entries) and log.entries[0].step <= _STEPS_OF_A_START
     is_shuffled = not run.arguments.get("group_by_length")
@@ -91,7 +93,7 @@ def _judge_result(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
     if len(entries := [record for record in log.history if "loss" in record]) < _MIN_ENTRIES:
         results.must_fall = False
     for record in entries:
-        results.add({name: value for name, value in record.items() if name != "loss" or value})
+        results.add(int(record["step"]), {name: value for name, value in record.items() if name != "loss" or value})
     best_step = next((save.step for save in run.saves if save.name == log.best), None)
     for name, evaluations in log.evaluations().items():
         for evaluation in evaluations:

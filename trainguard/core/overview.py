@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -15,11 +16,39 @@ from trainguard.core.facts.rows import RowFacts
 from trainguard.core.privacy import hidden, private, revealed
 from trainguard.core.wording import counted, listed
 from trainguard.findings import Chart, Excerpt, Report, RunRecord
-from trainguard.scorecard import Scorecard
+from trainguard.scorecard import TRAIN_LOSS, Scorecard
 
 _BARS = 32
 _CLASSES_DRAWN = 12
-_LOSS_POINTS = 512
+_MAX_POINTS = 160
+
+
+@dataclass
+class _Curve:
+    """A value by step. Each point is the mean of `stride` values, which doubles so that the curve does not grow."""
+
+    points: list[tuple[int, float]] = field(default_factory=list)
+    stride: int = 1
+    # How many values the last point lacks.
+    room: int = 0
+
+    def add(self, step: int, value: float) -> None:
+        if self.room:
+            count = self.stride - self.room + 1
+            self.points[-1] = step, self.points[-1][1] * (1 - 1 / count) + value / count
+            self.room -= 1
+            return
+        if len(self.points) == _MAX_POINTS:
+            pairs = zip(self.points[::2], self.points[1::2], strict=True)
+            self.points = [(end, first / 2 + second / 2) for (_, first), (end, second) in pairs]
+            self.stride *= 2
+        self.points.append((step, value))
+        self.room = self.stride - 1
+
+    def chart(self, name: str) -> Chart:
+        steps, values = zip(*self.points, strict=True)
+        x_label = "step" if self.stride == 1 else f"step (each point is a mean of {self.stride:,})"
+        return Chart(name, "line", steps, values, x_label=x_label)
 
 
 @dataclass
@@ -35,8 +64,7 @@ class Overview:
     scorecard: Scorecard | None = None
     # For each split that was read in full, a digest of each kind of its facts.
     _digests: dict[str, dict[str, bytes]] = field(default_factory=dict)
-    _losses: list[tuple[int, float]] = field(default_factory=list)
-    _loss_stride: int = 1
+    _curves: dict[str, _Curve] = field(default_factory=lambda: defaultdict(_Curve))
 
     def read(self, all_facts: Iterable[Facts]) -> None:
         for facts in all_facts:
@@ -62,25 +90,19 @@ class Overview:
         if not origin.is_eval:
             self.figures, self.charts, self.preview = {}, {}, ()
 
-    def show_losses(self, losses: list[tuple[int, float]]) -> None:
-        """Draw these steps and losses, thinned out evenly."""
-        self._losses = losses[:: len(losses) // _LOSS_POINTS + 1]
-
-    def add_loss(self, step: int, loss: float) -> None:
-        """Keep every n-th loss, and double n whenever the list is full, so that memory does not grow."""
-        if math.isfinite(loss) and step % self._loss_stride == 0:
-            self._losses.append((step, loss))
-        if len(self._losses) > _LOSS_POINTS:
-            self._loss_stride *= 2
-            self._losses = [point for point in self._losses if point[0] % self._loss_stride == 0]
+    def plot(self, name: str, step: int, value: float) -> None:
+        """Add to the curve of a measure, under its name in the scorecard. That name must hold no user's data."""
+        if math.isfinite(value):
+            self._curves[name].add(step, value)
 
     def fill(self, report: Report, settings_file: str) -> Report:
         charts = list(self.charts.values())
-        if self._losses:
-            steps, losses = zip(*self._losses, strict=True)
-            stop = "" if self.stopped_at is None else f"stopped at step {self.stopped_at}"
-            curve = Chart("True loss by step", "line", steps, losses, x_label="step", y_label="loss")
-            charts.append(replace(curve, mark=self.stopped_at, mark_name=stop))
+        for name, curve in self._curves.items():
+            if name == TRAIN_LOSS and self.stopped_at is not None:
+                mark_name = f"stopped at step {self.stopped_at:,}"
+                charts.append(replace(curve.chart(name), mark=self.stopped_at, mark_name=mark_name))
+            elif name == TRAIN_LOSS or len(curve.points) > 1:
+                charts.append(curve.chart(name))
         lines = list(self.lines.values())
         if settings_file:
             lines.append(f"settings from {settings_file}")
@@ -93,6 +115,7 @@ class Overview:
             charts=tuple(charts),
             preview=self.preview,
             scorecard=self.scorecard,
+            keep=self.lines.get("keep", ""),
             run=self.run and replace(self.run, data={**self.run.data, **self._fingerprints()}),
         )
 

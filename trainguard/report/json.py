@@ -33,6 +33,8 @@ def report_to_dict(report: Report) -> dict[str, Any]:
     }
     if report.public_summary:
         saved["public_summary"] = list(report.public_summary)
+    if report.keep:
+        saved["keep"] = report.keep
     if report.run is not None:
         saved["run"] = _write_run(report.run)
     if report.scorecard is not None:
@@ -54,6 +56,7 @@ def report_from_dict(saved: Saved) -> Report:
             charts=tuple(map(_read_chart, saved["charts"])),
             preview=tuple(map(_read_excerpt, saved["preview"])),
             public_summary=tuple(saved.get("public_summary", ())),
+            keep=saved.get("keep", ""),
             run=_read_run(saved["run"]) if "run" in saved else None,
             scorecard=_read_scorecard(saved["scorecard"]) if "scorecard" in saved else None,
         )

@@ -79,6 +79,10 @@ def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
 
 
 def verdict(report: Report) -> str:
+    return "; ".join(verdict_parts(report))
+
+
+def verdict_parts(report: Report) -> list[str]:
     """What the run learned, what was found, and what was not looked at. Errors come first."""
     counts = [(len(report.errors), "error"), (len(report.warnings), "warning")]
     found = " and ".join(_counted(count, name) for count, name in counts if count)
@@ -104,7 +108,7 @@ def verdict(report: Report) -> str:
         parts.append(", ".join(tally))
     if report.crashed:
         parts.append(f"crashed: {some_of(report.crashed)}")
-    return "; ".join(parts)
+    return parts
 
 
 def some_of(names: Sequence[str]) -> str:

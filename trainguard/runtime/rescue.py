@@ -1,5 +1,6 @@
 """A run ends early, by a stop or by a crash: go back to the last good step, save it, and say where it is."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -71,6 +72,9 @@ class Rescue:
             codes = [] if stop is None else [finding.code for finding in stop.findings]
             # A rank that crashed in on_save may not have heard of the checkpoint that the others know.
             saved = LastCheckpoint(run, folder, self._last_good).save(min(ranks.gather(self.saved_step)), codes)
+            if saved.checkpoint is not None:
+                place = os.path.relpath(saved.checkpoint, run.trainer.args.output_dir)
+                judge.ledger.overview.lines["keep"] = f"keep {place}, which has the last good step"
             return Saved(saved.checkpoint, "\n".join(filter(None, [*notes, saved.note])))
         return Saved()
 

@@ -165,11 +165,12 @@ class Predictions:
     def _add_stop_tokens(self, table: Array) -> None:
         if len(found := table[table[:, 0] >= 0]):
             self.stop_id = int(found[-1, 0])
-            self._results.add({STOP_PROBABILITY: float(np.exp(-found[:, 1]).mean())})
+            self._results.add(self._run.step, {STOP_PROBABILITY: float(np.exp(-found[:, 1]).mean())})
 
     def _read_blanks(self, output: Any) -> None:
         if (share := share_not_blank(output, self._run.setup.model.media.blank_id)) is not None:
-            self._run.transfer.send_along(share, lambda value: self._results.add({NOT_BLANK: float(value)}))
+            step = self._run.step
+            self._run.transfer.send_along(share, lambda value: self._results.add(step, {NOT_BLANK: float(value)}))
 
     def begin_evaluation(self) -> None:
         self._eval_batches, self._eval_stride, self._eval_tables = 0, 1, []

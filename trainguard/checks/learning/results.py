@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -32,10 +32,10 @@ from trainguard.checks.learning.facts import (
 from trainguard.core.facts.base import Origin, Task
 from trainguard.core.facts.training import Evaluation
 from trainguard.core.wording import is_named_as_train_rows
-from trainguard.scorecard import Measure, Outcome, Scorecard
+from trainguard.scorecard import TRAIN_LOSS, Measure, Outcome, Scorecard
 
 # The names of the measures that rules look up.
-TRAIN_LOSS, STOP_PROBABILITY, TARGETS_SHOWN = "train loss", "stop token probability", "targets shown by the input"
+STOP_PROBABILITY, TARGETS_SHOWN = "stop token probability", "targets shown by the input"
 CHOSEN_LONGER, NOT_BLANK, EPOCHS = "chosen answer is the longer", "frames that are not blank", "epochs"
 REWARD_OF = "reward "
 
@@ -83,8 +83,9 @@ class _EvalSet:
 class Results:
     """Takes the numbers as they come. Its memory, and the cost of a verdict, do not grow with the run."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, plot: Callable[[str, int, float], None]) -> None:
+        """`plot` takes each value of a measure, with its name and its step."""
+        self._task, self._plot = task, plot
         self._series: dict[str, Series] = defaultdict(Series)
         self._first_scores: Scores | None = None
         self._scores: deque[tuple[int, Scores]] = deque(maxlen=_STEPS_KEPT)
@@ -96,11 +97,13 @@ class Results:
         self.must_fall = False
         self.has_stock_loss, self.is_multi_label = True, False
 
-    def add(self, metrics: Mapping[str, float]) -> None:
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
         """One step's loss and metrics, or one entry of a log, under the names that the log gives them."""
         for name, value in metrics.items():
             if (name == "loss" or is_followed(name)) and abs(value) < _HUGE:
                 self._series[name].add(value)
+                if name not in ("loss", "reward_std"):
+                    self._plot(_measure_name(name), step, value)
 
     def add_scores(self, step: int, scores: Scores) -> None:
         self._first_scores = self._first_scores or scores
@@ -112,6 +115,11 @@ class Results:
         # Some releases log a classifier's loss times the number of ranks.
         if scores and self.has_stock_loss and not math.isclose(evaluation.loss, scores.losses.mean(), rel_tol=0.25):
             evaluation = replace(evaluation, loss=float(scores.losses.mean()))
+        plotted = {measure.name: measure.end for measure in self._logged(name, evaluation) if not measure.is_private}
+        if scores:
+            plotted |= {found.measure.name: found.measure.end for found in self._of_scores(scores, _prefix(name))[1:]}
+        for measure_name, value in plotted.items():
+            self._plot(measure_name, evaluation.step, value)
         if earlier and best_step is not None and evaluation.step > best_step:
             self._eval_sets[name] = replace(earlier, step=evaluation.step)
         else:
@@ -277,7 +285,7 @@ class Results:
         return Comparison(reward, reward.end - reward.start, 0.02 * scale, 0.1 * scale, self.must_fall)
 
     def _eval_comparisons(self, key: str, eval_set: _EvalSet, step: int) -> list[Comparison]:
-        first, latest, prefix = eval_set.first, eval_set.latest, key.removesuffix("_loss").replace("_", " ", 1)
+        first, latest, prefix = eval_set.first, eval_set.latest, _prefix(key)
         start = first.loss if first.step < latest.step else None
         loss = Measure(f"{prefix} loss", latest.loss, start)
         names = (key.removesuffix("loss") + name for name in _PAIR_ACCURACY)
@@ -305,26 +313,39 @@ class Results:
 
     def _undirected(self) -> list[Measure]:
         """What the outcome does not rest on."""
-        series, measures = self._series, []
+        series, measures = self._series, list[Measure]()
         for name, eval_set in self._eval_sets.items():
-            first, latest = eval_set.first, eval_set.latest
-            starts = {name: first.loss, **first.metrics} if first.step < latest.step else {}
-            # TRL logs a dozen metrics of its own.
-            metrics = {} if self._task in (*PREFERENCE, Task.ONLINE) else latest.metrics
-            for key, value in [(name, latest.loss), *metrics.items()][: 1 + _METRICS_SHOWN]:
-                is_private = not _USUAL_METRIC.fullmatch(key.removeprefix(name.removesuffix("loss")))
-                measures.append(Measure(key.replace("_", " "), value, starts.get(key), is_private=is_private))
+            is_later = eval_set.first.step < eval_set.latest.step
+            measures += self._logged(name, eval_set.latest, eval_set.first if is_later else None)
         if "loss" in series and self._task is not Task.ONLINE:
             measures.append(series["loss"].change(TRAIN_LOSS))
             if series["loss"].count >= _MIN_STEPS:
                 measures.append(Measure("peak train loss", series["loss"].peak))
         for key in series:
-            if key in _FOLLOWED:
-                name, is_share = _FOLLOWED[key]
-                measures.append(series[key].change(name, is_share=is_share))
-            elif function := _ONE_REWARD.fullmatch(key):
-                measures.append(series[key].change(REWARD_OF + function[1]))
+            if key in _FOLLOWED or _ONE_REWARD.fullmatch(key):
+                measures.append(series[key].change(_measure_name(key), is_share=_FOLLOWED.get(key, ("", False))[1]))
         return measures
+
+    def _logged(self, name: str, evaluation: Evaluation, first: Evaluation | None = None) -> Iterator[Measure]:
+        """An evaluation's loss and its first metrics."""
+        starts = {name: first.loss, **first.metrics} if first else {}
+        # TRL logs a dozen metrics of its own.
+        metrics = {} if self._task in (*PREFERENCE, Task.ONLINE) else evaluation.metrics
+        for key, value in [(name, evaluation.loss), *metrics.items()][: 1 + _METRICS_SHOWN]:
+            is_private = not _USUAL_METRIC.fullmatch(key.removeprefix(name.removesuffix("loss")))
+            yield Measure(key.replace("_", " "), value, starts.get(key), is_private=is_private)
+
+
+@cache
+def _measure_name(key: str) -> str:
+    """Of a followed key of the log."""
+    if function := _ONE_REWARD.fullmatch(key):
+        return REWARD_OF + function[1]
+    return "train accuracy" if key in _PAIR_ACCURACY else _FOLLOWED.get(key, (key, False))[0]
+
+
+def _prefix(loss_key: str) -> str:
+    return loss_key.removesuffix("_loss").replace("_", " ", 1)
 
 
 def _against_a_coin(accuracy: Measure) -> Comparison:

@@ -22,6 +22,7 @@ from trainguard.runtime.replay import first_overflow
 from trainguard.runtime.run import Run
 from trainguard.runtime.watcher import Order, Phase, Watcher
 from trainguard.runtime.wraps import Wraps
+from trainguard.scorecard import TRAIN_LOSS
 from trainguard.weights.finite import non_finite_names
 
 # torch's scaler starts here. DeepSpeed may start far higher, and then needs more skips to find a scale.
@@ -190,7 +191,7 @@ class Steps(Watcher):
             run.loss_total += run.step_loss
             run.losses_counted += 1
         if done:
-            run.judge.ledger.overview.add_loss(step.number, loss)
+            run.judge.ledger.overview.plot(TRAIN_LOSS, step.number, loss)
         if step.is_sound and self._passes_sound_steps:
             self._unjudged = step
             return ()

@@ -18,7 +18,6 @@ from trainguard.checks.learning.results import (
     REWARD_OF,
     STOP_PROBABILITY,
     TARGETS_SHOWN,
-    TRAIN_LOSS,
 )
 from trainguard.core.excerpts import token_name
 from trainguard.core.facts.base import Task
@@ -26,7 +25,7 @@ from trainguard.core.needs import need
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import NEARLY_ALL, counted, listed
 from trainguard.findings import TOO_FEW_STEPS, Edit, Severity
-from trainguard.scorecard import Measure, Outcome
+from trainguard.scorecard import TRAIN_LOSS, Measure, Outcome
 
 # Each of these names a cause of it, and does so earlier.
 _CAUSES_OF_NO_LEARNING = (

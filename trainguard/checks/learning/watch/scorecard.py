@@ -45,7 +45,7 @@ class Scorekeeper(Watcher):
         trainer, model, tokenizer = run.trainer, run.setup.model, run.setup.tokenizer
         self._schedule = read_schedule(trainer, run.loader, run.task)
         self._rows_a_step = self._schedule.batch_size * self._schedule.accumulation
-        self._results = Results(run.task)
+        self._results = Results(run.task, run.judge.ledger.overview.plot)
         self._has_own_loss = bool(model.custom_loss) or model.has_own_forward
         self._results.has_stock_loss = not self._has_own_loss and not trainer.args.label_smoothing_factor
         self._predictions = Predictions(run, self._results)
@@ -80,7 +80,8 @@ class Scorekeeper(Watcher):
         self._was_pretrained = bool(run.first_step) or any(are_trained)
         for entry in trainer.state.log_history if run.first_step else ():
             if "loss" in entry:
-                self._results.add({name: value for name, value in entry.items() if isinstance(value, float)})
+                metrics = {name: value for name, value in entry.items() if isinstance(value, float)}
+                self._results.add(entry.get("step", 0), metrics)
         # An adversarial or a diffusion loss stays level while the model learns.
         has_known_loss = run.task is not Task.OTHER or not self._has_own_loss
         is_shuffled = bool(getattr(trainer.args, "shuffle_dataset", True)) and shuffles_rows(trainer)
@@ -100,11 +101,10 @@ class Scorekeeper(Watcher):
         self._predictions.watch_pass(batch, hooks)
 
     def look(self) -> Iterable[Facts]:
-        run, metrics = self.run, self._metrics.read()
+        run, step, metrics = self.run, self.run.step, self._metrics.read()
         if run.step_loss is not None:
             metrics["loss"] = run.step_loss
-        self._results.add(metrics)
-        step = run.step
+        self._results.add(step, metrics)
         if step <= 2 * self._warmup_steps + _MIN_STEPS_BETWEEN_VERDICTS or step >= self._next_verdict:
             self._follow_warmup()
         if self._wants_rows:
