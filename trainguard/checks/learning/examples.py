@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from trainguard.checks.learning.baselines import entropy_of, predictability
@@ -24,6 +26,11 @@ class Examples:
         self._task, self._special_ids = task, np.array(sorted(special_ids), np.int64)
         self._rows: list[tuple[Array, Array]] = []
         self._tokens = 0
+        # Each verdict asks for these, and they change only with the rows.
+        self.share_shown, self.loss_of_guessing_answers = (
+            cache(self._share_shown),
+            cache(self._loss_of_guessing_answers),
+        )
 
     @property
     def is_full(self) -> bool:
@@ -38,6 +45,9 @@ class Examples:
         return sum(len(targets) for _, targets in self._rows) / max(len(self._rows), 1)
 
     def add(self, rows: Sequences, classes: Array | None) -> None:
+        self.loss_of_guessing_answers.cache_clear()
+        if len(self._rows) < _ROWS_SEARCHED:
+            self.share_shown.cache_clear()
         self._tokens += len(rows.ids.values)
         for index in range(len(rows)):
             ids = rows.ids.row(index)
@@ -54,7 +64,7 @@ class Examples:
             given = ids[is_target] if self._task is Task.MASKED else ids[: is_target.argmax()]
             self._rows.append((given, labels[is_target]))
 
-    def loss_of_guessing_answers(self) -> float | None:
+    def _loss_of_guessing_answers(self) -> float | None:
         """Where the answers are a few class names: the loss for each token of giving each as often as it occurs."""
         answers = [targets.tobytes() for _, targets in self._distinct_rows()]
         if self._task not in (Task.CAUSAL, Task.SEQ2SEQ) or not 1 < len(set(answers)) <= len(answers) / _ROWS_AN_ANSWER:
@@ -69,7 +79,7 @@ class Examples:
         classes = np.unique([targets.tobytes().hex() for _, targets in distinct], return_inverse=True)[1]
         return predictability([ids for ids, _ in distinct], classes)
 
-    def share_shown(self) -> float | None:
+    def _share_shown(self) -> float | None:
         """The share of the targets that can be copied from the input. None if there are too few to tell.
 
         A masked language model copies a token that is not masked. Other models copy an answer that ends their input.
