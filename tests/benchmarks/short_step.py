@@ -11,20 +11,25 @@ from concurrent.futures import ThreadPoolExecutor
 import transformers as hf
 
 from tests import kit
+from tests.benchmarks import step
 from tests.benchmarks.pretrained import BERT, sentences
+from tests.benchmarks.speed import cpu_seconds
 from trainguard import TrainGuard
 
 STEPS, FIRST_STEPS, ROUNDS = 400, 50, 6
 _STEPS_A_TURN, _ROWS_A_STEP = 5, 8
 
 
-def classifier(guard, folder, steps=STEPS):
+def classifier(guard, folder, steps=STEPS, *, evaluates=False):
     random.seed(0)
     tokenizer, texts = hf.AutoTokenizer.from_pretrained(BERT), sentences(480)
     model = hf.AutoModelForSequenceClassification.from_pretrained(BERT)
     model.bert.embeddings.requires_grad_(False)
     rows = [{**tokenizer(text, truncation=True, max_length=24), "label": int(" the " in text)} for text in texts]
     settings = {"max_steps": steps, "learning_rate": 1e-4, "logging_strategy": "no", "save_strategy": "steps"}
+    if evaluates:
+        settings.update(held_out=rows[-_ROWS_A_STEP:], eval_strategy="steps", eval_steps=1, logging_strategy="steps")
+        rows = rows[:-_ROWS_A_STEP]
     trainer = kit.trainer(
         guard,
         rows,
@@ -95,3 +100,37 @@ def table(rounds=ROUNDS):
         shares = [result[column] / result[0] for result in results]
         spread = f"{min(shares):.1%} to {max(shares):.1%}"
         print(f"| {name} | {added * 1000:.2f} ms | {statistics.median(shares):.1%} | {spread} |")
+    profile()
+
+
+def profile():
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = classifier(guard := TrainGuard(quiet=True), folder)
+        trainer.add_callback(laps := step.Laps(trainer, guard))
+        trainer.train()
+    print("\n| Part of a step | Median | Mean |\n|---|---|---|")
+    for part in step.PARTS:
+        times = [lap[part] * 1000 for lap in laps.laps[1 + FIRST_STEPS :]]
+        print(f"| {part} | {statistics.median(times):.2f} ms | {statistics.mean(times):.2f} ms |")
+
+
+def evaluations(steps=640):
+    """Each step is followed by an evaluation. The report's files are written once a minute, and are timed apart."""
+    guard, writing = TrainGuard(quiet=True, save_report=False), {}
+
+    class Reports(hf.TrainerCallback):
+        def on_log(self, args, state, control, **kwargs):
+            if state.global_step in (160, steps):
+                writing[state.global_step] = cpu_seconds(lambda: (guard.report.to_dict(), guard.report.to_html()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainers = [classifier(one, folder, steps, evaluates=True) for one in (guard, None)]
+        trainers[0].add_callback(Reports())
+        guarded, plain = side_by_side(trainers)
+    assert not guard.report.crashed, str(guard.report)
+    added = [ours - theirs for ours, theirs in zip(guarded, plain, strict=True)]
+    print("| Steps | Added to a step and its evaluation | Share | Making the report |\n|---|---|---|---|")
+    for last, seconds in writing.items():
+        window = slice(last - 100 - FIRST_STEPS, last - FIRST_STEPS)
+        middle, whole = statistics.median(added[window]), statistics.median(plain[window])
+        print(f"| {last - 99} to {last} | {middle * 1000:.1f} ms | {middle / whole:.0%} | {seconds * 1000:.0f} ms |")

@@ -117,9 +117,6 @@ def ratios():
         print(
             f"| {name} | {ours:.2f} s | {baseline_name} | {theirs:.2f} s | {ours / theirs:.3f} | {target} |", flush=True
         )
-    print("\n| Part of a step | Time |\n|---|---|")
-    for part in step.PARTS:
-        print(f"| {part} | {step.median(step.ordinary(steps), part) * 1000:.2f} ms |")
 
 
 def with_peak_memory(work):

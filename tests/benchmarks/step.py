@@ -10,13 +10,15 @@ import transformers as hf
 import trainguard
 from tests import kit
 from trainguard.checks.optimizer.watch import is_watched
+from trainguard.hf.model.hooks import _Hook
 from trainguard.runtime.wraps import Wrap
 
-STEPS = 63
-BATCH, AHEAD, LOSS, RANDOM_STATE, REST = PARTS = (
+STEPS = 44
+BATCH, AHEAD, HOOKS, LOSS, RANDOM_STATE, REST = PARTS = (
     "Taking the batch from the loader",
     "Judging the next batch, which a device hides",
-    "Judging the loss, the norm and the rate",
+    "Hooks on the model, which read its predictions",
+    "Judging the loss, the norm, the weights and the scorecard",
     "Recording the random state, for a stop's checkpoint",
     "The wraps and events themselves",
 )
@@ -52,7 +54,7 @@ class Stopwatch:
         return Counter({part: seconds[part] for part in PARTS})
 
     def _switch(self, part):
-        now, outer = time.process_time(), self._part
+        now, outer = time.thread_time(), self._part
         self.seconds[outer] += now - self._since
         self._part, self._since = part, now
         return outer
@@ -77,7 +79,13 @@ class Laps(hf.TrainerCallback):
         watch.time_method(loop, "_judge_batches", BATCH)
         watch.time_method(loop._reader, "read_ahead", AHEAD)
         watch.time_method(loop, "_mark", RANDOM_STATE)
+        watch.time_method(loop._watch, "watch_pass", HOOKS)
+        self._call_hook = _Hook.__call__
+        watch.time_method(_Hook, "__call__", HOOKS)
         self.laps.append(watch.take())
+
+    def on_train_end(self, args, state, control, **kwargs):
+        _Hook.__call__ = self._call_hook
 
     def on_step_end(self, args, state, control, **kwargs):
         self.laps.append(self.watch.take())
