@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks [step | evaluations | speed | scale | pretrained]: print the tables of docs/performance.md."""
+"""python -m tests.benchmarks [PART ...]: print the tables of docs/performance.md."""
 
 import os
 import sys
