@@ -281,3 +281,14 @@ def test_a_model_that_holds_an_iterator_is_not_evaluated():
         return trainer
 
     assert_unchanged(make, passed={"saving-crashes"})
+
+
+@kit.needs("new")
+def test_hooks_that_transformers_installs_on_first_use_are_installed_once():
+    class Distilling(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            output = model(**inputs, output_hidden_states=True)
+            loss = output.loss + torch.stack(output.hidden_states).square().sum() / 100
+            return (loss, {"logits": output.logits}) if return_outputs else loss
+
+    assert_unchanged(lambda guard, **settings: evaluated(guard, cls=Distilling, **settings))

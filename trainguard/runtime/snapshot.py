@@ -27,6 +27,7 @@ _MAX_WEIGHT_BYTES = 256 << 20
 # TRL keeps its figures as lists in dicts in a dict on the trainer.
 _DEPTH = 4
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_HOOKS = [name for name in _OF_EVERY_MODULE if name.startswith("_forward")]
 
 
 class Snapshot:
@@ -36,10 +37,12 @@ class Snapshot:
         self._undo: dict[int, Callable[[], object]] = {}
 
     def add_model(self, model: Any) -> None:
-        """Each module's mode, attributes and buffers, with the user's objects among them; and the smallest weights."""
+        """Each module's mode, hooks, buffers and attributes, the user's objects among them; and the small weights."""
         for module in model.modules():
             self._add_dict(vars(module))
-            self._add_dict(module._buffers)
+            # transformers installs some hooks on first use, and notes that in an attribute. Both go back together.
+            for name in ("_buffers", *_HOOKS):
+                self._add_dict(vars(module)[name])
             for name in stateful_buffers(module):
                 self.add(module._buffers[name])
             for name in vars(module).keys() - _OF_EVERY_MODULE:
