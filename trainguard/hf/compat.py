@@ -228,6 +228,13 @@ def reward_scale(trainer: Any) -> float:
     return float(trainer.beta)
 
 
+def scored_log_probs(trainer: Any, ids: Any, attention_mask: Any, tokens: int) -> Any:
+    """The log-probabilities that an online trainer's loss would use for the last tokens of these rows."""
+    score = getattr(trainer, "_get_per_token_logps_and_entropies", None) or trainer._get_per_token_logps
+    scores = score(trainer.model, ids, attention_mask, tokens)
+    return scores[0] if isinstance(scores, tuple) else scores
+
+
 def averages_logps(trainer: Trainer) -> bool:
     """Up to TRL 0.24, DPOTrainer gives IPO's log-likelihoods as means over the tokens, and not as sums."""
     return hasattr(trainer, "_stored_metrics") and "ipo" in getattr(trainer, "loss_type", ())

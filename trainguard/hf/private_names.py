@@ -63,6 +63,8 @@ PRIVATE_NAMES = (
     PrivateNames("trl.trainer.sft_trainer", "SFTTrainer", "_reject_skip_prepare_without_labels", since=(1, 20)),
     PrivateNames("trl.trainer.grpo_trainer", "GRPOTrainer", "_calculate_rewards", since=(0, 19)),
     PrivateNames("trl.trainer.grpo_trainer", "GRPOTrainer", "_generate_and_score_completions", (0, 16), (0, 19)),
+    PrivateNames("trl.trainer.grpo_trainer", "GRPOTrainer", "_get_per_token_logps", (0, 15), (0, 20)),
+    PrivateNames("trl.trainer.grpo_trainer", "GRPOTrainer", "_get_per_token_logps_and_entropies", since=(0, 20)),
     PrivateNames("trl.trainer.dpo_trainer", "DPOTrainer", "_stored_metrics", until=(0, 25), on_instances=True),
     PrivateNames("trl.trainer.dpo_trainer", "DPOTrainer", "_metrics", since=(1,), on_instances=True),
     PrivateNames("accelerate.hooks", "", "_hf_hook", on_instances=True),

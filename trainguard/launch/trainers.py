@@ -121,7 +121,12 @@ class Launcher:
         if self._process.dry_run:
             # For a trainer that never fires on_train_begin.
             reason = f"{built.name} was not checked: it reached a step without calling its callbacks"
-            wraps.add(trainer, methods.training_step, lambda *_, **__: self._process.note_gap("events", reason))
+
+            def step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                is_rehearsal = built.guard.has_begun
+                return original(*args, **kwargs) if is_rehearsal else self._process.note_gap("events", reason)
+
+            wraps.add(trainer, methods.training_step, step)
         built.has_trained = True
         try:
             with nullcontext() if overrides_of(trainer, methods.loop) else self._process.expecting_steps():

@@ -96,7 +96,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._ended_loop: Loop | None = None
         self._arrival: Arrival | None = None
         self._unsharded: dict[Any, list[Any]] = {}
-        self._is_inside_train = self._has_begun = self._is_evaluating = False
+        self._is_inside_train = self.has_begun = self._is_evaluating = False
         # The latest account that a lone evaluate() or predict() goes on with, and whose it is.
         self._account: tuple[weakref.ref[Trainer], Ledger] | None = None
 
@@ -135,7 +135,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
-        self._has_begun, trainer = True, self._find_trainer()
+        self.has_begun, trainer = True, self._find_trainer()
         judge = self.new_judge(args, account_of_construction(trainer))
         if args.world_size > 1:
             judge.ranks = Ranks(args.process_index, why_apart="the ranks could not be joined")
@@ -144,7 +144,8 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         if judge.ranks.is_apart:
             judge.prints = True
             judge.ledger.note_gap("ranks-stop-together", f"{judge.ranks.why_apart}, so each judges alone")
-        loader = kwargs.get("train_dataloader")
+        # transformers 4.49 puts the loader on the state, and gives its callbacks None.
+        loader = getattr(state, "train_dataloader", kwargs.get("train_dataloader"))
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)
         run.unsharded, self._unsharded = self._unsharded, {}
         self._account = None if trainer is None else (weakref.ref(trainer), judge.ledger)
@@ -246,7 +247,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
     def _train(self, trainer: Trainer, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside_train or not self._is_on(trainer):
             return train(*args, **kwargs)
-        self._is_inside_train, self._has_begun = True, False
+        self._is_inside_train, self.has_begun = True, False
         # Before the trainer's own collectives, so that by on_train_begin every guarded rank has been heard from.
         with suppress(Exception):
             self._arrival = Arrival.announce(trainer.args)
@@ -274,7 +275,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
                     self._loop.run.judge.repeat_findings()
             elif self._ended_loop is not None:
                 self._ended_loop.leave(error)
-            elif not self._has_begun and not isinstance(error, TrainGuardError):
+            elif not self.has_begun and not isinstance(error, TrainGuardError):
                 self._explain_early_crash(trainer, error)
             raise
 

@@ -1,4 +1,4 @@
-"""Try evaluating and saving before step 1, and leave the run as it was."""
+"""Try a step, an evaluation and a save before step 1, and leave the run as it was."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ from trainguard.runtime.report_folder import GUARD_FOLDER
 from trainguard.runtime.run import Run
 from trainguard.runtime.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
 from trainguard.runtime.snapshot import reads_from_an_iterator
-from trainguard.runtime.watcher import all_watchers
+from trainguard.runtime.watch import Watch
+from trainguard.runtime.watcher import Phase, all_watchers
 from trainguard.runtime.wraps import Wraps
 
 _BATCHES = 2
@@ -45,18 +46,33 @@ _OF_THE_LOGGED_METRICS = ("best-metric-missing", "metric-cannot-be-stored", "eva
 
 
 def rehearse(run: Run, guard: object) -> None:
-    """Raise TrainGuardError if the run would crash later. Every rank must call this."""
+    """Raise TrainGuardError if the run would be useless, or crash later. Every rank must call this."""
     judge = run.judge
+    watch, reason = Watch(run, [Phase.REHEARSAL]), _why_not(run)
+    hits = [] if reason else watch.look(Phase.REHEARSAL)
+    judge.ledger.run(watcher.gap(reason or watcher.why_missing) for watcher in watch.watchers)
+    judge.decide(hits)
     for part, kind in ((_Rehearsal.evaluate, RehearsedEvaluationFacts), (_Rehearsal.save, RehearsedSaveFacts)):
         outcome = _Outcome()
         try:
             with judge.safely("rehearsing"):
                 rehearsal = _Rehearsal(run, guard)
-                reason = rehearsal.why_not()
                 outcome = rehearsal.skip(reason, kind) if reason else part(rehearsal)
         except _RanksLeftWaiting as waiting:
             raise waiting.crash from None
         judge.decide(outcome.hits, outcome.error)
+
+
+def _why_not(run: Run) -> str:
+    if run.judge.ranks.is_apart:
+        return f"{run.judge.ranks.why_apart}, so nothing is rehearsed"
+    with run.judge.safely("rehearsing"):
+        if name := run.engine.name:
+            return f"an early pass could change how {name} trains"
+        return (
+            "" if run.engine.holds_whole_model else "the model is sharded, and an early pass could change how it trains"
+        )
+    return "the guard could not tell whether the model is sharded"
 
 
 def remove_scratch_of_killed_rehearsals(output_dir: str) -> None:
@@ -100,15 +116,6 @@ class _Rehearsal:
         self._origin = Origin(detail="the rehearsal before step 1")
         self._callbacks_may_edit = has_own_callback(run.trainer, "on_evaluate", "on_log")
         self._callbacks_are_ready = later_callbacks_have_set_up(run.trainer, guard)
-
-    def why_not(self) -> str:
-        if self._judge.ranks.is_apart:
-            return f"{self._judge.ranks.why_apart}, so nothing is rehearsed"
-        if name := self._run.engine.name:
-            return f"an early pass could change how {name} trains"
-        if not self._run.engine.holds_whole_model:
-            return "the model is sharded, and an early pass could change how it trains"
-        return ""
 
     def skip(self, reason: str, kind: type[Facts]) -> _Outcome:
         self._judge.ledger.run([Unavailable(kinds=(kind,), reason=reason)])

@@ -15,7 +15,7 @@ from trainguard.scan.confirmation import is_read_as_in_training
 from trainguard.scan.setup import read_setup
 from trainguard.scan.splits import TRAIN
 
-LIVE_PHASES = tuple(phase for phase in Phase if phase is not Phase.SETUP)
+LIVE_PHASES = tuple(phase for phase in Phase if phase not in (Phase.SETUP, Phase.REHEARSAL))
 _BYPASSED = "the training loop does not call the methods that the guard watches"
 _ROWS_OF_EACH_HIT = 2
 

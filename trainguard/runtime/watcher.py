@@ -29,6 +29,7 @@ class Phase(Enum):
     """When a watcher's `look` is called."""
 
     SETUP = "before step 1, and in an audit"
+    REHEARSAL = "after the set-up, under rehearse=True"
     RESUME = "after the set-up, if the run starts from a checkpoint"
     BATCH = "for each micro-batch, before its forward pass"
     STEP = "after the backward passes of a step, before the optimizer"
@@ -39,7 +40,7 @@ class Phase(Enum):
 
     @property
     def is_in_every_run(self) -> bool:
-        return self not in (Phase.RESUME, Phase.EVALUATION, Phase.SAVE, Phase.EPOCH)
+        return self not in (Phase.REHEARSAL, Phase.RESUME, Phase.EVALUATION, Phase.SAVE, Phase.EPOCH)
 
 
 class Order(IntEnum):
