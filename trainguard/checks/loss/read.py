@@ -188,6 +188,7 @@ class PassProbe:
         # was given the step's count of targets to divide by.
         self.mean_loss_weights: list[float] = []
         self.share_weights: list[float] = []
+        self._gave_loss_alone = False
         # Since the model's forward began, or since the last one ended.
         self._lookups: list[Array] = []
         self._calls_in_forward: list[HeadCall] = []
@@ -205,6 +206,11 @@ class PassProbe:
     @property
     def gradients(self) -> list[LogitGradient]:
         return [call.gradient for call in self.calls if call.gradient is not None]
+
+    @property
+    def hides_logits(self) -> bool:
+        """Whether the model's loss was trained on, and came with no logits."""
+        return not self.calls and self._gave_loss_alone
 
     def weight_of_mean(self, *, has_stock_forward: bool) -> float | None:
         """How many times the mean loss counts in what backward() was given. None if that cannot be told."""
@@ -296,6 +302,7 @@ class PassProbe:
     def _read_models_loss(self, output: Any, kwargs: Mapping[str, Any]) -> None:
         loss, labels = output_named(output, "loss"), kwargs.get("labels")
         if _is_trained(loss) and loss.numel() == 1:
+            self._gave_loss_alone = not _is_trained(output_named(output, "logits"))
             weights = self.mean_loss_weights if kwargs.get("num_items_in_batch") is None else self.share_weights
             self._on_gradient(loss, lambda gradient: weights.append(float(gradient)))
         if isinstance(labels, torch.Tensor):

@@ -43,8 +43,8 @@ class LogitGradients(Watcher):
         super().__init__(run)
         self._has_own_loss = bool(run.setup.model.custom_loss)
         accumulates = run.trainer.args.gradient_accumulation_steps > 1
-        self.gives = (LogitGradientFacts, AccumulationFacts) if accumulates else (LogitGradientFacts,)
-        # What a stock loss teaches is known, so it leaves no gap if it cannot be seen.
+        self.gives = (LogitGradientFacts, *([AccumulationFacts] if accumulates and self._has_own_loss else []))
+        # A stock head may have no logits to follow, as that of a speech model has none for each token.
         self.is_occasional = not self._has_own_loss
         self._batches_left = _WATCHED_BATCHES
         self._was_pretrained = self._has_new_head = False
@@ -91,6 +91,11 @@ class LogitGradients(Watcher):
         origin = Origin(detail=f"the batches up to step {self.run.step:,}, before its optimizer step")
         if not self._earlier_probes:
             self._note_past_training()
+            if all(probe.hides_logits for probe in probes):
+                self.is_occasional, self.why_missing = (
+                    False,
+                    "the loss is fused with the head, so the logits are never built",
+                )
         facts = [*self._gradient_facts(probes, origin), *self._first_predictions(probes, origin)]
         if not self._batches_left or self._is_settled(probes):
             self.is_done = True
@@ -107,7 +112,7 @@ class LogitGradients(Watcher):
             return False
         if any((gradient.is_target & ~gradient.has_grad).any() for gradient in self._gradients):
             return False
-        is_fused = not any(probe.calls for probe in probes) and all(probe.fused_scores for probe in probes)
+        is_fused = all(probe.hides_logits for probe in probes)
         return is_fused or sum(int(gradient.has_grad.sum()) for gradient in self._gradients) >= _POSITIONS_THAT_SETTLE
 
     def _note_past_training(self) -> None:
