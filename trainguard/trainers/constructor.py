@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow.compute
 from jinja2 import TemplateError
 
 from trainguard.checks.fidelity.read.rows import read_as_rendered
@@ -120,16 +121,19 @@ class GuardedConstructor:
                     yield from read_as_rendered(setup, raw, origin, self.given.get("formatting_func"))
             # Where the table still holds the dropped rows, the scan before step 1 can name them too.
             if is_table and not (is_indexed_by_trainer(trainer) and len(after) < len(after.data)):
-                yield _count_dropped(setup, origin, raw, after)
+                yield _count_dropped(setup, origin, raw, len(after))
+            elif is_packed and is_arrow_dataset(after) and "seq_lengths" in after.column_names:
+                examples = ArrowSource(after).column("seq_lengths")
+                yield _count_dropped(setup, origin, raw, len(pyarrow.compute.list_flatten(examples)))
 
 
-def _count_dropped(setup: Setup, origin: Origin, raw: Any, prepared: Any) -> DroppedFacts:
+def _count_dropped(setup: Setup, origin: Origin, raw: Any, kept: int) -> DroppedFacts:
     rows = len(raw) * (2 if setup.task is Task.KTO and "label" not in raw.column_names else 1)
     return DroppedFacts(
         task=setup.task,
         origin=replace(origin, detail="after preparation"),
         given=rows,
-        dropped=max(rows - len(prepared), 0),
+        dropped=max(rows - kept, 0),
         truncation=setup.truncation,
         model=setup.model,
         read_full_lengths=lambda: text_lengths(setup, ArrowSource(raw).cells, np.arange(len(raw))),

@@ -1,12 +1,16 @@
 import random
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers as hf
+from trl.trainer import sft_trainer
 
 from tests import kit
-from tests.checks.scenarios import healthy, warning
+from tests.checks.gradient.library import train_with_bug
+from tests.checks.scenarios import healthy, info, warning
 from tests.kit import chat_rows, facts, tokenizer, trainer
+from trainguard import GuardedSFTTrainer
 
 TOK = tokenizer()
 PAD = hf.DataCollatorForSeq2Seq(TOK)
@@ -242,3 +246,70 @@ def stream_gives_half_of_its_length(guard, fix):
 @healthy("stream-shorter-than-its-length")
 def stream_that_filters_a_few_rows(guard):
     return declaring(guard, 22)
+
+
+ONE_EPOCH = {"max_steps": -1, "num_train_epochs": 1, "learning_rate": 1e-4}
+
+
+@info("epoch-leaves-rows-out", "left out 4 of 24 rows", "after 10 of its 12 batches", stack="mid")
+def last_micro_batches_fill_no_step(guard, fix):
+    def whole_steps_only(fetch, trainer, iterator, wanted, *args):
+        if wanted < trainer.args.gradient_accumulation_steps:
+            return [], None
+        return fetch(trainer, iterator, wanted, *args)
+
+    steps = 4 if fix.says("a gradient_accumulation_steps that divides 12") else 5
+    built = trainer(guard, gradient_accumulation_steps=steps, **ONE_EPOCH)
+    train_with_bug(built, hf.Trainer, "get_batch_samples", whole_steps_only)
+
+
+@info("epoch-leaves-rows-out", "some rows twice")
+def sampler_draws_with_replacement(guard, fix):
+    def with_replacement(_, sampler):
+        return iter(torch.randint(24, (24,), generator=torch.Generator().manual_seed(0)).tolist())
+
+    built, is_fixed = trainer(guard, **ONE_EPOCH), fix.says("upgrade")
+    train_with_bug(built, torch.utils.data.RandomSampler, "__iter__", with_replacement, is_fixed=is_fixed)
+
+
+@healthy("epoch-leaves-rows-out")
+def last_batch_is_dropped_on_request(guard):
+    return trainer(guard, per_device_train_batch_size=5, dataloader_drop_last=True, **ONE_EPOCH)
+
+
+@healthy("epoch-leaves-rows-out", stack="mid")
+def last_step_of_the_epoch_is_short(guard):
+    return trainer(guard, gradient_accumulation_steps=5, **ONE_EPOCH)
+
+
+def completions():
+    return [{"prompt": question, "completion": " " + answer} for question, answer, _ in facts()]
+
+
+@warning("prompt-mask-lost", "completion_only_loss is on", stack="mid")
+def rows_of_plain_text_have_no_prompt_to_mask(guard, fix):
+    rows = completions()
+    if not fix.says("as prompt and completion"):
+        rows = [{"text": row["prompt"] + row["completion"]} for row in rows]
+    return kit.sft(guard, rows, completion_only_loss=True)
+
+
+@healthy("prompt-mask-lost", stack="mid")
+def packing_keeps_the_prompt_mask(guard):
+    return kit.sft(guard, completions(), packing=True, max_length=96)
+
+
+@warning("rows-dropped", "packing has lost them", stack="new")
+def packing_drops_its_last_rows(guard, fix):
+    def first_half(*args, **kwargs):
+        packed = pack(*args, **kwargs)
+        return packed.select(range(len(packed) // 2))
+
+    pack = sft_trainer.pack_dataset
+    with mock.patch.object(sft_trainer, "pack_dataset", first_half):
+        return kit.sft(guard, completions(), cls=GuardedSFTTrainer, max_length=96, **fix.settings(packing=True))
+
+
+@healthy("rows-dropped", stack="new")
+def packing_keeps_every_row(guard):
+    return kit.sft(guard, completions(), cls=GuardedSFTTrainer, max_length=96, packing=True)

@@ -68,3 +68,27 @@ class EpochLengthFacts(Facts, when="epoch"):
     declared: int
     delivered: int
     workers: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EpochRowsFacts(Facts, when="epoch"):
+    """The first whole epoch of a dataset with an index. `rows` leaves out those that dataloader_drop_last drops."""
+
+    rows: int
+    trained: int
+    batches: int
+    batches_trained: int
+    accumulation_steps: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PromptMaskFacts(Facts, when="setup"):
+    """A run whose `setting` says to train only the answers, and how many tokens of its rows are trained."""
+
+    setting: str
+    # False where the trainer has chosen it by the dataset's columns.
+    is_asked_for: bool
+    packs: bool
+    # Not counting the first token of an example, which is never a target.
+    tokens: int
+    trained: int

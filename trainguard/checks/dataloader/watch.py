@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,9 @@ from trainguard.checks.dataloader.facts import (
     CollatedRowsFacts,
     DrawnRowFacts,
     EpochLengthFacts,
+    EpochRowsFacts,
     LabelOrderFacts,
+    PromptMaskFacts,
     RankBatchFacts,
     WorkerFacts,
 )
@@ -34,8 +36,9 @@ from trainguard.checks.dataloader.read import (
     worker_count,
 )
 from trainguard.checks.dataloader.trace import Trials
-from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
+from trainguard.core.facts.base import Array, Facts, Origin, Task, Unavailable
 from trainguard.core.facts.batches import CollationFacts, LoadingCrashFacts, RemovedColumnFacts
+from trainguard.core.facts.rows import RowFacts
 from trainguard.core.facts.training import StreamFacts
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.frameworks import is_library_code
@@ -62,6 +65,7 @@ _MIN_BATCHES, _MIN_ROWS = 8, 64
 # The same on every rank, since the ranks compare their hashes then.
 _STEPS_JUDGED = (4, 8, 16, 32, 64)
 _MAX_BATCHES = 256
+_MASK_SETTINGS = ("completion_only_loss", "assistant_only_loss")
 
 
 class RemovedColumns(Watcher):
@@ -419,3 +423,85 @@ class EpochLength(Watcher):
                 delivered=run.batches_seen,
                 workers=worker_count(run.loader),
             )
+
+
+class EpochRows(Watcher):
+    phase = Phase.EPOCH
+    gives = (EpochRowsFacts,)
+    # Many runs end before their first epoch does.
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._batches = 0
+        self._rows = length_of(run.trainer.train_dataset) or 0
+        # By row number. Each rank sees only its share, and the user's sampler may leave rows out on purpose.
+        self._is_trained: Array | None = None
+        has_own_sampler = has_own_code(run.trainer, run.methods.train_loader, "_get_train_sampler")
+        if run.trainer.args.world_size == 1 and not has_own_sampler:
+            self._is_trained = np.zeros(
+                self._rows if run.row_numbers is None else run.row_numbers.max(initial=0) + 1, bool
+            )
+
+    def applies(self) -> bool:
+        run, methods = self.run, self.run.methods
+        has_own_loop = has_own_code(run.trainer, methods.fetch_step, methods.loop)
+        is_whole = not (run.first_step or run.judge.options.skip_steps or has_own_loop)
+        # The samplers of these tasks repeat rows, or leave some out, by design.
+        draws_each_row = run.task not in (Task.ONLINE, Task.TEXT_COLUMNS)
+        return bool(is_whole and draws_each_row and self._rows and not is_stream(run.loader))
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        self._batches += 1
+        if batch.numbers is None:
+            self._is_trained = None
+        elif self._is_trained is not None:
+            self._is_trained[batch.numbers] = True
+
+    def look(self) -> Iterable[Facts]:
+        run, self.is_done = self.run, True
+        args, state, control = run.trainer.args, run.trainer.state, run.trainer.control
+        has_planned_end = args.max_steps <= 0 and args.num_train_epochs >= 1 and state.global_step >= state.max_steps
+        is_cut_short = control.should_epoch_stop or (control.should_training_stop and not has_planned_end)
+        if is_cut_short or not self._batches or not (batches := length_of(run.loader)):
+            return
+        rows = self._rows - (self._rows % train_batch_size(run.trainer) if args.dataloader_drop_last else 0)
+        by_batches = min(rows * self._batches // batches, rows)
+        yield EpochRowsFacts(
+            task=run.task,
+            origin=Origin(TRAIN, "the first epoch"),
+            rows=rows,
+            trained=by_batches if self._is_trained is None else int(self._is_trained.sum()),
+            batches=batches,
+            batches_trained=self._batches,
+            accumulation_steps=args.gradient_accumulation_steps,
+        )
+
+
+class PromptMask(Watcher):
+    phase = Phase.SETUP
+    gives = (PromptMaskFacts,)
+    why_missing = "the train rows were not read before step 1"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._asked = [name for name in _MASK_SETTINGS if getattr(run.trainer.args, name, None) is True]
+
+    def applies(self) -> bool:
+        is_chosen = getattr(self.run.trainer, "completion_only_loss", None) is True
+        return bool(self._asked or is_chosen) and not self.run.setup.model.custom_loss
+
+    def look(self) -> Iterable[Facts]:
+        run = self.run
+        for rows in run.setup_facts:
+            if isinstance(rows, RowFacts) and rows.origin.split == TRAIN and rows.has_labels:
+                yield PromptMaskFacts(
+                    task=run.task,
+                    origin=rows.origin,
+                    setting=(*self._asked, _MASK_SETTINGS[0])[0],
+                    is_asked_for=bool(self._asked),
+                    packs=rows.truncation.packing,
+                    tokens=int((rows.counts.length - 1).clip(0).sum()),
+                    trained=int(rows.counts.supervised.sum()),
+                )
+                return

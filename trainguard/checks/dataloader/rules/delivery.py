@@ -9,10 +9,13 @@ from trainguard.checks.dataloader.facts import (
     CollatedRowsFacts,
     DrawnRowFacts,
     EpochLengthFacts,
+    EpochRowsFacts,
     LabelOrderFacts,
+    PromptMaskFacts,
     RankBatchFacts,
     WorkerFacts,
 )
+from trainguard.core.facts.base import Task
 from trainguard.core.needs import need
 from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, counted, listed, of_all
@@ -23,6 +26,7 @@ _BATCHES_FOR_A_PATTERN = 4
 # Above this share, the data repeats itself too much for a repeat to mean anything.
 _REPETITIVE = 0.25
 _ROUNDS = 3
+_ALL_TOKENS = 0.99
 _SORTED_CHANGES = 0.25
 _RARE = 0.1
 _LONG_STRETCH_ROWS, _LONG_STRETCH_STEPS = 16, 3
@@ -129,6 +133,54 @@ def stream_shorter_than_its_length(epoch: EpochLengthFacts) -> Problem | None:
         cause += ", or the rows are split among the workers twice"
         fix += "; a stream from `datasets` splits itself among the workers"
     return Problem(f"an epoch gave {epoch.delivered:,} of the {counted(epoch.declared, 'batch')} it should", cause, fix)
+
+
+@check("epoch-leaves-rows-out", Severity.INFO, symptom_of=["sampler-repeats-rows"])
+def epoch_leaves_rows_out(epoch: EpochRowsFacts) -> Problem | None:
+    """An epoch ends before all rows were trained on.
+
+    Some releases of transformers drop the micro-batches that do not fill a last step. It is info, since each epoch
+    leaves out other rows, and a warning above half of them. The rows that `dataloader_drop_last` drops do not count.
+    """
+    if (missed := epoch.rows - epoch.trained) <= 0:
+        return None
+    cause, fix = "the sampler draws some rows twice and others never, or too few", "upgrade transformers and accelerate"
+    if epoch.batches_trained < epoch.batches:
+        cause = f"Trainer ends the epoch after {epoch.batches_trained:,} of its {counted(epoch.batches, 'batch')}"
+        fix = "upgrade transformers"
+        if epoch.accumulation_steps > 1:
+            cause += f", with the last step that has all {epoch.accumulation_steps} micro-batches"
+            fix += f", or choose a gradient_accumulation_steps that divides {epoch.batches:,}"
+    severity = Severity.WARNING if 2 * missed > epoch.rows else None
+    return Problem(f"the first epoch left out {of_all(missed, epoch.rows)}", cause, fix, severity=severity)
+
+
+@check("prompt-mask-lost", Severity.WARNING, tasks=[Task.CAUSAL])
+def prompt_mask_lost(mask: PromptMaskFacts) -> Problem | None:
+    """The arguments say to train only the answers, and the prompts are trained too.
+
+    A warning when over 99% of the tokens are targets. Where the trainer chose that setting by itself, it is judged only
+    under packing, and is info: some releases choose it for any dataset with a column named "prompt".
+    """
+    if not (mask.is_asked_for or mask.packs):
+        raise NotApplicable
+    if mask.trained <= _ALL_TOKENS * mask.tokens:
+        return None
+    edits = []
+    cause = "the rows do not say where their answers start, or the collator does not read that"
+    fix = "give the rows as prompt and completion, or with a completion_mask, and leave the collator to the trainer"
+    if mask.packs:
+        edits = [Edit("packing", False)]
+        cause = "packing has dropped the mask that marks the answers, or the rows never had one"
+        fix = f"upgrade TRL, or set {edits[0]}"
+    return Problem(
+        f"{mask.setting} is on, and the prompts are trained all the same",
+        cause,
+        fix,
+        f"{of_all(mask.trained, mask.tokens, 'token')} are targets",
+        severity=None if mask.is_asked_for else Severity.INFO,
+        edits=edits,
+    )
 
 
 @check("workers-repeat-rows", Severity.WARNING, explains=["ranks-repeat-rows"], needs=[_ROUNDS_OF_WORKERS])

@@ -25,7 +25,7 @@ from trainguard.core.wording import (
     severity_by_share,
     severity_in,
 )
-from trainguard.findings import Severity
+from trainguard.findings import Edit, Severity
 
 _SYMPTOMS = [
     "no-supervised-tokens",
@@ -388,6 +388,10 @@ def rows_dropped(facts: DroppedFacts) -> Problem | None:
     )
     if facts.origin.is_eval and problem.severity is Severity.ERROR:
         problem = replace(problem, severity=Severity.WARNING)
+    if facts.truncation.packing:
+        edit = Edit("packing", False)
+        cause = "the packed rows do not hold them: they have no answer within max_length, or packing has lost them"
+        return replace(problem, cause=cause, fix=f"raise max_length, or set {edit}", edits=[edit])
     if not facts.too_long:
         return problem
     rule = "they are longer than" if facts.task is Task.REWARD else "truncation leaves them no answer at"
