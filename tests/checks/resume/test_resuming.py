@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from accelerate.data_loader import DataLoaderShard, SkipBatchSampler
 from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
 from tests import kit
 from tests.checks import scenarios
+from tests.checks.gradient.library import train_with_bug
 from tests.checks.saving.test_saving import llama, with_unfrozen
 from trainguard import TrainGuard
 
@@ -27,6 +29,7 @@ ALL = (
     "resume-weights-differ",
     "resume-overrides-setting",
     "resume-changes-data",
+    "resume-loses-its-place",
     "resume-without-optimizer",
     "resume-rescales-adapter",
 )
@@ -411,3 +414,15 @@ def best_experts_saved_in_their_original_layout(guard, fix):
 @healthy("best-model-not-loaded")
 def best_adapter_loaded(guard):
     return keeping_the_first(guard, get_peft_model(llama(), kit.lora()))
+
+
+@scenarios.info("resume-loses-its-place", "were not due", stack="mid")
+def resumed_loader_shuffles_as_in_the_first_epoch(guard, fix):
+    def forgetting_the_epoch(set_epoch, loader, epoch):
+        set_epoch(loader, 0 if isinstance(loader.batch_sampler, SkipBatchSampler) else epoch)
+
+    settings = {"per_device_train_batch_size": 6, "max_steps": 10}
+    first_run(**settings)
+    checkpoint = "out/checkpoint-8" if fix.says("a checkpoint at the end of an epoch") else "out/checkpoint-6"
+    trainer = kit.trainer(guard, **{**SETTINGS, **settings})
+    train_with_bug(trainer, DataLoaderShard, "set_epoch", forgetting_the_epoch, resume_from_checkpoint=checkpoint)

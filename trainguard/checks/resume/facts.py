@@ -110,6 +110,16 @@ class OverriddenSettingFacts(Facts, when="step"):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class ResumedOrderFacts(Facts, when="step"):
+    """The rows of a resumed run's first step, by their place in the order of the epoch that was interrupted."""
+
+    # How many rows of that epoch were trained before the checkpoint, and how many more all ranks take for a step.
+    rows_done: int
+    rows_of_a_step: int
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ResumedWeightFacts(Facts, when="resume"):
     """The model after the checkpoint was loaded."""
 

@@ -9,6 +9,7 @@ from trainguard.checks.resume.facts import (
     OverriddenSettingFacts,
     Restart,
     ResumedFileFacts,
+    ResumedOrderFacts,
     ResumedReferenceFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
@@ -310,6 +311,25 @@ def _how_to_undo(changes: tuple[SettingChange, ...], edits: list[Edit]) -> str:
     if len(edits) == len(changes):
         return f"set {listed(edits)}"
     return "keep batch size x accumulation x devices as it was"
+
+
+@check("resume-loses-its-place", Severity.INFO, symptom_of=["resume-changes-data", "resume-has-no-steps"])
+def resume_loses_its_place(order: ResumedOrderFacts) -> Problem | None:
+    """A resume does not go on with the rows that come next, so it trains some twice in that epoch and others never.
+
+    The sampler's order for the interrupted epoch is worked out from its seed, and compared with the first step's rows.
+    It is info, since later epochs are whole again.
+    """
+    due = range(order.rows_done, order.rows_done + order.rows_of_a_step)
+    if not (misplaced := [place for place in order.places if place not in due]):
+        return None
+    repeated = sum(place < order.rows_done for place in misplaced)
+    return Problem(
+        "the resumed run does not go on with the rows that come next, so it repeats some and leaves out others",
+        "the resumed loader draws its rows in another order than that epoch's, or skips another number of them",
+        "upgrade transformers and accelerate, or resume from a checkpoint at the end of an epoch",
+        f"{of_all(len(misplaced), len(order.places))} of its first step were not due, {repeated:,} of them repeats",
+    )
 
 
 @check("resume-without-optimizer", Severity.WARNING)

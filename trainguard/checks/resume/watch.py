@@ -13,6 +13,7 @@ from trainguard.checks.resume.facts import (
     BestModelFacts,
     OverriddenSettingFacts,
     ResumedFileFacts,
+    ResumedOrderFacts,
     ResumedReferenceFacts,
     ResumedValueFacts,
     ResumedWeightFacts,
@@ -21,6 +22,7 @@ from trainguard.checks.resume.facts import (
     UnusedCheckpointFacts,
 )
 from trainguard.checks.resume.fingerprint import fingerprint_of, record_data
+from trainguard.checks.resume.order import read_order
 from trainguard.checks.resume.read import (
     checkpoint_named_in,
     overridden_settings,
@@ -31,7 +33,7 @@ from trainguard.checks.resume.read import (
     read_resumed_values,
     read_resumed_weights,
 )
-from trainguard.core.facts.base import Facts, Origin, Unavailable
+from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.core.paths import UnreadableInput
 from trainguard.hf.protocols import Trainer
 from trainguard.runtime.last_good_step import resumed_from, saves_checkpoints
@@ -151,6 +153,21 @@ class OverriddenSettings(Watcher):
         yield OverriddenSettingFacts(
             task=self.run.task, origin=_ORIGIN, restart=read_restart(self.run.trainer, folder), overridden=changes
         )
+
+
+class ResumedOrder(Watcher):
+    phase = Phase.STEP
+    gives = (ResumedOrderFacts,)
+
+    def applies(self) -> bool:
+        trainer = self.run.trainer
+        return (
+            bool(trainer.state.global_step) and not trainer.args.ignore_data_skip and self.run.task is not Task.ONLINE
+        )
+
+    def look(self) -> Iterable[Facts]:
+        self.is_done = True
+        yield replace(read_order(self.run, _checkpoint_of(self.run)), task=self.run.task, origin=_ORIGIN)
 
 
 class UnusedCheckpoint(Watcher):
