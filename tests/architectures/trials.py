@@ -1,12 +1,14 @@
 """The healthy run and the faults that one architecture is put through."""
 
 import copy
+import functools
 import math
 from dataclasses import dataclass
 from enum import Enum
 
 import torch
 import transformers as hf
+from torch.nn.utils.rnn import pad_sequence
 
 from tests import kit
 from tests.architectures import measure, tiny
@@ -14,12 +16,15 @@ from tests.architectures.rows import IGNORED, LENGTH, Labels, make_rows, sentenc
 from trainguard import TrainGuard, audit
 
 _LONG = 2 * tiny.POSITIONS
+_REHEARSED = ("gradient-scaled", "gradient-differs", "logits-read-later-tokens", "training-differs-from-generation")
 
 
 class Verdict(Enum):
     NOT_BUILT = "not built"
     QUIET = "quiet"
     CAUGHT = "caught"
+    SKIPPED = "skipped"
+    DIFFERS = "differs"
     FALSE_ALARM = "false alarm"
     MISSED = "missed"
     CRASHED = "crashed"
@@ -27,7 +32,7 @@ class Verdict(Enum):
 
     @property
     def is_failure(self):
-        return self not in (Verdict.NOT_BUILT, Verdict.QUIET, Verdict.CAUGHT)
+        return self not in (Verdict.NOT_BUILT, Verdict.QUIET, Verdict.CAUGHT, Verdict.SKIPPED, Verdict.DIFFERS)
 
 
 @dataclass(frozen=True)
@@ -88,8 +93,8 @@ def _subject(architecture, shape):
     return Subject(model, labels, _train(model, make_rows(model, labels)), both_ways)
 
 
-def _trainer(model, rows, guard=None, collator=hf.default_data_collator):
-    settings = {"learning_rate": 1e-4, "logging_strategy": "no", "logging_nan_inf_filter": False}
+def _trainer(model, rows, guard=None, collator=hf.default_data_collator, **settings):
+    settings |= {"learning_rate": 1e-4, "logging_strategy": "no", "logging_nan_inf_filter": False}
     return kit.trainer(guard, rows, tok=tokenizer(), model=model, collator=collator, as_table=False, **settings)
 
 
@@ -114,6 +119,44 @@ def healthy(subject):
         yield Result("healthy", Verdict.FALSE_ALARM, ", ".join(codes))
     else:
         yield Result("healthy", Verdict.QUIET)
+
+
+def rehearsal(subject):
+    """Padded rows, accumulation and checkpointing. A mismatch may be the model's own bug, so it is no failure."""
+    rows = [row for length in (LENGTH, LENGTH - 5) for row in make_rows(subject.model, subject.labels, length)[:8]]
+    settings = {
+        "gradient_accumulation_steps": 2,
+        "gradient_checkpointing": subject.model.supports_gradient_checkpointing,
+    }
+    train = functools.partial(_train, subject.model, rows, collator=_padded, max_steps=1, **settings)
+    try:
+        plain = train()
+    except Exception as error:
+        yield Result("rehearsal", Verdict.NOT_BUILT, repr(error)[:160])
+        return
+    guard = TrainGuard(fail_on="never", rehearse=True, ignore=["saving-crashes"])
+    if not kit.same_weights(train(guard=guard), plain) and kit.same_weights(train(), plain):
+        yield Result("rehearsal", Verdict.CHANGED)
+    found = {finding.code: finding for finding in guard.report.findings}
+    skipped = {entry.code: entry for entry in guard.report.skipped}
+    for code in _REHEARSED:
+        if code in found:
+            yield Result(
+                code, Verdict.DIFFERS, f"{found[code].severity.value}: {found[code].cause}; {found[code].evidence}"
+            )
+        elif code in skipped:
+            yield Result(code, Verdict.CRASHED if skipped[code].crashed else Verdict.SKIPPED, skipped[code].reason)
+        elif code in guard.report.passed:
+            yield Result(code, Verdict.QUIET)
+
+
+def _padded(rows):
+    fillers = {"labels": IGNORED, "input_ids": tokenizer().pad_token_id}
+    columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in rows[0]}
+    return {
+        name: pad_sequence(cells, True, fillers.get(name, 0)) if cells[0].ndim == 1 else torch.stack(cells)
+        for name, cells in columns.items()
+    }
 
 
 def _judge(trial, code, findings, *, is_fault):
