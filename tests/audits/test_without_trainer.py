@@ -192,3 +192,14 @@ def test_logits_that_are_made_in_inference_mode_are_judged():
     model.forward = torch.inference_mode()(model.forward)
     with pytest.raises(TrainGuardError, match="at step 3 of generation"), guard_generation(model):
         model.generate(**PROMPT, min_new_tokens=6, max_new_tokens=6, do_sample=True)
+
+
+def test_a_warning_of_audit_batch_is_printed_once(capsys):
+    model, ids = (
+        kit.gpt2(TOK),
+        torch.tensor([kit.ids(TOK, "When does ship 5 reach Bari?") + [TOK.pad_token_id] * 24] * 2),
+    )
+    batch = {"input_ids": ids, "attention_mask": (ids != TOK.pad_token_id).long(), "labels": ids}
+    for _ in range(2):
+        audit_batch(batch, model, TOK).raise_for_errors()
+    assert capsys.readouterr().err.count("warning[padding-trained]") == 1

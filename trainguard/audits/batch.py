@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,19 +21,34 @@ from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.media_plan import with_processor
 from trainguard.hf.model.parts import base_model, has_own_forward
 from trainguard.hf.tokenizer.vocabulary import read_tokenizer, text_tokenizer
+from trainguard.report import terminal, text
 from trainguard.scan.rows.layout import preference_layout
 from trainguard.scan.rows.row_facts import facts_of_batch, structure_facts
 from trainguard.scan.rows.setup import Setup
 
 # Reading a model and a chat template takes far longer than checking a batch.
 _setups: WeakKeyDictionary[Any, tuple[tuple[Any, ...], Setup]] = WeakKeyDictionary()
+_printed: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def audit_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any = None, *, ignore: Iterable[str] = ()) -> Report:
     """Check one batch before its forward pass, in a loop that is not a Trainer. It is cheap enough for every step.
 
     Labels are judged as the model's own loss would read them. A batch with no labels gets the checks of its inputs.
+    Each kind of warning is printed the first time that it is found for this model, since `raise_for_errors` shows none.
     """
+    report = report_on_batch(batch, model, tokenizer, ignore=ignore)
+    printed = _printed.setdefault(model, set())
+    for warning in report.warnings:
+        if warning.code not in printed:
+            printed.add(warning.code)
+            # A closed or full log must not end the run.
+            with suppress(Exception):
+                terminal.write([[], *text.finding_lines(warning, 'audit_batch(..., ignore=["{}"])')], sys.stderr)
+    return report
+
+
+def report_on_batch(batch: Mapping[str, Any], model: Any, tokenizer: Any, *, ignore: Iterable[str]) -> Report:
     if not isinstance(batch, Mapping):
         raise TypeError(f"audit_batch needs a mapping such as {{'input_ids': ...}}, not {type(batch).__name__}")
     if not isinstance(model, torch.nn.Module):

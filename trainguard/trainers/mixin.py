@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import DataCollatorForSeq2Seq
 
-from trainguard.audits.batch import audit_batch
+from trainguard.audits.batch import report_on_batch
 from trainguard.core.facts.base import IGNORE_INDEX, Facts, Origin
 from trainguard.core.facts.preference import KtoClassFacts
 from trainguard.core.facts.training import StepFacts
@@ -80,7 +80,7 @@ class GuardMixin(_Parent):  # type: ignore[misc]
         if not isinstance(inputs, Mapping):
             return
         options = self.guard.options
-        report = audit_batch(inputs, model, tokenizer_of(self), ignore=options.ignore)
+        report = report_on_batch(inputs, model, tokenizer_of(self), ignore=options.ignore)
         causes = (found for found in report.errors if "zero-loss-denominator" in all_checks()[found.code].explains)
         if fatal := list(filter(options.stops_at, causes)):
             error = TrainGuardError(fatal, report)
