@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -51,7 +51,8 @@ class _Hook:
         return _Hook()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+        """A method that takes any arguments and returns None, so that a saved model loads without trainguard."""
+        return getattr, (nullcontext(), "__exit__")
 
 
 class Observer:
