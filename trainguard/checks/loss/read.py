@@ -245,6 +245,8 @@ class PassProbe:
             self._calls_in_forward[0].is_plain_pass = len(self._lookups) <= most_lookups
         elif not self._calls_in_forward and _is_trained(logits) and not self._predicts_tokens(logits):
             self._read_classifier(logits, [*args, *kwargs.values()])
+        elif not self._calls_in_forward and self._task is Task.OTHER:  # a tied head may be no module, as in OLMo
+            self._after_head(None, None, logits)
         self._read_models_loss(output, kwargs)
         self._before_forward()
 
