@@ -89,7 +89,7 @@ def test_each_kind_of_facts_names_its_moments_and_its_watchers_phase_is_among_th
     for watcher in all_watchers():
         if watcher.phase in (Phase.SETUP, Phase.RESUME, Phase.STEP, Phase.SAVE, Phase.EPOCH, Phase.END):
             for kind in getattr(watcher, "gives", ()):
-                assert {watcher.phase.name.lower(), "first_rows"} & set(kind.moments), (watcher, kind)
+                assert {watcher.phase.name.lower(), "first_rows", "own_loop"} & set(kind.moments), (watcher, kind)
 
 
 def test_a_check_runs_only_where_its_options_let_it():

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from trainguard.invariants.arithmetic import kto_weight_bounds, masked_mean, steps_per_epoch
     from trainguard.invariants.masking import mask_responses
     from trainguard.runtime.callback import TrainGuard
+    from trainguard.runtime.own_loop.guard import guard_loop
     from trainguard.trainers import (
         GuardedDPOTrainer,
         GuardedGRPOTrainer,
@@ -62,6 +63,7 @@ _MODULES = {
     "invariants.arithmetic": "kto_weight_bounds masked_mean steps_per_epoch",
     "invariants.masking": "mask_responses",
     "runtime.callback": "TrainGuard",
+    "runtime.own_loop.guard": "guard_loop",
     "trainers": "GuardedDPOTrainer GuardedGRPOTrainer GuardedKTOTrainer GuardedRewardTrainer GuardedSFTTrainer "
     "GuardedTrainer KTOGuardMixin GuardMixin SFTGuardMixin",
 }
@@ -109,6 +111,7 @@ __all__ = [
     "check",
     "clean",
     "guard_generation",
+    "guard_loop",
     "input_text",
     "kto_weight_bounds",
     "mask_responses",

@@ -49,6 +49,10 @@ MOMENTS = {
         "During an optimizer step, before the weights change. Costly checks watch only the first steps, or a few at "
         "growing intervals",
     ),
+    "own_loop": Moment(
+        "in a loop of your own",
+        "Under `guard_loop`, at the backward passes, before the optimizer steps, and when the block ends",
+    ),
     "generate": Moment("in `generate()`", "In any generation during the run", reached_by=("`guard_generation`",)),
     "eval_batch": Moment(
         "on each eval batch",

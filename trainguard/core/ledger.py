@@ -35,6 +35,8 @@ class Ledger:
         # These count as skipped only while the check has not had a look at the same split.
         self._unmet_needs: dict[_Look, Skipped] = {}
         self._libraries_are_known = True
+        # The codes of checks that do not exist for this kind of run. Set it before any check has run.
+        self.lacks_checks: frozenset[str] = frozenset()
         self._plans: dict[tuple[object, ...], list[Check]] = {}
 
     @property
@@ -173,7 +175,9 @@ class Ledger:
         key = (kind, task, origin.scope.is_batch, origin.is_eval)
         if key not in self._plans:
             self._plans[key] = [
-                check for check in all_checks().values() if check.reads is kind and check.applies(task, origin)
+                check
+                for check in all_checks().values()
+                if check.reads is kind and check.applies(task, origin) and check.code not in self.lacks_checks
             ]
         return self._plans[key]
 

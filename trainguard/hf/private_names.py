@@ -80,6 +80,7 @@ PRIVATE_NAMES = (
     ),
     PrivateNames("torch.distributed", "ProcessGroup", "_get_backend"),
     PrivateNames("torch.utils.data", "DataLoader", "_get_iterator"),
+    PrivateNames("torch.utils.data", "DataLoader", "_iterator", on_instances=True),
     PrivateNames("torch.distributed.distributed_c10d", "", "_get_default_store"),
     PrivateNames("torch", "Tensor", "_post_accumulate_grad_hooks"),
     PrivateNames("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod", on_instances=True),

@@ -177,7 +177,8 @@ def closing_line(report: Report, step: int) -> Line:
     return [*summary_lines(report)[0], (f"{why} (after step {step:,})", "note")]
 
 
-def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:
+def report_lines(report: Report, opt_out: str = "") -> list[Line]:
+    opt_out = opt_out or opt_out_in(report)
     lines = summary_lines(report)
     if report.scorecard is not None and report.scorecard.measures:
         lines += [[], [(f"scorecard after step {report.scorecard.step:,}", "headline")]]
@@ -191,7 +192,17 @@ def report_lines(report: Report, opt_out: str = _OPT_OUT) -> list[Line]:
     return lines
 
 
-def error_lines(error: TrainGuardError, opt_out: str = _OPT_OUT) -> list[Line]:
+def guard_call(report: Report) -> str:
+    """The start of the call that takes this run's options."""
+    return "guard_loop(..., " if report.run is not None and report.run.trainer == "guard_loop" else "TrainGuard("
+
+
+def opt_out_in(report: Report) -> str:
+    return _OPT_OUT.replace("TrainGuard(", guard_call(report))
+
+
+def error_lines(error: TrainGuardError, opt_out: str = "") -> list[Line]:
+    opt_out = opt_out or opt_out_in(error.report)
     shown = {(found.code, found.severity) for found in error.findings}
     others = [
         found for found in error.report.findings if found.severity.weight and (found.code, found.severity) not in shown

@@ -58,10 +58,17 @@ class Arrival:
     def have_all_arrived(self, more_seconds: float = 0.0) -> bool:
         """The first rank to reach an answer gives it for all, so that a late one cannot disagree."""
         deadline = time.monotonic() + _PATIENCE_SECONDS + more_seconds
+        pause = _POLL_SECONDS / 128
         while not self._is_complete() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(2 * pause, _POLL_SECONDS)
         answer = self._store.compare_set(f"{self._key}/answer", "", "all" if self._is_complete() else "some")
         return bool(answer == b"all")
+
+    def forget(self) -> None:
+        """Take the notes out of the store, once every rank has its answer."""
+        for name in ("guards", "answer"):
+            self._store.delete_key(f"{self._key}/{name}")
 
     def _is_complete(self) -> bool:
         return bool(self._store.add(f"{self._key}/guards", 0) >= dist.get_world_size())

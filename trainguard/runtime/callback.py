@@ -27,7 +27,6 @@ from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.publisher import Publisher
-from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.rehearsal import rehearse, remove_scratch_of_killed_rehearsals
 from trainguard.runtime.run import Run
 from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
@@ -137,13 +136,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._close()
         self.has_begun, trainer = True, self._find_trainer()
         judge = self.new_judge(args, account_of_construction(trainer))
-        if args.world_size > 1:
-            judge.ranks = Ranks(args.process_index, why_apart="the ranks could not be joined")
-        with judge.safely("joining-the-ranks"):
-            judge.ranks = Ranks.join(args, self._arrival or Arrival.announce(args), self.options)
-        if judge.ranks.is_apart:
-            judge.prints = True
-            judge.ledger.note_gap("ranks-stop-together", f"{judge.ranks.why_apart}, so each judges alone")
+        judge.join_ranks(args, self._arrival)
         # transformers 4.49 puts the loader on the state, and gives its callbacks None.
         loader = getattr(state, "train_dataloader", kwargs.get("train_dataloader"))
         run = Run(trainer or _stand_in(args, state, kwargs), judge, loader, is_live=trainer is not None)

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainguard.hf import compat
 from trainguard.hf.compat import uncompiled
+from trainguard.hf.trainer.parameters import peak_learning_rate
 from trainguard.scan.splits import TRAIN, named_eval_sets
 
 _LIBRARIES = (
@@ -42,6 +43,17 @@ def main_settings(args: Any) -> dict[str, Any]:
     """Those that this kind of trainer has, as values that JSON can hold."""
     given = {**{name: getattr(args, name, None) for name in _SETTINGS}, "eval_strategy": compat.eval_strategy(args)}
     return {name: _plain(value) for name, value in given.items() if value is not None}
+
+
+def loop_settings(loop: Any) -> dict[str, Any]:
+    """The few that can be read of a loop of the user's own."""
+    given = {
+        "optimizer": ", ".join(type(optimizer).__name__ for optimizer in loop.engine.known),
+        "lr": peak_learning_rate(loop),
+        "batch_size": loop.data.batch_size,
+        "world_size": loop.args.world_size,
+    }
+    return {name: value for name, value in given.items() if value}
 
 
 def stored_fingerprints(train_dataset: Any, eval_dataset: Any) -> dict[str, str]:

@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import Any, Protocol
 
 from trainguard.core.facts.base import Facts
 from trainguard.core.hits import Hit
 from trainguard.core.ledger import Ledger
+from trainguard.core.privacy import hidden, revealed
 from trainguard.core.settings.options import Options
 from trainguard.core.wording import listed
 from trainguard.findings import Finding, Report, Severity, TrainGuardError
 from trainguard.hf.private_names import missing_names, untested_libraries
 from trainguard.report import terminal, text
+from trainguard.runtime.arrival import Arrival
 from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.search import as_pruned_trial
@@ -49,7 +51,7 @@ def decide(hits: Sequence[Hit], stops_at: Callable[[Finding], bool], *, can_skip
     return Decision(Action.STOP, tuple(reasons)) if reasons else Decision(Action.GO)
 
 
-def way_past(step: int | None, skipped_steps: Sequence[int]) -> str:
+def way_past(step: int | None, skipped_steps: Sequence[int], call: str = "TrainGuard(") -> str:
     """What to do about a bad step, which a resume would only repeat. `step` is None if it cannot be skipped."""
     if step is None:
         return "A resume meets the same batch again, so repair or replace its rows first."
@@ -60,7 +62,7 @@ def way_past(step: int | None, skipped_steps: Sequence[int]) -> str:
         )
     return (
         "A resume meets the same batch again. Repair its rows, or leave the step out with "
-        f"TrainGuard(skip_steps={len(skipped_steps) + 1}) or more."
+        f"{call}skip_steps={len(skipped_steps) + 1}) or more."
     )
 
 
@@ -107,6 +109,20 @@ class Judge:
     @property
     def report(self) -> Report:
         return self.ledger.report()
+
+    def join_ranks(self, args: Any, arrival: Arrival | None) -> None:
+        """`arrival` is this rank's, if it has been announced already."""
+        self.prints = args.process_index == 0
+        if args.world_size > 1:
+            self.ranks = Ranks(args.process_index, why_apart="the ranks could not be joined")
+        with self.safely("joining-the-ranks"):
+            self.ranks = Ranks.join(args, arrival or Arrival.announce(args), self.options)
+        self.note_if_apart()
+
+    def note_if_apart(self) -> None:
+        if self.ranks.is_apart:
+            self.prints = True
+            self.ledger.note_gap("ranks-stop-together", f"{self.ranks.why_apart}, so each judges alone")
 
     def safely(self, part: str) -> _Safely:
         """A crash in the guard's own work is recorded under this name, and training goes on."""
@@ -228,7 +244,8 @@ class Judge:
         if self.before_stop is not None:
             error = self.before_stop(error, all_ranks_stop=all_ranks_stop)
         if self.before_stop is not None and all(hit.spoils_only_this_step for hit in decision.reasons):
-            error = error.with_note(way_past(skippable_step, self._skipped_steps))
+            call = text.guard_call(error.report)
+            error = error.with_note(way_past(skippable_step, self._skipped_steps, call))
         if self.options.settings_file:
             error = error.with_note(f"The settings are from {self.options.settings_file}")
         self.publish(lambda publisher: publisher.stop(error, all_ranks_stop=all_ranks_stop))
@@ -249,8 +266,12 @@ class Judge:
 
     def _announce(self, findings: Sequence[Finding]) -> None:
         if loud := [self._shown(finding) for finding in findings if finding.severity is not Severity.INFO]:
-            self.say([line for finding in loud for line in ([], *text.finding_lines(finding))])
+            opt_out = text.opt_out_in(self.report)
+            self.say([line for finding in loud for line in ([], *text.finding_lines(finding, opt_out))])
             self.publish(Publisher.track)
+
+    def shown_note(self, note: str) -> str:
+        return revealed(note) if self.options.excerpts else hidden(note)
 
     def _shown(self, finding: Finding) -> Finding:
         return finding if self.options.excerpts else finding.without_excerpts()

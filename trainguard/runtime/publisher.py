@@ -38,7 +38,8 @@ class Publisher:
     def __init__(self, judge: Judge, args: Any, record: RunRecord, state: Any = None, trial: str = "") -> None:
         self._judge, self._record, self._state = judge, record, state
         self._is_first_rank = args.process_index == 0
-        self._folder = ReportFolder(args.output_dir, trial) if judge.options.save_report else None
+        is_saved = judge.options.save_report and args.output_dir is not None
+        self._folder = ReportFolder(args.output_dir, trial) if is_saved else None
         self._writes = self._is_first_rank
         self._trackers: list[Tracker] = []
         self._tracked: set[tuple[str, ...]] = set()
@@ -56,6 +57,14 @@ class Publisher:
         publisher = Publisher(judge, args, record, trainer.state, subfolder)
         if judge.options.trackers and publisher._is_first_rank:
             publisher._trackers = started_trackers(callbacks)
+        publisher.mark("running")
+        return publisher
+
+    @staticmethod
+    def of_own_loop(judge: Judge, loop: Any) -> Publisher:
+        data = description.stored_fingerprints(loop.train_dataset, None)
+        record = _new_record(judge, "guard_loop", loop.model, loop.args, data)
+        publisher = Publisher(judge, loop.args, replace(record, settings=description.loop_settings(loop)), loop.state)
         publisher.mark("running")
         return publisher
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainguard.core.privacy import hidden, revealed
 from trainguard.findings import TrainGuardError
 from trainguard.report import text
 from trainguard.runtime.judge import is_out_of_memory
@@ -53,7 +52,7 @@ class Rescue:
         if saved.note:
             # The first rank may not have crashed, and then it has nothing to say.
             judge.prints = judge.prints or saved.checkpoint is None
-            judge.say([[("trainguard: ", "headline"), (text.printable(self._shown(saved.note)), "plain")]])
+            judge.say([[("trainguard: ", "headline"), (text.printable(self._judge.shown_note(saved.note)), "plain")]])
 
     def _save(self, stop: TrainGuardError | None, *, all_ranks_stop: bool = False) -> Saved:
         run, judge = self._run, self._judge
@@ -104,8 +103,5 @@ class Rescue:
 
     def _with_notes(self, error: TrainGuardError, saved: Saved) -> TrainGuardError:
         checkpoint = None if saved.checkpoint is None else str(saved.checkpoint)
-        notes = [*filter(None, self._shown(saved.note).split("\n")), *error.notes]
+        notes = [*filter(None, self._judge.shown_note(saved.note).split("\n")), *error.notes]
         return TrainGuardError(error.findings, error.report, checkpoint, notes)
-
-    def _shown(self, note: str) -> str:
-        return revealed(note) if self._judge.options.excerpts else hidden(note)

@@ -11,7 +11,7 @@ from trainguard.core.facts.base import Array, Facts, Origin, Task
 from trainguard.core.facts.batches import LoadingCrashFacts
 from trainguard.core.facts.model import ModelFacts
 from trainguard.core.hits import Hit
-from trainguard.hf.frameworks import kind_of
+from trainguard.hf.frameworks import is_own_loop, kind_of
 from trainguard.hf.frameworks.profile import MethodNames
 from trainguard.hf.model.hooks import trains_compiled
 from trainguard.hf.protocols import Trainer
@@ -47,6 +47,8 @@ class MicroBatch:
     # Whether it gives the loss anything; None where that is not known.
     has_targets: bool | None = None
     loss: Any = None
+    # In a loop of the user's own: False for a second pass over the same rows, or over what another model has made.
+    is_new: bool = True
 
 
 @dataclass(eq=False)
@@ -120,6 +122,10 @@ class Run:
         return kind_of(self.trainer).methods
 
     @cached_property
+    def is_own_loop(self) -> bool:
+        return is_own_loop(self.trainer)
+
+    @cached_property
     def engine(self) -> Engine:
         return engine_of(self.trainer)
 
@@ -160,7 +166,8 @@ class Run:
     @property
     def skippable_step(self) -> int | None:
         """The same number, or None where the optimizer steps inside the backward pass, too early to be left out."""
-        return self.step if self._can_skip else None
+        # Nor can a pass be left in a loop of the user's own, which expects its outputs.
+        return self.step if self._can_skip and not self.is_own_loop else None
 
     @cached_property
     def _can_skip(self) -> bool:

@@ -35,6 +35,10 @@ class SamplerTap:
             self._expects_pass = True
             self._wraps.add(inner, "_get_iterator", partial(self._new_iterator, inner))
 
+    def expect_pass(self) -> None:
+        """For a loader whose epochs begin unannounced. The next pass that starts is followed."""
+        self._expects_pass = True
+
     def close(self) -> None:
         self._wraps.remove()
         self._waiting, self._expects_pass = deque(), False

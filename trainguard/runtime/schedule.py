@@ -5,6 +5,7 @@ from typing import Any
 
 from trainguard.core.facts.base import Origin, Task
 from trainguard.core.facts.training import ScheduleFacts
+from trainguard.hf.frameworks import is_own_loop
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.parameters import peak_learning_rate
 from trainguard.scan.splits import has_own_train_loader, length_of, train_batch_size
@@ -12,6 +13,8 @@ from trainguard.scan.splits import has_own_train_loader, length_of, train_batch_
 
 def read_schedule(trainer: Trainer, loader: Any, task: Task) -> ScheduleFacts:
     """`loader` is the prepared train loader, or None before there is one."""
+    if is_own_loop(trainer):
+        return _of_own_loop(trainer, task)
     args, size = trainer.args, train_batch_size(trainer)
     own_loader = has_own_train_loader(trainer)
     rows = length_of(getattr(loader, "dataset", None) if own_loader else trainer.train_dataset)
@@ -36,6 +39,23 @@ def read_schedule(trainer: Trainer, loader: Any, task: Task) -> ScheduleFacts:
         total_steps=total,
         warmup_steps=_warmup_steps(trainer, total or 0),
         learning_rate=peak_learning_rate(trainer),
+    )
+
+
+def _of_own_loop(loop: Any, task: Task) -> ScheduleFacts:
+    """Only the loop knows how many steps it will take. It may also set the learning rate itself, starting from 0."""
+    # A scheduler without a warm-up is often sized in epochs.
+    warmup_steps = _warmup_steps(loop, 0) if loop.lr_scheduler else 0
+    return ScheduleFacts(
+        task=task,
+        origin=Origin(detail="the loader and the optimizer"),
+        warmup_steps=warmup_steps,
+        total_steps=loop.scheduled_steps if warmup_steps else None,
+        rows=loop.data.rows,
+        batch_size=train_batch_size(loop),
+        world_size=loop.args.world_size,
+        batches=loop.data.batches,
+        learning_rate=peak_learning_rate(loop) or None,
     )
 
 

@@ -25,7 +25,7 @@ def set_up(run: Run) -> list[Hit]:
     started = time.perf_counter()
     with run.judge.safely("reading-the-model"):
         run.setup = read_setup(run.trainer)
-    watch = Watch(run, [Phase.SETUP])
+    watch = Watch(run, [Phase.SETUP], lambda cls: not (run.is_own_loop and cls.reads_weights))
     hits = watch.look(Phase.SETUP)
     with run.judge.safely("confirming-the-scan"):
         hits = confirmed(run, hits)
@@ -41,13 +41,16 @@ def set_up(run: Run) -> list[Hit]:
 class Watch:
     """The watchers of some phases that apply to one run."""
 
-    def __init__(self, run: Run, phases: Collection[Phase]) -> None:
+    def __init__(
+        self, run: Run, phases: Collection[Phase], is_wanted: Callable[[type[Watcher]], bool] = lambda _: True
+    ) -> None:
         self._run = run
         self.watchers: list[Watcher] = []
         self._phases_seen: set[Phase] = set()
-        for cls in all_watchers():
+        for cls in filter(is_wanted, all_watchers()):
             with run.judge.safely(cls.__name__):
-                if cls.phase in phases and (watcher := cls(run)).applies():
+                is_for_this_run = cls.phase in phases and (cls.in_own_loop or not run.is_own_loop)
+                if is_for_this_run and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
         looking = [watcher for watcher in self.watchers if type(watcher).look is not Watcher.look]
         self._looking = {phase: [watcher for watcher in looking if watcher.phase is phase] for phase in Phase}

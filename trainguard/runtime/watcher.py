@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum, IntEnum
@@ -16,7 +16,7 @@ from trainguard.core.ledger import crash_reason
 from trainguard.core.subjects import import_all, import_from_each_subject
 from trainguard.findings import Severity, TrainGuardError
 from trainguard.hf.frameworks import kind_of
-from trainguard.hf.frameworks.profile import Remedy
+from trainguard.hf.frameworks.profile import Remedy, SettingNames
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.engines import engine_of
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
@@ -68,6 +68,10 @@ class Watcher:
     order = Order.LAST
     # Whether it also follows an evaluate() or a predict() outside training, and the evaluation of a rehearsal.
     in_lone_evaluation = in_rehearsal = False
+    # Whether it also follows a loop of the user's own, which has no TrainingArguments, evaluation or checkpoint.
+    in_own_loop = False
+    # Such a loop may still load, freeze or wrap the model, so a set-up that reads the weights waits for its first pass.
+    reads_weights = False
     # A batch scope limits that list to the checks that run on batches.
     scope = Scope.WHOLE
     # True if it has facts only when something happens that many runs never do, so that giving none is no gap.
@@ -153,22 +157,26 @@ def in_own_words(hits: Sequence[Hit], run: Run) -> list[Hit]:
         with run.judge.safely("naming-the-settings"):
             kind = kind_of(run.trainer)
             remedies = kind.read_remedies(run.trainer)
-            return [_remedied(_renamed(hit, kind.settings.renamed), remedies.get(hit.finding.code)) for hit in hits]
+            return [_remedied(_renamed(hit, kind.settings), remedies.get(hit.finding.code)) for hit in hits]
     return list(hits)
 
 
-def _renamed(hit: Hit, names: Mapping[str, str]) -> Hit:
-    if not names:
+def _renamed(hit: Hit, settings: SettingNames) -> Hit:
+    if not (names := settings.renamed):
         return hit
 
     def rename(text: str) -> str:
+        for pattern, replacement in settings.reworded.items():
+            text = re.sub(pattern, replacement, text)
         return re.sub(r"\w+", lambda word: names.get(word.group(), word.group()), text)
 
-    finding = hit.finding
+    finding, fix = hit.finding, rename(hit.finding.fix)
+    edits = [replace(edit, setting=rename(edit.setting)) for edit in finding.edits]
     return hit.with_finding(
         **{field: rename(getattr(finding, field)) for field in _TEXTS},
         public_texts=tuple((field, rename(text)) for field, text in finding.public_texts),
-        edits=tuple(replace(edit, setting=rename(edit.setting)) for edit in finding.edits),
+        # A fix in other words may no longer be a setting.
+        edits=tuple(edit for edit in edits if not settings.reworded or f"{edit.setting}=" in fix),
     )
 
 

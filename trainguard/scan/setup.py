@@ -95,7 +95,7 @@ def _task(trainer: Trainer, model_task: Task) -> Task:
     if kind.task in (Task.ONLINE, Task.TEXT_COLUMNS):
         return kind.task
     layout = preference_layout(column_names(trainer.train_dataset) or ())
-    if layout is None and kind.loss is Loss.OF_MODEL:
+    if kind.loss is Loss.OF_LOOP or (layout is None and kind.loss is Loss.OF_MODEL):
         return model_task
     # An encoder-decoder lays out preference rows in another way, which is not read.
     if model_task is Task.SEQ2SEQ:

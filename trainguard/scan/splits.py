@@ -1,17 +1,18 @@
 """Find a trainer's train and eval sets, each with the collator and the columns that its loader will use."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import datasets
 import torch
 
 from trainguard.core.facts.base import Origin, Task
 from trainguard.hf import compat
-from trainguard.hf.frameworks import kind_of, overrides_of
+from trainguard.hf.frameworks import is_own_loop, kind_of, overrides_of
 from trainguard.hf.protocols import Trainer
+from trainguard.hf.trainer.own_loader import length_of as length_of
+from trainguard.hf.trainer.own_loop import OwnLoop
 from trainguard.scan.collator_probe import Split
 from trainguard.scan.rows.setup import Setup
 from trainguard.scan.setup import setting, truncation_of
@@ -20,15 +21,11 @@ TRAIN = "train_dataset"
 _BEFORE_TRAINING = "before step 1"
 
 
-def length_of(sized: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(sized)
-    return None
-
-
 def train_split(trainer: Trainer, loader: Any) -> Split:
     """`loader` is the prepared train loader, or None before there is one."""
     origin, size = Origin(TRAIN, _BEFORE_TRAINING), train_batch_size(trainer)
+    if is_own_loop(trainer):
+        return Split(origin, trainer.train_dataset, trainer.data_collator, None, size)
     if not has_own_train_loader(trainer):
         return _split(trainer, origin, trainer.train_dataset, size)
     collator = getattr(loader, "collate_fn", None)
@@ -62,7 +59,7 @@ def named_eval_sets(given: Any) -> dict[str, Any]:
 
 
 def has_own_train_loader(trainer: Trainer) -> bool:
-    return bool(overrides_of(trainer, kind_of(trainer).methods.train_loader))
+    return is_own_loop(trainer) or bool(overrides_of(trainer, kind_of(trainer).methods.train_loader))
 
 
 def train_batch_size(trainer: Trainer) -> int:
@@ -109,6 +106,8 @@ def _split(trainer: Trainer, origin: Origin, dataset: Any, batch_size: int) -> S
 
 def shuffles_rows(trainer: Trainer) -> bool:
     """Whether each stretch of steps is a random sample of the train set."""
+    if is_own_loop(trainer):
+        return cast(OwnLoop, trainer).data.is_shuffled
     dataset, args = trainer.train_dataset, trainer.args
     if isinstance(dataset, torch.utils.data.IterableDataset) or length_of(dataset) is None:
         return False

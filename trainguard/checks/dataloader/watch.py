@@ -96,6 +96,7 @@ class LoadingCrashes(Watcher):
     """Traces each exception that the early read has met, and confirms it outside the confined process."""
 
     phase = Phase.SETUP
+    in_own_loop = True
     gives = (LoadingCrashFacts,)
     is_occasional = True
 
@@ -144,7 +145,8 @@ class LoadingCrashes(Watcher):
         elif 0 < steps * trainer.args.gradient_accumulation_steps < facts.batches_before:  # the loader reads one ahead
             return "the run ends before it gets to that batch"
         fails_everywhere = len(facts.bad_rows) == facts.rows_tried > 0
-        if fails_everywhere and has_own_callback(trainer, "on_train_begin", "on_epoch_begin", "on_step_begin"):
+        events = ("on_train_begin", "on_epoch_begin", "on_step_begin")
+        if fails_everywhere and (self.run.is_own_loop or has_own_callback(trainer, *events)):
             return "a callback of yours has yet to run, and may set up what is missing"
         return ""
 
@@ -196,6 +198,7 @@ def _budget(run: Run) -> TimeBudget:
 
 class LostRows(Watcher):
     phase = Phase.SETUP
+    in_own_loop = True
     gives = (CollatedRowsFacts,)
     # A stock collator keeps its rows.
     is_occasional = True
@@ -215,6 +218,7 @@ class LostRows(Watcher):
 
 class StoredLabelOrder(Watcher):
     phase = Phase.SETUP
+    in_own_loop = True
     gives = (LabelOrderFacts,)
     is_occasional = True
 
@@ -239,6 +243,7 @@ class StoredLabelOrder(Watcher):
 
 class LiveLabelOrder(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     gives = (LabelOrderFacts,)
     # Scores and multi-label targets have no classes to sort by.
     is_occasional = True
@@ -276,6 +281,7 @@ class LiveLabelOrder(Watcher):
 
 class DrawnRows(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     gives = (DrawnRowFacts,)
     # A run of a few rows cannot be harmed by their order.
     is_occasional = True
@@ -313,6 +319,7 @@ class DrawnRows(Watcher):
 
 class RepeatedBatches(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     why_missing = "the batches hold no rows in a layout that the guard knows"
 
     def __init__(self, run: Run) -> None:

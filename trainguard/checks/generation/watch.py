@@ -286,6 +286,7 @@ class _Call:
 
 class Generation(Watcher):
     phase = Phase.EVALUATION
+    in_own_loop = True
     in_lone_evaluation = True
     gives = (PromptFacts, DecodingFacts, LogitFacts)
     is_occasional = True

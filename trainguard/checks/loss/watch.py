@@ -36,6 +36,7 @@ _POSITIONS_THAT_SETTLE = 64
 
 class LogitGradients(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     order = Order.LOSS_SCALE
     why_missing = "the loss does not go through logits that the guard can see"
 
@@ -172,6 +173,7 @@ class LogitGradients(Watcher):
 
 class AttendedTokens(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     gives = (AttendedTokenFacts,)
     # Many batches have no mask.
     is_occasional = True

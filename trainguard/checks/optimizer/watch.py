@@ -50,6 +50,7 @@ _STEPS_FORECAST = 64
 
 class Parameters(Watcher):
     phase = Phase.SETUP
+    in_own_loop = reads_weights = True
     gives = (ParameterFacts,)
 
     def look(self) -> Iterable[Facts]:
@@ -58,6 +59,7 @@ class Parameters(Watcher):
 
 class Schedule(Watcher):
     phase = Phase.SETUP
+    in_own_loop = True
     gives = (ScheduleFacts,)
 
     def look(self) -> Iterable[Facts]:
@@ -103,6 +105,7 @@ class AppliedRate(Watcher):
     """Counts the steps in a row whose learning rate is 0. It reads nothing from the device."""
 
     phase = Phase.STEP
+    in_own_loop = True
     gives = (RateFacts,)
     why_missing = "the optimizer sets its own learning rate, or keeps it on the device"
 
@@ -159,6 +162,7 @@ class Gradients(Watcher):
     """Finds the weights that the first step's forward pass used, and its backward pass did not reach."""
 
     phase = Phase.STEP
+    in_own_loop = True
     gives = (GradientFacts,)
 
     def __init__(self, run: Run) -> None:
@@ -255,6 +259,7 @@ class Updates(Watcher):
     """
 
     phase = Phase.STEP
+    in_own_loop = True
     why_missing = "no optimizer step was seen from both sides, on weights that can be read"
 
     def __init__(self, run: Run) -> None:
@@ -350,6 +355,7 @@ class FiniteWeights(Watcher):
     """Looks for NaN weights before a save and at the end, where no later loss would show them in time."""
 
     phase = Phase.END
+    in_own_loop = True
     gives = (FiniteWeightFacts,)
 
     def __init__(self, run: Run) -> None:

@@ -29,6 +29,7 @@ from trainguard.weights.provenance import Provenance, pretrained_parts, read_sav
 
 class Checkpoints(Watcher):
     phase = Phase.SETUP
+    in_own_loop = reads_weights = True
     gives = (LoadedWeightFacts, CheckpointVocabularyFacts)
     # A model that names no checkpoint has none to agree with.
     is_occasional = True
@@ -87,6 +88,7 @@ class Lookups(Watcher):
     """Watches the embedding lookups of each batch that goes past the extents of earlier ones, which few do."""
 
     phase = Phase.BATCH
+    in_own_loop = True
     gives = (LookupFacts,)
     is_occasional = True
 

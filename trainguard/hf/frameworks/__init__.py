@@ -6,7 +6,7 @@ import re
 from functools import cache
 from typing import Any
 
-from trainguard.hf.frameworks.profile import PLAIN, Profile, TrainerKind
+from trainguard.hf.frameworks.profile import PLAIN, Loss, Profile, TrainerKind
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 PROFILES: list[Profile] = [module.PROFILE for module in _MODULES if hasattr(module, "PROFILE")]
@@ -46,6 +46,11 @@ def kind_of(trainer: object) -> TrainerKind:
         if framework := framework_of(cls):
             return framework.trainers.get(cls.__name__, framework.fallback)
     return PLAIN
+
+
+def is_own_loop(trainer: object) -> bool:
+    """Whether it only stands in for a loop that the user has written."""
+    return kind_of(trainer).loss is Loss.OF_LOOP
 
 
 def definitions_of(trainer: object, method: str) -> list[Any]:

@@ -16,6 +16,7 @@ TEXT_COLUMN = "{text}"
 class Loss(Enum):
     OF_MODEL = "the model's forward computes it, so the model's head decides the task and how labels are read"
     OF_TRAINER = "the trainer computes it from the model's outputs, and shifts any next-token labels itself"
+    OF_LOOP = "the user's own loop calls the model, and may do anything to the batch and with the outputs"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class SettingNames:
     preparation: str | None = None
     # Its own name for each setting that findings call by transformers' or TRL's name.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    # Where another name is not enough: what replaces each of these regular expressions in a finding.
+    reworded: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ class TrainerKind:
     cuts_prompts: bool = False
     # Whether its loaders obey `remove_unused_columns`.
     removes_columns: bool = True
+    # The codes of checks that are about what Trainer does and this kind does not. They neither run nor pass.
+    lacks_checks: frozenset[str] = frozenset()
     # Each of these takes the trainer. The first gives the object that has the settings as attributes.
     read_settings: Callable[[Any], Any] = lambda trainer: trainer.args
     # By check code.

@@ -87,6 +87,11 @@ class Engine:
         return list(getattr(inner_optimizer(self._trainer.optimizer), "param_groups", None) or ())
 
     @property
+    def may_update_unheld_weights(self) -> bool:
+        """Whether a weight may learn though it is in none of those groups."""
+        return False
+
+    @property
     def has_own_schedule(self) -> bool:
         """Whether the engine's config sets the learning rate, so that the groups do not show its peak."""
         return False
@@ -229,6 +234,8 @@ class Fsdp1(Fsdp):
 
 
 def engine_of(trainer: Trainer) -> Engine:
+    if isinstance(own := vars(trainer).get("engine"), Engine):
+        return own
     if getattr(trainer, "is_deepspeed_enabled", False):
         return DeepSpeed(trainer)
     if getattr(trainer, "is_fsdp_enabled", False):

@@ -8,7 +8,7 @@ from trainguard.core.facts.model import ModelFacts
 from trainguard.core.facts.training import LossFacts
 from trainguard.findings import Edit
 from trainguard.hf import compat
-from trainguard.hf.frameworks import is_defined_in, is_library_code, kind_of, overrides_of
+from trainguard.hf.frameworks import is_defined_in, is_library_code, is_own_loop, kind_of, overrides_of
 from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.packing import CACHE_OFF
 from trainguard.hf.model.parts import base_model
@@ -37,6 +37,8 @@ def under_trainer(model: ModelFacts, trainer: Trainer, task: Task) -> ModelFacts
 
 def own_code_before_model(trainer: Trainer) -> str:
     """Names the user's code that a batch passes on its way to the model, or is "". It may do anything to the batch."""
+    if is_own_loop(trainer):
+        return "your own loop computes the loss"
     methods = kind_of(trainer).methods
     for name in (*methods.batch_path, methods.training_step, methods.fetch_step):
         if overrides_of(trainer, name):

@@ -44,7 +44,7 @@ def read_parameters(trainer: Trainer, task: Task, *, is_prepared: bool) -> Param
         trainable=tuple(trainable),
         has_adapter=bool(peft_configs(model)),
         adapter_in_inference_mode=any(getattr(config, "inference_mode", False) for config in peft_configs(model)),
-        outside_optimizer=None if will_be_replaced else _outside(optimizer, engine.parameter_groups(), trainable),
+        outside_optimizer=None if will_be_replaced else _outside(optimizer, engine, trainable),
         frozen_new_head=_frozen_new_head(base_model(model)),
         on_meta=tuple(name for name in on_meta if name in trainable or not devices),
         devices=tuple(sorted(devices)),
@@ -79,7 +79,8 @@ def peak_learning_rate(trainer: Trainer) -> float | None:
     groups = engine.parameter_groups()
     if not groups or engine.has_own_schedule:
         custom = getattr(trainer, "optimizer_cls_and_kwargs", None)
-        return (custom[1].get("lr") if custom else None) or float(trainer.args.learning_rate)
+        rate = (custom[1].get("lr") if custom else None) or trainer.args.learning_rate
+        return None if rate is None else float(rate)
     # Adafactor with relative steps has no rate of its own.
     if any(group.get("relative_step") or group.get("lr") is None for group in groups):
         return None
@@ -93,13 +94,15 @@ def trainable_weights(model: Model) -> dict[str, Any]:
     return {without_fsdp(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def _outside(optimizer: Any, groups: Sequence[Any], trainable: Mapping[str, Any]) -> tuple[str, ...] | None:
+def _outside(optimizer: Any, engine: Engine, trainable: Mapping[str, Any]) -> tuple[str, ...] | None:
+    groups = engine.parameter_groups()
     if not groups or type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "DummyOptim"):
         return None
     held = {id(parameter) for group in groups for parameter in group["params"]}
     outside = tuple(name for name, parameter in trainable.items() if id(parameter) not in held)
     # An optimizer of another class may step on copies and write them back. Whether weights move is measured later.
-    return None if outside and not is_defined_in(optimizer, "torch.optim", "transformers") else outside
+    is_unsure = engine.may_update_unheld_weights or not is_defined_in(optimizer, "torch.optim", "transformers")
+    return None if outside and is_unsure else outside
 
 
 def _adam(optimizer: Any, args: Any) -> tuple[float | None, bool]:

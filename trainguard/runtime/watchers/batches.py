@@ -40,6 +40,7 @@ class TrainingBatches(Watcher):
     """Runs the checks on each batch that the earlier ones do not vouch for."""
 
     phase = Phase.BATCH
+    in_own_loop = True
     order = Order.INPUTS
     scope = Scope.UNSCANNED_BATCH
     why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
@@ -167,6 +168,7 @@ class FirstRows(Watcher):
     """The sample is judged each time that it has doubled in size, and once more when it is full or the run ends."""
 
     phase = Phase.STEP
+    in_own_loop = True
     # The scan has listed these checks as skipped already, with its own reason.
     is_occasional = True
 

@@ -26,6 +26,7 @@ class Datasets(Watcher):
     """Each split is read by itself, so that a crash on one does not hide the others."""
 
     phase = Phase.SETUP
+    in_own_loop = True
     order = Order.INPUTS
     why_missing = "the batches hold no token ids or targets in a layout that the guard knows"
 

@@ -65,6 +65,7 @@ class OwnLoss(Watcher):
     """Re-run the label checks once step 1 shows that the labels reach the loss unchanged."""
 
     phase = Phase.STEP
+    in_own_loop = True
     order = Order.LOSS_PATH
     # The scan has listed these checks as skipped already, with its own reason.
     gives = ()
@@ -74,7 +75,9 @@ class OwnLoss(Watcher):
         return bool(self.run.setup.model.custom_loss)
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
-        if self._path is None and self.run.can_hook and isinstance(batch.inputs, Mapping):
+        # A loop of the user's own may evaluate first, and its compiled model takes a hook from outside.
+        is_due = self._path is None or (self.run.is_own_loop and not self._path.reaches_models_loss)
+        if is_due and (self.run.can_hook or self.run.is_own_loop) and isinstance(batch.inputs, Mapping):
             self._path = LossPath(batch.inputs)
             self._path.attach(self.run.trainer.model, hooks)
 

@@ -131,6 +131,7 @@ def find_non_finite(
 
 class Steps(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     order = Order.INPUTS
     gives = (StepFacts,)
 

@@ -40,6 +40,7 @@ _SPREADS_KEPT = 3
 
 class TrainingCurve(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     gives = (CurveFacts,)
     why_missing = TOO_FEW_STEPS
 
@@ -122,6 +123,7 @@ def _extended(earlier: Iterable[Evaluation], new: Iterable[Evaluation]) -> tuple
 
 class VariedPredictions(Watcher):
     phase = Phase.STEP
+    in_own_loop = True
     gives = (SpreadFacts,)
     why_missing = "the model's head was not found"
 

@@ -38,6 +38,7 @@ class Scorekeeper(Watcher):
     """Only the first rank keeps the score. If each judged its own rows, one of many would be wrong by chance."""
 
     phase = Phase.STEP
+    in_own_loop = True
     gives = (ResultFacts,)
 
     def __init__(self, run: Run) -> None:

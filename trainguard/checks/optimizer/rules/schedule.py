@@ -8,7 +8,7 @@ from trainguard.core.crashes import Crash
 from trainguard.core.facts.training import RankCrashFacts, ScheduleFacts, StreamFacts
 from trainguard.core.needs import need
 from trainguard.core.privacy import private
-from trainguard.core.registry import Problem, check
+from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.core.wording import counted
 from trainguard.findings import Edit, Severity
 
@@ -19,7 +19,9 @@ _KNOWN_RATE = need(
     "the optimizer or its scheduler sets its own learning rate",
 )
 _KNOWN_STEPS = need(
-    "the number of steps", lambda plan: plan.total_steps is not None, "the number of steps is not known"
+    "the number of steps",
+    lambda plan: plan.total_steps is not None or not plan.warmup_steps,
+    "the number of steps is not known",
 )
 
 
@@ -49,6 +51,8 @@ def no_steps(plan: ScheduleFacts) -> Problem | None:
             evidence=f"{counted(plan.rows, 'row')}, where one batch needs {needed:,}",
             edits=[Edit("dataloader_drop_last", False)],
         )
+    if plan.batches == 0:
+        return Problem(message, "the data loader is empty", "check the filter, split or path that made it")
     if plan.max_steps <= 0 and plan.epochs <= 0:
         edit = Edit("num_train_epochs", 1)
         cause = f"num_train_epochs={plan.epochs:g}, and max_steps is not set"
@@ -121,7 +125,8 @@ def learning_rate_stays_zero(rates: RateFacts) -> Problem | None:
 @check("warmup-covers-run", Severity.WARNING, needs=[_KNOWN_STEPS])
 def warmup_covers_run(plan: ScheduleFacts) -> Problem | None:
     """The warm-up is at least as long as the run, so the learning rate never reaches its peak."""
-    assert plan.total_steps is not None
+    if plan.total_steps is None:
+        raise NotApplicable
     if plan.warmup_steps < max(plan.total_steps, 2):
         return None
     return Problem(

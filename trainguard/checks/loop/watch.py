@@ -1,0 +1,274 @@
+"""Follow the gradients, the mode and the scheduler of a loop of the user's own."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+
+from trainguard.checks.loop.facts import ClearingFacts, ModeFacts, SchedulerFacts, SteppingFacts
+from trainguard.core.facts.base import Facts, Origin
+from trainguard.hf.frameworks import is_library_code
+from trainguard.hf.model.parts import modules_with_dropout
+from trainguard.hf.shards import local_shard
+from trainguard.hf.trainer.own_loop import OwnLoop
+from trainguard.hf.trainer.parameters import trainable_weights
+from trainguard.hf.trainer.rates import highest_rate, rate_of
+from trainguard.runtime.run import MicroBatch, Run
+from trainguard.runtime.watcher import Phase, Watcher
+from trainguard.runtime.wraps import Wraps
+from trainguard.weights.samples import local_values, spread_values
+
+# A loop repeats itself, and reading its gradients waits for the device.
+_STEPS_WATCHED, _PASSES_WATCHED = 32, 2048
+_STEPS_IN_EVAL_MODE = 3
+
+
+def _with_gradient(weights: Iterable[Any]) -> Any | None:
+    """The first whose gradient is not all 0."""
+    having = (weight for weight in weights if weight.grad is not None)
+    return next((weight for weight in having if weight.grad.is_sparse or local_shard(weight.grad).any()), None)
+
+
+def _sample(tensor: Any) -> Any | None:
+    values = local_values(tensor)
+    return None if values is None else spread_values(values).clone()
+
+
+@dataclass(eq=False)
+class _LeftOver:
+    """One gradient that was still there after its optimizer's step."""
+
+    weight: Any
+    address: int
+    # Until the first backward pass that adds to it.
+    sample: Any | None
+
+    @property
+    def is_still_there(self) -> bool:
+        if _with_gradient([self.weight]) is None or local_shard(self.weight.grad).data_ptr() != self.address:
+            return False
+        return self.sample is None or torch.equal(self.sample, _sample(self.weight.grad))
+
+
+class Stepping(Watcher):
+    """It judges at the backward passes, since no step may ever come."""
+
+    phase = Phase.END
+    in_own_loop = True
+    gives = (SteppingFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._at_start: dict[str, Any] = {}
+        self._passes = self._clearings = 0
+        self._had_gradient = self._has_updated = False
+
+    def applies(self) -> bool:
+        return self.run.is_own_loop
+
+    def attach(self, wraps: Wraps) -> None:
+        self._at_start = self._sample_weights()
+        wraps.add(self.run.trainer.accelerator, "backward", self._backward)
+
+    def _backward(self, original: Callable[..., Any], /, *args: Any) -> None:
+        if self._has_updated:
+            original(*args)
+            return
+        weights = self.run.trainer.model.parameters
+        with self.run.judge.safely(type(self).__name__):
+            self._clearings += self._had_gradient and _with_gradient(weights()) is None
+        original(*args)
+        with self.run.judge.safely(type(self).__name__):
+            self._had_gradient = _with_gradient(weights()) is not None
+        self._passes += self._had_gradient
+        # All weights are sampled for it, so not at each pass.
+        if self.run.step > 1 or self._passes % 9 == 0:
+            self.run.judge.decide_alone(self.examine(lambda: [self._facts(is_last=False)]))
+
+    def look(self) -> Iterable[Facts]:
+        yield self._facts(is_last=True)
+
+    def _facts(self, *, is_last: bool) -> SteppingFacts:
+        # The loop may update the weights by hand, or in a compiled step, where no hook sees it.
+        self._has_updated = self._has_updated or self.run.step > 1 or self._have_weights_moved()
+        return SteppingFacts(
+            origin=Origin(detail="the loop"),
+            has_updated=self._has_updated,
+            backward_passes=self._passes,
+            clearings=self._clearings,
+            epochs=self.run.trainer.state.epoch,
+            is_last=is_last,
+        )
+
+    def _sample_weights(self) -> dict[str, Any]:
+        samples = {name: _sample(weight) for name, weight in trainable_weights(self.run.trainer.model).items()}
+        return {name: sample.cpu() for name, sample in samples.items() if sample is not None}
+
+    def _have_weights_moved(self) -> bool:
+        now = self._sample_weights()
+        return not now or any(
+            name not in now or not torch.equal(now[name], was) for name, was in self._at_start.items()
+        )
+
+
+class Clearing(Watcher):
+    """Looks at the gradients on both sides of each backward pass and of each step, wherever they are cleared."""
+
+    phase = Phase.STEP
+    in_own_loop = True
+    gives = (ClearingFacts,)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._loop = cast(OwnLoop, run.trainer)
+        self._facts = ClearingFacts(steps=0)
+        # By the id of its optimizer.
+        self._left_over: dict[int, _LeftOver] = {}
+        # Of the step in progress.
+        self._passes = self._batches_lost = 0
+        self._had_gradient = False
+
+    def applies(self) -> bool:
+        return self.run.is_own_loop
+
+    def attach(self, wraps: Wraps) -> None:
+        wraps.add(self._loop.accelerator, "backward", self._backward)
+        wraps.add(self._loop, "end_step", self._end_step)
+
+    def _backward(self, original: Callable[..., Any], /, *args: Any) -> None:
+        self._passes += 1
+        if self.is_done or self._passes > _PASSES_WATCHED:
+            original(*args)
+            return
+        with self.run.judge.safely(type(self).__name__):
+            self._left_over = {
+                key: replace(left, sample=None) for key, left in self._left_over.items() if left.is_still_there
+            }
+            if self._had_gradient and _with_gradient(self._loop.model.parameters()) is None:
+                self._batches_lost = sum(batch.loss is not None for batch in self.run.micro_batches)
+        original(*args)
+        with self.run.judge.safely(type(self).__name__):
+            self._had_gradient = _with_gradient(self._loop.model.parameters()) is not None
+
+    def look(self) -> Iterable[Facts]:
+        run, loop, before = self.run, self._loop, self._facts
+        is_empty = _with_gradient([*loop.engine.stepping_weights, *loop.model.parameters()]) is None
+        left = self._left_over.pop(id(loop.optimizer.optimizer), None)
+        batches = sum(batch.loss is not None for batch in run.micro_batches)
+        is_partly_cleared = self._batches_lost and all(batch.is_new for batch in run.micro_batches)
+        self._facts = ClearingFacts(
+            origin=run.at_step("step {}, before the optimizer step"),
+            steps=before.steps + 1,
+            without_backward=before.without_backward + 1 if is_empty and not self._passes else 0,
+            cleared_before_step=before.cleared_before_step + 1 if is_empty and self._had_gradient else 0,
+            partly_cleared=before.partly_cleared + 1 if is_partly_cleared else 0,
+            batches_kept=(batches - self._batches_lost, batches),
+            not_cleared=before.not_cleared + (left is not None and left.sample is None and left.is_still_there),
+        )
+        self._passes, self._batches_lost, self._had_gradient = 0, 0, False
+        self.is_done = self._facts.steps == _STEPS_WATCHED
+        return [self._facts]
+
+    def _end_step(self, original: Callable[[], None]) -> None:
+        original()
+        with self.run.judge.safely(type(self).__name__):
+            # The first weight is often an embedding, whose gradient may be sparse.
+            weight = None if self.is_done else _with_gradient(reversed(self._loop.engine.stepping_weights))
+            if weight is not None and (sample := _sample(weight.grad)) is not None:
+                address = local_shard(weight.grad).data_ptr()
+                self._left_over[id(self._loop.optimizer.optimizer)] = _LeftOver(weight, address, sample)
+
+
+class Modes(Watcher):
+    phase = Phase.STEP
+    in_own_loop = True
+    gives = (ModeFacts,)
+    why_missing = "the guard sees no forward pass"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        # By the ordinal of each pass of this step.
+        self._is_training: dict[int, bool] = {}
+        self._streak = 0
+
+    def applies(self) -> bool:
+        return self.run.is_own_loop
+
+    def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
+        self._is_training[batch.ordinal] = self.run.trainer.model.training
+
+    def look(self) -> Iterable[Facts]:
+        run, modes, self._is_training = self.run, self._is_training, {}
+        if not modes:
+            return
+        self._streak = 0 if any(modes.get(batch.ordinal) for batch in run.micro_batches) else self._streak + 1
+        turned_off = self._turned_off() if self._streak == _STEPS_IN_EVAL_MODE else ()
+        if turned_off or run.step == _STEPS_IN_EVAL_MODE:
+            first = run.step - self._streak + 1
+            yield ModeFacts(origin=run.at_step(), steps=self._streak, first_step=first, turned_off=turned_off)
+
+    def _turned_off(self) -> tuple[str, ...]:
+        model = self.run.trainer.model
+        modules = {
+            "dropout": list(modules_with_dropout(model).values()),
+            "batch norm statistics": [module for module in model.modules() if vars(module).get("track_running_stats")],
+            "gradient checkpointing": [
+                module for module in model.modules() if vars(module).get("gradient_checkpointing")
+            ],
+        }
+        if any(module.training for found in modules.values() for module in found):
+            return ()
+        return tuple(name for name, found in modules.items() if found)
+
+
+class Scheduling(Watcher):
+    """It reads nothing from the device."""
+
+    phase = Phase.STEP
+    in_own_loop = True
+    gives = (SchedulerFacts,)
+    # Many loops have no scheduler.
+    is_occasional = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._loop = cast(OwnLoop, run.trainer)
+        self._at_start: int | None = None
+        self._rate, self._rises_past_size = 0.0, False
+
+    def applies(self) -> bool:
+        return self.run.is_own_loop
+
+    def look(self) -> Iterable[Facts]:
+        self.is_done = not self._loop.schedulers or all(map(_is_constant, self._loop.schedulers))
+        return [] if self.is_done else self._facts(self.run.step - 1, is_last=False)
+
+    def finish(self) -> Iterable[Facts]:
+        return [] if self.is_done or self._at_start is None else self._facts(self.run.step - 1, is_last=True)
+
+    def _facts(self, steps: int, *, is_last: bool) -> list[Facts]:
+        # A chain of schedulers, or the leftover of an earlier try, moves only some of them.
+        count = sum(scheduler.last_epoch for scheduler in self._loop.schedulers)
+        self._at_start = count if self._at_start is None else self._at_start
+        size = None if self._at_start else self._loop.scheduled_steps
+        before, self._rate = self._rate, highest_rate(self.run.trainer, rate_of) or 0.0
+        self._rises_past_size |= size is not None and count > size and self._rate > before
+        facts = SchedulerFacts(
+            origin=Origin(detail=f"after step {steps:,}"),
+            name=type(self._loop.schedulers[-1]).__name__,
+            scheduler_steps=count - self._at_start,
+            optimizer_steps=steps,
+            size=size,
+            epochs=self._loop.state.epoch,
+            rises_past_size=self._rises_past_size and len(self._loop.engine.known) == 1,
+            is_last=is_last,
+        )
+        return [facts]
+
+
+def _is_constant(scheduler: Any) -> bool:
+    """transformers' constant schedule, which need not be stepped. A function of the user's may not be pure."""
+    factors = getattr(scheduler, "lr_lambdas", ())
+    return bool(factors) and all(is_library_code(factor) and factor(0) == factor(10**9) == 1 for factor in factors)
