@@ -191,6 +191,29 @@ def loader_ties_whatever_is_stored() -> bool:
     return importlib.util.find_spec("transformers.core_model_loading") is None
 
 
+def stored_keys(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """The key under which save_pretrained stores each of these weights. One that it splits or fuses has none."""
+    if hasattr(transformers.modeling_utils, "revert_weight_conversion"):
+        stand_ins = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        names = {id(stand_in): name for name, stand_in in stand_ins.items()}
+        with suppress(Exception):  # a quantizer's conversion needs real values
+            stored = transformers.modeling_utils.revert_weight_conversion(model, dict(stand_ins))
+            return {names[id(tensor)]: key for key, tensor in stored.items() if id(tensor) in names}
+        return {}
+    # From 4.52 on, vision-language models are saved under the names that they had before.
+    renamings = getattr(model, "_checkpoint_conversion_mapping", None) or {}
+    keys = {}
+    for name in shapes:
+        old, new = next(((old, new) for old, new in renamings.items() if re.search(new, name)), ("", ""))
+        keys[name] = re.sub(new, re.sub(r"^\^|\(.*\)", "", old), name)
+    return keys
+
+
+def loads_adapter_onto_own_folder() -> bool:
+    """Whether a folder with both an adapter and a model is the adapter's base. Older versions take the one it names."""
+    return is_at_least("transformers", 5)
+
+
 def peft_reads_local_config() -> bool:
     """To notice resized embeddings. PEFT 0.11 looks for the base's config on the Hub alone."""
     return is_at_least("peft", 0, 12)

@@ -45,6 +45,7 @@ PRIVATE_NAMES = (
     ),
     PrivateNames("transformers", "TrainingArguments", "_n_gpu", on_instances=True),
     PrivateNames("transformers", "PreTrainedModel", "_keys_to_ignore_on_save _hf_peft_config_loaded"),
+    PrivateNames("transformers", "PreTrainedModel", "_checkpoint_conversion_mapping", (4, 52), (5,)),
     PrivateNames("transformers", "PreTrainedModel", "_supports_flash_attn_2", until=(4, 53)),
     PrivateNames("transformers", "PreTrainedModel", "_supports_flash_attn _tp_size", since=(4, 54)),
     PrivateNames(
@@ -88,6 +89,12 @@ PRIVATE_NAMES = (
     PrivateNames("torch.amp.grad_scaler", "GradScaler", "_scale", on_instances=True),
     PrivateNames("torch.distributed.fsdp.fully_sharded_data_parallel", "", "_fsdp_wrapped_module", on_instances=True),
     PrivateNames("torch.distributed.fsdp.fully_sharded_data_parallel", "", "_flat_param", on_instances=True),
+    PrivateNames(
+        "torch.distributed.fsdp._flat_param",
+        "",
+        "_param_infos _shapes _shard_param_infos _shared_param_infos _local_shard",
+        on_instances=True,
+    ),
     PrivateNames(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "",

@@ -67,6 +67,30 @@ def held_rows(tensor: Any) -> tuple[int, Any]:
     return math.ceil(rows / mesh.size(axis)) * mesh.get_local_rank(axis), local
 
 
+def held_span(tensor: Any) -> tuple[int, Any]:
+    """The place of this rank's first value in the flattened tensor, and the values that it holds from there on."""
+    if _is_partitioned(tensor):
+        return _partition_of(tensor).start, local_shard(tensor)
+    first, held = held_rows(tensor)
+    return first * math.prod(held.shape[1:]), held
+
+
+def flattened_weights(model: Any) -> dict[Any, dict[str, tuple[tuple[int, ...], int, Any]]]:
+    """What FSDP1 has flattened, by module and name: each weight's shape, and its `held_span`."""
+    found: dict[Any, dict[str, tuple[tuple[int, ...], int, Any]]] = {}
+    for wrapper in model.modules():
+        if "_fsdp_wrapped_module" not in wrapper._modules or (flat := wrapper._flat_param) is None:
+            continue
+        # From the first forward pass on, the parameter itself may be a gathered or a lower-precision copy.
+        local = getattr(flat, "_local_shard", flat).detach()
+        for weight, shape, part in zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True):
+            held = local[part.offset_in_shard or 0 :][: part.numel_in_shard or 0]
+            found.setdefault(weight.module, {})[weight.param_name] = tuple(shape), part.intra_param_start_idx or 0, held
+        for tie in flat._shared_param_infos:
+            found.setdefault(tie.module, {})[tie.param_name] = found[tie.prim_module][tie.prim_param_name]
+    return found
+
+
 def without_fsdp(name: str) -> str:
     """The name that a weight or a module had before FSDP1 wrapped its parents."""
     return ".".join(part for part in name.split(".") if part != "_fsdp_wrapped_module")

@@ -198,6 +198,8 @@ class StoredTensors:
 
     def __init__(self) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        # For a safetensors file, its name for each type, such as "BF16".
+        self.dtypes: dict[str, str] = {}
         self._tensors: dict[str, Any] = {}
 
     def add_file(self, path: Path, prefix: str) -> None:
@@ -209,6 +211,7 @@ class StoredTensors:
             for key in file.keys():  # noqa: SIM118 (it is no mapping)
                 tensor = file.get_slice(key)
                 self.shapes[prefix + key] = shape = tuple(tensor.get_shape())
+                self.dtypes[prefix + key] = tensor.get_dtype()
                 self._tensors[prefix + key] = tensor if shape else file.get_tensor(key).reshape(1)
 
     def _add_state(self, state: Mapping[str, Any], prefix: str) -> None:
@@ -223,6 +226,13 @@ class StoredTensors:
     def sample(self, key: str, rows: slice | None = None) -> Any:
         """Read only what `sample_of` takes from the same tensor in memory."""
         return sample_of(self._tensors[key][rows or sample_rows(self.shapes[key] or (1,))], slice(None))
+
+    def rows(self, key: str, rows: slice, width: int) -> Any:
+        """Read the first `width` values of some rows. A vector or a scalar counts as one row."""
+        tensor, shape = self._tensors[key], self.shapes[key]
+        if len(shape) < 2:
+            return tensor[:width][None]
+        return tensor[rows, : math.ceil(width / math.prod(shape[2:]))].flatten(1)[:, :width]
 
     def chunks(self, key: str) -> Iterator[Any]:
         """Read all of a tensor, a few rows at a time."""

@@ -14,14 +14,18 @@ from trainguard.core.privacy import private
 
 def checkpoint_folder(model: Any) -> Path | None:
     """The folder that the model's `name_or_path` stands for. Nothing is downloaded."""
-    name = str(model.name_or_path)
+    return folder_named(str(model.name_or_path), getattr(model.config, "_commit_hash", None))
+
+
+def folder_named(name: str, revision: str | None = None) -> Path | None:
+    """A folder, or the cached copy of a model on the Hub."""
     if not name:
         return None
     if Path(name).is_dir():
         return Path(name)
     # The name of a folder that is gone is no valid name on the Hub.
     with suppress(ValueError):
-        config = try_to_load_from_cache(name, "config.json", revision=getattr(model.config, "_commit_hash", None))
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(config, str):
             return Path(config).parent
     return None
