@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trainguard.audits.saved_run import audit_run
     from trainguard.audits.token_files import audit_tokens
     from trainguard.audits.trainer import audit, show
+    from trainguard.audits.verify import verify
     from trainguard.checks.generation.watch import guard_generation
     from trainguard.core.excerpts import input_text, row_excerpt, trained_text
     from trainguard.core.facts.base import Task
@@ -51,6 +52,7 @@ _MODULES = {
     "audits.saved_run": "audit_run",
     "audits.token_files": "audit_tokens",
     "audits.trainer": "audit show",
+    "audits.verify": "verify",
     "checks.generation.watch": "guard_generation",
     "core.excerpts": "input_text row_excerpt trained_text",
     "core.facts.base": "Task",
@@ -121,6 +123,7 @@ __all__ = [
     "show",
     "steps_per_epoch",
     "trained_text",
+    "verify",
 ]
 
 

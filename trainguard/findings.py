@@ -199,6 +199,8 @@ class Report:
     scorecard: Scorecard | None = None
     # The line of the summary that says which checkpoint to keep.
     keep: str = ""
+    # The command that compares a saved model with this run, once the run has left a fingerprint.
+    verify_command: str = ""
 
     @property
     def errors(self) -> tuple[Finding, ...]:

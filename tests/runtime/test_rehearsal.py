@@ -42,7 +42,11 @@ def files(folder):
     """All but the run's report. Whatever else is in its folder, a rehearsal has left there."""
     found = {str(path.relative_to(folder)) for path in Path(folder).rglob("*")}
     if "_trainguard/report.json" in found:
-        found = {name for name in found if not re.fullmatch(r"_trainguard(/report.*|/.gitignore|/earlier.*)?", name)}
+        found = {
+            name
+            for name in found
+            if not re.fullmatch(r"_trainguard(/report.*|/fingerprint.*|/.gitignore|/earlier.*)?", name)
+        }
     return sorted(found)
 
 

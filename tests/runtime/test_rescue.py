@@ -134,7 +134,7 @@ def test_a_full_disk_is_said_and_hides_nothing(monkeypatch, capsys):
     monkeypatch.setattr(torch, "save", full)
     monkeypatch.setattr("trainguard.weights.write.save_file", full)
     assert crash_of(build(TrainGuard(), raising(error))) is error
-    assert "Step 3 could not be saved" in capsys.readouterr().err and not list(Path("out").rglob("*.safetensors"))
+    assert "Step 3 could not be saved" in capsys.readouterr().err and not list(Path("out").rglob("model*.safetensors"))
 
 
 class EvaluatesAtStepTwo(hf.TrainerCallback):

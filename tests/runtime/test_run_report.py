@@ -62,7 +62,8 @@ def test_a_finished_run_leaves_its_report():
     assert run.options == {"ignore": ["double-bos"]} and set(run.data) == {"train_dataset", "eval_dataset"}
     assert run.data["train_dataset"] in page and "finished after step 2" in page
     assert "hf_secret" not in page + json.dumps(report.to_dict())
-    assert sorted(os.listdir(INSIDE)) == [".gitignore", "report.html", "report.json"] and os.listdir() == ["out"]
+    assert sorted(os.listdir(INSIDE)) == [".gitignore", "fingerprint.safetensors", "report.html", "report.json"]
+    assert os.listdir() == ["out"]
 
 
 def fingerprint(rows, **settings):
@@ -212,7 +213,7 @@ def test_a_full_disk_leaves_the_last_whole_report(monkeypatch):
 
     saved("out/notes.txt", "")
     trained(kit.trainer(TrainGuard()), lambda: monkeypatch.setattr(Path, "write_text", half))
-    assert report_in(INSIDE).run.outcome == "running" and len(os.listdir(INSIDE)) == 3
+    assert report_in(INSIDE).run.outcome == "running" and len(os.listdir(INSIDE)) == 4
 
 
 def test_it_can_be_turned_off_and_a_dry_run_writes_none():

@@ -2,7 +2,7 @@
 
 import typer
 
-from trainguard.cli import data, demo, doctor, explain, output, run, tokens
+from trainguard.cli import data, demo, doctor, explain, output, run, tokens, verify
 
 app = typer.Typer(
     help="Find out why a fine-tuning run would fail, before it does. Exit status: 0 no error found, 1 errors found, "
@@ -19,6 +19,7 @@ app.command("show")(data.show)
 app.command("tokens")(tokens.tokens)
 app.command("run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(run.run)
 app.command("doctor")(doctor.doctor)
+app.command("verify")(verify.verify)
 app.command("explain")(explain.explain)
 
 

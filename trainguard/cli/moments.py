@@ -67,6 +67,7 @@ MOMENTS = {
     "check": Moment("`trainguard check`, `trainguard clean`", is_command=True, tasks=tuple(TASKS.values())),
     "tokens": Moment("`trainguard tokens`", is_command=True),
     "doctor": Moment("`trainguard doctor`", is_command=True),
+    "verify": Moment("`trainguard verify`", is_command=True),
     "audit_batch": Moment("`audit_batch`", is_command=True, origin=Origin(scope=Scope.LONE_BATCH)),
     "mask_responses": Moment("`mask_responses`", is_command=True),
     "masked_mean": Moment("`masked_mean`", is_command=True),

@@ -155,8 +155,9 @@ def finish(
     *,
     shows_preview: bool = False,
     more: Mapping[str, object] | None = None,
+    is_judged: bool = True,
 ) -> NoReturn:
-    """`more` holds further keys for the JSON."""
+    """`more` holds further keys for the JSON. `is_judged` is False if the main part of the input could not be read."""
     report = report if options.excerpts else report.without_excerpts()
     if flags.as_json:
         with reader_may_leave():
@@ -170,7 +171,8 @@ def finish(
         with reader_may_leave():
             terminal.write(lines, sys.stdout)
     write_page(report, flags.html)
-    raise typer.Exit(exit_status([report], options))
+    status = exit_status([report], options)
+    raise typer.Exit(status or (0 if is_judged or options.fail_on == "never" else COULD_NOT_JUDGE))
 
 
 def exit_status(reports: Sequence[Report], options: Options) -> int:

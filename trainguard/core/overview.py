@@ -62,6 +62,7 @@ class Overview:
     stopped_at: int | None = None
     run: RunRecord | None = None
     scorecard: Scorecard | None = None
+    verify_command: str = ""
     # For each split that was read in full, a digest of each kind of its facts.
     _digests: dict[str, dict[str, bytes]] = field(default_factory=dict)
     _curves: dict[str, _Curve] = field(default_factory=lambda: defaultdict(_Curve))
@@ -116,6 +117,7 @@ class Overview:
             preview=self.preview,
             scorecard=self.scorecard,
             keep=self.lines.get("keep", ""),
+            verify_command=self.verify_command,
             run=self.run and replace(self.run, data={**self.run.data, **self._fingerprints()}),
         )
 

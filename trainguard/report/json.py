@@ -39,6 +39,8 @@ def report_to_dict(report: Report) -> dict[str, Any]:
         saved["run"] = _write_run(report.run)
     if report.scorecard is not None:
         saved["scorecard"] = _write_scorecard(report.scorecard)
+    if report.verify_command:
+        saved["verify_command"] = report.verify_command
     return saved
 
 
@@ -59,6 +61,7 @@ def report_from_dict(saved: Saved) -> Report:
             keep=saved.get("keep", ""),
             run=_read_run(saved["run"]) if "run" in saved else None,
             scorecard=_read_scorecard(saved["scorecard"]) if "scorecard" in saved else None,
+            verify_command=saved.get("verify_command", ""),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"this is not a whole trainguard report: {error!r}") from error

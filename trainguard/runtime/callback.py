@@ -62,7 +62,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         scan_seconds: The time allowed for a dataset that must be read through Python code. Past it, a sample is read.
         skip_steps: How many steps with a bad batch, loss or gradient may be left out. The next one stops the run.
         rehearse: Whether to try evaluating and saving before step 1. That runs your metric code on two batches.
-        save_report: Whether the run's report is written to `output_dir/_trainguard`.
+        save_report: Whether the run's report and its fingerprint for `verify` are written to `output_dir/_trainguard`.
         save_excerpts: Whether that report may quote the data too. Otherwise it names rows by their numbers.
         trackers: Whether findings go to TensorBoard and W&B too, where the trainer reports to them.
     """

@@ -135,6 +135,8 @@ class Publisher:
             # Nobody would guess the place beside output_dir.
             if not self._judge.options.quiet or page.parent == self._folder.beside:
                 self._say(f"the report is in {page}")
+            if report.verify_command and self._record.outcome == "finished" and not self._judge.options.quiet:
+                self._say(f"to check the model once it is saved or merged: {report.verify_command}")
 
     def _write_progress(self) -> None:
         if self._folder is None or not self._writes:

@@ -74,6 +74,8 @@ class Rescue:
             if saved.checkpoint is not None:
                 place = os.path.relpath(saved.checkpoint, run.trainer.args.output_dir)
                 judge.ledger.overview.lines["keep"] = f"keep {place}, which has the last good step"
+            for record in run.after_rescue if run.trainer.state.global_step > run.first_step else ():
+                record(ranks)
             return Saved(saved.checkpoint, "\n".join(filter(None, [*notes, saved.note])))
         return Saved()
 

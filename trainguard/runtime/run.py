@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from trainguard.hf.model.hooks import trains_compiled
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.trainer.engines import Engine, engine_of
 from trainguard.runtime.judge import Judge
+from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.step_transfer import StepTransfer
 from trainguard.scan.collator_probe import Split
 from trainguard.scan.rows.batch import Collated
@@ -112,6 +113,8 @@ class Run:
     weight_of_loss: float | None = None
     # The hits of the latest evaluation. One of them may explain a crash in it, or in the save after it.
     eval_suspects: list[Hit] = field(default_factory=list)
+    # Called once a stop or a crash has saved the last good step, with the ranks that saved it.
+    after_rescue: list[Callable[[Ranks], None]] = field(default_factory=list)
 
     @property
     def task(self) -> Task:

@@ -28,7 +28,7 @@ def read_setup(trainer: Trainer) -> Setup:
         # Each column may go to an encoder of its own, and the config is only that of the first.
         model = replace(model, position_limit=None)
     if model.media.signal:
-        model = replace(model, media=with_processor(model.media, _processor_of(trainer)))
+        model = replace(model, media=with_processor(model.media, processor_of(trainer)))
     return Setup(
         task=task,
         model=model,
@@ -54,7 +54,7 @@ def tokenizer_of(trainer: Trainer) -> Tokenizer | None:
     return next((candidate for candidate in (own, *held) if candidate is not None), None)
 
 
-def _processor_of(trainer: Trainer) -> Any:
+def processor_of(trainer: Trainer) -> Any:
     """The trainer's own, or else its collator's. Many scripts give the trainer only the processor's tokenizer."""
     held = (
         getattr(trainer.data_collator, name, None) for name in ("processor", "image_processor", "feature_extractor")

@@ -85,7 +85,8 @@ class Events:
 
     def _started(self) -> Watch:
         if self._watch is None:
-            run, phases = self._run, [Phase.BATCH, Phase.STEP, Phase.END] if self._sees_steps else [Phase.BATCH]
+            run = self._run
+            phases = [Phase.BATCH, Phase.STEP, Phase.SAVE, Phase.END] if self._sees_steps else [Phase.BATCH]
             if self._loop.count_ranks():
                 join_ranks(self._judge, self._loop)
             if not self._sees_steps:
