@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.audits.verify import verify_final_model
 from trainguard.checks.doctor.read import Save, SavedLog, SavedRun
 from trainguard.checks.learning.facts import (
     WINDOW_SIZE,
@@ -35,8 +36,10 @@ from trainguard.hf.model.checkpoint_files import read_json, saved_vocabulary
 from trainguard.hf.model.task import task_of_class_name
 from trainguard.runtime.report_folder import ReportFolder
 from trainguard.scorecard import TRAIN_LOSS
+from trainguard.weights.run_folder import CheckpointFolder
 
 _STEPS_OF_A_START, _MIN_ENTRIES = 20, 8
+_CLEARLY_LOWER = 0.01
 _FACTORS_OF_A_STEP = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes")
 _TASK_OF_ADAPTER = {"CAUSAL_LM": Task.CAUSAL, "SEQ_2_SEQ_LM": Task.SEQ2SEQ}
 
@@ -61,8 +64,9 @@ def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
         _describe(ledger, run, run.log)
         choices = _judge_curves(ledger, run, run.log)
         _judge_result(ledger, run, run.log)
-    good = ((save, why) for why, saves in choices.items() if (save := run.first_good(saves)))
-    keep, why = next(good, (None, ""))
+    keep, why = _first_good(run, choices)
+    if keep is not None and not keep.is_checkpoint and not _passes_verify(ledger, run, keep):
+        keep, why = _first_good(run, choices, but=keep)
     hits = ledger.run(run.facts(keep.name if keep else ""))
     ledger.record(hits)
     errors = [hit.finding.code for hit in ledger.root_causes(hits) if hit.finding.severity is Severity.ERROR]
@@ -70,6 +74,18 @@ def audit_run(output_dir: PathLike, *, ignore: Iterable[str] = ()) -> Report:
         keep = None
     _name_the_one_to_keep(ledger, run, keep, why)
     return ledger.report()
+
+
+def _first_good(run: SavedRun, choices: dict[str, list[Save]], but: Save | None = None) -> tuple[Save | None, str]:
+    good = ((run.first_good(save for save in saves if save is not but), why) for why, saves in choices.items())
+    return next(((save, why) for save, why in good if save), (None, ""))
+
+
+def _passes_verify(ledger: Ledger, run: SavedRun, final: Save) -> bool:
+    checkpoint = run.first_good(save for save in reversed(run.saves) if save.is_checkpoint)
+    hits = verify_final_model(ledger, final.folder.path, checkpoint.folder.path if checkpoint else None)
+    ledger.record(hits)
+    return not any(hit.finding.severity is Severity.ERROR for hit in ledger.root_causes(hits))
 
 
 def _describe(ledger: Ledger, run: SavedRun, log: SavedLog) -> None:
@@ -129,7 +145,7 @@ def _judge_curves(ledger: Ledger, run: SavedRun, log: SavedLog) -> dict[str, lis
     if rising:
         steps, losses = zip(*((evaluation.step, evaluation.loss) for evaluation in rising[0].evaluations), strict=True)
         by_loss = sorted(checkpoints, key=lambda save: float(np.interp(save.step or 0, steps, losses)))
-        choices[f"the one with the lowest {rising[0].name}"] = by_loss
+        choices[f"which has the lowest {rising[0].name} of those that are left"] = by_loss
     return {**choices, latest: saves}
 
 
@@ -174,9 +190,28 @@ def _name_the_one_to_keep(ledger: Ledger, run: SavedRun, keep: Save | None, why:
         ledger.overview.lines["keep"] = "no checkpoint is worth keeping" if has_weights else "no weights were found"
         return
     unread = "" if keep.shapes else ", going by the log alone, since its weights cannot be read"
-    ledger.overview.lines["keep"] = f"keep {keep.name}, {why}{unread}"
+    ledger.overview.lines["keep"] = f"keep {keep.name}, {why}{unread}{_better_one_is_gone(run, keep)}"
     if keep.step is not None:
         ledger.overview.figures["keep_step"] = keep.step
+
+
+def _better_one_is_gone(run: SavedRun, keep: Save) -> str:
+    """The end of the line, where the log shows a better step than any that is left. The run's metric comes first."""
+    log = run.log
+    if log is None or keep.name == log.best or (not keep.is_checkpoint and run.arguments.get("load_best_model_at_end")):
+        return ""
+    left = {save.step for save in run.saves if save.folder.has_weights}
+    if log.best and CheckpointFolder(Path(log.best)).step not in left:
+        return f"; {log.best} was the best by the run's own metric, and is gone"
+    for name, evaluations in list(log.evaluations().items())[:1]:
+        steps, losses = [one.step for one in evaluations], [one.loss for one in evaluations]
+        best, kept = int(np.argmin(losses)), float(np.interp(keep.step or log.step, steps, losses))
+        if steps[best] not in left and losses[best] < kept - _CLEARLY_LOWER * abs(kept):
+            return (
+                f"; step {steps[best]:,} had a lower {name} ({losses[best]:.3g} against {kept:.3g}), and no checkpoint "
+                "of it is left: load_best_model_at_end=True would have kept it"
+            )
+    return ""
 
 
 def _training_curve(run: SavedRun, log: SavedLog) -> list[CurveFacts]:

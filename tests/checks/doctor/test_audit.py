@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import kit
 from tests.checks.doctor.test_saved_runs import judged, train, with_adapter
-from tests.checks.learning.test_curve import coin_flips, evaluated
+from tests.checks.learning.test_curve import coin_flips, evaluated, overfitting
 from tests.checks.loss.test_first_predictions import pretrained_language_model
 from tests.cli.test_commands import call
 from trainguard import Coverage, audit_run
@@ -205,3 +205,20 @@ def test_the_final_model_of_a_run_that_was_resumed_is_not_the_latest():
 def test_no_checkpoint_of_a_useless_run_is_called_good(rate):
     report = judged(model=pretrained_language_model(), learning_rate=rate, max_steps=16)
     assert "keep_step" not in report.figures and report.summary[-1] == "no checkpoint is worth keeping"
+
+
+@pytest.mark.slow
+def test_the_only_checkpoint_left_is_not_called_the_best():
+    overfitting(None, save_total_limit=1).train()
+    (line,) = (line for line in audit_run("out").summary if line.startswith("keep"))
+    assert "of those that are left" in line and "had a lower eval_loss" in line and "no checkpoint of it" in line
+    overfitting(None, output_dir="whole").train()
+    assert "had a lower" not in str(audit_run("whole"))
+
+
+def test_a_best_checkpoint_that_was_deleted_is_named():
+    train()
+    state = Path("out/checkpoint-12/trainer_state.json")
+    state.write_text(json.dumps({**json.loads(state.read_text()), "best_model_checkpoint": "out/checkpoint-4"}))
+    shutil.rmtree("out/checkpoint-4")
+    assert "checkpoint-4 was the best by the run's own metric, and is gone" in str(audit_run("out"))
