@@ -203,3 +203,11 @@ def test_a_warning_of_audit_batch_is_printed_once(capsys):
     for _ in range(2):
         audit_batch(batch, model, TOK).raise_for_errors()
     assert capsys.readouterr().err.count("warning[padding-trained]") == 1
+
+
+def test_guard_generation_says_what_it_did_not_look_at():
+    model = kit.llama(kit.tokenizer())
+    with guard_generation(model) as check:
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=2)
+    assert "non-finite-logits" in check.report.passed
+    assert "no problem found" not in str(check.report) and "trainguard.verify" in str(check.report)

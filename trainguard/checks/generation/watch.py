@@ -31,6 +31,10 @@ from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Wraps
 
 _CACHES = ("past_key_values", "cache", "cache_params")
+_NOT_LOOKED_AT = (
+    "only the inputs and the logits of generate() are checked here; trainguard.verify(model, tokenizer, "
+    "run=OUTPUT_DIR, prompt=...) checks the weights, the prompt's format, the stop token and dropout"
+)
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -171,6 +175,7 @@ def guard_generation(model: Any, *, ignore: Iterable[str] = ()) -> Iterator[Gene
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"guard_generation needs a model, not {type(model).__name__}")
     wraps, judge = Wraps(), Judge(load_options(ignore=ignore))
+    judge.ledger.note_gap("verify", _NOT_LOOKED_AT)
     examine = partial(judge.look, "reading-generation")
     check = GenerationCheck(judge, examine, lambda: Origin(detail="generate()"))
     if not _watch_generation(model, wraps, check):
