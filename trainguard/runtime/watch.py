@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
+from typing import NoReturn
 
 from trainguard.core.hits import Hit
 from trainguard.runtime.run import MicroBatch, Run
@@ -63,7 +64,10 @@ class Watch:
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         for watcher in self._hooking:
-            watcher.examine(partial(_with_no_facts, watcher.watch_pass, batch, hooks))
+            try:
+                watcher.watch_pass(batch, hooks)
+            except Exception as error:
+                watcher.examine(partial(_raise, error))
 
     def look(self, phase: Phase) -> list[Hit]:
         self._phases_seen.add(phase)
@@ -96,9 +100,8 @@ class Watch:
                 self._run.judge.ledger.run([watcher.gap(if_never_called)])
 
 
-def _with_no_facts(hook: Callable[[MicroBatch, ExitStack], None], batch: MicroBatch, hooks: ExitStack) -> tuple[()]:
-    hook(batch, hooks)
-    return ()
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def confirmed(run: Run, hits: list[Hit]) -> list[Hit]:
