@@ -32,7 +32,7 @@ from trainguard.scan.flaws import FlawFinder, Turns, columns_to_judge
 _ROWS_KEPT = 256
 Encoder = Callable[[list[Any], bool], list[list[int]]]
 
-_CHUNK_CHARACTERS = 1 << 20
+_CHUNK_CHARACTERS = 1 << 19
 _ROWS_FOR_LAYOUT = 64
 
 
