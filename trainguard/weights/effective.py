@@ -39,7 +39,7 @@ class Place:
     width: int
     kind: Kind = "weight"
     # Its other names, in memory and on disk; those of the weights that it is tied to; and for the output layer, those
-    # of the input embeddings, which a load may tie it to.
+    # of the input embeddings, if its config has a load tie the two.
     keys: Sequence[str] = ()
     tied: Sequence[str] = ()
     embeddings: Sequence[str] = ()

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from trainguard.core.facts.base import Array
 from trainguard.hf import compat
 from trainguard.hf.frameworks import is_defined_in
-from trainguard.hf.model.parts import base_model, input_embeddings, part_from
+from trainguard.hf.model.parts import base_model, input_embeddings, part_from, setting
 from trainguard.hf.shards import flattened_weights, held_span, is_shard, whole_shape
 from trainguard.weights.effective import PROMPT, Kind, Layer, Lora, Place, Values, as_array
 from trainguard.weights.samples import is_plain_tensor, is_readable, spread, unwrapped_name
@@ -69,6 +69,8 @@ class ModelLayers:
         """Choose what to sample. Of embeddings that includes tokens that training is sure to meet."""
         embeddings = self._weight_name(input_embeddings(self._model))
         head = self._weight_name(part_from(self._model, "get_output_embeddings"))
+        config = setting(self._model, "text_config") or getattr(self._model, "config", None)
+        ties_head = getattr(config, "tie_word_embeddings", False) and self._is_like(head, embeddings)
         opaque = [name for name, kind in self._kinds.items() if kind == "opaque"]
         left_out = set(opaque) - set(spread(opaque, _MAX_OPAQUE_LAYERS))
         left_out.update(getattr(self._model, "_keys_to_ignore_on_save", None) or ())
@@ -91,7 +93,7 @@ class ModelLayers:
                 kind=self._kinds.get(name, "table" if is_table else "weight"),
                 keys=self._keys.get(name, ()),
                 tied=self._names_of([other for other in self._ties(name) if other != name]),
-                embeddings=self._names_of([embeddings]) if name == head and self._is_like(name, embeddings) else (),
+                embeddings=self._names_of([embeddings]) if name == head and ties_head else (),
                 is_stored=name not in self._converted,
             )
             places += [place, replace(place, rows=sorted(added), kind="added")] if added else [place]
@@ -102,7 +104,7 @@ class ModelLayers:
 
     def _is_like(self, name: str, *others: str) -> bool:
         shapes = [self._layers[other].weight.shape for other in others if other in self._layers]
-        return self._layers[name].weight.shape in shapes
+        return name in self._layers and self._layers[name].weight.shape in shapes
 
     def _ties(self, name: str) -> list[str]:
         return [other for other, layer in self._layers.items() if layer.weight is self._layers[name].weight]

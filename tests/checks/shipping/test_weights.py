@@ -185,7 +185,7 @@ def test_an_adapter_is_judged_as_the_forward_pass_uses_it():
     model.set_adapter("default")
     model.merge_adapter()
     assert_passes(model)
-    assert_passes(base("final"))
+    assert_passes(base("final").eval())
 
 
 def test_an_adapters_folder_is_judged_on_the_base_that_it_names():

@@ -26,11 +26,11 @@ from trainguard.scan.rows.setup import Setup
 
 # The token ids and the labels of one row.
 Row = tuple[list[int], list[int]]
-# What differs between a run and a right copy, or acts only in training. Ties show in the weights themselves.
+# What differs between a run and a right copy, or acts only in training.
 _NOT_OF_THE_FORWARD_PASS = re.compile(
     r"^_|dtype|version|architectures|auto_map|name_or_path|quantization|use_cache|^output_(att|hid|router|past)"
     r"|return_dict|torchscript|drop|^init|checkpointing|loss|^mask_(time|feature)|spec_augment|jitter|label2id"
-    r"|id2label|num_labels|task_specific|finetuning|tokenizer_class|^tie_|pretraining_tp|attn_implementation|unsloth"
+    r"|id2label|num_labels|task_specific|finetuning|tokenizer_class|tie_encoder|pretraining_tp|attn_implementation|unsloth"
     r"|^(bos|eos|sep)_token_id|^prefix$|chunk_size_feed|^custom_|chat_template|_class$|processor_type|extractor_type"
 )
 _MAX_NAME = 64

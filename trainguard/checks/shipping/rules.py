@@ -33,7 +33,11 @@ _ROUNDED = "shipped-update-rounded"
 
 
 def _share(facts: ShippedWeightFacts) -> str:
-    return f"it holds {round(100 * (facts.kept or 0))}% of the run's update"
+    share = f"it holds {round(100 * (facts.kept or 0))}% of the run's update"
+    right = (facts.kept or 0) / facts.gain if facts.is_scaled and facts.gain > 0.05 else 1
+    return share + (
+        f", and a right copy in {facts.precision} holds {right:.0%}" if facts.precision and right < 0.95 else ""
+    )
 
 
 def _base(facts: ShippedWeightFacts) -> str:

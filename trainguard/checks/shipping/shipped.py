@@ -154,6 +154,8 @@ class Shipped:
             layers = (self._layers.layer(place) for place in self._run.places if place.kind == "table")
             sizes = {layer.weight.shape[0] for layer in layers if layer}
             return bool(self.folder and sizes and not self._is_adapter and shipped not in sizes)
+        if key.endswith("tie_word_embeddings"):  # a merge may untie them, and then the weights show the head
+            return bool(shipped)
         if key == "problem_type":  # a forward pass with labels sets it, and a pipeline then picks a sigmoid by it
             return "multi_label_classification" in (trained, shipped) or None not in (trained, shipped)
         # A decoder's classification head reads the last token that is not padding.
