@@ -205,14 +205,14 @@ class Passes:
 
     @contextmanager
     def rounding_otherwise(self) -> Iterator[None]:
-        """Move each layer's output by up to one rounding step, as another kernel or batch shape may."""
+        """Move each layer's output by up to half a rounding step, so that some values round the other way."""
         vocabulary = self.run.setup.model.output_size
 
         def perturb(_: Any, __: Any, output: Any) -> Any:
             # A copy of the logits would raise the peak memory.
             if not torch.is_tensor(output) or not output.is_floating_point() or output.shape[-1:] == (vocabulary,):
                 return None
-            step = max(torch.finfo(output.dtype).eps, _TF32_EPSILON if output.is_cuda else 0)
+            step = max(torch.finfo(output.dtype).eps, _TF32_EPSILON if output.is_cuda else 0) / 2
             return output + output.detach() * torch.empty_like(output).uniform_(-step, step)
 
         with ExitStack() as hooks:

@@ -114,6 +114,7 @@ def targets_weighted_unevenly(step: StepWeightFacts) -> Problem | None:
         "labels-never-shifted",
         "labels-shifted-twice",
         "loss-teaches-wrong-position",
+        "weights-get-no-gradient",
     ],
 )
 def gradient_differs(facts: PlainGradientFacts) -> Problem | None:
