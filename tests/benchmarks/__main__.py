@@ -12,13 +12,14 @@ os.environ.update(
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
 )
 
-from tests.benchmarks import pretrained, short_step, speed
+from tests.benchmarks import pretrained, rehearsal, short_step, speed
 
 PARTS = {
     "step": short_step.table,
     "evaluations": short_step.evaluations,
     "speed": speed.ratios,
     "scale": speed.scaling,
+    "rehearsal": rehearsal.table,
     "pretrained": pretrained.table,
 }
 

@@ -24,7 +24,8 @@ def run(
         int | None, typer.Option(help="Steps with a bad batch, loss or gradient to skip.", metavar="N")
     ] = None,
     rehearse: Annotated[
-        bool | None, typer.Option("--rehearse/--no-rehearse", help="Try evaluating and saving before step 1.")
+        bool | None,
+        typer.Option("--rehearse/--no-rehearse", help="Try a step, an evaluation and a save before step 1."),
     ] = None,
     ignore: output.Ignore = None,
     as_json: Annotated[

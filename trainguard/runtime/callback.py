@@ -61,7 +61,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         save_on_stop: Whether a stop or a crash in mid-run writes the last good checkpoint, and a stop its evidence.
         scan_seconds: The time allowed for a dataset that must be read through Python code. Past it, a sample is read.
         skip_steps: How many steps with a bad batch, loss or gradient may be left out. The next one stops the run.
-        rehearse: Whether to try evaluating and saving before step 1. That runs your metric code on two batches.
+        rehearse: Whether to try a step, an evaluation and a save before step 1. That runs your loss and metric code.
         save_report: Whether the run's report and its fingerprint for `verify` are written to `output_dir/_trainguard`.
         save_excerpts: Whether that report may quote the data too. Otherwise it names rows by their numbers.
         trackers: Whether findings go to TensorBoard and W&B too, where the trainer reports to them.
