@@ -13,8 +13,7 @@ from tests.checks import snapshots
 from tests.checks.token_files import test_token_files as token_files
 from tests.cli.test_commands import call
 from tests.data_files.test_reading import as_lines, saved
-from trainguard.cli.moments import MOMENTS, when_it_runs
-from trainguard.cli.reference import anchor_of
+from trainguard.cli.reference import MOMENTS, anchor_of, when_it_runs
 from trainguard.core.registry import all_checks
 from trainguard.runtime.watcher import Phase, all_watchers
 

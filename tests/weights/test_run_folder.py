@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import kit
 from trainguard.core.paths import UnreadableInput
-from trainguard.hf.trainer.saved_arguments import saved_arguments
+from trainguard.hf.model.checkpoint_files import saved_arguments
 from trainguard.weights import run_folder
 from trainguard.weights.run_folder import CheckpointFolder, checkpoints_of, last_good_checkpoint
 

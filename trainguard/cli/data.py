@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.option_groups import with_option_groups
 from trainguard.findings import TrainGuardError
 from trainguard.report import terminal, text
 
@@ -73,7 +72,7 @@ class DataFlags:
         return arguments
 
 
-@with_option_groups
+@output.with_option_groups
 def check(
     data: Data,
     *,
@@ -93,7 +92,7 @@ def check(
     output.finish(report, flags, options)
 
 
-@with_option_groups
+@output.with_option_groups
 def clean(
     data: Data,
     *,
@@ -138,7 +137,7 @@ def clean(
     output.finish(report, flags, options, more={"rejected": rejected})
 
 
-@with_option_groups
+@output.with_option_groups
 def show(
     data: Data,
     reading: DataFlags,

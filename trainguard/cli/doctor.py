@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.option_groups import with_option_groups
 from trainguard.report import text
 from trainguard.runtime.report_folder import ReportFolder
 
 
-@with_option_groups
+@output.with_option_groups
 def doctor(
     folder: Annotated[
         Path, typer.Argument(help="A run's output_dir, a checkpoint, or a trainer_state.json.", metavar="FOLDER")

@@ -13,8 +13,7 @@ def explain(
     settings: output.Settings = None,
 ) -> None:
     """Say what a check finds, when it runs, and why its threshold is what it is."""
-    from trainguard.cli.moments import when_it_runs
-    from trainguard.cli.reference import by_topic, reference
+    from trainguard.cli.reference import by_topic, reference, when_it_runs
     from trainguard.core.registry import all_checks, known_codes
 
     options = output.options_of()

@@ -1,11 +1,13 @@
 """What the commands share: their output options, their exit status, and their way of refusing input."""
 
+import functools
+import inspect
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -184,3 +186,29 @@ def exit_status(reports: Sequence[Report], options: Options) -> int:
         return ERRORS_FOUND
     is_unjudged = crashed or all(report.coverage is Coverage.NOTHING for report in reports)
     return COULD_NOT_JUDGE if is_unjudged and options.fail_on != "never" else 0
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let commands share a group of options, which Typer has no means for.
+
+    Typer sees the fields of each dataclass parameter as options, and the command gets the dataclass.
+    """
+    groups: dict[str, type] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    vars(call)["__signature__"] = inspect.Signature(by_keyword)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call

@@ -40,7 +40,7 @@ def run(
     from trainguard.cli.run_outcome import Outcome
     from trainguard.launch.command import launching
     from trainguard.launch.signals import exit_as
-    from trainguard.runtime.launch_flags import with_flags_of_launch
+    from trainguard.startup._trainguard_process import flags_of_launch
 
     target, *arguments = command
     output.require_page_path(html)
@@ -52,7 +52,7 @@ def run(
         flags.update(save_report=False)
     with output.judging():
         program = _module_command(target) if is_module else _command_of(target)
-        options = with_flags_of_launch(load_options(**flags))
+        options = load_options(**flags).overridden_by(flags_of_launch())
     with launching(dry_run=dry_run, options=flags, settings_file=options.settings_file) as launch:
         try:
             status = launch.run([*program, *arguments], stdout=sys.stderr if as_json else None)

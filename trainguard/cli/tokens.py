@@ -9,7 +9,6 @@ import typer
 import yaml
 
 from trainguard.cli import output
-from trainguard.cli.option_groups import with_option_groups
 from trainguard.core.paths import PathLike, UnreadableInput
 
 _MAX_CONFIG = 1 << 24
@@ -20,7 +19,7 @@ def _number(text: str) -> Any:
     return typer.Option(help=text, metavar="N")
 
 
-@with_option_groups
+@output.with_option_groups
 def tokens(
     paths: Annotated[
         list[str] | None, typer.Argument(help="Token files, folders or globs.", metavar="PATHS...")

@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.option_groups import with_option_groups
 
 
-@with_option_groups
+@output.with_option_groups
 def verify(
     shipped: Annotated[str, typer.Argument(help="The folder of the model or the adapter to ship.", metavar="SHIPPED")],
     run: Annotated[Path, typer.Option(help="The output_dir of the guarded run.", metavar="OUTPUT_DIR")],

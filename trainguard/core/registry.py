@@ -1,15 +1,19 @@
-"""The `check` decorator, and the table of checks that it fills."""
+"""The `check` decorator, the table of checks that it fills, and the search for the subjects that define them."""
 
 import difflib
 import functools
+import importlib
+import importlib.util
 import inspect
 import json
+import pkgutil
 import re
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +21,6 @@ import numpy as np
 from trainguard.core.crashes import ANYWHERE, Crash
 from trainguard.core.facts.base import Array, Facts, Origin, Task
 from trainguard.core.needs import Need
-from trainguard.core.subjects import import_from_each_subject
 from trainguard.findings import Edit, Excerpt, Severity
 
 _Function = TypeVar("_Function", bound=Callable[[Any], "Problem | None"])
@@ -241,3 +244,22 @@ def _checked(problem: object) -> Problem:
     if np.asarray(problem.rows).dtype == bool:
         raise TypeError("a Problem's rows are row numbers, such as rows.numbers[mask], and not a mask")
     return problem
+
+
+@cache
+def import_from_each_subject(part: str) -> None:
+    """Import the "rules" or the "watch" of each subject that has them, since shared code may name none."""
+    for subject in _modules_in("trainguard.checks"):
+        if importlib.util.find_spec(f"{subject}.{part}"):
+            import_all(f"{subject}.{part}")
+
+
+def import_all(name: str) -> None:
+    """Import a module, or a package with all of its modules."""
+    for module in _modules_in(name):
+        importlib.import_module(module)
+
+
+def _modules_in(package: str) -> list[str]:
+    folders = getattr(importlib.import_module(package), "__path__", [])
+    return [f"{package}.{module.name}" for module in pkgutil.iter_modules(folders)]

@@ -54,7 +54,7 @@ PRIVATE_NAMES = (
     PrivateNames("transformers", "PreTrainedModel", "_device_mesh", since=(5,), on_instances=True),
     PrivateNames("transformers.core_model_loading", "", "_weight_conversions", since=(5,), on_instances=True),
     PrivateNames("transformers", "Wav2Vec2Model", "_get_feat_extract_output_lengths", on_instances=True),
-    PrivateNames("transformers", "PretrainedConfig", "_attn_implementation _name_or_path", on_instances=True),
+    PrivateNames("transformers", "PretrainedConfig", "_attn_implementation", on_instances=True),
     PrivateNames("transformers", "PretrainedConfig", "_commit_hash", until=(5,), on_instances=True),
     PrivateNames("transformers", "PretrainedConfig", "_get_non_default_generation_parameters", (4, 45), (5,)),
     PrivateNames("transformers", "PretrainedConfig", "_get_generation_parameters", since=(5, 1)),

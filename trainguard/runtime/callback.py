@@ -13,8 +13,8 @@ from transformers import TrainerCallback
 
 from trainguard.core.ledger import Ledger
 from trainguard.core.settings import load_options
+from trainguard.core.settings.file import import_checks
 from trainguard.core.settings.options import Options
-from trainguard.core.settings.own_checks import import_checks
 from trainguard.findings import Report, TrainGuardError
 from trainguard.hf import compat
 from trainguard.hf.frameworks import kind_of
@@ -23,7 +23,6 @@ from trainguard.report import text
 from trainguard.runtime.arrival import Arrival
 from trainguard.runtime.construction import Arguments, account_of_construction
 from trainguard.runtime.judge import Judge
-from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.lone_evaluation import evaluate_alone
 from trainguard.runtime.loop import Loop
 from trainguard.runtime.publisher import Publisher
@@ -33,6 +32,7 @@ from trainguard.runtime.search import is_pruned, leave_trial, prunes_on_stop
 from trainguard.runtime.watch import LIVE_PHASES, Watch, set_up
 from trainguard.runtime.watcher import all_watchers, read_before_sharding
 from trainguard.runtime.wraps import StandingWrap, find_caller
+from trainguard.startup._trainguard_process import flags_of_launch
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
@@ -88,7 +88,7 @@ class TrainGuard(TrainerCallback):  # type: ignore[misc]
         self._start(load_options(**self._passed))
 
     def _start(self, options: Options) -> None:
-        self.options = with_flags_of_launch(options)
+        self.options = options.overridden_by(flags_of_launch())
         self._judge: Judge | None = None
         self._loop: Loop | None = None
         # From on_train_end until train() returns, since a later callback may still crash.

@@ -29,7 +29,7 @@ def model_name(model: Any) -> str:
     if model is None or isinstance(model, str):
         return model or ""
     model = uncompiled(model)
-    source = getattr(getattr(model, "config", None), "_name_or_path", "")
+    source = getattr(getattr(model, "config", None), "name_or_path", "")
     return f"{source} ({type(model).__name__})" if source else type(model).__name__
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from trainguard.core.facts.base import Facts, Origin, Scope, Unavailable
 from trainguard.core.hits import Hit
 from trainguard.core.ledger import crash_reason
-from trainguard.core.subjects import import_all, import_from_each_subject
+from trainguard.core.registry import import_all, import_from_each_subject
 from trainguard.findings import Severity, TrainGuardError
 from trainguard.hf.frameworks import kind_of
 from trainguard.hf.frameworks.profile import Remedy, SettingNames

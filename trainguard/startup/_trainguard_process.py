@@ -214,6 +214,11 @@ def plan_of_launch() -> dict[str, Any] | None:
     return json.loads(os.environ[PLAN_VARIABLE]) if os.environ.get(PLAN_VARIABLE) else None
 
 
+def flags_of_launch() -> dict[str, Any]:
+    """The flags of `trainguard run`, which win over the arguments of every guard in its processes."""
+    return plan["options"] if (plan := plan_of_launch()) else {}
+
+
 def join_the_launch() -> None:
     # Nested launches from two environments put two sitecustomize modules on the path.
     if (plan := plan_of_launch()) and not any(isinstance(finder, _Finder) for finder in sys.meta_path):

@@ -20,8 +20,7 @@ from trainguard.hf.model.checkpoint_files import checkpoint_folder
 from trainguard.hf.model.parts import base_model, class_of
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.shards import is_shard, whole_shape
-from trainguard.hf.trainer.engines import engine_of
-from trainguard.hf.trainer.parallelism import ranks_share_batches
+from trainguard.hf.trainer.engines import engine_of, ranks_share_batches
 from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.hf.trainer.rates import parameter_groups
 from trainguard.weights.finite import is_finite

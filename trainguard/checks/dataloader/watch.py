@@ -43,9 +43,9 @@ from trainguard.core.facts.training import StreamFacts
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.model.parts import base_model
+from trainguard.hf.trainer.engines import ranks_share_batches
 from trainguard.hf.trainer.log import will_evaluate
 from trainguard.hf.trainer.own_code import has_own_callback, has_own_code
-from trainguard.hf.trainer.parallelism import ranks_share_batches
 from trainguard.runtime.loader_crashes import read_stream
 from trainguard.runtime.replay import crashes_with_key_too
 from trainguard.runtime.run import CannotLook, MicroBatch, Run

@@ -17,9 +17,8 @@ from trainguard.core.facts.base import Facts, Origin, Task, Unavailable
 from trainguard.core.facts.training import Evaluation
 from trainguard.core.paths import UnreadableInput
 from trainguard.core.privacy import private
-from trainguard.hf.model.checkpoint_files import read_json
+from trainguard.hf.model.checkpoint_files import read_json, saved_arguments
 from trainguard.hf.trainer.log import EVAL_LOSS, read_evaluations
-from trainguard.hf.trainer.saved_arguments import saved_arguments
 from trainguard.weights.finite import has_nan
 from trainguard.weights.run_folder import STATE, CheckpointFolder, StoredTensors, checkpoints_of
 

@@ -22,8 +22,8 @@ from trainguard.checks.gradient.weights import LossWeight, Share, count_targets,
 from trainguard.core.facts.base import IGNORE_INDEX, Facts, Origin, Task, Unavailable
 from trainguard.hf.frameworks import framework_of, is_library_code, unsloth
 from trainguard.hf.model.hooks import is_compiled
+from trainguard.hf.trainer.engines import ranks_share_batches
 from trainguard.hf.trainer.own_code import own_rollouts
-from trainguard.hf.trainer.parallelism import ranks_share_batches
 from trainguard.runtime.run import CannotLook, MicroBatch, Run
 from trainguard.runtime.snapshot import reads_from_an_iterator
 from trainguard.runtime.watcher import Phase, Watcher

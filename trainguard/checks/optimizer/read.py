@@ -17,8 +17,7 @@ from trainguard.hf.model.hooks import Observer
 from trainguard.hf.model.parts import idle_adapter
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.shards import like_shard_of, local_shard, whole_shape
-from trainguard.hf.trainer.engines import engine_of, inner_optimizer
-from trainguard.hf.trainer.parallelism import ddp_wrapper
+from trainguard.hf.trainer.engines import ddp_wrapper, engine_of, inner_optimizer
 from trainguard.hf.trainer.parameters import peak_learning_rate, trainable_weights
 from trainguard.hf.trainer.rates import effective_rate_of, highest_rate, parameter_groups, rate_setting
 from trainguard.hf.transfers import to_host

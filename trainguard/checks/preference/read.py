@@ -30,7 +30,7 @@ from trainguard.hf import compat
 from trainguard.hf.compat import has_lazy_transform
 from trainguard.hf.model.parts import base_model, modules_with_dropout, peft_configs
 from trainguard.hf.protocols import OnlineTrainer, Trainer
-from trainguard.hf.trainer.metrics import StepMetrics
+from trainguard.hf.trainer.log import StepMetrics
 from trainguard.hf.trainer.own_code import describe_override, own_rollouts
 from trainguard.runtime.other_models import RunModel, has_reference
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked

@@ -26,14 +26,13 @@ from trainguard.checks.resume.fingerprint import recorded_data
 from trainguard.core.facts.base import Origin
 from trainguard.core.paths import DamagedFile, UnreadableInput
 from trainguard.hf.frameworks import definitions_of, overrides_of
-from trainguard.hf.model.checkpoint_files import read_json
+from trainguard.hf.model.checkpoint_files import read_json, saved_arguments
 from trainguard.hf.model.parts import base_model, peft_configs
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.shards import whole_shape
 from trainguard.hf.trainer.engines import DeepSpeed, Fsdp, engine_of, inner_optimizer
 from trainguard.hf.trainer.parameters import trainable_weights
 from trainguard.hf.trainer.rates import parameter_groups
-from trainguard.hf.trainer.saved_arguments import saved_arguments
 from trainguard.runtime.other_models import has_reference
 from trainguard.scan.splits import length_of, train_batch_size
 from trainguard.weights.finite import has_nan, non_finite_names, untrained_keys

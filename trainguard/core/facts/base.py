@@ -86,7 +86,7 @@ class Facts:
     origin: Origin = Origin()
 
     def __init_subclass__(cls, when: str = "") -> None:
-        """`when` names the moments at which these facts are given, for the check reference. See `cli/moments.py`."""
+        """`when` names the moments at which these facts are given, for the check reference. See `cli/reference.py`."""
         cls.moments = tuple(when.split())
 
 

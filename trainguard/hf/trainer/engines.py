@@ -3,16 +3,27 @@
 import math
 from typing import Any
 
+import torch
+
 from trainguard.core.facts.checkpoints import EmptySave
 from trainguard.findings import Edit
 from trainguard.hf import compat
 from trainguard.hf.protocols import Trainer
 from trainguard.hf.shards import is_shard
-from trainguard.hf.trainer.parallelism import ranks_share_batches
 
 # The packages whose hooks gather weights and time a pass. They leave the batch as it is.
 ENGINE_PACKAGES = ("torch.distributed", "deepspeed")
 _STEP_INSIDE_BACKWARD = ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
+# Where transformers, Accelerate and frameworks on top of them keep the number of ranks that work on one batch.
+_SHARED_BATCH_SIZES = (
+    "tp_size",
+    "_tp_size",
+    "pp_size",
+    "non_data_parallel_size",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "sequence_parallel_size",
+)
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -243,3 +254,23 @@ def engine_of(trainer: Trainer) -> Engine:
         return Fsdp(trainer) if is_second else Fsdp1(trainer)
     is_wrapped = "_fsdp_wrapped_module" in getattr(trainer.model, "_modules", ())
     return Fsdp1(trainer) if is_wrapped or getattr(trainer, "is_fsdp_xla_enabled", False) else Engine(trainer)
+
+
+def ranks_share_batches(trainer: Trainer) -> bool:
+    """Whether several ranks work on one batch by design, as in tensor, pipeline and context parallelism."""
+    model, accelerator = trainer.model, trainer.accelerator
+    owners = (
+        model,
+        trainer.args,
+        getattr(accelerator, "parallelism_config", None),
+        getattr(getattr(model, "config", None), "distributed_config", None),
+    )
+    sizes = [getattr(owner, name, None) for owner in owners for name in _SHARED_BATCH_SIZES]
+    if hasattr(trainer, "get_tp_size"):  # it knows of DeepSpeed's too
+        sizes.append(trainer.get_tp_size())
+    return any(isinstance(size, int) and size > 1 for size in sizes)
+
+
+def ddp_wrapper(trainer: Trainer) -> Any | None:
+    modules = trainer.model_wrapped.modules()
+    return next((module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)), None)

@@ -1,10 +1,10 @@
-"""Read a trainer's log: its evaluations, whether more will come, and the values that JSON cannot hold."""
+"""Read a trainer's log: its evaluations, whether more will come, each step's metrics, and what JSON cannot hold."""
 
 import dataclasses
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trainguard.core.facts.training import Evaluation
@@ -79,3 +79,22 @@ def _as_the_state_would(value: Any) -> Any:
         return json.JSONEncoder().default(value)  # a script may have patched it
     except TypeError:
         raise _NotJson(type(value).__name__) from None
+
+
+class StepMetrics:
+    """Reads what each step adds to the lists that the trainer averages, and empties, when it logs."""
+
+    def __init__(self, trainer: Trainer, is_wanted: Callable[[str], bool]) -> None:
+        self._trainer, self._is_wanted = trainer, is_wanted
+        self._seen: dict[str, tuple[list[Any], int]] = {}
+
+    def read(self) -> dict[str, float]:
+        """The mean of each wanted metric over the micro-batches since the last call."""
+        metrics = {}
+        for name, values in compat.unlogged_metrics(self._trainer).items():
+            if self._is_wanted(name):
+                earlier, count = self._seen.get(name, (None, 0))
+                if new := values[count:] if values is earlier else values:
+                    metrics[name] = sum(map(float, new)) / len(new)
+                self._seen[name] = (values, len(values))
+        return metrics

@@ -13,7 +13,7 @@ from trainguard.core.facts.batches import BatchFacts
 from trainguard.core.hits import Hit
 from trainguard.core.registry import all_checks
 from trainguard.core.settings import load_options
-from trainguard.core.settings.own_checks import import_checks
+from trainguard.core.settings.file import import_checks
 from trainguard.findings import Report, TrainGuardError
 from trainguard.hf.frameworks import kind_of
 from trainguard.hf.protocols import Trainer
@@ -21,12 +21,12 @@ from trainguard.hf.trainer.own_loop import OwnLoop, optimizers_among
 from trainguard.report import text
 from trainguard.runtime.callback import TrainGuard
 from trainguard.runtime.judge import Judge
-from trainguard.runtime.launch_flags import with_flags_of_launch
 from trainguard.runtime.own_loop.events import Events
 from trainguard.runtime.own_loop.meetings import join_ranks
 from trainguard.runtime.publisher import Publisher
 from trainguard.runtime.run import Run
 from trainguard.runtime.watch import set_up
+from trainguard.startup._trainguard_process import flags_of_launch
 
 
 class LoopGuard:
@@ -69,7 +69,7 @@ def guard_loop(
         raise TypeError(f"guard_loop needs a torch model as its first argument, not {type(model).__name__}")
     folder = None if output_dir is None else os.fspath(output_dir)
     loop = OwnLoop(model, optimizers_among(optimizer), loader, tokenizer, folder)
-    judge = Judge(with_flags_of_launch(load_options(**options)))
+    judge = Judge(load_options(**options).overridden_by(flags_of_launch()))
     run = Run(cast(Trainer, loop), judge, loader, is_live=True)
     held = _begin(run, loop)
     try:

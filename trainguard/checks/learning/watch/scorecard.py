@@ -17,8 +17,7 @@ from trainguard.checks.learning.read import WeightMovement, loss_of_guessing, re
 from trainguard.checks.learning.results import CHOSEN_LONGER, EPOCHS, TARGETS_SHOWN, Results, is_followed
 from trainguard.core.facts.base import Facts, Origin, Task
 from trainguard.hf.model.parts import modules_with_dropout
-from trainguard.hf.trainer.log import read_evaluations
-from trainguard.hf.trainer.metrics import StepMetrics
+from trainguard.hf.trainer.log import StepMetrics, read_evaluations
 from trainguard.hf.trainer.rates import effective_rate_of, highest_rate
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.schedule import read_schedule
