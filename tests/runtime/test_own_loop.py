@@ -138,6 +138,22 @@ def evaluation_and_generation():
     return language_model(), step
 
 
+def bad_batch_dropped_by_the_loop():
+    def step(parts, batch, number):
+        (cross_entropy(parts.model(batch[0]), batch[1]) * (torch.nan if number == 5 else 1)).backward()
+        if torch.nn.utils.clip_grad_norm_(parts.model.parameters(), 1.0).isfinite():
+            parts.optimizer.step()
+        parts.optimizer.zero_grad(set_to_none=False)
+
+    return classifier(), step
+
+
+def lazy_layers():
+    parts = classifier()
+    parts.model[0] = torch.nn.LazyLinear(16)
+    return replace(parts, optimizer=torch.optim.Adam(parts.model.parameters(), 1e-2)), classifier_step
+
+
 def moving_average():
     copies = []
 
@@ -294,6 +310,7 @@ HEALTHY = [
     *(scaler_with_a_fused_optimizer, evaluation_and_generation, moving_average, checkpointed_adapter),
     *(reentrant_checkpointing, line_search, two_optimizers, second_optimizer_not_named, gan, generator_of_a_gan),
     *(critic_of_a_gan, float32_copies, steps_inside_backward, autoencoder_that_ignores_the_classes),
+    *(bad_batch_dropped_by_the_loop, lazy_layers),
     *(unfrozen_inside_the_block, padding_masked_in_the_loop, padding_ignored_by_the_loss),
     *(
         pytest.param(slow, marks=pytest.mark.slow)
@@ -450,6 +467,21 @@ def test_a_plain_classifier_ends_with_its_accuracy(capsys):
     card = classifier().train(classifier_step, epochs=6).scorecard
     assert card.outcome == "learned" and any("accuracy" in measure.name for measure in card.measures)
     assert "trainguard: learned" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_rows_of_a_step_are_counted_with_no_loader():
+    parts, step = accumulation()
+    with guard_loop(parts.model, parts.optimizer) as guard:
+        parts.train(step, is_guarded=False)
+    assert "6 rows go into each step" in str(guard.report)
+
+
+def test_an_overflow_stops_a_loop_whose_scaler_cannot_skip_it():
+    parts, scaler = classifier(), Scaler("cpu")
+    with pytest.raises(TrainGuardError, match="non-finite-gradients"), parts.guarded():
+        scaler.scale((parts.model(torch.ones(2, 8)) * 0).abs().sqrt().sum()).backward()
+        scaler.unscale_(parts.optimizer)
+        parts.optimizer.step()
 
 
 def test_the_scorecard_has_the_loss_without_the_scale():

@@ -36,7 +36,7 @@ def step_left_out(guard, fix):
     return language_model().train(in_order(fix, calls("backward", "zero_grad")))
 
 
-@error("optimizer-never-steps", "27 backward passes")
+@error("optimizer-never-steps", "25 backward passes")
 def accumulation_longer_than_an_epoch(guard):
     def step(parts, batch, number):
         (usual_step if number % 16 == 0 else calls("backward"))(parts, batch, number)
@@ -154,6 +154,29 @@ def zeroed_between_forward_and_backward(guard):
         parts.optimizer.step()
 
     return language_model().train(step)
+
+
+def with_scaler(end_step):
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step(parts, batch, number):
+        scaler.scale(parts.model(**batch).loss).backward()
+        end_step(scaler, parts.optimizer)
+        parts.optimizer.zero_grad()
+
+    return language_model().train(step)
+
+
+@error("gradients-still-scaled", "65,536 times", "step 1")
+def scaled_loss_and_a_plain_step(guard, fix):
+    if fix.says("scaler.step(optimizer) and then scaler.update()"):
+        return with_scaler(lambda scaler, optimizer: (scaler.step(optimizer), scaler.update()))
+    return with_scaler(lambda _, optimizer: optimizer.step())
+
+
+@healthy("gradients-still-scaled")
+def unscaled_before_a_plain_step(guard):
+    return with_scaler(lambda scaler, optimizer: (scaler.unscale_(optimizer), optimizer.step(), scaler.update()))
 
 
 @warning("trains-in-eval-mode", "dropout", "from_pretrained()")

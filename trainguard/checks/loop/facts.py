@@ -30,6 +30,8 @@ class ClearingFacts(Facts, when="own_loop"):
     batches_kept: tuple[int, int] = (0, 0)
     # This one counts all steps that still held the gradients of the step before.
     not_cleared: int = 0
+    # The GradScaler's factor, if it is still on the gradients of the latest step.
+    scale_left: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -3,7 +3,7 @@
 from trainguard.checks.loop.facts import ClearingFacts, ModeFacts, SchedulerFacts, SteppingFacts
 from trainguard.core.needs import need
 from trainguard.core.registry import Problem, check
-from trainguard.core.wording import counted, listed
+from trainguard.core.wording import counted
 from trainguard.findings import TOO_FEW_STEPS, Severity
 
 _MIN_STEPS = 3
@@ -60,8 +60,8 @@ def gradients_cleared_early(facts: ClearingFacts) -> Problem | None:
     if facts.cleared_before_step == facts.steps:
         return Problem(
             "the gradients are gone when the optimizer steps, so the model does not learn",
-            "zero_grad() is called between backward() and optimizer.step()",
-            f"call {_USUAL_ORDER}",
+            "zero_grad() is called between backward() and optimizer.step(), or they are clipped to a norm of 0",
+            f"call {_USUAL_ORDER}; clip to a norm above 0, or not at all",
         )
     if facts.partly_cleared < _MIN_STEPS:
         return None
@@ -94,6 +94,21 @@ def gradients_never_cleared(facts: ClearingFacts) -> Problem | None:
     )
 
 
+@check("gradients-still-scaled", Severity.ERROR, explains=["non-finite-gradients", "loss-climbs"])
+def gradients_still_scaled(facts: ClearingFacts) -> Problem | None:
+    """A GradScaler has scaled the loss, and the optimizer steps on those gradients as they are.
+
+    A loop that unscales them itself, or clips them, before a plain `optimizer.step()` passes.
+    """
+    if facts.scale_left == 1:
+        return None
+    return Problem(
+        f"the gradients are still {facts.scale_left:,.0f} times too large when the optimizer steps",
+        "the loss went through scaler.scale(), and optimizer.step() neither unscales nor skips an overflow",
+        "call scaler.step(optimizer) and then scaler.update(), in place of optimizer.step()",
+    )
+
+
 @check("trains-in-eval-mode", Severity.WARNING)
 def trains_in_eval_mode(facts: ModeFacts) -> Problem | None:
     """The model trains in eval mode, which turns off its dropout, batch norm statistics or gradient checkpointing.
@@ -105,7 +120,7 @@ def trains_in_eval_mode(facts: ModeFacts) -> Problem | None:
         return None
     is_from_start = facts.first_step == 1
     return Problem(
-        f"the model trains in eval mode, without its {listed(facts.turned_off)}",
+        f"the model trains in eval mode, without its {' and '.join(facts.turned_off)}",
         "from_pretrained() and model.eval() leave it in that mode"
         if is_from_start
         else f"it was put in eval mode before step {facts.first_step:,}, as for an evaluation, and left there",

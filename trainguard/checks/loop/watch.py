@@ -13,7 +13,7 @@ from trainguard.hf.frameworks import is_library_code
 from trainguard.hf.model.parts import modules_with_dropout
 from trainguard.hf.shards import local_shard
 from trainguard.hf.trainer.own_loop import OwnLoop
-from trainguard.hf.trainer.parameters import trainable_weights
+from trainguard.hf.trainer.parameters import first_with_gradient, trainable_weights
 from trainguard.hf.trainer.rates import highest_rate, rate_of
 from trainguard.runtime.run import MicroBatch, Run
 from trainguard.runtime.watcher import Phase, Watcher
@@ -23,12 +23,7 @@ from trainguard.weights.samples import local_values, spread_values
 # A loop repeats itself, and reading its gradients waits for the device.
 _STEPS_WATCHED, _PASSES_WATCHED = 32, 2048
 _STEPS_IN_EVAL_MODE = 3
-
-
-def _with_gradient(weights: Iterable[Any]) -> Any | None:
-    """The first whose gradient is not all 0."""
-    having = (weight for weight in weights if weight.grad is not None)
-    return next((weight for weight in having if weight.grad.is_sparse or local_shard(weight.grad).any()), None)
+_PASSES_BETWEEN_LOOKS = 8
 
 
 def _sample(tensor: Any) -> Any | None:
@@ -37,8 +32,8 @@ def _sample(tensor: Any) -> Any | None:
 
 
 @dataclass(eq=False)
-class _LeftOver:
-    """One gradient that was still there after its optimizer's step."""
+class _Gradient:
+    """One weight's gradient, as it was after a backward pass or a step."""
 
     weight: Any
     address: int
@@ -47,9 +42,16 @@ class _LeftOver:
 
     @property
     def is_still_there(self) -> bool:
-        if _with_gradient([self.weight]) is None or local_shard(self.weight.grad).data_ptr() != self.address:
+        if first_with_gradient([self.weight]) is None or local_shard(self.weight.grad).data_ptr() != self.address:
             return False
         return self.sample is None or torch.equal(self.sample, _sample(self.weight.grad))
+
+
+def _note_of(weight: Any | None) -> _Gradient | None:
+    """Give it the last weight with a gradient. The first is often an embedding, whose gradient may be sparse."""
+    if weight is None or (sample := _sample(weight.grad)) is None:
+        return None
+    return _Gradient(weight, local_shard(weight.grad).data_ptr(), sample)
 
 
 class Stepping(Watcher):
@@ -78,13 +80,13 @@ class Stepping(Watcher):
             return
         weights = self.run.trainer.model.parameters
         with self.run.judge.safely(type(self).__name__):
-            self._clearings += self._had_gradient and _with_gradient(weights()) is None
+            self._clearings += self._had_gradient and first_with_gradient(weights()) is None
         original(*args)
         with self.run.judge.safely(type(self).__name__):
-            self._had_gradient = _with_gradient(weights()) is not None
+            self._had_gradient = first_with_gradient(weights()) is not None
         self._passes += self._had_gradient
         # All weights are sampled for it, so not at each pass.
-        if self.run.step > 1 or self._passes % 9 == 0:
+        if self.run.step > 1 or self._passes % _PASSES_BETWEEN_LOOKS == 1:
             self.run.judge.decide_alone(self.examine(lambda: [self._facts(is_last=False)]))
 
     def look(self) -> Iterable[Facts]:
@@ -125,9 +127,12 @@ class Clearing(Watcher):
         self._loop = cast(OwnLoop, run.trainer)
         self._facts = ClearingFacts(steps=0)
         # By the id of its optimizer.
-        self._left_over: dict[int, _LeftOver] = {}
+        self._left_over: dict[int, _Gradient] = {}
         # Of the step in progress.
-        self._passes = self._batches_lost = 0
+        self._passes = 0
+        # For each batch whose gradients were cleared, whether it was new.
+        self._lost: list[bool] = []
+        self._after_backward: _Gradient | None = None
         self._had_gradient = False
 
     def applies(self) -> bool:
@@ -146,39 +151,48 @@ class Clearing(Watcher):
             self._left_over = {
                 key: replace(left, sample=None) for key, left in self._left_over.items() if left.is_still_there
             }
-            if self._had_gradient and _with_gradient(self._loop.model.parameters()) is None:
-                self._batches_lost = sum(batch.loss is not None for batch in self.run.micro_batches)
+            if self._had_gradient and first_with_gradient(self._loop.model.parameters()) is None:
+                self._lost += [batch.is_new for batch in self.run.micro_batches if batch.loss is not None]
         original(*args)
         with self.run.judge.safely(type(self).__name__):
-            self._had_gradient = _with_gradient(self._loop.model.parameters()) is not None
+            self._after_backward = _note_of(first_with_gradient(reversed([*self._loop.model.parameters()])))
+            self._had_gradient = first_with_gradient(self._loop.model.parameters()) is not None
 
     def look(self) -> Iterable[Facts]:
         run, loop, before = self.run, self._loop, self._facts
-        is_empty = _with_gradient([*loop.engine.stepping_weights, *loop.model.parameters()]) is None
+        is_empty = first_with_gradient([*loop.engine.stepping_weights, *loop.model.parameters()]) is None
         left = self._left_over.pop(id(loop.optimizer.optimizer), None)
-        batches = sum(batch.loss is not None for batch in run.micro_batches)
-        is_partly_cleared = self._batches_lost and all(batch.is_new for batch in run.micro_batches)
+        kept = sum(batch.loss is not None for batch in run.micro_batches)
+        is_partly_cleared = self._lost and all(self._lost) and all(batch.is_new for batch in run.micro_batches)
         self._facts = ClearingFacts(
             origin=run.at_step("step {}, before the optimizer step"),
             steps=before.steps + 1,
             without_backward=before.without_backward + 1 if is_empty and not self._passes else 0,
             cleared_before_step=before.cleared_before_step + 1 if is_empty and self._had_gradient else 0,
             partly_cleared=before.partly_cleared + 1 if is_partly_cleared else 0,
-            batches_kept=(batches - self._batches_lost, batches),
+            batches_kept=(kept, kept + len(self._lost)),
             not_cleared=before.not_cleared + (left is not None and left.sample is None and left.is_still_there),
+            scale_left=self._scale_left(),
         )
-        self._passes, self._batches_lost, self._had_gradient = 0, 0, False
+        self._passes, self._lost, self._had_gradient = 0, [], False
         self.is_done = self._facts.steps == _STEPS_WATCHED
         return [self._facts]
 
     def _end_step(self, original: Callable[[], None]) -> None:
         original()
         with self.run.judge.safely(type(self).__name__):
-            # The first weight is often an embedding, whose gradient may be sparse.
-            weight = None if self.is_done else _with_gradient(reversed(self._loop.engine.stepping_weights))
-            if weight is not None and (sample := _sample(weight.grad)) is not None:
-                address = local_shard(weight.grad).data_ptr()
-                self._left_over[id(self._loop.optimizer.optimizer)] = _LeftOver(weight, address, sample)
+            if not self.is_done and (
+                left := _note_of(first_with_gradient(reversed(self._loop.engine.stepping_weights)))
+            ):
+                self._left_over[id(self._loop.optimizer.optimizer)] = left
+
+    def _scale_left(self) -> float:
+        """unscale_(), a division or clipping would each have changed the gradient since backward()."""
+        engine, gradient = self._loop.engine, self._after_backward
+        if not (engine.has_scaled_loss and engine.bypasses_scaler and gradient and gradient.is_still_there):
+            return 1.0
+        is_stepped_on = any(weight is gradient.weight for weight in engine.stepping_weights)
+        return float(engine.scale) if is_stepped_on else 1.0
 
 
 class Modes(Watcher):

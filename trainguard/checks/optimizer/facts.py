@@ -72,6 +72,7 @@ class UpdateFacts(Facts, when="step"):
 class RateFacts(Facts, when="setup step end"):
     """A stretch of steps at a learning rate of 0, or next to it, in every parameter group."""
 
+    # 0 where it is not known.
     planned_steps: int
     idle_steps: int
     # Its first step, from 1.

@@ -151,7 +151,8 @@ def _rate_facts(run: Run, **measured: Any) -> RateFacts:
     scheduler = _scheduler(run.trainer)
     factor = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
     steps = getattr(factor, "keywords", {}).get("num_training_steps")
-    return RateFacts(task=run.task, scheduler=type(scheduler).__name__, scheduler_steps=steps, **measured)
+    name = "" if scheduler is None else type(scheduler).__name__
+    return RateFacts(task=run.task, scheduler=name, scheduler_steps=steps, **measured)
 
 
 def _scheduler(trainer: Trainer) -> Any:

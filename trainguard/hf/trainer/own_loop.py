@@ -92,6 +92,7 @@ class OwnLoop:
 
     def end_step(self) -> None:
         self.state.global_step += 1
+        self.engine.has_scaled_loss = False
 
 
 class _Backward:
@@ -114,6 +115,8 @@ class _Optimizers(Engine):
         self._together: dict[int, list[Any]] = {}
         self._stepping: list[Any] | None = None
         self.has_stepped_inside_backward = False
+        # Of the step in progress: whether a GradScaler has scaled its loss, and is then left out of the step.
+        self.has_scaled_loss = self.bypasses_scaler = False
 
     def adopts(self, optimizer: Any) -> bool:
         if optimizer in self.known:
@@ -147,6 +150,14 @@ class _Optimizers(Engine):
         """The loop may have a further optimizer, or step on copies. Only one that steps with no gradient does not."""
         has_gradient = any(weight.grad is not None for weight in self.stepping_weights)
         return self._stepping is None or has_gradient or len(self.known) > 1
+
+    @property
+    def scale(self) -> Any:
+        return super().loss_scale() if self.has_scaled_loss else None
+
+    def loss_scale(self) -> Any:
+        """A scaler that is not asked to step skips no overflow, so the guard must stop it."""
+        return None if self.bypasses_scaler else self.scale
 
     @property
     def steps_inside_backward(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,12 @@ def peak_learning_rate(trainer: Trainer) -> float | None:
 
 def trainable_weights(model: Model) -> dict[str, Any]:
     return {without_fsdp(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def first_with_gradient(weights: Iterable[Any]) -> Any | None:
+    """The first whose gradient is not all 0. Looking at one waits for the device."""
+    having = (weight for weight in weights if weight.grad is not None)
+    return next((weight for weight in having if weight.grad.is_sparse or local_shard(weight.grad).any()), None)
 
 
 def _outside(optimizer: Any, engine: Engine, trainable: Mapping[str, Any]) -> tuple[str, ...] | None:

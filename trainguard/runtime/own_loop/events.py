@@ -19,6 +19,7 @@ from trainguard.hf.model.architecture import read_model
 from trainguard.hf.model.hooks import hooked
 from trainguard.hf.trainer.loss import has_stock_model_loss, read_loss
 from trainguard.hf.trainer.own_loop import OwnLoop
+from trainguard.hf.trainer.parameters import first_with_gradient
 from trainguard.report import text
 from trainguard.runtime.batch_rows import with_rows_of_batch, with_rows_of_step
 from trainguard.runtime.judge import Action
@@ -43,6 +44,8 @@ _PASSES_KEPT = 1024
 # They keep the gradients elsewhere than on the weights.
 _ENGINES = ("DeepSpeedEngine", "FullyShardedDataParallel")
 _LABELS_THAT_CRASH = ("label-out-of-range", "class-out-of-range")
+# No save is seen, but the fingerprint is written at the end too.
+_PHASES = (Phase.BATCH, Phase.STEP, Phase.SAVE, Phase.END)
 _IDS = ("input_ids", "labels")
 _EDITED = "the batches that reach the model are not known to be those of the loader"
 _NO_EVENT = "no training pass or optimizer step of this model was seen inside the block"
@@ -85,8 +88,7 @@ class Events:
 
     def _started(self) -> Watch:
         if self._watch is None:
-            run = self._run
-            phases = [Phase.BATCH, Phase.STEP, Phase.SAVE, Phase.END] if self._sees_steps else [Phase.BATCH]
+            run, phases = self._run, _PHASES if self._sees_steps else [Phase.BATCH]
             if self._loop.count_ranks():
                 join_ranks(self._judge, self._loop)
             if not self._sees_steps:
@@ -212,6 +214,8 @@ class Events:
             self._last_loss = read_loss(loss, 1, run.at_step())
 
         def run_and_note() -> None:
+            with self._judge.safely("reading-the-step"):
+                self._drop_cleared_passes()
             before = self._reached
             self._reached = []
             try:
@@ -233,6 +237,15 @@ class Events:
 
         self._loop.accelerator.backward(loss, run_and_note)
         self._last_loss = None
+
+    def _drop_cleared_passes(self) -> None:
+        """A loop may clear the gradients of a bad batch and go on. Its loss is then no part of any step."""
+        run = self._run
+        if self._reached and first_with_gradient(self._loop.model.parameters()) is None:
+            # A further backward() may yet reach the latest, through a graph that was retained.
+            *earlier, latest = run.micro_batches
+            run.micro_batches = [*(batch for batch in earlier if batch not in self._reached), latest]
+            self._reached, latest.loss = [], None
 
     # An optimizer step
 
@@ -266,10 +279,9 @@ class Events:
             run.micro_batches = trained
         else:
             run.micro_batches[-1].loss = self._other_loss
-        # The steps so far stand in for the length of the run.
-        loop.state.max_steps = run.step
         if run.step == 1:
             loop.args.gradient_accumulation_steps = sum(batch.loss is not None for batch in run.micro_batches) or 1
+            loop.args.train_batch_size = self._reader.rows if self._reader else loop.args.train_batch_size
             loop.find_schedulers()
         if self._judge.ranks.size > 1 and loop.args.device.type != "cpu":
             # The host runs ahead. Only the averaged gradients show that a slow rank has caught up.
@@ -295,7 +307,7 @@ class Events:
         self._deliver()
         self._meetings.meet("the end")
         if self._watch is None:
-            Watch(run, [Phase.BATCH, Phase.STEP, Phase.END]).note_gaps(_NO_EVENT)
+            Watch(run, _PHASES).note_gaps(_NO_EVENT)
         hits = [hit.at_most_a_warning() for hit in self._of_scan] if self._watch is None else self._watch.finish()
         if self._tap.was_empty and not self._backward_passes:
             empty = StreamFacts(origin=Origin(TRAIN), batches_seen=0, steps_done=0, steps_planned=1)

@@ -28,6 +28,8 @@ class PassReader:
         self._samples_of_step: set[tuple[int, bytes]] = set()
         # Whether the first pass was given the tokens and labels that the loader gave.
         self.is_as_loaded: bool | None = None
+        # The most that a pass has had.
+        self.rows = 1
         # An autoencoder's batches come with classes too. For a model of no known kind, the gradient must show that
         # the loss teaches them.
         self._takes_targets = run.task is not Task.OTHER
@@ -41,7 +43,7 @@ class PassReader:
         batch = MicroBatch(inputs, inputs, run.step, run.batches_seen + 1)
         delivered = self._on_trial = None
         if (main := main_input(tensors)) is not None:
-            sample = sample_of(main)
+            sample, self.rows = sample_of(main), max(self.rows, len(main) if main.ndim else 0)
             delivered = self._tap.take(sample)
             is_repeat = delivered is None and sample in self._samples_of_step
             batch.is_new = not is_repeat and not any(tensor.requires_grad for tensor in tensors.values())

@@ -29,9 +29,8 @@ class TorchEvents:
         self._loop, self._listener = loop, listener
         # Checkpointing repeats passes inside backward(), and LBFGS tries further weights inside its step.
         self._is_in_backward = self._is_searching = False
+        self._is_in_scaler = False
         self._stepped_inside: Any = None
-        # The id of the latest scaled loss, and its true value.
-        self._scaled: tuple[int, Any] = (0, None)
 
     def attach(self, hooks: ExitStack) -> None:
         # These two are for all optimizers, since the loop may make one, or have more than it has named.
@@ -62,9 +61,9 @@ class TorchEvents:
             return
         loss = call.argument(0, "tensors") if call.argument(1, "grad_tensors") is None else None
         value = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
-        if self._scaled[0] == id(loss):
-            value = self._scaled[1]
-        self._is_in_backward, self._scaled = True, (0, None)
+        if value is not None and (scale := self._loop.engine.scale) is not None:
+            value = value / scale
+        self._is_in_backward = True
         try:
             self._listener.backward(loss, value, call.make)
         finally:
@@ -77,6 +76,7 @@ class TorchEvents:
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if is_compiling() or self._is_searching or not self._loop.engine.adopts(optimizer):
             return None
+        self._loop.engine.bypasses_scaler = not self._is_in_scaler
         if self._is_in_backward:
             self._stepped_inside = optimizer
         elif callable(closure := kwargs.get("closure")):
@@ -110,17 +110,21 @@ class TorchEvents:
             self._listener.after_step()
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        if scaler.is_enabled() and isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
-            self._loop.accelerator.scaler, self._loop.args.fp16 = scaler, True
-            self._scaled = id(scaled), outputs.detach()
-        return scaled
+        if scaler.is_enabled():
+            self._loop.accelerator.scaler = scaler
+            self._loop.engine.has_scaled_loss = self._loop.args.fp16 = True
+        return original(scaler, outputs)
 
     def _scaler_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """After an overflow it does not call the optimizer. That is a step too, and many in a row are a fault."""
-        result = original(scaler, optimizer, *args, **kwargs)
+        self._is_in_scaler = True
+        try:
+            result = original(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._is_in_scaler = False
         inner = inner_optimizer(optimizer)
         if not self._is_muted and self._loop.engine.adopts(inner):
+            self._loop.engine.bypasses_scaler = False
             self._listener.before_step(inner)
             self._listener.after_step()
         return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from trainguard.runtime.schedule import read_schedule
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
 from trainguard.scan.rows.batch import Collated
-from trainguard.scan.splits import shuffles_rows
+from trainguard.scan.splits import shuffles_rows, train_batch_size
 from trainguard.scorecard import Measure
 from trainguard.weights.provenance import has_been_trained, pretrained_parts
 from trainguard.weights.run_folder import CheckpointFolder
@@ -44,7 +44,6 @@ class Scorekeeper(Watcher):
         super().__init__(run)
         trainer, model, tokenizer = run.trainer, run.setup.model, run.setup.tokenizer
         self._schedule = read_schedule(trainer, run.loader, run.task)
-        self._rows_a_step = self._schedule.batch_size * self._schedule.accumulation
         self._results = Results(run.task, run.judge.ledger.overview.plot)
         self._has_own_loss = bool(model.custom_loss) or model.has_own_forward
         self._results.has_stock_loss = not self._has_own_loss and not trainer.args.label_smoothing_factor
@@ -68,6 +67,11 @@ class Scorekeeper(Watcher):
         self._highest_rate, self._warmup_steps = 0.0, self._schedule.warmup_steps
         # By the key of their loss, until the trainer has logged that.
         self._eval_scores: dict[str, Scores | None] = {}
+
+    @cached_property
+    def _rows_a_step(self) -> int:
+        """In a loop of the user's own, only the first step tells."""
+        return train_batch_size(self.run.trainer) * int(self.run.trainer.args.gradient_accumulation_steps)
 
     def applies(self) -> bool:
         return bool(self.run.trainer.args.process_index == 0)

@@ -98,17 +98,25 @@ def learning_rate_stays_zero(rates: RateFacts) -> Problem | None:
     twice as long. An error at the end of a run in which it never rose. A stock schedule is judged before step 1.
     """
     has_risen = rates.highest_rate > 0 or rates.idle_from > 1
-    enough = max(_MIN_IDLE_STEPS, rates.planned_steps / 10) * (1 if has_risen else 2)
+    # A loop of the user's own does not say how long it will run.
+    steps = rates.planned_steps or rates.idle_from + rates.idle_steps - 1
+    enough = max(_MIN_IDLE_STEPS, steps / 10) * (1 if has_risen else 2)
     was_useless = rates.is_last and not has_risen and rates.idle_steps >= max(rates.planned_steps, _MIN_IDLE_STEPS)
     if rates.idle_steps < enough and not was_useless:
         return None
-    planned = f"{rates.planned_steps:,}"
-    if rates.scheduler_steps is not None and rates.scheduler_steps < rates.planned_steps:
+    planned = f"{steps:,}"
+    if has_risen and not rates.planned_steps:
+        size = f"for {counted(rates.scheduler_steps, 'step')}" if rates.scheduler_steps else "for a shorter run"
+        cause = f"the scheduler was made {size}, or it was sized in epochs and steps with each batch"
+        fix = "size it for all optimizer steps of all epochs, and call scheduler.step() once for each"
+    elif rates.scheduler_steps is not None and rates.scheduler_steps < rates.planned_steps:
         cause = f"the scheduler was made for {counted(rates.scheduler_steps, 'step')}, and the run has {planned}"
         fix = f"make it with num_training_steps={rates.planned_steps}, or let Trainer make it"
     elif has_risen:
         cause = f"the scheduler ({rates.scheduler}) was sized in epochs or for a shorter run, or is stepped too often"
         fix = f"size it for {planned} steps, and leave scheduler.step() to Trainer, which calls it after every step"
+    elif not rates.scheduler:
+        cause, fix = "the optimizer was made with lr=0, and no scheduler raises that", "give it a learning rate above 0"
     else:
         cause = f"the scheduler ({rates.scheduler}) gives a factor of 0, is never stepped, or steps another optimizer"
         fix = "let its factor rise above 0; "
