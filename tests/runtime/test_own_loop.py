@@ -148,12 +148,6 @@ def bad_batch_dropped_by_the_loop():
     return classifier(), step
 
 
-def lazy_layers():
-    parts = classifier()
-    parts.model[0] = torch.nn.LazyLinear(16)
-    return replace(parts, optimizer=torch.optim.Adam(parts.model.parameters(), 1e-2)), classifier_step
-
-
 def moving_average():
     copies = []
 
@@ -305,17 +299,20 @@ def compiled_step():
     )
 
 
+OF_TRANSFORMERS = [
+    *(plain, accumulation, accelerated, loss_of_its_own, labels_made_in_the_loop, padding_masked_in_the_loop),
+    *(padding_ignored_by_the_loss, evaluation_and_generation, checkpointed_adapter, reentrant_checkpointing),
+]
+OF_TORCH_ALONE = [
+    *(scaler_that_skips, scaler_with_a_fused_optimizer, moving_average, line_search, two_optimizers, float32_copies),
+    *(second_optimizer_not_named, gan, generator_of_a_gan, critic_of_a_gan, steps_inside_backward),
+    *(autoencoder_that_ignores_the_classes, bad_batch_dropped_by_the_loop, unfrozen_inside_the_block),
+]
+SLOW = [persistent_workers, compiled, compiled_inside_the_block, compiled_step]
 HEALTHY = [
-    *(plain, accumulation, accelerated, loss_of_its_own, labels_made_in_the_loop, scaler_that_skips),
-    *(scaler_with_a_fused_optimizer, evaluation_and_generation, moving_average, checkpointed_adapter),
-    *(reentrant_checkpointing, line_search, two_optimizers, second_optimizer_not_named, gan, generator_of_a_gan),
-    *(critic_of_a_gan, float32_copies, steps_inside_backward, autoencoder_that_ignores_the_classes),
-    *(bad_batch_dropped_by_the_loop, lazy_layers),
-    *(unfrozen_inside_the_block, padding_masked_in_the_loop, padding_ignored_by_the_loss),
-    *(
-        pytest.param(slow, marks=pytest.mark.slow)
-        for slow in (persistent_workers, compiled, compiled_inside_the_block, compiled_step)
-    ),
+    *OF_TRANSFORMERS,
+    *(pytest.param(make, marks=pytest.mark.newest_only) for make in OF_TORCH_ALONE),
+    *(pytest.param(make, marks=[pytest.mark.newest_only, pytest.mark.slow]) for make in SLOW),
 ]
 
 
@@ -570,6 +567,13 @@ def test_a_copy_made_inside_the_block_knows_nothing_of_the_guard():
         torch.save(parts.model, file)
     assert b"trainguard." not in pickled + file.getvalue() and not twin._forward_pre_hooks
     assert torch.equal(pickle.loads(pickled)[0].eval()(**batch).loss, twin.eval()(**batch).loss)
+
+
+def test_a_lazy_layer_crashes_no_check():
+    parts = classifier()
+    parts.model[0] = torch.nn.LazyLinear(16)
+    report = replace(parts, optimizer=torch.optim.Adam(parts.model.parameters(), 1e-2)).train(classifier_step)
+    assert report.ok and not report.crashed
 
 
 def test_a_loop_may_break_before_its_first_step():

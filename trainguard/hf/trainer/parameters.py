@@ -164,6 +164,8 @@ def _was_trained(head: list[Any]) -> bool:
 
 def _sample(bfloat16: Mapping[str, Any], trainable: Mapping[str, Any], engine: Engine) -> Array | None:
     """A few values from each of a few matrices, where bfloat16 holds most of this rank's trainable weights."""
+    if not bfloat16:
+        return None
     total = sum(local_shard(weight).numel() for weight in trainable.values())
     # A flat piece is taken for a matrix unless it is far smaller than the others.
     least = total / max(8 * len(trainable), 1) if engine.flattens_weights else math.inf
