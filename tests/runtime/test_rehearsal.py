@@ -296,3 +296,18 @@ def test_hooks_that_transformers_installs_on_first_use_are_installed_once():
             return (loss, {"logits": output.logits}) if return_outputs else loss
 
     assert_unchanged(lambda guard, **settings: evaluated(guard, cls=Distilling, **settings))
+
+
+def test_a_model_that_replaces_its_layers_for_short_rows_keeps_them():
+    def make(guard, **settings):
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        # Its sparse attention takes rows of over 144 tokens, and the rehearsal's are shorter.
+        config = hf.BigBirdConfig(vocab_size=len(TOK), block_size=16, num_random_blocks=2, **sizes)
+        rows = [
+            {"input_ids": kit.ids(TOK, q + kit.FILLER * 2)[:160], "labels": i % 2}
+            for i, (q, _, _) in enumerate(kit.facts())
+        ]
+        model, collator = hf.BigBirdForSequenceClassification(config), hf.DataCollatorWithPadding(TOK)
+        return kit.trainer(guard, rows, model=model, collator=collator, gradient_checkpointing=True, **settings)
+
+    assert_unchanged(make, passed={"gradient-differs"})

@@ -40,8 +40,8 @@ class Snapshot:
         """Each module's mode, hooks, buffers and attributes, the user's objects among them; and the small weights."""
         for module in model.modules():
             self._add_dict(vars(module))
-            # transformers installs some hooks on first use, and notes that in an attribute. Both go back together.
-            for name in ("_buffers", *_HOOKS):
+            # A pass may install hooks or replace a layer, and note that in an attribute. Both go back together.
+            for name in ("_buffers", "_modules", *_HOOKS):
                 self._add_dict(vars(module)[name])
             for name in stateful_buffers(module):
                 self.add(module._buffers[name])

@@ -46,11 +46,16 @@ def gap_under_dropout(passes: Passes, sample: Sample) -> float:
     """How much checkpointing changes a gradient where both passes draw the same random numbers."""
     if not (passes.checkpoints and passes.has_noise and sample.is_short):
         return 0.0
-    random_state, row = RandomState(), sample.examples[-1:]
-    checkpointed = passes.of_trainer(row)
-    random_state.restore()
-    with passes.without_checkpointing():
-        return fit(checkpointed, [passes.of_trainer(row)])[0]
+
+    def gap() -> float:
+        random_state, row = RandomState(), sample.examples[-1:]
+        checkpointed = passes.of_trainer(row)
+        random_state.restore()
+        with passes.without_checkpointing():
+            return fit(checkpointed, [passes.of_trainer(row)])[0]
+
+    # A first pass may draw numbers that no later one does, as BigBird's does to build other attention layers.
+    return gap() if gap() > NEGLIGIBLE else 0.0
 
 
 class Comparison:
@@ -94,6 +99,7 @@ class Comparison:
         trainer: Any = self._run.trainer
         loss_type = getattr(trainer.args, "loss_type", None) or "nll"
         is_changed = trainer.label_smoother is not None or not str(loss_type).endswith("nll")
+        is_changed |= self.plain.has_other_heads
         return self._gap_to_plain is not None and not is_changed and not self._run.setup.model.custom_loss
 
     def facts(self, gap_under_dropout: float) -> Iterator[Facts]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,8 @@ class PlainExample:
         self._use_cache = passes.use_cache
         # The tokens that the decoder reads, once `lookahead` has seen them.
         self._looked_up: Any = None
+        # Whether the model has given further logits, which its loss may score too.
+        self.has_other_heads = False
         if self._task in (Task.PAIRS, Task.KTO) and (sides := passes.run.setup.read_batch(example).sides):
             ids = sides[0].ids.row(0)
             ids = ids if sides[0].attended is None else ids[sides[0].attended.row(0)]
@@ -70,7 +72,10 @@ class PlainExample:
         if self._task is Task.SEQ2SEQ and "decoder_input_ids" not in inputs:
             inputs["labels"] = self._labels.clone()  # from which the model makes its decoder's input
         with self._passes.without_checkpointing(if_short=self._is_short):
-            logits: Any = output_named(self._passes.model(**inputs), "logits")
+            output = self._passes.model(**inputs)
+        logits: Any = output_named(output, "logits")
+        names = output if isinstance(output, Mapping) else ()
+        self.has_other_heads = any("logits" in name and name not in ("logits", "router_logits") for name in names)
         read = inputs.get("decoder_input_ids", self._targets)
         return logits.reshape(-1, logits.shape[-1])[-read.shape[1] :]
 

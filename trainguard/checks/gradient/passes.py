@@ -38,19 +38,17 @@ _TF32_EPSILON = 2**-10
 def rehearsing(run: Run) -> Iterator[Passes]:
     """Inside, the trainer works as one process, on weights that have gradients of their own."""
     trainer, wraps = run.trainer, Wraps()
-    held = [module for module in vars(trainer).values() if isinstance(module, torch.nn.Module)]
-    modules = list({id(module): module for model in held for module in model.modules()}.values())
     with sandboxed(trainer), ExitStack() as undo, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         undo.callback(wraps.remove)
-        _give_weights_own_gradients(trainer, modules, undo)
+        _give_weights_own_gradients(trainer, undo)
         vars(trainer.args).update(average_tokens_across_devices=False, report_to=[], _n_gpu=min(trainer.args.n_gpu, 1))
         # The ranks may take different turns in here, so none may wait for another.
         for collective in ("gather", "gather_for_metrics", "reduce"):
             wraps.add(trainer.accelerator, collective, _as_one_process)
         # A schedule-free optimizer moves the weights when its mode is set.
         wraps.add(trainer.optimizer, "train", lambda _: None)
-        passes = Passes(run, modules)
+        passes = Passes(run)
         wraps.add(trainer.accelerator, "backward", passes.backward)
         passes.model.train()
         yield passes
@@ -65,8 +63,16 @@ def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     vars(owner)[name] = value
 
 
-def _noise_settings(trainer: Any, modules: Sequence[Any]) -> list[tuple[Any, str]]:
+def _modules_of(trainer: Any) -> list[Any]:
+    """Those of all its models."""
+    return list(
+        torch.nn.ModuleList(held for held in vars(trainer).values() if isinstance(held, torch.nn.Module)).modules()
+    )
+
+
+def _noise_settings(trainer: Any) -> list[tuple[Any, str]]:
     """Each one that is above 0, with the object that holds it."""
+    modules = _modules_of(trainer)
     configs = [module.config for module in modules if hasattr(vars(module).get("config"), "__dict__")]
     return [
         (owner, name)
@@ -78,10 +84,10 @@ def _noise_settings(trainer: Any, modules: Sequence[Any]) -> list[tuple[Any, str
     ]
 
 
-def _give_weights_own_gradients(trainer: Any, modules: Sequence[Any], undo: ExitStack) -> None:
+def _give_weights_own_gradients(trainer: Any, undo: ExitStack) -> None:
     """Each gets a stand-in on the same memory. DDP and some optimizers have hooks on the real one."""
     stand_ins: dict[int, Any] = {}
-    for module in modules:
+    for module in _modules_of(trainer):
         for name, weight in module._parameters.items():
             if weight is None or not weight.requires_grad:
                 continue
@@ -102,11 +108,8 @@ def _give_weights_own_gradients(trainer: Any, modules: Sequence[Any], undo: Exit
 class Passes:
     """A gradient is returned as a sample: an array with a line for each trained weight."""
 
-    def __init__(self, run: Run, modules: Sequence[Any]) -> None:
-        """`modules` are those of all the trainer's models."""
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self._modules = modules
-        self._noise = _noise_settings(run.trainer, modules)
         self._trainer: Any = run.trainer
         self.model: Any = run.trainer.model
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -124,7 +127,7 @@ class Passes:
 
     @property
     def has_noise(self) -> bool:
-        return bool(self._noise)
+        return bool(_noise_settings(self._trainer))
 
     def on_device(self, batch: Batch) -> Batch:
         """A copy, since the trainer may edit it."""
@@ -180,9 +183,9 @@ class Passes:
         wraps = Wraps()
         with ExitStack() as undo:
             undo.callback(wraps.remove)
-            for owner, name in self._noise:
+            for owner, name in _noise_settings(self._trainer):
                 _set(undo, owner, name, 0.0)
-            for module in self._modules:
+            for module in _modules_of(self._trainer):
                 if _RANDOM_LAYER.search(type(module).__name__) and not list(module.children()):
                     _set(undo, module, "training", False)
                     wraps.add(module, "train", lambda *_, layer=module, **__: layer)
