@@ -75,6 +75,14 @@ def fetches_whole_steps(trainer: Trainer) -> bool:
     return hasattr(trainer, "get_batch_samples")
 
 
+def leaves_averaging_to_model(trainer: Any) -> bool:
+    """Whether turning `model_accepts_loss_kwargs` off would make Trainer average the micro-batches' losses itself."""
+    decides = (
+        getattr(trainer, "compute_loss_func", None) is None and getattr(trainer, "loss_is_scaled_for_ga", None) is None
+    )
+    return is_at_least("transformers", 4, 48) and decides and bool(getattr(trainer, "model_accepts_loss_kwargs", False))
+
+
 def has_loss_scaling_switch(trainer: Trainer) -> bool:
     return hasattr(trainer, "loss_is_scaled_for_ga")
 

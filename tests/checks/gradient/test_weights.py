@@ -18,15 +18,21 @@ def ignoring_the_count(forward, model, *args, num_items_in_batch=None, **kwargs)
     return forward(model, *args, **kwargs)
 
 
-@info(SCALED, "4 times too large", "added up", stack="mid")
-def model_ignores_the_count_of_targets(guard, fix):
-    trainer = language(guard, **fix.settings(**ACCUMULATES))
-    train_with_bug(trainer, hf.LlamaForCausalLM, "forward", ignoring_the_count)
+def with_its_fix(trainer, fix):
+    vars(trainer).update(fix.settings())
+    return trainer
+
+
+@info(SCALED, "4 times too large", "added up", stack="new")
+def classifier_ignores_the_count_of_targets(guard, fix):
+    """This one is a bug of transformers 5.27 itself."""
+    collator = hf.DataCollatorWithPadding(TOK)
+    return with_its_fix(language(guard, kit.bert(TOK), labeled_rows(), collator=collator, **ACCUMULATES), fix)
 
 
 @warning(SCALED, "4 times too large", "scales each update", stack="mid")
 def the_same_factor_under_sgd(guard, fix):
-    trainer = language(guard, optim="sgd", **fix.settings(**ACCUMULATES))
+    trainer = with_its_fix(language(guard, optim="sgd", **ACCUMULATES), fix)
     train_with_bug(trainer, hf.LlamaForCausalLM, "forward", ignoring_the_count)
 
 

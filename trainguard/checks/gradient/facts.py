@@ -55,6 +55,8 @@ class StepWeightFacts(Facts, when="step rehearsal"):
     # Whether the loss is known to be one mean and nothing else. Any other may be scaled on purpose.
     is_one_mean: bool
     optimizer_follows_scale: bool
+    # Whether Trainer takes it that the model divides its loss by the step's count of targets.
+    leaves_averaging_to_model: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -17,14 +17,15 @@ from trainguard.core.registry import NotApplicable, Problem, check
 from trainguard.findings import Edit, Severity
 
 _HARMFUL = 0.02
-_UNEVEN = 1.1
+_UNEVEN, _OFF_SCALE = 1.1, 1.25
 _READS_AHEAD, _CAN_COPY = 0.02, 0.1
 _UPGRADE = "upgrade transformers and TRL"
 _NO_CHECKPOINTING = Edit("gradient_checkpointing", False)
 
 
 def _evidence(mismatch: Mismatch, of_what: str) -> str:
-    return f"{of_what} by {mismatch.size:.1%}, where rounding accounts for {mismatch.rounding:.1%}"
+    size = f"{mismatch.size:.0%}" if mismatch.size >= _HARMFUL else f"{mismatch.size:.1%}"
+    return f"{of_what} by {size}, where rounding accounts for {mismatch.rounding:.1%}"
 
 
 def _severity(mismatch: Mismatch) -> Severity:
@@ -54,27 +55,23 @@ def gradient_scaled(step: StepWeightFacts) -> Problem | None:
     if step.total <= 0:
         raise NotApplicable
     factor, is_large = max(step.total, 1 / step.total), step.total > 1
-    causes = (
-        (
-            step.accumulation_steps,
-            "added up, and not averaged" if is_large else "averaged twice",
-            "micro-batches of gradient accumulation",
-        ),
-        (step.ranks, "added up, and not averaged" if is_large else "averaged twice", "ranks"),
-    )
-    known = (
-        f"the losses of the {count} {what} are {how}"
-        for count, how, what in causes
-        if count > 1 and math.isclose(factor, count, rel_tol=0.1)
-    )
-    cause = next(known, "")
-    if not cause and (not step.is_one_mean or factor < 1.25):
-        return None
+    counts = {"micro-batches of gradient accumulation": step.accumulation_steps, "ranks": step.ranks}
+    counts["micro-batches of gradient accumulation on all ranks"] = step.accumulation_steps * step.ranks
+    fitting = (what for what, count in counts.items() if count > 1 and math.isclose(factor, count, rel_tol=0.1))
+    cause = f"the summed loss is divided by another number than that of the step's {step.unit}s"
     fix, edits = _without_accumulation(step)
+    if parts := next(fitting, ""):
+        how = "added up, and not averaged" if is_large else "averaged twice"
+        cause = f"the losses of the {counts[parts]} {parts} are {how}"
+        if is_large and step.leaves_averaging_to_model:
+            edits = [Edit("model_accepts_loss_kwargs", False)]
+            fix = f"set trainer.{edits[0]}, so that Trainer averages them"
+    elif not step.is_one_mean or factor < _OFF_SCALE:
+        return None
     effect = "it scales each update" if step.optimizer_follows_scale else "Adam absorbs it, and max_grad_norm does not"
     return Problem(
         f"the gradient is {factor:.2g} times too {'large' if is_large else 'small'}",
-        cause or f"the summed loss is divided by another number than that of the step's {step.unit}s",
+        cause,
         fix,
         f"the weights of the step's {step.unit}s add up to {step.total:.2g}; {effect}",
         severity=Severity.WARNING if step.optimizer_follows_scale else None,

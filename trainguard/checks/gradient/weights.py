@@ -12,6 +12,7 @@ import torch
 
 from trainguard.checks.gradient.facts import StepWeightFacts
 from trainguard.core.facts.base import IGNORE_INDEX, Origin, Task
+from trainguard.hf import compat
 from trainguard.hf.trainer.engines import inner_optimizer
 from trainguard.hf.trainer.loss import own_code_before_model
 from trainguard.runtime.run import Run
@@ -107,5 +108,6 @@ def weight_facts(run: Run, origin: Origin, total: float, spread: float | None, *
         batch_size=train_batch_size(run.trainer),
         ranks=args.world_size,
         is_one_mean=is_one_mean,
+        leaves_averaging_to_model=compat.leaves_averaging_to_model(run.trainer),
         optimizer_follows_scale=isinstance(inner_optimizer(run.trainer.optimizer), torch.optim.SGD),
     )
