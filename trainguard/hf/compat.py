@@ -217,6 +217,21 @@ def stored_keys(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, 
     return keys
 
 
+def stored_experts(model: Any, counts: Mapping[str, int]) -> dict[str, list[str]]:
+    """For weights that stack some experts' matrices: the key under which each expert's first row is stored.
+
+    A save is tried on tiny stand-ins whose values are all different.
+    """
+    found = {}
+    for name, count in counts.items():
+        with suppress(Exception):
+            stand_in = torch.arange(4 * count).reshape(count, 2, 2)
+            stored = transformers.modeling_utils.revert_weight_conversion(model, {name: stand_in})
+            keys = {tuple(part[0].tolist()): key for key, part in stored.items() if part.ndim == 2}
+            found[name] = [keys[4 * expert, 4 * expert + 1] for expert in range(count)]
+    return found
+
+
 def loads_adapter_onto_own_folder() -> bool:
     """Whether a folder with both an adapter and a model is the adapter's base. Older versions take the one it names."""
     return is_at_least("transformers", 5)

@@ -45,6 +45,8 @@ class Place:
     embeddings: Sequence[str] = ()
     # False if a save splits it or fuses it with others.
     is_stored: bool = True
+    # Where it is split into experts: for each of `rows`, the key of the tensor that starts with it.
+    row_keys: Sequence[str] = ()
 
     @property
     def size(self) -> int:

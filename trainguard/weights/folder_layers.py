@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,13 @@ class FolderLayers:
         files = model.weight_files() if self.model_path and not model.holds_adapter else []
         self.is_pickled |= not self.adapter_config and any(file.suffix != ".safetensors" for file in files)
         self._model = _opened([file for file in files if file.suffix == ".safetensors"])
-        self._has_other_files = bool(CheckpointFolder(path).other_tensor_files(of_engines=False))
+        if not files and not self.adapter_config:
+            raise DamagedFile(path / "model.safetensors", "no such file, and no index of shards")
+        # The user's own code may load these too. What else lies in an output_dir is no part of its final model.
+        others = (file.relative_to(path) for file in CheckpointFolder(path).other_tensor_files(of_engines=False))
+        self._has_other_files = any(
+            not re.search("^_|checkpoint|model.*safetensors$", file.parts[0]) for file in others
+        )
 
     @property
     def base_name(self) -> str:
@@ -56,11 +63,16 @@ class FolderLayers:
 
     def _open_adapter(self) -> None:
         self.adapter_config, file = read_json(self.path / _ADAPTER_CONFIG), self.path / "adapter_model.safetensors"
-        if "peft_type" not in self.adapter_config:
-            raise DamagedFile(self.path / _ADAPTER_CONFIG, "it has no peft_type")
+        if not re.fullmatch("[A-Z0-9_]+", str(self.adapter_config.get("peft_type"))):
+            raise DamagedFile(self.path / _ADAPTER_CONFIG, "it has no peft_type that PEFT knows")
+        for name in ("r", "lora_alpha") if self.adapter_config["peft_type"] == "LORA" else ():
+            if not isinstance(value := self.adapter_config.get(name, 8), int | float) or not 0 <= value < math.inf:
+                raise DamagedFile(self.path / _ADAPTER_CONFIG, f"its {name} is no number")
         self.is_pickled = not file.exists() and file.with_suffix(".bin").exists()
         # PEFT passes over any other key in silence.
         for key, values in _opened([] if self.is_pickled else [file]).items():
+            if values.shape == (0,):  # ZeRO-3 leaves that where a weight was not gathered
+                raise DamagedFile(file, f"{key} is empty")
             name = key.removeprefix(_ADAPTER_PREFIX).replace(".base_layer.", ".").replace(".token_adapter.w", ".w")
             if key.startswith(_ADAPTER_PREFIX) or key == PROMPT:
                 self._adapter[name] = values
@@ -80,6 +92,7 @@ class FolderLayers:
                 return None if place.name == PROMPT else unread
             return Layer(found)
         weight = _first(self._adapter, (*own, *place.tied)) or _first(self._model, self._keys_loaded_into(place))
+        weight = weight or self._stacked(place)
         is_packed = self._is_quantized and (weight is None or not place.fits(weight.shape))
         if weight is None and not is_packed and self._is_surely_absent(place):
             return None
@@ -87,6 +100,14 @@ class FolderLayers:
         if place.name.endswith(".weight"):
             self._adapt(layer, place)
         return layer
+
+    def _stacked(self, place: Place) -> Values | None:
+        """Only the place's own rows can be read of it."""
+        experts = [self._model[key] for key in place.row_keys if key in self._model]
+        if not experts or len(experts) < len(place.rows) or any(part.width != place.shape[-1] for part in experts):
+            return None
+        block = np.concatenate([part.block([0], place.width) for part in experts])
+        return replace(experts[0], shape=tuple(place.shape), read=lambda *_: block)
 
     def _keys_loaded_into(self, place: Place) -> Sequence[str]:
         own = (place.name, *place.keys)
@@ -99,7 +120,7 @@ class FolderLayers:
         return (*own, *place.embeddings, *place.tied) if any(flags) or not flags else own
 
     def _is_surely_absent(self, place: Place) -> bool:
-        if not self._model or not place.is_stored or self._has_other_files:
+        if not self._model or not (place.is_stored or place.row_keys) or self._has_other_files:
             return False
         # A base may store a weight under an older name, such as "gamma" for a norm's.
         layer = place.name.rpartition(".")[0].split(".")[-2:]
@@ -124,7 +145,7 @@ class FolderLayers:
         rank, alpha = (
             _for_layer(name, config, *keys) for keys in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
         )
-        scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        scale = alpha / max(math.sqrt(rank) if config.get("use_rslora") else rank, 1)
         # PEFT sets this by the class of each layer, and saves what it set for the last.
         is_square = len(set(place.shape)) == 1
         by_input = [part.shape[0] != place.shape[0] for key, part in tensors.items() if key == "lora_B.weight"]

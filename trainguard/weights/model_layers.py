@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,14 @@ _MIN_WIDTH, _MAX_WIDTH = 8, 256
 _MAX_OPAQUE_LAYERS = 16
 
 
+class _Stored(NamedTuple):
+    """A weight's name, then its keys with and without the base's prefix; and each expert's, if a save splits it."""
+
+    keys: list[str]
+    is_whole: bool
+    experts: list[str]
+
+
 class ModelLayers:
     """The weights of a model, by the names that they have without any wrapper or adapter."""
 
@@ -45,14 +53,15 @@ class ModelLayers:
         # Each module's name, and the same for the outermost transformers models in here.
         self._paths: dict[Any, str] = {}
         self._pretrained: dict[str, Any] = {}
+        self.has_disabled_adapter = False
+        self.active_adapters: set[str] = set()
         self._add(self._model, "")
         self._add_prompt(model)
-        self._keys, self._converted = self._other_names()
-        self._by_key = {key: self._layers[name] for name, keys in self._keys.items() for key in keys} | self._layers
 
     def layer(self, place: Place) -> Layer | None:
         """None if the model has no such weight."""
-        found = next((self._by_key[key] for key in (place.name, *place.keys) if key in self._by_key), None)
+        found = self._layers.get(place.name)
+        found = found or next((self._by_key[key] for key in (place.name, *place.keys) if key in self._by_key), None)
         is_quantized = getattr(self._model, "is_quantized", False)
         # A quantizer may fuse or pack a weight, and a merge leaves no adapter.
         if found is None or not place.fits(found.weight.shape):
@@ -64,6 +73,17 @@ class ModelLayers:
         """The same, for a place in this very model. A callback may have changed the model since."""
         found = self.layer(place)
         return found if found and place.fits(found.weight.shape) else Layer(Values(tuple(place.shape)))
+
+    @property
+    def adapters(self) -> dict[str, Any]:
+        """The config of each adapter that is loaded, by name."""
+        return dict(getattr(self._model, "peft_config", None) or {})
+
+    @property
+    def adapter_config(self) -> dict[str, Any]:
+        """The active adapter's, if there is just one."""
+        active = [vars(config) for name, config in self.adapters.items() if name in self.active_adapters]
+        return active[0] if len(active) == 1 else {}
 
     def places(self, vocabulary_size: int, usual_ids: Sequence[int], added_ids: Sequence[int]) -> list[Place]:
         """Choose what to sample. Of embeddings that includes tokens that training is sure to meet."""
@@ -77,6 +97,9 @@ class ModelLayers:
         names = [name for name, layer in self._layers.items() if name not in left_out and all(layer.weight.shape)]
         names = list(dict.fromkeys([*spread(names, _MAX_TENSORS), *names[-2:]]))
         width = min(max(_VALUES_IN_ALL // (_ROWS * len(names) or 1), _MIN_WIDTH), _MAX_WIDTH)
+        ties: dict[Values, list[str]] = {}
+        for name, layer in self._layers.items():
+            ties.setdefault(layer.weight, []).append(name)
         places = []
         for name in names:
             layer = self._layers[name]
@@ -85,16 +108,20 @@ class ModelLayers:
             count = vocabulary_size if is_table else shape[0] if len(shape) > 1 else 1
             rows = {count * (2 * index + 1) // (2 * _ROWS) for index in range(_ROWS)}
             added = {*added_ids, *(layer.tokens[0][: 2 * _ROWS] if layer.tokens else ())} if is_table else set()
+            chosen = sorted((rows | set(usual_ids)) - added or rows if is_table else rows)
+            stored = self._stored.get(name)
+            experts = stored.experts if stored else []
             place = Place(
                 name=name,
                 shape=shape,
-                rows=sorted((rows | set(usual_ids)) - added or rows if is_table else rows),
-                width=min(width if len(shape) > 1 else _ROWS * width, layer.weight.width),
+                rows=chosen,
+                width=min(width if len(shape) > 1 else _ROWS * width, shape[-1] if experts else layer.weight.width),
                 kind=self._kinds.get(name, "table" if is_table else "weight"),
-                keys=self._keys.get(name, ()),
-                tied=self._names_of([other for other in self._ties(name) if other != name]),
+                keys=self._names_of([name])[1:],
+                tied=self._names_of([other for other in ties[layer.weight] if other != name]),
                 embeddings=self._names_of([embeddings]) if name == head and ties_head else (),
-                is_stored=name not in self._converted,
+                is_stored=stored is None or stored.is_whole,
+                row_keys=[experts[row] for row in chosen] if experts else (),
             )
             places += [place, replace(place, rows=sorted(added), kind="added")] if added else [place]
         return places
@@ -106,25 +133,30 @@ class ModelLayers:
         shapes = [self._layers[other].weight.shape for other in others if other in self._layers]
         return name in self._layers and self._layers[name].weight.shape in shapes
 
-    def _ties(self, name: str) -> list[str]:
-        return [other for other, layer in self._layers.items() if layer.weight is self._layers[name].weight]
-
     def _names_of(self, names: Sequence[str]) -> list[str]:
-        return [key for name in names for key in (name, *self._keys.get(name, ()))]
+        return [key for name in names for key in (self._stored[name].keys if name in self._stored else [name])]
 
-    def _other_names(self) -> tuple[dict[str, list[str]], set[str]]:
-        """Each weight's keys in a saved folder, with and without the base's prefix; and the weights that have none."""
-        keys, converted = {}, set()
+    @cached_property
+    def _by_key(self) -> dict[str, Layer]:
+        return {key: layer for name, layer in self._layers.items() for key in self._names_of([name])}
+
+    @cached_property
+    def _stored(self) -> dict[str, _Stored]:
+        """How each weight of a transformers model is saved."""
+        found = {}
         for path, part in self._pretrained.items():
             inside = [name for name in self._layers if name.startswith(path) and self._kinds.get(name) != "adapter"]
             shapes = {name.removeprefix(path): self._layers[name].weight.shape for name in inside}
             stored, prefix = compat.stored_keys(part, shapes), f"{part.base_model_prefix}."
+            stacks = {name: shape[0] for name, shape in shapes.items() if len(shape) == 3 and name not in stored}
+            experts = compat.stored_experts(part, stacks)
             for name in shapes:
-                own = [stored.get(name, name), name]
-                own += [key.removeprefix(prefix) if part.base_model is not part else prefix + key for key in own]
-                keys[path + name] = [key for key in dict.fromkeys(own) if key != path + name]
-            converted |= {path + name for name in shapes if name not in stored}
-        return keys, converted
+                keys = [stored.get(name, name), name]
+                keys += [key.removeprefix(prefix) if part.base_model is not part else prefix + key for key in keys]
+                found[path + name] = _Stored(
+                    [*dict.fromkeys([path + name, *keys])], name in stored, experts.get(name, [])
+                )
+        return found
 
     def _add(self, module: Any, path: str) -> None:
         """Add the weights of a module and of all in it. `path` is its name and a dot."""
@@ -139,6 +171,8 @@ class ModelLayers:
             self._add(children["token_adapter"], path)
         elif "base_layer" in children:
             self._add(children["base_layer"], path)
+            self.has_disabled_adapter |= bool(getattr(module, "disable_adapters", False))
+            self.active_adapters.update(_active(module))
             # A layer that is merged leaves all its adapters out of the forward pass.
             for adapter in () if getattr(module, "merged", False) else _active(module):
                 self._add_adapter(module, path, adapter)
@@ -260,7 +294,9 @@ def _read_merged(module: Any, name: str, rows: Sequence[int], width: int) -> Arr
     if all(map(is_plain_tensor, module.parameters())) and not any(map(is_shard, module.parameters())):
         with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad(), silenced():
             twin = copy.deepcopy(module).to("cpu", torch.float32).eval()
-            twin.merge()
+            # PEFT nests one wrapper in another for each parameter of a module that it adapts.
+            for wrapper in [inner for inner in twin.modules() if "base_layer" in inner._modules]:
+                wrapper.merge()
             merged = {unwrapped_name(key): weight for key, weight in twin.named_parameters()}[name]
             return _values_of(merged).block(rows, width)
     return Values(()).block(rows, width)

@@ -90,6 +90,8 @@ def generation_stops_on_another_token(guard, fix):
 def an_adapter_gets_the_stop_token_of_its_base(guard):
     runs.lora()
     edit("base/generation_config.json", eos_token_id=5)
+    hf.GenerationConfig(eos_token_id=TOK.eos_token_id).save_pretrained("final")
+    assert base("final").generation_config.eos_token_id == adapted().generation_config.eos_token_id == 5
     return verify("final", run="out")
 
 
@@ -251,3 +253,28 @@ def test_an_encoder_decoder():
     runs.fit(kit.t5(TOK), rows)
     assert codes("final", prompt="answer: Why?") == codes(base("final", hf.AutoModelForSeq2SeqLM), TOK) == []
     assert codes("final", prompt="Why?") == ["prompt-not-as-trained"]
+    edit("final/generation_config.json", decoder_start_token_id=5)
+    assert codes("final") == codes(base("final", hf.AutoModelForSeq2SeqLM), TOK) == ["shipped-config-differs"]
+
+
+@pytest.mark.slow
+@kit.needs("mid")
+def test_preference_and_online_runs():
+    from tests.checks.preference.test_rollouts import online
+
+    for make in (kit.dpo, online):
+        trainer = make(TrainGuard(quiet=True, fail_on="never"), learning_rate=1e-3)
+        trainer.train()
+        trainer.save_model("final")
+        report = verify("final", run="out", prompt="When?\n")
+        assert not kit.codes(report.findings), str(report)
+        assert {"shipped-untrained", "shipped-stop-token-lost"} <= set(report.passed)
+
+
+def test_files_that_were_edited_by_hand():
+    runs.lora()
+    folder = Path(saved(adapted().merge_and_unload()))
+    assert codes(edit(folder / "tokenizer_config.json", model_max_length="2048")) == ["shipped-tokenizer-differs"]
+    file = folder / "generation_config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert codes(folder) == codes(edit("final/adapter_config.json", r="2")) == ["shipped-files-damaged"]

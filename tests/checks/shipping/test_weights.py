@@ -83,7 +83,7 @@ def merged_twice(guard, fix):
     return judged(saved(once if fix.says("load the adapter once") else adapted(once).merge_and_unload()))
 
 
-@warning("shipped-update-scaled", "0.50", "lora_alpha")
+@warning("shipped-update-scaled", "0.50", "lora_alpha is 4, and was 8")
 def lora_alpha_is_halved(guard):
     runs.lora()
     return judged(edit("final/adapter_config.json", lora_alpha=4))
@@ -178,10 +178,10 @@ def test_an_adapter_is_judged_as_the_forward_pass_uses_it():
     assert_passes(model)
     assert kit.same_weights(before, kit.weights(model))
     with model.disable_adapter():
-        assert codes(model) == ["shipped-untrained"]
+        assert "enable_adapter_layers" in judged(model).errors[0].fix
     model.add_adapter("other", kit.lora())
     model.set_adapter("other")
-    assert codes(model.eval()) == ["shipped-untrained"]
+    assert 'set_adapter("default")' in judged(model.eval()).errors[0].fix
     model.set_adapter("default")
     model.merge_adapter()
     assert_passes(model)
@@ -268,6 +268,10 @@ def test_the_variants_of_lora(name):
         assert assert_passes(shipped).figures["kept"] == pytest.approx(1, abs=0.02)
     assert codes("base") == ["shipped-untrained"]
     assert codes("out/checkpoint-3") == ["shipped-other-checkpoint"]
+    for setting in ("use_dora", "use_rslora"):
+        if getattr(VARIANTS[name](), setting, False):
+            (finding,) = judged(edit("final/adapter_config.json", **{setting: False})).findings
+            assert f"set {setting}=True" in finding.fix and ("scaled" in finding.code) == (setting == "use_rslora")
     assert codes(peft.get_peft_model(base(), VARIANTS[name]()).eval()) == ["shipped-untrained"]
 
 
@@ -278,6 +282,42 @@ def test_gpt2s_transposed_layers_and_tied_head():
     for shipped in ("final", adapted(), saved(adapted().merge_and_unload())):
         assert assert_passes(shipped).figures["kept"] == pytest.approx(1, abs=1e-3)
     assert codes(edit("shipped/config.json", tie_word_embeddings=False)) == ["shipped-weights-new"]
+    runs.fit(peft.get_peft_model(base(), kit.lora(target_modules=["wte"])), learning_rate=1e-2, output_dir="out")
+    assert_passes("final")
+    tied = adapted()
+    tied.merge_adapter()
+    (finding,) = judged(tied).findings
+    assert "are tied" in finding.cause and "lm_head" in finding.evidence
+
+
+@pytest.mark.slow
+def test_experts_that_a_save_splits():
+    heads = {"num_key_value_heads": 2, "num_attention_heads": 2, "eos_token_id": TOK.eos_token_id}
+    sizes = {"vocab_size": len(TOK), "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, **heads}
+    runs.fit(hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=4, num_experts_per_tok=4, **sizes)))
+    assert "could not be read" not in str(assert_passes("final"))
+    tensors = load_file("final/model.safetensors")
+    first, second = ([key for key in tensors if f"experts.{number}." in key] for number in (0, 1))
+    tensors |= {key: tensors[other] for key, other in zip(first + second, second + first, strict=True)}
+    save_file(tensors, "final/model.safetensors")
+    assert "experts" in judged("final").findings[0].evidence
+    if kit.STACK == "new":
+        runs.save_base(base("final"))
+        config = kit.lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+        runs.fit(peft.get_peft_model(base(), config), learning_rate=1e-2)
+        for shipped in ("final", adapted(), saved(adapted().merge_and_unload())):
+            assert_passes(shipped)
+
+
+def test_a_final_model_in_the_output_dir_is_judged_without_its_checkpoints():
+    runs.full()
+    shutil.copytree("final", "out", dirs_exist_ok=True)
+    assert_passes("out")
+    tensors = load_file("final/model.safetensors")
+    save_file({key: tensor for key, tensor in tensors.items() if "lm_head" not in key}, "out/model.safetensors")
+    assert codes("out") == ["shipped-weights-new"]
+    Path(saved(base("final"), max_shard_size="50KB"), "model.safetensors.index.json").unlink()
+    assert codes("shipped") == ["shipped-files-damaged"]
 
 
 @pytest.mark.slow

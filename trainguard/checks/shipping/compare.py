@@ -70,16 +70,19 @@ class _Pair:
     precision: str
     # What must be added to the run's values where the shipped base is the unquantized one.
     shift: Array
+    # Whether an adapter is on it that is not merged, and its base is known to be the run's.
+    has_same_base: bool = False
 
     @cached_property
     def update(self) -> Array:
         return self.end - self.start
 
     def as_shipped(self, values: Array, at: Any = slice(None)) -> Array:
-        """What a right copy of these would hold. The base may have been rounded before the merge too."""
+        """What a right copy of these, or of each row of them, would hold. Its base may have been rounded first."""
         base, precision = self.base[at], self.precision
-        ways = (_rounded(values, precision), _rounded(_rounded(base, precision) + values - base, precision))
-        return min(ways, key=lambda way: _squared(way - self.shipped[at]))
+        ways = np.stack([_rounded(values, precision), _rounded(_rounded(base, precision) + values - base, precision)])
+        first, second = np.square(ways - self.shipped[at]).sum(axis=-1, keepdims=True)
+        return np.asarray(np.where(first <= second, *ways))
 
     @cached_property
     def expected(self) -> Array:
@@ -105,7 +108,8 @@ class _Pair:
 
     @cached_property
     def is_unrelated(self) -> bool:
-        if self.end.size < _MIN_TO_CORRELATE or len(self.place.shape) < 2 or self.place.kind == "adapter":
+        is_matrix = len(self.place.shape) > 1 and self.end.size >= _MIN_TO_CORRELATE
+        if not is_matrix or self.place.kind == "adapter" or (self.place.tied and not self.update.any()):
             return False
         return _sum(self.shipped * self.end) < _MIN_CORRELATION * math.sqrt(_squared(self.shipped) * _squared(self.end))
 
@@ -126,7 +130,8 @@ def _pair(run: Fingerprint, place: Place, span: slice, sample: Sample) -> _Pair 
         # On the same base, the adapter is compared by itself, free of the base's rounding.
         if np.isnan(shipped).all() or not has_base or is_near or _is_copy(shipped, base):
             shipped = base + sample.update
-            return None if np.isnan(shipped).any() else _Pair(place, span, start, end, base, shipped, True, "", shift)
+            pair = _Pair(place, span, start, end, base, shipped, True, "", shift, has_same_base=True)
+            return None if np.isnan(shipped).any() else pair
     shipped = shipped if sample.update is None else shipped + sample.update
     if np.isnan(shipped).any():
         return None
@@ -152,6 +157,11 @@ class _Fit:
     size: float = 0.0
 
     @staticmethod
+    def both(pairs: Sequence[_Pair]) -> tuple[_Fit, _Fit]:
+        """From the start; and from the base, since an adapter that was trained on from another is scaled as a whole."""
+        return _Fit.of(pairs, lambda pair: pair.start), _Fit.of(pairs, lambda pair: pair.base)
+
+    @staticmethod
     def of(pairs: Sequence[_Pair], origin_of: Callable[[_Pair], Array]) -> _Fit:
         if not pairs:
             return _Fit()
@@ -160,7 +170,7 @@ class _Fit:
         shipped = np.concatenate([pair.shipped for pair in pairs]) - origin
         expected = np.concatenate([pair.expected for pair in pairs]) - origin
         if (scale := float(expected @ update)) <= 0:
-            return _Fit()
+            return _Fit(left_over=_squared(shipped - expected))
         gain = float(shipped @ update) / scale
         left = shipped - gain * expected
         return _Fit(gain, math.sqrt(_squared(left * update)) / scale, _squared(left), _squared(shipped))
@@ -191,7 +201,7 @@ class Comparison:
                 self.not_finite.append(place)
             elif pair := _pair(run, place, span, sample):
                 self.pairs.append(pair)
-            else:
+            elif place.kind != "adapter":  # a merge leaves none
                 self.unread.append(place)
         self.trained = [pair for pair in self.pairs if pair.update.any()]
         self.frozen = [pair for pair in self.pairs if not pair.update.any()]
@@ -222,10 +232,8 @@ class Comparison:
 
     @cached_property
     def fit(self) -> _Fit:
-        """An adapter that was trained on from an earlier one is scaled as a whole, from the base."""
         pairs = [pair for pair in self.main if not pair.is_untrained] or self.main
-        fits = (_Fit.of(pairs, lambda pair: pair.start), _Fit.of(pairs, lambda pair: pair.base))
-        return min(fits, key=lambda fit: fit.left_over if math.isfinite(fit.error) else math.inf)
+        return min(_Fit.both(pairs), key=lambda fit: fit.left_over if math.isfinite(fit.error) else math.inf)
 
     @property
     def is_hidden_by_quantization(self) -> bool:
@@ -237,12 +245,16 @@ class Comparison:
         tolerance = max(0.15 if self.precision else 0.02, _STANDARD_ERRORS * self.fit.error)
         return abs(self.fit.gain - 1) > tolerance
 
-    @property
+    @cached_property
     def is_scaled(self) -> bool:
-        """Whether one factor explains nearly all of the shipped update, up to rounding."""
+        """Whether a factor for each tensor explains nearly all that is off. The scale may differ by layer."""
+        pairs = [pair for pair in self.main if not pair.is_untrained]
+        left_over = _sum(min(fit.left_over for fit in _Fit.both([pair])) for pair in pairs)
+        if not self.has_other_gain:
+            off = _sum(_squared(pair.shipped - pair.expected) for pair in pairs)
+            return any(pair in self.off for pair in pairs) and left_over <= 0.05 * off
         rounding = {"": 0.0, "quantized": _QUANTIZATION}.get(self.precision, 2**-8)
-        allowed = 0.05 * self.fit.size + rounding**2 * _sum(_squared(pair.end) for pair in self.main)
-        return self.has_other_gain and self.fit.left_over <= allowed
+        return left_over <= 0.05 * self.fit.size + rounding**2 * _sum(_squared(pair.end) for pair in pairs)
 
     @property
     def differing(self) -> list[_Pair]:
@@ -256,14 +268,15 @@ class Comparison:
     def checkpoint(self) -> int | None:
         """The step of the save that the trained tensors match, if the end does not."""
         run, stride = self._run, self._run.stride
-        to_saves, to_end, changes = np.zeros(len(run.saves)), 0.0, 0
-        for pair in self.trained if len(run.saves) else ():
-            at = np.flatnonzero(np.arange(pair.span.start, pair.span.stop) % stride == 0)
+        kept = {pair: np.flatnonzero(np.arange(pair.span.start, pair.span.stop) % stride == 0) for pair in self.trained}
+        off = np.concatenate([(pair.expected - pair.shipped)[at] for pair, at in kept.items()] or [np.zeros(0)])
+        if not len(run.saves) or np.count_nonzero(off) < _MIN_TO_CORRELATE:
+            return None
+        to_saves = np.zeros(len(run.saves))
+        for pair, at in kept.items():
             saves = run.saves[:, (pair.span.start + at) // stride] + pair.shift[at]
-            to_saves += [_squared(pair.as_shipped(save, at) - pair.shipped[at]) for save in saves]
-            to_end += _squared((pair.expected - pair.shipped)[at])
-            changes += int(np.count_nonzero((pair.expected != pair.shipped)[at]))
-        if changes < _MIN_TO_CORRELATE or not np.nanmin(to_saves, initial=np.inf) < 0.1 * to_end:
+            to_saves += np.square(pair.as_shipped(saves, at) - pair.shipped[at]).sum(axis=1)
+        if not np.nanmin(to_saves, initial=np.inf) < 0.1 * _squared(off):
             return None
         nearest = int(np.nanargmin(to_saves))
         # Over a few steps the weights move along a line, and a scaled update lies near a checkpoint too.

@@ -47,7 +47,7 @@ class Shared:
 class TrainedFormat:
     """What the first rows of a run show of its prompts and answers."""
 
-    # Whether they hold the markers of the chat template. None if no row was read.
+    # Whether they hold the markers of the chat template. None if the tokenizer has none that is understood.
     uses_template: bool | None = None
     instruction_marker: str = ""
     response_marker: str = ""
@@ -102,6 +102,13 @@ class ShippedWeightFacts(Facts, when="verify"):
     differing: tuple[str, ...]
     frozen_differing: tuple[str, ...]
     distance: float
+    # Whether each differing tensor is under an unmerged adapter on the right base; or tied to an adapted one.
+    is_adapter_off: bool
+    is_tie_off: bool
+    # Of a shipped adapter: the settings that differ, whether it is turned off, and those loaded beside it.
+    adapter_changes: Mapping[str, tuple[Any, Any]]
+    is_adapter_disabled: bool
+    inactive_adapters: tuple[str, ...]
     # Why the update or the base could not be compared, or "".
     why_no_update: str
     why_no_base: str

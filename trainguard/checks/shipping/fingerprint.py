@@ -56,6 +56,7 @@ class Fingerprint:
     generates: bool = False
     # None for a model that is no transformers model.
     config: Mapping[str, Any] | None = None
+    adapter: Mapping[str, Any] = field(default_factory=dict)
     class_names: Sequence[str] = ()
     tokenizer: Probe | None = None
     format: TrainedFormat = field(default_factory=TrainedFormat)

@@ -33,6 +33,11 @@ _NOT_OF_THE_FORWARD_PASS = re.compile(
     r"|id2label|num_labels|task_specific|finetuning|tokenizer_class|tie_encoder|pretraining_tp|attn_implementation|unsloth"
     r"|^(bos|eos|sep)_token_id|^prefix$|chunk_size_feed|^custom_|chat_template|_class$|processor_type|extractor_type"
 )
+_OF_AN_ADAPTER = (
+    "r", "lora_alpha", "alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "init_lora_weights",
+    "target_modules",
+)  # fmt: skip
+_OF_A_DECODERS_START = ("decoder_start_token_id", "forced_bos_token_id", "language", "task")
 _MAX_NAME = 64
 _TEXT = "The ferry's 1,024 crates weigh 3.5 t.\n\n  Ünïcode, CAPITALS and\ttabs: 渡し船 🚢 <b>x_y</b>?"
 _QUESTION, _ANSWER = "Where is the ferry?", "At the pier."
@@ -60,6 +65,22 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         }
 
     return kept(json.loads(json.dumps(dict(config), default=_plain, skipkeys=True)))
+
+
+def adapter_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an adapter's config that say what its tensors add, and where."""
+    kept = {key: config[key] for key in _OF_AN_ADAPTER if key in config}
+    if isinstance(targets := kept.get("target_modules"), list | set):
+        kept["target_modules"] = sorted(targets)
+    # Only a method that is given by its name, such as PiSSA, changes the base.
+    if kept.get("init_lora_weights") in (False, "gaussian"):
+        kept["init_lora_weights"] = True
+    return dict(json.loads(json.dumps(kept, default=_plain)))
+
+
+def generation_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a generation config that choose the tokens which a decoder starts from."""
+    return {key: config.get(key) for key in _OF_A_DECODERS_START}
 
 
 def _plain(value: Any) -> Any:
@@ -139,8 +160,8 @@ def leading_bos(ids: Sequence[int], bos_id: int | None) -> int:
     return next((index for index, token in enumerate(ids) if token != bos_id), len(ids))
 
 
-def trained_format(setup: Setup, rows: Sequence[Row]) -> TrainedFormat:
-    """From a run's first rows."""
+def trained_format(setup: Setup, rows: Sequence[Row], *, has_chats: bool) -> TrainedFormat:
+    """From a run's first rows. An online trainer has none, and `has_chats` says whether its prompts are messages."""
     tokenizer, live = setup.tokenizer, setup.live_tokenizer
     if tokenizer is None or live is None:
         return TrainedFormat()
@@ -148,7 +169,7 @@ def trained_format(setup: Setup, rows: Sequence[Row]) -> TrainedFormat:
     texts = {strip_bos(tokenizer.decode(ids), bos) for ids, _ in rows}
     counts = {leading_bos(ids, tokenizer.bos_id) for ids, _ in rows}
     found = TrainedFormat(
-        uses_template=any(chat.response_marker.strip() in text for text in texts) if chat and rows else None,
+        uses_template=(has_chats or any(chat.response_marker.strip() in text for text in texts)) if chat else None,
         leading_bos=counts.pop() if len(counts) == 1 else None,
         stop_tokens={str(token): tokenizer.decode([token]) for token in _stop_ids(setup, tokenizer, rows)},
     )

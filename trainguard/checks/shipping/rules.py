@@ -44,6 +44,14 @@ def _base(facts: ShippedWeightFacts) -> str:
     return "the model that the run started from" + (f", {private(quoted(facts.base))}" if facts.base else "")
 
 
+def _of_adapter(facts: ShippedWeightFacts, cause: str, fix: str) -> tuple[str, str]:
+    """This cause and fix, unless the adapter's config has changed. A converted adapter's may, so that is no check."""
+    if not facts.adapter_changes:
+        return cause, fix
+    changes, edits = _changes(facts.adapter_changes)
+    return f"in the adapter's config, {changes}", f"set {', '.join(map(str, edits))} there, or load with {_LOAD}"
+
+
 def _changes(differences: Mapping[str, tuple[Any, Any]]) -> tuple[str, list[Edit]]:
     changes = (f"{key} is {shipped!r}, and was {trained!r}" for key, (trained, shipped) in differences.items())
     return "; ".join(changes), [Edit(key, trained) for key, (trained, _) in differences.items()]
@@ -51,11 +59,11 @@ def _changes(differences: Mapping[str, tuple[Any, Any]]) -> tuple[str, list[Edit
 
 @check("shipped-files-damaged", Severity.ERROR)
 def shipped_files_damaged(facts: ShippedFileFacts) -> Problem | None:
-    """A file of the shipped folder is missing or cut, so the model cannot be loaded."""
+    """A file of the shipped folder is missing or cut, or transformers cannot parse it."""
     if not facts.damage:
         return None
-    cause = "a copy or an upload was cut short, a file was left out, or Git LFS left a pointer in its place"
-    return Problem("the folder cannot be loaded", cause, "copy or save it again", evidence=facts.damage)
+    cause = "a copy or an upload was cut short, a file was left out or badly edited, or Git LFS left a pointer in its place"
+    return Problem("a file of the folder is missing or damaged", cause, "copy or save it again", evidence=facts.damage)
 
 
 @check(
@@ -80,14 +88,22 @@ def shipped_untrained(facts: ShippedWeightFacts) -> Problem | None:
         if facts.trained_adapter:
             cause = "the adapter's config no longer names them, their keys do not match, or they are in no adapter"
             fix = f"load with {_LOAD}, and leave its config as saved; list other trained layers in modules_to_save"
-        return Problem("a part of the training is not in the model", cause, fix, evidence=evidence)
+        return Problem("a part of the training is not in the model", *_of_adapter(facts, cause, fix), evidence=evidence)
     cause = "this is the model that the run started from"
     fix = "save with trainer.save_model(FOLDER) after train(), and pass that folder to from_pretrained"
-    if facts.trained_adapter and facts.holds_adapter:
+    if facts.is_adapter_disabled:
+        cause, fix = (
+            "the adapter is disabled",
+            "call model.enable_adapter_layers(), and leave any disable_adapter() block",
+        )
+    elif facts.inactive_adapters:
+        cause = f"another adapter is active, and {listed(map(quoted, facts.inactive_adapters))} is only loaded"
+        fix = f"call model.set_adapter({quoted(facts.inactive_adapters[-1])}), if that is the trained one"
+    elif facts.trained_adapter and facts.holds_adapter:
         cause = "the adapter adds nothing: it is a new one, as get_peft_model makes, or a load does not find its keys"
         fix = f"load the trained one with {_LOAD}, from a folder that trainer.save_model wrote"
     elif facts.trained_adapter:
-        cause = "the adapter was never loaded, is turned off, or was dropped without a merge"
+        cause = "the adapter was never loaded, or was dropped without a merge"
         cause += ", or the merge into quantized weights rounded it away" if facts.precision == "quantized" else ""
         fix = f"load with {_LOAD}" + (", and save model.merge_and_unload()" if facts.is_folder else "")
     what = "the adapter's training" if facts.trained_adapter else "the training"
@@ -160,7 +176,7 @@ def shipped_update_scaled(facts: ShippedWeightFacts) -> Problem | None:
         cause = f"the adapter was merged {times}, or loaded onto a model that it is merged into; or {alpha}"
         if facts.is_folder and facts.holds_adapter:
             fix += "; keep a merged model in another folder than its adapter"
-        return Problem(f"the adapter is applied {times}", cause, fix, evidence=_share(facts))
+        return Problem(f"the adapter is applied {times}", *_of_adapter(facts, cause, fix), evidence=_share(facts))
     cause = f"{alpha}, or the adapter was given a weight or a scale"
     if not facts.trained_adapter:
         cause, fix = (
@@ -168,7 +184,7 @@ def shipped_update_scaled(facts: ShippedWeightFacts) -> Problem | None:
             "deploy what trainer.save_model(FOLDER) writes",
         )
     message = f"the trained update is scaled by {facts.gain:.2f}"
-    return Problem(message, cause, fix, evidence=_share(facts), severity=Severity.WARNING)
+    return Problem(message, *_of_adapter(facts, cause, fix), evidence=_share(facts), severity=Severity.WARNING)
 
 
 @check(_BASE_DIFFERS, Severity.ERROR, explains=[_DIFFER, _ROUNDED, _SCALED], needs=[_BASE])
@@ -181,7 +197,8 @@ def shipped_on_other_base(facts: ShippedWeightFacts) -> Problem | None:
     if not facts.trained_adapter:
         raise NotApplicable
     has_update = facts.kept is not None and abs(facts.gain - 1) <= max(0.1, 4 * facts.error)
-    if not facts.frozen_differing and not (facts.differing and has_update and facts.has_finished):
+    is_off_below = facts.differing and has_update and facts.has_finished and not facts.is_adapter_off
+    if facts.is_tie_off or not (facts.frozen_differing or is_off_below):
         return None
     names = (*facts.frozen_differing, *facts.differing)
     return Problem(
@@ -207,12 +224,15 @@ def shipped_weights_differ(facts: ShippedWeightFacts) -> Problem | None:
     if not (names := (*facts.differing, *facts.frozen_differing)):
         return None
     cause = "they are from another run, or were trained, merged, pruned or edited after this one"
-    if not facts.has_finished:
+    fix = "check that this is the model's own run, and deploy what trainer.save_model(FOLDER) writes after train()"
+    if facts.is_tie_off and facts.trained_adapter:
+        cause = "the input embeddings and the head are tied, so what was trained for one of them now acts on both"
+        fix = "deploy the adapter unmerged, or clone the head's weight and set tie_word_embeddings=False, then merge"
+    elif not facts.has_finished:
         cause = f"the run's fingerprint ends at its save of step {facts.step:,}, so they may be later ones; or {cause}"
     return Problem(
         "the weights are not those that this run trained",
-        cause,
-        "check that this is the model's own run, and deploy what trainer.save_model(FOLDER) writes after train()",
+        *_of_adapter(facts, cause, fix),
         evidence=f"{_share(facts)}; {of_all(len(names), facts.compared, 'tensor')} differ: {listed(names)}",
         severity=None if facts.has_finished and (facts.kept or 0) < 0.5 else Severity.WARNING,
     )
@@ -243,8 +263,9 @@ def shipped_update_rounded(facts: ShippedWeightFacts) -> Problem | None:
 def shipped_config_differs(facts: ShippedConfigFacts) -> Problem | None:
     """A setting that shapes the forward pass is not the trained one, or the folder has no config.json.
 
-    Dropout, the dtype, the cache and other settings of training are not compared. It is info for another
-    `max_position_embeddings`, and for a `pad_token_id` or `problem_type` that an adapter's folder cannot hold.
+    Dropout, the dtype, the cache and other settings of training are not compared. Of an encoder-decoder's generation
+    config, the tokens that the decoder starts from are. It is info for another
+    `max_position_embeddings`, and for a padding token, problem type or language that an adapter's folder cannot hold.
     """
     if facts.shipped_names is None:
         fix = "save with model.save_pretrained(FOLDER), which writes it"
@@ -252,7 +273,10 @@ def shipped_config_differs(facts: ShippedConfigFacts) -> Problem | None:
         return Problem("the folder has no config.json", cause, fix, severity=Severity.ERROR)
     if not facts.differences:
         return None
-    minor = ("max_position_embeddings", *(("pad_token_id", "problem_type") if facts.holds_adapter else ()))
+    minor = (
+        "max_position_embeddings",
+        *(("pad_token_id", "problem_type", "language", "task") if facts.holds_adapter else ()),
+    )
     evidence, edits = _changes(facts.differences)
     cause, place = "the config was edited, or is the base model's", "in the config"
     if facts.holds_adapter:
@@ -399,7 +423,7 @@ def shipped_stop_token_lost(facts: ShippedStopFacts) -> Problem | None:
     cause = "the generation config is the base model's, or was replaced"
     fix = f"set {edit} in " + ("generation_config.json" if facts.is_folder else "model.generation_config")
     if facts.is_folder and facts.holds_adapter:
-        cause = "an adapter is loaded without a generation config of its own, so the base's holds"
+        cause = "a load reads no generation config from an adapter's folder, so the base's holds"
         fix = f"pass {edit} to generate(), or merge the adapter and set it in model.generation_config before the save"
     return Problem(
         f"generation will not stop on {private(name)} (id {token}), which ends the trained answers",

@@ -26,7 +26,7 @@ from trainguard.checks.shipping.facts import (
 )
 from trainguard.checks.shipping.fingerprint import Fingerprint
 from trainguard.core.facts.base import Facts, Unavailable
-from trainguard.core.paths import UnreadableInput
+from trainguard.core.paths import DamagedFile, UnreadableInput
 from trainguard.core.privacy import private
 from trainguard.hf.model.checkpoint_files import read_json
 from trainguard.hf.model.parts import base_model, modules_with_dropout
@@ -72,6 +72,7 @@ class Shipped:
         differing = [] if is_explained else found.differing
         frozen = [pair for pair in found.frozen if pair in found.off and not is_previous_run]
         new = [] if is_explained else [pair.place for pair in found.new]
+        loaded = self._layers if isinstance(self._layers, ModelLayers) else None
         kinds = {place.kind for place in run.places}
         return ShippedWeightFacts(
             is_folder=folder is not None,
@@ -98,6 +99,11 @@ class Shipped:
             differing=_names([pair.place for pair in differing]),
             frozen_differing=_names([pair.place for pair in frozen]),
             distance=found.distance([*frozen, *differing]),
+            is_adapter_off=all(pair.has_same_base for pair in differing),
+            is_tie_off=bool(frozen) and not differing and all(pair.place.tied for pair in frozen),
+            adapter_changes=read.differences(run.adapter, read.adapter_settings(self._layers.adapter_config)),
+            is_adapter_disabled=bool(loaded and loaded.has_disabled_adapter),
+            inactive_adapters=tuple(sorted(loaded.adapters.keys() - loaded.active_adapters)) if loaded else (),
             why_no_update=why_no_update,
             why_no_base=self._no_base if folder and not folder.has_model else "",
         )
@@ -126,12 +132,14 @@ class Shipped:
 
     def _config(self) -> Facts:
         trained = dict(self._run.config or {})
+        generation = {"generation_config": trained.pop("generation_config", {})}
         config: Any = getattr(base_model(self._model), "config", None) if self._model is not None else None
         shipped = config.to_dict() if hasattr(config, "to_dict") else None
         if self.folder and self.folder.model_path and (path := self.folder.model_path / "config.json").exists():
             shipped = read_json(path)
-            with suppress(Exception), silenced():  # a model with code of its own has only its file
-                config = transformers.AutoConfig.from_pretrained(path.parent, **_LOCAL)
+            # A model with code of its own has only its file.
+            if shipped.get("model_type") in transformers.CONFIG_MAPPING:
+                config = _parsed(transformers.AutoConfig, path)
                 shipped = config.to_dict()
         if shipped is None and self.folder is None:
             return Unavailable(kinds=(ShippedConfigFacts,), reason="the model has no config")
@@ -141,6 +149,8 @@ class Shipped:
                 as_read_today = read.settings_of(type(config).from_dict(read.settings_of(trained)).to_dict())
                 trained = as_read_today | {key: trained[key] for key in trained if key not in as_read_today}
         changed = read.differences(trained, read.settings_of(shipped or {}))
+        if generation["generation_config"] and (loaded := self._generation_config()):
+            changed |= read.differences(generation, {"generation_config": read.generation_settings(loaded)})
         return ShippedConfigFacts(
             holds_adapter=self._is_adapter,
             differences={key: values for key, values in changed.items() if self._matters(key, *values)},
@@ -171,7 +181,11 @@ class Shipped:
             return None
         try:
             with silenced():
-                return cls.from_pretrained(path, **_LOCAL)
+                loaded = cls.from_pretrained(path, **_LOCAL)
+                # A mistyped setting may show only in a call.
+                if tokenizer := text_tokenizer(loaded):
+                    encode(tokenizer, [_QUESTION])
+                return loaded
         except Exception as error:  # each class fails in its own way
             self._why_unloaded = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             return None
@@ -223,18 +237,24 @@ class Shipped:
         changed = read.differences(self._run.processor, settings) if settings else None
         return ShippedProcessorFacts(differences=changed, is_of_base=self._is_of_base(_PROCESSOR_FILES))
 
+    def _generation_config(self) -> dict[str, Any] | None:
+        """The one that a load gives. Without a file of its own it is made of the model's config."""
+        if self.folder is None:
+            return getattr(getattr(base_model(self._model), "generation_config", None), "__dict__", None)
+        path = self.folder.model_path
+        files = [path / name for name in ("generation_config.json", "config.json") if path and (path / name).exists()]
+        if not files:
+            return None
+        config = read_json(files[0])
+        # A model's load passes over one that it cannot parse, such as one with a byte order mark.
+        if files[0].name == "generation_config.json":
+            _parsed(transformers.GenerationConfig, files[0])
+        return (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
+
     def _stops(self) -> Facts:
-        configs: list[Any] = []
-        if self.folder and (path := self.folder.model_path):
-            files = [file for file in (path / "generation_config.json", path / "config.json") if file.exists()]
-            configs = [config for file in files[:1] for config in (read_json(file), read_json(file).get("text_config"))]
-        elif generation := getattr(base_model(self._model), "generation_config", None):
-            configs = [vars(generation)]
-        if not configs:
+        if (config := self._generation_config()) is None:
             return Unavailable(kinds=(ShippedStopFacts,), reason="the model has no generation config")
-        ids: Any = next(
-            (config["eos_token_id"] for config in configs if config and config.get("eos_token_id") is not None), []
-        )
+        ids = [] if config.get("eos_token_id") is None else config["eos_token_id"]
         return ShippedStopFacts(
             trained={int(token): name for token, name in self._run.format.stop_tokens.items()},
             stop_ids=np.ravel(ids).tolist(),
@@ -307,6 +327,14 @@ class Shipped:
 
                 model = PeftModel.from_pretrained(model, folder.path)
         return model.eval()
+
+
+def _parsed(cls: Any, path: Path) -> Any:
+    try:
+        with silenced():
+            return cls.from_pretrained(path.parent, **_LOCAL)
+    except Exception as error:  # each class fails in its own way
+        raise DamagedFile(path, f"transformers refuses it ({private(' '.join(str(error).split())[:200])})") from error
 
 
 def _names(places: Sequence[Any]) -> tuple[str, ...]:

@@ -47,7 +47,7 @@ class FingerprintWriter(Watcher):
         self._places: Sequence[Place] = ()
         self._fingerprint: Fingerprint | None = None
         self._rows: list[read.Row] = []
-        self._replaces_other_run = True
+        self._replaces_other_run, self._has_chats = True, False
 
     def applies(self) -> bool:
         return self.run.judge.options.save_report and self.run.trainer.args.output_dir is not None
@@ -62,6 +62,8 @@ class FingerprintWriter(Watcher):
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         if batch.ordinal <= _BATCHES_READ and len(self._rows) < _ROWS_READ:
+            if isinstance(batch.inputs, list):
+                self._has_chats |= any(isinstance(row.get("prompt"), list) for row in batch.inputs)
             for side in batch.collated.sides[:1]:
                 rows = side.without_padding(labels_follow_ids=self.run.task.predicts_next_token)
                 for row in range(min(len(rows), _ROWS_READ)):
@@ -120,6 +122,7 @@ class FingerprintWriter(Watcher):
             model_class=class_of(model).__name__,
             base_name=str(getattr(model, "name_or_path", "")),
             is_quantized=any(sample.is_quantized for sample in samples),
+            adapter=read.adapter_settings(ModelLayers(model).adapter_config),
             generates=bool(hasattr(model, "can_generate") and model.can_generate()),
         )
 
@@ -132,7 +135,7 @@ class FingerprintWriter(Watcher):
                 earlier = Fingerprint.read(path)
                 saved = earlier.saves[earlier.saved_steps.index(self.run.first_step)]
                 now, start = weights[:: earlier.stride], earlier.start[:: earlier.stride]
-                is_alike = [place.name for place in earlier.places] == [place.name for place in self._places]
+                is_alike = list(map(_spot, earlier.places)) == list(map(_spot, self._places))
                 if is_alike and np.nansum((now - saved) ** 2) <= 0.01 * np.nansum((saved - start) ** 2):
                     self._replaces_other_run = path.resolve() != self._path.resolve()
                     return earlier
@@ -175,9 +178,15 @@ class FingerprintWriter(Watcher):
         config: Any = getattr(base_model(trainer.model), "config", None)
         is_pretrained = hasattr(base_model(trainer.model), "base_model_prefix")
         settings = config.to_dict() if is_pretrained else {}
+        trained = read.settings_of(settings)
         has_classes = setup.task in (Task.CLASSES, Task.TAGS) or not earlier.generates
         processor, best = processor_of(trainer), getattr(trainer.state, "best_model_checkpoint", None)
-        probe = earlier.tokenizer
+        if settings.get("is_encoder_decoder") and earlier.generates:
+            # Training shifts the labels behind the config's token, and generate() reads its own config.
+            start = {"decoder_start_token_id": settings.get("decoder_start_token_id")}
+            generation = read.generation_settings(vars(base_model(trainer.model).generation_config) | start)
+            trained["generation_config"] = {key: value for key, value in generation.items() if value is not None}
+        probe, has_trained = earlier.tokenizer, trainer.state.global_step > self.run.first_step
         if setup.live_tokenizer is not None and (probe is None or has_finished):
             probe = read.probe_of(processor or setup.live_tokenizer, setup.live_tokenizer)
         bases = [
@@ -191,10 +200,10 @@ class FingerprintWriter(Watcher):
             step=int(trainer.state.global_step),
             best_step=CheckpointFolder(Path(best)).step if best else None,
             has_finished=has_finished,
-            config=read.settings_of(settings) if is_pretrained else None,
+            config=trained if is_pretrained else None,
             class_names=read.class_names_of(settings) if has_classes else (),
             tokenizer=probe,
-            format=read.trained_format(setup, self._rows) if self._rows or not earlier.step else earlier.format,
+            format=read.trained_format(setup, self._rows, has_chats=self._has_chats) if has_trained else earlier.format,
             processor=read.processor_settings(processor),
         )
 
@@ -208,3 +217,7 @@ class FingerprintWriter(Watcher):
         fingerprint.write(path)
         run = shlex.quote(os.fspath(compat.run_folder(self.run.trainer)))
         self.run.judge.ledger.overview.verify_command = f"trainguard verify MODEL_FOLDER --run {run}"
+
+
+def _spot(place: Place) -> tuple[object, ...]:
+    return place.name, list(place.rows), place.width
