@@ -62,7 +62,9 @@ def shipped_files_damaged(facts: ShippedFileFacts) -> Problem | None:
     """A file of the shipped folder is missing or cut, or transformers cannot parse it."""
     if not facts.damage:
         return None
-    cause = "a copy or an upload was cut short, a file was left out or badly edited, or Git LFS left a pointer in its place"
+    cause = (
+        "a copy or an upload was cut short, a file was left out or badly edited, or Git LFS left a pointer in its place"
+    )
     return Problem("a file of the folder is missing or damaged", cause, "copy or save it again", evidence=facts.damage)
 
 
