@@ -87,7 +87,7 @@ def _limit_of(stack: Any) -> int | None:
             if isinstance(tensor := vars(module).get(name, module._buffers.get(name)), torch.Tensor):
                 return len(tensor)
         # A table with no input embeddings beside it is a vision or audio tower's.
-        if not any(rows_of(inner_layer(module._modules.get(name))) for name in _INPUT_EMBEDDINGS):
+        if not any(rows_of(inner_layer(child)) for name, child in module._modules.items() if name in _INPUT_EMBEDDINGS):
             continue
         for name in _POSITION_TABLES:
             if limit := _usable_rows(inner_layer(module._modules.get(name))):
