@@ -311,3 +311,33 @@ def test_a_model_that_replaces_its_layers_for_short_rows_keeps_them():
         return kit.trainer(guard, rows, model=model, collator=collator, gradient_checkpointing=True, **settings)
 
     assert_unchanged(make, passed={"gradient-differs"})
+
+
+class RunningScale:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, output, labels, num_items_in_batch=None):
+        self.calls += 1
+        return torch.nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels[:, 1:]) / self.calls
+
+
+@kit.needs("mid")
+def test_a_loss_object_that_keeps_state_trains_the_same():
+    def make(guard, **settings):
+        return kit.trainer(guard, extra={"compute_loss_func": RunningScale()}, **settings)
+
+    assert_unchanged(make, passed={"gradient-differs"})
+
+
+def test_an_iterator_on_the_trainer_is_left_alone():
+    class Replaying(hf.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * next(self.factors)
+
+    def make(guard, **settings):
+        trainer = kit.trainer(guard, cls=Replaying, **settings)
+        trainer.factors = iter([1.0, 0.9])
+        return trainer
+
+    assert_unchanged(make, passed={"saving-crashes"})

@@ -131,8 +131,8 @@ class _Rehearsal:
         if not can_be_sampled(dataset) or has_own_code(trainer, self._run.methods.eval_loader):
             reason = "the eval rows come from your own stream or loader, which a rehearsal could use up"
             return self.skip(reason, RehearsedEvaluationFacts)
-        if any(ranks.gather(reads_from_an_iterator(trainer.model))):
-            reason = "a module of the model holds an iterator or an open file, which a rehearsal could use up"
+        if any(ranks.gather(reads_from_an_iterator(trainer))):
+            reason = "the trainer or the model holds an iterator or an open file, which a rehearsal could use up"
             return self.skip(reason, RehearsedEvaluationFacts)
         outcome = self._try_evaluating("sample", first_rows(dataset, rows))
         # Two batches may lack a class, or the row that a metric is named after.

@@ -30,6 +30,11 @@ def sandboxed(trainer: Trainer) -> Iterator[None]:
         snapshot.add_model(model)
     for holder in _holders_of_state(trainer):
         snapshot.add(getattr(holder, "__dict__", None))
+    snapshot.add_helpers(trainer)
+    for module in trainer.model.modules():
+        # On such a CPU, bitsandbytes repacks a 4-bit weight for good at its first pass in eval mode.
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     trainer.callback_handler.callbacks = []
     trainer.args.push_to_hub = False
     try:

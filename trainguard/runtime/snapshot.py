@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.hf.frameworks import is_defined_in
 from trainguard.weights.buffers import set_values, stateful_buffers
 from trainguard.weights.samples import is_plain_tensor
 
@@ -53,6 +54,13 @@ class Snapshot:
             if (left := left - weight.nbytes) >= 0:
                 self._add_tensor(weight)
 
+    def add_helpers(self, trainer: Any) -> None:
+        """The objects of the user's and of TRL that the trainer holds, such as a loss with a running mean."""
+        for name, value in vars(trainer).items():
+            is_helper = _is_users_helper(value) or (is_defined_in(value, "trl") and hasattr(value, "__dict__"))
+            if is_helper and name not in ("args", *_DATASETS) and not isinstance(value, torch.nn.Module | type):
+                self.add(vars(value))
+
     def add(self, value: Any, depth: int = _DEPTH) -> None:
         """The value, and what lies inside it down to this depth."""
         if not depth or id(value) in self._undo:
@@ -88,9 +96,10 @@ class Snapshot:
         self._undo[id(tensor)] = partial(set_values, tensor, tensor.detach().to("cpu", copy=True))
 
 
-def reads_from_an_iterator(model: Any) -> bool:
-    """Whether a module holds an iterator or a file to read, whose place a snapshot cannot put back."""
-    values = (value for module in model.modules() for value in vars(module).values())
+def reads_from_an_iterator(trainer: Any) -> bool:
+    """Whether the trainer or a module holds an iterator or a file to read, whose place a snapshot cannot put back."""
+    holders = (trainer, *trainer.model.modules())
+    values = (value for holder in holders for name, value in vars(holder).items() if name not in _DATASETS)
     iterators = (value for value in values if isinstance(value, Iterator))
     return any(
         not isinstance(iterator, io.IOBase) or (not iterator.closed and iterator.readable()) for iterator in iterators
