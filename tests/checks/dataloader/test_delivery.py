@@ -313,3 +313,9 @@ def packing_drops_its_last_rows(guard, fix):
 @healthy("rows-dropped", stack="new")
 def packing_keeps_every_row(guard):
     return kit.sft(guard, completions(), cls=GuardedSFTTrainer, max_length=96, packing=True)
+
+
+@healthy("prompt-mask-lost", stack="mid")
+def short_prompts_before_long_answers(guard):
+    rows = [{"prompt": f"Go {number}", "completion": f" {number} {kit.FILLER * 6}"} for number in range(8)]
+    return kit.sft(guard, rows, completion_only_loss=True)

@@ -26,7 +26,6 @@ _BATCHES_FOR_A_PATTERN = 4
 # Above this share, the data repeats itself too much for a repeat to mean anything.
 _REPETITIVE = 0.25
 _ROUNDS = 3
-_ALL_TOKENS = 0.99
 _SORTED_CHANGES = 0.25
 _RARE = 0.1
 _LONG_STRETCH_ROWS, _LONG_STRETCH_STEPS = 16, 3
@@ -159,12 +158,12 @@ def epoch_leaves_rows_out(epoch: EpochRowsFacts) -> Problem | None:
 def prompt_mask_lost(mask: PromptMaskFacts) -> Problem | None:
     """The arguments say to train only the answers, and the prompts are trained too.
 
-    A warning when over 99% of the tokens are targets. Where the trainer chose that setting by itself, it is judged only
+    A warning when no token is masked at all. Where the trainer chose that setting by itself, it is judged only
     under packing, and is info: some releases choose it for any dataset with a column named "prompt".
     """
     if not (mask.is_asked_for or mask.packs):
         raise NotApplicable
-    if mask.trained <= _ALL_TOKENS * mask.tokens:
+    if mask.trained < mask.tokens:
         return None
     edits = []
     cause = "the rows do not say where their answers start, or the collator does not read that"
