@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from peft import PromptTuningConfig, get_peft_model
+from peft import AdaLoraConfig, PromptTuningConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
 from tests import kit
@@ -111,6 +111,17 @@ def rows_leak_into_each_other(guard, fix):
     train_with_bug(trainer, modeling_llama.LlamaMLP, "forward", centering)
 
 
+@warning(DIFFERS, "leaves out some rows", stack="mid")
+def loss_reads_only_the_first_row(guard, fix):
+    def first_row(forward, model, *args, labels=None, **kwargs):
+        if labels is not None:
+            labels = labels.index_fill(0, torch.arange(1, len(labels)), -100)
+        return forward(model, *args, labels=labels, **kwargs)
+
+    trainer = language(rehearsing(guard), **fix.settings())
+    train_with_bug(trainer, hf.LlamaForCausalLM, "forward", first_row)
+
+
 @error(AHEAD, "learns to copy")
 def a_layer_mixes_in_the_next_position(guard, fix):
     def mixing(forward, block, states):
@@ -198,7 +209,19 @@ def experts_with_an_auxiliary_loss(guard):
 @healthy(*ALL, stack="mid")
 def prompt_tuning(guard):
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    return language(rehearsing(guard), get_peft_model(llama(), config), learning_rate=1e-2)
+    rows = [{**row, "labels": row["input_ids"]} for row in uneven_rows()]
+    return language(rehearsing(guard), get_peft_model(llama(), config), rows, learning_rate=1e-2)
+
+
+@healthy(*ALL, stack="mid")
+def adapter_with_a_penalty_of_its_own(guard):
+    config = AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], total_step=2)
+    return language(rehearsing(guard), get_peft_model(llama(), config), gradient_accumulation_steps=2)
+
+
+@healthy(*ALL)
+def answers_of_two_tokens(guard):
+    return language(rehearsing(guard), rows=[kit.chat_row(TOK, q, q[-3]) for q, _, _ in kit.facts()])
 
 
 @healthy(*ALL)

@@ -25,6 +25,7 @@ _SMALLEST_SCALE = 0.1
 _TOO_RANDOM = 0.5
 _UNEVEN = 0.02
 _NO_WEIGHT = 0.02
+_CLEARLY_APART = 10
 
 
 def fit(gradient: Array, parts: Sequence[Array]) -> tuple[float, Array]:
@@ -66,6 +67,8 @@ class Comparison:
         self._is_short = sample.is_short
         self._step = passes.of_trainer(sample.micro_batches)
         self._alone = [self._of_row(example) for example in sample.examples]
+        # A fused loss adds up its chunks, and any other may add a penalty, as AdaLoRA's does.
+        self._has_penalty = passes.loss_weight.has_other_terms and not passes.is_loss_fused
         self._targets = [count_targets(example, self._run.task) for example in sample.examples]
         longest = int(np.argmax([targets or 0 for targets in self._targets]))
         self.plain = PlainExample(passes, sample.examples[longest], is_short=self._is_short)
@@ -99,7 +102,7 @@ class Comparison:
         trainer: Any = self._run.trainer
         loss_type = getattr(trainer.args, "loss_type", None) or "nll"
         is_changed = trainer.label_smoother is not None or not str(loss_type).endswith("nll")
-        is_changed |= self.plain.has_other_heads
+        is_changed |= self.plain.has_other_heads or self._has_penalty
         return self._gap_to_plain is not None and not is_changed and not self._run.setup.model.custom_loss
 
     def facts(self, gap_under_dropout: float) -> Iterator[Facts]:
@@ -108,11 +111,9 @@ class Comparison:
             mismatch: Mismatch | None = self._trace_loss(self._gap_to_plain or 0)
         elif self._counts(gap):
             mismatch = self._trace_batching(gap)
-        elif lost := self._share_lost(weights):
-            mismatch = Mismatch(Cause.ACCUMULATION, lost, self._rounding)
         else:
-            mismatch = None
-            if len(self._alone) > 1 and weights.any():
+            mismatch = self._trace_lost_examples(weights)
+            if mismatch is None and len(self._alone) > 1 and weights.any():
                 yield self._weights(weights)
         if mismatch is None and self._counts(gap_under_dropout):
             mismatch = Mismatch(Cause.CHECKPOINTED_DROPOUT, gap_under_dropout, self._rounding)
@@ -136,15 +137,23 @@ class Comparison:
                 return Mismatch(cause, gap, self._rounding)
         return Mismatch(Cause.FUSED_LOSS if self._passes.is_loss_fused else Cause.LOSS, gap, self._rounding)
 
-    def _share_lost(self, weights: Array) -> float:
-        """If the step's gradient has nothing of one micro-batch, the share of that one's which is not in the rest."""
+    def _trace_lost_examples(self, weights: Array) -> Mismatch | None:
+        """Whether the step's gradient has nothing of a micro-batch; or under a stock loss, of a row."""
         indices, alone = np.array(self._sample.micro_batch_of), np.stack(self._alone)
         targets = np.array([targets or 1 for targets in self._targets])
-        for is_in in (indices == 0, indices == 1) if indices.any() else ():
-            if abs(weights[is_in].sum()) < _NO_WEIGHT * weights.sum() * targets[is_in].sum() / targets.sum():
+        groups = [(Cause.ACCUMULATION, indices == index) for index in set(indices)]
+        if self._should_be_plain:
+            groups += [(Cause.LOST_ROW, is_row) for is_row in np.eye(len(alone), dtype=bool)]
+        for cause, is_in in groups:
+            has_no_weight = (
+                abs(weights[is_in].sum()) < _NO_WEIGHT * weights.sum() * targets[is_in].sum() / targets.sum()
+            )
+            if has_no_weight and alone[is_in].any():
+                # Rows that are nearly alike can stand in for each other, so their single weights prove nothing.
                 lost = fit(alone[is_in].sum(0), list(alone[~is_in]))[0]
-                return lost if alone[is_in].any() and self._counts(lost / 10) else 0.0
-        return 0.0
+                if self._counts(lost / _CLEARLY_APART):
+                    return Mismatch(cause, lost, self._rounding)
+        return None
 
     def _trace_batching(self, gap: float) -> Mismatch | None:
         """None if only the loss, which is of another kind, makes the rows of a batch depend on each other."""
@@ -181,7 +190,7 @@ class Comparison:
             if math.isclose(total, 2**power, rel_tol=0.1):
                 total = run.trainer.args.gradient_accumulation_steps**power
                 break
-        return weight_facts(run, self._origin, total, spread, is_one_mean=False)
+        return weight_facts(run, self._origin, total, spread, is_one_mean=False, has_other_terms=False)
 
 
 def _is_padded_on_left(row: Batch) -> bool:

@@ -21,6 +21,7 @@ class Cause(Enum):
     LEFT_PADDING = auto()
     PACKING = auto()
     OTHER_ROWS = auto()
+    LOST_ROW = auto()
     NO_SHIFT = auto()
     SECOND_SHIFT = auto()
     FUSED_LOSS = auto()
@@ -54,6 +55,8 @@ class StepWeightFacts(Facts, when="step rehearsal"):
     ranks: int
     # Whether the loss is known to be one mean and nothing else. Any other may be scaled on purpose.
     is_one_mean: bool
+    # Whether only the first of the loss's terms was read, which may have any share of the whole.
+    has_other_terms: bool
     optimizer_follows_scale: bool
     # Whether Trainer takes it that the model divides its loss by the step's count of targets.
     leaves_averaging_to_model: bool

@@ -14,6 +14,7 @@ from transformers import LogitsProcessorList, logging
 from trainguard.checks.gradient.facts import NEGLIGIBLE, Cause, GenerationForwardFacts, LookaheadFacts, Mismatch
 from trainguard.checks.gradient.passes import Passes
 from trainguard.checks.gradient.rows import MAX_TOKENS, Batch
+from trainguard.checks.gradient.weights import has_own_loss
 from trainguard.core.facts.base import IGNORE_INDEX, Array, Origin, Task
 from trainguard.hf.model.hooks import output_named
 from trainguard.hf.model.parts import embeddings_before_head
@@ -69,10 +70,10 @@ class PlainExample:
     def _logits(self, **changes: Any) -> Any:
         """As positions by classes. Virtual tokens and images come before the row's own, and are left out."""
         inputs = {**self._inputs, **({} if self._use_cache is None else {"use_cache": self._use_cache}), **changes}
-        if self._task is Task.SEQ2SEQ and "decoder_input_ids" not in inputs:
-            inputs["labels"] = self._labels.clone()  # from which the model makes its decoder's input
         with self._passes.without_checkpointing(if_short=self._is_short):
-            output = self._passes.model(**inputs)
+            # From the labels a model may make its decoder's input, or its mask. A fused loss then gives no logits.
+            labels = {} if self._passes.is_loss_fused else {"labels": self._labels.clone()}
+            output = self._passes.model(**inputs, **labels)
         logits: Any = output_named(output, "logits")
         names = output if isinstance(output, Mapping) else ()
         self.has_other_heads = any("logits" in name and name not in ("logits", "router_logits") for name in names)
@@ -89,20 +90,28 @@ class PlainExample:
         try:
             logits, targets = self._logits(), pad(self._targets[0], (-offset, offset), value=IGNORE_INDEX)
             loss = cross_entropy(logits.float(), targets.to(logits.device)) if logits.shape[1] > 1 else None
-        except (AttributeError, TypeError, ValueError):  # the user's model takes other inputs, or gives no logits
-            return None
+        except (AttributeError, TypeError, ValueError):
+            if not has_own_loss(self._passes.run):
+                raise
+            return None  # the user's model takes other inputs, or gives no logits
         return None if loss is None else self._passes.of_loss(loss)
 
     @cached_property
-    def _position(self) -> int:
-        """A trained position near the end, past any prompt that may be read both ways."""
-        trained = [] if self._targets is None else (self._targets[0] != IGNORE_INDEX).nonzero()[:, 0].tolist()
-        if len(trained) < _DECODED or trained[-_DECODED] < 1:
+    def _trained(self) -> list[int]:
+        """The positions that have a target, and a token on either side."""
+        positions = [] if self._targets is None else (self._targets[0, 1:-1] != IGNORE_INDEX).nonzero()[:, 0].tolist()
+        if not positions:
             raise CannotLook("the rehearsed rows have too few targets")
-        return int(trained[-_DECODED])
+        return [position + 1 for position in positions]
+
+    @cached_property
+    def _end_of_prompt(self) -> int:
+        """The position from which generation starts. Without a masked prompt, it is one near the end."""
+        return self._trained[0] if self._trained[0] > 1 else self._trained[-_DECODED:][0]
 
     def lookahead(self, origin: Origin, *, is_plain_loss: bool) -> LookaheadFacts:
-        position = self._position
+        # Near the end, past any prompt that may be read both ways.
+        position = self._trained[-_DECODED:][0]
         with self._probing_embeddings() as probes:
             self._passes.of_loss(self._logits()[position].float().log_softmax(-1)[self._targets[0, position]])
         # An encoder that shares the table has looked its tokens up first.
@@ -141,7 +150,7 @@ class PlainExample:
         generated, passes = self._generate(), self._passes
 
         def trained(**changes: Any) -> Any:
-            return self._logits(**changes)[self._position :][: len(generated)]
+            return self._logits(**changes)[self._end_of_prompt :][: len(generated)]
 
         in_training, mismatch, cache_that_fits = trained(), None, None
         if (size := distance(in_training, generated)) > NEGLIGIBLE:
@@ -169,8 +178,8 @@ class PlainExample:
         )
 
     def _generate(self) -> Any:
-        """The logits with which generate() decodes the row's own tokens, from `_position` on."""
-        model, start = self._passes.model, self._position + 1
+        """The logits with which generate() decodes the row's own tokens, from the end of its prompt on."""
+        model, start = self._passes.model, self._end_of_prompt + 1
         if self._task is Task.SEQ2SEQ:
             tokens = self._looked_up
             inputs = {name: value for name, value in self._inputs.items() if not name.startswith("decoder_")}
@@ -193,7 +202,7 @@ class PlainExample:
             output = model.generate(
                 **inputs,
                 **options,
-                max_new_tokens=_DECODED,
+                max_new_tokens=min(_DECODED, tokens.shape[1] - self._end_of_prompt),
                 logits_processor=LogitsProcessorList([force_the_row]),
                 output_logits=True,
                 return_dict_in_generate=True,

@@ -14,12 +14,14 @@ import torch
 from accelerate.utils import send_to_device
 
 from trainguard.checks.gradient.rows import Batch
+from trainguard.checks.gradient.weights import LossWeight
 from trainguard.core.facts.base import Array
 from trainguard.hf import compat
 from trainguard.hf.model.hooks import hooked
 from trainguard.hf.trainer.engines import inner_optimizer, loss_scaler
 from trainguard.runtime.run import CannotLook, Run
 from trainguard.runtime.sandbox import sandboxed
+from trainguard.runtime.snapshot import Snapshot
 from trainguard.runtime.wraps import Wraps
 from trainguard.scan.isolation.pure_code import copy_row
 from trainguard.weights.samples import is_plain_tensor
@@ -120,6 +122,9 @@ class Passes:
         # What the trainer's latest pass has shown.
         self.use_cache: bool | None = None
         self.is_loss_fused = False
+        self.loss_weight = LossWeight()
+        self._helpers = Snapshot()
+        self._helpers.add_helpers(run.trainer)
 
     @property
     def checkpoints(self) -> bool:
@@ -138,6 +143,7 @@ class Passes:
         trainer, batches, counted = self._trainer, list(map(self.on_device, micro_batches)), []
         trainer.current_gradient_accumulation_steps = len(batches)
         with ExitStack() as undo:
+            undo.callback(self._helpers.restore)
             _set(undo, trainer.args, "gradient_accumulation_steps", len(batches))
             undo.enter_context(hooked(self.model.register_forward_hook, self._note_call, with_kwargs=True))
             if compat.fetches_whole_steps(trainer):
@@ -155,6 +161,7 @@ class Passes:
 
     def backward(self, _: Any, loss: Any, **__: Any) -> None:
         """Stands in for Accelerate's, which divides by the accumulation steps where it has been told of them."""
+        self.loss_weight.follow(loss)
         divides = self._trainer.accelerator.gradient_accumulation_steps > 1
         (loss * self._loss_scale / (self._trainer.args.gradient_accumulation_steps if divides else 1)).backward()
 
@@ -211,11 +218,13 @@ class Passes:
         """Move each layer's output by up to half a rounding step, so that some values round the other way."""
         vocabulary = self.run.setup.model.output_size
 
-        def perturb(_: Any, __: Any, output: Any) -> Any:
+        def perturb(layer: Any, _: Any, output: Any) -> Any:
             # A copy of the logits would raise the peak memory.
             if not torch.is_tensor(output) or not output.is_floating_point() or output.shape[-1:] == (vocabulary,):
                 return None
-            step = max(torch.finfo(output.dtype).eps, _TF32_EPSILON if output.is_cuda else 0) / 2
+            # A 4-bit layer computes in one type, and returns another.
+            types = (output.dtype, vars(layer).get("compute_dtype") or output.dtype)
+            step = max(*(torch.finfo(dtype).eps for dtype in types), _TF32_EPSILON if output.is_cuda else 0) / 2
             return output + output.detach() * torch.empty_like(output).uniform_(-step, step)
 
         with ExitStack() as hooks:

@@ -145,22 +145,27 @@ class _Sampler:
         batch = dict(collated) if isinstance(collated, Mapping) else {}
         if not _rows_in(batch) or not is_plain_data(batch):
             raise Unsafe("its batches are not dicts of tensors")
-        if self._task is Task.CAUSAL and _is_mask_of(batch.get("attention_mask"), batch.get("labels")):
-            mask, labels = batch["attention_mask"], batch["labels"]
-            # A token that is predicted from padding has no counterpart in a row that has none.
-            follows_padding = torch.nn.functional.pad(mask == 0, (1, -1))
-            batch["labels"] = labels.masked_fill(follows_padding | (mask == 0), IGNORE_INDEX)
+        if self._task is Task.CAUSAL and _is_mask_of(batch.get("input_ids"), batch.get("labels")):
+            is_real = torch.ones_like(batch["labels"], dtype=torch.bool)
+            if _is_mask_of(batch.get("attention_mask"), is_real):
+                is_real = batch["attention_mask"] != 0
+            # A token that is predicted from padding, or from a virtual token, has no counterpart in the plain way.
+            follows_a_token = torch.nn.functional.pad(is_real, (1, -1))
+            batch["labels"] = batch["labels"].masked_fill(~(is_real & follows_a_token), IGNORE_INDEX)
         return batch
 
     def _row_of(self, batch: Batch, alone: Sequence[Batch], index: int) -> Batch:
-        """What has no line for each row, as image patches have none, is taken from the row's own batch."""
+        """The row's own batch tells how many lines of each tensor are its own, as of image patches."""
         row = dict(alone[index])
         for name in row.keys() & batch.keys():
-            lines = {_lines(example.get(name)) for example in alone}
-            # The chosen answers of a preference batch come first, and then the rejected ones.
-            has_lines = lines == {1} or (lines == {2} and not self._task.is_supervised and "pixel" not in name)
-            if has_lines and _lines(batch[name]) == len(alone) * min(lines):
-                row[name] = batch[name][index :: len(alone)]
+            lines = [_lines(example.get(name)) for example in alone]
+            if not lines[index] or sum(lines) != _lines(batch[name]):
+                continue
+            if self._task in (Task.PAIRS, Task.REWARD) and _lines(batch.get("input_ids")) == 2 * len(alone):
+                # The chosen answers come first, and then the rejected ones.
+                row[name] = batch[name][index :: len(alone)] if set(lines) == {2} else row[name]
+            else:
+                row[name] = batch[name][sum(lines[:index]) : sum(lines[: index + 1])]
         return row
 
     def _unpadded(self, example: Batch) -> Batch:

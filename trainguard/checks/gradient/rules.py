@@ -52,9 +52,11 @@ def gradient_scaled(step: StepWeightFacts) -> Problem | None:
     may be scaled on purpose, and counts only if the factor is the number of accumulation steps or of ranks. It is info,
     since Adam absorbs a constant factor, and a warning under SGD, where it scales the learning rate.
     """
-    if step.total <= 0:
+    if not 0 < step.total < math.inf:
         raise NotApplicable
     factor, is_large = max(step.total, 1 / step.total), step.total > 1
+    if step.has_other_terms and not is_large:
+        return None
     counts = {"micro-batches of gradient accumulation": step.accumulation_steps, "ranks": step.ranks}
     counts["micro-batches of gradient accumulation on all ranks"] = step.accumulation_steps * step.ranks
     fitting = (what for what, count in counts.items() if count > 1 and math.isclose(factor, count, rel_tol=0.1))
@@ -153,11 +155,13 @@ def gradient_differs(facts: PlainGradientFacts) -> Problem | None:
             edits = [Edit("padding_side", "right")]
             cause = f"padding on the left changes a row: {facts.model} counts it as positions, or attends to it"
             fix = f"set {edits[0]} on the tokenizer"
-        case Cause.PADDING | Cause.OTHER_ROWS:
+        case Cause.PADDING | Cause.OTHER_ROWS | Cause.LOST_ROW:
             edits = [Edit("per_device_train_batch_size", 1)]
             cause = "a row's padding changes its gradient: it is attended to, trained on, or pushes real tokens out"
             if mismatch.cause is Cause.OTHER_ROWS:
                 cause = "a row's gradient depends on the other rows of its batch"
+            elif mismatch.cause is Cause.LOST_ROW:
+                cause = "the loss leaves out some rows of a batch"
             fix = f"set {edits[0]} and raise gradient_accumulation_steps to match, or {_UPGRADE}"
         case Cause.FUSED_LOSS:
             edits = [Edit("use_liger_kernel", False)] if facts.uses_liger else []

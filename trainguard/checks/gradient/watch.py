@@ -92,7 +92,7 @@ class StepWeights(Watcher):
         spread = max(of_targets) / min(of_targets) if accumulates and len(of_targets) > 1 else None
         total = sum(share.total for share in shares) / len(ranks)
         is_one_mean = run.task.is_supervised and not is_own_loss and not has_other_terms
-        yield weight_facts(run, run.at_step(), total, spread, is_one_mean=is_one_mean)
+        yield weight_facts(run, run.at_step(), total, spread, is_one_mean=is_one_mean, has_other_terms=has_other_terms)
 
 
 @contextmanager
@@ -112,8 +112,8 @@ def _require_plain_passes(run: Run) -> None:
         raise CannotLook("the model is compiled, and other shapes would compile it anew")
     if unsloth.PROFILE in (framework_of(type(trainer)), framework_of(trainer.model.forward)):  # type: ignore[attr-defined]
         raise CannotLook("Unsloth has replaced the model's passes")
-    if reads_from_an_iterator(trainer.model):
-        raise CannotLook("a module of the model holds an iterator or an open file, which a rehearsal could use up")
+    if reads_from_an_iterator(trainer):
+        raise CannotLook("the trainer or the model holds an iterator or an open file, which a rehearsal could use up")
     if getattr(trainer.args, "use_vllm", False):
         raise CannotLook("vLLM samples the completions")
     is_known = run.task.is_supervised or run.task in _MEANS_OVER_ROWS

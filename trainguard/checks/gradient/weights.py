@@ -95,7 +95,9 @@ class Share:
     has_other_terms: bool
 
 
-def weight_facts(run: Run, origin: Origin, total: float, spread: float | None, *, is_one_mean: bool) -> StepWeightFacts:
+def weight_facts(
+    run: Run, origin: Origin, total: float, spread: float | None, *, is_one_mean: bool, has_other_terms: bool
+) -> StepWeightFacts:
     args = run.trainer.args
     counts_tokens = run.task in (*TOKEN_TASKS, Task.ONLINE)
     return StepWeightFacts(
@@ -108,6 +110,7 @@ def weight_facts(run: Run, origin: Origin, total: float, spread: float | None, *
         batch_size=train_batch_size(run.trainer),
         ranks=args.world_size,
         is_one_mean=is_one_mean,
+        has_other_terms=has_other_terms,
         leaves_averaging_to_model=compat.leaves_averaging_to_model(run.trainer),
         optimizer_follows_scale=isinstance(inner_optimizer(run.trainer.optimizer), torch.optim.SGD),
     )
