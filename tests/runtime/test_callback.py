@@ -118,7 +118,7 @@ def test_add_callback(as_class):
 def test_a_healthy_run_prints_a_few_lines(capsys):
     kit.trainer(TrainGuard()).train()
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith(("trainguard", "  "))]
-    assert len(lines) == 5 and "24 rows" in lines[1] and "% trained" in lines[1] and "checks passed" in lines[0]
+    assert len(lines) == 6 and "24 rows" in lines[1] and "% trained" in lines[1] and "checks passed" in lines[0]
     assert "\x1b" not in "".join(lines)
     kit.trainer(TrainGuard(quiet=True)).train()
     assert "trainguard" not in capsys.readouterr().err

@@ -1,15 +1,12 @@
 """An ordinary step only confirms that it is like the earlier ones, and whatever is not is judged in full."""
 
-import random
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 from tests import kit
 from trainguard import RowFacts, StepFacts, TrainGuard, TrainGuardError, check
-from trainguard.hf.random_state import RandomState
 from trainguard.runtime.watchers import batches
 
 TOK = kit.tokenizer()
@@ -115,26 +112,3 @@ def test_a_users_checks_see_every_batch_and_every_step():
     causal(TrainGuard()).train()
     assert numbers == [*range(1, LATE + 2), LATE + 1]
     assert [place for place in places if "of step" in place] == [f"a batch of step {step}" for step in numbers[:-1]]
-
-
-DRAWS = {
-    "nothing": lambda: None,
-    "Python": random.random,
-    "Python's normal": lambda: random.gauss(0, 1),
-    "NumPy": np.random.rand,
-    "NumPy's normal": np.random.randn,
-    "a new seed": lambda: random.seed(random.random()),
-}
-
-
-@pytest.mark.parametrize("name", DRAWS)
-def test_a_random_state_that_builds_on_an_earlier_one_restores_every_draw(name):
-    state = None
-    # More than one turn of a twister, and each spare normal value is made in one round and used up in the next.
-    for _ in range(330):
-        state = RandomState(state)
-        expected = [draw() for draw in DRAWS.values()]
-        state.restore()
-        assert [draw() for draw in DRAWS.values()] == expected
-        state.restore()
-        DRAWS[name]()

@@ -75,7 +75,7 @@ class LastGoodStep:
 
     def mark(self) -> None:
         """Call it before a step's batches are drawn."""
-        self._random = RandomState(self._random)
+        self._random = RandomState()
         self._buffers.take()
         self._marked_at = self._step
 
