@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from trainguard.core.facts.base import Origin, Scope, Task
+from trainguard.core.facts.rows import RowFacts
 from trainguard.core.facts.training import IdleAdapter
 from trainguard.findings import Edit, Severity
 
@@ -52,6 +53,11 @@ def of_all(count: int, total: int, noun: str = "row") -> str:
     if count == total:
         return f"all {counted(total, noun)}" if total > 1 else f"the only {noun}"
     return f"{count:,} of {counted(total, noun)}" + (f" ({count / total:.0%})" if count * 100 >= total else "")
+
+
+def of_rows(count: int, rows: RowFacts) -> str:
+    """The two sides of a pair are one row, so there it counts sequences."""
+    return of_all(count, len(rows), "row" if rows.sides == 1 else "sequence")
 
 
 def quoted(text: str) -> str:

@@ -15,7 +15,7 @@ from trainguard.core.limits import with_higher_limit
 from trainguard.core.needs import LABELS, NO_RAW_ROWS, TOKENIZER, Need, need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, counted, listed, of_all, quoted
+from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, counted, listed, of_rows, quoted
 from trainguard.findings import Edit, Severity
 
 _SYMPTOMS = ["answers-empty", "answers-identical", "rows-identical", "pairs-identical", "pair-side-empty"]
@@ -430,7 +430,7 @@ def prompts_truncated(rows: RowFacts) -> Problem | None:
         return None
     at = f"{rows.truncation.setting}={limit}" if is_set else f"a limit of {limit:,} tokens"
     problem = Problem(
-        f"the end of the prompt is cut off in {of_all(len(found), len(rows))}",
+        f"the end of the prompt is cut off in {of_rows(len(found), rows)}",
         f"truncation at {at} shortens the prompt to make room, so the answer follows an unfinished question",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],

@@ -12,7 +12,7 @@ from trainguard.core.limits import past_the_table, size_of_input_table, where_it
 from trainguard.core.needs import INPUT_EMBEDDINGS, LABELS, TOKENIZER
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
-from trainguard.core.wording import LABELLED, counted, info_if, listed, of_all, quoted
+from trainguard.core.wording import LABELLED, counted, info_if, listed, of_rows, quoted
 from trainguard.findings import Edit, Severity
 
 _MOST_WEIGHTS = 0.75
@@ -249,7 +249,7 @@ def token_id_out_of_range(rows: RowFacts) -> Problem | None:
     return Problem(
         f"token id {token} is outside the embedding table of {size:,} rows",
         *past_the_table(token, size, rows.tokenizer),
-        evidence=f"such ids are in {of_all(len(found), len(rows))}",
+        evidence=f"such ids are in {of_rows(len(found), rows)}",
         rows=rows.numbers[found],
         severity=info_if(rows.model.custom_inputs),
     )
@@ -284,7 +284,7 @@ def label_out_of_range(rows: RowFacts) -> Problem | None:
         f"label {label} is outside the model's {size:,} outputs",
         cause,
         fix,
-        evidence=f"such labels are in {of_all(len(found), len(rows))}",
+        evidence=f"such labels are in {of_rows(len(found), rows)}",
         rows=rows.numbers[found],
         severity=info_if(rows.model.custom_loss),
         edits=edits,
@@ -346,7 +346,7 @@ def position_overflow(rows: RowFacts) -> Problem | None:
                 message,
                 f"{model.name} looks positions up in a learned table, and a longer row indexes past its end",
                 fix,
-                evidence=f"too long: {of_all(len(found), len(rows))}",
+                evidence=f"too long: {of_rows(len(found), rows)}",
                 rows=rows.numbers[found],
                 severity=info_if(model.custom_inputs),
                 edits=[edit],
@@ -392,7 +392,7 @@ def untrained_tokens_frozen(rows: RowFacts) -> Problem | None:
         f"untrained tokens have frozen embeddings: {listed(token_name(rows.tokenizer, token) for token in tokens)}",
         f"{rows.model.untrained_ids[tokens[0]]}, and nothing in this run trains {rows.model.embedding_name}",
         f"in LoraConfig set {edit}, beside any modules that it names already",
-        evidence=f"they are used in {of_all(len(found), len(rows))}",
+        evidence=f"they are used in {of_rows(len(found), rows)}",
         rows=rows.numbers[found],
         edits=[edit],
     )

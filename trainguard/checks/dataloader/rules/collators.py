@@ -15,7 +15,7 @@ from trainguard.core.facts.rows import RowFacts
 from trainguard.core.needs import LABELS
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
-from trainguard.core.wording import counted, info_if, listed, of_all, quoted
+from trainguard.core.wording import counted, info_if, listed, of_rows, quoted
 from trainguard.findings import Edit, Severity
 
 _SUPERVISED = [task for task in Task if task.is_supervised]
@@ -261,7 +261,7 @@ def collator_overwrites_mask(rows: RowFacts) -> Problem | None:
     if not rows.collator.rebuilds_labels:
         raise Skip(f"{rows.collator.name} adds targets in a way that is not understood")
     return Problem(
-        f"the collator overwrites the prompt mask in {of_all(len(changed), len(rows))}",
+        f"the collator overwrites the prompt mask in {of_rows(len(changed), rows)}",
         f"{rows.collator.name} discards the dataset's labels and copies input_ids",
         "set data_collator=DataCollatorForSeq2Seq(tokenizer), which keeps them",
         evidence=f"{int(gained[changed].sum()):,} masked tokens become targets",

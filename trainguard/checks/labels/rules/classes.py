@@ -14,7 +14,7 @@ from trainguard.core.facts.rows import RowFacts
 from trainguard.core.needs import LABELS, need, rows_at_least
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import ENOUGH_ROWS, counted, info_if, listed, of_all, quoted
+from trainguard.core.wording import ENOUGH_ROWS, counted, info_if, listed, of_all, of_rows, quoted
 from trainguard.findings import Edit, Severity
 
 _CLASSES = [Task.CLASSES]
@@ -276,7 +276,7 @@ def tags_not_aligned(rows: RowFacts) -> Problem | None:
         return None
     first = found[0]
     return Problem(
-        f"the tags are not aligned to the tokens in {of_all(len(found), len(rows))}",
+        f"the tags are not aligned to the tokens in {of_rows(len(found), rows)}",
         "there is one tag per word, but words split into subwords and special tokens are added",
         "spread the tags with encoding.word_ids(), with -100 on special tokens and later subwords",
         evidence=f"the first has {counts.length[first]} tokens and {counts.supervised[first]} tags",

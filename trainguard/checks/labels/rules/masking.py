@@ -21,6 +21,7 @@ from trainguard.core.wording import (
     NEXT_TOKEN,
     info_if,
     of_all,
+    of_rows,
     quoted,
     severity_by_share,
     severity_in,
@@ -92,7 +93,7 @@ def _marker_at_the_end(rows: RowFacts, masked: Array) -> str:
 
 def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str = "") -> Problem:
     if len(masked) < len(rows):
-        message = f"no token to learn from in {of_all(len(masked), len(rows))}"
+        message = f"no token to learn from in {of_rows(len(masked), rows)}"
     elif rows.origin.scope.is_batch:
         message = "a batch has no token to learn from"
     else:
@@ -106,7 +107,7 @@ def _problem(rows: RowFacts, masked: Array, cause: str, fix: str, evidence: str 
         message,
         cause,
         fix,
-        evidence=evidence or f"{labels} in {of_all(len(masked), len(rows))}",
+        evidence=evidence or f"{labels} in {of_rows(len(masked), rows)}",
         rows=rows.numbers[masked] if len(masked) < len(rows) or rows.origin.scope.is_batch else rows.numbers[:0],
         excerpts=[row_excerpt(rows, masked[0], start=max(0, answer_start - _TOKENS_BEFORE_ANSWER))],
         severity=_severity(rows, len(masked)),
@@ -256,7 +257,7 @@ def answers_truncated_away(rows: RowFacts) -> Problem | None:
     if full and full.answers_start:
         cause = f"{_answers_start_at(*full.answers_start)}, past the limit"
     at = f"{rows.truncation.setting}={limit}" if is_set else f"token {limit:,}, where they were truncated"
-    evidence = f"{of_all(len(masked), len(rows))} end at {at}, inside the masked prompt"
+    evidence = f"{of_rows(len(masked), rows)} end at {at}, inside the masked prompt"
     of_every_row = rows.read_full_lengths(np.arange(len(rows)))
     problem = _problem(rows, masked, cause, "", evidence)
     return with_higher_limit(problem, rows, of_every_row, limit, "every answer whole")
@@ -270,7 +271,7 @@ def _only_prompts_are_left(rows: RowFacts, starts: Array, limit: int) -> Problem
     if not len(cut := np.flatnonzero(starts >= limit)):
         return None
     problem = Problem(
-        f"no answer is left in {of_all(len(cut), len(rows))}, so only the prompt is trained there",
+        f"no answer is left in {of_rows(len(cut), rows)}, so only the prompt is trained there",
         f"{_answers_start_at(starts[cut].min(), starts[cut].max())}, past max_length={limit}",
         rows=rows.numbers[cut],
         excerpts=[row_excerpt(rows, cut[0])],
@@ -421,7 +422,7 @@ def mask_inverted(rows: RowFacts) -> Problem | None:
     if len(inverted) < max(2, NEARLY_ALL * has_targets.sum()):
         return None
     return Problem(
-        f"the prompt is trained and the answer is masked in {of_all(len(inverted), len(rows))}",
+        f"the prompt is trained and the answer is masked in {of_rows(len(inverted), rows)}",
         "the mask is inverted: -100 marks what the loss ignores, and here it stands on the answer",
         "put -100 on the prompt and keep the answer's ids, or use trainguard.mask_responses(dataset, tokenizer)",
         rows=rows.numbers[inverted],
@@ -449,7 +450,7 @@ def user_turns_trained(rows: RowFacts) -> Problem | None:
     is_common = 2 * len(leaking) >= (detail.questions > 1).sum()
     marker = quoted(rows.tokenizer.chat.instruction_marker)
     return Problem(
-        f"later user turns are trained in {of_all(len(leaking), len(rows))}",
+        f"later user turns are trained in {of_rows(len(leaking), rows)}",
         f"masking does not resume after the first answer; this template's instruction marker is {marker}",
         f"set the instruction marker to {marker}, or use trainguard.mask_responses(dataset, tokenizer)",
         rows=rows.numbers[leaking],
@@ -482,7 +483,7 @@ def ignore_value_wrong(rows: RowFacts) -> Problem | None:
     if rows.model.is_multimodal and rows.counts.id_min[wrong[0]] == value:
         raise Skip("negative labels here are a multimodal model's placeholders")
     return Problem(
-        f"labels hold the negative value {value} in {of_all(len(wrong), len(rows))}",
+        f"labels hold the negative value {value} in {of_rows(len(wrong), rows)}",
         f"the loss ignores only -100, and takes {value} for a class index: an IndexError, or a device-side assert",
         f"mask with -100 in place of {value}, as in "
         'dataset.map(lambda row: {"labels": [-100 if label < 0 else label for label in row["labels"]]})',

@@ -13,7 +13,7 @@ from trainguard.core.facts.rows import RowFacts
 from trainguard.core.limits import IN_THE_CONFIG, with_higher_limit
 from trainguard.core.needs import LABELS, STOP_TOKEN, TOKENIZER, rows_at_least
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_all
+from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, NEXT_TOKEN, of_rows
 from trainguard.findings import Edit, Severity
 
 _DOCUMENT_TOKENS = 512
@@ -61,7 +61,7 @@ def _problem(
 ) -> Problem:
     consequence = "" if severity is Severity.INFO else "the model will not learn to stop: "
     return Problem(
-        f"{consequence}{what} in {of_all(len(found), len(rows))}",
+        f"{consequence}{what} in {of_rows(len(found), rows)}",
         cause,
         fix,
         rows=rows.numbers[found],
@@ -283,8 +283,7 @@ def double_bos(rows: RowFacts) -> Problem | None:
     if not len(found):
         return None
     return Problem(
-        f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} "
-        f"is doubled in {of_all(len(found), len(rows))}",
+        f"the BOS token {token_name(rows.tokenizer, rows.tokenizer.bos_id)} is doubled in {of_rows(len(found), rows)}",
         "the text already starts with BOS, and the tokenizer added another",
         "tokenize the rendered text with add_special_tokens=False, or remove the BOS from the text",
         rows=rows.numbers[found],

@@ -11,7 +11,7 @@ from trainguard.core.facts.batches import BatchFacts
 from trainguard.core.facts.rows import RowFacts
 from trainguard.core.needs import LABELS, MODELS_OWN_LOSS, MORE_THAN_A_LIVE_BATCH, TOKENIZER
 from trainguard.core.registry import NotApplicable, Problem, Skip, check
-from trainguard.core.wording import NEARLY_ALL, counted, of_all
+from trainguard.core.wording import NEARLY_ALL, counted, of_all, of_rows
 from trainguard.findings import Edit, Severity
 
 _TAUGHT_WRONGLY = ("loss-teaches-wrong-position", "loss-teaches-other-targets", "loss-skips-targets")
@@ -107,7 +107,7 @@ def labels_unrelated(rows: RowFacts) -> Problem | None:
     if len(uneven):
         first = uneven[0]
         return Problem(
-            f"labels and input_ids differ in length in {of_all(len(uneven), len(rows))}",
+            f"labels and input_ids differ in length in {of_rows(len(uneven), rows)}",
             "a causal model predicts its own input, so it needs one label for each token",
             fix,
             evidence=f"the first has {counts.length[first]} tokens and {counts.label_length[first]} labels",
@@ -160,7 +160,7 @@ def padding_trained(rows: RowFacts) -> Problem | None:
         f"{padding / targets:.0%} of the loss is on padding",
         cause,
         fix,
-        evidence=f"{counted(padding, 'pad target')} in {of_all(len(found), len(rows))}",
+        evidence=f"{counted(padding, 'pad target')} in {of_rows(len(found), rows)}",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
         severity=None if padding >= 0.05 * targets else Severity.INFO,
@@ -182,7 +182,7 @@ def answer_not_attended(rows: RowFacts) -> Problem | None:
         return None
     found = np.flatnonzero(rows.detail.hidden_targets)
     return Problem(
-        f"attention_mask hides the answer in {of_all(len(found), len(rows))}",
+        f"attention_mask hides the answer in {of_rows(len(found), rows)}",
         "attention_mask is 0 on tokens that are trained; it marks padding, and is not the loss mask",
         "set attention_mask to 1 on every real token, prompt and answer alike",
         evidence=f"{of_all(hidden, targets, 'target')} are hidden",
@@ -346,7 +346,7 @@ def unknown_tokens_trained(rows: RowFacts) -> Problem | None:
         f"{token_name(rows.tokenizer, rows.tokenizer.unk_id)}",
         "the tokenizer has no tokens for these characters, so the model is taught to write unk_token",
         "use a model whose tokenizer covers the text, or add tokens and call resize_token_embeddings",
-        evidence=f"{counted(unknown, 'target')} in {of_all(len(found), len(rows))}",
+        evidence=f"{counted(unknown, 'target')} in {of_rows(len(found), rows)}",
         rows=rows.numbers[found],
         excerpts=[row_excerpt(rows, found[0])],
         severity=None if unknown >= 0.05 * targets else Severity.INFO,

@@ -15,7 +15,7 @@ from trainguard.core.facts.rows import RowFacts
 from trainguard.core.limits import IN_THE_CONFIG, with_higher_limit
 from trainguard.core.needs import TOKENIZER, Need, need, rows_at_least
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import counted, listed, of_all, severity_in, warning_by_share
+from trainguard.core.wording import counted, listed, of_all, of_rows, severity_in, warning_by_share
 from trainguard.findings import TOO_FEW_ROWS, Edit, Severity
 
 _CLASS_CHECKS = ["kto-one-class", "kto-imbalance", "kto-contradictory-labels"]
@@ -210,7 +210,7 @@ def kto_contradictory_labels(classes: KtoClassFacts) -> Problem | None:
     if not len(found):
         return None
     problem = Problem(
-        f"{of_all(len(found), len(rows))} have the same completion under both labels",
+        f"{of_rows(len(found), rows)} have the same completion under both labels",
         "the same answer was used for the True and the False row",
         "take the False row from the rejected answer",
         rows=rows.numbers[found],

@@ -13,7 +13,7 @@ from trainguard.core.facts.raw import SHAREGPT_ROLES, Flaw, FlawFacts
 from trainguard.core.needs import NO_RAW_ROWS, need
 from trainguard.core.privacy import private
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import listed, of_all, warning_by_share
+from trainguard.core.wording import listed, of_all, of_rows, warning_by_share
 from trainguard.findings import Severity
 
 _CLEAN = "`trainguard clean` leaves such rows out"
@@ -269,7 +269,7 @@ def text_under_two_labels(facts: LabeledFacts) -> Problem | None:
         cause = f"these rows are all {rows.counts.length[found[0]]:,} tokens long, and may differ past a truncation"
     has_own_code = rows.model.custom_inputs or rows.model.custom_loss
     return Problem(
-        f"{of_all(len(found), len(rows))} have a text that also has another label",
+        f"{of_rows(len(found), rows)} have a text that also has another label",
         cause,
         "keep one label for each text; if a text may have several, train with multi-label targets",
         rows=rows.numbers[found],

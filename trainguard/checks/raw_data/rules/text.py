@@ -18,7 +18,7 @@ from trainguard.core.facts.base import Array, Scope, Task
 from trainguard.core.facts.rows import OverlapFacts, RowFacts
 from trainguard.core.needs import LABELS, TOKENIZER, need, rows_at_least
 from trainguard.core.registry import NotApplicable, Problem, check
-from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, is_named_as_train_rows, of_all, warning_by_share
+from trainguard.core.wording import ENOUGH_ROWS, NEARLY_ALL, is_named_as_train_rows, of_all, of_rows, warning_by_share
 from trainguard.findings import TOO_FEW_ROWS, Edit, Severity
 
 _ANSWERING = (Task.CAUSAL, Task.SEQ2SEQ, Task.KTO)
@@ -85,7 +85,7 @@ def rows_identical(rows: RowFacts) -> Problem | None:
         cause = f"truncation at {length:,} tokens keeps only the opening that they share"
         edits = [Edit(rows.truncation.setting, full.longest)]
         fix = f"set {edits[0]}"
-    message = f"{of_all(len(same), len(rows))} are identical"
+    message = f"{of_rows(len(same), rows)} are identical"
     return Problem(message, cause, fix, excerpts=[row_excerpt(rows, same[0])], edits=edits)
 
 
@@ -195,9 +195,9 @@ def _prompts_and_answers(rows: RowFacts, sample: Array, texts: list[str]) -> tup
 def answers_empty(rows: RowFacts) -> Problem | None:
     """Answers are empty, or are the word "None" or "nan".
 
-    A missing field turns into that text inside an f-string. A warning from 25% of the rows for empty answers, and from
-    75% for the words, since "None" can be the usual answer of an extraction task. Fewer are info, from half for the
-    words. An encoder-decoder says "unanswerable" with an empty target, so there 75% holds for those too.
+    A missing field turns into that text inside an f-string. Empty answers are a warning from 25% of the rows, and info
+    below that. "None" can be the usual answer of an extraction task, so the words are info from 50% and a warning from
+    75%. An encoder-decoder says "unanswerable" with an empty target, so its empty answers too are a warning from 75%.
     """
     for words, share in ((("",), 0.75 if rows.task is Task.SEQ2SEQ else 0.25), (_NULL_WORDS, 0.75)):
         found = rows_answering(rows, words)
@@ -206,7 +206,7 @@ def answers_empty(rows: RowFacts) -> Problem | None:
             what = "empty" if words == ("",) else f'the word "{answer_words(rows, found[0])}"'
             is_common = len(found) >= max(min(4, len(rows)), share * len(rows))
             if is_common or words == ("",) or 2 * len(found) >= len(rows):
-                return _no_answer(rows, found, f"{what} in {of_all(len(found), len(rows))}", is_common=is_common)
+                return _no_answer(rows, found, f"{what} in {of_rows(len(found), rows)}", is_common=is_common)
     sample = _sample_positions(rows)
     ends = [row_text(rows, index, max(0, int(rows.counts.length[index]) - 12)) for index in sample]
     endings = Counter(word.group(1) for end in ends if (word := re.search(r"[:\n] ?(None|nan)$", words_of(rows, end))))
@@ -241,7 +241,7 @@ def answers_identical(rows: RowFacts) -> Problem | None:
     if len({_earlier_answers(rows, index) for index in chats}) > 1:
         return None
     return Problem(
-        f"{of_all(len(with_targets), len(rows))} have the same answer",
+        f"{of_rows(len(with_targets), rows)} have the same answer",
         "the answer does not come from the row, or the data was filtered down to one answer",
         "take each row's answer from its own field",
         excerpts=[row_excerpt(rows, with_targets[0])],
