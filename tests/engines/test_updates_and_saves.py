@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import kit
 from tests.checks import snapshots
-from tests.engines.rig import ENGINES, fingerprint, fsdp, on_ranks, train, zero
+from tests.engines.rig import ENGINES, fingerprint, fsdp, in_four_bits, on_ranks, train, zero
 from trainguard.hf.shards import held_rows, local_shard
 
 TOK = kit.tokenizer()
@@ -207,3 +207,18 @@ def loaded_under_zero3(guard, rename):
 def test_weights_that_zero3_shards_as_they_load_are_compared_with_their_checkpoint(rename, codes):
     for rank in on_ranks(lambda: train(partial(loaded_under_zero3, rename=rename)), zero(3)):
         assert rank.codes == codes and "checkpoint-not-loaded" in (*codes, *rank.report.passed)
+
+
+def test_a_rehearsal_leaves_a_4_bit_run_as_it_was():
+    def play(rehearse):
+        def make(guard):
+            return kit.trainer(
+                guard, model=in_four_bits(kit.tokenizer()), held_out=kit.chat_rows(kit.tokenizer(), 4, 1)
+            )
+
+        (outcome,) = on_ranks(lambda: train(make, fingerprint, rehearse=rehearse), size=1)
+        return outcome
+
+    rehearsed = play(True)
+    assert rehearsed.extra == play(False).extra
+    assert {"gradient-differs", "training-differs-from-generation"} <= set(rehearsed.report.passed)

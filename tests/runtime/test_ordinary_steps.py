@@ -1,6 +1,5 @@
 """An ordinary step only confirms that it is like the earlier ones, and whatever is not is judged in full."""
 
-
 import pytest
 import torch
 import transformers as hf

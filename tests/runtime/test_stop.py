@@ -132,7 +132,7 @@ def test_the_saved_batch_replays_the_step():
     assert {"0/labels", "1/labels"} <= set(load_file("out/_trainguard/trainguard-stop-1/step.safetensors"))
     assert Report.load("out/_trainguard/trainguard-stop-1/report.json") == error.report
     assert error.checkpoint == "out/_trainguard/trainguard-stop-1/checkpoint-1" and checkpoints() == []
-    assert [chart.mark for chart in error.report.charts if chart.kind == "line"] == [2]
+    assert [chart.mark for chart in error.report.charts if chart.title == "train loss"] == [2]
 
 
 def test_batch_norm_statistics_are_put_back():
