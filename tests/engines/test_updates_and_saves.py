@@ -222,3 +222,10 @@ def test_a_rehearsal_leaves_a_4_bit_run_as_it_was():
     rehearsed = play(True)
     assert rehearsed.extra == play(False).extra
     assert {"gradient-differs", "training-differs-from-generation"} <= set(rehearsed.report.passed)
+
+
+@pytest.mark.parametrize("name", ["DDP", "ZeRO-2", "FSDP2"])
+@pytest.mark.parametrize("build", [kit.trainer, kit.sft])
+def test_the_weights_of_a_step_add_up_over_the_ranks(name, build):
+    first, _ = on_ranks(lambda: train(partial(build, gradient_accumulation_steps=2, max_steps=1)), ENGINES[name])
+    assert {"gradient-scaled", "targets-weighted-unevenly"} <= set(first.report.passed), str(first.report)
