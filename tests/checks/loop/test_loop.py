@@ -273,3 +273,14 @@ def learning_rate_set_by_hand_from_0(guard):
         parts.optimizer.param_groups[0]["lr"] = 1e-3 * number
 
     return language_model(lr=0).train(step)
+
+
+@healthy("optimizer-never-steps", "scheduler-out-of-step")
+def data_read_twice_before_one_epoch(guard):
+    parts = classifier()
+    scheduler = StepLR(parts.optimizer, 1)
+    with parts.guarded() as guarded:
+        assert len([*parts.loader, *parts.loader]) == 24
+        parts.train(classifier_step, is_guarded=False)
+    scheduler.step()
+    return guarded.report

@@ -67,7 +67,8 @@ class Events:
         self._reader: PassReader | None = None
         self._buffers: BufferCopies | None = None
         self._sees_steps = type(loop.model_wrapped).__name__ not in _ENGINES
-        self._backward_passes = 0
+        # The loader's batches that a backward pass has followed, and how many it had given by the latest of them.
+        self._batches_trained = self._batches_drawn = 0
         # The pass in progress: its hooks, and what may explain a crash after it.
         self._hooks = ExitStack()
         self._latest: MicroBatch | None = None
@@ -229,14 +230,20 @@ class Events:
             if not reached:
                 self._other_loss = value
                 return
-            self._backward_passes += 1
-            if batches := self._loop.data.batches:
-                self._loop.state.epoch = (self._tap.batches or self._backward_passes) / batches
+            self._count_batch()
             batch = reached[0]
             batch.loss = value if batch.loss is None or value is None else batch.loss + value
 
         self._loop.accelerator.backward(loss, run_and_note)
         self._last_loss = None
+
+    def _count_batch(self) -> None:
+        """A pass over the loader for an evaluation, or for the mean of the data, is no epoch."""
+        drawn = self._tap.batches
+        self._batches_trained += not drawn or drawn > self._batches_drawn
+        self._batches_drawn = drawn
+        if batches := self._loop.data.batches:
+            self._loop.state.epoch = self._batches_trained / batches
 
     def _drop_cleared_passes(self) -> None:
         """A loop may clear the gradients of a bad batch and go on. Its loss is then no part of any step."""
@@ -309,7 +316,7 @@ class Events:
         if self._watch is None:
             Watch(run, _PHASES).note_gaps(_NO_EVENT)
         hits = [hit.at_most_a_warning() for hit in self._of_scan] if self._watch is None else self._watch.finish()
-        if self._tap.was_empty and not self._backward_passes:
+        if self._tap.was_empty and not self._batches_trained:
             empty = StreamFacts(origin=Origin(TRAIN), batches_seen=0, steps_done=0, steps_planned=1)
             hits += in_own_words(judge.look("reading-the-loader", lambda: [empty]), run)
         judge.before_stop = None
