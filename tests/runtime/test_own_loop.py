@@ -1,9 +1,12 @@
 """guard_loop: healthy loops stay as they are, and the checks that a Trainer gets reach a loop too."""
 
 import copy
+import gc
 import io
 import pickle
 import re
+import threading
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -583,3 +586,18 @@ def test_a_loop_may_break_before_its_first_step():
             parts.model(**batch).loss.backward()
             break
     assert not kit.codes(guard.report.findings) and "non-finite-loss" not in guard.report.passed
+
+
+def test_a_loop_that_keeps_its_losses_and_renews_its_optimizer_holds_nothing_else():
+    parts, losses, dropped = classifier(), [], []
+    with parts.guarded() as guard:
+        for features, classes in parts.loader:
+            optimizer = torch.optim.Adam(parts.model.parameters(), 1e-2)
+            losses.append(cross_entropy(parts.model(features), classes))
+            update(optimizer, losses[-1])
+            dropped += map(weakref.ref, (optimizer, features.untyped_storage()))
+        gc.collect()
+        assert not any(reference() is not None for reference in dropped[:-4])
+    model, parts = weakref.ref(parts.model), None
+    gc.collect()
+    assert model() is None and guard.report.run.step == 12

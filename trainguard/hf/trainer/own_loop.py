@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -110,10 +111,10 @@ class _Optimizers(Engine):
     def __init__(self, loop: OwnLoop, named: list[Any]) -> None:
         super().__init__(loop)  # type: ignore[arg-type]
         self._loop = loop
-        self.known: list[Any] = named
-        # By the first of them, those that step on the same gradients. The others take turns, as in a GAN.
-        self._together: dict[int, list[Any]] = {}
-        self._stepping: list[Any] | None = None
+        # Each with those that step after it on the same gradients. The others take turns, as in a GAN.
+        # It is weak, since a loop may make a new optimizer for each round.
+        self.known: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary({item: WeakSet() for item in named})
+        self._stepping: WeakSet[Any] | None = None
         self.has_stepped_inside_backward = False
         # Of the step in progress: whether a GradScaler has scaled its loss, and is then left out of the step.
         self.has_scaled_loss = self.bypasses_scaler = False
@@ -123,19 +124,19 @@ class _Optimizers(Engine):
             return True
         weights = set(map(id, self._loop.model.parameters()))
         if is_ours := any(id(weight) in weights for group in optimizer.param_groups for weight in group["params"]):
-            self.known.append(optimizer)
+            self.known[optimizer] = WeakSet()
         return is_ours
 
     def note_step(self, optimizer: Any, *, is_first: bool) -> None:
         if is_first:
-            self._stepping = self._together.setdefault(id(optimizer), [optimizer])
-            self._loop.optimizer.optimizer = optimizer
-        elif self._stepping is not None and optimizer not in self._stepping:
-            self._stepping.append(optimizer)
+            self._stepping, self._loop.optimizer.optimizer = self.known[optimizer], optimizer
+        if self._stepping is not None:
+            self._stepping.add(optimizer)
 
     @property
     def stepping_weights(self) -> list[Any]:
-        return [weight for item in self._stepping or () for group in item.param_groups for weight in group["params"]]
+        stepping = [item for item in self.known if item in (self._stepping or ())]
+        return [weight for item in stepping for group in item.param_groups for weight in group["params"]]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """An optimizer that waits for its turn has a learning rate of 0 in this step."""

@@ -73,8 +73,10 @@ class Events:
         self._hooks = ExitStack()
         self._latest: MicroBatch | None = None
         self._last_loss: LossFacts | None = None
-        # The step in progress: the passes that a gradient has reached, and the loss of a backward() that reached none.
-        self._reached: list[MicroBatch] = []
+        # The ordinals of the passes that a gradient has reached: since the latest backward() began, and before that.
+        self._arrivals: set[int] = set()
+        self._reached: set[int] = set()
+        # The loss of a backward() that reached no pass of this step.
         self._other_loss: Any = None
         self._is_judged = self._is_skipped = False
 
@@ -178,7 +180,7 @@ class Events:
                 self._buffers = self._buffers or BufferCopies(self._loop.model, with_indices=False)
                 self._buffers.take()
         run.micro_batches.append(batch)
-        del run.micro_batches[:-_PASSES_KEPT], self._reached[:-_PASSES_KEPT]
+        del run.micro_batches[:-_PASSES_KEPT]
         run.batches_seen += 1
         self._latest, self._last_loss = batch, None
 
@@ -191,15 +193,11 @@ class Events:
             if not batch.is_new:  # its rows must not count twice
                 batch.collated, batch.readable = Collated(), None
             for tensor in _computed_tensors(output):
-                tensor.register_hook(partial(self._note_gradient, batch))
+                tensor.register_hook(partial(_note_gradient, self._arrivals, batch.ordinal))
 
     def _end_pass(self) -> None:
         self._run.current = None
         self._hooks.close()
-
-    def _note_gradient(self, batch: MicroBatch, gradient: Any) -> None:
-        if gradient is not None and batch not in self._reached[-1:]:
-            self._reached.append(batch)
 
     # A backward pass
 
@@ -217,21 +215,16 @@ class Events:
         def run_and_note() -> None:
             with self._judge.safely("reading-the-step"):
                 self._drop_cleared_passes()
-            before = self._reached
-            self._reached = []
-            try:
-                run_backward()
-            finally:
-                reached, self._reached = self._reached, before + self._reached
+            self._arrivals.clear()
+            run_backward()
             if self._reader is None and any(weight.grad is not None for weight in self._loop.model.parameters()):
-                reached = [MicroBatch(None)]
-                self._add(reached[0])
-                self._reached += reached
-            if not reached:
+                self._add(MicroBatch(None, ordinal=run.batches_seen + 1))
+                self._arrivals.add(run.batches_seen)
+            batch = next((batch for batch in reversed(run.micro_batches) if batch.ordinal in self._arrivals), None)
+            if batch is None:
                 self._other_loss = value
                 return
             self._count_batch()
-            batch = reached[0]
             batch.loss = value if batch.loss is None or value is None else batch.loss + value
 
         self._loop.accelerator.backward(loss, run_and_note)
@@ -248,11 +241,12 @@ class Events:
     def _drop_cleared_passes(self) -> None:
         """A loop may clear the gradients of a bad batch and go on. Its loss is then no part of any step."""
         run = self._run
+        self._reached |= self._arrivals
         if self._reached and first_with_gradient(self._loop.model.parameters()) is None:
             # A further backward() may yet reach the latest, through a graph that was retained.
             *earlier, latest = run.micro_batches
-            run.micro_batches = [*(batch for batch in earlier if batch not in self._reached), latest]
-            self._reached, latest.loss = [], None
+            run.micro_batches = [*(batch for batch in earlier if batch.ordinal not in self._reached), latest]
+            self._reached, latest.loss = set(), None
 
     # An optimizer step
 
@@ -281,8 +275,9 @@ class Events:
 
     def _gather_step(self) -> None:
         run, loop = self._run, self._loop
+        self._reached |= self._arrivals
         # The others were an evaluation with gradients on.
-        if trained := [batch for batch in run.micro_batches if batch in self._reached]:
+        if trained := [batch for batch in run.micro_batches if batch.ordinal in self._reached]:
             run.micro_batches = trained
         else:
             run.micro_batches[-1].loss = self._other_loss
@@ -301,7 +296,8 @@ class Events:
         has_overflowed = run.step_grad_norm is not None and not math.isfinite(run.step_grad_norm)
         loop.optimizer.step_was_skipped = has_overflowed and loop.accelerator.scaler is not None
         loop.end_step()
-        run.micro_batches, self._reached, self._latest, self._other_loss = [], [], None, None
+        run.micro_batches, self._reached, self._latest, self._other_loss = [], set(), None, None
+        self._arrivals.clear()
         self._is_judged = self._is_skipped = False
         if self._reader is not None:
             self._reader.end_step()
@@ -357,6 +353,12 @@ class Events:
             with judge.safely("saving-the-stop"):
                 notes.append(StopFolder(run, judge.ranks if all_ranks_stop else Ranks()).write_evidence(error))
         return TrainGuardError(error.findings, error.report, None, list(map(judge.shown_note, notes)))
+
+
+def _note_gradient(arrivals: set[int], ordinal: int, gradient: Any) -> None:
+    """It holds no batch and no model, since a loop that sums its losses keeps each graph, and this hook with it."""
+    if gradient is not None:
+        arrivals.add(ordinal)
 
 
 def _computed_tensors(output: Any) -> Iterator[Any]:
