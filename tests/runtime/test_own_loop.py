@@ -123,8 +123,45 @@ def scaler_that_skips(**settings):
     return parts, step
 
 
+def overflow_in_gradients_set_by_hand():
+    scaler = Scaler("cpu")
+
+    def step(parts, batch, number):
+        loss, weights = cross_entropy(parts.model(batch[0]), batch[1]), list(parts.model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(scaler.scale([loss]), weights), strict=True):
+            weight.grad = gradient * (torch.inf if number == 5 else 1)
+        scaler.step(parts.optimizer)
+        scaler.update()
+
+    return classifier(), step
+
+
 def scaler_with_a_fused_optimizer():
     return scaler_that_skips(fused=True)
+
+
+def second_model_with_a_scaler():
+    other, scaler = classifier(), Scaler("cpu")
+
+    def step(parts, batch, number):
+        scaler.scale(cross_entropy(other.model(batch[0]), batch[1])).backward()
+        scaler.step(other.optimizer)
+        scaler.update()
+        other.optimizer.zero_grad()
+        classifier_step(parts, batch, number)
+
+    return classifier(), step
+
+
+def exported_to_torchscript():
+    def step(parts, batch, number):
+        classifier_step(parts, batch, number)
+        if number == 12:
+            torch.jit.script(parts.model)
+            torch.jit.script(copy.deepcopy(parts.model))
+            torch.jit.trace(parts.model, batch[0])
+
+    return classifier(), step
 
 
 def evaluation_and_generation():
@@ -310,6 +347,7 @@ OF_TORCH_ALONE = [
     *(scaler_that_skips, scaler_with_a_fused_optimizer, moving_average, line_search, two_optimizers, float32_copies),
     *(second_optimizer_not_named, gan, generator_of_a_gan, critic_of_a_gan, steps_inside_backward),
     *(autoencoder_that_ignores_the_classes, bad_batch_dropped_by_the_loop, unfrozen_inside_the_block),
+    *(second_model_with_a_scaler, overflow_in_gradients_set_by_hand, exported_to_torchscript),
 ]
 SLOW = [persistent_workers, compiled, compiled_inside_the_block, compiled_step]
 HEALTHY = [
@@ -601,3 +639,20 @@ def test_a_loop_that_keeps_its_losses_and_renews_its_optimizer_holds_nothing_els
     model, parts = weakref.ref(parts.model), None
     gc.collect()
     assert model() is None and guard.report.run.step == 12
+
+
+def test_a_backward_pass_in_another_thread_hides_no_fault():
+    parts, has_begun, may_end = classifier(), threading.Event(), threading.Event()
+    other = torch.ones(1, requires_grad=True).sum()
+    other.register_hook(lambda gradient: (has_begun.set(), may_end.wait(), gradient)[-1])
+    thread = threading.Thread(target=other.backward)
+    with pytest.raises(TrainGuardError, match="non-finite-loss"), parts.guarded():
+        parts.train(classifier_step, is_guarded=False)
+        thread.start()
+        has_begun.wait()
+        try:
+            update(parts.optimizer, parts.model(torch.ones(2, 8)).sum() * torch.nan)
+        finally:
+            may_end.set()
+            thread.join()
+    assert all(weight.isfinite().all() for weight in parts.model.parameters())

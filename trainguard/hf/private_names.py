@@ -72,6 +72,7 @@ PRIVATE_NAMES = (
     PrivateNames("datasets", "Dataset", "_indices _fingerprint", on_instances=True),
     PrivateNames("safetensors.torch", "", "_find_shared_tensors"),
     PrivateNames("torch", "", "_foreach_copy_"),
+    PrivateNames("torch.jit._recursive", "", "create_script_module"),
     PrivateNames("torch.nn", "Module", "_compiled_call_impl"),
     PrivateNames(
         "torch.nn",

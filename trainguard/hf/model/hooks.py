@@ -14,6 +14,8 @@ from trainguard.hf.model.parts import base_model
 from trainguard.hf.protocols import Model, Trainer
 from trainguard.hf.shards import local_shard
 
+# What torch.jit.script() calls for a module.
+SCRIPTING = torch.jit._recursive, "create_script_module"
 OnLookup = Callable[[Callable[[], LookupFacts]], object]
 
 
@@ -53,6 +55,16 @@ class _Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         """A method that takes any arguments and returns None, so that a saved model loads without trainguard."""
         return getattr, (nullcontext(), "__exit__")
+
+
+def script_without_hooks(script: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript compiles the hooks of a module too, and would fail on the guard's."""
+    with ExitStack() as restore:
+        for module in model.modules():
+            hooks = module._forward_pre_hooks
+            restore.callback(setattr, module, "_forward_pre_hooks", hooks)
+            module._forward_pre_hooks = type(hooks)(item for item in hooks.items() if not isinstance(item[1], _Hook))
+        return script(model, *args, **kwargs)
 
 
 class Observer:

@@ -91,6 +91,12 @@ class OwnLoop:
     def compute_loss_context_manager(self) -> Any:
         return nullcontext()
 
+    def note_scaler(self, scaler: Any) -> None:
+        """That of the latest backward pass or step, or None."""
+        self.engine.has_scaled_loss = scaler is not None
+        if scaler is not None:
+            self.accelerator.scaler, self.args.fp16 = scaler, True
+
     def end_step(self) -> None:
         self.state.global_step += 1
         self.engine.has_scaled_loss = False

@@ -201,8 +201,8 @@ class Events:
 
     # A backward pass
 
-    def backward(self, loss: Any, value: Any, run_backward: Callable[[], None]) -> None:
-        """`value` is the loss before any scaling, or None if it is no single number."""
+    def backward(self, loss: Any, run_backward: Callable[[], Any]) -> None:
+        """`run_backward` returns the GradScaler that has scaled this loss, if any has."""
         run = self._run
         self._end_pass()
         if not run.micro_batches and self._reader is not None:  # it is another model's
@@ -216,11 +216,16 @@ class Events:
             with self._judge.safely("reading-the-step"):
                 self._drop_cleared_passes()
             self._arrivals.clear()
-            run_backward()
+            scaler = run_backward()
             if self._reader is None and any(weight.grad is not None for weight in self._loop.model.parameters()):
                 self._add(MicroBatch(None, ordinal=run.batches_seen + 1))
                 self._arrivals.add(run.batches_seen)
             batch = next((batch for batch in reversed(run.micro_batches) if batch.ordinal in self._arrivals), None)
+            value = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+            if batch is not None or not self._reached:
+                self._loop.note_scaler(scaler)
+            if value is not None and (scale := self._loop.engine.scale) is not None:
+                value = value / scale
             if batch is None:
                 self._other_loss = value
                 return

@@ -1,6 +1,7 @@
 """Have torch tell a listener of each forward pass, backward pass and optimizer step."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainguard.hf.compat import is_compiling
-from trainguard.hf.model.hooks import hooked
+from trainguard.hf.model.hooks import SCRIPTING, hooked, script_without_hooks
 from trainguard.hf.trainer.engines import inner_optimizer
 from trainguard.hf.trainer.own_loop import OwnLoop
 from trainguard.runtime.wraps import Call
@@ -17,7 +18,7 @@ from trainguard.runtime.wraps import Call
 
 class Listener(Protocol):
     def before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
-    def backward(self, loss: Any, value: Any, run_backward: Callable[[], None]) -> None: ...
+    def backward(self, loss: Any, run_backward: Callable[[], Any]) -> None: ...
     def before_step(self, optimizer: Any) -> None: ...
     def after_step(self) -> None: ...
 
@@ -31,6 +32,10 @@ class TorchEvents:
         self._is_in_backward = self._is_searching = False
         self._is_in_scaler = False
         self._stepped_inside: Any = None
+        # That of the latest step. Another may serve the model meanwhile, or train a second one.
+        self._thread: int | None = None
+        # The GradScaler that has scaled the loss of the backward pass in progress.
+        self._scalers: list[Any] = []
 
     def attach(self, hooks: ExitStack) -> None:
         # These two are for all optimizers, since the loop may make one, or have more than it has named.
@@ -40,6 +45,7 @@ class TorchEvents:
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         hooks.enter_context(_wrapped(scaler, "scale", self._scale))
         hooks.enter_context(_wrapped(scaler, "step", self._scaler_step))
+        hooks.enter_context(_wrapped(*SCRIPTING, script_without_hooks))
         outer, model = self._loop.model_wrapped, self._loop.model
         # DataParallel calls its module in threads, each with a part of the batch.
         module = outer if isinstance(outer, torch.nn.DataParallel) else model
@@ -48,7 +54,9 @@ class TorchEvents:
 
     @property
     def _is_muted(self) -> bool:
-        return is_compiling() or self._is_in_backward or self._is_searching
+        if is_compiling() or torch.jit.is_tracing() or self._is_in_backward or self._is_searching:
+            return True
+        return self._thread not in (None, threading.get_ident())
 
     def _before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._is_muted and torch.is_grad_enabled():
@@ -60,12 +68,15 @@ class TorchEvents:
             call.make()
             return
         loss = call.argument(0, "tensors") if call.argument(1, "grad_tensors") is None else None
-        value = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
-        if value is not None and (scale := self._loop.engine.scale) is not None:
-            value = value / scale
+
+        def run_backward() -> Any:
+            self._scalers.clear()
+            call.make()
+            return next(iter(self._scalers), None)
+
         self._is_in_backward = True
         try:
-            self._listener.backward(loss, value, call.make)
+            self._listener.backward(loss, run_backward)
         finally:
             self._is_in_backward = False
         if (optimizer := self._stepped_inside) is not None:
@@ -79,7 +90,9 @@ class TorchEvents:
         self._loop.engine.bypasses_scaler = not self._is_in_scaler
         if self._is_in_backward:
             self._stepped_inside = optimizer
-        elif callable(closure := kwargs.get("closure")):
+            return None
+        self._thread = threading.get_ident()
+        if callable(closure := kwargs.get("closure")):
             return args, {**kwargs, "closure": self._judging(optimizer, closure)}
         elif len(args) > 1 and callable(args[1]):
             return (args[0], self._judging(optimizer, args[1]), *args[2:]), kwargs
@@ -110,20 +123,24 @@ class TorchEvents:
             self._listener.after_step()
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        if scaler.is_enabled():
-            self._loop.accelerator.scaler = scaler
-            self._loop.engine.has_scaled_loss = self._loop.args.fp16 = True
-        return original(scaler, outputs)
+        """The scaler may be another model's. The gradient shows which backward pass its product is a part of."""
+        scaled, scalers = original(scaler, outputs), self._scalers
+        if scaler.is_enabled() and isinstance(scaled, torch.Tensor) and scaled.requires_grad:
+            scaled.register_hook(lambda _: scalers.append(scaler))
+        return scaled
 
     def _scaler_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """After an overflow it does not call the optimizer. That is a step too, and many in a row are a fault."""
+        inner = inner_optimizer(optimizer)
+        is_ours = not self._is_muted and self._loop.engine.adopts(inner)
+        if is_ours and scaler.is_enabled():  # the loop may have scaled its gradients in any way
+            self._loop.note_scaler(scaler)
         self._is_in_scaler = True
         try:
             result = original(scaler, optimizer, *args, **kwargs)
         finally:
             self._is_in_scaler = False
-        inner = inner_optimizer(optimizer)
-        if not self._is_muted and self._loop.engine.adopts(inner):
+        if is_ours:
             self._loop.engine.bypasses_scaler = False
             self._listener.before_step(inner)
             self._listener.after_step()
