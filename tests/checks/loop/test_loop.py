@@ -284,3 +284,10 @@ def data_read_twice_before_one_epoch(guard):
         parts.train(classifier_step, is_guarded=False)
     scheduler.step()
     return guarded.report
+
+
+@healthy("trains-in-eval-mode")
+def linear_probe_on_a_frozen_backbone(guard):
+    parts = classifier(torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Dropout(0.1)))
+    parts.model.eval()[:-1].requires_grad_(False)
+    return parts.train(classifier_step)

@@ -114,7 +114,7 @@ def trains_in_eval_mode(facts: ModeFacts) -> Problem | None:
     """The model trains in eval mode, which turns off its dropout, batch norm statistics or gradient checkpointing.
 
     A warning after 3 steps in a row. A model with none of these trains alike in both modes, and passes. So does one
-    of which only a part is in eval mode.
+    of which only a part is in eval mode, or that has them only in its frozen layers, as a linear probe does.
     """
     if facts.steps < _MIN_STEPS or not facts.turned_off:
         return None

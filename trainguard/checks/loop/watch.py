@@ -225,12 +225,16 @@ class Modes(Watcher):
 
     def _turned_off(self) -> tuple[str, ...]:
         model = self.run.trainer.model
+        # A frozen backbone is meant to be in eval mode. A layer with no weights, such as dropout, goes by its parent.
+        trained = {model}
+        for parent in model.modules():
+            for child in parent.children():
+                if any(weight.requires_grad for weight in [*child.parameters()] or parent.parameters()):
+                    trained.add(child)
         modules = {
-            "dropout": list(modules_with_dropout(model).values()),
-            "batch norm statistics": [module for module in model.modules() if vars(module).get("track_running_stats")],
-            "gradient checkpointing": [
-                module for module in model.modules() if vars(module).get("gradient_checkpointing")
-            ],
+            "dropout": trained & set(modules_with_dropout(model).values()),
+            "batch norm statistics": {module for module in trained if vars(module).get("track_running_stats")},
+            "gradient checkpointing": {module for module in trained if vars(module).get("gradient_checkpointing")},
         }
         if any(module.training for found in modules.values() for module in found):
             return ()
