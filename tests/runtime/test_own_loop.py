@@ -656,3 +656,25 @@ def test_a_backward_pass_in_another_thread_hides_no_fault():
             may_end.set()
             thread.join()
     assert all(weight.isfinite().all() for weight in parts.model.parameters())
+
+
+def test_a_policy_loss_of_0_with_a_gradient_is_a_signal():
+    parts = replace(language_model(make=kit.llama, lr=1e-4), loader=range(12))
+    prompts, advantages = torch.tensor([kit.chat_rows(parts.tokenizer)[0]["input_ids"][:5]] * 2), torch.tensor([1, -1])
+
+    def step(parts, batch, number):
+        played = parts.model.generate(prompts, max_new_tokens=1, do_sample=True)
+        chosen = parts.model(played).logits[:, -2].log_softmax(-1).gather(1, played[:, -1:])[:, 0]
+        update(parts.optimizer, -((chosen - chosen.detach()).exp() * advantages).mean())
+
+    assert not parts.train(step).warnings
+
+
+@pytest.mark.parametrize(("first_reward", "warnings"), [(0, []), (70, ["no-learning-signal"])])
+def test_rewards_may_come_late_and_grow(first_reward, warnings):
+    parts = replace(classifier(make_optimizer=lambda weights: torch.optim.Adam(weights, 1e-4)), loader=None)
+    with parts.guarded() as guard:
+        for game in range(100):
+            moves = torch.distributions.Categorical(logits=parts.model(torch.randn(4, 8)))
+            update(parts.optimizer, -moves.log_prob(moves.sample()).mean() * max(game + 1 - first_reward, 0))
+    assert kit.codes(guard.report.findings) == warnings

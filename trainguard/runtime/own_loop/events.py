@@ -270,6 +270,9 @@ class Events:
         self._deliver()
         with self._judge.safely("naming-the-rows"):
             hits = with_rows_of_step(run, hits)
+        if not any("labels" in (batch.inputs or ()) for batch in run.micro_batches):
+            # A policy has no gradient until its first reward, however late that comes.
+            hits = [hit.at_most_a_warning() if hit.finding.code == "no-learning-signal" else hit for hit in hits]
         self._decide(hits)
         if self._is_skipped:
             # torch's optimizers leave a weight that has no gradient alone, and its state too.

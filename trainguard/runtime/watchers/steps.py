@@ -93,6 +93,8 @@ class StepHistory:
             grad_norm=grad_norm,
             overflow_streak=before.overflow_streak + 1 if overflows and not is_searching else 0,
             zero_gradient_streak=before.zero_gradient_streak + 1 if grad_norm == 0 else 0,
+            # A policy's loss may be 0 and have a gradient, since its advantages sum to 0.
+            zero_loss_streak=0 if grad_norm else step.zero_loss_streak,
             idle_adapter=idle_adapter(model) if grad_norm == 0 else None,
         )
         if math.isfinite(sum(step.losses)) and not overflows:

@@ -50,7 +50,9 @@ class TrainingCurve(Watcher):
 
     def applies(self) -> bool:
         """A preference or RL loss is relative to the policy itself, and has checks of its own."""
-        return self.run.task not in HAVE_A_POLICY
+        run = self.run
+        # A loop with no loader may play games, whose loss grows with their length as the model gets better.
+        return run.task not in HAVE_A_POLICY and not (run.is_own_loop and run.task is Task.OTHER and run.loader is None)
 
     def look(self) -> Iterable[Facts]:
         loss = self.run.step_loss
