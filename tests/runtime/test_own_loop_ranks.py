@@ -46,3 +46,10 @@ def test_the_ranks_stop_together(played, name):
 @pytest.mark.parametrize("name", WARNINGS)
 def test_the_ranks_are_compared(played, name):
     assert [rank[name]["findings"] for rank in played[0]] == [[WARNINGS[name]]] * 2
+
+
+def test_the_block_may_end_the_process_group(played):
+    ranks, folder = played
+    assert [(rank["group-ended"]["findings"], rank["group-ended"]["crashed"]) for rank in ranks] == [([], [])] * 2
+    (report,) = folder.glob("group-ended*/**/report.json")
+    assert Report.load(report).run.outcome == "finished"

@@ -46,12 +46,15 @@ def play(name, is_guarded=True):
         with parts.guarded(output_dir=name) if is_guarded else nullcontext() as guard:  # noqa: SIM117
             with parts.model.join() if name == "healthy-uneven" else nullcontext():
                 train(name, parts)
+            if name == "group-ended":
+                dist.barrier()
+                dist.destroy_process_group()
     except TrainGuardError as stop:
         error = str(stop)
     return {
         "error": error,
         "findings": guard and kit.codes(guard.report.findings),
-        "crashed": guard and [entry.reason for entry in guard.report.crashed],
+        "crashed": guard and guard.report.crashed,
         "passed": guard and guard.report.passed,
         "weights": [weight.double().sum().item() for weight in parts.model.parameters()],
     }
@@ -59,16 +62,14 @@ def play(name, is_guarded=True):
 
 def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    results = {}
-    for name in sys.argv[1:]:
+    results, rank = {}, dist.get_rank()
+    for name in (*sys.argv[1:], "group-ended"):
         arrival._PATIENCE_SECONDS = 2 if name == "healthy-uneven" else 60
         dist.barrier()
         results[name] = play(name)
         if "healthy" in name:
             results[name]["unguarded"] = play(name, is_guarded=False)["weights"]
-    Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
+    Path(f"rank{rank}.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Keep the ranks of a loop together, though nothing makes them take the same number of steps."""
 
+import torch.distributed as dist
+
 from trainguard.hf.trainer.own_loop import OwnLoop
 from trainguard.runtime.arrival import Arrival
 from trainguard.runtime.judge import Judge
@@ -27,7 +29,8 @@ class Meetings:
         if ranks.size == 1:
             return True
         with judge.safely("joining-the-ranks"):
-            arrival = ranks.arrive_at(point)
+            # accelerator.end_training() ends the process group, and may be inside the block.
+            arrival = ranks.arrive_at(point) if dist.is_initialized() else None
             is_together = arrival is not None and arrival.have_all_arrived()
             if is_together and self._previous is not None and ranks.rank == 0:
                 self._previous.forget()
