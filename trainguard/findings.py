@@ -109,6 +109,8 @@ class Finding:
     edits: tuple[Edit, ...] = ()
     # For each of the texts above that names some of the user's data: the field, and its text without that.
     public_texts: tuple[tuple[str, str], ...] = ()
+    # Whether `guard_loop` found it, whose user has no callback to pass `ignore` to.
+    in_own_loop: bool = False
 
     def without_excerpts(self) -> Finding:
         """The same finding with none of the user's data in it."""

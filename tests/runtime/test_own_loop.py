@@ -470,7 +470,8 @@ def test_a_fault_stops_the_loop_in_its_own_words(code):
     with pytest.raises(TrainGuardError) as stop:
         parts.train(step)
     assert kit.codes(stop.value.report.findings) == [code] and not stop.value.report.crashed, str(stop.value.report)
-    assert not re.search(OF_A_TRAINER, str(stop.value)), str(stop.value)
+    (saved,) = Report.from_dict(stop.value.report.to_dict()).errors
+    assert not re.search(OF_A_TRAINER, f"{stop.value} {stop.value.findings[0]} {saved}"), str(stop.value)
     assert all(weight.isfinite().all() for weight in parts.model.parameters()) and traces(parts) == before
 
 

@@ -125,6 +125,8 @@ def _write_finding(finding: Finding) -> dict[str, Any]:
     }
     if finding.edits:
         saved["edits"] = [{"setting": edit.setting, "value": edit.value} for edit in finding.edits]
+    if finding.in_own_loop:
+        saved["in_own_loop"] = True
     if finding.public_texts:
         saved["public_texts"] = dict(finding.public_texts)
     return saved
@@ -145,6 +147,7 @@ def _read_finding(saved: Saved) -> Finding:
         can_be_ignored=saved["can_be_ignored"],
         edits=tuple(Edit(edit["setting"], edit["value"]) for edit in saved.get("edits", ())),
         public_texts=tuple(saved.get("public_texts", {}).items()),
+        in_own_loop=saved.get("in_own_loop", False),
     )
 
 

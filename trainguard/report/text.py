@@ -27,7 +27,6 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\
 _BRACKETS = {"trained": ("⟦", "⟧"), "padded": ("⟨padding: ", "⟩"), "truncated": ("⟨cut off: ", "⟩")}
 _PLACES_SHOWN = 8
 _NAMES_SHOWN = 8
-_OPT_OUT = 'TrainGuard(ignore=["{}"])'
 LEGEND = "⟦trained⟧  masked  ⟨padding: …⟩  ⟨cut off: …⟩"
 
 
@@ -65,7 +64,7 @@ def _headline(finding: Finding) -> Line:
     return [(f"{severity}[{finding.code}]", severity), (f": {printable(finding.message)}", "headline")]
 
 
-def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
+def finding_lines(finding: Finding, opt_out: str = "") -> list[Line]:
     def field(name: str, value: str) -> list[Line]:
         return [[(f"  {name:<9} ", "label"), (printable(value), "plain")]] if value else []
 
@@ -74,7 +73,7 @@ def finding_lines(finding: Finding, opt_out: str = _OPT_OUT) -> list[Line]:
     lines += [[(f"  {printable(shown.label):<9} ", "label"), *excerpt_line(shown)] for shown in finding.excerpts]
     lines += field("cause", finding.cause) + field("fix", finding.fix)
     if finding.can_be_ignored and finding.severity is not Severity.INFO:
-        lines += field("intended?", opt_out.format(finding.code))
+        lines += field("intended?", opt_out.format(finding.code) or f'{guard_call(finding)}ignore=["{finding.code}"])')
     return lines
 
 
@@ -178,7 +177,6 @@ def closing_line(report: Report, step: int) -> Line:
 
 
 def report_lines(report: Report, opt_out: str = "") -> list[Line]:
-    opt_out = opt_out or opt_out_in(report)
     lines = summary_lines(report)
     if report.scorecard is not None and report.scorecard.measures:
         lines += [[], [(f"scorecard after step {report.scorecard.step:,}", "headline")]]
@@ -192,17 +190,12 @@ def report_lines(report: Report, opt_out: str = "") -> list[Line]:
     return lines
 
 
-def guard_call(report: Report) -> str:
-    """The start of the call that takes this run's options."""
-    return "guard_loop(..., " if report.run is not None and report.run.trainer == "guard_loop" else "TrainGuard("
-
-
-def opt_out_in(report: Report) -> str:
-    return _OPT_OUT.replace("TrainGuard(", guard_call(report))
+def guard_call(finding: Finding) -> str:
+    """The start of the call that takes the options of its run."""
+    return "guard_loop(..., " if finding.in_own_loop else "TrainGuard("
 
 
 def error_lines(error: TrainGuardError, opt_out: str = "") -> list[Line]:
-    opt_out = opt_out or opt_out_in(error.report)
     shown = {(found.code, found.severity) for found in error.findings}
     others = [
         found for found in error.report.findings if found.severity.weight and (found.code, found.severity) not in shown

@@ -244,7 +244,7 @@ class Judge:
         if self.before_stop is not None:
             error = self.before_stop(error, all_ranks_stop=all_ranks_stop)
         if self.before_stop is not None and all(hit.spoils_only_this_step for hit in decision.reasons):
-            call = text.guard_call(error.report)
+            call = text.guard_call(decision.reasons[0].finding)
             error = error.with_note(way_past(skippable_step, self._skipped_steps, call))
         if self.options.settings_file:
             error = error.with_note(f"The settings are from {self.options.settings_file}")
@@ -266,8 +266,7 @@ class Judge:
 
     def _announce(self, findings: Sequence[Finding]) -> None:
         if loud := [self._shown(finding) for finding in findings if finding.severity is not Severity.INFO]:
-            opt_out = text.opt_out_in(self.report)
-            self.say([line for finding in loud for line in ([], *text.finding_lines(finding, opt_out))])
+            self.say([line for finding in loud for line in ([], *text.finding_lines(finding))])
             self.publish(Publisher.track)
 
     def shown_note(self, note: str) -> str:

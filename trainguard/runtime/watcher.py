@@ -157,6 +157,7 @@ def in_own_words(hits: Sequence[Hit], run: Run) -> list[Hit]:
         with run.judge.safely("naming-the-settings"):
             kind = kind_of(run.trainer)
             remedies = kind.read_remedies(run.trainer)
+            hits = [hit.with_finding(in_own_loop=True) for hit in hits] if run.is_own_loop else hits
             return [_remedied(_renamed(hit, kind.settings), remedies.get(hit.finding.code)) for hit in hits]
     return list(hits)
 
