@@ -630,7 +630,7 @@ def test_a_loop_may_break_before_its_first_step():
 def test_a_loop_that_keeps_its_losses_and_renews_its_optimizer_holds_nothing_else():
     parts, losses, dropped = classifier(), [], []
     with parts.guarded() as guard:
-        for features, classes in parts.loader:
+        for features, classes in (batch for _ in range(3) for batch in parts.loader):
             optimizer = torch.optim.Adam(parts.model.parameters(), 1e-2)
             losses.append(cross_entropy(parts.model(features), classes))
             update(optimizer, losses[-1])
@@ -639,7 +639,7 @@ def test_a_loop_that_keeps_its_losses_and_renews_its_optimizer_holds_nothing_els
         assert not any(reference() is not None for reference in dropped[:-4])
     model, parts = weakref.ref(parts.model), None
     gc.collect()
-    assert model() is None and guard.report.run.step == 12
+    assert model() is None and guard.report.run.step == 36
 
 
 def test_a_backward_pass_in_another_thread_hides_no_fault():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ _NEARLY_ALL = 0.9
 
 class PassReader:
     def __init__(self, run: Run, tap: LoaderTap) -> None:
-        self._run, self._tap = run, tap
+        self._run, self._tap, self._hooks = run, tap, ExitStack()
         parameters = inspect.signature(base_model(run.trainer.model).forward).parameters.values()
         self._names = [
             item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)
@@ -66,10 +67,11 @@ class PassReader:
     def read_output(self, output: Any) -> None:
         targets, logits = self._on_trial, output_named(output, "logits")
         if targets is not None and logits is not None and logits.grad_fn and logits.shape[:-1] == targets.shape:
-            logits.register_hook(partial(self._try_targets, targets))
+            self._hooks.callback(logits.register_hook(partial(self._try_targets, targets)).remove)
 
     def end_step(self) -> None:
         self._samples_of_step.clear()
+        self._hooks.close()
 
     def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = [*self._names, *(f"argument {number}" for number in range(len(self._names), len(args)))]
