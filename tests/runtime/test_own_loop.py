@@ -679,3 +679,13 @@ def test_rewards_may_come_late_and_grow(first_reward, warnings):
             moves = torch.distributions.Categorical(logits=parts.model(torch.randn(4, 8)))
             update(parts.optimizer, -moves.log_prob(moves.sample()).mean() * max(game + 1 - first_reward, 0))
     assert kit.codes(guard.report.findings) == warnings
+
+
+def test_a_collator_that_crashes_in_mid_run_is_named_in_the_words_of_a_loop():
+    parts = language_model(
+        lambda tok: [{"input_ids": [5] * 4, "labels": [5] * 4}] * 4, collate_fn=hf.default_data_collator, batch_size=4
+    )
+    with pytest.raises(TrainGuardError) as stop, parts.guarded(fail_on="error", ignore=["content-repeated"]):
+        parts.loader.dataset[0] = {"input_ids": [5], "labels": [5]}
+        next(iter(parts.loader))
+    assert not re.search(OF_A_TRAINER, str(stop.value)), str(stop.value)

@@ -11,6 +11,7 @@ from trainguard.core.hits import Hit
 from trainguard.runtime.judge import is_out_of_memory
 from trainguard.runtime.run import Run
 from trainguard.runtime.snapshot import LIBRARY_FOLDERS
+from trainguard.runtime.watcher import in_own_words
 from trainguard.scan.collator_probe import crash_facts, rows_in_traceback
 from trainguard.scan.splits import TRAIN
 
@@ -40,7 +41,7 @@ def _suspects(run: Run, error: Exception) -> list[Hit]:
         if known and failure and failure.error_type == type(error).__name__ and failure.text in str(error):
             yield replace(known, failure=replace(failure, doubt=""))
 
-    return run.judge.look("reading-a-crash", read)
+    return in_own_words(run.judge.look("reading-a-crash", read), run)
 
 
 def read_stream(run: Run, *, was_empty: bool) -> StreamFacts:
