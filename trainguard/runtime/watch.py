@@ -50,7 +50,7 @@ class Watch:
         self._phases_seen: set[Phase] = set()
         for cls in filter(is_wanted, all_watchers()):
             with run.judge.safely(cls.__name__):
-                is_for_this_run = cls.phase in phases and (cls.in_own_loop or not run.is_own_loop)
+                is_for_this_run = cls.phase in phases and (cls.in_own_loop if run.is_own_loop else cls.in_trainer)
                 if is_for_this_run and (watcher := cls(run)).applies():
                     self.watchers.append(watcher)
         looking = [watcher for watcher in self.watchers if type(watcher).look is not Watcher.look]

@@ -69,7 +69,7 @@ class Watcher:
     # Whether it also follows an evaluate() or a predict() outside training, and the evaluation of a rehearsal.
     in_lone_evaluation = in_rehearsal = False
     # Whether it also follows a loop of the user's own, which has no TrainingArguments, evaluation or checkpoint.
-    in_own_loop = False
+    in_own_loop, in_trainer = False, True
     # Such a loop may still load, freeze or wrap the model, so a set-up that reads the weights waits for its first pass.
     reads_weights = False
     # A batch scope limits that list to the checks that run on batches.

@@ -58,7 +58,7 @@ class Stepping(Watcher):
     """It judges at the backward passes, since no step may ever come."""
 
     phase = Phase.END
-    in_own_loop = True
+    in_own_loop, in_trainer = True, False
     gives = (SteppingFacts,)
 
     def __init__(self, run: Run) -> None:
@@ -66,9 +66,6 @@ class Stepping(Watcher):
         self._at_start: dict[str, Any] = {}
         self._passes = self._clearings = 0
         self._had_gradient = self._has_updated = False
-
-    def applies(self) -> bool:
-        return self.run.is_own_loop
 
     def attach(self, wraps: Wraps) -> None:
         self._at_start = self._sample_weights()
@@ -119,7 +116,7 @@ class Clearing(Watcher):
     """Looks at the gradients on both sides of each backward pass and of each step, wherever they are cleared."""
 
     phase = Phase.STEP
-    in_own_loop = True
+    in_own_loop, in_trainer = True, False
     gives = (ClearingFacts,)
 
     def __init__(self, run: Run) -> None:
@@ -134,9 +131,6 @@ class Clearing(Watcher):
         self._lost: list[bool] = []
         self._after_backward: _Gradient | None = None
         self._had_gradient = False
-
-    def applies(self) -> bool:
-        return self.run.is_own_loop
 
     def attach(self, wraps: Wraps) -> None:
         wraps.add(self._loop.accelerator, "backward", self._backward)
@@ -197,7 +191,7 @@ class Clearing(Watcher):
 
 class Modes(Watcher):
     phase = Phase.STEP
-    in_own_loop = True
+    in_own_loop, in_trainer = True, False
     gives = (ModeFacts,)
     why_missing = "the guard sees no forward pass"
 
@@ -206,9 +200,6 @@ class Modes(Watcher):
         # By the ordinal of each pass of this step.
         self._is_training: dict[int, bool] = {}
         self._streak = 0
-
-    def applies(self) -> bool:
-        return self.run.is_own_loop
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         self._is_training[batch.ordinal] = self.run.trainer.model.training
@@ -245,7 +236,7 @@ class Scheduling(Watcher):
     """It reads nothing from the device."""
 
     phase = Phase.STEP
-    in_own_loop = True
+    in_own_loop, in_trainer = True, False
     gives = (SchedulerFacts,)
     # Many loops have no scheduler.
     is_occasional = True
@@ -255,9 +246,6 @@ class Scheduling(Watcher):
         self._loop = cast(OwnLoop, run.trainer)
         self._at_start: int | None = None
         self._rate, self._rises_past_size = 0.0, False
-
-    def applies(self) -> bool:
-        return self.run.is_own_loop
 
     def look(self) -> Iterable[Facts]:
         self.is_done = not self._loop.schedulers or all(map(_is_constant, self._loop.schedulers))

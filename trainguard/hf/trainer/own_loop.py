@@ -123,7 +123,7 @@ class _Optimizers(Engine):
         self._stepping: WeakSet[Any] | None = None
         self.has_stepped_inside_backward = False
         # Of the step in progress: whether a GradScaler has scaled its loss, and is then left out of the step.
-        self.has_scaled_loss = self.bypasses_scaler = False
+        self.has_scaled_loss, self.bypasses_scaler = False, True
 
     def adopts(self, optimizer: Any) -> bool:
         if optimizer in self.known:

@@ -211,37 +211,33 @@ class Events:
         self._started()
         if loss is not None:
             self._last_loss = read_loss(loss, 1, run.at_step())
-
-        def run_and_note() -> None:
-            with self._judge.safely("reading-the-step"):
-                self._drop_cleared_passes()
-            self._arrivals.clear()
-            scaler = run_backward()
-            if self._reader is None and any(weight.grad is not None for weight in self._loop.model.parameters()):
-                self._add(MicroBatch(None, ordinal=run.batches_seen + 1))
-                self._arrivals.add(run.batches_seen)
-            batch = next((batch for batch in reversed(run.micro_batches) if batch.ordinal in self._arrivals), None)
-            value = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
-            if batch is not None or not self._reached:
-                self._loop.note_scaler(scaler)
-            if value is not None and (scale := self._loop.engine.scale) is not None:
-                value = value / scale
-            if batch is None:
-                self._other_loss = value
-                return
-            self._count_batch()
-            batch.loss = value if batch.loss is None or value is None else batch.loss + value
-
-        self._loop.accelerator.backward(loss, run_and_note)
+        self._loop.accelerator.backward(loss, partial(self._follow_backward, loss, run_backward))
         self._last_loss = None
 
-    def _count_batch(self) -> None:
-        """A pass over the loader for an evaluation, or for the mean of the data, is no epoch."""
-        drawn = self._tap.batches
-        self._batches_trained += not drawn or drawn > self._batches_drawn
-        self._batches_drawn = drawn
-        if batches := self._loop.data.batches:
-            self._loop.state.epoch = self._batches_trained / batches
+    def _follow_backward(self, loss: Any, run_backward: Callable[[], Any]) -> None:
+        run, loop = self._run, self._loop
+        with self._judge.safely("reading-the-step"):
+            self._drop_cleared_passes()
+        self._arrivals.clear()
+        scaler = run_backward()
+        if self._reader is None and any(weight.grad is not None for weight in loop.model.parameters()):
+            self._add(MicroBatch(None, ordinal=run.batches_seen + 1))
+            self._arrivals.add(run.batches_seen)
+        batch = next((batch for batch in reversed(run.micro_batches) if batch.ordinal in self._arrivals), None)
+        if batch is not None or not self._reached:
+            loop.note_scaler(scaler)
+        value = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+        if value is not None and (scale := loop.engine.scale) is not None:
+            value = value / scale
+        if batch is None:
+            self._other_loss = value
+            return
+        batch.loss = value if batch.loss is None or value is None else batch.loss + value
+        # A pass over the loader for an evaluation, or for the mean of the data, is no epoch.
+        self._batches_trained += not self._tap.batches or self._tap.batches > self._batches_drawn
+        self._batches_drawn = self._tap.batches
+        if loop.data.batches:
+            loop.state.epoch = self._batches_trained / loop.data.batches
 
     def _drop_cleared_passes(self) -> None:
         """A loop may clear the gradients of a bad batch and go on. Its loss is then no part of any step."""
@@ -265,7 +261,8 @@ class Events:
         self._is_judged = True
         with self._judge.safely("reading-the-step"):
             self._gather_step()
-        self._meet(f"step {run.step:,}")
+        if not self._meetings.meet(f"step {run.step:,}"):
+            self._judge.note_if_apart()
         hits = self._started().look(Phase.STEP)
         self._deliver()
         with self._judge.safely("naming-the-rows"):
@@ -338,10 +335,6 @@ class Events:
         explain_loader_crash(run, error, can_vote=False)
 
     # Their parts
-
-    def _meet(self, point: str) -> None:
-        if not self._meetings.meet(point):
-            self._judge.note_if_apart()
 
     def _deliver(self) -> None:
         with self._judge.safely("reading-from-the-device"):

@@ -39,8 +39,9 @@ class PassReader:
     def read(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> MicroBatch:
         run, given = self._run, self._by_name(args, kwargs)
         tensors = tensors_in(given)
-        inputs = {name: value.detach() if name in tensors else value for name, value in given.items()}
-        inputs = {name: value for name, value in inputs.items() if name in tensors or not _holds_state(value)}
+        # A cache or a hidden state would keep its graph alive.
+        inputs: dict[str, Any] = {name: value for name, value in given.items() if isinstance(value, int | float | str)}
+        inputs |= {name: tensor.detach() for name, tensor in tensors.items()}
         batch = MicroBatch(inputs, inputs, run.step, run.batches_seen + 1)
         delivered = self._on_trial = None
         if (main := main_input(tensors)) is not None:
@@ -86,11 +87,6 @@ class PassReader:
             if gradient is not None and not targets.is_floating_point() and gradient.shape[-1] > 1:
                 is_raised = (gradient.argmin(-1).cpu() == targets.cpu())[targets.cpu() != IGNORE_INDEX]
                 self._takes_targets |= len(is_raised) > 1 and bool(is_raised.float().mean() >= _NEARLY_ALL)
-
-
-def _holds_state(value: Any) -> bool:
-    """A cache or a hidden state would keep its graph alive."""
-    return value is None or not isinstance(value, bool | int | float | str)
 
 
 def _begins_with(loaded: Mapping[str, Any], passed: Mapping[str, Any]) -> bool:

@@ -30,7 +30,6 @@ class TorchEvents:
         self._loop, self._listener = loop, listener
         # Checkpointing repeats passes inside backward(), and LBFGS tries further weights inside its step.
         self._is_in_backward = self._is_searching = False
-        self._is_in_scaler = False
         self._stepped_inside: Any = None
         # That of the latest step. Another may serve the model meanwhile, or train a second one.
         self._thread: int | None = None
@@ -87,7 +86,6 @@ class TorchEvents:
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if is_compiling() or self._is_searching or not self._loop.engine.adopts(optimizer):
             return None
-        self._loop.engine.bypasses_scaler = not self._is_in_scaler
         if self._is_in_backward:
             self._stepped_inside = optimizer
             return None
@@ -131,19 +129,17 @@ class TorchEvents:
 
     def _scaler_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """After an overflow it does not call the optimizer. That is a step too, and many in a row are a fault."""
-        inner = inner_optimizer(optimizer)
-        is_ours = not self._is_muted and self._loop.engine.adopts(inner)
-        if is_ours and scaler.is_enabled():  # the loop may have scaled its gradients in any way
-            self._loop.note_scaler(scaler)
-        self._is_in_scaler = True
+        inner, engine = inner_optimizer(optimizer), self._loop.engine
+        if self._is_muted or not scaler.is_enabled() or not engine.adopts(inner):
+            return original(scaler, optimizer, *args, **kwargs)
+        self._loop.note_scaler(scaler)  # the loop may have scaled its gradients in any way
+        engine.bypasses_scaler = False
         try:
             result = original(scaler, optimizer, *args, **kwargs)
-        finally:
-            self._is_in_scaler = False
-        if is_ours:
-            self._loop.engine.bypasses_scaler = False
             self._listener.before_step(inner)
             self._listener.after_step()
+        finally:
+            engine.bypasses_scaler = True
         return result
 
 
