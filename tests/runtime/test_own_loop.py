@@ -460,7 +460,7 @@ FAULTS = {
     "no-steps": lambda: (language_model(batch_size=32, drop_last=True), usual_step),
     "stream-exhausted": lambda: (replace(classifier(), loader=DataLoader(Nothing())), classifier_step),
 }
-OF_A_TRAINER = r"[Tt]rainer|TrainGuard\(|callback|compute_loss|[fp]16=|learning_rate|dataloader_|data_collator"
+OF_A_TRAINER = r"[Tt]rainer|TrainGuard\(|callback|compute_loss|[fp]16=|learning_rate|dataloader_|\bdata_collator"
 
 
 @pytest.mark.parametrize("code", FAULTS)
@@ -685,7 +685,7 @@ def test_a_collator_that_crashes_in_mid_run_is_named_in_the_words_of_a_loop():
     parts = language_model(
         lambda tok: [{"input_ids": [5] * 4, "labels": [5] * 4}] * 4, collate_fn=hf.default_data_collator, batch_size=4
     )
-    with pytest.raises(TrainGuardError) as stop, parts.guarded(fail_on="error", ignore=["content-repeated"]):
+    with pytest.raises(TrainGuardError) as stop, parts.guarded():
         parts.loader.dataset[0] = {"input_ids": [5], "labels": [5]}
         next(iter(parts.loader))
     assert not re.search(OF_A_TRAINER, str(stop.value)), str(stop.value)

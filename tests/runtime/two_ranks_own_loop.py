@@ -43,7 +43,7 @@ def play(name, is_guarded=True):
     loader = DataLoader(rows, 2, sampler=sampler, collate_fn=parts.loader.collate_fn)
     parts = replace(parts, model=DistributedDataParallel(parts.model), loader=loader)
     try:
-        with parts.guarded(output_dir=name) if is_guarded else nullcontext() as guard:  # noqa: SIM117
+        with parts.guarded(output_dir=name) if is_guarded else nullcontext() as guard:
             with parts.model.join() if name == "healthy-uneven" else nullcontext():
                 train(name, parts)
             if name == "group-ended":

@@ -92,10 +92,9 @@ class TorchEvents:
         self._thread = threading.get_ident()
         if callable(closure := kwargs.get("closure")):
             return args, {**kwargs, "closure": self._judging(optimizer, closure)}
-        elif len(args) > 1 and callable(args[1]):
+        if len(args) > 1 and callable(args[1]):
             return (args[0], self._judging(optimizer, args[1]), *args[2:]), kwargs
-        else:
-            self._listener.before_step(optimizer)
+        self._listener.before_step(optimizer)
         return None
 
     def _judging(self, optimizer: Any, closure: Callable[[], Any]) -> Callable[[], Any]:
