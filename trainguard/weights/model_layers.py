@@ -188,8 +188,9 @@ class ModelLayers:
         tensors = {
             unwrapped_name(".".join(part for part in parts if part and part != adapter)): values
             for prefix, inner in module.named_modules()
+            if not prefix.startswith("base_layer") and (inner._parameters or inner._buffers or inner in self._flattened)
             for name, values in self._own_tensors(inner)
-            if adapter in (parts := [*prefix.split("."), name]) and parts[0] != "base_layer"
+            if adapter in (parts := [*prefix.split("."), name])
         }
         layer = self._layers.get(f"{path}weight")
         if not tensors:

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -80,9 +80,9 @@ class Fingerprint:
 
     def write(self, path: Path) -> None:
         """A reader sees the file whole or not at all."""
-        record = asdict(self)
+        record = dict(vars(self))
         arrays = {name: np.ascontiguousarray(record.pop(name), np.float32) for name in _ARRAYS}
-        text = json.dumps(record, separators=(",", ":"))
+        text = json.dumps(record, default=vars, separators=(",", ":"))
         metadata = {"format": _FORMAT, "version": str(VERSION), "record": text, "sha256": _checksum(text, arrays)}
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -55,10 +55,12 @@ class FingerprintWriter(Watcher):
     def attach(self, wraps: Wraps) -> None:
         self._is_sharded = self.run.engine.is_sharded
         self.run.after_rescue.append(lambda ranks: self._record(ranks, is_save=True))
+        model = None
         with self.run.judge.safely(_PART):
-            self._places = self._choose_places()
-        if samples := self._sample(self.run.judge.ranks):
-            self._fingerprint = self._begin(samples)
+            model = ModelLayers(self.run.trainer.model)
+            self._places = self._choose_places(model)
+        if (samples := self._sample(self.run.judge.ranks, model)) and model:
+            self._fingerprint = self._begin(samples, model.adapter_config)
 
     def watch_pass(self, batch: MicroBatch, hooks: ExitStack) -> None:
         if batch.ordinal <= _BATCHES_READ and len(self._rows) < _ROWS_READ:
@@ -79,20 +81,19 @@ class FingerprintWriter(Watcher):
         self._record(self.run.judge.ranks, is_save=False)
         return ()
 
-    def _choose_places(self) -> list[Place]:
-        layers, tokenizer = ModelLayers(self.run.trainer.model), self.run.setup.tokenizer
-        if tokenizer is None:
+    def _choose_places(self, layers: ModelLayers) -> list[Place]:
+        if (tokenizer := self.run.setup.tokenizer) is None:
             return layers.places(self.run.setup.model.input_size or 0, [], [])
         size = min(tokenizer.size, self.run.setup.model.input_size or tokenizer.size)
         usual = [token for token in (tokenizer.eos_id, *tokenizer.encode("the.")) if token is not None and token < size]
         added = sorted(token for token in tokenizer.special_ids if tokenizer.base_size <= token < size)
         return layers.places(size, usual, added[-_ADDED_TOKENS:])
 
-    def _sample(self, ranks: Ranks) -> list[Sample]:
+    def _sample(self, ranks: Ranks, model: ModelLayers | None = None) -> list[Sample]:
         """Empty if it fails. Of a sharded model only the first rank gets it, and each sends its part whatever fails."""
         layers, blocks = [], []
         with self.run.judge.safely(_PART):
-            model = ModelLayers(self.run.trainer.model)
+            model = model or ModelLayers(self.run.trainer.model)
             layers = [(model.layer_at(place), place) for place in self._places]
             if not self._is_sharded:
                 return [layer.sample(place) for layer, place in layers]
@@ -107,7 +108,7 @@ class FingerprintWriter(Watcher):
             for index, (layer, place) in enumerate(layers)
         ]
 
-    def _begin(self, samples: Sequence[Sample]) -> Fingerprint:
+    def _begin(self, samples: Sequence[Sample], adapter: Mapping[str, Any]) -> Fingerprint:
         start = np.concatenate([sample.effective for sample in samples])
         if self.run.first_step and (earlier := self._of_resumed_run(start)):
             return earlier
@@ -122,7 +123,7 @@ class FingerprintWriter(Watcher):
             model_class=class_of(model).__name__,
             base_name=str(getattr(model, "name_or_path", "")),
             is_quantized=any(sample.is_quantized for sample in samples),
-            adapter=read.adapter_settings(ModelLayers(model).adapter_config),
+            adapter=read.adapter_settings(adapter),
             generates=bool(hasattr(model, "can_generate") and model.can_generate()),
         )
 
