@@ -171,6 +171,26 @@ def test_rounding_neither_hides_a_slip_nor_passes_for_one(dtype, learning_rate):
     assert codes(adapted(with_noise(base(), 0.02).to(dtype)).merge_and_unload()) == ["shipped-on-other-base"]
 
 
+def test_the_float32_master_weights_of_a_run_in_bfloat16():
+    class KeepsMasterWeights(torch.optim.AdamW):
+        """As DeepSpeed's optimizer does."""
+
+        def step(self):
+            for weight, finer in zip(model.parameters(), master.parameters(), strict=True):
+                weight.data.copy_(finer.data)
+            super().step()
+            for weight, finer in zip(model.parameters(), master.parameters(), strict=True):
+                finer.data.copy_(weight.data)
+                weight.data.copy_(weight.bfloat16())
+
+    runs.save_base()
+    model, master = base(), base()
+    runs.fit(model, extra={"optimizers": (KeepsMasterWeights(model.parameters(), 1e-5), None)})
+    for shipped in ("final", saved(master), master.half()):
+        assert_passes(shipped)
+    assert codes("base") == ["shipped-untrained"]
+
+
 def test_an_adapter_is_judged_as_the_forward_pass_uses_it():
     runs.lora()
     model = adapted()

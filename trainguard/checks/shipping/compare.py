@@ -39,6 +39,10 @@ def _rounded(values: Array, precision: str) -> Array:
     return rounded
 
 
+def _precision_of(values: Array) -> str:
+    return next((name for name in _HALVES if np.array_equal(_rounded(values, name), values)), "")
+
+
 def _is_copy(first: Array, second: Array) -> bool:
     return any(
         np.array_equal(_rounded(exact, precision), copy)
@@ -139,7 +143,10 @@ def _pair(run: Fingerprint, place: Place, span: slice, sample: Sample) -> _Pair 
         shift, is_quantized = unquantized - base, sample.is_quantized
     elif not has_base:
         return None
-    precision = next((name for name in _HALVES if np.array_equal(_rounded(shipped, name), shipped)), "")
+    # DeepSpeed trains half-precision weights, and zero_to_fp32.py gives the finer ones that its optimizer kept.
+    if not is_adapted and np.any(end != start):
+        shipped = _rounded(shipped, _precision_of(end))
+    precision = _precision_of(shipped)
     # An untouched float32 copy of a bfloat16 checkpoint was never rounded.
     if sample.is_float32 and np.array_equal(shipped, (base + shift).astype(np.float32)) and not is_quantized:
         precision = ""
