@@ -88,9 +88,9 @@ class FolderLayers:
             return unread
         if place.kind == "adapter":
             found = self._adapter.get(place.name)
-            if found is None or not place.fits(found.shape):
-                return None if place.name == PROMPT else unread
-            return Layer(found)
+            if found is None and place.name == PROMPT:
+                return None
+            return Layer(found) if found and place.fits(found.shape) else unread
         weight = _first(self._adapter, (*own, *place.tied)) or _first(self._model, self._keys_loaded_into(place))
         weight = weight or self._stacked(place)
         is_packed = self._is_quantized and (weight is None or not place.fits(weight.shape))

@@ -29,8 +29,8 @@ from trainguard.weights.save_plan import silenced
 
 _VALUES_IN_ALL, _MAX_TENSORS, _ROWS = 2**16, 2048, 4
 _MIN_WIDTH, _MAX_WIDTH = 8, 256
-# Each of these is copied and merged for every sample.
-_MAX_OPAQUE_LAYERS = 16
+# Each of these is copied and merged for every sample, so fewer are taken of large ones, and a huge one is not merged.
+_MIN_OPAQUE_LAYERS, _MAX_OPAQUE_LAYERS, _VALUES_MERGED = 2, 16, 2**25
 
 
 class _Stored(NamedTuple):
@@ -92,7 +92,8 @@ class ModelLayers:
         config = setting(self._model, "text_config") or getattr(self._model, "config", None)
         ties_head = getattr(config, "tie_word_embeddings", False) and self._is_like(head, embeddings)
         opaque = [name for name, kind in self._kinds.items() if kind == "opaque"]
-        left_out = set(opaque) - set(spread(opaque, _MAX_OPAQUE_LAYERS))
+        affordable = _VALUES_MERGED // max([1, *(math.prod(self._layers[name].weight.shape) for name in opaque)])
+        left_out = set(opaque) - set(spread(opaque, min(max(affordable, _MIN_OPAQUE_LAYERS), _MAX_OPAQUE_LAYERS)))
         left_out.update(getattr(self._model, "_keys_to_ignore_on_save", None) or ())
         names = [name for name, layer in self._layers.items() if name not in left_out and all(layer.weight.shape)]
         names = list(dict.fromkeys([*spread(names, _MAX_TENSORS), *names[-2:]]))
@@ -217,8 +218,8 @@ class ModelLayers:
             if "prompt_encoder" in owner._modules and owner.active_adapter in owner.prompt_encoder:
                 encoder = owner.prompt_encoder[owner.active_adapter]
                 tensors = [values for inner in encoder.modules() for _, values in self._own_tensors(inner)]
-                if len(tensors) == 1:
-                    self._layers[PROMPT], self._kinds[PROMPT] = Layer(tensors[0]), "adapter"
+                self._layers[PROMPT] = Layer(tensors[0] if len(tensors) == 1 else Values((1,)))
+                self._kinds[PROMPT] = "adapter"
 
     def _own_tensors(self, module: Any) -> Iterator[tuple[str, Values]]:
         """Its parameters and batch norm's statistics. A tensor that several modules share is one `Values`."""
@@ -292,7 +293,9 @@ def _read(shape: tuple[int, ...], start: int, load: Callable[[], Any], rows: Seq
 
 def _read_merged(module: Any, name: str, rows: Sequence[int], width: int) -> Array:
     """Have PEFT merge a copy of the layer on the CPU. Not every method can be merged."""
-    if all(map(is_plain_tensor, module.parameters())) and not any(map(is_shard, module.parameters())):
+    weights = list(module.parameters())
+    is_whole = all(map(is_plain_tensor, weights)) and not any(map(is_shard, weights))
+    if is_whole and sum(weight.numel() for weight in weights) <= 2 * _VALUES_MERGED:
         with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad(), silenced():
             twin = copy.deepcopy(module).to("cpu", torch.float32).eval()
             # PEFT nests one wrapper in another for each parameter of a module that it adapts.

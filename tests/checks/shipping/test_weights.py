@@ -341,6 +341,28 @@ def test_a_final_model_in_the_output_dir_is_judged_without_its_checkpoints():
 
 
 @pytest.mark.slow
+def test_a_layer_too_large_to_merge_for_each_sample_still_shows_a_lost_adapter(monkeypatch):
+    monkeypatch.setattr("trainguard.weights.model_layers._VALUES_MERGED", 100)
+    runs.save_base()
+    with monkeypatch.context() as during_the_run:
+        merges = []
+        during_the_run.setattr(peft.tuners.lycoris_utils.LycorisLayer, "merge", merges.append)
+        runs.fit(peft.get_peft_model(base(), VARIANTS["LoHa"]()), learning_rate=1e-2)
+    assert not merges
+    assert codes("final") == codes(adapted()) == codes(saved(adapted().merge_and_unload())) == []
+    assert codes("base") == codes(adapted().unload()) == ["shipped-untrained"]
+
+
+@pytest.mark.slow
+def test_a_prompt_encoder_is_not_compared_and_is_missed_if_it_is_lost():
+    runs.save_base()
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, encoder_hidden_size=8)
+    runs.fit(peft.get_peft_model(base(), config))
+    assert codes("final") == codes(adapted()) == []
+    assert codes("base") == codes(base()) == ["shipped-weights-new"]
+
+
+@pytest.mark.slow
 def test_prompt_tuning():
     runs.save_base()
     runs.fit(peft.get_peft_model(base(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)))

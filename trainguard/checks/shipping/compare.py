@@ -18,7 +18,7 @@ import torch
 
 from trainguard.checks.shipping.fingerprint import Fingerprint
 from trainguard.core.facts.base import Array
-from trainguard.weights.effective import Layer, Place, Sample
+from trainguard.weights.effective import PROMPT, Layer, Place, Sample
 
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # Three roundings to bfloat16, as when a base is cast, merged and scaled; and the same for an adapter's two factors.
@@ -194,8 +194,15 @@ class Comparison:
         self.pairs: list[_Pair] = []
         self.has_adapter = False
         self.trained_places = []
+        is_bare: dict[str, bool] = {}
         for place, span, layer in zip(run.places, run.spans(), layers, strict=True):
+            # What an adapter adds may be unknown, and it still shows if the adapter is gone.
             if not np.isfinite(run.end[span]).all():
+                if place.name == PROMPT and layer is None:
+                    self.missing.append(place)
+                    self.trained_places.append(place)
+                elif place.kind == "opaque" and layer and place.fits(layer.weight.shape):
+                    is_bare[place.name] = not layer.merged and _is_copy(layer.sample(place).base, run.base[span])
                 continue
             if np.any(run.end[span] != run.start[span]):
                 self.trained_places.append(place)
@@ -210,6 +217,8 @@ class Comparison:
                 self.pairs.append(pair)
             elif place.kind != "adapter":  # a merge leaves none
                 self.unread.append(place)
+        has_trained_adapter = any(place.kind == "adapter" for place in self.trained_places)
+        self.bare = tuple(is_bare) if has_trained_adapter and all(is_bare.values()) else ()
         self.trained = [pair for pair in self.pairs if pair.update.any()]
         self.frozen = [pair for pair in self.pairs if not pair.update.any()]
         self.untrained = [pair for pair in self.trained if pair.is_untrained]
@@ -298,5 +307,5 @@ class Comparison:
 
     @property
     def is_match(self) -> bool:
-        is_amiss = self.missing or self.not_finite or self.untrained or self.new or self.off or self.has_other_gain
-        return bool(self.trained) and not is_amiss
+        is_amiss = self.missing or self.not_finite or self.untrained or self.bare or self.new or self.off
+        return bool(self.trained) and not is_amiss and not self.has_other_gain

@@ -79,7 +79,7 @@ def shipped_untrained(facts: ShippedWeightFacts) -> Problem | None:
 
     A tensor counts if it is ten times nearer to its start than a right copy in the same precision would be.
     """
-    is_lost = facts.kept is not None and abs(facts.gain) < 0.05 and facts.error < 0.15
+    is_lost = bool(facts.untrained) if facts.kept is None else abs(facts.gain) < 0.05 and facts.error < 0.15
     if not facts.untrained and not is_lost:
         return None
     evidence = f"{of_all(len(facts.untrained), facts.trained, 'trained tensor')} as at the start"

@@ -63,8 +63,8 @@ class Shipped:
             return Unavailable(kinds=(ShippedWeightFacts,), reason=PICKLED)
         why_no_update = ""
         if not found.trained_places:
-            why_no_update = "none of the sampled weights moved in this run"
-        elif not found.main and not found.missing and not found.not_finite:
+            why_no_update = "none of the weights that the run could sample has moved"
+        elif not (found.main or found.missing or found.not_finite or found.bare):
             why_no_update = "the trained weights are quantized, offloaded or stored in a form that is not read"
         elif found.is_hidden_by_quantization and not found.untrained:
             why_no_update = "the update is smaller than the rounding of the quantized weights"
@@ -82,7 +82,7 @@ class Shipped:
             step=run.step,
             has_finished=run.has_finished,
             compared=len(found.pairs),
-            trained=len(found.trained),
+            trained=len(found.trained) + len(found.bare),
             kept=found.kept,
             error=found.fit.error if np.isfinite(found.fit.error) else 0.0,
             gain=1.0 if is_explained else found.fit.gain,
@@ -91,7 +91,7 @@ class Shipped:
             checkpoint=found.checkpoint,
             best_step=run.best_step,
             is_previous_run=is_previous_run,
-            untrained=() if is_explained else _names([pair.place for pair in found.untrained]),
+            untrained=() if is_explained else _names([pair.place for pair in found.untrained]) + found.bare,
             missing=_names([] if is_previous_run else found.missing),
             new=_names(new),
             is_new_trained=any(place in found.trained_places for place in (*found.missing, *new)),
