@@ -58,10 +58,10 @@ def verify(
     elif not isinstance(shipped, torch.nn.Module):
         if not isinstance(getattr(shipped, "model", None), torch.nn.Module):
             raise TypeError(f"verify needs a folder, a model or a pipeline, not {type(shipped).__name__}")
-        parts = (
-            getattr(shipped, name, None) for name in ("processor", "tokenizer", "image_processor", "feature_extractor")
-        )
-        shipped, tokenizer = shipped.model, next((part for part in (tokenizer, *parts) if part is not None), None)
+        # A pipeline holds a tokenizer and a feature extractor or an image processor, as a processor does.
+        if tokenizer is None:
+            tokenizer = getattr(shipped, "processor", None) or shipped
+        shipped = shipped.model
     ledger.record(_hits(ledger, shipped, path, tokenizer, prompt, generate=generate))
     return ledger.report()
 

@@ -31,6 +31,8 @@ _VALUES_IN_ALL, _MAX_TENSORS, _ROWS = 2**16, 2048, 4
 _MIN_WIDTH, _MAX_WIDTH = 8, 256
 # Each of these is copied and merged for every sample, so fewer are taken of large ones, and a huge one is not merged.
 _MIN_OPAQUE_LAYERS, _MAX_OPAQUE_LAYERS, _VALUES_MERGED = 2, 16, 2**25
+# wav2vec 2.0 and its relatives use it only in training. Many checkpoints lack it, so each load makes a new one.
+_ONLY_FOR_TRAINING = "masked_spec_embed"
 
 
 class _Stored(NamedTuple):
@@ -95,6 +97,7 @@ class ModelLayers:
         affordable = _VALUES_MERGED // max([1, *(math.prod(self._layers[name].weight.shape) for name in opaque)])
         left_out = set(opaque) - set(spread(opaque, min(max(affordable, _MIN_OPAQUE_LAYERS), _MAX_OPAQUE_LAYERS)))
         left_out.update(getattr(self._model, "_keys_to_ignore_on_save", None) or ())
+        left_out.update(name for name in self._layers if name.endswith(_ONLY_FOR_TRAINING))
         names = [name for name, layer in self._layers.items() if name not in left_out and all(layer.weight.shape)]
         names = list(dict.fromkeys([*spread(names, _MAX_TENSORS), *names[-2:]]))
         width = min(max(_VALUES_IN_ALL // (_ROWS * len(names) or 1), _MIN_WIDTH), _MAX_WIDTH)

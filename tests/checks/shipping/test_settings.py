@@ -245,6 +245,50 @@ def test_a_processor_has_a_template_and_settings_of_its_own():
 
 
 @pytest.mark.slow
+@kit.needs("new")
+def test_whisper():
+    def tokenizer(**language):
+        special = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|zh|>", "<|transcribe|>", "<|notimestamps|>"]
+        tokens = [*"abc", *special]
+        return hf.WhisperTokenizer(dict(zip(tokens, range(9), strict=True)), [], bos_token=special[1], **language)
+
+    tok, extractor = tokenizer(language="zh"), hf.WhisperFeatureExtractor(chunk_length=1)
+    processor = hf.WhisperProcessor(extractor, tok)
+    features = extractor(media_kit.waves(), sampling_rate=16000).input_features
+    rows = [{"input_features": sound, "labels": tok("abc").input_ids[1:]} for sound in features]
+    model = media_kit.whisper(tok)
+    trainer = media_kit.fit(TrainGuard(quiet=True, fail_on="never"), model, rows, processor)
+    trainer.train()
+    trainer.save_model("final")
+    assert codes("final") == codes("final", hf.WhisperProcessor(extractor, tokenizer())) == []
+    assert "input_features" in str(verify("final", run="out", generate=True).skipped)
+    (finding,) = verify(saved(model, extractor), run="out").findings
+    assert "no tokenizer" in finding.message
+    pipeline = hf.pipeline("automatic-speech-recognition", "final")
+    assert codes(pipeline) == []
+    pipeline.feature_extractor.hop_length = 100
+    assert codes(pipeline) == ["shipped-processor-differs"]
+
+
+@pytest.mark.slow
+@kit.needs("mid")
+def test_wav2vec2_with_what_only_its_training_uses():
+    extractor = hf.Wav2Vec2FeatureExtractor(processor_class="Wav2Vec2Processor")
+    media_kit.wav2vec2().save_pretrained("base")
+    masking = {"mask_time_prob": 0.05, "mask_time_length": 2}
+    model = base(cls=hf.AutoModelForCTC, ctc_zero_infinity=True, **masking)
+    torch.nn.init.uniform_(model.wav2vec2.masked_spec_embed)
+    rows = [{"input_values": wave, "labels": [3, 4]} for wave in media_kit.waves()]
+    model = get_peft_model(model, kit.lora(task_type=None))
+    trainer = media_kit.fit(TrainGuard(quiet=True, fail_on="never"), model, rows, extractor)
+    trainer.train()
+    trainer.save_model("final")
+    assert codes("final") == []
+    for settings in ({}, masking):
+        assert codes(saved(adapted(base(cls=hf.AutoModelForCTC, **settings)).merge_and_unload(), extractor)) == []
+
+
+@pytest.mark.slow
 def test_an_encoder_decoder():
     rows = [
         {"input_ids": kit.ids(TOK, f"answer: {q}"), "labels": kit.ids(TOK, a + TOK.eos_token)}

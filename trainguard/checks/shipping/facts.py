@@ -134,6 +134,8 @@ class ShippedTokenizerFacts(Facts, when="verify"):
     format: TrainedFormat
     is_of_base: bool
     generates: bool
+    # The model's input is sound or an image, as Whisper's is.
+    only_decodes: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

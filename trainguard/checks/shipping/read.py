@@ -32,6 +32,7 @@ _NOT_OF_THE_FORWARD_PASS = re.compile(
     r"|return_dict|torchscript|drop|^init|checkpointing|loss|^mask_(time|feature)|spec_augment|jitter|label2id"
     r"|id2label|num_labels|task_specific|finetuning|tokenizer_class|tie_encoder|pretraining_tp|attn_implementation|unsloth"
     r"|^(bos|eos|sep)_token_id|^prefix$|chunk_size_feed|^custom_|chat_template|_class$|processor_type|extractor_type"
+    r"|^ctc_|smoothing|_cost$|eos_coefficient"
 )
 _OF_AN_ADAPTER = (
     "r", "lora_alpha", "alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "init_lora_weights",

@@ -351,7 +351,7 @@ def shipped_tokenizer_differs(facts: ShippedTokenizerFacts) -> Problem | None:
         evidence = f"a fixed text gives {len(shipped.ids)} tokens, and gave {len(trained.ids)} other ones"
         return Problem("the tokenizer splits text in another way", cause, _SAVE_TOKENIZER, evidence=evidence)
     has_same_end = list(trained.after) == list(shipped.after) or (facts.generates and not shipped.after)
-    if list(trained.before) == list(shipped.before) and has_same_end:
+    if facts.only_decodes or (list(trained.before) == list(shipped.before) and has_same_end):
         return None
     return Problem(
         "the tokenizer puts other special tokens around a text",

@@ -193,7 +193,11 @@ class Shipped:
     @cached_property
     def processor(self) -> Any:
         if self._run.processor and (self._given is None or text_tokenizer(self._given) is self._given):
-            return self._loaded(transformers.AutoProcessor, _PROCESSOR_FILES) or self._given
+            # Without a tokenizer's files, AutoProcessor raises or makes up an empty tokenizer.
+            has_tokenizer = self._source_of(_TOKENIZER_FILES) is not None
+            names = ["AutoProcessor"] if has_tokenizer else ["AutoImageProcessor", "AutoFeatureExtractor"]
+            loaded = (self._loaded(getattr(transformers, name), _PROCESSOR_FILES) for name in names)
+            return next(filter(None, loaded), self._given)
         return self._given
 
     @cached_property
@@ -212,6 +216,7 @@ class Shipped:
     def _tokenizer(self) -> Facts:
         trained, tokenizer = self._run.tokenizer, self.tokenizer
         assert trained is not None
+        is_encoder_decoder = bool((self._run.config or {}).get("is_encoder_decoder"))
         if tokenizer is None and (reason := self._why_not_judged("tokenizer")):
             return Unavailable(kinds=(ShippedTokenizerFacts,), reason=reason)
         has_template = self._run.processor and text_tokenizer(self.processor) is not None
@@ -224,7 +229,8 @@ class Shipped:
             why_missing=private(self._why_unloaded) if self._why_unloaded else "",
             format=self._run.format,
             is_of_base=self._given is None and self._is_of_base(_TOKENIZER_FILES),
-            generates=self._run.generates and not (self._run.config or {}).get("is_encoder_decoder"),
+            generates=self._run.generates and not is_encoder_decoder,
+            only_decodes=is_encoder_decoder and bool(self._run.processor),
         )
 
     def _is_of_base(self, files: Sequence[str]) -> bool:
@@ -305,6 +311,8 @@ class Shipped:
             is_chat = bool(self._run.format.response_marker) and not self._run.format.leading_bos
             (ids,) = encode(tokenizer, [ids], add_special_tokens=not has_bos and not is_chat)
         model = self._model if self.folder is None else self._load_model(self.folder)
+        if (needed := getattr(model, "main_input_name", "input_ids")) != "input_ids":
+            return Unavailable(kinds=(ShippedAnswerFacts,), reason=f"the model generates from {needed}, not a text"), ""
         inputs = torch.tensor([ids], device=next(model.parameters()).device)
         with silenced(), torch.no_grad():
             options = {"do_sample": False, "num_beams": 1, "max_new_tokens": _MAX_NEW_TOKENS}
