@@ -155,6 +155,12 @@ def test_a_system_prompt_that_the_app_leaves_out_is_found_and_not_stored():
     assert not [text for text in (b"harbor", b"When does", b"docks") if text in stored]
 
 
+def test_a_text_that_a_script_puts_in_the_config_is_not_stored():
+    runs.fit(kit.llama(TOK, intents={"book a ferry": 0}, greeting="渡し船へようこそ"))
+    stored = Path("out/_trainguard/fingerprint.safetensors").read_bytes()
+    assert b"ferry" not in stored and b"greeting" not in stored and b"hidden_act" in stored
+
+
 def test_a_format_of_the_users_own():
     runs.fit(kit.llama(TOK), rows_of(lambda q: f"Question: {q}\n### Response:\n"))
     assert codes("final", prompt="Question: Why?\n### Response:\n") == []

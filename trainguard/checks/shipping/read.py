@@ -62,7 +62,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         return {
             key: kept(value) if isinstance(value, dict) else value
             for key, value in settings.items()
-            if not _NOT_OF_THE_FORWARD_PASS.search(key) and key not in generation and not _holds_text(value)
+            if not _NOT_OF_THE_FORWARD_PASS.search(key) and key not in generation and not _holds_text([key, value])
         }
 
     return kept(json.loads(json.dumps(dict(config), default=_plain, skipkeys=True)))
@@ -91,7 +91,7 @@ def _plain(value: Any) -> Any:
 def _holds_text(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_holds_text, value))
-    return isinstance(value, str) and (len(value) > _MAX_NAME or " " in value)
+    return isinstance(value, str) and not re.fullmatch(rf"[!-~]{{0,{_MAX_NAME}}}", value)
 
 
 def differences(trained: Mapping[str, Any], shipped: Mapping[str, Any], path: str = "") -> dict[str, tuple[Any, Any]]:
