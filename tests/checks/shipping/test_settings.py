@@ -256,7 +256,8 @@ def test_whisper():
     def tokenizer(**language):
         special = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|zh|>", "<|transcribe|>", "<|notimestamps|>"]
         tokens = [*"abc", *special]
-        return hf.WhisperTokenizer(dict(zip(tokens, range(9), strict=True)), [], bos_token=special[1], **language)
+        vocabulary = {token: number for number, token in enumerate(tokens)}
+        return hf.WhisperTokenizer(vocabulary, [], bos_token=special[1], pad_token=special[0], **language)
 
     tok, extractor = tokenizer(language="zh"), hf.WhisperFeatureExtractor(chunk_length=1)
     processor = hf.WhisperProcessor(extractor, tok)

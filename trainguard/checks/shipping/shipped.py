@@ -52,7 +52,7 @@ class Shipped:
         self._model: Any = None if self.folder else shipped
         self._layers = self.folder or ModelLayers(shipped)
         self._is_adapter = bool(self.folder and self.folder.adapter_config)
-        self._why_unloaded = ""
+        self._why_unloaded: dict[Sequence[str], str] = {}
 
     def compared_with(self, run: Fingerprint) -> Comparison:
         return Comparison(run, [self._layers.layer(place) for place in run.places])
@@ -187,7 +187,7 @@ class Shipped:
                     encode(tokenizer, [_QUESTION])
                 return loaded
         except Exception as error:  # each class fails in its own way
-            self._why_unloaded = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            self._why_unloaded.setdefault(files, " ".join(f"{type(error).__name__}: {error}".split())[:200])
             return None
 
     @cached_property
@@ -205,19 +205,20 @@ class Shipped:
         given = text_tokenizer(self._given) or text_tokenizer(self.processor)
         return self._loaded(transformers.AutoTokenizer, _TOKENIZER_FILES) if given is None else given
 
-    def _why_not_judged(self, what: str) -> str:
+    def _why_not_judged(self, what: str, files: Sequence[str]) -> str:
         """Why a tokenizer or a processor that is not there is no finding, or ""."""
         if self.folder is None:
             return f"no {what} was given"
-        if any(sign in self._why_unloaded for sign in ("custom code", "trust_remote_code", "ImportError")):
+        failure = self._why_unloaded.get(files, "")
+        if any(sign in failure for sign in ("custom code", "trust_remote_code", "ImportError")):
             return f"the {what} needs code of its own or another package; load it, and pass it to trainguard.verify"
-        return self._no_base if self.folder.model_path is None and not self._why_unloaded else ""
+        return self._no_base if self.folder.model_path is None and not failure else ""
 
     def _tokenizer(self) -> Facts:
         trained, tokenizer = self._run.tokenizer, self.tokenizer
         assert trained is not None
         is_encoder_decoder = bool((self._run.config or {}).get("is_encoder_decoder"))
-        if tokenizer is None and (reason := self._why_not_judged("tokenizer")):
+        if tokenizer is None and (reason := self._why_not_judged("tokenizer", _TOKENIZER_FILES)):
             return Unavailable(kinds=(ShippedTokenizerFacts,), reason=reason)
         has_template = self._run.processor and text_tokenizer(self.processor) is not None
         shipped = None
@@ -226,7 +227,7 @@ class Shipped:
         return ShippedTokenizerFacts(
             trained=trained,
             shipped=shipped,
-            why_missing=private(self._why_unloaded) if self._why_unloaded else "",
+            why_missing=private(failure) if (failure := self._why_unloaded.get(_TOKENIZER_FILES)) else "",
             format=self._run.format,
             is_of_base=self._given is None and self._is_of_base(_TOKENIZER_FILES),
             generates=self._run.generates and not is_encoder_decoder,
@@ -238,7 +239,7 @@ class Shipped:
 
     def _processor(self) -> Facts:
         settings = read.processor_settings(self.processor)
-        if not settings and (reason := self._why_not_judged("processor")):
+        if not settings and (reason := self._why_not_judged("processor", _PROCESSOR_FILES)):
             return Unavailable(kinds=(ShippedProcessorFacts,), reason=reason)
         changed = read.differences(self._run.processor, settings) if settings else None
         return ShippedProcessorFacts(differences=changed, is_of_base=self._is_of_base(_PROCESSOR_FILES))
