@@ -206,7 +206,10 @@ class ModelLayers:
         if layer and lora:
             layer.loras.append(lora)
         else:
-            for name in [name for name in self._layers if name.startswith(path) and self._kinds.get(name) != "adapter"]:
+            # LoRA on a bare parameter leaves the module's others alone.
+            only = getattr(module, "parameter_name", "")
+            names = [path + only] if only else [name for name in self._layers if name.startswith(path)]
+            for name in [name for name in names if name in self._layers and self._kinds.get(name) != "adapter"]:
                 read = partial(_read_merged, module, name.removeprefix(path))
                 self._layers[name].merged, self._kinds[name] = Values(self._layers[name].weight.shape, read), "opaque"
         # What such an adapter adds cannot always be computed, and then its own tensors are compared.
