@@ -115,9 +115,11 @@ class FolderLayers:
             return (*own, *place.tied)
         configs = (self._config, self._config.get("text_config") or {})
         flags = [bool(config["tie_word_embeddings"]) for config in configs if "tie_word_embeddings" in config]
+        # An encoder-decoder's head may be tied to the decoder's embeddings, which are not its input embeddings.
+        tied = (*place.tied, *place.embeddings)
         if all(flags) and compat.loader_ties_whatever_is_stored():
-            return (*place.embeddings, *place.tied, *own)
-        return (*own, *place.embeddings, *place.tied) if any(flags) or not flags else own
+            return (*tied, *own)
+        return (*own, *tied) if any(flags) or not flags else own
 
     def _is_surely_absent(self, place: Place) -> bool:
         if not self._model or not (place.is_stored or place.row_keys) or self._has_other_files:

@@ -175,7 +175,7 @@ def test_the_float32_master_weights_of_a_run_in_bfloat16():
     class KeepsMasterWeights(torch.optim.AdamW):
         """As DeepSpeed's optimizer does."""
 
-        def step(self):
+        def step(self, closure=None):
             for weight, finer in zip(model.parameters(), master.parameters(), strict=True):
                 weight.data.copy_(finer.data)
             super().step()
@@ -308,6 +308,16 @@ def test_gpt2s_transposed_layers_and_tied_head():
     tied.merge_adapter()
     (finding,) = judged(tied).findings
     assert "are tied" in finding.cause and "lm_head" in finding.evidence
+
+
+@pytest.mark.slow
+@kit.needs("mid")
+def test_a_head_that_is_tied_to_the_decoders_embeddings_alone():
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": TOK.eos_token_id}
+    sizes = {"vocab_size": len(TOK), "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, **heads}
+    config = hf.T5GemmaConfig(encoder=sizes, decoder=sizes, vocab_size=len(TOK))
+    runs.fit(hf.T5GemmaForConditionalGeneration(config), [{"input_ids": [5, 6], "labels": [7, TOK.eos_token_id]}] * 8)
+    assert_passes("final")
 
 
 @pytest.mark.slow
