@@ -40,6 +40,7 @@ _OF_AN_ADAPTER = (
 )  # fmt: skip
 _OF_A_DECODERS_START = ("decoder_start_token_id", "forced_bos_token_id", "language", "task")
 _MAX_NAME = 64
+# Fingerprints hold what a tokenizer made of these texts, so a change to one needs a new version of the format.
 _TEXT = "The ferry's 1,024 crates weigh 3.5 t.\n\n  Ünïcode, CAPITALS and\ttabs: 渡し船 🚢 <b>x_y</b>?"
 _QUESTION, _ANSWER = "Where is the ferry?", "At the pier."
 _ASKED, _ANSWERED = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
