@@ -144,8 +144,9 @@ def _pair(run: Fingerprint, place: Place, span: slice, sample: Sample) -> _Pair 
     elif not has_base:
         return None
     # DeepSpeed trains half-precision weights, and zero_to_fp32.py gives the finer ones that its optimizer kept.
-    if not is_adapted and np.any(end != start):
-        shipped = _rounded(shipped, _precision_of(end))
+    # One that was then cast to float16 may lie halfway between two bfloat16 values, so a tie goes to the run's.
+    if not is_adapted and np.any(end != start) and (trained_in := _precision_of(end)):
+        shipped = _rounded(shipped + (end - shipped) / 1000, trained_in)
     precision = _precision_of(shipped)
     # An untouched float32 copy of a bfloat16 checkpoint was never rounded.
     if sample.is_float32 and np.array_equal(shipped, (base + shift).astype(np.float32)) and not is_quantized:
