@@ -408,3 +408,10 @@ def test_a_quantized_folder_is_skipped_where_it_is_packed():
     report = judged(edit("shipped/config.json", quantization_config={"quant_method": "gptq", "bits": 4}))
     assert not report.findings and "kept" not in report.figures
     assert "quantized" in {entry.code: entry.reason for entry in report.skipped}["shipped-untrained"]
+
+
+@kit.needs("mid")
+def test_an_adapter_that_repeats_layers_passes():
+    runs.save_base()
+    runs.fit(peft.get_peft_model(base(), kit.lora(layer_replication=[(0, 2), (1, 2)])), learning_rate=1e-2)
+    assert codes("final") == []

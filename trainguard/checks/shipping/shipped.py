@@ -1,7 +1,5 @@
 """Read what is shipped, a folder or a loaded model, into the facts that compare it with a run's fingerprint."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -164,6 +162,8 @@ class Shipped:
             layers = (self._layers.layer(place) for place in self._run.places if place.kind == "table")
             sizes = {layer.weight.shape[0] for layer in layers if layer}
             return bool(self.folder and sizes and not self._is_adapter and shipped not in sizes)
+        if key.endswith(("num_hidden_layers", "layer_types")) and self.folder and self.folder.adapter_config:
+            return not self.folder.adapter_config.get("layer_replication")  # PEFT repeats the layers as it loads
         if key.endswith("tie_word_embeddings"):  # a merge may untie them, and then the weights show the head
             return bool(shipped)
         if key == "problem_type":  # a forward pass with labels sets it, and a pipeline then picks a sigmoid by it
