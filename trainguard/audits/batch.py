@@ -1,7 +1,5 @@
 """Audit one batch, in a loop that is not a Trainer."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Audit a finished or dead run from its folder, and name the checkpoint to keep."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from contextlib import suppress

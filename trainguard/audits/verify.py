@@ -1,7 +1,5 @@
 """Compare a shipped model with the fingerprint of the run that trained it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The runs of the demo: real trainers, on a tokenizer and a model that are made on the spot."""
 
-from __future__ import annotations
-
 import logging
 import random
 import sys

@@ -1,7 +1,5 @@
 """Scale a chart to its drawing, and give its axes round numbers."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Reports as HTML with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache
 

@@ -4,8 +4,6 @@ A key that is added later is optional: it is written only where it holds somethi
 change needs a new version, and a migration from each older one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A stop as a notebook shows it: the finding first."""
 
-from __future__ import annotations
-
 import io
 import traceback
 

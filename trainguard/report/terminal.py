@@ -1,7 +1,5 @@
 """Print lines: in color on a terminal, and as they are in a log file or a notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TextIO
 

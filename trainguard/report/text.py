@@ -1,7 +1,5 @@
 """Reports as lines of styled text, which `plain` flattens and the terminal colors."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence

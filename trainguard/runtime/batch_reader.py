@@ -1,7 +1,5 @@
 """Read each batch that the loader hands on, ahead of time where that is possible."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from types import GeneratorType

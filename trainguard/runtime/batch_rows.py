@@ -1,7 +1,5 @@
 """Name the dataset's own rows in a finding about a batch or a step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """See each training batch on the host, before Accelerate copies it to the device."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Decide what to do about the hits of one moment, with all ranks: go on, skip this step, or stop."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress

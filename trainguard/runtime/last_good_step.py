@@ -1,7 +1,5 @@
 """Keep what a failing step spoils before the optimizer runs, and write a checkpoint without it."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping

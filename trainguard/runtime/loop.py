@@ -1,7 +1,5 @@
 """The wraps on a training loop. They call the watchers of each phase, and carry out a skip or a stop."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Try a step, an evaluation and a save before step 1, and leave the run as it was."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """What a rehearsal works with: the first eval rows, a perfect model's predictions, and its own checkpoint."""
 
-from __future__ import annotations
-
 import copy
 import json
 from pathlib import Path

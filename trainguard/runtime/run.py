@@ -1,7 +1,5 @@
 """What the watchers of one call of train() share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Learn which rows of the dataset each training batch holds, from the indices that the loader draws."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial

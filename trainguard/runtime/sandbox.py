@@ -1,7 +1,5 @@
 """Let a trainer evaluate and save, and leave no trace of it in the run."""
 
-from __future__ import annotations
-
 import copy
 import multiprocessing
 from collections.abc import Callable, Iterator

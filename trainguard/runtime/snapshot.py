@@ -1,7 +1,5 @@
 """Remember the state of some live objects, to put it back in place."""
 
-from __future__ import annotations
-
 import io
 import random
 import sys

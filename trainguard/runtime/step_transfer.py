@@ -1,7 +1,5 @@
 """The one transfer from the device that an optimizer step costs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Call the watchers of a run phase by phase, and list what they could not see."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack

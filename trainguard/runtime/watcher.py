@@ -1,7 +1,5 @@
 """What a watcher is: it looks at a run in one phase, and gives facts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Read a saved folder as the layers of `effective.py`: those that a load would give. Only safetensors are opened."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

@@ -3,8 +3,6 @@
 Nothing here changes the model, draws a random number from its generators, or makes a collective call.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 import sys

@@ -4,8 +4,6 @@
 in memory, for a change that may touch only some rows.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """What the data loader delivers: how many of its rows, how often each, and in which order."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from trainguard.core.facts.base import Array, Facts

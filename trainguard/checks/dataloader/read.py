@@ -1,7 +1,5 @@
 """Read which rows a loader delivers, which ones a collator loses, and which removed columns are needed."""
 
-from __future__ import annotations
-
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence

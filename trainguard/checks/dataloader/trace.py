@@ -1,7 +1,5 @@
 """Trace an exception of the dataset or the collator to the rows, the column or the setting that causes it."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence

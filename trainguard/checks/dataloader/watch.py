@@ -1,7 +1,5 @@
 """Follow the rows through the collator and the loader: before step 1, in the first batches, and by epoch."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress

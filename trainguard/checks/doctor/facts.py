@@ -1,7 +1,5 @@
 """What a finished or dead run left in its folder: its log and its saved weights."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

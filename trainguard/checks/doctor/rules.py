@@ -1,7 +1,5 @@
 """What lies behind the numbers that a run logged, and whether its checkpoints can be used."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from itertools import takewhile

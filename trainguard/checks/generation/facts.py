@@ -1,7 +1,5 @@
 """What is known of a call to generate()."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from trainguard.core.facts.base import Facts

@@ -1,7 +1,5 @@
 """Inputs and steps of generate()."""
 
-from __future__ import annotations
-
 from trainguard.checks.generation.facts import DecodingFacts, LogitFacts, PromptFacts, decoder_positions
 from trainguard.core.limits import past_the_table, size_of_input_table
 from trainguard.core.needs import INPUT_EMBEDDINGS

@@ -1,7 +1,5 @@
 """Check the arguments of generate(), and each of its forward passes. The hooks last only as long as the call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field

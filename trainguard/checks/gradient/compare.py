@@ -1,7 +1,5 @@
 """Compare the trainer's gradient with that of each example alone, and find the one thing that makes them differ."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """How a step weighs its targets, and where the trainer's passes differ from the same rows computed the plain way."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 

@@ -1,7 +1,5 @@
 """One example through the model alone: its plain gradient, whether it sees ahead, and what generate() computes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property

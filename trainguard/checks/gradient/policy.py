@@ -1,7 +1,5 @@
 """Let an online trainer sample a few tokens and score them, and compare the two."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from contextlib import suppress

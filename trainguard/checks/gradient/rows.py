@@ -1,7 +1,5 @@
 """Collate a few real rows twice over: as the run will batch them, and each example alone with no padding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise

@@ -1,7 +1,5 @@
 """A step that weighs its targets wrongly, and passes that differ from the same rows computed the plain way."""
 
-from __future__ import annotations
-
 import math
 
 from trainguard.checks.gradient.facts import (

@@ -1,7 +1,5 @@
 """The weights of step 1 on every run; and in a rehearsal, the trainer's passes against the plain ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial

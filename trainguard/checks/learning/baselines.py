@@ -1,7 +1,5 @@
 """What can be scored with no model, or with a cheap one: class priors, the mean, and naive Bayes on token ids."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence

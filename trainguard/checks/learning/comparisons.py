@@ -1,7 +1,5 @@
 """Compare a run's numbers with their start or their baseline, given their noise, and add that up to an outcome."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The first rows that a run trains on, and what their tokens alone tell about the task."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

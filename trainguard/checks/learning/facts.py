@@ -1,7 +1,5 @@
 """How a run goes over time: its scorecard, its loss, its eval loss, and whether its predictions depend on the input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

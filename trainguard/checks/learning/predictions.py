@@ -1,7 +1,5 @@
 """Follow what the model predicts, in some training passes and in each evaluation, and give that to the results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

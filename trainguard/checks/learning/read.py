@@ -3,8 +3,6 @@
 The reductions stay on the device, and none of them waits for it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Add up the numbers of a run's steps and evaluations, live or from its log, into its scorecard."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict, deque

@@ -1,7 +1,5 @@
 """What the first passes show: the gradient on the logits, and what the model predicts."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Follow one micro-batch: what reaches the input embeddings, what the head gives, and which gradient comes back."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The first micro-batches: what the loss teaches, how strongly, and what the model predicts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any

@@ -1,7 +1,5 @@
 """What the optimizer steps really did: to the weights, at which learning rate, and on each rank."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

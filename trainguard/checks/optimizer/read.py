@@ -1,7 +1,5 @@
 """Sample each trainable tensor and its gradient, and compare the samples across a step and across ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace

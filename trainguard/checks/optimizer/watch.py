@@ -1,7 +1,5 @@
 """Watch the trainable weights and the schedule before step 1, and then the gradients and updates of the steps."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Keep a fingerprint of the train rows beside each checkpoint, and compare it with those of a resumed run."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """Find where the rows of a resumed run's first step lie in the order of the epoch that was interrupted."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Compare a resumed run with its checkpoint: the files, the place in the data, the settings and the weights."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import os

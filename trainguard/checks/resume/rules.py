@@ -1,7 +1,5 @@
 """A run that does not continue its checkpoint's run, or not as it was asked to."""
 
-from __future__ import annotations
-
 import math
 
 from trainguard.checks.resume.facts import (

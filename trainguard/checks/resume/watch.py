@@ -1,7 +1,5 @@
 """A run that starts from a checkpoint, and the best checkpoint that is loaded at its end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What a run trained, beside what a shipped model has in its place."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

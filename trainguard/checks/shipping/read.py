@@ -1,7 +1,5 @@
 """Describe a config, a tokenizer, a processor and some trained rows. A run and a shipped model are read alike."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

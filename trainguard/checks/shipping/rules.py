@@ -1,7 +1,5 @@
 """How a shipped model differs from the one that was trained."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

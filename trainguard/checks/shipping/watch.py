@@ -1,7 +1,5 @@
 """Record the fingerprint of a run: before its first step, at each save, and at its end."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence

@@ -3,8 +3,6 @@
 The tables hold model types. tests/architectures checks them against tiny models, both those named and the rest.
 """
 
-from __future__ import annotations
-
 from trainguard.core.facts.base import Task
 from trainguard.findings import Edit
 from trainguard.hf.frameworks import is_defined_in

@@ -1,7 +1,5 @@
 """Whether a causal model keeps apart the examples that are packed into one row."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """Each micro-batch before its forward pass; and the first rows together, where no scan could read them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Before step 1: every row of the train and eval sets."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Whether a trainer with its own code hands the labels to the model's own loss all the same."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace

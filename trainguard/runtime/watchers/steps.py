@@ -1,7 +1,5 @@
 """Each optimizer step: its true loss and its gradient norm, with one read from the device."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace

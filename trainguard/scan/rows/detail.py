@@ -1,7 +1,5 @@
 """The numbers of each row that take longer than its counts: its hashes, its ending and its chat turns."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which columns or batch keys make up a row's token sequences, for each objective and TRL version."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Confirm in a few array operations that a batch is like those that have passed the checks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Batches that are kept, to be judged together as rows."""
 
-from __future__ import annotations
-
 from trainguard.core.facts.ragged import Sequences
 from trainguard.scan.media.batch import Media
 from trainguard.scan.rows.batch import Collated

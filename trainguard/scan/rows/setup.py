@@ -1,7 +1,5 @@
 """What stays the same for every row of a run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any

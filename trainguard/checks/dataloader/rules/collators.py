@@ -1,7 +1,5 @@
 """Columns and collators that lose or spoil the labels, and tensors that the model cannot take."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

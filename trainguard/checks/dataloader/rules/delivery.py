@@ -1,7 +1,5 @@
 """A data loader that loses rows, repeats them, or hands them over sorted."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from trainguard.checks.dataloader.facts import (

@@ -1,7 +1,5 @@
 """A run that loses what it knew, or starts to learn its train set by heart."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A run that ends no better than its baseline, and why."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

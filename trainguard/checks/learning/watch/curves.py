@@ -1,7 +1,5 @@
 """Follow a run's training loss, its eval loss, and how much a classifier's predictions differ from row to row."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial

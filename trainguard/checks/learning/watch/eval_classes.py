@@ -1,7 +1,5 @@
 """Before step 1: predict each eval set's classes with a cheap model of the train set."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

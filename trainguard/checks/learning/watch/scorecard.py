@@ -1,7 +1,5 @@
 """Keep a run's scorecard, from what its steps and its evaluations compute anyway."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A pretrained model that is confident and wrong before it has learned anything."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

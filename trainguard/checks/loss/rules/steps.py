@@ -1,7 +1,5 @@
 """The true loss and gradient norm, before the optimizer uses them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What the loss teaches, by the gradient on the logits; and a loss that misreads its input or has the wrong weight."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Weights that will not be trained, or cannot be."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trainguard.checks.optimizer.facts import GradientFacts

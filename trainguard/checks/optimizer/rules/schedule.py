@@ -1,7 +1,5 @@
 """Runs that take no step, or steps that are too small to matter."""
 
-from __future__ import annotations
-
 from trainguard.checks.optimizer.facts import RateFacts
 from trainguard.core import crashes
 from trainguard.core.crashes import Crash

@@ -1,7 +1,5 @@
 """Weights that should learn, and are measured not to, or not alike on every rank."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from trainguard.checks.optimizer.facts import MIN_USUAL_RATE, FiniteWeightFacts, ReplicaFacts, UpdateFacts
