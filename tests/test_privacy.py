@@ -35,6 +35,8 @@ def every_output(report, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", [one for one in all_scenarios() if one.severity], ids=lambda one: one.path)
 def test_no_scenario_quotes_a_row(scenario, capsys):
+    if scenario.topic == "loop":  # these make their own guard
+        Path("trainguard.toml").write_text("excerpts = false")
     report, _ = scenario.play(excerpts=False)
     # An audit has no such option, and its caller asks the report.
     is_audit = scenario.name in ("every_logit_of_a_large_eval_set", "two_packed_rows_under_flash_attention")

@@ -136,4 +136,5 @@ def test_an_evaluation_reads_no_log_entry_that_an_earlier_one_has_read():
     built = kit.trainer(TrainGuard(), held_out=held_out, eval_strategy="steps", eval_steps=1, max_steps=5)
     built.add_callback(LogsEarly())
     built.train()
-    assert read_at == {1}
+    # The whole log is read once more at the end, to choose the checkpoint to keep.
+    assert read_at == {1, built.state.max_steps}

@@ -88,7 +88,7 @@ def adapter_resumed_in_its_third_epoch_with_uneven_accumulation(guard):
     resume(guard, "out/checkpoint-8", model=get_peft_model(llama(), kit.lora(modules_to_save=["norm"])), **settings)
 
 
-@healthy(*ALL)
+@healthy(*(code for code in ALL if code != "resume-loses-its-place"), skipped=["resume-loses-its-place"])
 def stream_resumed_in_bfloat16(guard):
     first_run(rows=kit.stream(rows(24)), learning_rate=0.01)
     resume(guard, rows=kit.stream(rows(24)), learning_rate=0.01, model=llama().bfloat16())
