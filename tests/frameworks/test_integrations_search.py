@@ -47,7 +47,7 @@ def test_a_trial_that_is_stopped_is_pruned_and_the_search_goes_on(added_later, c
     assert search(trainer, [1e30, 0.0, 1e-3]) == ["PRUNED", "PRUNED", "COMPLETE"]
     assert "error[learning-rate-zero]" in capsys.readouterr().err
     assert Report.load("out/_trainguard/run-0/report.json").run.outcome == "stopped"
-    assert {path.name for path in Path("out").rglob("*.safetensors")} == {"fingerprint.safetensors"}
+    assert not list(Path("out").rglob("*.safetensors"))
 
 
 def test_a_fault_in_the_data_ends_the_whole_search():

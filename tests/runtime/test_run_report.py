@@ -62,7 +62,7 @@ def test_a_finished_run_leaves_its_report():
     assert run.options == {"ignore": ["double-bos"]} and set(run.data) == {"train_dataset", "eval_dataset"}
     assert run.data["train_dataset"] in page and "finished after step 2" in page
     assert "hf_secret" not in page + json.dumps(report.to_dict())
-    assert sorted(os.listdir(INSIDE)) == [".gitignore", "fingerprint.safetensors", "report.html", "report.json"]
+    assert sorted(os.listdir(INSIDE)) == [".gitignore", "fingerprint.dat", "report.html", "report.json"]
     assert os.listdir() == ["out"]
 
 

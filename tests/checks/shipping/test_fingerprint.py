@@ -20,7 +20,7 @@ from tests.cli.test_commands import call
 from trainguard import Report, TrainGuard, TrainGuardError, audit_run, guard_loop, verify
 from trainguard.checks.shipping.fingerprint import Fingerprint
 
-FILE = Path("out/_trainguard/fingerprint.safetensors")
+FILE = Path("out/_trainguard/fingerprint.dat")
 SAVES = {"save_strategy": "steps", "save_steps": 2}
 EXAMPLE = Path(__file__).parents[2] / "data/fingerprint-v1"
 
@@ -72,7 +72,7 @@ def test_a_second_run_in_the_same_output_dir_tells_the_first_ones_model():
     assert codes("final") == []
     (finding,) = verify("first", run="out").findings
     assert "previous run" in finding.message
-    assert codes("first", FILE.with_name("fingerprint-previous.safetensors")) == []
+    assert codes("first", FILE.with_name("fingerprint-previous.dat")) == []
 
 
 @pytest.mark.slow
@@ -95,9 +95,9 @@ def test_it_stays_small_however_many_saves_there_are():
 
 
 def test_a_stored_fingerprint_of_version_1_opens():
-    report = verify(EXAMPLE / "adapter", run=EXAMPLE / "fingerprint.safetensors")
+    report = verify(EXAMPLE / "adapter", run=EXAMPLE / "fingerprint.dat")
     assert not report.findings and report.figures["kept"] == pytest.approx(1, abs=1e-3)
-    stored = Fingerprint.read(EXAMPLE / "fingerprint.safetensors")
+    stored = Fingerprint.read(EXAMPLE / "fingerprint.dat")
     assert (stored.saved_steps, stored.format.stop_tokens) == ([2, 4], {"2": "<|im_end|>"})
     assert stored.tokenizer.generation_prompt == "<|im_end|>\n<|im_start|>assistant\n"
     shutil.copytree(EXAMPLE / "adapter", "adapter")

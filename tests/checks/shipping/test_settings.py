@@ -151,13 +151,13 @@ def test_a_system_prompt_that_the_app_leaves_out_is_found_and_not_stored():
     runs.fit(kit.llama(TOK), rows_of(lambda q: kit.render(TOK, [system, kit.user(q)], add_generation_prompt=True)))
     assert codes("final", prompt=[system, *QUESTION]) == []
     assert codes("final", prompt=QUESTION) == ["prompt-not-as-trained"]
-    stored = Path("out/_trainguard/fingerprint.safetensors").read_bytes()
+    stored = Path("out/_trainguard/fingerprint.dat").read_bytes()
     assert not [text for text in (b"harbor", b"When does", b"docks") if text in stored]
 
 
 def test_a_text_that_a_script_puts_in_the_config_is_not_stored():
     runs.fit(kit.llama(TOK, intents={"book a ferry": 0}, greeting="渡し船へようこそ"))
-    stored = Path("out/_trainguard/fingerprint.safetensors").read_bytes()
+    stored = Path("out/_trainguard/fingerprint.dat").read_bytes()
     assert b"ferry" not in stored and b"greeting" not in stored and b"hidden_act" in stored
 
 

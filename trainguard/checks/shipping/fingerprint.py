@@ -24,7 +24,8 @@ from trainguard.runtime.report_folder import GUARD_FOLDER
 from trainguard.weights.effective import Place
 
 _Record = TypeVar("_Record")
-FILE, PREVIOUS_FILE = "fingerprint.safetensors", "fingerprint-previous.safetensors"
+# It is a safetensors file. Under that suffix, scripts that search output_dir would take it for weights.
+FILE, PREVIOUS_FILE = "fingerprint.dat", "fingerprint-previous.dat"
 _FORMAT, VERSION = "trainguard-fingerprint", 1
 _ARRAYS = ("start", "end", "base", "unquantized", "saves")
 # The saves share this many values. Each keeps fewer as their number grows, down to the minimum.
