@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy, pad
-from transformers import LogitsProcessorList, logging
+from transformers import LogitsProcessorList
 
 from trainguard.checks.gradient.facts import NEGLIGIBLE, Cause, GenerationForwardFacts, LookaheadFacts, Mismatch
 from trainguard.checks.gradient.passes import Passes
@@ -17,6 +17,7 @@ from trainguard.core.facts.base import IGNORE_INDEX, Array, Origin, Task
 from trainguard.hf.model.hooks import output_named
 from trainguard.hf.model.parts import embeddings_before_head
 from trainguard.runtime.run import CannotLook
+from trainguard.weights.save_plan import silenced
 
 # A difference counts from this multiple of what rounding was measured to do.
 TIMES_ROUNDING = 3
@@ -196,7 +197,7 @@ class PlainExample:
         options = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
         if hasattr(model.generation_config, "disable_compile"):
             options["disable_compile"] = True
-        with self._passes.in_eval_mode(), without_advice():
+        with self._passes.in_eval_mode(), silenced():
             output = model.generate(
                 **inputs,
                 **options,
@@ -206,14 +207,3 @@ class PlainExample:
                 return_dict_in_generate=True,
             )
         return torch.cat(output.logits)
-
-
-@contextmanager
-def without_advice() -> Iterator[None]:
-    """generate() logs advice on settings that are the guard's, and not the user's."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from trainguard.checks.gradient.facts import NEGLIGIBLE, Cause, Mismatch, ScoredPolicyFacts
-from trainguard.checks.gradient.forward import TIMES_ROUNDING, without_advice
+from trainguard.checks.gradient.forward import TIMES_ROUNDING
 from trainguard.checks.gradient.passes import Passes
 from trainguard.core.facts.base import Origin
 from trainguard.hf import compat
 from trainguard.runtime.run import CannotLook
 from trainguard.runtime.wraps import Wraps
+from trainguard.weights.save_plan import silenced
 
 _TOKENS = 8
 _MAX_PROMPTS = 4
@@ -49,7 +50,7 @@ def _sample(passes: Passes, rows: list[Any]) -> _Sampled:
         config = copy.deepcopy(kwargs.pop("generation_config"))
         config.update(max_new_tokens=_TOKENS, min_new_tokens=_TOKENS, renormalize_logits=False)
         config.update(return_dict_in_generate=True, output_logits=True, output_scores=True)
-        with without_advice():
+        with silenced():
             output = generate(*args, **kwargs, generation_config=config)
         logits, tokens = torch.stack(output.logits, 1).float(), output.sequences[:, -_TOKENS:, None]
         # It is measured, since the model's own generation config may override the trainer's.
