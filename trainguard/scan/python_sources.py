@@ -126,7 +126,7 @@ class ListSource(Source):
         self.columns = tuple(self.cells(0)) if rows else ()
 
     def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
-        return [copy_row(_only(self._rows[position], kept)) for position in positions]
+        return [copy_row(with_kept_columns(self._rows[position], kept)) for position in positions]
 
     def cells(self, position: int) -> Mapping[str, Any]:
         row = self._rows[position]
@@ -159,7 +159,7 @@ class SnapshotSource(ListSource):
 
     def rows(self, positions: Sequence[int], kept: Collection[str] | None = None) -> list[Any]:
         """The collator needs the real rows, with their images."""
-        return [copy_row(_only(self._dataset[int(self.numbers[position])], kept)) for position in positions]
+        return [copy_row(with_kept_columns(self._dataset[int(self.numbers[position])], kept)) for position in positions]
 
 
 class LazySource(SnapshotSource):
@@ -207,7 +207,7 @@ def _take_snapshot(
     return total, rows
 
 
-def _only(row: Any, kept: Collection[str] | None) -> Any:
+def with_kept_columns(row: Any, kept: Collection[str] | None) -> Any:
     """The row as Trainer leaves it, which removes unused columns only from a dict."""
     if kept is None or not isinstance(row, dict):
         return row

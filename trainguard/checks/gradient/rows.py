@@ -16,6 +16,7 @@ from trainguard.runtime.run import CannotLook, Run
 from trainguard.scan.collator_probe import Split
 from trainguard.scan.isolation.forked import TimeBudget, Unsafe, run_forked
 from trainguard.scan.isolation.pure_code import copy_of_stock_collator, copy_row, is_plain_data
+from trainguard.scan.python_sources import with_kept_columns
 from trainguard.scan.sources import spread
 
 Batch = dict[str, Any]
@@ -93,9 +94,7 @@ def _candidates(split: Split) -> list[Any]:
         rows = list(islice(dataset, _CANDIDATES))
     else:
         rows = [dataset[int(number)] for number in spread(len(dataset), _CANDIDATES)]
-    if split.kept is None:
-        return rows
-    return [{name: row[name] for name in row if name in split.kept} if isinstance(row, dict) else row for row in rows]
+    return [with_kept_columns(row, split.kept) for row in rows]
 
 
 class _Sampler:
