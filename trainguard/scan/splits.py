@@ -58,6 +58,12 @@ def named_eval_sets(given: Any) -> dict[str, Any]:
     return {} if given is None else {"eval_dataset": given}
 
 
+def sampler_of(loader: Any) -> Any:
+    """The sampler of its rows, beneath any that deals the batches out to the ranks."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+
+
 def has_own_train_loader(trainer: Trainer) -> bool:
     return is_own_loop(trainer) or bool(overrides_of(trainer, kind_of(trainer).methods.train_loader))
 

@@ -25,6 +25,7 @@ from trainguard.scan.python_sources import open_source
 from trainguard.scan.rows.batch import Collated
 from trainguard.scan.rows.targets import Targets
 from trainguard.scan.sources import spread
+from trainguard.scan.splits import sampler_of
 from trainguard.weights.samples import spread_values
 
 _ROWS, _MIN_BATCHES, _MAX_BATCH = 48, 4, 32
@@ -41,9 +42,7 @@ def worker_count(loader: Any) -> int:
 
 def reads_in_order(loader: Any) -> bool:
     """Whether it reads an indexed dataset from first row to last."""
-    batches = getattr(loader, "batch_sampler", None)
-    unsharded = getattr(batches, "batch_sampler", batches)
-    return type(getattr(unsharded, "sampler", None)) is torch.utils.data.SequentialSampler
+    return type(sampler_of(loader)) is torch.utils.data.SequentialSampler
 
 
 def hash_rows(inputs: Any, collated: Collated, task: Task) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from accelerate.data_loader import SeedableRandomSampler
 from trainguard.checks.resume.facts import ResumedOrderFacts
 from trainguard.core.facts.base import Array
 from trainguard.runtime.run import CannotLook, Run
-from trainguard.scan.splits import train_batch_size
+from trainguard.scan.splits import sampler_of, train_batch_size
 from trainguard.weights.run_folder import CheckpointFolder
 
 
@@ -35,8 +35,7 @@ def read_order(run: Run, folder: CheckpointFolder) -> ResumedOrderFacts:
 
 
 def _order_of_epoch(loader: Any, epoch: int) -> Array:
-    batches = getattr(loader, "batch_sampler", None)
-    sampler: Any = getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+    sampler = sampler_of(loader)
     if type(sampler) is SeedableRandomSampler:
         # It seeds its generator anew for each epoch.
         sampler = copy.copy(sampler)
