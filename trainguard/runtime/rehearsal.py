@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from trainguard.core.facts.base import Facts, Origin, Unavailable
+from trainguard.core.facts.base import Facts, Unavailable
 from trainguard.core.facts.training import RehearsedEvaluationFacts, RehearsedSaveFacts
 from trainguard.core.hits import Hit
 from trainguard.findings import TrainGuardError
@@ -29,7 +29,7 @@ from trainguard.runtime.rehearsal_inputs import (
     with_perfect_predictions,
 )
 from trainguard.runtime.report_folder import GUARD_FOLDER
-from trainguard.runtime.run import Run
+from trainguard.runtime.run import REHEARSAL, Run
 from trainguard.runtime.sandbox import is_caused_by_the_fork, load_in_a_child, sandboxed, with_careful_workers
 from trainguard.runtime.snapshot import reads_from_an_iterator
 from trainguard.runtime.watch import Watch
@@ -111,7 +111,6 @@ class _Collector(Judge):
 class _Rehearsal:
     def __init__(self, run: Run, guard: object) -> None:
         self._run, self._trainer, self._judge = run, run.trainer, run.judge
-        self._origin = Origin(detail="the rehearsal before step 1")
         self._callbacks_may_edit = has_own_callback(run.trainer, "on_evaluate", "on_log")
         self._callbacks_are_ready = later_callbacks_have_set_up(run.trainer, guard)
 
@@ -203,9 +202,9 @@ class _Rehearsal:
         is_scheduled = will_evaluate(self._trainer)
         if error is not None and not (hits := self._culprits(error, hits)):
             failure = failure_of(error, self._doubt_about(outcome))
-            hits = self._judge.ledger.run([RehearsedEvaluationFacts(origin=self._origin, failure=failure)])
+            hits = self._judge.ledger.run([RehearsedEvaluationFacts(origin=REHEARSAL, failure=failure)])
         elif error is None:
-            self._judge.ledger.run([RehearsedEvaluationFacts(origin=self._origin)])
+            self._judge.ledger.run([RehearsedEvaluationFacts(origin=REHEARSAL)])
         return _Outcome(hits if is_scheduled else [hit.at_most_a_warning() for hit in hits], error)
 
     def _doubt_about(self, outcome: _Outcome) -> str:
@@ -237,7 +236,7 @@ class _Rehearsal:
         if error is not None and not doubt and (culprits := self._culprits(error, self._run.doubts)):
             return _Outcome(culprits, error)
         failure = None if error is None else failure_of(error, doubt)
-        facts = RehearsedSaveFacts(origin=self._origin, failure=failure, is_written=is_written)
+        facts = RehearsedSaveFacts(origin=REHEARSAL, failure=failure, is_written=is_written)
         return _Outcome(self._judge.ledger.run([facts]), error)
 
     def _write(self, folder: Path) -> None:

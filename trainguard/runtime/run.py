@@ -22,6 +22,7 @@ from trainguard.scan.rows.batch import Collated
 from trainguard.scan.rows.setup import Setup
 from trainguard.scan.sources import Source
 
+REHEARSAL = Origin(detail="the rehearsal before step 1")
 _BATCHES_WITH_SIGNALS = 32
 
 
@@ -181,7 +182,7 @@ class Run:
     def name_evaluation(self, *, is_prediction: bool = False) -> str:
         """Where the evaluation in progress is, for a finding."""
         if self.is_rehearsal:
-            return "the rehearsal before step 1"
+            return REHEARSAL.detail
         name = "predict()" if is_prediction else "evaluate()"
         return f"{name} after step {self.step - 1:,}" if self.is_live else name
 

@@ -17,17 +17,16 @@ from trainguard.checks.gradient.passes import rehearsing
 from trainguard.checks.gradient.policy import compare_policies
 from trainguard.checks.gradient.rows import Sample, read_rows, read_sample
 from trainguard.checks.gradient.weights import LossWeight, Share, count_targets, has_own_loss, weight_facts
-from trainguard.core.facts.base import IGNORE_INDEX, Facts, Origin, Task, Unavailable
+from trainguard.core.facts.base import IGNORE_INDEX, Facts, Task, Unavailable
 from trainguard.hf.frameworks import framework_of, is_library_code, unsloth
 from trainguard.hf.model.hooks import is_compiled
 from trainguard.hf.trainer.engines import ranks_share_batches
 from trainguard.hf.trainer.own_code import own_rollouts
-from trainguard.runtime.run import CannotLook, MicroBatch, Run
+from trainguard.runtime.run import REHEARSAL, CannotLook, MicroBatch, Run
 from trainguard.runtime.snapshot import reads_from_an_iterator
 from trainguard.runtime.watcher import Phase, Watcher
 from trainguard.runtime.wraps import Call, Wraps
 
-_ORIGIN = Origin(detail="the rehearsal before step 1")
 _MEANS_OVER_ROWS = (Task.KTO, Task.PAIRS, Task.REWARD)
 # They divide by a constant, and so their weights are not meant to add up to 1.
 _UNNORMALIZED_LOSSES = ("dr_grpo",)
@@ -143,15 +142,17 @@ class PlainGradient(Watcher):
         with rehearsing(run) as passes, _crash_as_a_gap():
             under_dropout = gap_under_dropout(passes, sample)
             with passes.without_noise():
-                comparison = Comparison(passes, sample, _ORIGIN)
+                comparison = Comparison(passes, sample, REHEARSAL)
                 found = self._attempt(PlainGradientFacts, partial(comparison.facts, under_dropout))
                 return [*found, *self._of_decoder(comparison)] if self._has_decoder else found
 
     def _of_decoder(self, comparison: Comparison) -> list[Facts]:
         plain = comparison.plain
         return [
-            *self._attempt(LookaheadFacts, lambda: [plain.lookahead(_ORIGIN, is_plain_loss=comparison.is_plain_loss)]),
-            *self._attempt(GenerationForwardFacts, lambda: [plain.against_generation(_ORIGIN)]),
+            *self._attempt(
+                LookaheadFacts, lambda: [plain.lookahead(REHEARSAL, is_plain_loss=comparison.is_plain_loss)]
+            ),
+            *self._attempt(GenerationForwardFacts, lambda: [plain.against_generation(REHEARSAL)]),
         ]
 
     def _attempt(self, kind: type[Facts], read: Callable[[], Iterable[Facts]]) -> list[Facts]:
@@ -194,4 +195,4 @@ class SampledPolicy(Watcher):
             raise CannotLook("the trainer does not sample through the model's generate()")
         rows = read_rows(run)
         with rehearsing(run) as passes, passes.without_noise(), _crash_as_a_gap():
-            return [compare_policies(passes, rows, _ORIGIN)]
+            return [compare_policies(passes, rows, REHEARSAL)]
