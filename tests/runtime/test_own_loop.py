@@ -689,3 +689,17 @@ def test_a_collator_that_crashes_in_mid_run_is_named_in_the_words_of_a_loop():
         parts.loader.dataset[0] = {"input_ids": [5], "labels": [5]}
         next(iter(parts.loader))
     assert not re.search(OF_A_TRAINER, str(stop.value)), str(stop.value)
+
+
+def test_a_student_need_not_learn_a_stop_token_that_its_teacher_does_not_predict():
+    parts = language_model(lr=3e-3)
+    teacher = kit.llama(parts.tokenizer, initializer_range=0.2).eval()
+
+    def step(parts, batch, number):
+        inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+        with torch.no_grad():
+            taught = teacher(**inputs).logits.flatten(0, 1).softmax(-1)
+        predicted = parts.model(**inputs).logits.flatten(0, 1).log_softmax(-1)
+        update(parts.optimizer, torch.nn.functional.kl_div(predicted, taught, reduction="batchmean"))
+
+    assert "stop-token-not-learned" not in [finding.code for finding in parts.train(step, epochs=24).findings]

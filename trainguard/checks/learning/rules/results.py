@@ -273,7 +273,8 @@ def stop_token_not_learned(facts: ResultFacts) -> Problem | None:
 
     The stop token's probability is read where it is the target. A warning when that is under 10%, and its loss is 3
     times that of the other targets. It is judged after 200 steps, or at the end of a run of 16 whose loss has halved.
-    Where a document ends is hard to predict, so plain text is judged only under 0.01%.
+    Where a document ends is hard to predict, so plain text is judged only under 0.01%. A custom loss that is too low
+    to include the stop token's, as in distillation, is not judged.
     """
     card, progress = facts.scorecard, facts.progress
     stop, loss = card.get(STOP_PROBABILITY), card.get(TRAIN_LOSS)
@@ -282,6 +283,9 @@ def stop_token_not_learned(facts: ResultFacts) -> Problem | None:
     chat = facts.tokenizer and facts.tokenizer.chat
     ends_answers = facts.has_prompts or bool(chat and facts.stop_id == chat.end_of_turn_id)
     stop_loss, length = -math.log(max(stop.end, 1e-30)), facts.answer_length
+    if loss.baseline is None and loss.end * length < stop_loss / 2:
+        # The stop token's cross-entropy alone is far more than this loss, so the run trains towards something else.
+        raise NotApplicable
     loss_of_others = (loss.end * length - stop_loss) / max(length - 1, 1)
     if stop.end >= (0.1 if ends_answers else 1e-4) or stop_loss < 3 * loss_of_others:
         return None
