@@ -246,7 +246,9 @@ def shipped_update_rounded(facts: ShippedWeightFacts) -> Problem | None:
     warning under half.
     """
     kept = 1.0 if facts.kept is None else facts.kept + 2 * facts.error
-    if not facts.precision or kept >= 0.95 or facts.untrained or facts.is_scaled > (facts.precision == "quantized"):
+    # Quantization shrinks an update as a whole, so there a scaled update is rounding too.
+    is_scaled_otherwise = facts.is_scaled and facts.precision != "quantized"
+    if not facts.precision or kept >= 0.95 or facts.untrained or is_scaled_otherwise:
         return None
     fix = "save in float32, or in float16, which keeps 8 times finer steps than bfloat16"
     if facts.trained_adapter:
